@@ -1,0 +1,245 @@
+"""A checked flow, in the form that the engine runs.
+
+All binding is settled here. At run time a path's scope is only a map from slot numbers to values: a node
+says which slots it reads, writes and clears. A node's `key` is unique among the nodes of its sequence and
+is its segment of the step path.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from quoral.core.codec import Codec
+from quoral.core.joins import Join
+from quoral.core.money import Budget
+from quoral.core.runtime import Placement
+from quoral.flow.agents import ModelArbiter
+from quoral.flow.steps import Step
+from quoral.journal.events import StepKind
+
+
+class Param(Struct, frozen=True):
+    """One argument of a step. An empty slot gives `None`."""
+
+    name: str | None
+    """The keyword to pass it by, or `None` to pass it by position. Positional ones come first."""
+    slot: int
+    form: Literal["value", "answer", "answers", "context"] = "value"
+    """`T`, `Answer[T]`, `list[Answer[T]]`, or the `Context`, which has no slot."""
+    codec: Codec | None = None
+    """Of the declared type. Set for what a model or a person reads."""
+
+
+class Output(Struct, frozen=True):
+    """Where a new value goes: first empty `clears`, then fill the slots of its variant."""
+
+    codec: Codec
+    writes: tuple[tuple[int, ...], ...]
+    """One entry for each of `codec.variants`."""
+    clears: tuple[int, ...] = ()
+
+
+class Handler(Struct, frozen=True):
+    """`on_error` or `on_join_error`. Unless its nodes finish, the path goes on after the covered node."""
+
+    key: str
+    catches: tuple[type[Exception], ...]
+    error_slots: tuple[tuple[int, type[Exception]], ...]
+    """Each slot gets the first of the error and its causes that is of its class, or is emptied."""
+    nodes: "tuple[Node, ...]"
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    key: str
+    handlers: tuple[Handler, ...] = ()
+
+
+class StepNode(Node, frozen=True, kw_only=True):
+    """A step that gives one value. Routers and `until` are steps too, whose value no slot receives."""
+
+    kind: StepKind
+    name: str
+    step: Step
+    params: tuple[Param, ...]
+    """A question and a child have exactly one."""
+    output: Output
+    function: Callable[..., Any] | None = None
+    """Set when the step is code: an action, a code router or `until`."""
+    recursing: frozenset[int] = frozenset()
+    """The variants of an agent's output that the switch after it answers with `ThisWorkflow`."""
+    placement: Placement = "same_instance"
+    child_start: int = 0
+    """Which of the child's paths the parameter starts."""
+
+
+class FinishNode(Node, frozen=True, kw_only=True):
+    """Only on the execution's own path, never inside a branch."""
+
+    index: int
+    """In `Plan.finishes`."""
+    slot: int
+    """If it is empty, the output is `None`."""
+
+
+class Case(Struct, frozen=True):
+    key: str
+    slots: tuple[int, ...]
+    """The case is taken when any of these is filled."""
+    nodes: tuple[Node, ...]
+
+
+class SwitchNode(Node, frozen=True, kw_only=True):
+    cases: tuple[Case, ...]
+
+
+class OptionalBranch(Struct, frozen=True):
+    name: str
+    when: str
+    recurses: bool = False
+
+
+class Route(Struct, frozen=True):
+    name: str
+    """Also its segment of the step path."""
+    when: str
+    nodes: tuple[Node, ...]
+    optional: tuple[OptionalBranch, ...] = ()
+    """The optional branches of the launch that is `nodes[0]`."""
+    recurses: bool = False
+
+
+class RouteNode(Node, frozen=True, kw_only=True):
+    router: StepNode
+    """Runs at this node's own path. Its codec is `list[str]`: the route, then the optional branches."""
+    routes: tuple[Route, ...]
+
+
+class LoopNode(Node, frozen=True, kw_only=True):
+    """Runs `body`, then `until`, in one scope, until that is true or `max_iterations` rounds are done."""
+
+    body: tuple[Node, ...]
+    until: StepNode | None
+    """Its codec is `bool`, and its key differs from those in `body`."""
+    max_iterations: int
+
+
+class Check(Struct, frozen=True):
+    """One arbiter, for the answers of one branch. Its parameters bind in the scope that the branch ends with."""
+
+    name: str
+    params: tuple[Param, ...]
+    """The answer first. For a model, the branch's inputs follow."""
+    function: Callable[..., Any] | None = None
+    arbiter: ModelArbiter | None = None
+    criterion: str = ""
+
+
+class Branch(Struct, frozen=True, kw_only=True):
+    name: str
+    """What groups, weights and records call it."""
+    nodes: tuple[Node, ...]
+    count: int = 1
+    """How many copies are listed in a row."""
+    first_copy: int = 1
+    """The `copy_number` of the first of them."""
+    is_optional: bool = False
+    answer: int | None = None
+    """The slot of its answer, in the scope that it ends with. A vote reads its key from this."""
+    checks: tuple[tuple[Check, ...], ...] = ()
+    """Every inner tuple must accept, and one accepts when any of its checks does."""
+
+
+class Give(Struct, frozen=True):
+    """Takes `source` from the scope that a branch ended with, if it is filled."""
+
+    source: int
+    singles: tuple[int, ...] = ()
+    """Slots for which the first such value wins."""
+    lists: tuple[int, ...] = ()
+    """Slots of lists to append it to."""
+
+
+class Intake(Struct, frozen=True, kw_only=True):
+    """How the answers of a launch enter the scope: empty `clears`, start `lists` empty, then apply `gives`."""
+
+    clears: tuple[int, ...]
+    lists: tuple[tuple[int, ...], ...]
+    """The slots of each list. `Give.lists` names a list by the first of its slots."""
+    gives: tuple[tuple[Give, ...], ...]
+    """One entry for each of `LaunchNode.branches`."""
+    failures: int | None = None
+    """The slot of `list[Failure]`."""
+    vote: int | None = None
+    """The slot of `Vote[T]`."""
+
+
+class GroupPath(Struct, frozen=True):
+    """Unless its nodes finish, the path goes on after the launch."""
+
+    key: str
+    intake: Intake
+    nodes: tuple[Node, ...]
+
+
+class Items(Struct, frozen=True, kw_only=True):
+    """What makes a launch a `for_each`."""
+
+    source: int
+    output: Output
+    """Where a branch finds its item, or its batch."""
+    max_items: int | None = None
+    batch_size: int | None = None
+
+
+class LaunchNode(Node, frozen=True, kw_only=True):
+    """Its `handlers` cover the launch and the join, but not the groups' paths."""
+
+    branches: tuple[Branch, ...]
+    """Exactly one, with `items`."""
+    join: Join
+    rule: str
+    """The join as it was written."""
+    intake: Intake | None
+    """`None` for groups, which each have their own."""
+    partial: Intake | None = None
+    """For the handlers: the answers that did finish."""
+    groups: tuple[GroupPath, ...] = ()
+    items: Items | None = None
+    max_concurrency: int | None = None
+
+
+class Start(Struct, frozen=True):
+    output: Output
+    nodes: tuple[Node, ...]
+
+
+class Finish(Struct, frozen=True):
+    name: str
+    codec: Codec
+
+
+class Plan(Struct, frozen=True, kw_only=True, eq=False):
+    name: str
+    version: str
+    starts: tuple[Start, ...]
+    finishes: tuple[Finish, ...]
+    output: Codec
+    """The union of the finishes' types."""
+    state: type | None
+    budget: Budget | None
+    max_depth: int | None
+    max_concurrent_executions: int
+    children: Mapping[Step, "Plan"]
+    """The workflows that it starts itself, as steps or as tools. `ThisWorkflow` is not among them."""
+    model_steps: tuple[Step, ...]
+    """Its own agents, model arbiters and model routers."""
+    has_children: bool
+    """Counting `ThisWorkflow`."""
+    can_wait: bool
+    """Whether it has a question, a child, or an agent that has tools."""
+    shape: bytes
+    """A JSON object from each place in the flow to all that must not change there while an execution is open."""
+    digest: str
+    """Of `shape`."""
+    prompt_version: str

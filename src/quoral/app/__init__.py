@@ -1,0 +1,1 @@
+"""Wires the store, engine, models and dispatcher together."""

@@ -1,0 +1,27 @@
+"""Checks on options that several public calls share."""
+
+import re
+
+MAX_NAME_CHARS = 200
+_UNFIT_FOR_NAME = re.compile(r"[/#\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def check_count(option: str, value: object, *, least: int = 1) -> None:
+    """Refuse anything but `None` or a whole number from `least` up."""
+    if value is None:
+        return
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{option} takes a whole number, not {value!r}")
+    if value < least:
+        raise ValueError(f"{option} must be at least {least}, not {value}")
+
+
+def check_name(what: str, name: object) -> None:
+    """Refuse a name that could not be one segment of a step path."""
+    if not isinstance(name, str):
+        raise TypeError(f"{what} takes a name as its first argument, not {name!r}")
+    if not 0 < len(name) <= MAX_NAME_CHARS or _UNFIT_FOR_NAME.search(name):
+        raise ValueError(
+            f"{what} needs a name of 1 to {MAX_NAME_CHARS} characters without '/', '#' or control characters, "
+            f"not {name[:MAX_NAME_CHARS]!r}"
+        )

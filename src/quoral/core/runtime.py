@@ -1,0 +1,129 @@
+"""The step-runtime protocol: all that a model step may ask of the engine.
+
+A step that must wait for a person or for a child on another worker does not block. It raises
+`Suspended`, and later runs again from its start, finding what it had recorded.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from quoral.core.codec import Codec
+from quoral.core.context import Context
+from quoral.core.money import Amount, Line, Refusal, Usage
+
+Placement = Literal["same_instance", "any_instance"]
+CallOutcome = Literal["answered", "failed", "cancelled", "lost"]
+PartKind = Literal["prompt", "turn", "tool", "note"]
+
+
+class Suspended(BaseException):
+    """Unwinds a branch that can only wait. It passes through `except Exception`."""
+
+    def __init__(self, waits: Iterable[str], wake_at: float | None = None, *, is_paused: bool = True) -> None:
+        self.waits = tuple(waits)
+        """The paths of the pauses and children whose news would let it go on."""
+        self.wake_at = wake_at
+        self.is_paused = is_paused
+        """False while a child works elsewhere: the branch then keeps its slot."""
+
+    @classmethod
+    def together(cls, parts: Sequence["Suspended"], wake_at: float | None = None) -> "Suspended":
+        """One suspension for concurrent work in which every part waits."""
+        times = [time for time in (wake_at, *(part.wake_at for part in parts)) if time is not None]
+        waits = (path for part in parts for path in part.waits)
+        return cls(waits, min(times, default=None), is_paused=all(part.is_paused for part in parts))
+
+
+class Input(Struct, frozen=True):
+    """A value for a model to read. `value` is the step's own copy, and `None` if an optional one is absent."""
+
+    codec: Codec
+    value: Any
+
+
+class RouteOption(Struct, frozen=True):
+    """A route that a model router may take, with the names and descriptions of its optional branches."""
+
+    name: str
+    when: str
+    optional: tuple[tuple[str, str], ...] = ()
+
+
+class StepRuntime(Context[Any, Any], Protocol):
+    """The engine, as one step, arbiter check or routing sees it. It is also that step's `Context`."""
+
+    @property
+    def may_be_cancelled(self) -> bool:
+        """Whether a join above this step, in any ancestor, can end without it."""
+
+    @property
+    def has_listeners(self) -> bool:
+        """Whether anyone would receive `token`."""
+
+    @property
+    def can_recurse(self) -> bool:
+        """False at `max_depth`."""
+
+    @property
+    def budgets(self) -> tuple[Line, ...]:
+        """Every budget that this step spends from."""
+
+    def part(self, key: str) -> "StepRuntime":
+        """A runtime at `path/key`, for one tool call: its own records, pause, child and idempotency key.
+
+        Open pauses are listed in the natural order of their paths.
+        """
+
+    def recorded(self, key: str) -> bytes | None:
+        """The JSON that `record` was given for `key`, by this run or an earlier one, retries included."""
+
+    def record(self, key: str, kind: PartKind, data: bytes) -> None:
+        """Journal JSON under `key`, with the changes to `state` so far."""
+
+    async def durable(self) -> None:
+        """Wait until all that this step has journalled is on disk. Call it before each effect.
+
+        Raises `CancelledError` if the step has lost its launch.
+        """
+
+    async def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a user's function: awaited if async, in a thread if plain."""
+
+    async def ask(self, name: str, question: Input, answer: Codec, expires: timedelta | None = None) -> Any:
+        """The answer to the pause at this path. Opens it and raises `Suspended` until there is one."""
+
+    async def run_child(self, workflow: Any, value: object, placement: Placement = "same_instance") -> Input:
+        """The output of `workflow` (or `ThisWorkflow`), run once as the child at this path. May raise `Suspended`."""
+
+    def history(self) -> list[bytes]:
+        """The conversation on this path: what `add_history` was given, oldest first."""
+
+    def add_history(self, turns: bytes) -> None:
+        """Add JSON to the conversation, if this step succeeds."""
+
+    def new_key(self) -> str:
+        """A key for a call or hold that this execution has never used."""
+
+    async def reserve(self, key: str, amount: Amount, lines: Sequence[Line]) -> Refusal | None:
+        """Try once to hold `amount` on all of `lines`, across processes. `end_call` or `release` frees it."""
+
+    def release(self, key: str) -> None:
+        """Free the hold under `key`, if there is one, with the next commit."""
+
+    async def hold_freed(self) -> None:
+        """Wait until a hold may have been freed since the last refusal. Returns within a second anyway."""
+
+    async def pace(self, pool: str, amount: float, per_minute: float) -> float:
+        """Book `amount` (or refund it, if negative) on a rate shared across processes; gives the seconds to wait."""
+
+    def begin_call(self, key: str, *, account: str, model: str, estimate: Usage) -> None:
+        """Journal a request before it is sent. If it never ends, as after a crash, it costs `estimate`."""
+
+    def end_call(self, key: str, outcome: CallOutcome, usage: Usage) -> None:
+        """Journal what the request used, and free its hold in the same commit. Works in a cancelled step."""
+
+    def token(self, text: str, call: str) -> None:
+        """Stream a piece of the answer of the call with this key to listeners. It is not journalled."""

@@ -1,0 +1,41 @@
+"""The states of an execution and of a branch."""
+
+from enum import StrEnum
+
+
+class ExecutionStatus(StrEnum):
+    QUEUED = "queued"
+    """A child that no worker has taken yet."""
+    RUNNING = "running"
+    WAITING = "waiting"
+    """Only children on other workers remain."""
+    PAUSED = "paused"
+    """Only pauses remain."""
+    INTERRUPTED = "interrupted"
+    FINISHED = "finished"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def has_ended(self) -> bool:
+        return self in ("finished", "failed", "cancelled")
+
+
+class BranchStatus(StrEnum):
+    PENDING = "pending"
+    """Not started, in a launch that is still open."""
+    RUNNING = "running"
+    PAUSED = "paused"
+    FINISHED = "finished"
+    SKIPPED = "skipped"
+    """Its step failed, and the join went on without it."""
+    FAILED = "failed"
+    """It failed the whole launch."""
+    CANCELLED = "cancelled"
+
+
+class BranchVerdict(StrEnum):
+    COUNTED = "counted"
+    REJECTED = "rejected"
+    SURPLUS = "surplus"
+    """Accepted after the decision."""

@@ -1,0 +1,1 @@
+"""Who runs an execution: store leases or Temporal."""

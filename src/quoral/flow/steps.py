@@ -1,0 +1,139 @@
+"""The steps of a flow that run code or ask a person."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from msgspec import Struct
+
+from quoral.core.checks import check_count, check_name
+from quoral.core.durations import check_duration
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Location(Struct, frozen=True):
+    file: str
+    line: int
+
+
+def caller_location() -> Location:
+    """The nearest line of the call stack that is outside Quoral."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "quoral":
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retry:
+    """Run a failed step again. The wait starts at `backoff` and doubles up to `max_backoff`."""
+
+    attempts: int = 3
+    """Including the first."""
+    backoff: timedelta = field(default=timedelta(seconds=1))
+    max_backoff: timedelta = field(default=timedelta(minutes=1))
+    on: type[Exception] | tuple[type[Exception], ...] = Exception
+    """Matched like `on_error`. A limit, such as a budget, is never retried."""
+
+    def __post_init__(self) -> None:
+        check_count("Retry(attempts=)", self.attempts)
+        check_duration("Retry(backoff=)", self.backoff or None)
+        check_duration("Retry(max_backoff=)", self.max_backoff)
+
+
+class Step:
+    """Anything that `.to(...)` takes. Steps are compared by identity."""
+
+    def __init__(self, name: str, *, timeout: timedelta | None = None, retry: Retry | None = None) -> None:
+        check_name(type(self).__name__, name)
+        check_duration("timeout", timeout)
+        if retry is not None and not isinstance(retry, Retry):
+            raise TypeError(f"retry takes a policy such as Retry(attempts=3), not {retry!r}")
+        self.name = name
+        self.timeout = timeout
+        self.retry = retry
+        self.location = caller_location()
+
+    def times(self, count: int) -> "Copies":
+        """`count` copies of this step, as branches of a launch or members of a group."""
+        check_count("times", count)
+        return Copies(self, count)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+class Copies(Struct, frozen=True):
+    branch: Any
+    count: int
+
+
+class Action(Step, Generic[P, R]):
+    """A function as a step. It stays callable as that function."""
+
+    def __init__(
+        self, function: Callable[P, R], name: str | None, *, timeout: timedelta | None, retry: Retry | None
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f'@action takes a function, not {function!r}; to name one, write @action(name="...")')
+        update_wrapper(self, function, updated=())
+        super().__init__(name or getattr(function, "__name__", "action"), timeout=timeout, retry=retry)
+        self.function = function
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+
+@overload
+def action(function: Callable[P, R], /) -> Action[P, R]: ...
+@overload
+def action(
+    function: Callable[P, R],
+    /,
+    *,
+    name: str | None = None,
+    timeout: timedelta | None = None,
+    retry: Retry | None = None,
+) -> Action[P, R]: ...
+@overload
+def action(
+    *, name: str | None = None, timeout: timedelta | None = None, retry: Retry | None = None
+) -> Callable[[Callable[P, R]], Action[P, R]]: ...
+def action(
+    function: Callable[P, R] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    timeout: timedelta | None = None,
+    retry: Retry | None = None,
+) -> Action[P, R] | Callable[[Callable[P, R]], Action[P, R]]:
+    """Make a step of an async or plain function. Its parameters bind by type; a plain one runs in a thread."""
+
+    def decorate(function: Callable[P, R]) -> Action[P, R]:
+        return Action(function, name, timeout=timeout, retry=retry)
+
+    return decorate if function is None else decorate(function)
+
+
+class Question(Step):
+    """A step that a person answers. Its branch pauses until `app.resume`, or until it `expires`."""
+
+    def __init__(self, name: str, *, input: Any, output: Any, expires: timedelta | None = None) -> None:
+        super().__init__(name)
+        check_duration("expires", expires)
+        self.input = input
+        self.output = output
+        self.expires = expires
+
+
+class ChildStep(Step):
+    """A step that runs as an execution of its own: a `Workflow`, or `ThisWorkflow`."""
+
+
+ThisWorkflow = ChildStep("ThisWorkflow")
+"""The workflow in which it is used. That workflow needs a `max_depth`."""

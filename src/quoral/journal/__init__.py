@@ -1,0 +1,1 @@
+"""The events of an execution, and the views folded from them."""

@@ -1,0 +1,340 @@
+"""The journal's events. With the stores' tables, this file is the stored format.
+
+An execution is a list of these. `at` is seconds since the Unix epoch on the app's clock. `path` is a
+stable step path: the keys of the nodes above it joined by `/`, where a launch adds the branch's
+position (`parallel/2/fit`), a loop its round, and a switch, router or error handler its case.
+A `Raw` field holds a user's value as JSON, and `variant` says which member of a union it is.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+
+from quoral.core.error_records import ErrorRecord
+from quoral.core.money import Line, Usage
+from quoral.core.runtime import CallOutcome, PartKind
+from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
+
+FORMAT_VERSION = 1
+NOTHING = Raw(b"null")
+
+StepKind = Literal["action", "agent", "question", "workflow", "router", "until"]
+JoinKind = Literal["all", "quorum", "groups", "vote"]
+
+
+def _tag(name: str) -> str:
+    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name)[1:]
+
+
+class Event(Struct, frozen=True, omit_defaults=True, gc=False, tag=_tag, tag_field="type"):
+    at: float
+
+
+class Link(Struct, frozen=True, omit_defaults=True):
+    """One ancestor of a child, and the step in it that leads down to the child."""
+
+    execution_id: str
+    path: str
+    is_queued: bool = False
+    """Whether the execution started at `path` may run on any instance."""
+    has_deadline: bool = False
+    may_cancel: bool = False
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """The limits that an execution runs under."""
+
+    budgets: tuple[Line, ...] = ()
+    max_concurrent_executions: int = 10
+    is_budget_given: bool = False
+    """Whether the caller named the budget, in which case no default replaces it later."""
+
+
+class ExecutionStarted(Event, frozen=True):
+    workflow: str
+    flow: str
+    """The digest of the flow's shape, which the store keeps once for all its executions."""
+    start: int
+    """Which of the workflow's paths the input picked."""
+    input: Raw
+    variant: int = 0
+    version: str = ""
+    prompt_version: str = ""
+    model_version: str = ""
+    terms: Terms = Terms()
+    ancestors: tuple[Link, ...] = ()
+    """The root first."""
+    map_id: str | None = None
+
+
+class ExecutionContinued(Event, frozen=True):
+    """An owner took the execution up again. As a message, it asks for that. Only what changed is set."""
+
+    is_retry: bool = False
+    round: int = 0
+    """From a parent: the number that the child's next report must carry."""
+    terms: Terms | None = None
+    prompt_version: str | None = None
+    model_version: str | None = None
+
+
+class ExecutionStopped(Event, frozen=True):
+    """The owner let go: the execution has ended, or is waiting, paused or interrupted."""
+
+    status: ExecutionStatus
+    finish: str | None = None
+    finish_index: int = 0
+    """Which of the plan's finishes gave `output`."""
+    output: Raw = NOTHING
+    variant: int = 0
+    error: ErrorRecord | None = None
+    wake_at: float | None = None
+
+
+class CancelRequested(Event, frozen=True):
+    pass
+
+
+class PathEvent(Event, frozen=True):
+    path: str
+
+
+class StepStarted(PathEvent, frozen=True):
+    """Written again for each attempt, and when a step that was in flight runs again."""
+
+    step: str
+    kind: StepKind = "action"
+    inputs: tuple[str, ...] = ()
+    """The path of the step or launch that produced each input; `""` is the execution's input."""
+    attempt: int = 1
+
+
+class StepFinished(PathEvent, frozen=True):
+    output: Raw
+    variant: int = 0
+    state: Raw = NOTHING
+    """What the step changed in the state."""
+    history: Raw = NOTHING
+    """What the step added to the conversation."""
+
+
+class StepFailed(PathEvent, frozen=True):
+    error: ErrorRecord
+    retry_at: float | None = None
+    """Set when the step's retry policy will run it again."""
+
+
+class StepNoted(PathEvent, frozen=True):
+    """`ctx.meta(...)`."""
+
+    notes: dict[str, Any]
+
+
+class PartRecorded(PathEvent, frozen=True):
+    """A prompt, model turn or tool result inside a step. Its path is below the step's."""
+
+    kind: PartKind
+    data: Raw
+
+
+class StateSaved(PathEvent, frozen=True):
+    """All that an unfinished step has changed in the state, as of its latest recorded part."""
+
+    state: Raw
+
+
+class ErrorHandled(PathEvent, frozen=True):
+    """A side path took the error of the node at `path`, so a retry leaves that node alone."""
+
+    error: str
+
+
+class LaunchStarted(PathEvent, frozen=True):
+    join: JoinKind
+    branches: tuple[tuple[str, int], ...]
+    """Each branch's name and how many times it is listed in a row. A `for_each` has one entry."""
+    rule: str = ""
+    """The join as it was written, for people."""
+    is_per_item: bool = False
+    deadline: float | None = None
+    losers_finish: bool = False
+
+
+class LaunchItemsTruncated(PathEvent, frozen=True):
+    kept: int
+    dropped: int
+
+
+class BranchEvent(PathEvent, frozen=True):
+    """`path` is the launch's; the branch's own steps are below `path/index`."""
+
+    index: int
+
+
+class BranchStarted(BranchEvent, frozen=True):
+    """The branch took a slot: at its start, and again after a pause."""
+
+    is_hedge: bool = False
+
+
+class BranchHedged(BranchEvent, frozen=True):
+    """The branch has run for `hedge_after`, which lets one more start."""
+
+
+class BranchPaused(BranchEvent, frozen=True):
+    waits: tuple[str, ...]
+    wake_at: float | None = None
+
+
+class BranchEnded(BranchEvent, frozen=True):
+    """A branch with none of these when its launch is decided is `cancelled`, unless losers may finish."""
+
+    status: BranchStatus
+    verdict: BranchVerdict | None = None
+    sequence: int | None = None
+    rejected_by: tuple[str, ...] = ()
+    reason: str | None = None
+    is_veto: bool = False
+    key: Raw = NOTHING
+    """What the answer voted for. `null` abstains."""
+    error: ErrorRecord | None = None
+
+
+class ArbiterChecked(PathEvent, frozen=True):
+    """One arbiter's word on one answer. `path` is `launch/index/#position in the chain`."""
+
+    arbiter: str
+    started_at: float
+    is_accepted: bool
+    reason: str | None = None
+    is_veto: bool = False
+
+
+class JoinDecided(PathEvent, frozen=True):
+    is_reached: bool
+    reason: str
+    answers: tuple[int, ...] = ()
+    """The branches whose answers enter the scope, in order. Left out by `.join()`: all that finished."""
+    group: int | None = None
+    members: tuple[str, ...] = ()
+    """The winning group's, with its `priority`."""
+    priority: int | None = None
+    tally: tuple[tuple[str, float], ...] = ()
+    """Each key of a vote as JSON, and its weight; the winner first, then highest first."""
+    is_plurality: bool = False
+    error: ErrorRecord | None = None
+
+
+class QueueEntered(PathEvent, frozen=True):
+    """`waiter`, this execution (path `""`) or a descendant, waits for a slot. Deadlines above it stand still."""
+
+    waiter: str
+
+
+class QueueLeft(PathEvent, frozen=True):
+    waiter: str
+
+
+class PauseOpened(PathEvent, frozen=True):
+    id: str
+    name: str
+    input: Raw
+    schema: Raw
+    """The JSON schema of the answer."""
+    expires_at: float | None = None
+    closes_at: float | None = None
+    """When an answer is too late: the expiry, or an earlier deadline above the pause."""
+
+
+class PauseAnswered(PathEvent, frozen=True):
+    id: str
+    answer: Raw
+    """As it was submitted. The step validates it."""
+
+
+class PauseClosed(PathEvent, frozen=True):
+    id: str
+    reason: Literal["expired", "withdrawn", "invalid"]
+
+
+class ChildStarted(PathEvent, frozen=True):
+    """The parent started its child, or told it to go on. Each time has the next `round`."""
+
+    child_id: str
+    workflow: str
+    round: int = 1
+    is_retry: bool = False
+    is_queued: bool = False
+
+
+class ChildReported(PathEvent, frozen=True):
+    round: int
+    stop: ExecutionStopped
+
+
+class ChildWoken(PathEvent, frozen=True):
+    """The child at `path`, or one below it, has a message. Children go on only when their parent says."""
+
+
+class ChildCancelled(PathEvent, frozen=True):
+    pass
+
+
+class CallStarted(PathEvent, frozen=True):
+    key: str
+    account: str
+    """The agent's name, `arbiter:<name>` or `router:<name>`."""
+    model: str
+    estimate: Usage
+
+
+class CallEnded(PathEvent, frozen=True):
+    key: str
+    outcome: CallOutcome
+    usage: Usage
+
+
+class Token(PathEvent, frozen=True):
+    """A piece of a streamed answer. Listeners receive it; the journal does not."""
+
+    step: str
+    text: str
+    call: str
+    copy_number: int = 1
+    item_index: int | None = None
+    attempt: int = 1
+    """Which of the step's model requests this is, from 1. A new number means that the text starts over."""
+
+
+StoredEvent = (
+    ExecutionStarted
+    | ExecutionContinued
+    | ExecutionStopped
+    | CancelRequested
+    | StepStarted
+    | StepFinished
+    | StepFailed
+    | StepNoted
+    | PartRecorded
+    | StateSaved
+    | ErrorHandled
+    | LaunchStarted
+    | LaunchItemsTruncated
+    | BranchStarted
+    | BranchHedged
+    | BranchPaused
+    | BranchEnded
+    | ArbiterChecked
+    | JoinDecided
+    | QueueEntered
+    | QueueLeft
+    | PauseOpened
+    | PauseAnswered
+    | PauseClosed
+    | ChildStarted
+    | ChildReported
+    | ChildWoken
+    | ChildCancelled
+    | CallStarted
+    | CallEnded
+)

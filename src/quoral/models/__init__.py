@@ -1,0 +1,1 @@
+"""The metered model, and the steps that call it."""

@@ -1,0 +1,285 @@
+"""What every store promises: a journal, coordination between owners, and queries.
+
+An open store is one *owner*. It renews its own lease, which covers every execution it holds. An owner
+is dead once its lease has run out, or at once when the store can tell that its process is gone. Taking
+an execution raises its epoch, and a write with an older epoch is refused in the same transaction.
+
+An execution is *ready* when no live owner holds it, and one of these is true:
+
+- its inbox holds a message with `wakes`;
+- it is a root or a queued child that has not ended, and it is new, was released with `is_ready`, has a
+  dead owner, or has a `wake_at` that is due.
+
+An ended execution keeps only the messages that ask for a retry, and any that arrived after one.
+
+Every failure is a `StoreError` whose message names the cause and holds no password.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from quoral.core.errors import StoreError
+from quoral.core.money import Amount, Line, Refusal
+from quoral.core.statuses import ExecutionStatus
+from quoral.journal.events import Event, ExecutionStarted
+
+Topic = Literal["mail", "work"]
+"""`mail`: a message was sent. `work`: a child was queued, or an execution or a hold was released."""
+
+
+class Flow(Struct, frozen=True):
+    """The shape of a workflow as JSON, stored once under its digest."""
+
+    digest: str
+    shape: bytes
+
+
+class Message(Struct, frozen=True):
+    """An event for the owner of `to` to journal. Messages to an execution keep their order."""
+
+    to: str
+    key: str
+    """Unique in the inbox of `to`. Sending a key that is already there changes nothing."""
+    event: Event
+    wakes: bool = True
+
+
+class Child(Struct, frozen=True):
+    """An execution to create, with `started` as its only event. Creating one that exists changes nothing.
+
+    A queued child has no owner and epoch 0. Any other belongs to the writer, with epoch 1.
+    """
+
+    id: str
+    started: ExecutionStarted
+    flow: Flow
+
+
+class Release(Struct, frozen=True):
+    """Give the execution up, and free all its holds."""
+
+    is_ready: bool = False
+    wake_at: float | None = None
+
+
+class Write(Struct):
+    """One atomic change to one execution. At position 0 it creates the execution, with epoch 1."""
+
+    execution_id: str
+    epoch: int
+    position: int
+    """How many events the journal holds before this write."""
+    events: list[Event]
+    """May be empty."""
+    pools: tuple[str, ...]
+    """Each `CallEnded` adds to these pools' spend: the execution's id, its ancestors' and its map's."""
+    flow: Flow | None = None
+    consumed: Sequence[str] = ()
+    """The keys of the messages to delete from this execution's inbox."""
+    freed: Sequence[str] = ()
+    """The keys of this execution's holds to delete."""
+    frees_stale_holds: bool = False
+    """Also delete the holds made under earlier epochs."""
+    children: Sequence[Child] = ()
+    """Created before `messages` are sent."""
+    messages: Sequence[Message] = ()
+    release: Release | None = None
+
+
+class Claim(Struct, frozen=True):
+    """An execution that this owner now holds."""
+
+    execution_id: str
+    epoch: int
+    events: list[Event]
+    mail: list[Message]
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """An execution's row in the index."""
+
+    id: str
+    root_id: str
+    parent_id: str | None
+    map_id: str | None
+    workflow: str
+    status: ExecutionStatus
+    """`interrupted` for a running execution that has no live owner."""
+    started_at: float
+    updated_at: float
+    finish: str | None
+    error: str | None
+    is_held: bool
+    """Whether a live owner has it."""
+    is_ready: bool
+    """Leaving `wake_at` aside, which the caller compares with its own clock."""
+    wake_at: float | None
+    spend: Amount
+    """With its descendants'."""
+    is_spend_estimated: bool
+    has_unpriced_calls: bool
+
+
+class StoredPause(Struct, frozen=True, kw_only=True):
+    """A pause's row in the index."""
+
+    id: str
+    execution_id: str
+    root_id: str
+    workflow: str
+    path: str
+    name: str
+    input: Raw
+    schema: Raw
+    opened_at: float
+    closes_at: float | None
+    state: Literal["open", "answered", "expired", "withdrawn", "invalid"]
+
+
+class ExecutionExistsError(StoreError):
+    """A write at position 0 named an id that is taken."""
+
+
+class Journal(ABC):
+    @abstractmethod
+    def append(self, write: Write, done: Callable[[StoreError | None], None]) -> None:
+        """Commit `write` with its index rows, then call `done` on the event loop, perhaps before returning.
+
+        Writes that wait together share a commit, and one that is refused (`LeaseLostError`,
+        `ExecutionExistsError`) leaves the others alone. An execution has one write in flight at most.
+        """
+
+    @abstractmethod
+    async def read(self, execution_id: str, after: int = 0) -> list[Event]:
+        """The events that follow the first `after`; none for an unknown id."""
+
+    @abstractmethod
+    async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
+        """The whole journal of each id that exists."""
+
+    @abstractmethod
+    async def read_start(self, execution_id: str) -> ExecutionStarted | None: ...
+
+    @abstractmethod
+    async def read_flow(self, digest: str) -> Flow | None: ...
+
+
+class Coordination(ABC):
+    @abstractmethod
+    async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
+        """Take an execution, ready or not, ended or not.
+
+        Gives `None` if it is unknown, or if a live owner, even this one, holds it and `force` is not set.
+        """
+
+    @abstractmethod
+    async def claim_ready(
+        self, workflows: Collection[str], *, now: float, limit: int, root_id: str | None = None
+    ) -> list[Claim]:
+        """Take up to `limit` ready executions of `workflows`, oldest first. Never one that another call takes."""
+
+    @abstractmethod
+    async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
+        """The ids that `claim_ready` would take."""
+
+    @abstractmethod
+    async def next_wake(self, workflows: Collection[str]) -> float | None:
+        """The earliest `wake_at` among the unheld roots and queued children of `workflows`."""
+
+    @abstractmethod
+    async def abandon(self, execution_id: str, epoch: int) -> None:
+        """Give up an execution that could not be written, as if this owner had died. Nothing at another epoch."""
+
+    @abstractmethod
+    async def post(self, messages: Sequence[Message]) -> None:
+        """Put all the messages in their inboxes, or none. One to an unknown execution is dropped.
+
+        A `PauseAnswered` marks its pause as answered. It raises `PauseClosedError` unless the pause is open
+        and the event's `at` is before `closes_at`, so the first answer wins.
+        """
+
+    @abstractmethod
+    async def mail(self) -> list[Message]:
+        """The messages of every execution that this owner holds, oldest first."""
+
+    @abstractmethod
+    async def reserve(
+        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[Line]
+    ) -> Refusal | None:
+        """Hold `amount` on every line, if spend plus holds plus `amount` stays within each. Fenced like a write.
+
+        A hold is dead when its execution has no live owner or has moved to a later epoch.
+        """
+
+    @abstractmethod
+    async def pace(self, pool: str, amount: float, per_minute: float, *, now: float) -> float:
+        """Book `amount` on a token bucket that holds a second's worth, and give the seconds to wait before using it.
+
+        A negative amount is a refund.
+        """
+
+    @abstractmethod
+    def watch(self, callback: Callable[[Topic], None]) -> Callable[[], None]:
+        """Call back soon after any owner, this one too, does something on a topic. Gives the way to stop.
+
+        It may call back for no reason, and does so on both topics at least once a second when other processes
+        can share the store, which is how dead owners are noticed.
+        """
+
+
+class Queries(ABC):
+    @abstractmethod
+    async def summary(self, execution_id: str) -> Summary | None: ...
+
+    @abstractmethod
+    async def summaries(
+        self,
+        *,
+        workflow: str | None = None,
+        status: ExecutionStatus | None = None,
+        map_id: str | None = None,
+        with_children: bool = False,
+        before: str | None = None,
+        limit: int = 50,
+    ) -> list[Summary]:
+        """Executions, newest first. `before` is the id of the last row of the previous page."""
+
+    @abstractmethod
+    async def workflows(self) -> list[str]:
+        """The names of the workflows that have executions, sorted."""
+
+    @abstractmethod
+    async def pause(self, pause_id: str) -> StoredPause | None:
+        """A pause in any state."""
+
+    @abstractmethod
+    async def pauses(
+        self, *, now: float, root_id: str | None = None, after: str | None = None, limit: int | None = None
+    ) -> list[StoredPause]:
+        """The pauses that can be answered at `now`, oldest first. `after` is the id that ended the previous page."""
+
+    @abstractmethod
+    async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
+        """Delete the trees in which every execution had ended before `before`, and count them.
+
+        It spares a tree with a retry in an inbox, and every row of a map that has an unfinished one.
+        """
+
+
+class Store(Journal, Coordination, Queries):
+    address: str
+    """Where it is, without a password."""
+
+    @abstractmethod
+    async def open(self) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Finish the writes in flight and stop being an owner. It may be opened again, on any event loop."""
+
+    @abstractmethod
+    def is_busy(self) -> bool:
+        """Whether a caller is waiting for work outside the event loop."""

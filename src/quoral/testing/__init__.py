@@ -1,0 +1,1 @@
+"""Helpers for testing workflows without a model or real time."""
