@@ -1,0 +1,51 @@
+"""What an answer votes for. Keys are compared as JSON, so a live vote and a recovered one count alike."""
+
+import json
+from collections.abc import Mapping, Set
+from dataclasses import fields, is_dataclass
+from decimal import MAX_PREC, Context, Decimal
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from quoral.core.codec import CodecError
+from quoral.core.joins import JoinVote
+
+
+def vote_key(join: JoinVote, answer: object) -> tuple[object, str | None]:
+    """The answer's key and its JSON, which is `None` if it abstains. Raises whatever `join.key` raises."""
+    key = answer if join.key is None else join.key(answer)
+    if key is None:
+        return None, None
+    try:
+        return key, _dump(_canonical(key))
+    except ValueError:
+        raise CodecError(
+            f"cannot vote on this {type(key).__name__}, since it has no JSON form. "
+            "Pass a key= that gives text, a finite number or a tuple of them"
+        ) from None
+
+
+def _canonical(value: object) -> object:
+    """One JSON form for values that are equal but print differently, such as 1 and 1.0, or two sets."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, Decimal):
+        return str(value.normalize(Context(prec=MAX_PREC)))
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    if isinstance(value, Set):
+        return sorted(map(_canonical, value), key=_dump)
+    if isinstance(value, Mapping):
+        return to_jsonable_python({name: _canonical(item) for name, item in value.items()})
+    if isinstance(value, BaseModel):
+        return _canonical(value.model_dump())
+    if is_dataclass(value):
+        return {field.name: _canonical(getattr(value, field.name)) for field in fields(value)}
+    return to_jsonable_python(value, bytes_mode="base64")
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
