@@ -1,0 +1,137 @@
+"""What a run of events changes in a store's indexes: the status, the pauses and the spend.
+
+Stores count money in whole picodollars, which databases add exactly. A finer amount is rounded up.
+"""
+
+from collections.abc import Iterable
+from decimal import Decimal
+from math import ceil
+from typing import Literal
+
+from msgspec import Struct
+
+from quoral.core.money import Amount, Usage
+from quoral.core.statuses import ExecutionStatus
+from quoral.journal.events import (
+    CallEnded,
+    Event,
+    ExecutionContinued,
+    ExecutionStarted,
+    ExecutionStopped,
+    PauseAnswered,
+    PauseClosed,
+    PauseOpened,
+)
+
+PICOS_PER_USD = 10**12
+MAX_ERROR_CHARS = 300
+
+PauseEvent = PauseOpened | PauseAnswered | PauseClosed
+_INDEXED = frozenset(
+    (ExecutionStarted, ExecutionContinued, ExecutionStopped, CallEnded, PauseOpened, PauseAnswered, PauseClosed)
+)
+
+
+class Units(Struct, frozen=True, gc=False):
+    """An `Amount` in whole numbers, with how many of its calls were estimated or had no price."""
+
+    picos: int = 0
+    tokens: int = 0
+    calls: int = 0
+    estimated: int = 0
+    unpriced: int = 0
+
+    @classmethod
+    def of(cls, amount: Amount) -> "Units":
+        return cls(ceil(amount.usd * PICOS_PER_USD), amount.tokens, amount.calls)
+
+    @classmethod
+    def of_call(cls, usage: Usage) -> "Units":
+        picos = ceil((usage.usd or 0) * PICOS_PER_USD)
+        return cls(picos, usage.input_tokens + usage.output_tokens, 1, int(usage.is_estimated), int(usage.usd is None))
+
+    @property
+    def amount(self) -> Amount:
+        return Amount(Decimal(self.picos) / PICOS_PER_USD, self.tokens, self.calls)
+
+    def __add__(self, other: "Units") -> "Units":
+        return Units(
+            self.picos + other.picos,
+            self.tokens + other.tokens,
+            self.calls + other.calls,
+            self.estimated + other.estimated,
+            self.unpriced + other.unpriced,
+        )
+
+
+class Outcome(Struct, frozen=True, gc=False):
+    """An execution's status, with the name of its finish or one line about its error."""
+
+    status: ExecutionStatus
+    finish: str | None = None
+    error: str | None = None
+
+
+class Changes(Struct, frozen=True, gc=False):
+    outcome: Outcome | None = None
+    pauses: Iterable[PauseEvent] = ()
+    spent: Units | None = None
+
+
+NO_UNITS = Units()
+NO_CHANGES = Changes()
+RUNNING = Outcome(ExecutionStatus.RUNNING)
+QUEUED = Outcome(ExecutionStatus.QUEUED)
+
+
+def changes_of(events: list[Event]) -> Changes:
+    """The fold of one write's events. Most writes give `NO_CHANGES` itself."""
+    if _INDEXED.isdisjoint(map(type, events)):
+        return NO_CHANGES
+    outcome = spent = None
+    pauses: list[PauseEvent] = []
+    for event in events:
+        if type(event) not in _INDEXED:
+            continue
+        if type(event) is ExecutionStopped:
+            outcome = _outcome_of(event)
+        elif type(event) is CallEnded:
+            spent = (spent or NO_UNITS) + Units.of_call(event.usage)
+        elif isinstance(event, PauseEvent):
+            pauses.append(event)
+        else:
+            outcome = RUNNING
+    return Changes(outcome, pauses, spent)
+
+
+def state_after(event: PauseAnswered | PauseClosed) -> Literal["answered", "expired", "withdrawn", "invalid"]:
+    return event.reason if isinstance(event, PauseClosed) else "answered"
+
+
+def root_of(execution_id: str, started: ExecutionStarted) -> str:
+    return started.ancestors[0].execution_id if started.ancestors else execution_id
+
+
+def parent_of(started: ExecutionStarted) -> str | None:
+    return started.ancestors[-1].execution_id if started.ancestors else None
+
+
+def is_queued(started: ExecutionStarted) -> bool:
+    return bool(started.ancestors) and started.ancestors[-1].is_queued
+
+
+def stands_alone(started: ExecutionStarted) -> bool:
+    """Whether workers take it up by themselves, as they do a root or a queued child."""
+    return not started.ancestors or started.ancestors[-1].is_queued
+
+
+def asks_for_retry(event: Event) -> bool:
+    return type(event) is ExecutionContinued and event.is_retry
+
+
+def _outcome_of(stop: ExecutionStopped) -> Outcome:
+    if stop.error is None:
+        return Outcome(stop.status, stop.finish)
+    line = f"{stop.error.name}: {stop.error.message}" if stop.error.message else stop.error.name
+    # PostgreSQL's text cannot hold a NUL.
+    return Outcome(stop.status, stop.finish, line[:MAX_ERROR_CHARS].replace("\0", "\ufffd"))

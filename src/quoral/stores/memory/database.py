@@ -1,0 +1,231 @@
+"""The tables of the memory store, which several owners may share."""
+
+from bisect import bisect_left, insort
+from collections.abc import Collection, Iterator, Sequence
+from heapq import merge
+from itertools import count, groupby, islice, takewhile
+from math import inf
+from operator import attrgetter
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from quoral.core.clock import Clock
+from quoral.core.money import Line
+from quoral.journal.events import Event, ExecutionStarted, PauseOpened
+from quoral.journal.index import (
+    NO_UNITS,
+    QUEUED,
+    RUNNING,
+    Changes,
+    Outcome,
+    PauseEvent,
+    Units,
+    asks_for_retry,
+    is_queued,
+    root_of,
+    stands_alone,
+    state_after,
+)
+from quoral.stores.contract import Child, Flow, Message, StoredPause
+from quoral.stores.limits import Standing
+from quoral.stores.watchers import Topics, Watchers
+
+_by_age = attrgetter("number")
+_by_wake = attrgetter("wake_at", "number")
+
+
+class Owner(Struct, eq=False):
+    expires_at: float = inf
+    held: dict[str, "Row"] = {}
+
+
+class Hold(Struct, frozen=True):
+    epoch: int
+    units: Units
+    pools: tuple[str, ...]
+
+
+class Row(Struct, eq=False):
+    """One execution."""
+
+    id: str
+    number: int
+    started: ExecutionStarted
+    events: list[Event]
+    outcome: Outcome
+    epoch: int = 0
+    owner: Owner | None = None
+    is_ready: bool = False
+    wake_at: float | None = None
+
+    @property
+    def root_id(self) -> str:
+        return root_of(self.id, self.started)
+
+    @property
+    def may_be_taken(self) -> bool:
+        """Whether a worker would take it without a message."""
+        return stands_alone(self.started) and not self.outcome.status.has_ended
+
+
+class MemoryDatabase:
+    """Give one to several `MemoryStore`s on one event loop to make them share it. `clock` times their leases."""
+
+    def __init__(self, clock: Clock | None = None) -> None:
+        self.clock = clock or Clock()
+        self.rows: dict[str, Row] = {}
+        self.flows: dict[str, Flow] = {}
+        self.pauses: dict[str, StoredPause] = {}
+        self.inboxes: dict[str, dict[str, tuple[int, Message]]] = {}
+        self.spend: dict[str, Units] = {}
+        self.holds: dict[str, dict[str, Hold]] = {}
+        self.rates: dict[str, tuple[float, float]] = {}
+        self.nobody = Owner(-inf)
+        self.owners = [self.nobody]
+        self.watchers: list[Watchers] = []
+        self.timers: list[Row] = []
+        self.pauses_by_root: dict[str, list[str]] = {}
+        self._ready: list[Row] = []
+        self._holds_by_pool: dict[str, dict[tuple[str, str], Hold]] = {}
+        self._numbers = count()
+
+    def notify(self, topics: Topics) -> None:
+        for watchers in self.watchers:
+            watchers.notify(topics)
+
+    def is_live(self, owner: Owner | None) -> bool:
+        return owner is not None and (owner.expires_at == inf or owner.expires_at > self.clock.time())
+
+    def create(self, execution_id: str, started: ExecutionStarted, events: list[Event], owner: Owner | None) -> Row:
+        row = self.rows[execution_id] = Row(execution_id, next(self._numbers), started, events, RUNNING)
+        if owner is None:
+            row.outcome = QUEUED
+            self.hand_over(row, None, is_ready=True)
+        else:
+            row.epoch, row.owner = 1, owner
+            owner.held[execution_id] = row
+        return row
+
+    def create_child(self, child: Child, owner: Owner) -> None:
+        if child.id not in self.rows:
+            self.flows[child.flow.digest] = child.flow
+            self.create(child.id, child.started, [child.started], None if is_queued(child.started) else owner)
+
+    def hand_over(self, row: Row, owner: Owner | None, *, is_ready: bool = False, wake_at: float | None = None) -> None:
+        """Change who holds `row` and what would make it ready, keeping the lists that find it in step."""
+        if row.owner is not None:
+            del row.owner.held[row.id]
+        if row.is_ready:
+            del self._ready[bisect_left(self._ready, row.number, key=_by_age)]
+        if row.wake_at is not None:
+            del self.timers[bisect_left(self.timers, _by_wake(row), key=_by_wake)]
+        row.owner, row.is_ready, row.wake_at = owner, False, None
+        if owner is not None:
+            owner.held[row.id] = row
+        if is_ready and row.may_be_taken:
+            row.is_ready = True
+            insort(self._ready, row, key=_by_age)
+        if wake_at is not None and row.may_be_taken:
+            row.wake_at = wake_at
+            insort(self.timers, row, key=_by_wake)
+
+    def is_ready(self, row: Row) -> bool:
+        """Leaving timers aside."""
+        if self.is_live(row.owner):
+            return False
+        if row.is_ready or (row.owner is not None and row.may_be_taken):
+            return True
+        return any(message.wakes for message in self.mail_of(row.id))
+
+    def find_ready(self, workflows: Collection[str], now: float, limit: int, root_id: str | None) -> list[Row]:
+        orphans = (row for owner in self.owners if not self.is_live(owner) for row in owner.held.values())
+        addressed = map(self.rows.__getitem__, self.inboxes)
+        others = [row for rows in (orphans, addressed) for row in rows if self.is_ready(row)]
+        others += takewhile(lambda row: row.wake_at is not None and row.wake_at <= now, self.timers)
+        rows = (row for row, _ in groupby(merge(self._ready, sorted(others, key=_by_age), key=_by_age)))
+        wanted = (row for row in rows if row.started.workflow in workflows and root_id in (None, row.root_id))
+        return list(islice(wanted, limit))
+
+    def index(self, row: Row, changes: Changes, pools: Sequence[str]) -> None:
+        row.outcome = changes.outcome or row.outcome
+        for event in changes.pauses:
+            self.index_pause(row, event)
+        if changes.spent is not None:
+            for pool in pools:
+                self.spend[pool] = self.spend.get(pool, NO_UNITS) + changes.spent
+
+    def index_pause(self, row: Row, event: PauseEvent) -> None:
+        if not isinstance(event, PauseOpened):
+            if event.id in self.pauses:
+                self.pauses[event.id] = replace(self.pauses[event.id], state=state_after(event))
+            return
+        if event.id not in self.pauses:
+            self.pauses_by_root.setdefault(row.root_id, []).append(event.id)
+        self.pauses[event.id] = StoredPause(
+            id=event.id,
+            execution_id=row.id,
+            root_id=row.root_id,
+            workflow=row.started.workflow,
+            path=event.path,
+            name=event.name,
+            input=event.input,
+            schema=event.schema,
+            opened_at=event.at,
+            closes_at=event.closes_at,
+            state="open",
+        )
+
+    def mail_of(self, execution_id: str) -> Iterator[Message]:
+        return (message for _, message in self.inboxes.get(execution_id, {}).values())
+
+    def deliver(self, message: Message) -> None:
+        row = self.rows.get(message.to)
+        if row is None:
+            return
+        # All that the inbox of an ended execution holds begins with a request for a retry.
+        if not row.outcome.status.has_ended or asks_for_retry(message.event) or row.id in self.inboxes:
+            self.inboxes.setdefault(row.id, {}).setdefault(message.key, (next(self._numbers), message))
+
+    def sweep_inbox(self, row: Row, consumed: Sequence[str]) -> None:
+        inbox = self.inboxes[row.id]
+        for key in consumed:
+            inbox.pop(key, None)
+        if row.outcome.status.has_ended:
+            for message in list(takewhile(lambda message: not asks_for_retry(message.event), self.mail_of(row.id))):
+                del inbox[message.key]
+        if not inbox:
+            del self.inboxes[row.id]
+
+    def standing(self, line: Line) -> Standing:
+        gone, held, has_live_holds = self.spend.get(line.pool, NO_UNITS), NO_UNITS, False
+        for (execution_id, _), hold in self._holds_by_pool.get(line.pool, {}).items():
+            row = self.rows[execution_id]
+            if row.epoch == hold.epoch and self.is_live(row.owner):
+                held, has_live_holds = held + hold.units, True
+            elif not line.lapses:
+                gone += hold.units
+        return Standing(gone, held, has_live_holds)
+
+    def hold(self, execution_id: str, key: str, hold: Hold) -> None:
+        self.holds.setdefault(execution_id, {})[key] = hold
+        for pool in hold.pools:
+            self._holds_by_pool.setdefault(pool, {})[execution_id, key] = hold
+
+    def free(self, execution_id: str, keys: Sequence[str]) -> None:
+        holds = self.holds.get(execution_id, {})
+        for key in keys:
+            for pool in holds.pop(key).pools if key in holds else ():
+                del self._holds_by_pool[pool][execution_id, key]
+                if not self._holds_by_pool[pool]:
+                    del self._holds_by_pool[pool]
+        if not holds:
+            self.holds.pop(execution_id, None)
+
+    def delete(self, row: Row) -> None:
+        self.hand_over(row, None)
+        self.free(row.id, list(self.holds.get(row.id, ())))
+        for pause_id in self.pauses_by_root.pop(row.id, ()):
+            del self.pauses[pause_id]
+        self.spend.pop(row.id, None)
+        del self.rows[row.id]

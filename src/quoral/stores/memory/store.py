@@ -1,0 +1,286 @@
+"""One owner of a `MemoryDatabase`. It starts no task, and no call of it ever waits."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from datetime import timedelta
+from itertools import dropwhile, islice
+from math import inf
+from typing import cast
+
+from quoral.core.errors import StoreError
+from quoral.core.money import Amount, Line, Refusal
+from quoral.core.statuses import ExecutionStatus
+from quoral.journal.events import Event, ExecutionStarted, PauseAnswered
+from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, parent_of
+from quoral.stores.contract import Claim, Flow, Message, Store, StoredPause, Summary, Topic, Write
+from quoral.stores.limits import refusal_for, wait_for
+from quoral.stores.memory.database import Hold, MemoryDatabase, Owner, Row
+from quoral.stores.refusals import execution_exists, lease_lost, not_open, pause_closed
+from quoral.stores.watchers import ALL_TOPICS, WORK, Watchers, topics_of, topics_of_mail
+
+
+class MemoryStore(Store):
+    """Keeps everything until the process ends. `stall`, `revive` and `kill` stage an owner's failures."""
+
+    address = "memory"
+
+    def __init__(self, database: MemoryDatabase | None = None, *, lease: timedelta = timedelta(seconds=30)) -> None:
+        self.database = database or MemoryDatabase()
+        self._lease = lease.total_seconds()
+        self._owner: Owner | None = None
+        self._watchers = Watchers()
+
+    async def open(self) -> None:
+        if self._owner is None:
+            self._owner = Owner()
+            self.database.owners.append(self._owner)
+            self.database.watchers.append(self._watchers)
+
+    async def close(self) -> None:
+        self.kill()
+
+    def is_busy(self) -> bool:
+        return False
+
+    def kill(self) -> None:
+        """Stop being an owner at once, as when a process dies."""
+        owner, self._owner, database = self._owner, None, self.database
+        if owner is None:
+            return
+        for row in list(owner.held.values()):
+            database.hand_over(row, database.nobody)
+        self._watchers.clear()
+        database.owners.remove(owner)
+        database.watchers.remove(self._watchers)
+        database.notify(ALL_TOPICS)
+
+    def stall(self) -> None:
+        """Stop renewing the lease, as a frozen process does. Watchers hear when it runs out."""
+        owner, database = self._open_owner(), self.database
+        if owner.expires_at == inf:
+            owner.expires_at = database.clock.time() + self._lease
+            database.clock.call_at(owner.expires_at, lambda: database.notify(ALL_TOPICS))
+
+    def revive(self) -> None:
+        """Renew the lease again. What others have claimed meanwhile stays theirs."""
+        self._open_owner().expires_at = inf
+
+    def append(self, write: Write, done: Callable[[StoreError | None], None]) -> None:
+        database, owner = self.database, self._owner
+        row = database.rows.get(write.execution_id)
+        if owner is None:
+            return done(not_open(self.address))
+        if write.position == 0:
+            if row is not None:
+                return done(execution_exists(write.execution_id))
+            row = database.create(write.execution_id, cast(ExecutionStarted, write.events[0]), [], owner)
+        elif row is None or row.owner is not owner or row.epoch != write.epoch or len(row.events) != write.position:
+            return done(lease_lost(write.execution_id))
+        row.events += write.events
+        if (changes := changes_of(write.events)) is not NO_CHANGES:
+            database.index(row, changes, write.pools)
+        if write.flow is not None:
+            database.flows[write.flow.digest] = write.flow
+        if row.id in database.inboxes:
+            database.sweep_inbox(row, write.consumed)
+        if write.release or write.children or write.messages or write.freed or write.frees_stale_holds:
+            self._coordinate(write, row, owner)
+        return done(None)
+
+    def _coordinate(self, write: Write, row: Row, owner: Owner) -> None:
+        database = self.database
+        if holds := database.holds.get(row.id):
+            database.free(row.id, list(holds) if write.release else write.freed)
+            if write.frees_stale_holds:
+                database.free(row.id, [key for key, hold in holds.items() if hold.epoch < row.epoch])
+        for child in write.children:
+            database.create_child(child, owner)
+        for message in write.messages:
+            database.deliver(message)
+        if write.release:
+            database.hand_over(row, None, is_ready=write.release.is_ready, wake_at=write.release.wake_at)
+        database.notify(topics_of(write))
+
+    async def read(self, execution_id: str, after: int = 0) -> list[Event]:
+        row = self.database.rows.get(execution_id)
+        return row.events[after:] if row else []
+
+    async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
+        return {row.id: row.events.copy() for row in map(self.database.rows.get, execution_ids) if row}
+
+    async def read_start(self, execution_id: str) -> ExecutionStarted | None:
+        row = self.database.rows.get(execution_id)
+        return row.started if row else None
+
+    async def read_flow(self, digest: str) -> Flow | None:
+        return self.database.flows.get(digest)
+
+    async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
+        row = self.database.rows.get(execution_id)
+        if row is None or (self.database.is_live(row.owner) and not force):
+            return None
+        return self._take(row)
+
+    async def claim_ready(
+        self, workflows: Collection[str], *, now: float, limit: int, root_id: str | None = None
+    ) -> list[Claim]:
+        return [self._take(row) for row in self.database.find_ready(workflows, now, limit, root_id)]
+
+    async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
+        return [row.id for row in self.database.find_ready(workflows, now, limit, None)]
+
+    async def next_wake(self, workflows: Collection[str]) -> float | None:
+        return next((row.wake_at for row in self.database.timers if row.started.workflow in workflows), None)
+
+    async def abandon(self, execution_id: str, epoch: int) -> None:
+        if row := self._held(execution_id, epoch):
+            self.database.hand_over(row, self.database.nobody)
+            self.database.notify(WORK)
+
+    async def post(self, messages: Sequence[Message]) -> None:
+        database = self.database
+        answers: dict[str, PauseAnswered] = {}
+        for event in (message.event for message in messages if isinstance(message.event, PauseAnswered)):
+            if event.id in answers or not _is_open(database.pauses.get(event.id), event.at):
+                raise pause_closed(event.id)
+            answers[event.id] = event
+        for answer in answers.values():
+            database.index_pause(database.rows[database.pauses[answer.id].execution_id], answer)
+        for message in messages:
+            database.deliver(message)
+        database.notify(topics_of_mail(messages))
+
+    async def mail(self) -> list[Message]:
+        inboxes = self.database.inboxes
+        addressed = inboxes.keys() & self._open_owner().held.keys()
+        return [message for _, message in sorted(entry for to in addressed for entry in inboxes[to].values())]
+
+    async def reserve(
+        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[Line]
+    ) -> Refusal | None:
+        if self._held(execution_id, epoch) is None:
+            raise lease_lost(execution_id)
+        database, wanted = self.database, Units.of(amount)
+        database.free(execution_id, [key])
+        for line in lines:
+            if refusal := refusal_for(line, database.standing(line), wanted):
+                return refusal
+        database.hold(execution_id, key, Hold(epoch, wanted, tuple(dict.fromkeys(line.pool for line in lines))))
+        return None
+
+    async def pace(self, pool: str, amount: float, per_minute: float, *, now: float) -> float:
+        per_second = per_minute / 60
+        level, at = self.database.rates.get(pool, (per_second, now))
+        level = min(per_second, level + max(0.0, now - at) * per_second) - amount
+        self.database.rates[pool] = level, max(at, now)
+        return wait_for(amount, level, per_second)
+
+    def watch(self, callback: Callable[[Topic], None]) -> Callable[[], None]:
+        return self._watchers.add(callback)
+
+    async def summary(self, execution_id: str) -> Summary | None:
+        row = self.database.rows.get(execution_id)
+        return self._summarise(row) if row else None
+
+    async def summaries(
+        self,
+        *,
+        workflow: str | None = None,
+        status: ExecutionStatus | None = None,
+        map_id: str | None = None,
+        with_children: bool = False,
+        before: str | None = None,
+        limit: int = 50,
+    ) -> list[Summary]:
+        rows = map(self.database.rows.__getitem__, _after(reversed(self.database.rows), before))
+        wanted = (
+            row
+            for row in rows
+            if (with_children or not row.started.ancestors)
+            and workflow in (None, row.started.workflow)
+            and map_id in (None, row.started.map_id)
+            and status in (None, self._status(row))
+        )
+        return [self._summarise(row) for row in islice(wanted, limit)]
+
+    async def workflows(self) -> list[str]:
+        return sorted({row.started.workflow for row in self.database.rows.values()})
+
+    async def pause(self, pause_id: str) -> StoredPause | None:
+        return self.database.pauses.get(pause_id)
+
+    async def pauses(
+        self, *, now: float, root_id: str | None = None, after: str | None = None, limit: int | None = None
+    ) -> list[StoredPause]:
+        ids = self.database.pauses if root_id is None else self.database.pauses_by_root.get(root_id, ())
+        pauses = map(self.database.pauses.__getitem__, _after(ids, after))
+        return list(islice((pause for pause in pauses if _is_open(pause, now)), limit))
+
+    async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
+        database, rows = self.database, list(self.database.rows.values())
+        unfinished = {row.root_id for row in rows if self._has_work_left(row)}
+        open_maps = {row.started.map_id for row in rows if row.id in unfinished} - {None}
+        spared = unfinished | {row.root_id for row in rows if row.events[-1].at >= before}
+        roots = {
+            row.id: row.started.map_id
+            for row in rows
+            if not row.started.ancestors
+            and workflow in (None, row.started.workflow)
+            and row.id not in spared
+            and row.started.map_id not in open_maps
+        }
+        if not dry_run:
+            for row in (row for row in rows if row.root_id in roots):
+                database.delete(row)
+            for map_id in filter(None, set(roots.values()) - {row.started.map_id for row in database.rows.values()}):
+                database.spend.pop(map_id, None)
+        return len(roots)
+
+    def _open_owner(self) -> Owner:
+        if self._owner is None:
+            raise not_open(self.address)
+        return self._owner
+
+    def _held(self, execution_id: str, epoch: int) -> Row | None:
+        row = self._open_owner().held.get(execution_id)
+        return row if row and row.epoch == epoch else None
+
+    def _take(self, row: Row) -> Claim:
+        self.database.hand_over(row, self._open_owner())
+        row.epoch += 1
+        return Claim(row.id, row.epoch, row.events.copy(), list(self.database.mail_of(row.id)))
+
+    def _has_work_left(self, row: Row) -> bool:
+        return not row.outcome.status.has_ended or row.id in self.database.inboxes or self.database.is_live(row.owner)
+
+    def _status(self, row: Row) -> ExecutionStatus:
+        is_orphan = row.outcome.status == ExecutionStatus.RUNNING and not self.database.is_live(row.owner)
+        return ExecutionStatus.INTERRUPTED if is_orphan else row.outcome.status
+
+    def _summarise(self, row: Row) -> Summary:
+        spent = self.database.spend.get(row.id, NO_UNITS)
+        return Summary(
+            id=row.id,
+            root_id=row.root_id,
+            parent_id=parent_of(row.started),
+            map_id=row.started.map_id,
+            workflow=row.started.workflow,
+            status=self._status(row),
+            started_at=row.started.at,
+            updated_at=row.events[-1].at,
+            finish=row.outcome.finish,
+            error=row.outcome.error,
+            is_held=self.database.is_live(row.owner),
+            is_ready=self.database.is_ready(row),
+            wake_at=row.wake_at,
+            spend=spent.amount,
+            is_spend_estimated=spent.estimated > 0,
+            has_unpriced_calls=spent.unpriced > 0,
+        )
+
+
+def _is_open(pause: StoredPause | None, now: float) -> bool:
+    return pause is not None and pause.state == "open" and (pause.closes_at is None or now < pause.closes_at)
+
+
+def _after(ids: Iterable[str], last: str | None) -> Iterable[str]:
+    return ids if last is None else islice(dropwhile(last.__ne__, ids), 1, None)
