@@ -1,0 +1,114 @@
+"""Turns what a step did to its copy of the state into edits.
+
+It walks the JSON before and after beside the live value, whose watch says what was assigned. A container that
+was changed in place gives edits for its changed members only. An assigned dict writes each of its leaves; an
+assigned model, dataclass or list is one leaf, unless the list was built by adding to the old one.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+from pydantic_core import to_json
+
+from quoral.engine.state_patch import ABSENT, Edit, child_of
+from quoral.engine.state_watch import Watch, members_of
+
+
+class _Spot(Struct):
+    """One place in the state."""
+
+    path: tuple[str | int, ...]
+    old: Any
+    new: Any
+    live: Any
+    watch: Watch | None
+    is_assigned: bool
+
+    @property
+    def is_vacant(self) -> bool:
+        return self.old is ABSENT or self.old is None
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.watch is not None and self.watch.container is self.live
+
+    def below(self, key: str | int, live_key: Any, live: Any) -> "_Spot":
+        watch = self.watch.watches.get(live_key) if self.watch else None
+        is_assigned = live_key in self.watch.assigned if self.watch and self.is_in_place else self.is_assigned
+        return _Spot((*self.path, key), child_of(self.old, key), self.new[key], live, watch, is_assigned)
+
+
+def diff(old: Any, new: Any, live: Any, watch: Watch | None) -> Iterator[Edit]:
+    return _edits(_Spot((), old, new, live, watch, False))
+
+
+def _edits(spot: _Spot) -> Iterator[Edit]:
+    """A type with a serializer of its own may not look like its JSON, and is then one leaf."""
+    if isinstance(spot.new, list) and (spot.is_vacant or isinstance(spot.old, list)):
+        if isinstance(spot.live, set | frozenset):
+            return _set_edits(spot)
+        if isinstance(spot.live, list) and len(spot.live) == len(spot.new):
+            return _list_edits(spot)
+    elif isinstance(spot.new, dict) and (spot.is_vacant or isinstance(spot.old, dict)):
+        if isinstance(spot.live, dict) and len(spot.live) == len(spot.new):
+            return _dict_edits(spot)
+        members = members_of(spot.live)
+        if members and spot.is_in_place and not spot.is_vacant and spot.old.keys() == spot.new.keys() <= members.keys():
+            return (edit for name in spot.new for edit in _edits(spot.below(name, name, members[name])))
+    return iter([("set", spot.path, spot.new)] if spot.is_assigned or spot.old != spot.new else [])
+
+
+def _dict_edits(spot: _Spot) -> Iterator[Edit]:
+    old = {} if spot.is_vacant else spot.old
+    if spot.is_vacant:
+        yield "open", spot.path, None
+    elif spot.is_assigned and not spot.is_in_place and not spot.new:
+        yield "set", spot.path, {}
+        return
+    yield from (("delete", (*spot.path, key), None) for key in old if key not in spot.new)
+    unpassed = iter(old)
+    for key, (live_key, live) in zip(spot.new, spot.live.items(), strict=True):
+        below = spot.below(key, live_key, live)
+        if key not in unpassed and key in old:
+            # The key has moved, and a dict keeps its order.
+            yield "delete", below.path, None
+            yield "set", below.path, below.new
+        else:
+            yield from _edits(below)
+
+
+def _list_edits(spot: _Spot) -> Iterator[Edit]:
+    kept = 0 if spot.is_vacant else len(spot.old)
+    if _has_items_in_place(spot, kept):
+        for position in range(kept):
+            yield from _edits(spot.below(position, position, spot.live[position]))
+    elif not _extends_old(spot, kept):
+        yield "set", spot.path, spot.new
+        return
+    if spot.is_vacant or len(spot.new) > kept:
+        yield "append", spot.path, spot.new[kept:]
+
+
+def _has_items_in_place(spot: _Spot, kept: int) -> bool:
+    if spot.watch is None or not spot.is_in_place or not len(spot.watch.members) == kept <= len(spot.live):
+        return False
+    assigned = spot.watch.assigned
+    return all(position in assigned or spot.live[position] is item for position, item in spot.watch.members.items())
+
+
+def _extends_old(spot: _Spot, kept: int) -> bool:
+    if spot.is_vacant:
+        return not spot.is_assigned
+    is_built_on_old = 0 < kept < len(spot.new) or not spot.is_assigned or bool(spot.watch and spot.watch.was_added_to)
+    return is_built_on_old and to_json(spot.new[:kept]) == to_json(spot.old)
+
+
+def _set_edits(spot: _Spot) -> Iterator[Edit]:
+    """A set is stored as a list in any order, and adding to it is an append."""
+    old = set() if spot.is_vacant else set(map(to_json, spot.old))
+    new = {to_json(item): item for item in spot.new}
+    if (spot.is_assigned and not spot.is_in_place) or not old <= new.keys():
+        yield "set", spot.path, spot.new
+    elif spot.is_vacant or len(new) > len(old):
+        yield "append", spot.path, [item for text, item in new.items() if text not in old]

@@ -1,0 +1,48 @@
+"""The stored form of a change to the state: a JSON list of edits, each `[verb, path, value]`.
+
+`set` and `delete` overwrite what is at the path. `append` adds items to a list and `open` makes a dict;
+both leave room for other branches, and create the container if there is none.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Final, Literal
+
+Path = Sequence[str | int]
+Edit = tuple[Literal["set", "delete", "append", "open"], Path, Any]
+
+ABSENT: Final[Any] = object()
+"""In place of the value of a key that a dict does not have."""
+
+
+def child_of(tree: Any, key: str | int) -> Any:
+    if isinstance(tree, list) and isinstance(key, int):
+        return tree[key] if key < len(tree) else ABSENT
+    return tree.get(key, ABSENT) if isinstance(tree, dict) else ABSENT
+
+
+def apply_edits(tree: Any, edits: Sequence[Edit]) -> Any:
+    """A new tree, which shares with the old one all that the edits leave alone."""
+    root = [tree]
+    copies: dict[int, Any] = {}
+
+    def own(parent: Any, key: str | int, empty: Any) -> Any:
+        child = child_of(parent, key)
+        if id(child) not in copies:
+            child = parent[key] = child.copy() if isinstance(child, dict | list) else empty
+            copies[id(child)] = child
+        return child
+
+    for verb, path, value in edits:
+        parent: Any = root
+        key: str | int = 0
+        for step in path:
+            parent, key = own(parent, key, {}), step
+        if verb == "set":
+            parent[key] = value
+        elif verb == "delete":
+            del parent[key]
+        elif verb == "append":
+            own(parent, key, []).extend(value)
+        else:
+            own(parent, key, {})
+    return root[0]

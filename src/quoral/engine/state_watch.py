@@ -1,0 +1,153 @@
+"""Notices assignments to a copy of the state.
+
+Comparing values is not enough, because writing the value that a leaf already has is a write too. The copy
+stays an instance of the user's types: a Pydantic model notes assignments itself, and dicts, lists and
+dataclasses are swapped for subclasses that do, whose copies are plain again.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from functools import lru_cache
+from typing import Any, Self
+
+from msgspec import Struct
+from pydantic import BaseModel
+
+
+class Watch(Struct):
+    """One container as it was handed out."""
+
+    container: Any
+    members: dict[Any, Any]
+    """What it held, by key, field or position."""
+    watches: dict[Any, "Watch | None"]
+
+    @property
+    def assigned(self) -> set[Any]:
+        if isinstance(self.container, BaseModel):
+            return self.container.model_fields_set
+        return getattr(self.container, "_quoral_assigned", set())
+
+    @property
+    def was_added_to(self) -> bool:
+        """Whether it is a list that stood on the left of `+` or `+=`."""
+        return getattr(self.container, "_quoral_was_added_to", False)
+
+
+class _Dict(dict[Any, Any]):
+    __slots__ = ("_quoral_assigned",)
+
+    def __init__(self, *items: Any, **named: Any) -> None:
+        super().__init__(*items, **named)
+        self._quoral_assigned: set[Any] = set()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        # Making an empty container to fill is no claim on it: several branches may do the same.
+        if key in self or not isinstance(value, list | dict | set) or value:
+            self._quoral_assigned.add(key)
+        super().__setitem__(key, value)
+
+    def update(self, *items: Any, **named: Any) -> None:
+        for key, value in dict(*items, **named).items():
+            self[key] = value
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _List(list[Any]):
+    __slots__ = ("_quoral_assigned", "_quoral_was_added_to")
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        super().__init__(items)
+        self._quoral_assigned: set[int] = set()
+
+    def __setitem__(self, where: Any, value: Any) -> None:
+        super().__setitem__(where, value)
+        positions = range(len(self))[where]
+        self._quoral_assigned.update(positions if isinstance(positions, range) else (positions,))
+
+    def __add__(self, other: list[Any]) -> list[Any]:
+        self._quoral_was_added_to = True
+        return super().__add__(other)
+
+    def __iadd__(self, other: Iterable[Any]) -> Self:
+        self._quoral_was_added_to = True
+        return super().__iadd__(other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def members_of(value: Any) -> dict[Any, Any] | None:
+    """What a list, dict, model or dataclass holds. Anything else is a leaf."""
+    if isinstance(value, list):
+        return dict(enumerate(value))
+    if isinstance(value, dict | BaseModel):
+        return dict(value.items() if isinstance(value, dict) else iter(value))
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return None
+
+
+def watch(value: Any) -> tuple[Any, Watch | None]:
+    """Take over a fresh value, and give what to hand out in its place."""
+    if isinstance(value, set):
+        return value, Watch(value, {}, {})
+    if isinstance(value, str | int | float) or (members := members_of(value)) is None:
+        return value, None
+    watches = {}
+    for key, member in members.items():
+        members[key], watches[key] = watch(member)
+    container = _watched(value, members)
+    return container, Watch(container, members, watches)
+
+
+def _watched(value: Any, members: dict[Any, Any]) -> Any:
+    if isinstance(value, BaseModel):
+        extra = value.model_extra or {}
+        for name, member in members.items():
+            (extra if name in extra else value.__dict__)[name] = member
+        value.model_fields_set.clear()
+        return value
+    if type(value) is dict:
+        return _Dict(members)
+    if type(value) is list:
+        return _List(members.values())
+    if is_dataclass(value):
+        attributes = {**getattr(value, "__dict__", {}), **members, "_quoral_assigned": set()}
+        return _instance(_watching_class(value.__class__), attributes)
+    for key, member in members.items():
+        value[key] = member
+    return value
+
+
+def _instance(cls: type, attributes: Mapping[str, Any]) -> Any:
+    instance: object = object.__new__(cls)
+    for name, attribute in attributes.items():
+        object.__setattr__(instance, name, attribute)
+    return instance
+
+
+@lru_cache(maxsize=1024)
+def _watching_class(cls: Any) -> type:
+    def assign(self: Any, name: str, value: Any) -> None:
+        cls.__setattr__(self, name, value)
+        self._quoral_assigned.add(name)
+
+    def plain_copy(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _instance, (cls, {**getattr(self, "__dict__", {}), **(members_of(self) or {})})
+
+    namespace = {
+        "__slots__": ("_quoral_assigned",),
+        "__qualname__": cls.__qualname__,
+        "__setattr__": assign,
+        "__reduce_ex__": plain_copy,
+        # A dataclass equals only instances whose `__class__` is its own.
+        "__class__": property(lambda self: cls),
+    }
+    return type(cls.__name__, (cls,), namespace)
