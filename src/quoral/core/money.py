@@ -39,7 +39,7 @@ class Budget:
         check_count("Budget(calls=)", calls, least=0)
         if usd is None and tokens is None and calls is None:
             raise ValueError("a Budget needs at least one of usd=, tokens= and calls=")
-        self.usd = None if usd is None else _dollars(usd)
+        self.usd = None if usd is None else dollars("Budget(usd=)", usd)
         self.tokens = tokens
         self.calls = calls
 
@@ -83,11 +83,12 @@ class Refusal(Struct, frozen=True):
     """Whether a live owner has a hold on this line, so that waiting could help."""
 
 
-def _dollars(value: Decimal | float | str) -> Decimal:
+def dollars(option: str, value: Decimal | float | str) -> Decimal:
+    """`value` as an exact amount of money."""
     try:
         amount = Decimal(str(value))
     except InvalidOperation:
         amount = Decimal("NaN")
     if not amount.is_finite() or amount < 0:
-        raise ValueError(f"Budget(usd=) takes an amount of zero or more, such as 0.25, not {value!r}")
+        raise ValueError(f"{option} takes an amount of zero or more, such as 0.25, not {value!r}")
     return amount

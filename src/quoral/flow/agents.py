@@ -1,15 +1,24 @@
 """The steps that call a model, as data. No model library is loaded until one runs."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal
+from inspect import isroutine
+from typing import Any, Literal, Union, get_type_hints
 
 from quoral.core.checks import check_count
+from quoral.core.runtime import Placement
 from quoral.flow.steps import Retry, Step
+from quoral.flow.tools import Tool, tool
 
 
 class Agent(Step):
-    """A model with instructions, typed inputs and a typed answer."""
+    """A model with instructions, typed inputs and a typed answer.
+
+    Each hook takes one value, and the `Context` if it annotates a parameter so. Returning `None` changes nothing.
+    `before_prompt(prompt)` may return another prompt. `after_response(answer)` may return another answer, or
+    `Reject(reason)` to send it back for repair. `on_error(error)` may return a substitute answer.
+    """
 
     def __init__(
         self,
@@ -33,23 +42,25 @@ class Agent(Step):
         super().__init__(name, timeout=timeout, retry=retry)
         check_count("max_turns", max_turns)
         check_count("max_repairs", max_repairs, least=0)
-        self.inputs: tuple[Any, ...] = input if isinstance(input, tuple) else (input,)
+        if history is not True and history is not False and history != "read":
+            raise ValueError(f'history takes True, False or "read", not {history!r}')
+        self.inputs = _inputs(input)
         self.output = output
-        self.instructions = instructions
-        self.model = model
-        self.tools = tuple(tools)
-        self.settings = dict(settings or {})
+        self.instructions = _text("instructions", instructions)
+        self.model = check_model(model)
+        self.tools = _tools(tools)
+        self.settings = _settings(settings)
         self.history = history
         self.max_turns = max_turns
         self.max_repairs = max_repairs
-        self.before_prompt = before_prompt
-        self.after_response = after_response
-        self.on_error = on_error
+        self.before_prompt = _hook("before_prompt", before_prompt)
+        self.after_response = _hook("after_response", after_response)
+        self.on_error = _hook("on_error", on_error)
 
     @property
-    def children(self) -> tuple[tuple[Any, str], ...]:
+    def children(self) -> tuple[tuple[Any, Placement], ...]:
         """Each workflow (or `ThisWorkflow`) among the tools, with its placement."""
-        return ()
+        return tuple((each.target, each.placement) for each in self.tools if each.kind == "workflow")
 
     @property
     def max_calls(self) -> int:
@@ -66,35 +77,119 @@ class PydanticAgent(Step):
         *,
         name: str | None = None,
         input: Any = None,
+        output: Any = None,
+        max_calls: int = 50,
         timeout: timedelta | None = None,
         retry: Retry | None = None,
     ) -> None:
+        if not hasattr(agent, "output_type") or not hasattr(agent, "run"):
+            raise TypeError(f"PydanticAgent takes a pydantic_ai.Agent, not {agent!r}")
         super().__init__(name or agent.name or "agent", timeout=timeout, retry=retry)
+        check_count("max_calls", max_calls)
         self.agent = agent
-        self.inputs: tuple[Any, ...] | None = input if isinstance(input, tuple | None) else (input,)
+        self.inputs = None if input is None else _inputs(input)
         """`None` means the value produced just before it."""
-        self.output = agent.output_type
+        self.output = _answer_type(agent.output_type) if output is None else output
         self.model = agent.model
-        self.max_calls = 50
+        self.max_calls = max_calls
 
 
 class ModelArbiter(Step):
     """A model that says whether an answer counts, by the criterion of the step that gave it."""
 
-    def __init__(self, name: str, *, prompt: str, criteria: Mapping[Any, str], model: Any = None) -> None:
+    max_calls = 1
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        prompt: str,
+        criteria: Mapping[Any, str],
+        model: Any = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__(name)
-        self.prompt = prompt
-        self.criteria = tuple(criteria.items())
-        self.model = model
-        self.max_calls = 1
+        if not isinstance(criteria, Mapping):
+            raise TypeError(f'criteria maps each step to its criterion, as in {{skills: "..."}}, not {criteria!r}')
+        self.prompt = _text("prompt", prompt)
+        self.criteria = tuple((step, _text("a criterion", text)) for step, text in criteria.items())
+        self.model = check_model(model)
+        self.settings = _settings(settings)
 
 
 class ModelRouter(Step):
     """A model that picks a route by the routes' descriptions."""
 
-    def __init__(self, name: str, *, input: Any, prompt: str = "", model: Any = None) -> None:
+    max_calls = 3
+
+    def __init__(
+        self, name: str, *, input: Any, prompt: str = "", model: Any = None, settings: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__(name)
-        self.inputs: tuple[Any, ...] = input if isinstance(input, tuple) else (input,)
-        self.prompt = prompt
-        self.model = model
-        self.max_calls = 3
+        self.inputs = _inputs(input)
+        self.prompt = _text("prompt", prompt)
+        self.model = check_model(model)
+        self.settings = _settings(settings)
+
+
+def check_model(model: Any) -> Any:
+    """Give `model` back if it is absent, a name, a Pydantic AI model or a scripted one."""
+    if model is None or isinstance(model, str) or hasattr(model, "model_id"):
+        return model
+    raise TypeError(
+        f'model takes a name such as "openai:gpt-5-mini" or a Pydantic AI model, not a {type(model).__name__}'
+    )
+
+
+def _inputs(given: Any) -> tuple[Any, ...]:
+    if isinstance(given, list) or given == ():
+        raise TypeError(f"input takes one type or a tuple of types, not {given!r}")
+    return given if isinstance(given, tuple) else (given,)
+
+
+def _text(option: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{option} must be text, not {value!r}")
+    return value
+
+
+def _hook(option: str, hook: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    if hook is not None and not callable(hook):
+        raise TypeError(f"{option} takes a function, not {hook!r}")
+    return hook
+
+
+def _settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    if settings is not None and not isinstance(settings, Mapping):
+        raise TypeError(f'settings takes a mapping such as {{"temperature": 0}}, not {settings!r}')
+    copy = dict(settings or {})
+    check_count('settings["max_tokens"]', copy.get("max_tokens"))
+    return copy
+
+
+def _tools(given: Sequence[Any]) -> tuple[Tool, ...]:
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"tools takes a list, not {given!r}")
+    tools = tuple(each if isinstance(each, Tool) else tool(each) for each in given)
+    for name, count in Counter(each.name for each in tools if each.name).items():
+        if count > 1:
+            raise ValueError(f"{count} tools are named {name!r}; rename one with tool(..., name=)")
+    return tools
+
+
+def _answer_type(spec: Any) -> Any:
+    """The annotation of what a Pydantic AI agent with this `output_type` returns."""
+    if isinstance(spec, list | tuple):
+        # The step itself answers requests for approval, so they are never its output.
+        members = [each for each in spec if getattr(each, "__name__", "") != "DeferredToolRequests"]
+        return Union[tuple(map(_answer_type, members))]  # noqa: UP007
+    if type(spec).__module__.startswith("pydantic_ai."):
+        for field in ("output", "outputs", "output_function"):
+            if hasattr(spec, field):
+                return _answer_type(getattr(spec, field))
+    if not isroutine(spec):
+        return spec
+    hints = get_type_hints(spec, include_extras=True)
+    if "return" not in hints:
+        raise TypeError(f"annotate what {spec.__name__} returns, or write PydanticAgent(agent, output=...)")
+    return hints["return"]

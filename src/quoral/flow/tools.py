@@ -1,0 +1,113 @@
+"""What an agent may call: functions, workflows and Pydantic AI toolsets, as data."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from inspect import getdoc
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+from quoral.core.runtime import Placement
+from quoral.flow.steps import Action, ChildStep, Step, ThisWorkflow
+
+ANSWER_TOOL = "final_answer"
+"""The tool through which a model without JSON-schema output gives a typed answer."""
+MAX_TOOL_NAME_CHARS = 64
+_UNFIT_FOR_TOOL_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+
+class ToolError(Exception):
+    """Raise it in a tool to show the model the message and let it go on. Any other error fails the step."""
+
+
+@dataclass(frozen=True)
+class ToolRequest:
+    """The input of the pause that asks for approval of a tool call. Answer `True`, `False` or a `Denial`."""
+
+    agent: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Denial:
+    """A "no" to a tool call, with a reason that the model reads."""
+
+    reason: str
+
+
+class Tool(Struct, frozen=True, kw_only=True, eq=False):
+    """Build one with `tool(...)`. A toolset has no name: it names its own tools."""
+
+    kind: Literal["function", "workflow", "toolset"]
+    target: Any
+    name: str = ""
+    description: str = ""
+    needs_approval: bool | Callable[[ToolRequest], Any] = False
+    placement: Placement = "same_instance"
+
+
+def tool(
+    target: Any,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    needs_approval: bool | Callable[[ToolRequest], Any] = False,
+    placement: Placement = "same_instance",
+) -> Tool:
+    """A typed function, a workflow, `ThisWorkflow` or a Pydantic AI toolset, with options, for `Agent(tools=)`."""
+    if isinstance(target, Action):
+        target, name = target.function, name or _fit_name(target.name)
+    kind = _kind_of(target)
+    if not isinstance(needs_approval, bool) and not callable(needs_approval):
+        raise TypeError(f"needs_approval takes True, False or a function of a ToolRequest, not {needs_approval!r}")
+    if placement not in get_args(Placement) or (placement != "same_instance" and kind != "workflow"):
+        raise ValueError(f'placement is "same_instance" or, for a workflow, "any_instance"; not {placement!r}')
+    if kind == "toolset":
+        if name or description:
+            raise ValueError("a toolset names and describes its own tools; use its .prefixed() or .renamed()")
+        return Tool(kind=kind, target=target, needs_approval=needs_approval)
+    default_name, default_description = _introduce(target)
+    name = default_name if name is None else name
+    if not name or name != _fit_name(name) or name == ANSWER_TOOL:
+        raise ValueError(
+            f"a tool needs a name of 1 to {MAX_TOOL_NAME_CHARS} letters, digits, '_' and '-', other than "
+            f"{ANSWER_TOOL!r}; {name!r} is not one. Name it with tool(..., name=)"
+        )
+    return Tool(
+        kind=kind,
+        target=target,
+        name=name,
+        description=default_description if description is None else description,
+        needs_approval=needs_approval,
+        placement=placement,
+    )
+
+
+def _kind_of(target: object) -> Literal["function", "workflow", "toolset"]:
+    if isinstance(target, ChildStep):
+        return "workflow"
+    if hasattr(target, "get_tools") and hasattr(target, "call_tool"):
+        return "toolset"
+    if isinstance(target, Step):
+        raise TypeError(f"{target!r} cannot be a tool by itself; put it in a Workflow, and pass that")
+    if not callable(target):
+        raise TypeError(f"a tool is a function, a workflow or a Pydantic AI toolset, not {target!r}")
+    return "function"
+
+
+def _introduce(target: Any) -> tuple[str, str]:
+    """The name and the description that a model is given by default."""
+    if target is ThisWorkflow:
+        return "delegate", "Hand a smaller part of the task to another run of this workflow, and get its result."
+    if isinstance(target, ChildStep):
+        return _fit_name(target.name), f"Run the workflow {target.name} and get its result."
+    function = target.func if isinstance(target, partial) else target
+    return getattr(function, "__name__", ""), getdoc(function) or ""
+
+
+def _fit_name(name: str) -> str:
+    return _UNFIT_FOR_TOOL_NAME.sub("_", name)[:MAX_TOOL_NAME_CHARS]

@@ -1,0 +1,63 @@
+"""The loop that gets a valid answer out of a model: turns, tool calls and repairs, all bounded."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from quoral.flow.tools import ANSWER_TOOL
+from quoral.models.exchange import Backend, Message, Prompt, Request, ToolResult, Turn
+from quoral.models.forms import Misfit
+from quoral.models.transcript import Transcript
+
+MAX_QUOTED_CHARS = 300
+
+
+async def converse(
+    transcript: Transcript,
+    backend: Backend,
+    request: Request,
+    read: Callable[[Turn], Awaitable[Any]],
+    *,
+    max_repairs: int,
+    max_turns: int = 1,
+    use_tools: Callable[[Turn], Awaitable[Sequence[ToolResult]]] | None = None,
+) -> Any:
+    """What `read` makes of the first turn for which it raises no `Misfit`. Repairs do not count as turns."""
+    messages = request.messages = list(request.messages)
+    repairs = 0
+    while True:
+        turn = await transcript.next_turn(backend, request)
+        _check_is_whole(turn, backend, transcript)
+        messages.append(turn)
+        if use_tools and any(call.name != ANSWER_TOOL for call in turn.calls):
+            if transcript.turns - repairs >= max_turns:
+                raise transcript.abandon(f"{backend.model_id} was still calling tools after max_turns={max_turns}")
+            messages.extend(await use_tools(turn))
+            continue
+        problem = transcript.recorded_repair()
+        if problem is None:
+            try:
+                return await read(turn)
+            except Misfit as misfit:
+                problem = str(misfit)
+                transcript.record_repair(problem)
+        if repairs == max_repairs:
+            tries = f"{repairs + 1} {'tries' if repairs else 'try'}"
+            raise transcript.abandon(f"{backend.model_id} gave no valid answer in {tries}: {problem}")
+        repairs += 1
+        messages.extend(_ask_for_repair(turn, problem))
+
+
+def _check_is_whole(turn: Turn, backend: Backend, transcript: Transcript) -> None:
+    if turn.stop == "refused":
+        reason = f": {turn.text[:MAX_QUOTED_CHARS]!r}" if turn.text else ""
+        raise transcript.abandon(f"{backend.model_id} refused to answer{reason}")
+    if turn.stop == "length":
+        raise transcript.abandon(
+            f"the answer of {backend.model_id} was cut short by its output limit. "
+            'Allow more with settings={"max_tokens": ...}, or ask for less'
+        )
+
+
+def _ask_for_repair(turn: Turn, problem: str) -> Sequence[Message]:
+    text = f"That answer cannot be used: {problem}. Give the whole answer again, corrected."
+    return [ToolResult(call.id, call.name, text, is_error=True) for call in turn.calls] or [Prompt(text)]

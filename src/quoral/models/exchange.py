@@ -1,0 +1,187 @@
+"""What passes between a step and a model, in a form that needs no model library.
+
+`Turn` and `ToolResult` are also what the journal holds, so a change to them changes the stored format.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+from msgspec import Raw, Struct, json
+
+from quoral.core.context import Context
+from quoral.core.files import File
+from quoral.core.money import Usage
+from quoral.core.providers import Price
+from quoral.flow.steps import Step
+
+NOTHING = Raw(b"null")
+
+
+class Prompt(Struct, frozen=True):
+    """A user message."""
+
+    text: str
+    files: tuple[File, ...] = ()
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str
+    """As the model wrote them, so perhaps not JSON."""
+
+
+class Turn(Struct, frozen=True, omit_defaults=True):
+    """One response of a model."""
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    files: tuple[File, ...] = ()
+    stop: Literal["done", "length", "refused"] = "done"
+    native: Raw = NOTHING
+    """Pydantic AI's own form, kept when the provider needs more than the above to go on, such as signed thinking."""
+
+
+class ToolResult(Struct, frozen=True, omit_defaults=True):
+    id: str
+    name: str
+    content: str
+    files: tuple[File, ...] = ()
+    is_error: bool = False
+    native: Raw = NOTHING
+    """For a tool of a user's Pydantic AI agent: what it returned, when that was more than `content`."""
+
+
+Message = Prompt | Turn | ToolResult
+
+
+class ToolSpec(Struct, frozen=True):
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+class AnswerForm(Protocol):
+    """How a model is to write its answer."""
+
+    name: str
+    schema: dict[str, Any] | None
+    """`None` for plain text, or a file."""
+    is_file: bool
+
+    def write(self, value: object) -> Turn:
+        """The turn of a model that answers `value`. Raises `ValueError` if it does not fit."""
+
+
+class Brief:
+    """The part of a request that is the same for every call of a step, so that work on it is done once."""
+
+    def __init__(
+        self, instructions: str, form: AnswerForm, settings: Mapping[str, Any], tools: Sequence[ToolSpec] = ()
+    ) -> None:
+        self.instructions = instructions
+        self.form = form
+        self.settings = settings
+        self.tools = tools
+        self.schema_bytes = len(json.encode(form.schema)) if form.schema else 0
+        self.size = len(instructions.encode()) + self.schema_bytes + (len(json.encode(tools)) if tools else 0)
+
+
+class Request(Struct, kw_only=True):
+    step: Step
+    context: Context
+    brief: Brief
+    messages: Sequence[Message]
+    inputs: tuple[Any, ...] = ()
+    """The values that the prompt was made from."""
+    question: str | None = None
+    """Set when the answer is a yes or a no to this, which is all that a decision model needs."""
+    native: Any = None
+    """From a user's Pydantic AI agent: the messages and parameters to send as they are."""
+    is_open_ended: bool = False
+    """Whether the provider adds input that cannot be seen here, such as a linked file or search results."""
+
+
+class Progress:
+    """What has arrived of a response, which is all there is to go by if it is cut off."""
+
+    __slots__ = ("input_tokens", "is_streamed", "on_text", "output_bytes")
+
+    def __init__(self, on_text: Callable[[str], None] | None, *, is_streamed: bool) -> None:
+        self.on_text = on_text
+        self.is_streamed = is_streamed
+        self.input_tokens = 0
+        self.output_bytes = 0
+
+    def add(self, text: str, *, is_answer: bool = True) -> None:
+        text = well_formed(text)
+        self.output_bytes += len(text.encode())
+        if is_answer and text and self.on_text:
+            self.on_text(text)
+
+
+FaultKind = Literal["throttled", "transient", "barred", "rejected"]
+
+
+class Fault(Exception):
+    """An attempt failed. `barred` means that no request can work (a bad key); `rejected`, that this one cannot."""
+
+    def __init__(self, kind: FaultKind, message: str, *, retry_after: float | None = None, is_billed: bool = False):
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after = retry_after
+        self.is_billed = is_billed
+
+    @classmethod
+    def of_status(cls, status: int, detail: str, retry_after: float | None) -> "Fault":
+        kind: FaultKind = "rejected"
+        if status == 429:
+            kind = "throttled"
+        elif status >= 500 or status in (408, 409):
+            kind = "transient"
+        elif status in (401, 402, 404):
+            kind = "barred"
+        return cls(kind, f"HTTP {status}: {detail}" if detail else f"HTTP {status}", retry_after=retry_after)
+
+
+class Backend(ABC):
+    """One model that requests can be sent to."""
+
+    model_id: str
+    provider: str
+    """The key of its `ProviderLimits`."""
+    address: str | None = None
+    is_scripted = False
+    thinks = False
+    """Whether it may spend output tokens that a stream does not show."""
+    context_window: int | None = None
+    max_tokens: int | None = None
+    """An output cap that the model's own settings carry."""
+
+    @abstractmethod
+    def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
+        """The price of a request of this size. A premium one may use a dearer service tier or kind of token."""
+
+    @abstractmethod
+    def added_tokens(self, brief: Brief) -> int:
+        """The most input tokens that are billed beyond the text of the request."""
+
+    @abstractmethod
+    async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[Turn, Usage | None]:
+        """Make one attempt, or raise `Fault`. The usage is `None` if the provider reported none."""
+
+    def is_premium(self, settings: Mapping[str, Any]) -> bool:
+        """Whether these settings may choose a dearer service than the standard one."""
+        return False
+
+    async def open(self) -> None:  # noqa: B027
+        """Get ready to send on this event loop. Called before every attempt."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Let go of connections."""
+
+
+def well_formed(text: str) -> str:
+    """`text` without lone surrogates, which JSON from a provider can carry and UTF-8 cannot."""
+    return text.encode(errors="replace").decode()

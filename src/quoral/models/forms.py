@@ -1,0 +1,139 @@
+"""A type as the JSON object that a model writes, and back.
+
+Providers want an object at the top of a schema, so any other type is wrapped in one. A union's variant is
+named beside its value, which keeps two variants of one shape apart.
+"""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from msgspec import DecodeError, Raw, Struct, json
+from pydantic import TypeAdapter, ValidationError
+
+from quoral.core.codec import Codec, CodecError, explain, type_name
+from quoral.core.files import File
+from quoral.flow.tools import ANSWER_TOOL
+from quoral.models.exchange import Turn
+
+_FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
+_read_object = json.Decoder(dict[str, Raw]).decode
+
+
+class Misfit(ValueError):
+    """What a model wrote does not fit. The message is for the model to read."""
+
+
+class _Tagged(Struct):
+    kind: str
+    value: Raw
+
+
+class JsonForm:
+    """The schema of `codec` without its `withheld` variants, with the matching reader and writer."""
+
+    def __init__(self, codec: Codec, wrapper: str, withheld: frozenset[int] = frozenset()) -> None:
+        self._codec = codec
+        names = [type_name(variant) for variant in codec.variants]
+        self._kinds = [name if names.count(name) == 1 else f"{name}{index}" for index, name in enumerate(names)]
+        self._offered = {kind: codec.adapters[index] for index, kind in enumerate(self._kinds) if index not in withheld}
+        self._is_union = len(self._offered) > 1
+        self._wrapper: str | None = wrapper
+        inner = self._union_schema() if self._is_union else self._only.json_schema()
+        if inner.get("type") == "object" and "properties" in inner:
+            self._wrapper = None
+            self.schema = inner
+        else:
+            definitions = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
+            self.schema = object_schema({wrapper: inner}) | definitions
+
+    def read(self, text: str) -> Any:
+        """The value in `text`. Raises `Misfit`."""
+        try:
+            if self._wrapper is None:
+                return self._only.validate_json(text, by_name=True)
+            inner = _read_object(text).get(self._wrapper)
+            if inner is None:
+                raise Misfit(f'the field "{self._wrapper}" is missing')
+            if not self._is_union:
+                return self._only.validate_json(bytes(inner), by_name=True)
+            tagged = json.decode(inner, type=_Tagged)
+            if tagged.kind not in self._offered:
+                raise Misfit(f'"kind" must be one of {", ".join(self._offered)}')
+            return self._offered[tagged.kind].validate_json(bytes(tagged.value), by_name=True)
+        except ValidationError as error:
+            raise Misfit(explain(error)) from None
+        except (DecodeError, RecursionError) as error:
+            raise Misfit(str(error)) from None
+
+    def dump(self, value: object) -> str:
+        """What a model would write for `value`."""
+        variant, data, _ = self._codec.encode(value)
+        inner: object = Raw(data)
+        if self._is_union:
+            inner = _Tagged(self._kinds[variant], Raw(data))
+        elif self._kinds[variant] not in self._offered:
+            raise CodecError(f"{self._kinds[variant]} is not offered at max_depth")
+        return json.encode(inner if self._wrapper is None else {self._wrapper: inner}).decode()
+
+    @property
+    def _only(self) -> TypeAdapter[Any]:
+        return next(iter(self._offered.values()))
+
+    def _union_schema(self) -> dict[str, Any]:
+        schemas, definitions = TypeAdapter.json_schemas(
+            [(kind, "validation", adapter) for kind, adapter in self._offered.items()]
+        )
+        variants = [
+            object_schema({"kind": {"type": "string", "enum": [kind]}, "value": schema})
+            for (kind, _), schema in schemas.items()
+        ]
+        return {"anyOf": variants, **definitions}
+
+
+class OutputForm:
+    """An agent's answer: plain text for `str`, an image for `File`, JSON for everything else."""
+
+    def __init__(self, codec: Codec, withheld: frozenset[int] = frozenset()) -> None:
+        self._codec = codec
+        self.name = re.sub(r"[^A-Za-z0-9_]+", "_", codec.name).strip("_")[:64] or "answer"
+        self.is_file = _underlying(codec.annotation) is File
+        is_plain = self.is_file or _underlying(codec.annotation) is str
+        self._json = None if is_plain else JsonForm(codec, "answer", withheld)
+        self.schema = self._json.schema if self._json else None
+
+    def read(self, turn: Turn) -> Any:
+        """The answer in `turn`. Raises `Misfit`."""
+        if self.is_file:
+            if not turn.files:
+                raise Misfit("it holds no image")
+            return turn.files[-1]
+        if self._json:
+            return self._json.read(answer_text(turn))
+        if not turn.text.strip():
+            raise Misfit("it holds no text")
+        return turn.text
+
+    def write(self, value: object) -> Turn:
+        if self._json:
+            return Turn(self._json.dump(value))
+        plain = self._codec.encode(value)[2]
+        return Turn(files=(plain,)) if self.is_file else Turn(plain)
+
+
+def answer_text(turn: Turn) -> str:
+    """The JSON of a typed answer, from the answer tool or the text, where models like to fence it."""
+    text = next((call.arguments for call in turn.calls if call.name == ANSWER_TOOL), turn.text)
+    fenced = _FENCED.fullmatch(text)
+    return fenced[1] if fenced else text
+
+
+def object_schema(properties: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _underlying(annotation: Any) -> Any:
+    """The type that a `NewType` stands for."""
+    with suppress(AttributeError):
+        return _underlying(annotation.__supertype__)
+    return annotation

@@ -1,0 +1,58 @@
+"""Values as text for a model to read. Files travel beside the text, which mentions them."""
+
+from collections.abc import Sequence
+
+from msgspec import Raw, json
+from pydantic_core import to_json
+
+from quoral.core.files import Attachments, File
+from quoral.core.runtime import Input
+from quoral.models.exchange import Prompt
+
+
+def prompt_of(inputs: Sequence[Input]) -> Prompt:
+    """One input as itself, in JSON unless it is text; several as a JSON object keyed by their types."""
+    attachments = Attachments()
+    if len(inputs) == 1:
+        text = _as_text(_dump(inputs[0], attachments))
+    else:
+        text = json.encode(_by_type(inputs, attachments)).decode()
+    return Prompt(text, tuple(attachments.files))
+
+
+def judged_prompt(answer: Input, inputs: Sequence[Input]) -> Prompt:
+    """An answer and what it answers, as one JSON object, so that the answer cannot pose as anything else."""
+    attachments = Attachments()
+    fields = {"input": _by_type(inputs, attachments), "answer": Raw(_dump(answer, attachments))}
+    return Prompt(json.encode(fields).decode(), tuple(attachments.files))
+
+
+def describe_value(value: object) -> Prompt:
+    """A value of no declared type, such as a tool's result."""
+    attachments = Attachments()
+
+    def mention(unknown: object) -> str:
+        if not isinstance(unknown, File):
+            raise TypeError(f"a {type(unknown).__name__} has no JSON form")
+        return attachments.mention(unknown)
+
+    data = to_json(value, context=attachments, fallback=mention, bytes_mode="base64", inf_nan_mode="strings")
+    return Prompt(_as_text(data), tuple(attachments.files))
+
+
+def _by_type(inputs: Sequence[Input], attachments: Attachments) -> dict[str, Raw]:
+    fields: dict[str, Raw] = {}
+    for position, given in enumerate(inputs, 1):
+        name = given.codec.name.removesuffix(" | None")
+        fields[f"{name} (input {position})" if name in fields else name] = Raw(_dump(given, attachments))
+    return fields
+
+
+def _dump(given: Input, attachments: Attachments) -> bytes:
+    if given.value is None:
+        return b"null"
+    return given.codec.whole.serializer.to_json(given.value, context=attachments, warnings=False)
+
+
+def _as_text(data: bytes) -> str:
+    return json.decode(data, type=str) if data.startswith(b'"') else data.decode()

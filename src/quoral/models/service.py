@@ -1,0 +1,183 @@
+"""The engine's one door to models. Importing and building it loads no model library."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from functools import lru_cache
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from pydantic import PydanticUserError
+
+from quoral.core.clock import Clock
+from quoral.core.codec import Codec
+from quoral.core.errors import ConfigurationError
+from quoral.core.providers import Price, ProviderLimits
+from quoral.core.redaction import redact
+from quoral.core.runtime import Input, RouteOption, StepRuntime
+from quoral.core.values import Choice, Reject
+from quoral.flow.agents import Agent, ModelArbiter, ModelRouter, PydanticAgent, check_model
+from quoral.flow.steps import Step
+from quoral.flow.tools import Tool
+from quoral.models import judges
+from quoral.models.agent import AgentRun, ReadyAgent
+from quoral.models.exchange import Backend, Brief
+from quoral.models.meter import Meter, unpriced
+from quoral.models.tools import ReadyTool
+from quoral.models.transcript import Transcript
+
+if TYPE_CHECKING:
+    from quoral.models.toolsets import Sessions
+
+MODEL_VARIABLE = "QUORAL_MODEL"
+
+
+class Models:
+    """The models of one app, with their connections, queues and prices."""
+
+    def __init__(
+        self,
+        default: Any | None,
+        *,
+        clock: Clock,
+        prices: Mapping[str, Price] | None = None,
+        limits: Mapping[str, ProviderLimits] | None = None,
+    ) -> None:
+        self._default = check_model(default) or os.environ.get(MODEL_VARIABLE, "").strip() or None
+        self._clock = clock
+        self._prices = _checked("prices", prices, Price)
+        self._limits = _checked("limits", limits, ProviderLimits)
+        self._agents: WeakKeyDictionary[Agent, ReadyAgent] = WeakKeyDictionary()
+        self._briefs: WeakKeyDictionary[Step, dict[Hashable, Brief]] = WeakKeyDictionary()
+        self._backends: dict[str | int, Backend] = {}
+        self._meter = Meter(clock, self._limits)
+        self._sessions: Sessions | None = None
+
+    def check(self, steps: Iterable[Step], *, has_money_budget: bool) -> None:
+        """Raise `ConfigurationError` if one of `steps` could not call its model."""
+        for step in steps:
+            backend = self._backend_of(step)
+            if has_money_budget and backend.price(0) is None:
+                raise unpriced(backend)
+            if isinstance(step, Agent):
+                self._ready(step)
+
+    def version(self, steps: Iterable[Step]) -> str:
+        """A digest of which step uses which model. It needs no key."""
+        return _digest(tuple((step.name, self.name_of(step) or "") for step in steps))
+
+    def name_of(self, step: Step) -> str | None:
+        """The name of the model that `step` would call, if it has one."""
+        model = self._model_of(step)
+        return None if model is None else _shown(model if isinstance(model, str) else model.model_id)
+
+    async def answer(
+        self,
+        step: Agent | PydanticAgent,
+        inputs: Sequence[Input],
+        output: Codec,
+        withheld: frozenset[int],
+        runtime: StepRuntime,
+    ) -> object:
+        backend, transcript = self._backend_of(step), Transcript(runtime, self._meter)
+        if isinstance(step, Agent):
+            run = AgentRun(step, self._ready(step), backend, transcript)
+            return await run.answer(inputs, output, withheld, self._open_toolset)
+        from quoral.models.foreign import ForeignRun
+
+        await self._open_sessions().open_servers(step.agent.toolsets)
+        return await ForeignRun(step, backend, self._backend, transcript, self._meter).answer(inputs, output, withheld)
+
+    async def judge(
+        self, arbiter: ModelArbiter, criterion: str, answer: Input, inputs: Sequence[Input], runtime: StepRuntime
+    ) -> bool | Reject:
+        brief = self._brief(arbiter, criterion, judges.arbiter_brief)
+        transcript = Transcript(runtime, self._meter)
+        return await judges.judge(arbiter, criterion, brief, [answer, *inputs], self._backend_of(arbiter), transcript)
+
+    async def choose(
+        self, router: ModelRouter, inputs: Sequence[Input], options: Sequence[RouteOption], runtime: StepRuntime
+    ) -> Choice:
+        brief = self._brief(router, tuple(options), judges.router_brief)
+        transcript = Transcript(runtime, self._meter)
+        return await judges.choose(router, options, brief, inputs, self._backend_of(router), transcript)
+
+    def is_busy(self) -> bool:
+        """Whether a call waits on the network or on an MCP server."""
+        return self._meter.busy > 0
+
+    async def aclose(self) -> None:
+        """Close connections and MCP sessions. They open again when needed, on any event loop."""
+        backends, sessions = self._backends, self._sessions
+        self._backends, self._sessions, self._meter = {}, None, Meter(self._clock, self._limits)
+        async with AsyncExitStack() as stack:
+            for backend in backends.values():
+                stack.push_async_callback(backend.close)
+            if sessions is not None:
+                stack.push_async_callback(sessions.close)
+
+    def _model_of(self, step: Step) -> Any:
+        own = getattr(step, "model", None)
+        # A script for the app stands in for every real model, so that a test can never reach a provider.
+        is_overridden = isinstance(self._default, Backend) and not isinstance(own, Backend)
+        return self._default if own is None or is_overridden else own
+
+    def _backend_of(self, step: Step) -> Backend:
+        model = self._model_of(step)
+        if model is None:
+            raise ConfigurationError(
+                f"{step.name} has no model. Set {MODEL_VARIABLE}, or pass --model or App(model=...), with a name "
+                "such as openai:gpt-5-mini, or NAME@http://HOST:PORT/v1 for an OpenAI-compatible server"
+            )
+        return self._backend(model)
+
+    def _backend(self, model: Any) -> Backend:
+        if isinstance(model, Backend):
+            return model
+        key = model if isinstance(model, str) else id(model)
+        if key not in self._backends:
+            from quoral.models.connect import connect
+
+            self._backends[key] = connect(model, self._prices)
+        return self._backends[key]
+
+    def _ready(self, agent: Agent) -> ReadyAgent:
+        if agent not in self._agents:
+            try:
+                self._agents[agent] = ReadyAgent(agent)
+            except (TypeError, PydanticUserError) as error:
+                raise ConfigurationError(f"{agent.name}: {str(error).splitlines()[0]}") from None
+        return self._agents[agent]
+
+    def _brief(self, step: Step, variant: Hashable, make: Callable[[Any, Any], Brief]) -> Brief:
+        briefs = self._briefs.setdefault(step, {})
+        if variant not in briefs:
+            briefs[variant] = make(step, variant)
+        return briefs[variant]
+
+    def _open_sessions(self) -> "Sessions":
+        if self._sessions is None:
+            from quoral.models.toolsets import Sessions
+
+            self._sessions = Sessions(self._meter)
+        return self._sessions
+
+    async def _open_toolset(self, tool: Tool, runtime: StepRuntime) -> Sequence[ReadyTool]:
+        return await self._open_sessions().tools_of(tool, runtime)
+
+
+def _checked(option: str, given: Mapping[str, Any] | None, kind: type) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(value, kind) for value in given.values()):
+        raise TypeError(f"{option} maps names to {kind.__name__}(...), not {given!r}")
+    return dict(given)
+
+
+_shown = lru_cache(maxsize=256)(redact)
+
+
+@lru_cache(maxsize=256)
+def _digest(uses: tuple[tuple[str, str], ...]) -> str:
+    return sha256(repr(sorted(set(uses))).encode()).hexdigest()[:16] if uses else ""

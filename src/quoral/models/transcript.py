@@ -1,0 +1,106 @@
+"""What a step has said and heard, as records that it finds again when it runs from its start.
+
+The keys are `prompt`, `turn.G.N`, `repair.G.N` and `tool.G.N.I/result`, for call I of turn N. G is the
+generation. When the recorded turns themselves lead to failure, `abandoned.G` ends their generation, so that a
+retry asks afresh.
+"""
+
+from msgspec import Struct, json
+
+from quoral.core.errors import ModelError
+from quoral.core.runtime import StepRuntime
+from quoral.models.exchange import Backend, Prompt, Request, ToolResult, Turn
+from quoral.models.meter import Meter
+
+SHOWN_CHARS = 4_000
+
+
+class PromptRecord(Struct, frozen=True, omit_defaults=True):
+    """For people. Long text is shortened, since the flow and the step's inputs hold all of it."""
+
+    text: str
+    instructions: str = ""
+    files: tuple[str, ...] = ()
+    history: int = 0
+    """How many earlier exchanges were sent before it."""
+    is_rewritten: bool = False
+    """Whether a hook wrote `text`, which is then whole."""
+
+
+class Note(Struct, frozen=True):
+    text: str
+
+
+_read_prompt = json.Decoder(PromptRecord).decode
+_read_turn = json.Decoder(Turn).decode
+_read_result = json.Decoder(ToolResult).decode
+_read_note = json.Decoder(Note).decode
+
+
+class Transcript:
+    def __init__(self, runtime: StepRuntime, meter: Meter) -> None:
+        self.runtime = runtime
+        self.turns = 0
+        self._meter = meter
+        self._generation = 1
+        while runtime.recorded(f"abandoned.{self._generation}") is not None:
+            self._generation += 1
+
+    def recorded_prompt(self) -> PromptRecord | None:
+        data = self.runtime.recorded("prompt")
+        return None if data is None else _read_prompt(data)
+
+    def record_prompt(self, prompt: Prompt, instructions: str, *, history: int = 0, is_rewritten: bool = False) -> None:
+        """Journal the prompt, unless an earlier run of the step did."""
+        if self.runtime.recorded("prompt") is None:
+            text = prompt.text if is_rewritten else _shorten(prompt.text)
+            files = tuple(file.name or file.media_type for file in prompt.files)
+            record = PromptRecord(text, _shorten(instructions), files, history, is_rewritten)
+            self.runtime.record("prompt", "prompt", json.encode(record))
+
+    async def next_turn(self, backend: Backend, request: Request) -> Turn:
+        """The recorded turn, or else the model's response to `request`."""
+        key = f"turn.{self._generation}.{self.turns + 1}"
+        data = self.runtime.recorded(key)
+        if data is not None:
+            turn = _read_turn(data)
+        else:
+            turn = await self._meter.ask(
+                backend, request, self.runtime, lambda turn: self.runtime.record(key, "turn", json.encode(turn))
+            )
+        self.turns += 1
+        return turn
+
+    def recorded_repair(self) -> str | None:
+        """What was found wrong with the latest turn."""
+        data = self.runtime.recorded(self._key("repair"))
+        return None if data is None else _read_note(data).text
+
+    def record_repair(self, problem: str) -> None:
+        self.runtime.record(self._key("repair"), "note", json.encode(Note(problem)))
+
+    def tool_part(self, position: int) -> StepRuntime:
+        """The runtime of one tool call of the latest turn."""
+        return self.runtime.part(f"{self._key('tool')}.{position + 1}")
+
+    def abandon(self, reason: str) -> ModelError:
+        """End this generation, and give the error to raise."""
+        self.runtime.record(f"abandoned.{self._generation}", "note", json.encode(Note(reason)))
+        return ModelError(reason)
+
+    def _key(self, kind: str) -> str:
+        return f"{kind}.{self._generation}.{self.turns}"
+
+
+def recorded_result(part: StepRuntime) -> ToolResult | None:
+    data = part.recorded("result")
+    return None if data is None else _read_result(data)
+
+
+def record_result(part: StepRuntime, result: ToolResult) -> None:
+    part.record("result", "tool", json.encode(result))
+
+
+def _shorten(text: str) -> str:
+    omitted = len(text) - SHOWN_CHARS
+    return f"{text[:SHOWN_CHARS]}… [{omitted:,} more characters]" if omitted > 0 else text

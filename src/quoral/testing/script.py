@@ -1,0 +1,249 @@
+"""A model that answers from a script, through the same metering as a real one."""
+
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
+from inspect import isawaitable
+from typing import Any
+
+from msgspec.structs import replace
+from pydantic_core import to_json
+
+from quoral.core.context import StepInfo
+from quoral.core.durations import check_duration
+from quoral.core.files import File
+from quoral.core.money import Usage
+from quoral.core.providers import Price
+from quoral.flow.steps import Step
+from quoral.models.exchange import Backend, Brief, Fault, Message, Progress, Prompt, Request, ToolCall, ToolResult, Turn
+from quoral.models.service import MODEL_VARIABLE
+from quoral.models.sizing import BYTES_PER_TOKEN, Size
+
+NOMINAL_PRICE = Price(input=1, output=4)
+_ABSENT: Any = object()
+
+
+class ScriptError(AssertionError):
+    """A call was not scripted, a reply does not fit its step, or a reply was never used."""
+
+
+class CallTool:
+    """A reply that calls a tool with these arguments."""
+
+    def __init__(self, tool: str, /, **arguments: object) -> None:
+        self.tool = tool
+        self.arguments = arguments
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A reply with its details. `value` is an answer, a `CallTool` or an exception to raise."""
+
+    value: Any = _ABSENT
+    _: KW_ONLY
+    text: str = ""
+    """What the model writes in place of `value`, unchecked: for malformed answers."""
+    calls: Sequence[CallTool] = ()
+    """Several tool calls in one turn."""
+    status: int | None = None
+    """Fail as a provider would with this HTTP status. 429 and 5xx are retried."""
+    retry_after: timedelta | None = None
+    delay: timedelta | None = None
+    """On the app's clock."""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        check_duration("Reply(delay=)", self.delay or None)
+        check_duration("Reply(retry_after=)", self.retry_after or None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptedRequest:
+    """One request that the script received."""
+
+    name: str
+    """Of the agent, arbiter or router."""
+    step: StepInfo
+    inputs: tuple[Any, ...]
+    """The step's input values. An arbiter's begin with the answer."""
+    instructions: str
+    messages: tuple[Message, ...]
+    """History, the prompt, and this step's turns, tool results and requests for repair."""
+    tools: tuple[str, ...]
+    schema: dict[str, Any] | None
+    max_tokens: int | None
+
+    @property
+    def input(self) -> Any:
+        return self.inputs[0]
+
+    @property
+    def prompt(self) -> str:
+        """The latest user message."""
+        return next(message.text for message in reversed(self.messages) if isinstance(message, Prompt))
+
+    @property
+    def files(self) -> list[File]:
+        return [file for message in self.messages for file in message.files]
+
+    @property
+    def tool_results(self) -> list[str]:
+        return [message.content for message in self.messages if isinstance(message, ToolResult)]
+
+
+class ScriptedModel(Backend):
+    """For `App(model=)`, where it also stands in for the models that steps name themselves.
+
+    `script` maps a step, or its name, to a reply. A list gives one reply for each call, in order; anything else
+    answers every call. A reply is an answer, a `CallTool`, an exception, a `Reply`, or a function from the
+    `ScriptedRequest` to one of those. `default` is the reply for steps that `script` leaves out.
+    """
+
+    provider = model_id = "scripted"
+    is_scripted = True
+
+    def __init__(
+        self,
+        script: Mapping[Any, Any] | None = None,
+        *,
+        default: Any = _ABSENT,
+        delay: timedelta | None = None,
+        price: Price | None = NOMINAL_PRICE,
+    ) -> None:
+        check_duration("ScriptedModel(delay=)", delay or None)
+        self.requests: list[ScriptedRequest] = []
+        self._script = {_key(step): deque(r) if isinstance(r, list) else r for step, r in (script or {}).items()}
+        self._steps = {_key(step): step for step in script or {}}
+        self._default = deque(default) if isinstance(default, list) else default
+        self._delay = delay
+        self._price = price
+        self._used: set[str | int] = set()
+        self._problems: list[str] = []
+        replies = [each for reply in (*self._script.values(), self._default) for each in _each(reply)]
+        self._most_input = max((each.input_tokens or 0 for each in replies if isinstance(each, Reply)), default=0)
+
+    def unless_configured(self) -> "ScriptedModel | str":
+        """The model that `QUORAL_MODEL` names, or else this script, after saying so on standard error."""
+        if configured := os.environ.get(MODEL_VARIABLE, "").strip():
+            return configured
+        print(f"No model is configured, so the answers are scripted. Set {MODEL_VARIABLE} to use one.", file=sys.stderr)
+        return self
+
+    def requests_of(self, step: object) -> list[ScriptedRequest]:
+        """The requests of one step, given as itself or by name."""
+        return [request for request in self.requests if request.name == _name(step)]
+
+    def verify(self, *, allow_unused: bool = False) -> None:
+        """Raise `ScriptError` for any unscripted call, even one that a quorum absorbed, and any unused reply."""
+        problems = self._problems + ([] if allow_unused else list(self._unused()))
+        if problems:
+            raise ScriptError("\n".join(dict.fromkeys(problems)))
+
+    def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
+        return self._price
+
+    def added_tokens(self, brief: Brief) -> int:
+        return self._most_input
+
+    async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[Turn, Usage | None]:
+        reply = await self._reply_to(request, cap)
+        progress.input_tokens = reply.input_tokens or 0
+        if delay := self._delay if reply.delay is None else reply.delay:
+            await request.context.clock.sleep(delay)
+        if reply.status is not None:
+            retry_after = None if reply.retry_after is None else reply.retry_after.total_seconds()
+            raise Fault.of_status(reply.status, reply.text, retry_after)
+        if isinstance(reply.value, BaseException):
+            raise reply.value
+        turn = self._turn(reply, request)
+        written = len(turn.text) + sum(len(call.arguments) for call in turn.calls)
+        output = written // BYTES_PER_TOKEN + 1 if reply.output_tokens is None else reply.output_tokens
+        if cap is not None and output > cap:
+            turn, output = replace(turn, text=turn.text[: len(turn.text) * cap // output], stop="length"), cap
+        if progress.is_streamed:
+            for piece in re.findall(r"\S*\s*", turn.text):
+                progress.add(piece)
+        read = Size(request, self).likely if reply.input_tokens is None else reply.input_tokens
+        usd = self._price and self._price.cost(read, output, cached=reply.cached_tokens)
+        return turn, Usage(read, output, reply.cached_tokens, usd)
+
+    async def _reply_to(self, request: Request, cap: int | None) -> Reply:
+        seen = ScriptedRequest(
+            name=request.step.name,
+            step=request.context.step,
+            inputs=request.inputs,
+            instructions=request.brief.instructions,
+            messages=tuple(request.messages),
+            tools=tuple(tool.name for tool in request.brief.tools),
+            schema=request.brief.form.schema,
+            max_tokens=cap,
+        )
+        self.requests.append(seen)
+        reply = self._take(request.step)
+        if callable(reply):
+            try:
+                reply = reply(seen)
+                reply = await reply if isawaitable(reply) else reply
+            except AssertionError as error:
+                raise self._problem(f"the reply function of {seen.name} failed an assertion: {error}") from error
+        return reply if isinstance(reply, Reply) else Reply(reply)
+
+    def _take(self, step: Step) -> Any:
+        keys: tuple[str | int, ...] = (id(step), id(getattr(step, "agent", step)), step.name)
+        key = next((key for key in keys if key in self._script), None)
+        reply = self._default if key is None else self._script[key]
+        if reply is _ABSENT:
+            raise self._problem(f"{step.name} called the model, but the script has no reply for it")
+        if key is not None:
+            self._used.add(key)
+        if not isinstance(reply, deque):
+            return reply
+        if not reply:
+            raise self._problem(f"{step.name} called the model more often than its list of replies allows")
+        return reply.popleft()
+
+    def _turn(self, reply: Reply, request: Request) -> Turn:
+        calls = [reply.value] if isinstance(reply.value, CallTool) else reply.calls
+        if calls or reply.value is _ABSENT:
+            ids = (f"call_{len(request.messages)}_{position}" for position in range(len(calls)))
+            made = (
+                ToolCall(id, call.tool, to_json(call.arguments).decode()) for id, call in zip(ids, calls, strict=True)
+            )
+            return Turn(reply.text, tuple(made))
+        try:
+            return request.brief.form.write(reply.value)
+        except ValueError as error:
+            raise self._problem(
+                f"a reply for {request.step.name} does not fit: {error}. "
+                "Write an answer that is a list as Reply([...]), and a malformed one as Reply(text=...)"
+            ) from None
+
+    def _problem(self, message: str) -> ScriptError:
+        self._problems.append(message)
+        return ScriptError(message)
+
+    def _unused(self) -> Iterator[str]:
+        for key, reply in self._script.items():
+            if isinstance(reply, deque):
+                if reply:
+                    yield f"{len(reply)} of the replies for {_name(self._steps[key])} went unused"
+            elif key not in self._used:
+                yield f"{_name(self._steps[key])} never called the model"
+
+
+def _key(step: object) -> str | int:
+    return step if isinstance(step, str) else id(step)
+
+
+def _name(step: object) -> object:
+    return getattr(step, "name", step)
+
+
+def _each(reply: Any) -> Sequence[Any]:
+    return reply if isinstance(reply, deque) else [reply]
