@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from quoral.core.checks import check_count, check_name
 from quoral.core.durations import check_duration
+from quoral.flow.functions import function_name, local_names
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,25 +69,50 @@ class Step:
         return f"{type(self).__name__}({self.name!r})"
 
 
+def is_step(value: object) -> bool:
+    """Whether `value` is a `Step` or a bare `pydantic_ai.Agent`. Nobody has one before importing that library."""
+    if isinstance(value, Step):
+        return True
+    agents = sys.modules.get("pydantic_ai.agent")
+    return agents is not None and isinstance(value, agents.AbstractAgent)
+
+
 class Copies(Struct, frozen=True):
     branch: Any
     count: int
 
 
-class Action(Step, Generic[P, R]):
-    """A function as a step. It stays callable as that function."""
+class CodeStep(Step, Generic[P, R]):
+    """A function whose parameters bind by type. It stays callable as that function."""
+
+    decorator = "action"
 
     def __init__(
-        self, function: Callable[P, R], name: str | None, *, timeout: timedelta | None, retry: Retry | None
+        self,
+        function: Callable[P, R],
+        name: str | None,
+        *,
+        timeout: timedelta | None = None,
+        retry: Retry | None = None,
     ) -> None:
         if not callable(function):
-            raise TypeError(f'@action takes a function, not {function!r}; to name one, write @action(name="...")')
+            mark = f"@{self.decorator}"
+            raise TypeError(f'{mark} takes a function, not {function!r}; to name one, write {mark}(name="...")')
+        if isinstance(function, CodeStep):
+            self.local_names: dict[str, Any] = function.local_names
+            function = function.function
+        else:
+            self.local_names = local_names(function)
         update_wrapper(self, function, updated=())
-        super().__init__(name or getattr(function, "__name__", "action"), timeout=timeout, retry=retry)
-        self.function = function
+        super().__init__(function_name(function) if name is None else name, timeout=timeout, retry=retry)
+        self.function: Callable[P, R] = function
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
+
+
+class Action(CodeStep[P, R]):
+    """A function as a step."""
 
 
 @overload

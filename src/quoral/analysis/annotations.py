@@ -1,0 +1,143 @@
+"""Reads annotations: which types a value may have, and what a parameter asks for.
+
+A *variant* is one member of a union in canonical form, so that two spellings of a type are equal.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from msgspec import Struct
+from typing_inspection.typing_objects import is_typealiastype
+
+from quoral.core.codec import type_name, variants_of
+from quoral.core.context import Context
+from quoral.core.values import Answer
+from quoral.flow.functions import underlying
+from quoral.flow.markers import From
+
+Variants = frozenset[Any]
+NONE: Variants = frozenset({NoneType})
+MISSING: Any = inspect.Parameter.empty
+
+
+class Need(Struct, frozen=True):
+    """What one parameter, input or finish asks of the scope."""
+
+    label: str
+    declared: Any
+    variants: Variants
+    """Without `None`."""
+    is_optional: bool
+    form: Literal["value", "answer", "answers", "context"]
+    producer: Any
+    """The step that `From` names."""
+
+
+class Parameter(Struct, frozen=True):
+    declaration: inspect.Parameter
+    need: Need | None
+    """`None` if it has no annotation."""
+
+
+class Signature(Struct, frozen=True):
+    parameters: tuple[Parameter, ...]
+    returns: Any
+
+
+def canonical(annotation: Any, open_aliases: tuple[Any, ...] = ()) -> Any:
+    """`annotation` without its aliases and its `Annotated` notes. A `NewType` stays itself."""
+    origin: Any = get_origin(annotation)
+    arguments = get_args(annotation)
+    if annotation is None:
+        return NoneType
+    if is_typealiastype(annotation) and annotation not in open_aliases:
+        return canonical(annotation.__value__, (*open_aliases, annotation))
+    if origin is Annotated:
+        return canonical(arguments[0], open_aliases)
+    if origin in (Union, UnionType):
+        return union_of(canonical(argument, open_aliases) for argument in arguments)
+    if origin in (list, set, frozenset, dict, tuple):
+        return origin[tuple(canonical(argument, open_aliases) for argument in arguments)] if arguments else origin
+    return annotation
+
+
+def variants_in(annotation: Any) -> Variants:
+    return frozenset(variants_of(canonical(annotation)))
+
+
+def union_of(annotations: Iterable[Any]) -> Any:
+    return Union[tuple(annotations)]  # noqa: UP007
+
+
+def list_of(annotations: Iterable[Any]) -> Any:
+    return list[union_of(annotations)]  # type: ignore[misc]
+
+
+def element_of(annotation: Any) -> Any:
+    """The type of a list's items, with its notes kept, or `MISSING` if `annotation` is not a list."""
+    if is_typealiastype(annotation):
+        return element_of(annotation.__value__)
+    if get_origin(annotation) is Annotated:
+        return element_of(get_args(annotation)[0])
+    if (get_origin(annotation) or annotation) is not list:
+        return MISSING
+    return next(iter(get_args(annotation)), Any)
+
+
+def names_of(variants: Iterable[Any]) -> str:
+    return " | ".join(sorted(map(type_name, variants), key=lambda name: (name == "None", name)))
+
+
+def need_of(label: str, annotation: Any) -> Need:
+    declared, producer = _split_marker(annotation)
+    variants = variants_in(declared)
+    wanted = variants - NONE
+    form: Any = "value"
+    only = next(iter(wanted)) if len(wanted) == 1 else None
+    if is_generic(only, Context):
+        form = "context"
+    elif is_generic(only, Answer):
+        form, wanted = "answer", variants_in(_first_argument(only)) - NONE
+    elif is_generic(element_of(only), Answer):
+        form, wanted = "answers", frozenset({list_of([canonical(_first_argument(element_of(only)))])})
+    return Need(label, declared, wanted, NoneType in variants, form, producer)
+
+
+def signature_of(function: Callable[..., Any], local_names: Mapping[str, Any]) -> Signature:
+    """Raises whatever reading a string annotation raises."""
+    declared = inspect.signature(function)
+    named = [one for one in declared.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    written = {one.name: one.annotation for one in named} | {"return": declared.return_annotation}
+    holder = SimpleNamespace(__annotations__={name: hint for name, hint in written.items() if hint is not MISSING})
+    module = getattr(underlying(function), "__globals__", {})
+    hints = get_type_hints(holder, module, dict(local_names), include_extras=True)
+    parameters = (
+        Parameter(one, need_of(f"parameter {one.name}", hints[one.name]) if one.name in hints else None)
+        for one in named
+    )
+    return Signature(tuple(parameters), hints.get("return", MISSING))
+
+
+def _split_marker(annotation: Any) -> tuple[Any, Any]:
+    """`annotation` without its `From`, which may be outside or inside an optional, and the step it named."""
+    origin: Any = get_origin(annotation)
+    if origin in (Union, UnionType):
+        parts = [_split_marker(argument) for argument in get_args(annotation)]
+        named = [producer for _, producer in parts if producer is not None]
+        return (union_of(part for part, _ in parts), named[0]) if named else (annotation, None)
+    if origin is not Annotated:
+        return annotation, None
+    bare, *notes = get_args(annotation)
+    others = [note for note in notes if not isinstance(note, From)]
+    producer = next((note.step for note in notes if isinstance(note, From)), None)
+    return (Annotated[(bare, *others)] if others else bare), producer
+
+
+def is_generic(annotation: Any, generic: Any) -> bool:
+    return (get_origin(annotation) or annotation) is generic
+
+
+def _first_argument(annotation: Any) -> Any:
+    return next(iter(get_args(annotation)), Any)

@@ -1,0 +1,154 @@
+"""Values into the scope and out of it. Binding never guesses."""
+
+from collections.abc import Sequence
+from types import NoneType
+
+from quoral.analysis import plan
+from quoral.analysis.annotations import MISSING, NONE, Need, Parameter, canonical, names_of, variants_in
+from quoral.analysis.scope import Fact, Offer, Origin, Place, Producer, Scope
+from quoral.analysis.slots import Slot
+from quoral.analysis.survey import Binding, Survey
+from quoral.core.codec import Codec, type_name
+from quoral.flow.steps import Step
+
+CONTEXT_SLOT = -1
+
+
+def give(
+    survey: Survey, scope: Scope, place: Place, codec: Codec, name: str, step: Step | None, *, is_model: bool = False
+) -> tuple[int, plan.Output]:
+    """Put a new value into the scope. Gives its site, and where the engine must write it."""
+    site = survey.site()
+    parts = [variants_in(variant) for variant in codec.variants]
+    answer = frozenset().union(*parts)
+    if answer == NONE:
+        return site, plan.Output(codec, ((),))
+    steps = frozenset([step] if step else [])
+    replaced = {slot for variant in answer for slot in survey.slots.holding(variant, steps, place.launches)}
+    for slot in replaced:
+        gap = "" if answer <= slot.variants else f"{name} may give {names_of(answer - slot.variants)} instead"
+        scope.learn(slot, Fact(frozenset({Producer(name)}), gap))
+    survey.written |= replaced
+    touched = replaced.union(survey.slots.watching(site))
+    writes = [{slot for slot in touched if part <= slot.variants and slot.producer in (None, step)} for part in parts]
+    offers = {
+        variant: Offer(declared if canonical(declared) == variant else variant, steps, len(answer) == 1)
+        for declared, part in zip(codec.variants, parts, strict=True)
+        for variant in part
+    }
+    scope.last = (Origin(site, name, offers, answer, is_model=is_model),)
+    cleared = touched - set.intersection(*writes)
+    return site, plan.Output(codec, tuple(map(survey.slots.numbers, writes)), survey.slots.numbers(cleared))
+
+
+def slot_of(survey: Survey, need: Need) -> Slot:
+    return Slot(need.variants, survey.identify(need.producer))
+
+
+def bind(
+    survey: Survey, scope: Scope, place: Place, need: Need, *, keyword: str | None = None, codec: Codec | None = None
+) -> plan.Param:
+    """The slot that `need` reads. Reports it if that may be empty, or if it would be a guess."""
+    if need.form == "context":
+        return plan.Param(keyword, CONTEXT_SLOT, "context")
+    slot = slot_of(survey, need)
+    fact = scope.fact(slot)
+    if fact.doubt:
+        _report_doubt(survey, place, need, fact)
+    elif fact.gap and not need.is_optional:
+        _report_gap(survey, scope, place, need, fact)
+    elif slot.producer:
+        survey.awaited.setdefault(slot, place)
+    param = plan.Param(keyword, survey.slots.number(slot), need.form, codec)
+    survey.bindings[id(param)] = param, Binding(need.label, type_name(need.declared), fact)
+    return param
+
+
+def bind_function(
+    survey: Survey,
+    scope: Scope,
+    place: Place,
+    parameters: Sequence[Parameter],
+    *,
+    besides: Sequence[Need] = (),
+) -> tuple[tuple[plan.Param, ...], list[Need]]:
+    """Bind a function's parameters. One with a default keeps it if nothing on the path produces its type."""
+    params: list[plan.Param] = []
+    needs: list[Need] = []
+    by_keyword = False
+    for parameter in parameters:
+        declaration, need = parameter.declaration, parameter.need
+        is_fixed = by_keyword and declaration.kind is declaration.POSITIONAL_ONLY
+        if declaration.default is not MISSING and (need is None or is_fixed or _is_absent(survey, scope, need)):
+            by_keyword = True
+        elif need is None:
+            message = f"parameter {declaration.name} has no annotation, and parameters bind by type"
+            survey.report(place, "type.missing-annotation", message, f"write {declaration.name}: T")
+        else:
+            by_keyword |= declaration.kind is declaration.KEYWORD_ONLY
+            params.append(bind(survey, scope, place, need, keyword=declaration.name if by_keyword else None))
+            needs.append(need)
+    check_distinct(survey, place, [*besides, *needs])
+    return tuple(params), needs
+
+
+def check_distinct(survey: Survey, place: Place, needs: Sequence[Need]) -> None:
+    seen: dict[object, Need] = {}
+    for need in needs:
+        if need.form == "context" or need.producer is not None:
+            continue
+        if (first := seen.setdefault((need.variants, need.form), need)) is not need:
+            name = names_of(need.variants)
+            message = f"{first.label} and {need.label} both ask for {name}, so both would get the same value"
+            survey.report(place, "input.ambiguous", message, _say_which(name) + ", or give one a NewType")
+
+
+def check_awaited(survey: Survey) -> None:
+    """An optional input may be absent on one path, but a `From` that no path satisfies is a mistake."""
+    for slot, place in survey.awaited.items():
+        if slot.producer and slot not in survey.written:
+            message = f"From({slot.producer.name}) names a step that never gives {names_of(slot.variants)} here"
+            survey.report_binding(place, "input.unknown-producer", message, "name the step that gives it")
+
+
+def what_came_last(scope: Scope) -> str:
+    givers = (
+        f"{origin.name} gives {names_of(origin.answer) or ', '.join(map(type_name, origin.offers)) or 'no value'}"
+        for origin in scope.last[:3]
+    )
+    return " or ".join(givers)
+
+
+def _is_absent(survey: Survey, scope: Scope, need: Need) -> bool:
+    if need.form == "context":
+        return False
+    slot = slot_of(survey, need)
+    survey.slots.number(slot)
+    fact = scope.fact(slot)
+    return not fact.producers and not fact.doubt
+
+
+def _report_doubt(survey: Survey, place: Place, need: Need, fact: Fact) -> None:
+    assert fact.doubt
+    name = names_of(need.variants)
+    code = "input.stale" if fact.doubt.is_stale else "input.ambiguous"
+    fix = f"ask for list[{name}]" + ("" if need.producer else f", or {_say_which(name)}")
+    survey.report_binding(place, code, f"{need.label} asks for one {name}, but {fact.doubt.reason}", fix)
+
+
+def _report_gap(survey: Survey, scope: Scope, place: Place, need: Need, fact: Fact) -> None:
+    name = names_of(need.variants or [NoneType])
+    source = f" from {survey.identify(need.producer).name}" if need.producer is not None else ""
+    if fact.producers:
+        givers = ", ".join(sorted({producer.name for producer in fact.producers}))
+        message = f"{need.label} requires {name} (from {givers}), but {fact.gap}"
+        fix = f"write {name} | None, or produce it on every path"
+    else:
+        reason = fact.gap if slot_of(survey, need) in survey.written else "nothing before it on this path gives one"
+        message = f"{need.label} requires {name}{source}, but {reason}; just before, {what_came_last(scope)}"
+        fix = f"add a step that gives {name}, or ask for a type that is in scope"
+    survey.report_binding(place, "input.missing-on-path", message, fix)
+
+
+def _say_which(name: str) -> str:
+    return f"say which with Annotated[{name}, From(step)] or Annotated[{name}, From(START)]"

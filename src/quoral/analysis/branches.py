@@ -1,0 +1,116 @@
+"""Reads the branches of a launch. A branch's answer is whatever it gives last."""
+
+from functools import cached_property
+from types import NoneType
+from typing import Any
+
+from quoral.analysis import plan
+from quoral.analysis.annotations import NONE, Need, Variants, is_generic
+from quoral.analysis.scope import NOTHING, Offer, Place, Scope, answer_of
+from quoral.analysis.slots import Slot
+from quoral.analysis.survey import Survey
+from quoral.core.values import Vote
+from quoral.flow import segments as s
+from quoral.flow.steps import Step
+
+
+class Branch:
+    """One distinct step or sub-path of a launch, with all of its copies."""
+
+    def __init__(self, target: Any, name: str) -> None:
+        self.target = target
+        self.name = name
+        self.copies: int | None = 0
+        """`None` when it runs for each item of an unbounded list."""
+        self.is_repeated = False
+        """Whether its answers come as a list, even if there is one."""
+        self.is_per_item = False
+        self.is_optional = False
+        self.checks: tuple[tuple[plan.Check, ...], ...] = ()
+
+    def read(self, survey: Survey, scope: Scope, place: Place) -> None:
+        first_site, first_step = survey.site(), len(survey.first_needs)
+        self.entry = scope
+        self.end = scope.fork()
+        self.end.trail = []
+        self.nodes = survey.read_path(self.target, self.end, place).nodes
+        self.reader = survey.site()
+        self.inputs: list[Need] = next(iter(survey.first_needs[first_step : first_step + 1]), [])
+        self.origins = [origin if first_site < origin.site < self.reader else NOTHING for origin in self.end.last]
+        for origin in self.origins:
+            survey.slots.connect(origin.site, self.reader)
+
+    @property
+    def is_many(self) -> bool:
+        return self.is_per_item or self.copies != 1
+
+    @cached_property
+    def offers(self) -> dict[Any, Offer]:
+        """What may pass from it to the join."""
+        merged: dict[Any, Offer] = {}
+        for origin in self.origins:
+            for variant, offer in origin.offers.items():
+                if offer.passes_out:
+                    other = merged.get(variant, offer)
+                    is_gathered = offer.is_gathered or other.is_gathered
+                    merged[variant] = Offer(offer.annotation, offer.steps | other.steps, False, is_gathered)
+        return merged
+
+    @cached_property
+    def answer(self) -> Variants:
+        """The variants of its one answer, or nothing if it gives none or several values."""
+        giving = [origin for origin in self.origins if origin is not NOTHING]
+        variants = frozenset(answer_of(giving))
+        return variants | NONE if variants and len(giving) < len(self.origins) else variants
+
+    @cached_property
+    def steps(self) -> frozenset[Step]:
+        """Those that may give its answer."""
+        return frozenset().union(*(offer.steps for offer in self.offers.values()))
+
+    def covers(self, variants: Variants, producer: Step | None = None) -> bool:
+        return all(origin.covers(variants, producer) for origin in self.origins)
+
+    def slot(self, variants: Variants, producer: Step | None = None) -> Slot:
+        """Where the scope that it ends with holds its answer, if that is one of `variants`."""
+        if all(is_generic(variant, Vote) for variant in variants):
+            return Slot(variants)  # A join writes its vote to this slot alone.
+        return Slot(variants, producer, self.reader)
+
+    @property
+    def answer_slot(self) -> Slot:
+        return self.slot(self.answer - {NoneType})
+
+
+class Directory:
+    """Finds the branches that a group, a weight or an arbiter names: by themselves, or by their last step."""
+
+    def __init__(self, survey: Survey, branches: list[Branch]) -> None:
+        self._survey = survey
+        self._listed = {id(branch.target): branch for branch in branches}
+        self._answering: dict[int, list[Branch]] = {}
+        for branch in branches:
+            for known_as in {branch.target, *branch.steps}:
+                self._answering.setdefault(id(known_as), []).append(branch)
+
+    def every(self, given: Any) -> list[Branch]:
+        return self._answering.get(id(self._survey.identify(given)), [])
+
+    def one(self, given: Any) -> Branch | None:
+        found = self.every(given)
+        return self._listed.get(id(self._survey.identify(given))) or (found[0] if len(found) == 1 else None)
+
+
+def name_of(survey: Survey, given: Any) -> str:
+    """A step's name. A sub-path goes by its last step, unless it was named."""
+    target = survey.identify(given)
+    if not isinstance(target, s.Chain):
+        return target.name if isinstance(target, Step) else repr(target)
+    if target.name:
+        return target.name
+    for segment in reversed(target.segments()):
+        if isinstance(segment, s.To):
+            return name_of(survey, segment.target)
+        if isinstance(segment, s.Joined):
+            return "for_each" if segment.fanout.is_per_item else "parallel"
+    return "path"

@@ -1,0 +1,41 @@
+"""Names the differences between the shapes of two plans."""
+
+from typing import Any
+
+from msgspec import json
+
+
+def describe_changes(old_shape: bytes, new_shape: bytes) -> list[str]:
+    """One line for each difference. A place that was added or removed is named without what is inside it."""
+    old, new = json.decode(old_shape), json.decode(new_shape)
+    kept = old.keys() & new.keys()
+    changes = [f"{place} was removed" for place in _only_in(old, new)]
+    changes += [f"{place} was added" for place in _only_in(new, old)]
+    for place in (place for place in old if place in new):
+        for fact in old[place] | new[place]:
+            before, after = old[place].get(fact), new[place].get(fact)
+            if before == after:
+                continue
+            if fact != "after":
+                changes.append(f"{place}: {fact} changed from {_show(before)} to {_show(after)}")
+            elif all(key is None or f"{place.rpartition('/')[0]}/{key}" in kept for key in (before, after)):
+                changes.append(f"{place} moved from {_position(before)} to {_position(after)}")
+    return changes or (["the order of the steps changed"] if old != new else [])
+
+
+def _only_in(these: dict[str, Any], others: dict[str, Any]) -> list[str]:
+    found: list[str] = []
+    for place in these:
+        if place not in others and not (found and place.startswith(f"{found[-1]}/")):
+            found.append(place)
+    return found
+
+
+def _position(previous: str | None) -> str:
+    return f"after {previous}" if previous else "first"
+
+
+def _show(fact: Any) -> str:
+    if isinstance(fact, list):
+        return f"[{', '.join(map(_show, fact))}]"
+    return "none" if fact is None else str(fact)

@@ -1,0 +1,261 @@
+"""What a join gives, and how it enters the scope.
+
+A type that one branch gives enters as that value. A type that several branches, copies or items give enters
+as a list, and its single slot is in doubt. The shape comes from the launch, never from which answers count.
+A list that a nested join made adds its items to the outer list.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from types import NoneType
+from typing import Any
+
+from msgspec import Struct
+
+from quoral.analysis import plan
+from quoral.analysis.annotations import NONE, Variants, element_of, list_of, names_of, union_of, variants_in
+from quoral.analysis.branches import Branch
+from quoral.analysis.scope import Doubt, Fact, Offer, Origin, Place, Producer, Scope
+from quoral.analysis.slots import Slot
+from quoral.analysis.survey import Survey
+from quoral.core.values import Failure, Vote
+from quoral.flow.steps import Step
+
+FAILURES = list[Failure]
+
+
+class Counting(Struct, frozen=True, kw_only=True):
+    """Which answers one way out of a launch receives."""
+
+    name: str
+    least: Mapping[Branch, int]
+    """The branches whose answers it may receive, each with how many it surely does."""
+    picks_one: bool = False
+    is_vote: bool = False
+    has_failures: bool = True
+
+
+class Yield:
+    """The types that a launch's branches give, whatever its join."""
+
+    def __init__(self, branches: list[Branch], listed: list[Branch]) -> None:
+        self.branches = branches
+        self.listed = listed
+        """One for each of the plan's branches."""
+        self.annotations: dict[Any, Any] = {NoneType: NoneType}
+        self.givers: defaultdict[tuple[Any, Step | None], list[Branch]] = defaultdict(list)
+        self.steps: defaultdict[Any, set[Step]] = defaultdict(set)
+        for branch in branches:
+            for variant, offer in branch.offers.items():
+                self.annotations[variant] = offer.annotation
+                self.steps[variant] |= offer.steps
+                for producer in (None, *offer.steps):
+                    self.givers[variant, producer].append(branch)
+        self.nested = {
+            variant: variants_in(element_of(variant))
+            for branch in branches
+            for variant, offer in branch.offers.items()
+            if offer.is_gathered
+        }
+        self.in_nested = frozenset().union(*self.nested.values())
+        self.lists = self.nested | {list_of(items): items for items in self._listed_items() if items - NONE}
+        """The variants of the items of each list that a join can make."""
+
+    def givers_of(self, variants: Iterable[Any], producer: Step | None = None) -> list[Branch]:
+        return list(dict.fromkeys(one for variant in variants for one in self.givers.get((variant, producer), ())))
+
+    def sources_of(self, gathered: Any, producer: Step | None = None) -> list[Branch]:
+        """The branches that add to a list, with an answer or with a list of their own."""
+        nested = [one for one in self.givers_of([gathered], producer) if one.offers[gathered].is_gathered]
+        return list(dict.fromkeys([*nested, *self.givers_of(self.lists[gathered], producer)]))
+
+    def is_several(self, variants: Variants, producer: Step | None = None) -> bool:
+        givers = self.givers_of(variants, producer)
+        is_nested = any(
+            producer is None or producer in self.steps[gathered]
+            for gathered, items in (self.nested.items() if variants & self.in_nested else ())
+            if variants & items
+        )
+        return is_nested or len(givers) > 1 or any(branch.is_many for branch in givers)
+
+    def list_annotation(self, gathered: Any) -> Any:
+        if gathered in self.nested:
+            return self.annotations[gathered]
+        return list_of(self.annotations[item] for item in self.lists[gathered])
+
+    def _listed_items(self) -> Iterable[Variants]:
+        answers = [branch.answer for branch in self.branches]
+        alone = [frozenset({variant}) for variant in self.steps]
+        unions = [*answers, frozenset().union(*answers)]
+        for items in dict.fromkeys([*alone, *unions, *(union - NONE for union in unions)]):
+            givers = self.givers_of(items - NONE)
+            if len(self.branches) == 1 or len(givers) > 1 or any(branch.is_repeated for branch in givers):
+                yield items
+
+
+class _Intake:
+    def __init__(self, survey: Survey, given: Yield, counting: Counting, scope: Scope, place: Place) -> None:
+        self.survey, self.given, self.counting, self.scope, self.place = survey, given, counting, scope, place
+        self.site = survey.site()
+        self.lists = {} if counting.is_vote else given.lists
+        self.gives: defaultdict[Branch, defaultdict[int, dict[str, list[int]]]] = defaultdict(
+            lambda: defaultdict(lambda: defaultdict(list))
+        )
+        self.started: list[tuple[int, ...]] = []
+
+    def touched(self) -> list[Slot]:
+        steps = {variant: set(steps) for variant, steps in self.given.steps.items()}
+        for gathered, items in self.given.lists.items():
+            behind = set().union(*(self.given.steps.get(variant, ()) for variant in (gathered, *items)))
+            if gathered in self.lists:
+                steps.setdefault(gathered, set()).update(behind)
+            for item in items if gathered in self.given.nested else ():
+                steps.setdefault(item, set()).update(behind)
+        slots = self.survey.slots
+        plain = (slot for variant, by in steps.items() for slot in slots.holding(variant, by, self.place.launches))
+        return list(dict.fromkeys([*plain, *slots.watching(self.site)]))
+
+    def fill(self, slot: Slot) -> Fact:
+        """Arrange for the slot to get what belongs in it, and say what is then known of it."""
+        lists = [
+            variant for variant in slot.variants & self.lists.keys() if self.given.sources_of(variant, slot.producer)
+        ]
+        singles = self.singles(slot.variants, slot.producer)
+        if self.counting.picks_one and singles:
+            return self._fill_single(slot, singles)
+        if len(lists) + bool(singles) > 1:
+            return Fact(doubt=Doubt(False, f"{self.counting.name} gives several values of that type"))
+        if lists:
+            return self._fill_list(slot, lists[0])
+        if self.given.is_several(slot.variants, slot.producer):
+            return self._doubt(slot)
+        return self._fill_single(slot, singles)
+
+    def singles(self, variants: Variants, producer: Step | None = None) -> list[Branch]:
+        """The branches that give one of `variants` as one value."""
+        return [
+            branch
+            for branch in self.given.givers_of(variants, producer)
+            if self.counting.picks_one
+            or any(not branch.offers[variant].is_gathered for variant in variants & branch.offers.keys())
+        ]
+
+    def is_sure(self, variants: Variants, producer: Step | None, givers: list[Branch]) -> bool:
+        if not self.counting.picks_one:
+            return any(self.counting.least.get(branch) and branch.covers(variants, producer) for branch in givers)
+        winning = variants | NONE if self.counting.is_vote else variants
+        return len(givers) == len(self.given.branches) and all(branch.covers(winning, producer) for branch in givers)
+
+    def counted(self, branches: list[Branch]) -> list[Branch]:
+        return [branch for branch in branches if branch in self.counting.least]
+
+    def _fill_single(self, slot: Slot, givers: list[Branch]) -> Fact:
+        counted = self.counted(givers)
+        for branch in counted:
+            self._give(branch, branch.slot(slot.variants, slot.producer), "singles", slot)
+        gap = "" if self.is_sure(slot.variants, slot.producer, givers) else f"{self.counting.name} may go on without it"
+        return Fact(frozenset(Producer(branch.name) for branch in counted), gap) if counted else self._left_out()
+
+    def _fill_list(self, slot: Slot, gathered: Any) -> Fact:
+        items, producers = self.lists[gathered], set()
+        for branch in self.counted(self.given.sources_of(gathered, slot.producer)):
+            is_nested = gathered in branch.offers and branch.offers[gathered].is_gathered
+            if is_nested:
+                self._give(branch, branch.slot(frozenset({gathered}), slot.producer), "extends", slot)
+            if items & branch.offers.keys():
+                self._give(branch, branch.slot(items, slot.producer), "lists", slot)
+            least = self.counting.least[branch] if branch.covers(items, slot.producer) else 0
+            producers.add(Producer(branch.name, least, None if is_nested else branch.copies, is_listed=True))
+        if not producers:
+            return self._left_out()
+        self.started.append((self.survey.slots.number(slot),))
+        return Fact(frozenset(producers))
+
+    def _doubt(self, slot: Slot) -> Fact:
+        givers = self.given.givers_of(slot.variants, slot.producer)
+        if givers and not self.counted(givers):
+            return self._left_out()
+        older = sorted({producer.name for producer in self.scope.fact(slot).producers})
+        reason = f"{self.counting.name} gives list[{names_of(slot.variants)}]"
+        is_stale = bool(older) and slot.producer is None
+        return Fact(
+            doubt=Doubt(is_stale, f"{reason}, which is newer than the one from {older[0]}" if is_stale else reason)
+        )
+
+    def _left_out(self) -> Fact:
+        return Fact(gap=f"{self.counting.name} does not count the branch that gives it")
+
+    def _give(self, branch: Branch, source: Slot, how: str, target: Slot) -> None:
+        number = self.survey.slots.number
+        self.gives[branch][number(source)][how].append(number(target))
+
+    def offers(self) -> dict[Any, Offer]:
+        given, offers = self.given, {}
+        for variant in given.steps:
+            alone = frozenset({variant})
+            givers = self.singles(alone)
+            if self.counted(givers) and (self.counting.picks_one or not given.is_several(alone)):
+                is_gathered = any(branch.offers[variant].is_gathered for branch in givers)
+                is_sure = self.is_sure(alone, None, givers)
+                offers[variant] = Offer(
+                    given.annotations[variant], frozenset(given.steps[variant]), is_sure, is_gathered
+                )
+        for gathered, items in self.lists.items():
+            if self.counted(given.sources_of(gathered)):
+                steps = frozenset().union(*(given.steps.get(variant, ()) for variant in (gathered, *items)))
+                passes_out = gathered in given.nested or not (self.counting.picks_one or items & offers.keys())
+                offers.setdefault(gathered, Offer(given.list_annotation(gathered), steps, True, True, passes_out))
+        return offers
+
+    def answer(self, offers: dict[Any, Offer]) -> Variants:
+        """The one value that the join is taken to give, if there is one."""
+        counted = list(self.counting.least)
+        answers = frozenset().union(*(branch.answer for branch in counted))
+        if not all(branch.answer for branch in counted):
+            return frozenset()
+        single = answers - NONE if self.counting.is_vote else answers
+        is_one = self.counting.picks_one or (len(counted) == 1 and not counted[0].is_repeated)
+        if is_one and single <= offers.keys() and self.is_sure(single, None, counted):
+            return single
+        if answers and all(branch.answer == answers for branch in counted) and list_of(answers) in offers:
+            return frozenset({list_of(answers)})
+        passing = [variant for variant, offer in offers.items() if offer.passes_out]
+        return frozenset(passing) if len(passing) == 1 and offers[passing[0]].is_sure else frozenset()
+
+    def own_slot(self, offers: dict[Any, Offer], variant: Any, *, passes_out: bool) -> int | None:
+        """Offer a value that the join makes itself. Gives its slot, if anything reads it."""
+        offers[variant] = Offer(variant, frozenset(), True, passes_out=passes_out)
+        slot = Slot(frozenset({variant}))
+        if slot not in self.survey.slots.holding(variant, (), self.place.launches):
+            return None
+        self.scope.learn(slot, Fact(frozenset({Producer(self.counting.name)})))
+        return self.survey.slots.number(slot)
+
+
+def take_in(survey: Survey, given: Yield, counting: Counting, scope: Scope, place: Place) -> plan.Intake:
+    """Put the answers that `counting` receives into `scope`, and say how the engine must do the same."""
+    intake = _Intake(survey, given, counting, scope, place)
+    touched = intake.touched()
+    for slot in touched:
+        fact = intake.fill(slot)
+        if slot.reader is None:
+            scope.learn(slot, fact)
+    survey.written.update(touched)
+    offers = intake.offers()
+    answer = intake.answer(offers)
+    failures = intake.own_slot(offers, FAILURES, passes_out=False) if counting.has_failures else None
+    vote = None
+    if counting.is_vote and (voted := frozenset().union(*(branch.answer for branch in given.branches)) - NONE):
+        vote = intake.own_slot(offers, Vote[union_of(voted)], passes_out=True)  # type: ignore[misc]
+    scope.last = (Origin(intake.site, counting.name, offers, answer, is_join=True),)
+    gives = {
+        branch: tuple(plan.Give(source, **{how: tuple(to) for how, to in hows.items()}) for source, hows in by.items())
+        for branch, by in intake.gives.items()
+    }
+    return plan.Intake(
+        clears=survey.slots.numbers(touched),
+        lists=tuple(intake.started),
+        gives=tuple(gives.get(branch, ()) for branch in given.listed),
+        failures=failures,
+        vote=vote,
+    )

@@ -1,0 +1,151 @@
+"""What the analyser knows of a path's scope: a fact for each slot, and where the latest value came from."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from quoral.analysis.annotations import Variants
+from quoral.analysis.slots import Slot
+from quoral.flow.steps import Location, Step
+
+
+class Place(Struct, frozen=True):
+    """Where in a flow the analyser is."""
+
+    path: str
+    location: Location
+    launches: int = 0
+    """How many launches it is inside."""
+    placement: Any = None
+    """What those launches said about children."""
+
+    def at(self, location: Location, key: str = "") -> "Place":
+        return Place(f"{self.path}/{key}" if key else self.path, location, self.launches, self.placement)
+
+
+class Producer(Struct, frozen=True):
+    """A step that fills a slot, and with how many answers if the slot is a join's list."""
+
+    name: str
+    least: int = 1
+    most: int | None = 1
+    is_listed: bool = False
+
+
+class Doubt(Struct, frozen=True):
+    """Why binding a slot would be a guess."""
+
+    is_stale: bool
+    reason: str
+
+
+class Fact(Struct, frozen=True):
+    producers: frozenset[Producer] = frozenset()
+    gap: str = ""
+    """Why the slot may be empty. Without one it is surely filled."""
+    doubt: Doubt | None = None
+
+
+UNKNOWN = Fact(gap="a path to here does not produce one")
+
+
+class Offer(Struct, frozen=True):
+    """One variant that a step or a join gives."""
+
+    annotation: Any
+    steps: frozenset[Step]
+    is_sure: bool
+    is_gathered: bool = False
+    """Whether it is a list that a join made."""
+    passes_out: bool = True
+    """Whether an enclosing join takes it, if it is the last thing that a branch gives."""
+
+
+class Origin(Struct, frozen=True):
+    """A step or a join that may have been the last to give a value."""
+
+    site: int
+    name: str
+    offers: dict[Any, Offer]
+    answer: Variants
+    """If it gives one value: the variants of which that is surely one."""
+    is_join: bool = False
+    is_model: bool = False
+
+    def covers(self, variants: Variants, producer: Step | None = None) -> bool:
+        """Whether it surely gives one of `variants`."""
+        own = {
+            variant
+            for variant in variants & self.offers.keys()
+            if producer is None or self.offers[variant].steps == {producer}
+        }
+        return any(self.offers[variant].is_sure for variant in own) or (bool(self.answer) and self.answer <= own)
+
+
+NOTHING = Origin(-1, "nothing", {}, frozenset())
+
+
+class Scope:
+    """Holds only what differs from its parent, so that forking and merging cost no more than the changes."""
+
+    def __init__(self, place: Place, parent: "Scope | None" = None) -> None:
+        self.parent = parent
+        self.place = place
+        """Of the latest thing on the path."""
+        self.facts: dict[Slot, Fact] = {}
+        self.last: tuple[Origin, ...] = parent.last if parent else (NOTHING,)
+        self.choices: frozenset[Any] = parent.choices if parent else frozenset()
+        """The choices by a model that lead here."""
+        self.trail: list[tuple[Slot, Fact]] = parent.trail if parent else []
+        """Every fact that has held on this path, for a handler that cannot know how far the path got."""
+
+    def fork(self) -> "Scope":
+        return Scope(self.place, self)
+
+    def fact(self, slot: Slot) -> Fact:
+        scope: Scope | None = self
+        while scope:
+            if slot in scope.facts:
+                return scope.facts[slot]
+            scope = scope.parent
+        return UNKNOWN
+
+    def learn(self, slot: Slot, fact: Fact) -> None:
+        self.facts[slot] = fact
+        self.trail.append((slot, fact))
+
+    def merge(self, ends: Sequence["Scope"]) -> bool:
+        """Go on from any of these forks. Says whether there is one."""
+        if not ends:
+            return False
+        seen: defaultdict[Slot, list[Fact]] = defaultdict(list)
+        for end in ends:
+            for slot, fact in end.facts.items():
+                seen[slot].append(fact)
+        for slot, facts in seen.items():
+            self.learn(slot, either(facts if len(facts) == len(ends) else [*facts, self.fact(slot)]))
+        self.last = tuple({(one.site, one.answer): one for end in ends for one in end.last}.values())
+        self.choices = frozenset().union(*(end.choices for end in ends))
+        self.place = ends[0].place
+        return True
+
+
+def either(facts: Sequence[Fact]) -> Fact:
+    """What is true whichever of `facts` holds."""
+    return Fact(
+        frozenset().union(*(fact.producers for fact in facts)),
+        next((fact.gap for fact in facts if fact.gap), ""),
+        next((fact.doubt for fact in facts if fact.doubt), None),
+    )
+
+
+def answer_of(origins: Iterable[Origin]) -> dict[Any, Any]:
+    """The variants of the one value that these give, with their annotations. Empty if any gives none or several."""
+    found: dict[Any, Any] = {}
+    for origin in origins:
+        if not origin.answer:
+            return {}
+        found |= {variant: offer.annotation for variant, offer in origin.offers.items() if variant in origin.answer}
+    return found

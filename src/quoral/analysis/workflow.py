@@ -1,0 +1,68 @@
+"""A named, checked flow."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, Never, get_origin
+
+from typing_extensions import TypeVar
+
+from quoral.analysis.analyser import Definition, analyse
+from quoral.core.checks import check_count
+from quoral.core.money import Budget
+from quoral.flow.builders import Flow, chains_of
+from quoral.flow.segments import StartHead
+from quoral.flow.steps import ChildStep
+
+InputT = TypeVar("InputT", default=Any, contravariant=True)
+OutputT = TypeVar("OutputT", default=Any, covariant=True)
+I1 = TypeVar("I1", default=Never)
+I2 = TypeVar("I2", default=Never)
+I3 = TypeVar("I3", default=Never)
+I4 = TypeVar("I4", default=Never)
+O1 = TypeVar("O1", default=Never)
+O2 = TypeVar("O2", default=Never)
+O3 = TypeVar("O3", default=Never)
+O4 = TypeVar("O4", default=Never)
+
+
+class Workflow(ChildStep, Generic[InputT, OutputT]):
+    """One path for each type of input. It needs no key or network, and raises `FlowError` with every problem."""
+
+    def __init__(
+        self: Workflow[I1 | I2 | I3 | I4, O1 | O2 | O3 | O4],
+        name: str,
+        first: Flow[I1, O1],
+        second: Flow[I2, O2] | None = None,
+        third: Flow[I3, O3] | None = None,
+        /,
+        *more: Flow[I4, O4],
+        version: str = "1",
+        max_depth: int | None = None,
+        max_concurrent_executions: int = 10,
+        state: type | None = None,
+        budget: Budget | None = None,
+    ) -> None:
+        super().__init__(name)
+        check_count("max_depth", max_depth)
+        if max_concurrent_executions is None:
+            raise TypeError("max_concurrent_executions takes a whole number, not None")
+        check_count("max_concurrent_executions", max_concurrent_executions)
+        if not isinstance(version, str):
+            raise TypeError(f'version takes a string such as "2", not {version!r}')
+        if state is not None and not isinstance(get_origin(state) or state, type):
+            raise TypeError(f"state takes a class, such as a Pydantic model with defaults, not {state!r}")
+        if budget is not None and not isinstance(budget, Budget):
+            raise TypeError(f"budget takes a Budget such as Budget(usd=1), not {budget!r}")
+        self.analysis = analyse(
+            Definition(
+                name=name,
+                location=self.location,
+                paths=chains_of("Workflow", (first, second, third, *more), StartHead, "start(T)"),
+                version=version,
+                max_depth=max_depth,
+                max_concurrent_executions=max_concurrent_executions,
+                state=state,
+                budget=budget,
+            )
+        )
+        self.plan = self.analysis.plan

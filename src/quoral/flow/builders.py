@@ -1,0 +1,376 @@
+"""The builders of a flow. Each is immutable, and has only the methods that may come next.
+
+`HeadT` is the type that a path starts with, or a marker for a sub-path, case, route or group. `OutT` is the
+union of its finishes. A method that takes several paths names its first few, so that a type checker
+can unite their finishes; it would otherwise widen them to a common base.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Protocol, Self, TypeAlias, Unpack, get_args
+
+from msgspec.structs import replace
+from typing_extensions import TypeForm, TypeVar
+
+from quoral.core.checks import check_count, check_name
+from quoral.core.joins import Join, JoinAll, JoinGroups
+from quoral.core.runtime import Placement
+from quoral.flow import segments as s
+from quoral.flow.agents import ModelArbiter, ModelRouter
+from quoral.flow.arbiters import AnyArbiter, AnyOf, FunctionArbiter
+from quoral.flow.join_options import (
+    EarlyOptions,
+    check_choice,
+    checked_weights,
+    early_options,
+    quorum_join,
+    vote_join,
+)
+from quoral.flow.markers import START
+from quoral.flow.routers import Router
+from quoral.flow.steps import ChildStep, CodeStep, Copies, P, R, Step, caller_location, is_step
+
+HeadT = TypeVar("HeadT", default=Any, covariant=True)
+OutT = TypeVar("OutT", default=Any, covariant=True)
+A = TypeVar("A", default=Never)
+B = TypeVar("B", default=Never)
+C = TypeVar("C", default=Never)
+D = TypeVar("D", default=Never)
+E = TypeVar("E", default=Never)
+
+
+class ForeignAgent(Protocol):
+    """A `pydantic_ai.Agent`, to a type checker that has not imported it."""
+
+    @property
+    def output_type(self) -> Any: ...
+
+
+Target: TypeAlias = "Step | ForeignAgent | Flow[None, A]"
+BranchLike: TypeAlias = "Target[Any] | Copies | s.Member"
+Catches: TypeAlias = type[Exception] | tuple[type[Exception], ...]
+
+_PATH_METHODS = ("to", "parallel", "for_each", "switch", "route", "loop", "finish", "returns", "times", "named")
+_JOIN_METHODS = ("accepted_by", "join", "join_quorum", "join_quorum_groups", "join_vote")
+_METHODS = frozenset((*_PATH_METHODS, *_JOIN_METHODS, "on_error", "on_join_error", "priority"))
+_NEEDS_JOIN = "a launch needs a join first: .join(), .join_quorum(min=...), .join_quorum_groups(...) or .join_vote()"
+
+
+def _options_by_name(example: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    def decorate(method: Callable[P, R]) -> Callable[P, R]:
+        @wraps(method)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+            if len(args) > 1:
+                raise TypeError(f"{method.__name__} takes its options by name, as in .{method.__name__}({example})")
+            return method(*args, **kwargs)
+
+        return checked
+
+    return decorate
+
+
+class Builder:
+    _what_follows = ""
+
+    def __init__(self, chain: s.Chain) -> None:
+        self.chain = chain
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of a flow>"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name in _METHODS:
+                raise TypeError(f".{name}() cannot come here: {self._what_follows}")
+            return object.__getattribute__(self, name)
+
+
+class Flow(Builder, Generic[HeadT, OutT]):
+    """A path that may be given to a workflow, or to another path."""
+
+    _what_follows = "nothing follows .finish(...); an error handler goes right after the step that it covers"
+
+
+class Open(Builder, Generic[HeadT, OutT]):
+    """Whatever a step may follow."""
+
+    _what_follows = (
+        "arbiters and joins follow .parallel(...) or .for_each(...), .priority(n) follows group(...), "
+        "and an error handler follows a step"
+    )
+
+    def to(self, step: Target[A], /, *, placement: Placement | None = None) -> Path[HeadT, OutT | A]:
+        """Go on with a step, or with all the steps of a sub-path."""
+        target = target_of(".to", step)
+        _check_placement(placement)
+        if placement and not isinstance(target, ChildStep):
+            raise TypeError(f"placement= says where a child workflow runs, and {step!r} is not one")
+        return Path(self.chain.plus(s.To(caller_location(), target, placement), [target]))
+
+    def parallel(
+        self, *branches: BranchLike, max_concurrency: int | None = None, placement: Placement | None = None
+    ) -> Launch[HeadT, OutT]:
+        """Launch these steps or sub-paths together. Each sees the scope as it is here."""
+        check_count("max_concurrency", max_concurrency)
+        _check_placement(placement)
+        return Launch(
+            self.chain, s.Fanout(caller_location(), members_of(".parallel", branches), max_concurrency, placement)
+        )
+
+    def for_each(
+        self,
+        branch: Target[Any],
+        /,
+        *,
+        max_items: int | None = None,
+        max_concurrency: int | None = None,
+        batch_size: int | None = None,
+        placement: Placement | None = None,
+    ) -> Launch[HeadT, OutT]:
+        """Launch `branch` for each item, or each batch of items, of the list produced just before."""
+        check_count("max_items", max_items)
+        check_count("max_concurrency", max_concurrency)
+        check_count("batch_size", batch_size)
+        _check_placement(placement)
+        members = (s.Member(target_of(".for_each", branch)),)
+        fanout = s.Fanout(caller_location(), members, max_concurrency, placement, True, max_items, batch_size)
+        return Launch(self.chain, fanout)
+
+    def switch(
+        self,
+        first: Flow[s.CaseHead, A],
+        second: Flow[s.CaseHead, B] | None = None,
+        third: Flow[s.CaseHead, C] | None = None,
+        fourth: Flow[s.CaseHead, D] | None = None,
+        /,
+        *more: Flow[s.CaseHead, E],
+    ) -> Path[HeadT, OutT | A | B | C | D | E]:
+        """Take the case that matches the type of the value produced just before."""
+        cases = chains_of(".switch", (first, second, third, fourth, *more), s.CaseHead, "case_of(T)")
+        return Path(self.chain.plus(s.Switch(caller_location(), cases), cases))
+
+    def route(
+        self,
+        router: Router[..., Any] | ModelRouter,
+        first: Flow[s.RouteHead, A],
+        second: Flow[s.RouteHead, B] | None = None,
+        third: Flow[s.RouteHead, C] | None = None,
+        fourth: Flow[s.RouteHead, D] | None = None,
+        /,
+        *more: Flow[s.RouteHead, E],
+    ) -> Path[HeadT, OutT | A | B | C | D | E]:
+        """Take the route that `router` names."""
+        if not isinstance(router, Router | ModelRouter):
+            raise TypeError(f".route takes a @router function or a ModelRouter first, not {router!r}")
+        routes = chains_of(".route", (first, second, third, fourth, *more), s.RouteHead, 'route("name")')
+        return Path(self.chain.plus(s.Routed(caller_location(), router, routes), routes))
+
+    def loop(
+        self, body: Target[A], /, *, until: Callable[..., Any] | None = None, max_iterations: int
+    ) -> Path[HeadT, OutT | A]:
+        """Run `body`, then `until`, and repeat until that is true or `max_iterations` rounds are done."""
+        target = target_of(".loop", body)
+        if max_iterations is None:
+            raise TypeError("max_iterations takes a whole number, not None: every loop is bounded")
+        check_count("max_iterations", max_iterations)
+        if until is not None and not callable(until):
+            raise TypeError(f"until takes a function that returns a bool, not {until!r}")
+        test = until if until is None or isinstance(until, CodeStep) else CodeStep(until, None)
+        return Path(self.chain.plus(s.Loop(caller_location(), target, test, max_iterations), [target]))
+
+    def finish(self, type: TypeForm[A], /, *, name: str | None = None) -> Flow[HeadT, OutT | A]:
+        """End the execution with the latest value of `type`. `result.finish` is `name`, or the type's name."""
+        if name is not None:
+            check_name("finish", name)
+        return Flow(self.chain.plus(s.Finish(caller_location(), checked_type("finish", type), name)))
+
+    def returns(self, type: TypeForm[Any], /) -> Self:
+        """Promise that the step or join before gives `type`. The analyser checks it."""
+        return self.__class__(self.chain.plus(s.Returns(caller_location(), checked_type("returns", type))))
+
+
+class Path(Open[HeadT, OutT], Flow[HeadT, OutT]):
+    """A path that can go on."""
+
+    def on_error(self, error: Catches, side_path: Target[A], /) -> Path[HeadT, OutT | A]:
+        """Take `side_path` if the step before fails with `error`, a subclass, or an error that one caused."""
+        return Path(_with_handler(self.chain, "on_error", error, side_path))
+
+    def on_join_error(self, error: Catches, side_path: Target[A], /) -> Path[HeadT, OutT | A]:
+        """Take `side_path` if the launch before fails. It can bind the answers that did finish."""
+        return Path(_with_handler(self.chain, "on_join_error", error, side_path))
+
+    def times(self, count: int) -> Copies:
+        """`count` copies of this sub-path, as branches of a launch or members of a group."""
+        check_count("times", count)
+        return Copies(self, count)
+
+    def named(self, name: str) -> Self:
+        """What records call this sub-path as a branch. The default is the name of its last step."""
+        check_name("named", name)
+        return self.__class__(self.chain.plus(None, name=name))
+
+
+class Group(Open[s.GroupHead, Never]):
+    """A group that does not have its path yet."""
+
+    def priority(self, rank: int, /) -> Group:
+        """1 is the highest. A group without a priority ranks last."""
+        head = self.chain.head
+        check_count("priority", rank)
+        if self.chain.size or not isinstance(head, s.GroupHead) or head.priority is not None:
+            raise TypeError(".priority(n) comes once, right after group(...)")
+        return Group(s.Chain(replace(head, priority=rank)))
+
+
+class Grouped(Flow[HeadT, OutT]):
+    """A path that ends in `.join_quorum_groups`."""
+
+    _what_follows = "each group has its own path, so only .on_join_error(...) follows .join_quorum_groups(...)"
+
+    def on_join_error(self, error: Catches, side_path: Target[A], /) -> Grouped[HeadT, OutT | A]:
+        """Take `side_path` if no group wins. It can bind the answers that did count."""
+        return Grouped(_with_handler(self.chain, "on_join_error", error, side_path))
+
+
+class Judged(Builder, Generic[HeadT, OutT]):
+    """A launch whose join counts answers."""
+
+    _what_follows = (
+        "arbiters say which answers count, so .accepted_by(...) is followed by "
+        ".join_quorum(min=...), .join_quorum_groups(...) or .join_vote()"
+    )
+
+    def __init__(self, chain: s.Chain, fanout: s.Fanout, accepted_by: tuple[s.AcceptedBy, ...] = ()) -> None:
+        super().__init__(chain)
+        self._fanout = fanout
+        self._accepted_by = accepted_by
+
+    def accepted_by(self, arbiter: AnyArbiter, /) -> Judged[HeadT, OutT]:
+        """Count only the answers that `arbiter` accepts. When chained, all must accept."""
+        check = s.AcceptedBy(caller_location(), arbiter.arbiters if isinstance(arbiter, AnyOf) else (arbiter,))
+        return Judged(self.chain, self._fanout, (*self._accepted_by, check))
+
+    @_options_by_name("min=2")
+    def join_quorum(self, *, min: int, max: int | None = None, **options: Unpack[EarlyOptions]) -> Path[HeadT, OutT]:
+        """Go on once `max` answers count, or with at least `min` when no more can. `max` defaults to `min`."""
+        return Path(self._joined(quorum_join(min, max, early_options("all", **options))))
+
+    def join_quorum_groups(
+        self,
+        first: Flow[s.GroupHead, A],
+        second: Flow[s.GroupHead, B] | None = None,
+        third: Flow[s.GroupHead, C] | None = None,
+        fourth: Flow[s.GroupHead, D] | None = None,
+        /,
+        *more: Flow[s.GroupHead, E],
+        **options: Unpack[EarlyOptions],
+    ) -> Grouped[HeadT, OutT | A | B | C | D | E]:
+        """Go on along the path of the best group whose answers all count."""
+        groups = chains_of(".join_quorum_groups", (first, second, third, fourth, *more), s.GroupHead, "group(...)")
+        return Grouped(self._joined(JoinGroups(groups=(), **early_options("all", **options)), groups=groups))
+
+    @_options_by_name("key=lambda answer: answer.label, agree=3")
+    def join_vote(
+        self,
+        *,
+        key: Callable[[Any], object] | None = None,
+        agree: float | None = None,
+        lead: float | None = None,
+        confidence: float | None = None,
+        weights: Mapping[Any, float] | None = None,
+        or_plurality: bool = False,
+        **options: Unpack[EarlyOptions],
+    ) -> Path[HeadT, OutT]:
+        """Go on once enough answers agree: a majority of the launch, unless a threshold is given."""
+        early = early_options("as_needed", **options)
+        join = vote_join(early, key=key, agree=agree, lead=lead, confidence=confidence, or_plurality=or_plurality)
+        return Path(self._joined(join, weights=checked_weights(weights)))
+
+    def _joined(
+        self, join: Join, groups: tuple[s.Chain, ...] = (), weights: tuple[tuple[Any, float], ...] = ()
+    ) -> s.Chain:
+        segment = s.Joined(caller_location(), self._fanout, self._accepted_by, join, groups, weights)
+        return self.chain.plus(segment, [*(member.target for member in self._fanout.members), *groups])
+
+
+class Launch(Judged[HeadT, OutT]):
+    """Branches that need their join."""
+
+    _what_follows = _NEEDS_JOIN
+
+    @_options_by_name('failures="skip"')
+    def join(self, *, failures: Literal["fail", "skip"] = "fail") -> Path[HeadT, OutT]:
+        """Wait for every branch. One failure fails them all, unless `failures="skip"`."""
+        check_choice("failures", failures, ("fail", "skip"))
+        return Path(self._joined(JoinAll(skips_failures=failures == "skip")))
+
+
+def target_of(call: str, given: object) -> Any:
+    """A step as it is, or the chain of a sub-path."""
+    if isinstance(given, Builder):
+        return chains_of(call, (given,), type(None), "to(...), parallel(...), for_each(...) or finish(T)")[0]
+    if isinstance(given, FunctionArbiter | ModelArbiter):
+        hint = "an arbiter goes in .accepted_by(...)"
+    elif isinstance(given, Router | ModelRouter):
+        hint = "a router goes in .route(...)"
+    elif is_step(given) and given is not START:
+        return given
+    elif isinstance(given, Copies | s.Member):
+        hint = "copies and optional branches go in .parallel(...)"
+    elif isinstance(given, list | tuple):
+        hint = "unpack it with *"
+    else:
+        hint = "mark a function with @action"
+    raise TypeError(f"{call} takes a step or a sub-path, not {given!r}: {hint}")
+
+
+def members_of(call: str, branches: tuple[object, ...]) -> tuple[s.Member, ...]:
+    if not branches:
+        raise ValueError(f"{call} needs at least one branch")
+    return tuple(_member(call, branch) for branch in branches)
+
+
+def chains_of(call: str, paths: Iterable[object], head: type, beginning: str) -> tuple[s.Chain, ...]:
+    """The chains of the paths that were given, all of which must begin with `head`."""
+    chains = []
+    for index, path in enumerate(paths):
+        if isinstance(path, Judged):
+            raise TypeError(f"{call} cannot take this path yet: {path._what_follows}")
+        if isinstance(path, Builder) and isinstance(path.chain.head, head):
+            chains.append(path.chain)
+        elif path is not None or index == 0:
+            found = "one that begins otherwise" if isinstance(path, Builder) else repr(path)
+            raise TypeError(f"{call} takes a path that begins with {beginning}, not {found}")
+    return tuple(chains)
+
+
+def checked_type(call: str, annotation: object) -> object:
+    is_value = isinstance(annotation, str | int | float | list | tuple | dict | Builder)
+    if is_value or is_step(annotation):
+        raise TypeError(f"{call} takes a type, such as str or a model's class, not {annotation!r}")
+    return annotation
+
+
+def _member(call: str, branch: object) -> s.Member:
+    if isinstance(branch, s.Member):
+        return branch
+    if isinstance(branch, Copies):
+        return s.Member(target_of(call, branch.branch), branch.count)
+    return s.Member(target_of(call, branch))
+
+
+def _with_handler(chain: s.Chain, call: str, error: Catches, side_path: object) -> s.Chain:
+    catches = error if isinstance(error, tuple) else (error,)
+    if not catches or not all(isinstance(one, type) and issubclass(one, Exception) for one in catches):
+        raise TypeError(f".{call} takes an exception class, or a tuple of them, first, not {error!r}")
+    target = target_of(f".{call}", side_path)
+    return chain.plus(s.OnError(caller_location(), catches, target, call == "on_join_error"), [target])
+
+
+def _check_placement(placement: object) -> None:
+    if placement is not None:
+        check_choice("placement", placement, get_args(Placement))

@@ -1,0 +1,35 @@
+"""Routers that decide by code."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import overload
+
+from quoral.flow.steps import CodeStep, P, R, Retry
+
+
+class Router(CodeStep[P, R]):
+    """A function that picks a route."""
+
+    decorator = "router"
+
+
+@overload
+def router(function: Callable[P, R], /, *, name: str | None = None) -> Router[P, R]: ...
+@overload
+def router(
+    *, name: str | None = None, timeout: timedelta | None = None, retry: Retry | None = None
+) -> Callable[[Callable[P, R]], Router[P, R]]: ...
+def router(
+    function: Callable[P, R] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    timeout: timedelta | None = None,
+    retry: Retry | None = None,
+) -> Router[P, R] | Callable[[Callable[P, R]], Router[P, R]]:
+    """Make a router of a function that returns a route's name or a `Choice`. Its parameters bind by type."""
+
+    def decorate(function: Callable[P, R]) -> Router[P, R]:
+        return Router(function, name, timeout=timeout, retry=retry)
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,147 @@
+"""What the builders record: a path as a chain of segments, exactly as it was written.
+
+A *target* is a step, a bare `pydantic_ai.Agent`, or the `Chain` of a sub-path. Targets are compared by identity.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from quoral.core.joins import Join
+from quoral.core.runtime import Placement
+from quoral.flow.steps import CodeStep, Location
+
+
+class Segment(Struct, frozen=True, eq=False):
+    location: Location
+
+
+class StartHead(Segment, frozen=True):
+    annotation: Any
+
+
+class CaseHead(Segment, frozen=True):
+    annotation: Any
+
+
+class RouteHead(Segment, frozen=True):
+    name: str
+    when: str
+
+
+class Member(Struct, frozen=True):
+    """A target as it is listed in a launch or a group."""
+
+    target: Any
+    copies: int | None = None
+    """Set when it was written with `times`."""
+    when: str | None = None
+    """Set when it is optional."""
+
+
+class GroupHead(Segment, frozen=True):
+    members: tuple[Member, ...]
+    priority: int | None = None
+
+
+class To(Segment, frozen=True):
+    target: Any
+    placement: Placement | None = None
+
+
+class Returns(Segment, frozen=True):
+    annotation: Any
+
+
+class Finish(Segment, frozen=True):
+    annotation: Any
+    name: str | None
+
+
+class OnError(Segment, frozen=True):
+    catches: tuple[type[Exception], ...]
+    side_path: Any
+    needs_join: bool
+
+
+class Fanout(Segment, frozen=True):
+    """A launch that has no join yet."""
+
+    members: tuple[Member, ...]
+    max_concurrency: int | None
+    placement: Placement | None
+    is_per_item: bool = False
+    max_items: int | None = None
+    batch_size: int | None = None
+
+
+class AcceptedBy(Segment, frozen=True):
+    arbiters: tuple[Any, ...]
+    """Any one of them may accept."""
+
+
+class Joined(Segment, frozen=True):
+    """The join lacks its groups and weights, which need the branches' names."""
+
+    fanout: Fanout
+    accepted_by: tuple[AcceptedBy, ...]
+    join: Join
+    groups: "tuple[Chain, ...]" = ()
+    weights: tuple[tuple[Any, float], ...] = ()
+
+
+class Switch(Segment, frozen=True):
+    cases: "tuple[Chain, ...]"
+
+
+class Routed(Segment, frozen=True):
+    router: Any
+    routes: "tuple[Chain, ...]"
+
+
+class Loop(Segment, frozen=True):
+    body: Any
+    until: CodeStep[..., Any] | None
+    max_iterations: int
+
+
+class Chain:
+    """An immutable list of segments that shares its beginning with every path built from it.
+
+    It carries its size and depth with sub-paths written out, so that a flow past a limit is refused unread.
+    """
+
+    __slots__ = ("depth", "head", "name", "previous", "segment", "size")
+
+    def __init__(self, head: Segment | None = None) -> None:
+        self.head = head
+        self.name: str | None = None
+        self.previous: Chain | None = None
+        self.segment: Segment | None = None
+        self.size = self.depth = 0
+
+    def plus(self, segment: Segment | None, nested: Iterable[Any] = (), name: str | None = None) -> "Chain":
+        """This chain and then `segment`, which holds the `nested` targets."""
+        inner = list({id(target): target for target in nested}.values())
+        chains = [target for target in inner if isinstance(target, Chain)]
+        levels = int(bool(inner) and not isinstance(segment, To))
+        longer = Chain(self.head)
+        longer.name, longer.previous, longer.segment = name or self.name, self, segment
+        longer.size = self.size + max(1, len(inner)) + sum(chain.size for chain in chains)
+        longer.depth = max(self.depth, levels + max((chain.depth for chain in chains), default=0))
+        return longer
+
+    def segments(self) -> list[Segment]:
+        """In order, with each sub-path that `.to` was given written out in its place."""
+        found: list[Segment] = []
+        pending: list[Chain | None] = [self]
+        while pending:
+            if (chain := pending.pop()) is None:
+                continue
+            pending.append(chain.previous)
+            if isinstance(chain.segment, To) and isinstance(chain.segment.target, Chain):
+                pending.append(chain.segment.target)
+            elif chain.segment is not None:
+                found.append(chain.segment)
+        return found[::-1]
