@@ -1,7 +1,7 @@
 """What an answer votes for. Keys are compared as JSON, so a live vote and a recovered one count alike."""
 
 import json
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import fields, is_dataclass
 from decimal import MAX_PREC, Context, Decimal
 
@@ -24,6 +24,17 @@ def vote_key(join: JoinVote, answer: object) -> tuple[object, str | None]:
             f"cannot vote on this {type(key).__name__}, since it has no JSON form. "
             "Pass a key= that gives text, a finite number or a tuple of them"
         ) from None
+
+
+def tally_by_key(tally: Iterable[tuple[str, float]], keys: Mapping[str, object]) -> dict[object, float]:
+    """A decision's tally under the keys themselves. One that cannot be hashed stays as its JSON."""
+    weights: dict[object, float] = {}
+    for text, weight in tally:
+        try:
+            weights[keys[text]] = weight
+        except TypeError:
+            weights[text] = weight
+    return weights
 
 
 def _canonical(value: object) -> object:
