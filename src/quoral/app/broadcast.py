@@ -1,0 +1,146 @@
+"""Hands each commit to listeners, observers and OpenTelemetry. The engine only ever appends to a queue."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing, suppress
+
+from quoral.app.listener import Commit, Listener
+from quoral.app.observers import AnyObserver, Courier, log
+from quoral.app.telemetry import Telemetry, is_tracing_configured
+from quoral.core.checks import check_count
+from quoral.core.errors import NotFoundError, QuoralError, StoreError
+from quoral.journal.events import Event, ExecutionStarted, ExecutionStopped, Token
+from quoral.journal.stream import Labeller, StreamEvent
+from quoral.stores.contract import Store
+
+DRAIN_SECONDS = 5.0
+"""How long a closing app waits for its observers."""
+_MAX_LABELLERS = 10_000
+"""An execution whose lease was lost never reports a stop, so the oldest are forgotten. The store has their past."""
+
+
+class Broadcast:
+    def __init__(self, store: Store, observers: Iterable[AnyObserver] = ()) -> None:
+        observers = tuple(observers)
+        self._store = store
+        self._couriers = [Courier(observer) for observer in observers]
+        self._telemetry = [observer for observer in observers if isinstance(observer, Telemetry)]
+        self._listeners: dict[str, set[Listener]] = {}
+        self._commits: deque[Commit] = deque()
+        self._labellers: dict[str, Labeller] = {}
+        self._task: asyncio.Task[None] | None = None
+        self.is_active = bool(observers)
+        """False while nobody would receive an event."""
+
+    def start(self) -> None:
+        """Trace to OpenTelemetry's global provider from now on, if there is one."""
+        if not self._telemetry and is_tracing_configured():
+            self._telemetry.append(Telemetry())
+            self._couriers.append(Courier(self._telemetry[0]))
+            self.is_active = True
+
+    def begin(self, execution_id: str) -> None:
+        """Call in the caller's context, so that the execution's span nests under the caller's."""
+        self.start()
+        for telemetry in self._telemetry:
+            telemetry.nest_under_current_span(execution_id)
+
+    def publish(self, execution_id: str, root_id: str, position: int, events: Sequence[Event]) -> None:
+        """Announce a commit. `position` is how many events the journal held before it."""
+        if not events:
+            return
+        commit = Commit(execution_id, position, events)
+        for listener in self._listeners.get(root_id, ()):
+            listener.offer(commit)
+        if self._couriers:
+            self._commits.append(commit)
+            if self._task is None or self._task.done():
+                self._task = asyncio.create_task(self._relay(), name="quoral broadcast")
+
+    def token(self, execution_id: str, root_id: str, token: Token) -> None:
+        for listener in self._listeners.get(root_id, ()):
+            listener.offer((execution_id, token))
+
+    def has_listeners(self, root_id: str) -> bool:
+        return root_id in self._listeners
+
+    async def listen(self, execution_id: str, after: int = 0) -> AsyncGenerator[StreamEvent]:
+        """The events that follow the first `after`, with children's events and tokens, until the execution stops."""
+        check_count("events(after=)", after, least=0)
+        listener = Listener(self._store, execution_id, after)
+        # Most executions are roots. Joining before the first wait means that their first call streams.
+        root_id = execution_id
+        self._join(root_id, listener)
+        try:
+            started = await self._store.read_start(execution_id)
+            if started is None:
+                raise NotFoundError(f"no execution has the id {execution_id!r}")
+            if started.ancestors:
+                self._leave(root_id, listener)
+                root_id = started.ancestors[0].execution_id
+                self._join(root_id, listener)
+            async with aclosing(listener.follow()) as stream:
+                async for item in stream:
+                    yield item
+        finally:
+            self._leave(root_id, listener)
+
+    async def aclose(self) -> None:
+        """Let listeners and observers catch up, for a bounded time. The store must still be open."""
+        if not self.is_active:
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                for listener in [listener for group in self._listeners.values() for listener in group]:
+                    with suppress(QuoralError):
+                        await listener.finish()
+                if self._task is not None:
+                    await self._task
+        await asyncio.gather(*(courier.aclose(DRAIN_SECONDS) for courier in self._couriers))
+        self._task = None
+        self._commits.clear()
+        self._labellers.clear()
+
+    def _join(self, root_id: str, listener: Listener) -> None:
+        self._listeners.setdefault(root_id, set()).add(listener)
+        self.is_active = True
+
+    def _leave(self, root_id: str, listener: Listener) -> None:
+        self._listeners[root_id].discard(listener)
+        if not self._listeners[root_id]:
+            del self._listeners[root_id]
+        self.is_active = bool(self._couriers or self._listeners)
+
+    async def _relay(self) -> None:
+        while self._commits:
+            commit = self._commits.popleft()
+            try:
+                items = await self._label(commit)
+            except StoreError as error:
+                log.warning("observers missed events of %s: %s", commit.execution_id, error)
+                continue
+            for courier in self._couriers:
+                courier.offer(items)
+
+    async def _label(self, commit: Commit) -> list[StreamEvent]:
+        labeller = self._labellers.pop(commit.execution_id, None)
+        if labeller is None or labeller.position > commit.position:
+            labeller = Labeller(commit.execution_id)
+        items: list[StreamEvent] = []
+        if gap := commit.position - labeller.position:
+            past = await self._store.read(commit.execution_id, labeller.position)
+            items = [labeller.read(event) for event in past[:gap]]
+            # A child's first event is written by its parent, so this is the first chance to announce it.
+            is_new_child = commit.position == 1 and any(_starts_child(item.data) for item in items)
+            items = items if is_new_child else []
+        items += map(labeller.read, commit.events)
+        if not isinstance(commit.events[-1], ExecutionStopped):
+            self._labellers[commit.execution_id] = labeller
+            if len(self._labellers) > _MAX_LABELLERS:
+                del self._labellers[next(iter(self._labellers))]
+        return items
+
+
+def _starts_child(event: Event) -> bool:
+    return isinstance(event, ExecutionStarted) and bool(event.ancestors)

@@ -1,0 +1,179 @@
+"""Follows one execution and its descendants for `handle.events()`.
+
+The store is the truth, and this process's commits are only a shortcut: whatever is missed, because another
+process wrote it or because the listener fell behind, is read from the journal. So the queue may drop anything.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+
+from msgspec import Struct
+
+from quoral.core.errors import NotFoundError
+from quoral.core.statuses import ExecutionStatus
+from quoral.journal import events
+from quoral.journal.events import Event, Token
+from quoral.journal.stream import Labeller, StreamEvent
+from quoral.stores.contract import Store, Summary, Topic
+
+MAX_QUEUED = 10_000
+POLL_SECONDS = 0.2
+_REST_FACTOR = 5
+"""A poll is followed by a rest this many times as long, so that following a large tree cannot hog the store."""
+
+
+class Commit(Struct, frozen=True):
+    execution_id: str
+    position: int
+    """How many events the journal held before these."""
+    events: Sequence[Event]
+
+
+class Listener:
+    def __init__(self, store: Store, execution_id: str, after: int) -> None:
+        self._store = store
+        self._after = after
+        self._top = Labeller(execution_id)
+        self._tree = {execution_id: self._top}
+        self._children: dict[tuple[str, str], Labeller] = {}
+        self._working: dict[str, Labeller] = {}
+        """The descendants whose journals may still grow."""
+        self._queue: deque[Commit | tuple[str, Token]] = deque()
+        self._ready: deque[StreamEvent] = deque()
+        self._news = asyncio.Event()
+        self._turn = asyncio.Lock()
+        self._poll_at = self._rest_until = 0.0
+        self._is_over = False
+
+    def offer(self, item: Commit | tuple[str, Token]) -> None:
+        if len(self._queue) < MAX_QUEUED:
+            self._queue.append(item)
+        self._news.set()
+
+    async def follow(self) -> AsyncGenerator[StreamEvent]:
+        stop_watching = self._store.watch(self._hurry)
+        try:
+            while True:
+                await self._advance()
+                while self._ready:
+                    yield self._ready.popleft()
+                if self._is_over:
+                    return
+                await self._wait()
+        finally:
+            stop_watching()
+
+    async def finish(self) -> None:
+        """Read what is left while the store is still open. The stream ends once that has been consumed."""
+        try:
+            self._poll_at = 0.0
+            await self._advance()
+        finally:
+            self._is_over = True
+            self._news.set()
+
+    def _hurry(self, topic: Topic) -> None:
+        if topic == "work" and self._rest_until < self._poll_at:
+            self._poll_at = self._rest_until
+            self._news.set()
+
+    async def _wait(self) -> None:
+        timer = asyncio.get_running_loop().call_at(self._poll_at, self._news.set)
+        try:
+            await self._news.wait()
+        finally:
+            timer.cancel()
+
+    async def _advance(self) -> None:
+        async with self._turn:
+            if self._is_over:
+                return
+            self._news.clear()
+            await self._drain()
+            if asyncio.get_running_loop().time() >= self._poll_at:
+                await self._poll()
+
+    async def _drain(self) -> None:
+        for _ in range(len(self._queue)):
+            item = self._queue.popleft()
+            if isinstance(item, Commit):
+                await self._take(item)
+            elif (source := self._tree.get(item[0])) and (token := source.token(item[1], self._cursor)):
+                self._ready.append(token)
+
+    async def _poll(self) -> None:
+        now = asyncio.get_running_loop().time
+        began = now()
+        # The summary comes first, so that every event before the stop that it reports is read after it.
+        summary = await self._store.summary(self._top.execution_id)
+        if summary is None:
+            raise NotFoundError(f"no execution has the id {self._top.execution_id!r}")
+        await self._catch_up(self._top)
+        polled: set[str] = set()
+        while waiting := [source for key, source in self._working.items() if key not in polled]:
+            for source in waiting:
+                polled.add(source.execution_id)
+                await self._catch_up(source)
+        self._is_over = _has_stopped(summary)
+        self._rest_until = now() + (now() - began) * _REST_FACTOR
+        self._poll_at = max(self._rest_until, now() + POLL_SECONDS)
+
+    async def _catch_up(self, source: Labeller) -> None:
+        position = source.position
+        recorded = await self._store.read(source.execution_id, position)
+        if position:
+            await self._drain()  # Tokens that came during the read go before the events that end their call.
+        await self._take(Commit(source.execution_id, position, recorded))
+
+    async def _take(self, commit: Commit) -> None:
+        source = self._tree.get(commit.execution_id)
+        if source is None:
+            return
+        fresh = commit.events[max(0, source.position - commit.position) :]
+        if (gap := commit.position - source.position) > 0:
+            fresh = [*(await self._store.read(commit.execution_id, source.position))[:gap], *fresh]
+        for event in fresh:
+            await self._emit(source, event)
+
+    async def _emit(self, source: Labeller, event: Event) -> None:
+        if isinstance(event, events.ChildReported):
+            await self._settle_child(source, event)
+        item = source.read(event, None if source is self._top else self._cursor)
+        if source is not self._top or source.position > self._after:
+            self._ready.append(item)
+        if isinstance(event, events.ChildStarted):
+            child = self._tree.setdefault(event.child_id, Labeller(event.child_id, item.branch))
+            self._children[source.execution_id, event.path] = self._working[event.child_id] = child
+        elif isinstance(event, events.ChildCancelled):
+            if cancelled := self._children.get((source.execution_id, event.path)):
+                self._working[cancelled.execution_id] = cancelled
+        elif isinstance(event, events.ExecutionStopped):
+            if source is self._top:
+                self._poll_at = 0.0
+                self._news.set()
+            elif event.status.has_ended:
+                self._working.pop(source.execution_id, None)
+
+    async def _settle_child(self, source: Labeller, report: events.ChildReported) -> None:
+        """Put all that a child did before its report, unless the caller has had that report already."""
+        child = self._children.get((source.execution_id, report.path))
+        if child is None:
+            return
+        is_news = source is not self._top or source.position >= self._after
+        if is_news and child.execution_id in self._working:
+            recorded = await self._store.read(child.execution_id, child.position)
+            await self._take(Commit(child.execution_id, child.position, recorded))
+        if report.stop.status != ExecutionStatus.WAITING:
+            self._working.pop(child.execution_id, None)
+
+    @property
+    def _cursor(self) -> int:
+        return max(self._top.position, self._after)
+
+
+def _has_stopped(summary: Summary) -> bool:
+    if summary.status == ExecutionStatus.INTERRUPTED:
+        return not summary.is_held
+    is_at_rest = summary.status.has_ended or summary.status == ExecutionStatus.PAUSED
+    return is_at_rest and not summary.is_held and not summary.is_ready

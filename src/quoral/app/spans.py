@@ -1,0 +1,241 @@
+"""Events to OpenTelemetry spans, with the journal's times.
+
+Open spans form a tree by step path. A span that is still open when the one above it ends was cut off, and ends
+with it as `cancelled`, which is not an error. An execution that pauses ends its spans, and gets new ones when it
+goes on, because the process that continues it may be another one.
+"""
+
+from collections import OrderedDict
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanKind, StatusCode
+
+from quoral.core.error_records import ErrorRecord
+from quoral.journal import events
+from quoral.journal.paths import nearest
+from quoral.journal.stream import StreamEvent
+
+_MAX_REMEMBERED = 10_000
+
+
+class _Open:
+    __slots__ = ("below", "has_stragglers", "parent", "path", "span")
+
+    def __init__(self, path: str, span: Span, parent: "_Open | None") -> None:
+        self.path = path
+        self.span = span
+        self.parent = parent
+        self.below: dict[str, _Open] = {}
+        self.has_stragglers = False
+
+
+class Spans:
+    def __init__(self, provider: trace.TracerProvider | None, *, include_content: bool) -> None:
+        self._tracer = trace.get_tracer("quoral", tracer_provider=provider)
+        self._include_content = include_content
+        self._parents: OrderedDict[str, Span] = OrderedDict()
+        self._executions: dict[str, _ExecutionSpans] = {}
+
+    def nest_under_current_span(self, execution_id: str) -> None:
+        if (span := trace.get_current_span()).get_span_context().is_valid:
+            self._nest(execution_id, span)
+
+    def record(self, item: StreamEvent) -> None:
+        event = item.data
+        spans = self._executions.get(item.execution_id)
+        if spans is None:
+            parent = self._parents.pop(item.execution_id, trace.INVALID_SPAN)
+            spans = _ExecutionSpans(self._tracer, parent, item, include_content=self._include_content)
+            self._executions[item.execution_id] = spans
+        if isinstance(event, events.ExecutionStopped):
+            self._executions.pop(item.execution_id).stop(event)
+        elif isinstance(event, events.ChildStarted):
+            self._nest(event.child_id, spans.around(event.path).span)
+        elif isinstance(event, events.PathEvent):
+            spans.record(item, event)
+
+    def _nest(self, execution_id: str, span: Span) -> None:
+        self._parents[execution_id] = span
+        if len(self._parents) > _MAX_REMEMBERED:
+            self._parents.popitem(last=False)
+
+
+class _ExecutionSpans:
+    def __init__(self, tracer: trace.Tracer, parent: Span, first: StreamEvent, *, include_content: bool) -> None:
+        self._tracer = tracer
+        self._include_content = include_content
+        self._open: dict[str, _Open] = {}
+        self._calls: dict[str, Span] = {}
+        attributes = {
+            "gen_ai.operation.name": "invoke_workflow",
+            "gen_ai.workflow.name": first.workflow,
+            "quoral.execution.id": first.execution_id,
+        }
+        span = self._start(f"invoke_workflow {first.workflow}", parent, first.data.at, attributes)
+        self._top = _Open("", span, None)
+
+    def around(self, path: str) -> _Open:
+        return nearest(self._open, path) or self._top
+
+    def stop(self, event: events.ExecutionStopped) -> None:
+        cut_off = "cancelled" if event.status.has_ended else event.status.value
+        for call in self._calls.values():
+            self._end(call, event.at, cut_off)
+        for place in list(self._open.values()):
+            self._close(place.path, event.at, cut_off, cut_off=cut_off)
+        _set(self._top.span, {"quoral.finish": event.finish})
+        self._end(self._top.span, event.at, event.status.value, event.error if event.status == "failed" else None)
+
+    def record(self, item: StreamEvent, event: events.PathEvent) -> None:
+        match event:
+            case events.StepStarted():
+                self._start_step(event)
+            case events.StepFinished():
+                self._close(event.path, event.at, "finished")
+            case events.StepFailed():
+                self._close(event.path, event.at, "failed", event.error)
+            case events.LaunchStarted():
+                self._enter_launch(item, event.path).span.set_attribute("quoral.launch.rule", event.rule)
+                self._open[event.path].has_stragglers = event.losers_finish
+            case events.BranchStarted():
+                self._enter_branch(item).span.set_attribute("quoral.branch.is_hedge", event.is_hedge)
+            case events.BranchPaused():
+                self._close(f"{event.path}/{event.index}", event.at, "paused", cut_off="paused")
+            case events.BranchEnded():
+                self._end_branch(event)
+            case events.ArbiterChecked():
+                self._end_arbiter(event)
+            case events.JoinDecided():
+                self._end_launch(item, event)
+            case events.CallStarted():
+                self._start_call(event)
+            case events.CallEnded():
+                self._end_call(event)
+            case events.PartRecorded() if self._include_content:
+                content = {"quoral.content": bytes(event.data).decode()}
+                self.around(event.path).span.add_event(f"quoral.{event.kind}", content, _nanoseconds(event.at))
+
+    def _start_step(self, event: events.StepStarted) -> None:
+        self._close(event.path, event.at, "interrupted", cut_off="interrupted")
+        name, attributes = f"{event.kind} {event.step}", dict[str, Any]({"quoral.step.attempt": event.attempt})
+        if event.kind == "agent":
+            name = f"invoke_agent {event.step}"
+            attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": event.step}
+        self._enter(event.path, name, event.at, attributes)
+
+    def _enter_launch(self, item: StreamEvent, path: str) -> _Open:
+        return self._enter(path, f"launch {path.rpartition('/')[2]}", item.data.at, {"quoral.launch.join": item.join})
+
+    def _enter_branch(self, item: StreamEvent) -> _Open:
+        if (branch := item.branch) is None:
+            return self._top
+        self._enter_launch(item, branch.path.rpartition("/")[0])
+        attributes = {
+            "quoral.branch.index": branch.index,
+            "quoral.branch.copy_number": branch.copy_number,
+            "quoral.branch.item_index": branch.item_index,
+        }
+        return self._enter(branch.path, f"branch {branch.name}", item.data.at, attributes)
+
+    def _end_branch(self, event: events.BranchEnded) -> None:
+        path = f"{event.path}/{event.index}"
+        attributes = {
+            "quoral.branch.verdict": event.verdict and event.verdict.value,
+            "quoral.branch.accepted_sequence": event.sequence,
+            "quoral.branch.rejected_by": event.rejected_by or None,
+        }
+        if place := self._open.get(path):
+            _set(place.span, attributes)
+        self._close(path, event.at, event.status.value, event.error if event.status == "failed" else None)
+
+    def _end_arbiter(self, event: events.ArbiterChecked) -> None:
+        span = self._enter(event.path, f"arbiter {event.arbiter}", event.started_at, {}).span
+        reason = event.reason if self._include_content else None
+        _set(span, {"quoral.arbiter.is_accepted": event.is_accepted, "quoral.arbiter.reason": reason})
+        self._close(event.path, event.at, "finished")
+
+    def _end_launch(self, item: StreamEvent, event: events.JoinDecided) -> None:
+        launch = self._enter_launch(item, event.path)
+        _set(launch.span, {"quoral.launch.is_reached": event.is_reached, "quoral.launch.reason": event.reason})
+        if launch.has_stragglers:
+            launch.below = {}
+        self._close(event.path, event.at, "finished" if event.is_reached else "failed", event.error)
+
+    def _start_call(self, event: events.CallStarted) -> None:
+        above, _, check = event.path.partition("/#")
+        if check and event.account.startswith("arbiter:"):
+            name = f"arbiter {event.account.removeprefix('arbiter:')}"
+            self._enter(f"{above}/#{check.partition('/')[0]}", name, event.at, {})
+        provider, _, model = event.model.partition(":") if ":" in event.model else ("", "", event.model)
+        attributes = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": provider or None,
+            "gen_ai.request.model": model,
+            "quoral.call.account": event.account,
+        }
+        parent = self.around(event.path).span
+        self._calls[event.key] = self._start(f"chat {model}", parent, event.at, attributes, SpanKind.CLIENT)
+
+    def _end_call(self, event: events.CallEnded) -> None:
+        if (span := self._calls.pop(event.key, None)) is None:
+            return
+        usage = event.usage
+        attributes = {
+            "gen_ai.usage.input_tokens": usage.input_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+            "quoral.usage.usd": None if usage.usd is None else float(usage.usd),
+            "quoral.usage.is_estimated": usage.is_estimated,
+        }
+        _set(span, attributes)
+        if event.outcome == "failed":
+            span.set_attribute("error.type", "_OTHER")
+            span.set_status(StatusCode.ERROR)
+        self._end(span, event.at, event.outcome)
+
+    def _enter(self, path: str, name: str, at: float, attributes: dict[str, Any]) -> _Open:
+        """The open span at `path`, started now if there is none."""
+        if path not in self._open:
+            parent = self.around(path)
+            span = self._start(name, parent.span, at, {"quoral.path": path, **attributes})
+            self._open[path] = parent.below[path] = _Open(path, span, parent)
+        return self._open[path]
+
+    def _close(
+        self, path: str, at: float, status: str, error: ErrorRecord | None = None, *, cut_off: str = "cancelled"
+    ) -> None:
+        if (place := self._open.pop(path, None)) is None:
+            return
+        for below in list(place.below):
+            self._close(below, at, cut_off, cut_off=cut_off)
+        if place.parent is not None:
+            place.parent.below.pop(path, None)
+        self._end(place.span, at, status, error)
+
+    def _start(
+        self, name: str, parent: Span, at: float, attributes: dict[str, Any], kind: SpanKind = SpanKind.INTERNAL
+    ) -> Span:
+        context = trace.set_span_in_context(parent, Context())
+        return self._tracer.start_span(name, context, kind, _known(attributes), start_time=_nanoseconds(at))
+
+    def _end(self, span: Span, at: float, status: str, error: ErrorRecord | None = None) -> None:
+        span.set_attribute("quoral.status", status)
+        if error is not None:
+            span.set_attribute("error.type", error.name)
+            # A message may quote a prompt or an answer.
+            span.set_status(StatusCode.ERROR, error.message if self._include_content else error.name)
+        span.end(_nanoseconds(at))
+
+
+def _set(span: Span, attributes: dict[str, Any]) -> None:
+    span.set_attributes(_known(attributes))
+
+
+def _known(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _nanoseconds(at: float) -> int:
+    return round(at * 1e6) * 1000

@@ -1,0 +1,48 @@
+"""OpenTelemetry as an observer. Nothing of it is imported until a provider is known to be configured."""
+
+import os
+import sys
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from quoral.app.observers import Observer
+from quoral.journal.stream import StreamEvent
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+    from quoral.app.spans import Spans
+
+_CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
+
+class Telemetry(Observer):
+    """Turns events into spans. An app adds one by itself when a global tracer provider is set.
+
+    Give your own in `App(observers=)` to use another provider, or to record prompts and answers.
+    """
+
+    def __init__(self, *, tracer_provider: "TracerProvider | None" = None, include_content: bool | None = None) -> None:
+        self._provider = tracer_provider
+        is_asked = os.environ.get(_CONTENT_VARIABLE, "").lower() == "true"
+        self._include_content = is_asked if include_content is None else include_content
+
+    def nest_under_current_span(self, execution_id: str) -> None:
+        self._spans.nest_under_current_span(execution_id)
+
+    def on_event(self, event: StreamEvent) -> None:
+        self._spans.record(event)
+
+    @cached_property
+    def _spans(self) -> "Spans":
+        from quoral.app.spans import Spans
+
+        return Spans(self._provider, include_content=self._include_content)
+
+
+def is_tracing_configured() -> bool:
+    if "opentelemetry.trace" not in sys.modules and "OTEL_PYTHON_TRACER_PROVIDER" not in os.environ:
+        return False
+    from opentelemetry import trace
+
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)

@@ -1,0 +1,96 @@
+"""Asks a pause's question at the prompt, field by field where the answer's type allows."""
+
+import asyncio
+import json
+import os
+import sys
+from typing import Any
+
+from quoral.cli.output import json_text, local_time, say
+from quoral.core.clock import resolve
+from quoral.journal.pauses import Pause
+from quoral.journal.wording import one_line
+
+_YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
+Schema = dict[str, Any]
+
+
+async def ask(pause: Pause) -> Any:
+    """Raises `EOFError` if the user leaves the question open."""
+    expiry = "" if pause.expires_at is None else f", until {local_time(pause.expires_at)}"
+    say(f"\n{pause.name} asks (Ctrl-D to answer later{expiry}):")
+    say(pause.input if isinstance(pause.input, str) else json_text(pause.input, indent=2))
+    options = _options(pause.schema, pause.schema)
+    if len(options) > 1 or not options[0].get("properties"):
+        return await _ask_value("answer", pause.schema, pause.schema, is_required=True)
+    answer = {}
+    for name, field in options[0]["properties"].items():
+        value = await _ask_value(name, field, pause.schema, is_required=name in options[0].get("required", ()))
+        if value is not ...:
+            answer[name] = value
+    return answer
+
+
+def interpret(text: str, schema: Schema, root: Schema | None = None) -> Any:
+    """What typed text means for `schema`: `y` for a boolean, words without quotes for a string, otherwise JSON."""
+    options = _options(schema, root or schema)
+    kinds = {option.get("type") for option in options}
+    if "boolean" in kinds and text.lower() in _YES_OR_NO:
+        return _YES_OR_NO[text.lower()]
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    is_text_only = "string" in kinds and kinds <= {"string", "null"}
+    return text if is_text_only and not (isinstance(value, str) or (value is None and "null" in kinds)) else value
+
+
+def hint(schema: Schema, root: Schema | None = None) -> str:
+    return " or ".join(map(_hint, _options(schema, root or schema)))
+
+
+async def _ask_value(name: str, schema: Schema, root: Schema, *, is_required: bool) -> Any:
+    """Gives `...` for an optional field that was left empty."""
+    while True:
+        text = await _read_line(one_line(f"{name} ({hint(schema, root)}{'' if is_required else '; optional'}):") + " ")
+        if text:
+            return interpret(text, schema, root)
+        if not is_required:
+            return ...
+
+
+def _options(schema: Schema, root: Schema) -> list[Schema]:
+    """The members of a union, or the schema alone, with references followed."""
+
+    def follow(member: Schema) -> Schema:
+        found: Schema = root.get("$defs", {}).get(member.get("$ref", "").rpartition("/")[2], member)
+        return found
+
+    schema = follow(schema)
+    return [follow(member) for member in schema.get("anyOf") or schema.get("oneOf") or [schema]]
+
+
+def _hint(option: Schema) -> str:
+    if "enum" in option or "const" in option:
+        return "/".join(map(str, option.get("enum") or [option["const"]]))
+    if fields := option.get("properties"):
+        return "{" + ", ".join(f'"{name}": …' for name in fields) + "}"
+    names = {"boolean": "y/n", "string": "text", "integer": "whole number", "array": "JSON list"}
+    kind = str(option.get("type", "JSON"))
+    return str(option.get("format") or names.get(kind, kind))
+
+
+async def _read_line(prompt: str) -> str:
+    """Waits on the event loop, where Ctrl-C can end the wait, which it could not in a thread."""
+    print(prompt, end="", file=sys.stderr, flush=True)
+    loop, terminal = asyncio.get_running_loop(), sys.stdin.fileno()
+    is_typed = loop.create_future()
+    loop.add_reader(terminal, resolve, is_typed)
+    try:
+        await is_typed
+    finally:
+        loop.remove_reader(terminal)
+    if not (line := os.read(terminal, 65536)):
+        say("")
+        raise EOFError
+    return line.decode(errors="replace").strip()

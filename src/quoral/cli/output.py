@@ -1,0 +1,55 @@
+"""Standard output is for results and standard error for people. Stored text can never drive the terminal."""
+
+import shlex
+import sys
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from quoral.journal.wording import plain
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+FAILED = 1
+MISUSED = 2
+PAUSED = 3
+INTERRUPTED = 130
+
+
+def json_text(value: object, *, indent: int = 0) -> str:
+    return plain(msgspec.json.format(msgspec.json.encode(value), indent=indent).decode())
+
+
+def print_json(value: object) -> None:
+    """Indented for a terminal, and on one line for a program."""
+    print(json_text(value, indent=2 if sys.stdout.isatty() else 0), flush=True)
+
+
+def say(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def command_line(*words: str, store: str | None = None) -> str:
+    """A command for the user to copy. `store` must hold no password."""
+    return shlex.join(["quoral", *words, *(("--store", store) if store else ())])
+
+
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A console that reads no markup. It does not wrap what goes to a file or a pipe."""
+    from rich.console import Console
+
+    file = sys.stderr if stderr else sys.stdout
+    return Console(file=file, markup=False, emoji=False, highlight=False, width=None if file.isatty() else 160)
+
+
+def print_table(headers: list[str], rows: list[list[str]]) -> None:
+    """Aligned columns that are never cut, so that an id can be copied and a line can be searched."""
+    widths = [max(map(len, column)) for column in zip(headers, *rows, strict=True)]
+    for row in (headers, *rows):
+        print(plain("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))

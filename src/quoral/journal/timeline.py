@@ -1,0 +1,203 @@
+"""The layout of an execution in time, for the terminal, the notebook, exports and the studio.
+
+Times are seconds from the execution's start. Labels and details are single lines of plain text, not escaped.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from heapq import nsmallest
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from quoral.core.statuses import ExecutionStatus
+from quoral.journal.launches import Branch, Launch
+from quoral.journal.outline import Attempt, Opening
+from quoral.journal.result import Result
+from quoral.journal.spend import Spend
+from quoral.journal.summary import branch_note, count_states, launch_note, step_note
+from quoral.journal.trace import step_entry
+from quoral.journal.wording import count_of, one_line
+
+_MAX_DEPTH = 40
+_INTEREST = {"failed": 0, "paused": 1, "running": 2, "counted": 3, "skipped": 4, "rejected": 5}
+"""The branches that get a row when there are too many: these states first, in this order."""
+
+
+class Mark(Struct, frozen=True):
+    kind: Literal["decision", "deadline", "hedge"]
+    at: float
+
+
+class Row(Struct, kw_only=True):
+    kind: Literal["step", "launch", "branch", "child", "omitted"]
+    label: str
+    state: str = ""
+    """A verdict or a status. A launch that went on is `reached` or `joined`."""
+    execution_id: str = ""
+    path: str = ""
+    """The step's, for a branch that is a single step."""
+    start: float | None = None
+    """`None` if it never started."""
+    end: float | None = None
+    """The end of the timeline, while it is open."""
+    detail: str = ""
+    spend: Spend | None = None
+    marks: Sequence[Mark] = ()
+    rows: list["Row"] = []
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.start is None or self.end is None else self.end - self.start
+
+    @property
+    def cost(self) -> str:
+        return self.spend.cost if self.spend is not None and self.spend.calls else ""
+
+
+class Timeline(Struct, frozen=True):
+    seconds: float
+    rows: list[Row]
+
+    def share(self, at: float) -> float:
+        """How far along the axis `at` lies, from 0 to 1."""
+        return min(1.0, max(0.0, at / self.seconds)) if self.seconds > 0 else 0.0
+
+    def flatten(self) -> Iterator[tuple[int, Row]]:
+        """Every row from top to bottom, with its depth."""
+        pending = [(0, row) for row in reversed(self.rows)]
+        while pending:
+            depth, row = pending.pop()
+            yield depth, row
+            pending += ((depth + 1, below) for below in reversed(row.rows))
+
+
+def lay_out(result: Result[Any], *, now: float | None = None, max_branches: int = 50, max_rows: int = 500) -> Timeline:
+    """Give `now` to let the bars of a running execution reach the present. Rows past a limit are summed up."""
+    origin, end = result.span
+    if end is None:
+        end = max(member.events[-1].at for member in result.tree)
+        if now is not None and result.status in (ExecutionStatus.RUNNING, ExecutionStatus.WAITING):
+            end = max(end, now)
+    layout = _Layout(origin, max(origin, end), max_branches, max_rows)
+    return Timeline(layout.end - origin, layout.rows_of(result))
+
+
+class _Layout:
+    """Fills the tree level by level, so that the limit on rows takes away detail and never the outline."""
+
+    def __init__(self, origin: float, end: float, max_branches: int, max_rows: int) -> None:
+        self.origin = origin
+        self.end = end
+        self.max_branches = max_branches
+        self.rows_left = max_rows
+        self.launches: dict[str, dict[str, Launch]] = {}
+        self.next_level: list[tuple[Row, Callable[[], list[Row]]]] = []
+
+    def rows_of(self, result: Result[Any]) -> list[Row]:
+        rows = self._sequence(result, "", ())
+        for _ in range(_MAX_DEPTH):
+            level, self.next_level = self.next_level, []
+            for row, unfold in level:
+                if self.rows_left > 0:
+                    row.rows = unfold()
+                elif not row.detail:
+                    row.detail = "not unfolded"
+        return rows
+
+    def _sequence(self, result: Result[Any], path: str, marks: Sequence[Mark]) -> list[Row]:
+        items = result.reading.contents(path)
+        room = self._room(len(items), self.rows_left // 2 + 3)
+        first, last = items[: room // 2], items[len(items) - (room - room // 2) :]
+        gap = [Row(kind="omitted", label=count_of(len(items) - room, "more step"))] if room < len(items) else []
+        return [
+            *(self._item(result, item, marks) for item in first),
+            *gap,
+            *(self._item(result, item, marks) for item in last),
+        ]
+
+    def _room(self, wanted: int, most: int) -> int:
+        room = wanted if wanted <= most + 1 else max(most, 1)
+        self.rows_left -= room
+        return room
+
+    def _item(self, result: Result[Any], item: Attempt | Opening, marks: Sequence[Mark]) -> Row:
+        if isinstance(item, Opening):
+            if result.id not in self.launches:
+                self.launches[result.id] = {launch.path: launch for launch in result.launches}
+            return self._launch(result, self.launches[result.id][item.started.path])
+        entry = step_entry(result.reading, item)
+        row = self._row("step", entry.name, entry.status, result, entry.path, entry.span, entry.spend)
+        row.detail, row.marks = step_note(entry), marks
+        self._unfold_children(row, result, item)
+        return row
+
+    def _launch(self, result: Result[Any], launch: Launch) -> Row:
+        row = self._row("launch", launch.name, launch.state, result, launch.path, launch.span, launch.spend)
+        row.detail = launch_note(launch)
+        marks = []
+        if launch.decided_at is not None and launch.join != "all":
+            marks.append(Mark("decision", launch.decided_at.timestamp() - self.origin))
+        # A far deadline would squeeze the bars into a corner, so the note alone gives it.
+        if launch.deadline is not None and launch.deadline.timestamp() <= self.end + 1e-6:
+            marks.append(Mark("deadline", launch.deadline.timestamp() - self.origin))
+        row.marks = marks
+        self.next_level.append((row, lambda: self._branches(result, launch, row.marks)))
+        return row
+
+    def _branches(self, result: Result[Any], launch: Launch, marks: Sequence[Mark]) -> list[Row]:
+        branches = launch.branches
+        room = self._room(len(branches), min(self.max_branches, self.rows_left))
+        shown = nsmallest(room, branches, key=lambda branch: _INTEREST.get(branch.state, len(_INTEREST)))
+        indexes = {branch.index for branch in shown}
+        rows = [self._branch(result, branches[index], marks) for index in sorted(indexes)]
+        if rest := [branch for branch in branches if branch.index not in indexes]:
+            label = count_of(len(rest), "more branch", "more branches")
+            rows.append(Row(kind="omitted", label=label, detail=count_states(rest)))
+        return rows
+
+    def _branch(self, result: Result[Any], branch: Branch, marks: Sequence[Mark]) -> Row:
+        row = self._row("branch", str(branch.label), branch.state, result, branch.path, branch.span, branch.spend)
+        row.detail, row.marks = branch_note(branch), marks
+        if branch.hedged_at is not None:
+            row.marks = [*marks, Mark("hedge", branch.hedged_at.timestamp() - self.origin)]
+        match result.reading.contents(branch.path):
+            case [Attempt() as only]:
+                row.path = only.started.path
+                self._unfold_children(row, result, only)
+            case [_, *_]:
+                self.next_level.append((row, lambda: self._sequence(result, branch.path, marks)))
+        return row
+
+    def _unfold_children(self, row: Row, result: Result[Any], attempt: Attempt) -> None:
+        children = [result.reading.children.get(child_id) for child_id in attempt.child_ids]
+        if known := [child for child in children if child is not None]:
+            self.next_level.append((row, lambda: self._children(known)))
+
+    def _children(self, children: list[Result[Any]]) -> list[Row]:
+        room = self._room(len(children), min(self.max_branches, self.rows_left))
+        rows = [self._child(child) for child in children[:room]]
+        if room < len(children):
+            rows.append(Row(kind="omitted", label=count_of(len(children) - room, "more child", "more children")))
+        return rows
+
+    def _child(self, child: Result[Any]) -> Row:
+        row = self._row("child", child.workflow, child.status, child, "", child.span, child.spend)
+        row.detail = f"child {child.id}"
+        self.next_level.append((row, lambda: self._sequence(child, "", ())))
+        return row
+
+    def _row(
+        self,
+        kind: Literal["step", "launch", "branch", "child"],
+        label: str,
+        state: str,
+        result: Result[Any],
+        path: str,
+        span: tuple[float | None, float | None],
+        spend: Spend,
+    ) -> Row:
+        row = Row(kind=kind, label=one_line(label), state=str(state), execution_id=result.id, path=path, spend=spend)
+        start, end = span
+        if start is not None:
+            row.start, row.end = start - self.origin, max(start, self.end if end is None else end) - self.origin
+        return row
