@@ -42,12 +42,14 @@ class Analysis(Struct, frozen=True):
     """Departures from convention, which do not stop a workflow."""
     bindings: dict[int, tuple[Param, Binding]]
     """By the `id` of each parameter in the plan."""
+    launches: list[dict[str, Any]]
+    """The answer's type by branch name, of each launch that an arbiter could judge."""
 
 
 def analyse(definition: Definition) -> Analysis:
     """Raises `FlowError`."""
     heads = [chain.head for chain in definition.paths if isinstance(chain.head, s.StartHead)]
-    known = Knowledge(definition.name, [head.annotation for head in heads], definition.max_depth)
+    known = Knowledge([head.annotation for head in heads], definition.max_depth)
     _check_size(Survey(known, read_path), definition)
     for _ in range(_MAX_READINGS):
         progress, survey = known.progress, Survey(known, read_path)
@@ -60,7 +62,8 @@ def analyse(definition: Definition) -> Analysis:
         elif survey.diagnostics:
             raise FlowError(list(survey.diagnostics.values()))
         else:
-            return Analysis(_plan(survey, definition, starts), tuple(survey.style.values()), survey.bindings)
+            style = tuple(survey.style.values())
+            return Analysis(_plan(survey, definition, starts), style, survey.bindings, survey.launches)
     raise RuntimeError(f"the analysis of {definition.name} did not settle")
 
 
@@ -118,6 +121,7 @@ def _check_state(survey: Survey, state: Any, place: Place) -> None:
 
 
 def _plan(survey: Survey, definition: Definition, starts: tuple[Start, ...]) -> Plan:
+    children = {child: child_plan(child) for child in survey.placements if child is not ThisWorkflow}
     checked = Plan(
         name=definition.name,
         version=definition.version,
@@ -128,9 +132,10 @@ def _plan(survey: Survey, definition: Definition, starts: tuple[Start, ...]) -> 
         budget=definition.budget,
         max_depth=definition.max_depth,
         max_concurrent_executions=definition.max_concurrent_executions,
-        children={child: child_plan(child) for child in survey.placements if child is not ThisWorkflow},
+        children=children,
         model_steps=tuple(survey.model_steps),
         has_children=bool(survey.placements),
+        is_spread="any_instance" in survey.placements.values() or any(child.is_spread for child in children.values()),
         can_wait=survey.can_wait,
         shape=b"",
         digest="",

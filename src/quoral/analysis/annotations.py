@@ -4,7 +4,7 @@ A *variant* is one member of a union in canonical form, so that two spellings of
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -84,6 +84,15 @@ def element_of(annotation: Any) -> Any:
     if (get_origin(annotation) or annotation) is not list:
         return MISSING
     return next(iter(get_args(annotation)), Any)
+
+
+def classes_in(annotation: Any) -> Iterator[Any]:
+    """Everything that `annotation` mentions by name."""
+    origin: Any = get_origin(annotation)
+    if origin not in (Union, UnionType) and hasattr(named := origin or annotation, "__name__"):
+        yield named
+    for argument in () if origin is Literal else get_args(annotation):
+        yield from classes_in(argument)
 
 
 def names_of(variants: Iterable[Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from msgspec.structs import replace
 
 from quoral.analysis import plan
-from quoral.analysis.annotations import MISSING, NONE, Need, names_of, union_of, variants_in
+from quoral.analysis.annotations import MISSING, NONE, Need, classes_in, names_of, variants_in
 from quoral.analysis.binding import bind_function, slot_of
 from quoral.analysis.branches import Branch, Directory, name_of
 from quoral.analysis.joins import require_answer
@@ -19,6 +19,7 @@ from quoral.core.values import Reject, Veto
 from quoral.flow import segments as s
 from quoral.flow.agents import ModelArbiter
 from quoral.flow.arbiters import Arbiter, FunctionArbiter, marked_methods
+from quoral.flow.functions import underlying
 
 
 def read_arbiters(
@@ -34,8 +35,11 @@ def read_arbiters(
 
 def method_name(step_name: str) -> str:
     """The conventional name of the method that judges a step."""
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", step_name)
-    return "from_" + re.sub(r"[^0-9a-z]+", "_", words.lower()).strip("_")
+    return f"from_{snake_case(step_name)}"
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"[^0-9a-z]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()).strip("_")
 
 
 def _read_arbiter(
@@ -66,11 +70,20 @@ def _read_arbiter(
         survey, name, "@on_answer method", entries, branches, directory, place
     ).items():
         here = place.at(mark.location)
-        checks[branch] = _code_check(survey, name, method, mark.local_names, branch, here)
+        names = _answer_names(branch, method) | mark.local_names
+        checks[branch] = _code_check(survey, name, method, names, branch, here)
         if method.__name__ != (expected := method_name(name_of(survey, mark.step))):
             message = f"{name}.{method.__name__} judges {branch.name}"
             survey.report(here, "arbiter.method-name", message, f"name it {expected}", is_style=True)
     return checks
+
+
+def _answer_names(branch: Branch, method: Callable[..., Any]) -> dict[str, Any]:
+    """An arbiter in a file of its own may import its answers' types for the type checker only, to avoid a cycle."""
+    defined = getattr(underlying(method), "__globals__", {})
+    return {
+        one.__name__: one for variant in branch.answer for one in classes_in(variant) if one.__name__ not in defined
+    }
 
 
 def _instance(survey: Survey, given: Any, place: Place) -> Any:
@@ -161,8 +174,7 @@ def _takes(need: Need, branch: Branch) -> bool:
 
 def _model_check(survey: Survey, judge: ModelArbiter, criterion: str, branch: Branch, place: Place) -> plan.Check:
     """The branch's inputs are read from slots that the branch cannot write, since its answer may be of their type."""
-    annotation = union_of(branch.offers[v].annotation if v in branch.offers else v for v in branch.answer)
-    codec = survey.codec(place, f"the answer of {branch.name}", annotation)
+    codec = survey.codec(place, f"the answer of {branch.name}", branch.annotation)
     params = [plan.Param(None, survey.slots.number(branch.answer_slot), codec=codec)]
     for need in branch.inputs:
         slot = replace(slot_of(survey, need), kept_at=place.launches)

@@ -5,7 +5,7 @@ from types import NoneType
 from typing import Any
 
 from quoral.analysis import plan
-from quoral.analysis.annotations import NONE, Need, Variants, is_generic
+from quoral.analysis.annotations import NONE, Need, Variants, is_generic, union_of
 from quoral.analysis.scope import NOTHING, Offer, Place, Scope, answer_of
 from quoral.analysis.slots import Slot
 from quoral.analysis.survey import Survey
@@ -63,6 +63,11 @@ class Branch:
         variants = frozenset(answer_of(giving))
         return variants | NONE if variants and len(giving) < len(self.origins) else variants
 
+    @property
+    def annotation(self) -> Any:
+        """Of its answer, which it must have."""
+        return union_of(self.offers[one].annotation if one in self.offers else one for one in self.answer)
+
     @cached_property
     def steps(self) -> frozenset[Step]:
         """Those that may give its answer."""
@@ -83,29 +88,34 @@ class Branch:
 
 
 class Directory:
-    """Finds the branches that a group, a weight or an arbiter names: by themselves, or by their last step."""
+    """Finds the branches that a group, a weight or an arbiter means: by themselves, their last step or a name."""
 
     def __init__(self, survey: Survey, branches: list[Branch]) -> None:
         self._survey = survey
-        self._listed = {id(branch.target): branch for branch in branches}
-        self._answering: dict[int, list[Branch]] = {}
+        self._listed = {key: branch for branch in branches for key in (id(branch.target), branch.name)}
+        self._answering: dict[int | str, list[Branch]] = {}
         for branch in branches:
-            for known_as in {branch.target, *branch.steps}:
-                self._answering.setdefault(id(known_as), []).append(branch)
+            names = {branch.name, *(step.name for step in branch.steps)}
+            keys: list[int | str] = [*names, *map(id, {branch.target, *branch.steps})]
+            for key in keys:
+                self._answering.setdefault(key, []).append(branch)
 
     def every(self, given: Any) -> list[Branch]:
-        return self._answering.get(id(self._survey.identify(given)), [])
+        return self._answering.get(self._key(given), [])
 
     def one(self, given: Any) -> Branch | None:
         found = self.every(given)
-        return self._listed.get(id(self._survey.identify(given))) or (found[0] if len(found) == 1 else None)
+        return self._listed.get(self._key(given)) or (found[0] if len(found) == 1 else None)
+
+    def _key(self, given: Any) -> int | str:
+        return given if isinstance(given, str) else id(self._survey.identify(given))
 
 
 def name_of(survey: Survey, given: Any) -> str:
     """A step's name. A sub-path goes by its last step, unless it was named."""
     target = survey.identify(given)
     if not isinstance(target, s.Chain):
-        return target.name if isinstance(target, Step) else repr(target)
+        return target.name if isinstance(target, Step) else str(target)
     if target.name:
         return target.name
     for segment in reversed(target.segments()):

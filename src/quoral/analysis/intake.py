@@ -38,8 +38,10 @@ class Counting(Struct, frozen=True, kw_only=True):
 class Yield:
     """The types that a launch's branches give, whatever its join."""
 
-    def __init__(self, branches: list[Branch], listed: list[Branch]) -> None:
+    def __init__(self, branches: list[Branch], listed: list[Branch], *, is_vote: bool) -> None:
         self.branches = branches
+        voted = frozenset().union(*(branch.answer for branch in branches)) - NONE
+        self.vote: Any = Vote[union_of(voted)] if is_vote and voted else None  # type: ignore[misc]
         self.listed = listed
         """One for each of the plan's branches."""
         self.annotations: dict[Any, Any] = {NoneType: NoneType}
@@ -111,6 +113,8 @@ class _Intake:
                 steps.setdefault(gathered, set()).update(behind)
             for item in items if gathered in self.given.nested else ():
                 steps.setdefault(item, set()).update(behind)
+        if self.given.vote:
+            steps[self.given.vote] = set()
         slots = self.survey.slots
         plain = (slot for variant, by in steps.items() for slot in slots.holding(variant, by, self.place.launches))
         return list(dict.fromkeys([*plain, *slots.watching(self.site)]))
@@ -244,9 +248,7 @@ def take_in(survey: Survey, given: Yield, counting: Counting, scope: Scope, plac
     offers = intake.offers()
     answer = intake.answer(offers)
     failures = intake.own_slot(offers, FAILURES, passes_out=False) if counting.has_failures else None
-    vote = None
-    if counting.is_vote and (voted := frozenset().union(*(branch.answer for branch in given.branches)) - NONE):
-        vote = intake.own_slot(offers, Vote[union_of(voted)], passes_out=True)  # type: ignore[misc]
+    vote = intake.own_slot(offers, given.vote, passes_out=True) if counting.is_vote and given.vote else None
     scope.last = (Origin(intake.site, counting.name, offers, answer, is_join=True),)
     gives = {
         branch: tuple(plan.Give(source, **{how: tuple(to) for how, to in hows.items()}) for source, hows in by.items())

@@ -35,10 +35,12 @@ def read_launch(
     items = _read_items(survey, fanout, entry, launched_at) if fanout.is_per_item else None
     branches, listed = _read_branches(survey, fanout, entry, launched_at, offering)
     directory = Directory(survey, branches)
+    if all(branch.answer for branch in branches):
+        survey.launches.append({branch.name: branch.annotation for branch in branches})
     read_arbiters(survey, joined.accepted_by, branches, directory, place)
     join = with_weights(survey, joined, directory, place)
     check_join(survey, join, branches, place)
-    given = Yield(branches, [branch for branch, _ in listed])
+    given = Yield(branches, [branch for branch, _ in listed], is_vote=isinstance(join, JoinVote))
     node = plan.LaunchNode(
         key=key,
         branches=_plan_branches(survey, listed, needs_answers=isinstance(join, JoinVote)),

@@ -55,8 +55,7 @@ class Binding(Struct, frozen=True):
 class Knowledge:
     """What one reading leaves for the next."""
 
-    def __init__(self, name: str, starts: list[Any], max_depth: int | None) -> None:
-        self.name = name
+    def __init__(self, starts: list[Any], max_depth: int | None) -> None:
         self.starts = starts
         self.max_depth = max_depth
         self.slots = Slots()
@@ -92,6 +91,8 @@ class Survey:
         self.can_wait = False
         self.bindings: dict[int, tuple[plan.Param, Binding]] = {}
         """By the `id` of the parameter."""
+        self.launches: list[dict[str, Any]] = []
+        """The answer's type by branch name, of each launch that an arbiter could judge."""
         self.first_needs: list[Any] = []
         """What each step asked for, in the order of reading."""
         self.written: set[Slot] = set()

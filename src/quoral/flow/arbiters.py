@@ -56,7 +56,7 @@ class Mark(Struct, frozen=True):
 
 
 def on_answer(step: object, /) -> Callable[[MethodT], MethodT]:
-    """Mark the method of an `Arbiter` that judges the answers of `step`, and of all its copies."""
+    """Mark the method of an `Arbiter` that judges the answers of `step`, or of the step with this name."""
     location = caller_location()
 
     def decorate(method: MethodT) -> MethodT:

@@ -1,0 +1,85 @@
+"""`quoral check`: every problem in a flow, and the most that it can call a model, before anything is spent."""
+
+import asyncio
+from typing import Annotated, Any
+
+import typer
+from msgspec import Struct
+
+from quoral.analysis.calls import WorstCase, worst_case
+from quoral.analysis.workflow import Workflow
+from quoral.cli.loading import load_workflows
+from quoral.cli.options import JsonOption, ModelOption, TargetArgument
+from quoral.cli.outline import model_uses, worst_case_text
+from quoral.cli.output import FAILED, print_json
+from quoral.core.clock import Clock
+from quoral.core.error_records import message_of
+from quoral.core.errors import Diagnostic, FlowError, UsageError
+from quoral.journal.wording import count_of, plain
+from quoral.models.service import Models
+
+
+class Checked(Struct):
+    name: str
+    worst_case: WorstCase
+    models: dict[str, str | None] = {}
+
+
+def check(
+    target: TargetArgument,
+    as_json: JsonOption = False,
+    style: Annotated[bool, typer.Option("--style", help="Also check the naming conventions.")] = False,
+    models: Annotated[
+        bool, typer.Option("--models", help="Also check that each model is known and has its key. Calls none.")
+    ] = False,
+    model: ModelOption = None,
+) -> None:
+    """Check workflows, and print their worst case in model calls. Exits with 1 if there is a problem."""
+    problems: list[Diagnostic] = []
+    try:
+        workflows = load_workflows(target)
+    except FlowError as error:
+        workflows, problems = [], list(error.diagnostics)
+    checked = [Checked(workflow.name, worst_case(workflow.plan)) for workflow in workflows]
+    for workflow, summary in zip(workflows, checked, strict=True):
+        if style:
+            problems += workflow.analysis.style
+        if models:
+            summary.models = asyncio.run(_check_models(workflow, model, problems))
+    if as_json:
+        print_json({"ok": not problems, "workflows": checked, "diagnostics": problems})
+    else:
+        _print(checked, problems)
+    if problems:
+        raise typer.Exit(FAILED)
+
+
+async def _check_models(
+    workflow: Workflow[Any, Any], default: str | None, problems: list[Diagnostic]
+) -> dict[str, str | None]:
+    """Adds to `problems`, and gives the model of each use."""
+    models, uses, budget = Models(default, clock=Clock()), model_uses(workflow.plan), workflow.plan.budget
+    for use, step in uses.items():
+        try:
+            models.check([step], has_money_budget=budget is not None and budget.usd is not None)
+        except UsageError as error:
+            problems.append(
+                Diagnostic(
+                    code="model.unusable",
+                    message=message_of(error).rstrip("."),
+                    fix="correct the model's name or its settings in the environment, or pass --model",
+                    path=f"{workflow.name}/{use}",
+                    file=step.location.file,
+                    line=step.location.line,
+                )
+            )
+    await models.aclose()
+    return {use: models.name_of(step) for use, step in uses.items()}
+
+
+def _print(checked: list[Checked], problems: list[Diagnostic]) -> None:
+    lines = list(map(str, problems))
+    for summary in checked:
+        lines.append(f"{summary.name}: {worst_case_text(summary.worst_case)}")
+        lines += [f"  {use}: {name or 'no model'}" for use, name in summary.models.items()]
+    print(plain("\n".join([*lines, count_of(len(problems), "problem") if problems else "no problems"])))
