@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, get_origin, get_type_hints
+from typing import Annotated, Any, cast, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
@@ -69,7 +69,7 @@ class TypedFunction(UserFunction):
             if default is not parameter.empty:
                 hint = Annotated[hint, default if isinstance(default, FieldInfo) else Field(default=default)]
             fields[parameter.name] = hint
-        arguments: Any = TypedDict(name, fields)  # type: ignore[operator]
+        arguments = cast(Any, TypedDict)(name, fields)
         self._adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(with_config(ConfigDict(extra="forbid"))(arguments))
         self.schema = self._adapter.json_schema()
 

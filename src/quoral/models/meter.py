@@ -117,14 +117,11 @@ class _Call:
             expected = self._size.expected(bid.cap)
             await self._keep_pace(expected)
             await self._backend.open()
+            self._begin(key, bid, expected)
         except BaseException:
             if lines:
                 runtime.release(key)
             raise
-        if_lost = expected
-        if self._is_capped:
-            if_lost = Usage(bid.input_tokens, bid.cap or 0, 0, bid.price and bid.amount.usd, True)
-        runtime.begin_call(key, account=_account(self._request.step), model=self._backend.model_id, estimate=if_lost)
         try:
             await runtime.durable()
         except BaseException:
@@ -135,6 +132,13 @@ class _Call:
         if per_minute := gate.limits.tokens_per_minute:
             await runtime.pace(f"{gate.pool}:tokens", _tokens(usage) - _tokens(expected), per_minute)
         return turn
+
+    def _begin(self, key: str, bid: Bid, expected: Usage) -> None:
+        """After a crash nobody knows what the call cost, so under a budget it then costs all that it reserved."""
+        if self._is_capped:
+            usd = bid.amount.usd if bid.price else None
+            expected = Usage(bid.input_tokens, bid.cap or 0, usd=usd, is_estimated=True)
+        self._runtime.begin_call(key, account=_account(self._request.step), model=bid.model, estimate=expected)
 
     async def _keep_pace(self, expected: Usage) -> None:
         gate, wait = self._gate, 0.0

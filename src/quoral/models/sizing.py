@@ -43,7 +43,7 @@ class Size:
                     is_unbounded = is_unbounded or not file.media_type.startswith("image/")
         window = backend.context_window or LARGEST_WINDOW
         most_text = text + frames * FRAME_TOKENS + backend.added_tokens(request.brief)
-        self.most = window if is_unbounded else min(most_text + files * MAX_IMAGE_TOKENS, window)
+        self.most = max(window, most_text) if is_unbounded else most_text + min(files * MAX_IMAGE_TOKENS, window)
         self.likely = min(text // BYTES_PER_TOKEN + frames * 2 + files * USUAL_FILE_TOKENS, self.most)
         self._cautious = min(most_text + files * USUAL_FILE_TOKENS, self.most)
         settings = request.brief.settings
@@ -66,4 +66,5 @@ class Size:
 
     def _estimate(self, input_tokens: int, output_tokens: int) -> Usage:
         price = self._backend.price(input_tokens)
-        return Usage(input_tokens, output_tokens, 0, price and price.cost(input_tokens, output_tokens), True)
+        usd = price.cost(input_tokens, output_tokens) if price else None
+        return Usage(input_tokens, output_tokens, usd=usd, is_estimated=True)

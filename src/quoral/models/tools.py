@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, json
+from pydantic_core import from_json
 
 from quoral.core.codec import MAX_VALUE_BYTES, Codec, codec_for
 from quoral.core.error_records import message_of
@@ -30,7 +31,7 @@ def function_tool(tool: Tool) -> ReadyTool:
     function = TypedFunction(tool.name, tool.target)
 
     async def run(part: StepRuntime, arguments: dict[str, Any]) -> Prompt:
-        return describe_result(tool.name, await function.call(part, arguments))
+        return _describe_result(tool.name, await function.call(part, arguments))
 
     return ReadyTool(ToolSpec(tool.name, tool.description, function.schema), function.read, run, tool.needs_approval)
 
@@ -44,11 +45,14 @@ def workflow_tool(tool: Tool, input: Codec) -> ReadyTool:
     return ReadyTool(ToolSpec(tool.name, tool.description, form.schema), form.read, run, tool.needs_approval)
 
 
-def describe_result(name: str, value: object) -> Prompt:
+def _describe_result(name: str, value: object) -> Prompt:
     try:
-        result = describe_value(value)
+        return check_size(name, describe_value(value))
     except (TypeError, ValueError) as error:
         raise InvalidOutputError(f"the result of the tool {name!r} cannot be sent to a model: {error}") from None
+
+
+def check_size(name: str, result: Prompt) -> Prompt:
     size = len(result.text) + sum(len(file.data) for file in result.files)
     if size > MAX_VALUE_BYTES:
         raise InvalidOutputError(f"the tool {name!r} returned {size:,} bytes, and the limit is {MAX_VALUE_BYTES:,}")
@@ -77,13 +81,12 @@ async def run_calls(transcript: Transcript, tools: Mapping[str, ReadyTool], turn
     return _results([task.result() for task in tasks])
 
 
-async def ask_approval(part: StepRuntime, request: ToolRequest) -> str | None:
-    """What to tell the model if a person denies the call. Raises `Suspended` until they answer."""
+async def get_approval(part: StepRuntime, request: ToolRequest) -> None:
+    """Raises `Suspended` until a person answers, and `ToolError` if they deny the call."""
     question = Input(codec_for(ToolRequest), request)
     answer = await part.part("approval").ask(request.tool, question, codec_for(bool | Denial))
-    if answer is True:
-        return None
-    return f"A person denied this call: {answer.reason}" if isinstance(answer, Denial) else "A person denied this call."
+    if answer is not True:
+        raise ToolError(f"A person denied this call{f': {answer.reason}' if answer else '.'}")
 
 
 def _results(outcomes: Sequence[ToolResult | Exception | Suspended]) -> list[ToolResult]:
@@ -99,7 +102,9 @@ async def _run_call(agent: str, tools: Mapping[str, ReadyTool], call: ToolCall, 
     try:
         tool, arguments = _read_call(tools, call)
         if tool.needs_approval:
-            await _get_approval(tool, ToolRequest(agent, call.name, json.decode(call.arguments)), part)
+            request = ToolRequest(agent, call.name, from_json(call.arguments))
+            if await _needs_approval(tool, request, part):
+                await get_approval(part, request)
         await part.durable()
         result = await tool.run(part, arguments)
     except ToolError as error:
@@ -118,11 +123,12 @@ def _read_call(tools: Mapping[str, ReadyTool], call: ToolCall) -> tuple[ReadyToo
         raise ToolError(f"The arguments are not valid: {misfit}") from None
 
 
-async def _get_approval(tool: ReadyTool, request: ToolRequest, part: StepRuntime) -> None:
+async def _needs_approval(tool: ReadyTool, request: ToolRequest, part: StepRuntime) -> bool:
+    if not callable(tool.needs_approval):
+        return tool.needs_approval
     # Recorded, because a rule that changed its mind on a later run would let a denied call through.
-    if callable(tool.needs_approval) and part.recorded("held") is None:
+    if part.recorded("held") is None:
         if not await part.run(tool.needs_approval, request):
-            return
+            return False
         part.record("held", "note", json.encode(Note("This call needs approval.")))
-    if (denial := await ask_approval(part, request)) is not None:
-        raise ToolError(denial)
+    return True

@@ -53,9 +53,9 @@ class Transcript:
     def record_prompt(self, prompt: Prompt, instructions: str, *, history: int = 0, is_rewritten: bool = False) -> None:
         """Journal the prompt, unless an earlier run of the step did."""
         if self.runtime.recorded("prompt") is None:
-            text = prompt.text if is_rewritten else _shorten(prompt.text)
+            text = prompt.text if is_rewritten else shorten(prompt.text)
             files = tuple(file.name or file.media_type for file in prompt.files)
-            record = PromptRecord(text, _shorten(instructions), files, history, is_rewritten)
+            record = PromptRecord(text, shorten(instructions), files, history, is_rewritten)
             self.runtime.record("prompt", "prompt", json.encode(record))
 
     async def next_turn(self, backend: Backend, request: Request) -> Turn:
@@ -101,6 +101,6 @@ def record_result(part: StepRuntime, result: ToolResult) -> None:
     part.record("result", "tool", json.encode(result))
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
     omitted = len(text) - SHOWN_CHARS
     return f"{text[:SHOWN_CHARS]}… [{omitted:,} more characters]" if omitted > 0 else text

@@ -170,7 +170,7 @@ class ScriptedModel(Backend):
             for piece in re.findall(r"\S*\s*", turn.text):
                 progress.add(piece)
         read = Size(request, self).likely if reply.input_tokens is None else reply.input_tokens
-        usd = self._price and self._price.cost(read, output, cached=reply.cached_tokens)
+        usd = self._price.cost(read, output, cached=reply.cached_tokens) if self._price else None
         return turn, Usage(read, output, reply.cached_tokens, usd)
 
     async def _reply_to(self, request: Request, cap: int | None) -> Reply:

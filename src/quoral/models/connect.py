@@ -1,0 +1,86 @@
+"""From a model's name, or a Pydantic AI model, to a backend, or to one clear message about what is missing."""
+
+import os
+import re
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.models import Model, infer_model
+from pydantic_ai.models.decision import DecisionModel
+
+from quoral.core.errors import ConfigurationError
+from quoral.core.providers import Price
+from quoral.core.redaction import keep_secret, redact
+from quoral.models.decisions import DecisionBackend
+from quoral.models.provider import ProviderBackend, candidates_of
+
+KEY_VARIABLE = "QUORAL_MODEL_API_KEY"
+_AT_ADDRESS = re.compile(r"(?P<name>.+?)@(?P<address>https?://.*)")
+_NAME_HINT = (
+    "Write PROVIDER:NAME, such as openai:gpt-5-mini, or NAME@http://HOST:PORT/v1 for an OpenAI-compatible server"
+)
+_EXTRA = re.compile(r"pydantic-ai-slim\[[\w,-]+\]")
+
+
+def connect(given: str | Model, prices: Mapping[str, Price]) -> ProviderBackend:
+    model = _build(given) if isinstance(given, str) else given
+    if not isinstance(model, Model):
+        raise ConfigurationError(f"a {type(model).__name__} is not a model that can answer requests")
+    for candidate in candidates_of(model):
+        client = getattr(candidate.provider, "client", None)
+        for attribute in ("api_key", "auth_token"):
+            if isinstance(secret := getattr(client, attribute, None), str):
+                keep_secret(secret)
+        if isinstance(given, str) and hasattr(client, "max_retries"):
+            client.max_retries = 0  # type: ignore[union-attr]
+    kind = DecisionBackend if isinstance(model, DecisionModel) else ProviderBackend
+    return kind(model, redact(given if isinstance(given, str) else model.model_id), prices)
+
+
+def _build(name: str) -> Model:
+    shown = redact(name)
+    if name.startswith(("http://", "https://")):
+        raise ConfigurationError(f"the model's name is missing before its address. Write NAME@{shown}")
+    try:
+        served = _AT_ADDRESS.fullmatch(name)
+        return _served(served["name"], served["address"]) if served else infer_model(name)
+    except ImportError as error:
+        extra = _EXTRA.search(str(error))
+        remedy = f'Run: pip install "{extra[0]}"' if extra else str(error)
+        raise ConfigurationError(f"the model {shown} needs a package that is not installed. {remedy}") from None
+    except UserError as error:
+        raise ConfigurationError(_explain(shown, redact(str(error)))) from None
+    except Exception as error:  # Each provider's SDK has its own errors for missing credentials and bad addresses.
+        raise ConfigurationError(f"the model {shown} cannot be set up: {redact(str(error))}") from None
+
+
+def _explain(name: str, problem: str) -> str:
+    if problem.startswith("Unknown model"):
+        suggestion = re.search(r"Did you mean .*\?", problem)
+        return f"unknown model {name!r}. {suggestion[0] if suggestion else _NAME_HINT}"
+    if variable := re.search(r"Set the `(\w+)` environment variable", problem):
+        return f"the model {name} needs the environment variable {variable[1]}, which is not set"
+    return f"the model {name} cannot be set up: {problem}"
+
+
+def _served(name: str, address: str) -> Model:
+    """A model on a server that speaks OpenAI's Chat Completions. No other provider's key is sent to it."""
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.profiles.openai import OpenAIModelProfile
+    from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
+
+    parts = urlsplit(address)
+    if not parts.hostname or parts.username or parts.password:
+        raise ValueError(f"its address needs a host and no password; a key goes in {KEY_VARIABLE}")
+    profile = OpenAIModelProfile(
+        supports_json_schema_output=True,
+        # Local servers hold the model to the schema without showing it, and many know only `max_tokens`.
+        native_output_requires_schema_in_instructions=True,
+        openai_chat_supports_max_completion_tokens=False,
+    )
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    host = f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname
+    return OpenAIChatModel(
+        name, provider=OpenAICompatibleProvider(host, base_url=address, api_key=key, profile=profile)
+    )

@@ -1,0 +1,217 @@
+"""A Pydantic AI model as a backend: one attempt at one request, streamed or not."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+from pydantic_ai import (
+    InstructionPart,
+    ModelMessage,
+    ModelResponse,
+    ModelSettings,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    ToolDefinition,
+)
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.output import OutputObjectDefinition
+
+from quoral.core.money import Usage
+from quoral.core.providers import Price
+from quoral.core.redaction import redact
+from quoral.flow.tools import ANSWER_TOOL
+from quoral.models.exchange import Backend, Brief, Fault, Progress, Request, Turn
+from quoral.models.faults import PROVIDER_ERRORS, fault_of
+from quoral.models.tariffs import Tariff, dearest_of, own_price
+from quoral.models.translation import to_messages, to_turn
+
+TEMPLATE_TOKENS = 128
+"""For a chat template's preamble."""
+SCHEMA_PROMPT_TOKENS = 768
+"""For the system prompt that a provider adds to explain tools or JSON output."""
+_MIXES_SCHEMA_AND_TOOLS = ("openai", "azure", "anthropic")
+"""Elsewhere a schema may keep the model from calling any tool."""
+
+
+class ProviderBackend(Backend):
+    def __init__(self, model: Model, name: str, prices: Mapping[str, Price]) -> None:
+        self.model = model
+        self.model_id = name
+        self._candidates = candidates = candidates_of(model)
+        first = candidates[0]
+        self.provider = first.system
+        self.address = first.base_url and redact(first.base_url)
+        self.thinks = any(map(_thinks, candidates))
+        windows = [each.context_window or 0 for each in candidates]
+        self.context_window = max(windows) if all(windows) else None
+        self._own_settings = {key: value for each in candidates for key, value in (each.settings or {}).items()}
+        self.max_tokens = cast(int | None, self._own_settings.get("max_tokens"))
+        self._tariffs = [Tariff(each, own_price(prices, name, each.model_id, each.model_name)) for each in candidates]
+        self._can_stream = all(map(_can_stream, candidates))
+        self._no_retries = {"max_retries": 0} if any(map(_retries, candidates)) else {}
+        self._parameters: WeakKeyDictionary[Brief, ModelRequestParameters] = WeakKeyDictionary()
+        self._is_open = False
+
+    def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
+        prices = [tariff.price(input_tokens, is_premium=is_premium) for tariff in self._tariffs]
+        return prices[0] if len(prices) == 1 else dearest_of(prices)
+
+    def is_premium(self, settings: Mapping[str, Any]) -> bool:
+        names = (*settings, *self._own_settings)
+        return any(word in name for name in names for word in ("tier", "speed", "cache", "geo", "extra_body"))
+
+    def added_tokens(self, brief: Brief) -> int:
+        # The schema may be sent twice: as the format, and in the instructions.
+        return TEMPLATE_TOKENS + (SCHEMA_PROMPT_TOKENS + brief.schema_bytes if brief.tools or brief.schema_bytes else 0)
+
+    async def open(self) -> None:
+        if not self._is_open:
+            self._is_open = True
+            await self.model.__aenter__()
+
+    async def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            await self.model.__aexit__(None, None, None)
+
+    async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[Turn, Usage | None]:
+        settings = cast(ModelSettings, {**request.brief.settings, **self._no_retries})
+        if cap is not None:
+            settings["max_tokens"] = cap
+        try:
+            response = await self._respond(request, settings, progress)
+        except PROVIDER_ERRORS as error:
+            raise fault_of(error) from None
+        except UserError as error:  # Such as a kind of file that this model cannot read.
+            raise Fault("rejected", error.message) from None
+        if response.finish_reason == "error":
+            raise Fault("transient", "the provider reported an error in place of an answer", is_billed=True)
+        turn = to_turn(response, keeps_native=request.native is not None)
+        used = response.usage
+        if used.unmeasured_requests or not (used.input_tokens or used.output_tokens):
+            if not progress.output_bytes:
+                progress.add(turn.text + "".join(call.arguments for call in turn.calls), is_answer=False)
+            return turn, None
+        return turn, Usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, self._cost(response))
+
+    async def _respond(self, request: Request, settings: ModelSettings, progress: Progress) -> ModelResponse:
+        if request.native is None:
+            parameters = self._parameters_of(request.brief)
+            messages = self.model.prepare_messages(to_messages(request.messages), parameters)
+        else:
+            messages, parameters = request.native
+        if progress.is_streamed and self._can_stream:
+            return await self._stream(messages, settings, parameters, progress)
+        progress.is_streamed = False
+        return await self.model.request(messages, settings, parameters)
+
+    async def _stream(
+        self,
+        messages: list[ModelMessage],
+        settings: ModelSettings,
+        parameters: ModelRequestParameters,
+        progress: Progress,
+    ) -> ModelResponse:
+        answer_tools = {tool.name for tool in parameters.output_tools}
+        answer_parts: set[int] = set()
+        async with self.model.request_stream(messages, settings, parameters) as stream:
+            try:
+                async for event in stream:
+                    if isinstance(event, PartStartEvent):
+                        part = event.part
+                        if isinstance(part, TextPart) or getattr(part, "tool_name", None) in answer_tools:
+                            answer_parts.add(event.index)
+                        piece = getattr(part, "content", None) or getattr(part, "args", None)
+                    elif isinstance(event, PartDeltaEvent):
+                        piece = getattr(event.delta, "content_delta", None) or getattr(event.delta, "args_delta", None)
+                    else:
+                        continue
+                    if isinstance(piece, str):
+                        progress.add(piece, is_answer=event.index in answer_parts)
+            finally:
+                progress.input_tokens = stream.usage.input_tokens
+            response = stream.get()
+        if self.address and _ended_early(response):
+            raise Fault("transient", "the stream ended before the answer did", is_billed=True)
+        return response
+
+    def _parameters_of(self, brief: Brief) -> ModelRequestParameters:
+        parameters = self._parameters.get(brief)
+        if parameters is None:
+            parameters = self._parameters[brief] = self._describe(brief)
+        return parameters
+
+    def _describe(self, brief: Brief) -> ModelRequestParameters:
+        parameters = ModelRequestParameters(
+            function_tools=[
+                ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.schema)
+                for tool in brief.tools
+            ],
+            instruction_parts=[InstructionPart(brief.instructions)] if brief.instructions else None,
+            allow_image_output=brief.form.is_file,
+        )
+        if (schema := brief.form.schema) is None:
+            return parameters
+        parameters.output_object = OutputObjectDefinition(schema, name=brief.form.name)
+        if all(_takes_schema(each, with_tools=bool(brief.tools)) for each in self._candidates):
+            parameters.output_mode = "native"
+        else:
+            parameters.output_mode = "auto"
+            parameters.output_tools = [
+                ToolDefinition(
+                    name=ANSWER_TOOL, description="Give your answer.", parameters_json_schema=schema, kind="output"
+                )
+            ]
+        return parameters
+
+    def _cost(self, response: ModelResponse) -> Decimal | None:
+        """By the tariff of the candidate that answered. A response may add a date to the model's name."""
+        names = [each.model_name for each in self._candidates]
+        answered = max((name for name in names if (response.model_name or "").startswith(name)), key=len, default=None)
+        return self._tariffs[names.index(answered) if answered else 0].cost(response)
+
+
+def candidates_of(model: Model) -> list[Model]:
+    """The models that may serve a request to `model`, below any wrappers and fallbacks."""
+    if isinstance(model, WrapperModel):
+        return candidates_of(model.wrapped)
+    if isinstance(model, FallbackModel):
+        return [candidate for each in model.models for candidate in candidates_of(each)]
+    return [model]
+
+
+def _thinks(model: Model) -> bool:
+    return bool(model.profile.get("thinking_always_enabled") or model.profile.get("thinking_enabled_by_default"))
+
+
+def _can_stream(model: Model) -> bool:
+    if isinstance(model, FunctionModel):
+        return model.stream_function is not None
+    return type(model).request_stream is not Model.request_stream
+
+
+def _retries(model: Model) -> bool:
+    """Whether its SDK would retry by itself, unseen by the meter."""
+    if model.provider is None or "max_retries" in model.unsupported_settings:
+        return False
+    return getattr(model.provider.client, "max_retries", None) != 0
+
+
+def _takes_schema(model: Model, *, with_tools: bool) -> bool:
+    has_it = model.profile.get("supports_json_schema_output", False)
+    return has_it and (not with_tools or model.system in _MIXES_SCHEMA_AND_TOOLS)
+
+
+def _ended_early(response: ModelResponse) -> bool:
+    """A stream that a proxy closes neatly looks whole, except that the provider never said why it stopped."""
+    if response.state == "suspended" or "finish_reason" in (response.provider_details or {}):
+        return False
+    return response.finish_reason is None or (
+        response.finish_reason == "stop" and response.usage.unmeasured_requests > 0
+    )
