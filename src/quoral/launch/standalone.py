@@ -204,7 +204,8 @@ def _early(default_launch: LaunchMode, options: Mapping[str, Any]) -> dict[str, 
     if unknown := options.keys() - RaceOptions.__optional_keys__:
         raise TypeError(f"there is no option {min(unknown)}=")
     check_count("max_concurrency", options.get("max_concurrency"))
-    return early_options(default_launch, **{name: options.get(name) for name in ("deadline", "launch", "hedge_after")})
+    given = {name: options[name] for name in ("deadline", "launch", "hedge_after") if name in options}
+    return early_options(default_launch, **given)
 
 
 def _by_position(weights: Sequence[float] | None, width: int) -> dict[str, float] | None:

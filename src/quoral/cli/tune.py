@@ -1,0 +1,104 @@
+"""`quoral tune`: which vote rule should I use?"""
+
+import asyncio
+import math
+from pathlib import Path
+from statistics import median_low
+from typing import Annotated
+
+import msgspec
+import typer
+
+from quoral.cli.options import JsonOption, StoreOption
+from quoral.cli.output import print_json, print_table, say
+from quoral.cli.tune_file import read_gold, read_questions
+from quoral.cli.tune_plot import plot
+from quoral.cli.tune_replay import Comparison, Question, Score, Unit, compare, join_line
+from quoral.cli.tune_store import read_votes
+from quoral.core.errors import InputError, UsageError
+
+_FEW_QUESTIONS = 30
+
+
+def tune(
+    file: Annotated[
+        Path | None, typer.Argument(help="A JSONL file of recorded answers. Without it, read the store.")
+    ] = None,
+    loss: Annotated[float, typer.Option(min=0, max=100, help="The points of accuracy that you would give up.")] = 0.5,
+    width: Annotated[int | None, typer.Option(min=1, help="Branches in a launch. Default: as recorded.")] = None,
+    svg: Annotated[Path, typer.Option(help="Where to write the plot.")] = Path("quoral-tune.svg"),
+    workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Read only this workflow's votes.")] = None,
+    launch: Annotated[str | None, typer.Option(metavar="PATH", help="Read only the vote at this path.")] = None,
+    gold: Annotated[Path | None, typer.Option(help='For the store: a JSONL file of {"id", "gold"}.')] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many of the store's newest executions to read.")] = 2000,
+    store: StoreOption = None,
+    draws: Annotated[int | None, typer.Option(min=1, help="Random orders to replay for each question.")] = None,
+    seed: Annotated[int, typer.Option(help="Seeds those orders.")] = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Replay recorded answers under candidate vote rules, and recommend one. No model is called."""
+    if math.isnan(loss):
+        raise UsageError("--loss takes a number from 0 to 100")
+    if svg.suffix.lower() != ".svg":
+        raise UsageError(f"--svg takes a name that ends in .svg, not {svg}")
+    if file is None:
+        questions = asyncio.run(read_votes(store, workflow, launch, read_gold(gold) if gold else None, limit))
+    elif store or workflow or launch or gold:
+        raise UsageError("--store, --workflow, --launch and --gold are for reading the store, so they take no FILE")
+    else:
+        questions = read_questions(file)
+    width = width or median_low(len(question.samples) for question in questions)
+    comparison = compare(_wide_enough(questions, width), width=width, draws=draws, seed=seed)
+    chosen = comparison.recommend(loss)
+    if as_json:
+        print_json({**msgspec.to_builtins(comparison), "recommended": join_line(chosen)})
+    else:
+        _print_report(comparison, chosen, loss)
+    if comparison.questions < _FEW_QUESTIONS:
+        say(f"With fewer than {_FEW_QUESTIONS} questions, the recommendation is rough.")
+    _write_plot(svg, plot(comparison, chosen, loss))
+
+
+def _wide_enough(questions: list[Question], width: int) -> list[Question]:
+    kept = [question for question in questions if len(question.samples) >= width]
+    if not kept:
+        most = max(len(question.samples) for question in questions)
+        raise InputError(f"--width is {width}, but no question has more than {most} recorded answers")
+    if len(kept) < len(questions):
+        say(f"Left out {len(questions) - len(kept):,} of {len(questions):,} questions with fewer than {width} answers.")
+    if not any(sample.key for question in kept for sample in question.samples):
+        raise InputError("every recorded answer abstains, so there is nothing to compare")
+    return kept
+
+
+def _print_report(comparison: Comparison, chosen: Score, loss: float) -> None:
+    print(f"{comparison.questions:,} questions, {comparison.width:,} answers each, in {comparison.draws:,} orders\n")
+    latency = f"latency ({comparison.latency_unit})" if comparison.latency_unit else "latency"
+    headers = ["rule", "calls", f"cost ({comparison.cost_unit})", latency, comparison.measure, "loss (95%)"]
+    print_table(headers, [_row(comparison, score) for score in sorted(comparison.scores, key=lambda s: s.cost)])
+    saving = comparison.scores[0].calls / chosen.calls
+    print(f"\nCheapest within {loss:g} points of the full vote, with {saving:.1f}x fewer calls (keep your key=):\n")
+    print(f"    {join_line(chosen)}")
+
+
+def _row(comparison: Comparison, score: Score) -> list[str]:
+    return [
+        comparison.label(score),
+        f"{score.calls:.1f}",
+        _amount(score.cost, comparison.cost_unit),
+        "unknown" if score.latency is None else _amount(score.latency, comparison.latency_unit),
+        f"{score.accuracy:.1f}%",
+        f"{score.loss:z.2f}" + ("" if score.margin is None else f" +/- {score.margin:.2f}"),
+    ]
+
+
+def _amount(value: float, unit: Unit | None) -> str:
+    return format(value, {"usd": ".6f", "tokens": ",.0f", "seconds": ",.2f"}.get(unit or "", ".1f"))
+
+
+def _write_plot(file: Path, image: str) -> None:
+    try:
+        file.write_text(image, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {file}: {error.strerror}") from None
+    say(f"Wrote {file}")
