@@ -3,40 +3,34 @@
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 from pydantic_ai import (
-    InstructionPart,
     ModelMessage,
     ModelResponse,
     ModelSettings,
     PartDeltaEvent,
     PartStartEvent,
     TextPart,
-    ToolDefinition,
 )
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
-from pydantic_ai.output import OutputObjectDefinition
 
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.core.redaction import redact
-from quoral.flow.tools import ANSWER_TOOL
 from quoral.models.exchange import Backend, Brief, Fault, Progress, Request, Turn
 from quoral.models.faults import PROVIDER_ERRORS, fault_of
+from quoral.models.preparation import Preparer
 from quoral.models.tariffs import Tariff, dearest_of, own_price
-from quoral.models.translation import to_messages, to_turn
+from quoral.models.translation import to_turn
 
 TEMPLATE_TOKENS = 128
 """For a chat template's preamble."""
 SCHEMA_PROMPT_TOKENS = 768
 """For the system prompt that a provider adds to explain tools or JSON output."""
-_MIXES_SCHEMA_AND_TOOLS = ("openai", "azure", "anthropic")
-"""Elsewhere a schema may keep the model from calling any tool."""
 
 
 class ProviderBackend(Backend):
@@ -55,7 +49,7 @@ class ProviderBackend(Backend):
         self._tariffs = [Tariff(each, own_price(prices, name, each.model_id, each.model_name)) for each in candidates]
         self._can_stream = all(map(_can_stream, candidates))
         self._no_retries = {"max_retries": 0} if any(map(_retries, candidates)) else {}
-        self._parameters: WeakKeyDictionary[Brief, ModelRequestParameters] = WeakKeyDictionary()
+        self._preparer = Preparer(model, candidates)
         self._is_open = False
 
     def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
@@ -101,15 +95,11 @@ class ProviderBackend(Backend):
         return turn, Usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, self._cost(response))
 
     async def _respond(self, request: Request, settings: ModelSettings, progress: Progress) -> ModelResponse:
-        if request.native is None:
-            parameters = self._parameters_of(request.brief)
-            messages = self.model.prepare_messages(to_messages(request.messages), parameters)
-        else:
-            messages, parameters = request.native
+        messages, parameters = request.native or self._preparer.prepare(request)
         if progress.is_streamed and self._can_stream:
             return await self._stream(messages, settings, parameters, progress)
         progress.is_streamed = False
-        return await self.model.request(messages, settings, parameters)
+        return await self._preparer.model.request(messages, settings, parameters)
 
     async def _stream(
         self,
@@ -120,7 +110,7 @@ class ProviderBackend(Backend):
     ) -> ModelResponse:
         answer_tools = {tool.name for tool in parameters.output_tools}
         answer_parts: set[int] = set()
-        async with self.model.request_stream(messages, settings, parameters) as stream:
+        async with self._preparer.model.request_stream(messages, settings, parameters) as stream:
             try:
                 async for event in stream:
                     if isinstance(event, PartStartEvent):
@@ -140,35 +130,6 @@ class ProviderBackend(Backend):
         if self.address and _ended_early(response):
             raise Fault("transient", "the stream ended before the answer did", is_billed=True)
         return response
-
-    def _parameters_of(self, brief: Brief) -> ModelRequestParameters:
-        parameters = self._parameters.get(brief)
-        if parameters is None:
-            parameters = self._parameters[brief] = self._describe(brief)
-        return parameters
-
-    def _describe(self, brief: Brief) -> ModelRequestParameters:
-        parameters = ModelRequestParameters(
-            function_tools=[
-                ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.schema)
-                for tool in brief.tools
-            ],
-            instruction_parts=[InstructionPart(brief.instructions)] if brief.instructions else None,
-            allow_image_output=brief.form.is_file,
-        )
-        if (schema := brief.form.schema) is None:
-            return parameters
-        parameters.output_object = OutputObjectDefinition(schema, name=brief.form.name)
-        if all(_takes_schema(each, with_tools=bool(brief.tools)) for each in self._candidates):
-            parameters.output_mode = "native"
-        else:
-            parameters.output_mode = "auto"
-            parameters.output_tools = [
-                ToolDefinition(
-                    name=ANSWER_TOOL, description="Give your answer.", parameters_json_schema=schema, kind="output"
-                )
-            ]
-        return parameters
 
     def _cost(self, response: ModelResponse) -> Decimal | None:
         """By the tariff of the candidate that answered. A response may add a date to the model's name."""
@@ -201,11 +162,6 @@ def _retries(model: Model) -> bool:
     if model.provider is None or "max_retries" in model.unsupported_settings:
         return False
     return getattr(model.provider.client, "max_retries", None) != 0
-
-
-def _takes_schema(model: Model, *, with_tools: bool) -> bool:
-    has_it = model.profile.get("supports_json_schema_output", False)
-    return has_it and (not with_tools or model.system in _MIXES_SCHEMA_AND_TOOLS)
 
 
 def _ended_early(response: ModelResponse) -> bool:

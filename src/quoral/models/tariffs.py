@@ -5,14 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 
 from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, Tier, TieredPrices
-from pydantic_ai import ModelResponse
+from pydantic_ai import ModelResponse, RequestUsage
 from pydantic_ai.models import Model
 
 from quoral.core.providers import Price
 
+_PLAIN_USAGE = {
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "output_reasoning_tokens",
+    "details",
+}
 _TEXT_OUTPUT = ("output_mtok", "output_reasoning_mtok")
 
 
@@ -21,7 +30,8 @@ class Tariff:
 
     def __init__(self, model: Model, own: Price | None) -> None:
         self._own = own
-        listing = None if own else _look_up(model)
+        self._source = model.system, model.base_url
+        self._listing = listing = None if own else _look_up(model.model_name, *self._source)
         standard = _standard_tables(listing) if listing else []
         premium = [*standard, *(variant.prices for variant in listing.price_variants or ())] if listing else []
         self._starts = sorted({tier.start for table in premium for tier in _tiers(table)})
@@ -37,12 +47,16 @@ class Tariff:
         used = response.usage
         if self._own is None and used.cost is not None:
             return used.cost
-        price = self.price(used.input_tokens)
+        price = self._own
+        # The response may name a version that is not listed yet.
+        if price is None and (listing := _look_up(response.model_name, *self._source) or self._listing):
+            table = listing.get_prices(response.timestamp, response.provider_details)
+            if not _is_plain(used) or "output_reasoning_mtok" in vars(table):
+                with suppress(ValueError):  # Counts that contradict each other.
+                    return table.calc_price(used)["total_price"]
+            price = _dearest([table], used.input_tokens, any_kind=False)
         if price is None:
             return None
-        if self._own is None:
-            with suppress(LookupError, ValueError):  # The response may name a version that is not listed yet.
-                return response.cost().total_price
         cached, written = used.cache_read_tokens, used.cache_write_tokens
         return price.cost(used.input_tokens, used.output_tokens, cached=cached, written=written)
 
@@ -59,11 +73,17 @@ def dearest_of(prices: Sequence[Price | None]) -> Price | None:
     return Price(**{rate: max(getattr(price, rate) for price in known) for rate in Price.__slots__})
 
 
-def _look_up(model: Model) -> ModelInfo | None:
-    for provider, address in ((None, model.base_url), (model.system, None)):
-        if provider or address:
+def _is_plain(used: RequestUsage) -> bool:
+    """Whether `Price` can price it, which takes a fifth of the time of the library's general method."""
+    return all(unit in _PLAIN_USAGE or not count for unit, count in vars(used).items())
+
+
+@lru_cache(maxsize=256)
+def _look_up(name: str | None, provider: str, address: str | None) -> ModelInfo | None:
+    for source in ((None, address), (provider, None)):
+        if name and any(source):
             with suppress(LookupError):
-                return get_snapshot().find_provider_model(model.model_name, None, provider, address)[1]
+                return get_snapshot().find_provider_model(name, None, *source)[1]
     return None
 
 
