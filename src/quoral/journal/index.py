@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from quoral.core.money import Amount, Usage
+from quoral.core.money import Amount
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import (
     CallEnded,
@@ -46,9 +46,13 @@ class Units(Struct, frozen=True, gc=False):
         return cls(ceil(amount.usd * PICOS_PER_USD), amount.tokens, amount.calls)
 
     @classmethod
-    def of_call(cls, usage: Usage) -> "Units":
-        picos = ceil((usage.usd or 0) * PICOS_PER_USD)
-        return cls(picos, usage.input_tokens + usage.output_tokens, 1, int(usage.is_estimated), int(usage.usd is None))
+    def of_call(cls, call: CallEnded) -> "Units":
+        """A request that used nothing and gave no answer, such as a 429, is not a call."""
+        usage = call.usage
+        picos, tokens = ceil((usage.usd or 0) * PICOS_PER_USD), usage.input_tokens + usage.output_tokens
+        if not (picos or tokens or call.outcome == "answered"):
+            return NO_UNITS
+        return cls(picos, tokens, 1, int(usage.is_estimated), int(usage.usd is None))
 
     @property
     def amount(self) -> Amount:
@@ -96,7 +100,7 @@ def changes_of(events: list[Event]) -> Changes:
         if type(event) is ExecutionStopped:
             outcome = _outcome_of(event)
         elif type(event) is CallEnded:
-            spent = (spent or NO_UNITS) + Units.of_call(event.usage)
+            spent = (spent or NO_UNITS) + Units.of_call(event)
         elif isinstance(event, PauseEvent):
             pauses.append(event)
         else:

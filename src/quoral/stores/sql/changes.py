@@ -1,0 +1,116 @@
+"""From the contract's writes, messages and reservations to operations."""
+
+from collections.abc import Container, Iterator, Sequence
+from typing import cast
+
+from msgspec.json import encode
+from msgspec.structs import astuple
+
+from quoral.core.money import Line
+from quoral.journal.events import Event, ExecutionStarted, PauseAnswered, PauseOpened
+from quoral.journal.index import (
+    NO_CHANGES,
+    Changes,
+    Units,
+    asks_for_retry,
+    changes_of,
+    is_queued,
+    parent_of,
+    root_of,
+    stands_alone,
+    state_after,
+)
+from quoral.stores.contract import Message, Write
+from quoral.stores.limits import bounds_of
+from quoral.stores.sql import operations as op
+from quoral.stores.sql.operations import Operation
+
+_MAX_INTEGER = 2**63 - 1
+
+
+def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
+    """The first operation is the guard, which refuses the write of a stale owner or of a taken id."""
+    id_, changes = write.execution_id, changes_of(write.events)
+    operations = [_journal(write)]
+    if changes is not NO_CHANGES:
+        operations += _index(id_, changes, write.pools)
+    if write.consumed or (changes.outcome and changes.outcome.status.has_ended):
+        operations += [*(op.Consume(id_, key) for key in write.consumed), op.SweepInbox(id_)]
+    if write.freed:
+        operations += (op.Free(id_, key) for key in write.freed)
+    if write.frees_stale_holds:
+        operations.append(op.FreeStale(id_, write.epoch))
+    if write.flow or write.children:
+        flows = {flow.digest: flow for flow in (write.flow, *(child.flow for child in write.children)) if flow}
+        operations += (op.SaveFlow(digest, flows[digest].shape) for digest in flows if digest not in saved_flows)
+        operations += (
+            _create(op.CreateIfNew, child.id, [child.started], is_queued(child.started)) for child in write.children
+        )
+    if write.messages:
+        operations += map(_send, write.messages)
+    if write.release:
+        operations.append(op.LetGo(id_, write.release.is_ready, write.release.wake_at))
+    return operations
+
+
+def for_post(messages: Sequence[Message]) -> Iterator[Operation]:
+    for message in messages:
+        if isinstance(message.event, PauseAnswered):
+            yield op.AnswerPause(message.to, message.event.id, message.event.at)
+        yield _send(message)
+
+
+def for_hold(id_: str, epoch: int, key: str, wanted: Units, lines: Sequence[Line], ticket: int) -> Iterator[Operation]:
+    """They answer with the position of the first line that does not fit, or with the number of lines."""
+    yield op.Fence(id_, epoch, None)
+    yield op.Free(id_, key)
+    for position, line in enumerate(lines):
+        bounds = (None if bound is None or bound > _MAX_INTEGER else bound for bound in bounds_of(line.limit))
+        yield op.HoldLine(
+            line.pool, id_, epoch, key, position, line.lapses, wanted.picos, wanted.tokens, wanted.calls, *bounds
+        )
+    yield op.CountLines(id_, key, ticket)
+    yield op.FreePartialHold(id_, key, len(lines))
+
+
+def _journal(write: Write) -> Operation:
+    id_, position, events = write.execution_id, write.position, write.events
+    if position == 0:
+        return _create(op.Create, id_, events, False)
+    if not events:
+        return op.Fence(id_, write.epoch, position)
+    return op.Append(id_, write.epoch, position, position + len(events), events[-1].at, encode(events))
+
+
+def _create(kind: type[op.CreateIfNew], id_: str, events: list[Event], is_for_queue: bool) -> Operation:
+    started = cast(ExecutionStarted, events[0])
+    return kind(
+        id_,
+        root_of(id_, started),
+        parent_of(started),
+        started.map_id,
+        started.workflow,
+        stands_alone(started),
+        is_for_queue,
+        started.at,
+        events[-1].at,
+        len(events),
+        encode(events),
+    )
+
+
+def _index(id_: str, changes: Changes, pools: Sequence[str]) -> Iterator[Operation]:
+    if outcome := changes.outcome:
+        yield op.SetOutcome(id_, outcome.status.value, outcome.finish, outcome.error)
+    for event in changes.pauses:
+        if isinstance(event, PauseOpened):
+            values = bytes(event.input), bytes(event.schema)
+            yield op.OpenPause(id_, event.id, event.path, event.name, event.at, event.closes_at, *values)
+        else:
+            yield op.ClosePause(id_, event.id, state_after(event))
+    if changes.spent is not None:
+        yield from (op.AddSpend(pool, *astuple(changes.spent)) for pool in pools)
+
+
+def _send(message: Message) -> Operation:
+    return op.Send(message.to, message.key, message.wakes, asks_for_retry(message.event), encode(message.event))

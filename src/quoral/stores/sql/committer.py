@@ -1,0 +1,98 @@
+"""Group commit. Jobs that arrive while one commit is in flight share the next.
+
+A batch that the database rejects is halved until the job at fault stands alone, so it leaves the others be.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from quoral.core.clock import resolve
+from quoral.core.errors import StoreError
+from quoral.stores.sql.database import Database, RejectedError, Row
+from quoral.stores.sql.operations import Operation
+from quoral.stores.watchers import Topics
+
+MAX_BATCH_OPERATIONS = 1024
+
+
+class Job(Struct):
+    """Operations that commit together or not at all."""
+
+    operations: list[Operation]
+    topics: Topics
+    done: Callable[[Sequence[Row] | StoreError], None]
+    """Receives the rows that the operations with its ticket answered."""
+    ticket: int = 0
+
+
+class Committer:
+    def __init__(self, database: Database, notify: Callable[[Topics], None]) -> None:
+        self._database = database
+        self._notify = notify
+        self._waiting: deque[Job] = deque()
+        self._halves: list[list[Job]] = []
+        self._batch: list[Job] = []
+        self._topics: Topics = ()
+        self._drained: list[asyncio.Future[None]] = []
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._batch)
+
+    def submit(self, job: Job) -> None:
+        self._waiting.append(job)
+        if not self._batch:
+            self._commit_next()
+
+    async def drain(self) -> None:
+        if self._batch:
+            self._drained.append(asyncio.get_running_loop().create_future())
+            await self._drained[-1]
+
+    def _commit_next(self) -> None:
+        batch = self._batch = self._halves.pop() if self._halves else self._take_waiting()
+        if len(batch) == 1:
+            operations, self._topics = batch[0].operations, batch[0].topics
+        elif batch:
+            operations = [operation for job in batch for operation in job.operations]
+            self._topics = tuple(sorted({topic for job in batch for topic in job.topics}))
+        else:
+            while self._drained:
+                resolve(self._drained.pop())
+            return
+        self._database.commit(operations, self._topics, self._committed)
+
+    def _take_waiting(self) -> list[Job]:
+        batch: list[Job] = []
+        room, waiting = MAX_BATCH_OPERATIONS, self._waiting
+        while waiting and (not batch or len(waiting[0].operations) <= room):
+            room -= len(waiting[0].operations)
+            batch.append(waiting.popleft())
+        return batch
+
+    def _committed(self, outcome: Sequence[Row] | StoreError) -> None:
+        batch = self._batch
+        if isinstance(outcome, RejectedError) and len(batch) > 1:
+            middle = len(batch) // 2
+            self._halves += batch[middle:], batch[:middle]
+        elif isinstance(outcome, StoreError):
+            for job in batch:
+                _finish(job, type(outcome)(str(outcome)))
+        else:
+            answers: dict[int, list[Row]] = {}
+            for ticket, *row in outcome:
+                answers.setdefault(ticket, []).append(row)
+            for job in batch:
+                _finish(job, answers.get(job.ticket, ()))
+            self._notify(self._topics)
+        self._commit_next()
+
+
+def _finish(job: Job, outcome: Sequence[Row] | StoreError) -> None:
+    try:
+        job.done(outcome)
+    except Exception as error:  # One caller's fault must not leave the rest of the batch waiting.
+        asyncio.get_running_loop().call_exception_handler({"message": "a store callback failed", "exception": error})

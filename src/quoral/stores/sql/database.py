@@ -1,0 +1,64 @@
+"""All that `SqlStore` needs from a database: commit a list of operations, and run a query.
+
+The SQL is written once. `:name` is a parameter, and `[name]` or `[name argument]` is a macro that each
+database spells in its own way:
+
+- `[now]`: the time that leases are compared with, in seconds since the Unix epoch;
+- `[least a, b]` and `[greatest a, b]`;
+- `[in SELECT ...]`: membership, planned as one index look-up for each row of the subquery;
+- `[items :name]`: a query for the strings in a JSON array;
+- `[skip_locked]`: lock the rows of a query, and pass over those that another transaction has;
+- `[serial]` and `[bytes]`: the types of a rising primary key and of a blob.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from quoral.core.errors import StoreError
+from quoral.stores.sql.operations import Operation
+from quoral.stores.watchers import Topics
+
+Row = Sequence[Any]
+Committed = Callable[[Sequence[Row] | StoreError], None]
+
+PARAMETER = re.compile(r"(?<!:):([a-z_]+)")
+_INNERMOST_MACRO = re.compile(r"\[([a-z_]+)\s?([^\[\]]*)\]")
+
+
+class RejectedError(StoreError):
+    """A batch was rolled back because of something in it, so that the rest of it would commit."""
+
+
+class GuardError(RejectedError):
+    """An operation that had to change a row found none."""
+
+
+def expand(sql: str, macros: Mapping[str, str]) -> str:
+    """Spell out the macros. `{}` in a spelling stands for the argument."""
+    count = 1
+    while count:
+        sql, count = _INNERMOST_MACRO.subn(lambda found: macros[found[1]].format(found[2]), sql)
+    return sql
+
+
+class Database(ABC):
+    address: str
+
+    @abstractmethod
+    async def open(self, owner: int, notify: Callable[[Topics], None]) -> None:
+        """Keep the lease of `owner` until `close`, and call `notify` on the event loop for what others do."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
+        """Apply all of the operations, once and in order, or none. Only one commit is in flight at a time.
+
+        Later, on the event loop, `done` receives the rows that they answer with.
+        """
+
+    @abstractmethod
+    async def fetch(self, query: str, **parameters: object) -> Sequence[Row]: ...

@@ -1,0 +1,347 @@
+"""Every change to the tables, as data. A database applies a whole batch of these in one statement.
+
+Each database compiles the SQL below once for a connection: SQLite into triggers, PostgreSQL into a function.
+A parameter is a field of the operation, or `:owner`.
+"""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+from quoral.stores.sql.conditions import (
+    HAS_ENDED,
+    HAS_WORK_LEFT,
+    IS_HELD,
+    IS_LIVE_HOLD,
+    MAY_BE_TAKEN,
+    NOBODY,
+    ready_numbers,
+)
+
+# `owner + 0` keeps a planner on the index of ids.
+_IS_MINE = "id = :id AND epoch = :epoch AND owner + 0 = :owner"
+_NUMBER = "(SELECT number FROM executions WHERE id = :id)"
+_TAKE = "UPDATE executions SET owner = :owner, epoch = epoch + 1, ticket = :ticket, is_ready = FALSE, wake_at = NULL"
+_TAKEN = ("id, epoch", "executions WHERE owner = :owner AND ticket = :ticket")
+_LINES_HELD = "(SELECT coalesce(max(line + 1), 0) FROM holds WHERE execution_id = :id AND key = :key)"
+_TREE = (
+    "SELECT {0} FROM executions WHERE id = :id "
+    "UNION ALL SELECT {0} FROM executions WHERE root_id = :id AND parent_id IS NOT NULL"
+)
+
+
+class Operation(Struct, frozen=True, gc=False):
+    statements: ClassVar[tuple[str, ...]]
+    is_guard: ClassVar[bool] = False
+    """Whether the batch is rolled back if the first statement changes no row."""
+    answer: ClassVar[tuple[str, str] | None] = None
+    """The columns and source of rows to give back afterwards, each led by the operation's `ticket`."""
+
+
+class OnExecution(Operation, frozen=True):
+    """Runs while no other transaction changes the execution `id`."""
+
+    id: str
+
+
+class OnPool(Operation, frozen=True):
+    """Runs while no other transaction books anything on `pool`."""
+
+    pool: str
+
+
+class SaveFlow(Operation, frozen=True):
+    digest: str
+    shape: bytes
+
+    statements = ("INSERT INTO flows VALUES (:digest, :shape) ON CONFLICT DO NOTHING",)
+
+
+class CreateIfNew(Operation, frozen=True):
+    id: str
+    root_id: str
+    parent_id: str | None
+    map_id: str | None
+    workflow: str
+    stands_alone: bool
+    is_queued: bool
+    started_at: float
+    at: float
+    length: int
+    events: bytes
+
+    statements = (
+        """INSERT INTO executions (
+            id, root_id, parent_id, map_id, workflow, stands_alone, started_at, updated_at, length,
+            status, owner, epoch, is_ready)
+        VALUES (
+            :id, :root_id, :parent_id, :map_id, :workflow, :stands_alone, :started_at, :at, :length,
+            CASE WHEN :is_queued THEN 'queued' ELSE 'running' END, CASE WHEN NOT :is_queued THEN :owner END,
+            CASE WHEN :is_queued THEN 0 ELSE 1 END, :is_queued)
+        ON CONFLICT DO NOTHING""",
+        f"INSERT INTO chunks VALUES ({_NUMBER}, 0, :events) ON CONFLICT DO NOTHING",
+    )
+
+
+class Create(CreateIfNew, frozen=True):
+    is_guard = True
+
+
+class Append(OnExecution, frozen=True):
+    epoch: int
+    position: int
+    length: int
+    at: float
+    events: bytes
+
+    is_guard = True
+    statements = (
+        f"UPDATE executions SET length = :length, updated_at = :at WHERE {_IS_MINE} AND length = :position",
+        f"INSERT INTO chunks VALUES ({_NUMBER}, :position, :events)",
+    )
+
+
+class Fence(OnExecution, frozen=True):
+    epoch: int
+    position: int | None
+
+    is_guard = True
+    statements = (f"UPDATE executions SET length = length WHERE {_IS_MINE} AND length = coalesce(:position, length)",)
+
+
+class SetOutcome(OnExecution, frozen=True):
+    status: str
+    finish: str | None
+    error: str | None
+
+    statements = ("UPDATE executions SET status = :status, finish = :finish, error = :error WHERE id = :id",)
+
+
+class LetGo(OnExecution, frozen=True):
+    is_ready: bool
+    wake_at: float | None
+
+    statements = (
+        f"""UPDATE executions SET owner = NULL, is_ready = (:is_ready AND {MAY_BE_TAKEN}),
+            wake_at = CASE WHEN {MAY_BE_TAKEN} THEN :wake_at END
+        WHERE id = :id""",
+        "DELETE FROM holds WHERE execution_id = :id",
+    )
+
+
+class OpenPause(OnExecution, frozen=True):
+    pause_id: str
+    path: str
+    name: str
+    at: float
+    closes_at: float | None
+    input: bytes
+    schema: bytes
+
+    statements = (
+        """INSERT INTO pauses (
+            id, execution_id, root_id, workflow, path, name, state, opened_at, closes_at, input, answer_schema)
+        SELECT :pause_id, id, root_id, workflow, :path, :name, 'open', :at, :closes_at, :input, :schema
+        FROM executions WHERE id = :id
+        ON CONFLICT (id) DO UPDATE SET path = :path, name = :name, state = 'open', opened_at = :at,
+            closes_at = :closes_at, input = :input, answer_schema = :schema""",
+    )
+
+
+class ClosePause(OnExecution, frozen=True):
+    pause_id: str
+    state: str
+
+    statements = ("UPDATE pauses SET state = :state WHERE id = :pause_id",)
+
+
+class AnswerPause(OnExecution, frozen=True):
+    pause_id: str
+    at: float
+
+    is_guard = True
+    statements = (
+        """UPDATE pauses SET state = 'answered'
+        WHERE id = :pause_id AND state || '' = 'open' AND coalesce(:at < closes_at, TRUE)""",
+    )
+
+
+class AddSpend(Operation, frozen=True):
+    pool: str
+    picos: int
+    tokens: int
+    calls: int
+    estimated: int
+    unpriced: int
+
+    statements = (
+        """INSERT INTO spend VALUES (:pool, :owner, :picos, :tokens, :calls, :estimated, :unpriced)
+        ON CONFLICT (pool, owner) DO UPDATE SET picos = spend.picos + :picos, tokens = spend.tokens + :tokens,
+            calls = spend.calls + :calls, estimated = spend.estimated + :estimated,
+            unpriced = spend.unpriced + :unpriced""",
+    )
+
+
+class Send(OnExecution, frozen=True):
+    key: str
+    wakes: bool
+    is_retry: bool
+    event: bytes
+
+    # All that the inbox of an ended execution holds begins with a request for a retry.
+    statements = (
+        f"""INSERT INTO inbox (recipient, key, wakes, is_retry, event)
+        SELECT id, :key, :wakes, :is_retry, :event FROM executions
+        WHERE id = :id AND (NOT {HAS_ENDED} OR :is_retry OR EXISTS (SELECT 1 FROM inbox WHERE recipient = :id))
+        ON CONFLICT DO NOTHING""",
+    )
+
+
+class Consume(OnExecution, frozen=True):
+    key: str
+
+    statements = ("DELETE FROM inbox WHERE recipient = :id AND key = :key",)
+
+
+class SweepInbox(OnExecution, frozen=True):
+    statements = (
+        f"""DELETE FROM inbox WHERE recipient = :id AND (SELECT {HAS_ENDED} FROM executions WHERE id = :id)
+        AND coalesce(number < (SELECT min(number + 0) FROM inbox WHERE recipient = :id AND is_retry), TRUE)""",
+    )
+
+
+class HoldLine(OnPool, frozen=True):
+    """Holds the amount on one line, if it fits and all the lines before it are held."""
+
+    id: str
+    epoch: int
+    key: str
+    line: int
+    lapses: bool
+    picos: int
+    tokens: int
+    calls: int
+    max_picos: int | None
+    max_tokens: int | None
+    max_calls: int | None
+
+    statements = (
+        f"""INSERT INTO holds SELECT :id, :key, :pool, :line, :epoch, :picos, :tokens, :calls
+        WHERE :line = {_LINES_HELD} AND NOT (
+            SELECT coalesce(
+                coalesce(sum(picos), 0) + :picos > :max_picos OR coalesce(sum(tokens), 0) + :tokens > :max_tokens
+                OR coalesce(sum(calls), 0) + :calls > :max_calls, FALSE)
+            FROM (
+                SELECT picos, tokens, calls FROM spend WHERE pool = :pool
+                UNION ALL SELECT picos, tokens, calls FROM holds
+                WHERE pool = :pool AND NOT (execution_id = :id AND key = :key) AND (NOT :lapses OR {IS_LIVE_HOLD})
+            ) AS used)
+        ON CONFLICT (execution_id, key, pool) DO UPDATE SET line = :line""",
+    )
+
+
+class CountLines(OnExecution, frozen=True):
+    """Answers with how many lines a hold has got."""
+
+    key: str
+    ticket: int
+
+    statements = ()
+    answer = (_LINES_HELD, "(SELECT 1) AS once")
+
+
+class FreePartialHold(OnExecution, frozen=True):
+    key: str
+    lines: int
+
+    statements = (f"DELETE FROM holds WHERE execution_id = :id AND key = :key AND {_LINES_HELD} < :lines",)
+
+
+class Free(OnExecution, frozen=True):
+    key: str
+
+    statements = ("DELETE FROM holds WHERE execution_id = :id AND key = :key",)
+
+
+class FreeStale(OnExecution, frozen=True):
+    epoch: int
+
+    statements = ("DELETE FROM holds WHERE execution_id = :id AND epoch < :epoch",)
+
+
+class Pace(OnPool, frozen=True):
+    amount: float
+    per_second: float
+    now: float
+    ticket: int
+
+    statements = (
+        """INSERT INTO rates VALUES (:pool, :per_second - :amount, :now)
+        ON CONFLICT (pool) DO UPDATE SET at = [greatest rates.at, :now],
+            level = [least :per_second, rates.level + [greatest 0, :now - rates.at] * :per_second] - :amount""",
+    )
+    answer = ("level", "rates WHERE pool = :pool")
+
+
+class Take(OnExecution, frozen=True):
+    force: bool
+    ticket: int
+
+    statements = (f"{_TAKE} WHERE id = :id AND (:force OR NOT {IS_HELD})",)
+    answer = _TAKEN
+
+
+class TakeReady(Operation, frozen=True):
+    workflows: str
+    now: float
+    limit: int
+    root_id: str | None
+    ticket: int
+
+    statements = (f"{_TAKE} WHERE number [in {ready_numbers('[skip_locked]')}]",)
+    answer = _TAKEN
+
+
+class Abandon(OnExecution, frozen=True):
+    epoch: int
+
+    statements = (f"UPDATE executions SET owner = {NOBODY} WHERE {_IS_MINE}",)
+
+
+class AbandonTaken(Operation, frozen=True):
+    ticket: int
+
+    statements = (f"UPDATE executions SET owner = {NOBODY} WHERE owner = :owner AND ticket = :ticket",)
+
+
+class DeleteTree(OnExecution, frozen=True):
+    before: float
+
+    is_guard = True
+    statements = (
+        f"""UPDATE executions SET length = length WHERE id = :id AND NOT EXISTS (
+            SELECT 1 FROM executions
+            WHERE number [in {_TREE.format("number")}] AND (updated_at >= :before OR {HAS_WORK_LEFT}))""",
+        f"DELETE FROM chunks WHERE execution [in {_TREE.format('number')}]",
+        f"DELETE FROM spend WHERE pool [in {_TREE.format('id')}]",
+        f"DELETE FROM holds WHERE execution_id [in {_TREE.format('id')}]",
+        "DELETE FROM pauses WHERE root_id = :id",
+        f"DELETE FROM executions WHERE number [in {_TREE.format('number')}]",
+    )
+
+
+class DeleteEmptyMap(Operation, frozen=True):
+    map_id: str
+
+    statements = (
+        "DELETE FROM spend WHERE pool = :map_id AND NOT EXISTS (SELECT 1 FROM executions WHERE map_id = :map_id)",
+    )
+
+
+def _kinds(base: type[Operation]) -> list[type[Operation]]:
+    below = [kind for subclass in base.__subclasses__() for kind in _kinds(subclass)]
+    return [base, *below] if hasattr(base, "statements") else below
+
+
+CODES = {kind: code for code, kind in enumerate(_kinds(Operation), 1)}
+"""The number of each kind of operation. It is never stored."""

@@ -1,0 +1,220 @@
+"""The half of the SQL store that only reads."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any
+
+from msgspec import DecodeError, Raw
+from msgspec.json import Decoder, encode
+
+from quoral.core.errors import StoreError
+from quoral.core.money import Line
+from quoral.core.statuses import ExecutionStatus
+from quoral.journal.events import Event, ExecutionStarted, StoredEvent
+from quoral.journal.index import NO_UNITS, Units
+from quoral.stores.contract import Flow, Message, Store, StoredPause, Summary
+from quoral.stores.limits import Standing
+from quoral.stores.refusals import not_open
+from quoral.stores.sql.conditions import HAS_WORK_LEFT, IS_HELD, IS_LIVE_HOLD, MAY_BE_TAKEN, ready_numbers
+from quoral.stores.sql.database import Database, Row
+
+_STATUS = f"CASE WHEN status = 'running' AND NOT {IS_HELD} THEN 'interrupted' ELSE status END"
+_SPENT = ", ".join(f"(SELECT sum({unit}) FROM spend WHERE pool = executions.id)" for unit in Units.__struct_fields__)
+_SUMMARIES = f"""
+    SELECT id, root_id, parent_id, map_id, workflow, {_STATUS}, started_at, updated_at, finish, error, {IS_HELD},
+        is_ready OR (owner IS NOT NULL AND {MAY_BE_TAKEN})
+            OR EXISTS (SELECT 1 FROM inbox WHERE recipient = executions.id AND wakes),
+        wake_at, {_SPENT}
+    FROM executions"""
+_PAUSES = """
+    SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state
+    FROM pauses"""
+_CHUNKS_AFTER = """
+    SELECT position, events FROM executions JOIN chunks ON execution = number
+    WHERE id = :id AND length > :after
+        AND position >= (SELECT max(position) FROM chunks WHERE execution = number AND position <= :after)
+    ORDER BY position"""
+_CHUNKS = """
+    SELECT id, events FROM executions JOIN chunks ON execution = number
+    WHERE id [in [items :ids]] ORDER BY number + 0, position"""
+_FIRST_CHUNK = (
+    "SELECT events FROM chunks WHERE execution = (SELECT number FROM executions WHERE id = :id) AND position = 0"
+)
+_MAIL = "SELECT recipient, key, event, wakes FROM inbox WHERE recipient [in {}] ORDER BY number + 0"
+_READY = f"SELECT id FROM executions WHERE number [in {ready_numbers()}] ORDER BY number"
+_NEXT_WAKE = """
+    SELECT wake_at FROM executions WHERE wake_at IS NOT NULL AND workflow [in [items :workflows]]
+    ORDER BY wake_at LIMIT 1"""
+_STANDING = f"""
+    SELECT kind, sum(picos), sum(tokens), sum(calls) FROM (
+        SELECT 'spent' AS kind, picos, tokens, calls FROM spend WHERE pool = :pool
+        UNION ALL SELECT CASE WHEN {IS_LIVE_HOLD} THEN 'live' ELSE 'dead' END, picos, tokens, calls
+        FROM holds WHERE pool = :pool
+    ) AS used GROUP BY kind"""
+_PRUNABLE = f"""
+    WITH trees AS (
+        SELECT root_id, max(CASE WHEN parent_id IS NULL THEN map_id END) AS map_id,
+            max(CASE WHEN parent_id IS NULL THEN workflow END) AS workflow,
+            max(CASE WHEN {HAS_WORK_LEFT} THEN 1 ELSE 0 END) AS is_unfinished, max(updated_at) AS updated_at
+        FROM executions GROUP BY root_id)
+    SELECT root_id, map_id FROM (
+        SELECT *, max(is_unfinished) OVER (PARTITION BY map_id) AS is_map_unfinished FROM trees) AS marked
+    WHERE is_unfinished = 0 AND (map_id IS NULL OR is_map_unfinished = 0) AND updated_at < :before
+        AND workflow = coalesce(:workflow, workflow)"""
+
+
+class SqlReader(Store):
+    def __init__(self, database: Database) -> None:
+        self.address = database.address
+        self._database = database
+        self._owner: int | None = None
+        self._reads = 0
+
+    async def read(self, execution_id: str, after: int = 0) -> list[Event]:
+        rows = await self._fetch(_CHUNKS_AFTER, id=execution_id, after=after)
+        events = [event for _, chunk in rows for event in self._decode(chunk, execution_id)]
+        return events[after - rows[0][0] :] if rows else []
+
+    async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
+        journals: dict[str, list[Event]] = {}
+        for execution_id, chunk in await self._fetch(_CHUNKS, ids=json_list(execution_ids)):
+            journals.setdefault(execution_id, []).extend(self._decode(chunk, execution_id))
+        return journals
+
+    async def read_start(self, execution_id: str) -> ExecutionStarted | None:
+        rows = await self._fetch(_FIRST_CHUNK, id=execution_id)
+        return self._decode(rows[0][0], execution_id)[0] if rows else None
+
+    async def read_flow(self, digest: str) -> Flow | None:
+        rows = await self._fetch("SELECT shape FROM flows WHERE digest = :digest", digest=digest)
+        return Flow(digest, rows[0][0]) if rows else None
+
+    async def list_ready(
+        self, workflows: Collection[str], *, now: float, limit: int, root_id: str | None = None
+    ) -> list[str]:
+        rows = await self._fetch(_READY, workflows=json_list(workflows), now=now, limit=limit, root_id=root_id)
+        return [execution_id for (execution_id,) in rows]
+
+    async def next_wake(self, workflows: Collection[str]) -> float | None:
+        rows = await self._fetch(_NEXT_WAKE, workflows=json_list(workflows))
+        return rows[0][0] if rows else None
+
+    async def mail(self) -> list[Message]:
+        return await self._mail_of("SELECT id FROM executions WHERE owner = :owner", owner=self._owner)
+
+    async def summary(self, execution_id: str) -> Summary | None:
+        rows = await self._fetch(f"{_SUMMARIES} WHERE id = :id", id=execution_id)
+        return _summary(rows[0]) if rows else None
+
+    async def summaries(
+        self,
+        *,
+        workflow: str | None = None,
+        status: ExecutionStatus | None = None,
+        map_id: str | None = None,
+        with_children: bool = False,
+        before: str | None = None,
+        limit: int = 50,
+    ) -> list[Summary]:
+        where, given = _filters(
+            workflow=("workflow = :workflow", workflow),
+            status=(f"{_STATUS} = :status", status and str(status)),
+            map_id=("map_id = :map_id", map_id),
+            before=("number < (SELECT number FROM executions WHERE id = :before)", before),
+        )
+        depth = "TRUE" if with_children else "parent_id IS NULL"
+        query = f"{_SUMMARIES} WHERE {depth}{where} ORDER BY number DESC LIMIT :limit"
+        return [_summary(row) for row in await self._fetch(query, limit=limit, **given)]
+
+    async def workflows(self) -> list[str]:
+        return sorted(name for (name,) in await self._fetch("SELECT DISTINCT workflow FROM executions"))
+
+    async def pause(self, pause_id: str) -> StoredPause | None:
+        rows = await self._fetch(f"{_PAUSES} WHERE id = :id", id=pause_id)
+        return _pause(rows[0]) if rows else None
+
+    async def pauses(
+        self, *, now: float, root_id: str | None = None, after: str | None = None, limit: int | None = None
+    ) -> list[StoredPause]:
+        where, given = _filters(
+            root_id=("root_id = :root_id", root_id),
+            after=("number > (SELECT number FROM pauses WHERE id = :after)", after),
+        )
+        query = (
+            f"{_PAUSES} WHERE state = 'open' AND coalesce(closes_at > :now, TRUE){where} ORDER BY number LIMIT :limit"
+        )
+        rows = await self._fetch(query, now=now, limit=2**62 if limit is None else limit, **given)
+        return [_pause(row) for row in rows]
+
+    async def _mail_of(self, recipients: str, **parameters: object) -> list[Message]:
+        rows = await self._fetch(_MAIL.format(recipients), **parameters)
+        return [Message(to, key, self._decode(b"[%b]" % event, to)[0], bool(wakes)) for to, key, event, wakes in rows]
+
+    async def _standing(self, line: Line) -> Standing:
+        used = {kind: Units(*map(int, units)) for kind, *units in await self._fetch(_STANDING, pool=line.pool)}
+        gone = used.get("spent", NO_UNITS) + (NO_UNITS if line.lapses else used.get("dead", NO_UNITS))
+        return Standing(gone, used.get("live", NO_UNITS), "live" in used)
+
+    async def _prunable(self, before: float, workflow: str | None) -> Sequence[Row]:
+        return await self._fetch(_PRUNABLE, before=before, workflow=workflow)
+
+    async def _fetch(self, query: str, **parameters: object) -> Sequence[Row]:
+        if self._owner is None:
+            raise not_open(self.address)
+        self._reads += 1
+        try:
+            return await self._database.fetch(query, **parameters)
+        finally:
+            self._reads -= 1
+
+    def _decode(self, chunk: bytes, execution_id: str) -> list[Any]:
+        try:
+            return _decoder().decode(chunk)
+        except (DecodeError, UnicodeError, TypeError) as error:
+            reason = f"a record of execution {execution_id!r} cannot be read ({error})"
+            raise StoreError(f"the store {self.address} is corrupt: {reason}") from None
+
+
+def json_list(names: Collection[str]) -> str:
+    return encode(list(names)).decode()
+
+
+@cache
+def _decoder() -> Decoder[list[Any]]:
+    return Decoder(list[StoredEvent])
+
+
+def _filters(**filters: tuple[str, object]) -> tuple[str, dict[str, object]]:
+    """The conditions whose value is given, each led by AND, and those values."""
+    given = {name: value for name, (_, value) in filters.items() if value is not None}
+    return "".join(f" AND {filters[name][0]}" for name in given), given
+
+
+def _summary(row: Row) -> Summary:
+    id_, root_id, parent_id, map_id, workflow, status, started_at, updated_at, *rest = row
+    finish, error, is_held, has_cause_to_run, wake_at, *sums = rest
+    spent = Units(*(int(total or 0) for total in sums))
+    return Summary(
+        id=id_,
+        root_id=root_id,
+        parent_id=parent_id,
+        map_id=map_id,
+        workflow=workflow,
+        status=ExecutionStatus(status),
+        started_at=started_at,
+        updated_at=updated_at,
+        finish=finish,
+        error=error,
+        is_held=bool(is_held),
+        is_ready=bool(has_cause_to_run and not is_held),
+        wake_at=wake_at,
+        spend=spent.amount,
+        is_spend_estimated=spent.estimated > 0,
+        has_unpriced_calls=spent.unpriced > 0,
+    )
+
+
+def _pause(row: Row) -> StoredPause:
+    fields = dict(zip(StoredPause.__struct_fields__, row, strict=True))
+    fields.update(input=Raw(fields["input"]), schema=Raw(fields["schema"]))
+    return StoredPause(**fields)

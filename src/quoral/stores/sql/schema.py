@@ -1,0 +1,67 @@
+"""The tables. With the events, this file is the stored format.
+
+`chunks` is the journal: one row for each write, holding its events as a JSON array. The rest is either an
+index that the same transaction keeps, or coordination.
+
+An execution's `owner` is NULL once it is released, and otherwise counts only while that row of `owners`
+has not expired. `is_ready` and `wake_at` are set only on released executions that workers may take.
+`spend` has a row for each pool and owner, so that owners never wait for each other to add to a pool.
+"""
+
+from quoral.core.errors import StoreError
+from quoral.journal.events import FORMAT_VERSION
+
+_FORMAT_1 = (
+    "CREATE TABLE owners (id bigint PRIMARY KEY, expires_at double precision NOT NULL)",
+    "CREATE TABLE flows (digest text PRIMARY KEY, shape [bytes] NOT NULL)",
+    """CREATE TABLE executions (
+        number [serial], id text NOT NULL UNIQUE, root_id text NOT NULL, parent_id text, map_id text,
+        workflow text NOT NULL, stands_alone boolean NOT NULL, status text NOT NULL, finish text, error text,
+        started_at double precision NOT NULL, updated_at double precision NOT NULL, length bigint NOT NULL,
+        owner bigint, epoch bigint NOT NULL, ticket bigint, is_ready boolean NOT NULL, wake_at double precision)""",
+    "CREATE INDEX executions_held ON executions (owner, ticket) WHERE owner IS NOT NULL",
+    "CREATE INDEX executions_ready ON executions (number) WHERE is_ready",
+    "CREATE INDEX executions_asleep ON executions (wake_at) WHERE wake_at IS NOT NULL",
+    "CREATE INDEX executions_below ON executions (root_id) WHERE parent_id IS NOT NULL",
+    "CREATE INDEX executions_mapped ON executions (map_id, number) WHERE map_id IS NOT NULL",
+    """CREATE TABLE chunks (
+        execution bigint NOT NULL, position bigint NOT NULL, events [bytes] NOT NULL,
+        PRIMARY KEY (execution, position))""",
+    """CREATE TABLE inbox (
+        number [serial], recipient text NOT NULL, key text NOT NULL, wakes boolean NOT NULL,
+        is_retry boolean NOT NULL, event [bytes] NOT NULL, UNIQUE (recipient, key))""",
+    "CREATE INDEX inbox_waking ON inbox (recipient) WHERE wakes",
+    """CREATE TABLE pauses (
+        number [serial], id text NOT NULL UNIQUE, execution_id text NOT NULL, root_id text NOT NULL,
+        workflow text NOT NULL, path text NOT NULL, name text NOT NULL, state text NOT NULL,
+        opened_at double precision NOT NULL, closes_at double precision,
+        input [bytes] NOT NULL, answer_schema [bytes] NOT NULL)""",
+    "CREATE INDEX pauses_open ON pauses (number) WHERE state = 'open'",
+    "CREATE INDEX pauses_below ON pauses (root_id, number)",
+    """CREATE TABLE spend (
+        pool text NOT NULL, owner bigint NOT NULL, picos bigint NOT NULL, tokens bigint NOT NULL,
+        calls bigint NOT NULL, estimated bigint NOT NULL, unpriced bigint NOT NULL, PRIMARY KEY (pool, owner))""",
+    """CREATE TABLE holds (
+        execution_id text NOT NULL, key text NOT NULL, pool text NOT NULL, line bigint NOT NULL,
+        epoch bigint NOT NULL, picos bigint NOT NULL, tokens bigint NOT NULL, calls bigint NOT NULL,
+        PRIMARY KEY (execution_id, key, pool))""",
+    "CREATE INDEX holds_on ON holds (pool)",
+    "CREATE TABLE rates (pool text PRIMARY KEY, level double precision NOT NULL, at double precision NOT NULL)",
+)
+
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_FORMAT_1,)
+"""For each format, the statements that make it from the one before. Format 0 is an empty database."""
+
+
+def migration_from(found: int, address: str) -> list[str]:
+    """The statements that bring a store of format `found` up to date, to be run in one transaction."""
+    if found > FORMAT_VERSION:
+        raise StoreError(
+            f"the store {address} has format {found}, which is newer than this version of Quoral reads "
+            f"({FORMAT_VERSION}). Upgrade Quoral"
+        )
+    return [statement for migration in MIGRATIONS[found:] for statement in migration]
+
+
+def foreign(address: str) -> StoreError:
+    return StoreError(f"{address} is not a Quoral store: it holds another program's tables. Choose another address")

@@ -1,0 +1,193 @@
+"""The store on any SQL database. Every change goes through one committer, so changes keep their order."""
+
+import asyncio
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import count
+
+from msgspec import EncodeError
+
+from quoral.core.errors import StoreError
+from quoral.core.money import Amount, Line, Refusal
+from quoral.journal.events import PauseAnswered
+from quoral.journal.index import Units
+from quoral.stores.contract import Claim, Message, Topic, Write
+from quoral.stores.limits import refusal_for, wait_for
+from quoral.stores.refusals import execution_exists, lease_lost, not_open, pause_closed
+from quoral.stores.sql import changes
+from quoral.stores.sql import operations as op
+from quoral.stores.sql.committer import MAX_BATCH_OPERATIONS, Committer, Job
+from quoral.stores.sql.database import Database, GuardError, Row
+from quoral.stores.sql.operations import Operation
+from quoral.stores.sql.reader import SqlReader, json_list
+from quoral.stores.watchers import WORK, Topics, Watchers, topics_of, topics_of_mail
+
+GIVE_UP_RETRY_SECONDS = 1.0
+_UNSTORABLE = (EncodeError, TypeError, ValueError, OverflowError, RecursionError)
+
+
+class SqlStore(SqlReader):
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self._watchers = Watchers()
+        self._committer = Committer(database, self._watchers.notify)
+        self._tickets = count(1)
+        self._saved_flows: set[str] = set()
+
+    async def open(self) -> None:
+        if self._owner is None:
+            owner = int.from_bytes(os.urandom(7)) + 1
+            self._saved_flows.clear()
+            self._committer = Committer(self._database, self._watchers.notify)
+            await self._database.open(owner, self._watchers.notify)
+            self._owner = owner
+
+    async def close(self) -> None:
+        if self._owner is None:
+            return
+        self._owner = None
+        self._watchers.clear()
+        try:
+            await self._committer.drain()
+        finally:
+            await self._database.close()
+
+    def is_busy(self) -> bool:
+        return self._committer.is_busy or self._reads > 0
+
+    def watch(self, callback: Callable[[Topic], None]) -> Callable[[], None]:
+        return self._watchers.add(callback)
+
+    def append(self, write: Write, done: Callable[[StoreError | None], None]) -> None:
+        try:
+            operations = changes.for_write(write, self._saved_flows)
+        except _UNSTORABLE as error:
+            return done(StoreError(f"an event of execution {write.execution_id!r} cannot be stored: {error}"))
+
+        def committed(outcome: Sequence[Row] | StoreError) -> None:
+            if isinstance(outcome, GuardError):
+                return done((lease_lost if write.position else execution_exists)(write.execution_id))
+            if isinstance(outcome, StoreError):
+                return done(outcome)
+            if write.flow:
+                self._saved_flows.add(write.flow.digest)
+            return done(None)
+
+        return self._submit(Job(operations, topics_of(write), committed))
+
+    async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
+        ticket = next(self._tickets)
+        claims = await self._take(op.Take(execution_id, force, ticket), ticket)
+        return claims[0] if claims else None
+
+    async def claim_ready(
+        self, workflows: Collection[str], *, now: float, limit: int, root_id: str | None = None
+    ) -> list[Claim]:
+        # Most calls find nothing, which a read can tell without a commit.
+        ready = await self.list_ready(workflows, now=now, limit=limit, root_id=root_id)
+        if not ready:
+            return []
+        ticket = next(self._tickets)
+        return await self._take(op.TakeReady(json_list(workflows), now, limit, root_id, ticket), ticket)
+
+    async def abandon(self, execution_id: str, epoch: int) -> None:
+        try:
+            await self._commit([op.Abandon(execution_id, epoch)], WORK)
+        except StoreError:
+            self._give_up(op.Abandon(execution_id, epoch), self._owner)
+            raise
+
+    async def post(self, messages: Sequence[Message]) -> None:
+        try:
+            await self._commit(changes.for_post(messages), topics_of_mail(messages))
+        except GuardError:
+            answers = (message.event for message in messages if isinstance(message.event, PauseAnswered))
+            raise pause_closed(" or ".join(answer.id for answer in answers)) from None
+
+    async def reserve(
+        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[Line]
+    ) -> Refusal | None:
+        wanted = Units.of(amount)
+        while True:
+            ticket = next(self._tickets)
+            try:
+                [[held]] = await self._commit(
+                    changes.for_hold(execution_id, epoch, key, wanted, lines, ticket), ticket=ticket
+                )
+            except GuardError:
+                raise lease_lost(execution_id) from None
+            if held == len(lines):
+                return None
+            # If there is no refusal after all, room was freed after the commit.
+            if refusal := refusal_for(lines[held], await self._standing(lines[held]), wanted):
+                return refusal
+
+    async def pace(self, pool: str, amount: float, per_minute: float, *, now: float) -> float:
+        ticket, per_second = next(self._tickets), per_minute / 60
+        [[level]] = await self._commit([op.Pace(pool, amount, per_second, now, ticket)], ticket=ticket)
+        return wait_for(amount, level, per_second)
+
+    async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
+        trees = await self._prunable(before, workflow)
+        if dry_run:
+            return len(trees)
+        deleted = 0
+        for first in range(0, len(trees), MAX_BATCH_OPERATIONS):
+            page = trees[first : first + MAX_BATCH_OPERATIONS]
+            deleted += sum(await asyncio.gather(*(self._delete_tree(root_id, before) for root_id, _ in page)))
+            if maps := {map_id for _, map_id in page if map_id is not None}:
+                await self._commit(map(op.DeleteEmptyMap, maps))
+        return deleted
+
+    async def _delete_tree(self, root_id: str, before: float) -> bool:
+        try:
+            await self._commit([op.DeleteTree(root_id, before)])
+        except GuardError:
+            return False
+        return True
+
+    async def _take(self, taking: Operation, ticket: int) -> list[Claim]:
+        try:
+            epochs = {row[0]: row[1] for row in await self._commit([taking], ticket=ticket)}
+            if not epochs:
+                return []
+            journals = await self.read_many(epochs)
+            inboxes: dict[str, list[Message]] = {execution_id: [] for execution_id in epochs}
+            for message in await self._mail_of("[items :ids]", ids=json_list(epochs)):
+                inboxes[message.to].append(message)
+        except BaseException:
+            self._give_up(op.AbandonTaken(ticket), self._owner)
+            raise
+        return [Claim(id_, epochs[id_], events, inboxes[id_]) for id_, events in journals.items()]
+
+    def _give_up(self, operation: Operation, owner: int | None) -> None:
+        """Keep trying while this owner lives, because nobody else can take what it holds."""
+
+        def committed(outcome: Sequence[Row] | StoreError) -> None:
+            if type(outcome) is StoreError:
+                asyncio.get_running_loop().call_later(GIVE_UP_RETRY_SECONDS, self._give_up, operation, owner)
+
+        if owner is not None and owner == self._owner:
+            self._committer.submit(Job([operation], WORK, committed))
+
+    async def _commit(self, operations: Iterable[Operation], topics: Topics = (), *, ticket: int = 0) -> Sequence[Row]:
+        committed: asyncio.Future[Sequence[Row] | StoreError] = asyncio.get_running_loop().create_future()
+        try:
+            listed = list(operations)
+        except _UNSTORABLE as error:
+            raise StoreError(f"a message cannot be stored: {error}") from None
+
+        def settle(outcome: Sequence[Row] | StoreError) -> None:
+            if not committed.done():
+                committed.set_result(outcome)
+
+        self._submit(Job(listed, topics, settle, ticket))
+        if isinstance(outcome := await committed, StoreError):
+            raise outcome
+        return outcome
+
+    def _submit(self, job: Job) -> None:
+        if self._owner is None:
+            job.done(not_open(self.address))
+        else:
+            self._committer.submit(job)

@@ -1,0 +1,1 @@
+"""The store for one machine: a file that several processes may share."""

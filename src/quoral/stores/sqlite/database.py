@@ -1,0 +1,79 @@
+"""A SQLite file in WAL mode, with one writer thread and readers that never wait for it."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+
+from quoral.stores.sql.database import Committed, Database, Row, expand
+from quoral.stores.sql.operations import Operation
+from quoral.stores.sqlite.file import FAILURES, connect, explain
+from quoral.stores.sqlite.triggers import MACROS
+from quoral.stores.sqlite.writer import Writer
+from quoral.stores.watchers import Topics
+
+READERS = 2
+
+
+class SqliteDatabase(Database):
+    _writer: Writer
+    _readers: ThreadPoolExecutor
+
+    def __init__(self, path: Path, *, lease: timedelta) -> None:
+        self.address = f"sqlite:///{path}"
+        self._path = path
+        self._lease = lease.total_seconds()
+        self._idle: list[sqlite3.Connection] = []
+
+    async def open(self, owner: int, notify: Callable[[Topics], None]) -> None:
+        self._writer = Writer(self._path, self.address, owner, self._lease, notify)
+        self._readers = ThreadPoolExecutor(READERS, "quoral-sqlite-reader")
+        self._writer.start()
+        try:
+            await asyncio.wrap_future(self._writer.opened)
+        except BaseException:
+            self._writer.batches.put(None)
+            raise
+
+    async def close(self) -> None:
+        # The writer goes last, because the last connection folds the WAL into the file and removes it.
+        try:
+            await asyncio.to_thread(self._close_readers)
+        finally:
+            self._writer.batches.put(None)
+        await asyncio.wrap_future(self._writer.ended)
+
+    def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
+        self._writer.batches.put((operations, done))
+
+    async def fetch(self, query: str, **parameters: object) -> Sequence[Row]:
+        return await asyncio.get_running_loop().run_in_executor(self._readers, self._read, query, parameters)
+
+    def _read(self, query: str, parameters: Mapping[str, object]) -> Sequence[Row]:
+        try:
+            connection = self._borrow()
+            try:
+                return connection.execute(_expanded(query), parameters).fetchall()
+            finally:
+                self._idle.append(connection)
+        except FAILURES as error:
+            raise explain(error, self.address) from None
+
+    def _borrow(self) -> sqlite3.Connection:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return connect(self._path)
+
+    def _close_readers(self) -> None:
+        self._readers.shutdown()
+        while self._idle:
+            self._idle.pop().close()
+
+
+@cache
+def _expanded(query: str) -> str:
+    return expand(query, MACROS)

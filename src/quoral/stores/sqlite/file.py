@@ -1,0 +1,115 @@
+"""Opens the file, checks that it is a store of a known format, and explains what goes wrong with it."""
+
+import sqlite3
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from quoral.core.errors import StoreError
+from quoral.journal.events import FORMAT_VERSION
+from quoral.stores.sql.database import GuardError, RejectedError, expand
+from quoral.stores.sql.schema import foreign, migration_from
+from quoral.stores.sqlite.triggers import GUARD_FAILED, MACROS
+
+APPLICATION_ID = int.from_bytes(b"Qrl1")
+BUSY_SECONDS = 15.0
+MAX_IDLE_WAL_BYTES = 64 * 2**20
+FAILURES = (sqlite3.Error, OSError, OverflowError, UnicodeError, MemoryError)
+
+_CAUSES = {
+    sqlite3.SQLITE_FULL: "cannot be written: the disk is full. Free some space, then continue the execution",
+    sqlite3.SQLITE_BUSY: "is locked: another process has kept it locked for too long",
+    sqlite3.SQLITE_CORRUPT: "is corrupt. Restore it from a backup, or try the sqlite3 command '.recover' on a copy",
+    sqlite3.SQLITE_NOTADB: "is corrupt, or is not a SQLite database",
+    sqlite3.SQLITE_READONLY: "is read-only. The file and its folder must both be writable",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. It must be a file that this user can write, in a writable folder",
+    sqlite3.SQLITE_IOERR: "cannot be read or written: the disk is full or failing",
+}
+_IDENTITY = """
+    SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+    FROM pragma_application_id, pragma_user_version"""
+# Closing any descriptor of a file drops the whole process's locks on it, so none is opened beside a connection.
+_creating = threading.Lock()
+
+
+def explain(error: Exception, address: str) -> StoreError:
+    if isinstance(error, sqlite3.IntegrityError) and str(error) == GUARD_FAILED:
+        return GuardError(GUARD_FAILED)
+    if isinstance(error, sqlite3.IntegrityError | sqlite3.DataError | OverflowError | UnicodeError | MemoryError):
+        return RejectedError(f"the store {address} cannot hold a value: {error}")
+    if cause := _CAUSES.get(_primary_code(error)):
+        return StoreError(f"the store {address} {cause} ({error})")
+    return StoreError(f"the store {address} cannot be used: {error}")
+
+
+def is_busy(error: Exception) -> bool:
+    return _primary_code(error) == sqlite3.SQLITE_BUSY
+
+
+def connect(path: Path, *, timeout: float | None = None) -> sqlite3.Connection:
+    """A connection to a file that exists, in which each statement commits by itself."""
+    return sqlite3.connect(
+        f"{path.as_uri()}?mode=rw",
+        uri=True,
+        timeout=BUSY_SECONDS if timeout is None else timeout,
+        isolation_level=None,
+        check_same_thread=False,
+    )
+
+
+def create_private(path: Path) -> None:
+    """Journals hold prompts and answers. SQLite gives its other files the permissions of this one."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _creating, suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)
+
+
+def open_for_writing(path: Path, address: str) -> sqlite3.Connection:
+    create_private(path)
+    connection = connect(path)
+    try:
+        is_behind = bool(_migration(connection, address))
+        _use_wal(connection)
+        connection.executescript(
+            f"PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = {MAX_IDLE_WAL_BYTES}"
+        )
+        if is_behind:
+            _migrate(connection, address)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _migration(connection: sqlite3.Connection, address: str) -> list[str]:
+    [(application, version, objects)] = connection.execute(_IDENTITY)
+    if application != APPLICATION_ID and (application or version or objects):
+        raise foreign(address)
+    return migration_from(version, address)
+
+
+def _migrate(connection: sqlite3.Connection, address: str) -> None:
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        for statement in _migration(connection, address):
+            connection.execute(expand(statement, MACROS))
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _use_wal(connection: sqlite3.Connection) -> None:
+    # When several processes change the mode at once, SQLite fails all but one without waiting.
+    give_up_at = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL").fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if not is_busy(error) or time.monotonic() > give_up_at:
+                raise
+            time.sleep(0.01)
+
+
+def _primary_code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

@@ -1,0 +1,76 @@
+"""An owner's lease on a SQLite file, and how it tells that other owners' processes are gone.
+
+Each owner keeps an empty file beside the store locked, and the system unlocks it when the process ends.
+SQLite does the locking: that works on Windows too, is not inherited by a forked child, and also holds
+between two owners in one process. Whoever finds a file unlocked removes it along with its owner.
+"""
+
+import sqlite3
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from quoral.stores.sql.database import expand
+from quoral.stores.sqlite.file import FAILURES, connect, create_private
+from quoral.stores.sqlite.triggers import MACROS
+
+RENEWALS_PER_LEASE = 4
+
+_RENEW = expand("INSERT OR REPLACE INTO owners VALUES (?, [now] + ?)", MACROS)
+_OTHERS = expand("SELECT id, expires_at > [now] FROM owners WHERE id <> ?", MACROS)
+
+
+class Lease:
+    """Nothing is written until the first `renew`, so a process that only reads needs no room and no lock."""
+
+    def __init__(self, connection: sqlite3.Connection, path: Path, owner: int, seconds: float) -> None:
+        self._connection = connection
+        self._path = path
+        self._owner = owner
+        self._seconds = seconds
+        self._lock: sqlite3.Connection | None = None
+        self._renew_at = 0.0
+
+    @property
+    def is_taken(self) -> bool:
+        return self._lock is not None
+
+    def renew(self) -> None:
+        """Extend the lease if that is due."""
+        if (now := time.time()) < self._renew_at <= now + self._seconds:
+            return
+        if self._lock is None:
+            create_private(self._lock_file(self._owner))
+            self._lock = connect(self._lock_file(self._owner))
+            self._lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        self._connection.execute(_RENEW, (self._owner, self._seconds))
+        self._renew_at = now + self._seconds / RENEWALS_PER_LEASE
+
+    def bury_the_dead(self) -> None:
+        for owner, is_current in self._connection.execute(_OTHERS, (self._owner,)).fetchall():
+            file = self._lock_file(owner)
+            if _is_unlocked(file) or not (is_current or file.exists()):
+                self._remove(owner)
+
+    def end(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+            # If this fails, the next owner finds the file unlocked and finishes the job.
+            with suppress(*FAILURES):
+                self._connection.execute("PRAGMA busy_timeout = 1000")
+                self._remove(self._owner)
+
+    def _remove(self, owner: int) -> None:
+        self._connection.execute("DELETE FROM owners WHERE id = ?", (owner,))
+        self._lock_file(owner).unlink(missing_ok=True)
+
+    def _lock_file(self, owner: int) -> Path:
+        return self._path.with_name(f"{self._path.name}-owner-{owner:x}")
+
+
+def _is_unlocked(file: Path) -> bool:
+    """False also if the file cannot be opened, in which case only the lease can tell."""
+    with suppress(sqlite3.Error), closing(connect(file, timeout=0)) as probe:
+        probe.execute("PRAGMA schema_version")
+        return True
+    return False

@@ -1,0 +1,83 @@
+"""Operations as temporary triggers on one view, so that a whole batch is a single INSERT.
+
+Python gives up the GIL several times in every `sqlite3` call, and a busy event loop can keep it for 5 ms
+each time. One statement keeps that to a minimum, and no Python runs between taking and freeing the write
+lock unless an operation answers.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from functools import cache
+
+from msgspec.structs import astuple
+
+from quoral.stores.sql.database import PARAMETER, Row, expand
+from quoral.stores.sql.operations import CODES, Operation
+
+MACROS = {
+    "now": "((julianday('now') - 2440587.5) * 86400)",
+    "least": "min({})",
+    "greatest": "max({})",
+    "in": "IN ({})",
+    "items": "SELECT value FROM json_each({})",
+    "skip_locked": "",
+    "serial": "INTEGER PRIMARY KEY",
+    "bytes": "blob",
+}
+GUARD_FAILED = "a guard changed no row"
+
+_WIDTH = 1 + max(len(kind.__struct_fields__) for kind in CODES)
+_MAX_ROWS = 1024
+_PADDING = {kind: (0,) * (_WIDTH - 1 - len(kind.__struct_fields__)) for kind in CODES}
+
+
+class Triggers:
+    def __init__(self, connection: sqlite3.Connection, owner: int) -> None:
+        self._connection = connection
+        self._answers: list[Row] = []
+        connection.create_function("answer", -1, lambda *row: self._answers.append(row))
+        columns = ", ".join(f"0 AS c{position}" for position in range(_WIDTH))
+        triggers = "".join(_trigger(kind, code, owner) for kind, code in CODES.items())
+        connection.executescript(f"CREATE TEMP VIEW operations AS SELECT {columns}; {triggers}")
+
+    def apply(self, operations: list[Operation]) -> list[Row]:
+        self._answers = []
+        if len(operations) <= _MAX_ROWS:
+            self._insert(operations)
+        else:
+            with self._connection:
+                self._connection.execute("BEGIN IMMEDIATE")
+                for first in range(0, len(operations), _MAX_ROWS):
+                    self._insert(operations[first : first + _MAX_ROWS])
+        return self._answers
+
+    def _insert(self, operations: list[Operation]) -> None:
+        values: list[object] = []
+        for operation in operations:
+            kind = type(operation)
+            values += (CODES[kind], *astuple(operation), *_PADDING[kind])
+        # Rows that fire no trigger round the size up, so that only a few statements are ever prepared.
+        rows = 1 << (len(operations) - 1).bit_length()
+        values += (0,) * (rows * _WIDTH - len(values))
+        self._connection.execute(_insert_of(rows), values)
+
+
+@cache
+def _insert_of(rows: int) -> str:
+    return "INSERT INTO operations VALUES " + ", ".join([f"({', '.join('?' * _WIDTH)})"] * rows)
+
+
+def _trigger(kind: type[Operation], code: int, owner: int) -> str:
+    values = {name: f"NEW.c{position}" for position, name in enumerate(kind.__struct_fields__, 1)}
+    values["owner"] = str(owner)
+    body = PARAMETER.sub(lambda found: values[found[1]], expand(";".join(_statements(kind)), MACROS))
+    return f"CREATE TEMP TRIGGER on_{code} INSTEAD OF INSERT ON operations WHEN NEW.c0 = {code} BEGIN {body}; END;"
+
+
+def _statements(kind: type[Operation]) -> Iterator[str]:
+    yield from kind.statements[:1]
+    if kind.is_guard:
+        yield f"SELECT RAISE(ABORT, '{GUARD_FAILED}') WHERE changes() = 0"
+    yield from kind.statements[1:]
+    if kind.answer:
+        yield "SELECT answer(:ticket, {}) FROM {}".format(*kind.answer)
