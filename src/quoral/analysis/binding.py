@@ -1,6 +1,7 @@
 """Values into the scope and out of it. Binding never guesses."""
 
 from collections.abc import Sequence
+from itertools import islice
 from types import NoneType
 
 from quoral.analysis import plan
@@ -12,6 +13,7 @@ from quoral.core.codec import Codec, type_name
 from quoral.flow.steps import Step
 
 CONTEXT_SLOT = -1
+_MOST_NAMED = 6
 
 
 def give(
@@ -112,11 +114,14 @@ def check_awaited(survey: Survey) -> None:
 
 
 def what_came_last(scope: Scope) -> str:
-    givers = (
-        f"{origin.name} gives {names_of(origin.answer) or ', '.join(map(type_name, origin.offers)) or 'no value'}"
-        for origin in scope.last[:3]
-    )
-    return " or ".join(givers)
+    return " or ".join(f"{origin.name} gives {_values_of(origin)}" for origin in scope.last[:_MOST_NAMED])
+
+
+def _values_of(origin: Origin) -> str:
+    main = (variant for variant, offer in origin.offers.items() if offer.passes_out)
+    names = [type_name(variant) for variant in islice(origin.answer or main, _MOST_NAMED + 1)]
+    shown = sorted(names[:_MOST_NAMED], key=lambda name: (name == "None", name)) + ["..."] * (len(names) > _MOST_NAMED)
+    return (" | " if origin.answer else ", ").join(shown) or "no value"
 
 
 def _is_absent(survey: Survey, scope: Scope, need: Need) -> bool:

@@ -32,7 +32,6 @@ class Branch:
         first_site, first_step = survey.site(), len(survey.first_needs)
         self.entry = scope
         self.end = scope.fork()
-        self.end.trail = []
         self.nodes = survey.read_path(self.target, self.end, place).nodes
         self.reader = survey.site()
         self.inputs: list[Need] = next(iter(survey.first_needs[first_step : first_step + 1]), [])

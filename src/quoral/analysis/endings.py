@@ -39,7 +39,7 @@ def check_returns(survey: Survey, promise: s.Returns, scope: Scope, place: Place
     left_out = {
         step.name
         for origin in unsure
-        if origin.is_join and not origin.answer and wanted <= origin.offers.keys()
+        if origin.is_join and wanted <= origin.offers.keys()
         for variant in wanted
         for step in origin.offers[variant].steps
     }

@@ -14,6 +14,7 @@ from quoral.analysis.intake import Counting, Yield, take_in
 from quoral.analysis.joins import check_join, counting_of, group_members, join_text, with_weights
 from quoral.analysis.scope import Origin, Place, Scope
 from quoral.analysis.survey import Keys, Offering, Survey
+from quoral.analysis.walk import walk
 from quoral.core.codec import codec_for
 from quoral.core.joins import GroupRule, JoinGroups, JoinVote
 from quoral.flow import segments as s
@@ -31,9 +32,11 @@ def read_launch(
     """Leaves `scope` as it is after the join, and `failed` as the side paths find it."""
     fanout, entry = joined.fanout, scope.fork()
     launched_at = place.at(fanout.location)
-    entry.trail = []
     items = _read_items(survey, fanout, entry, launched_at) if fanout.is_per_item else None
     branches, listed = _read_branches(survey, fanout, entry, launched_at, offering)
+    if fanout.placement and not any(map(_is_child, (node for one in branches for node in walk(one.nodes)))):
+        message = "placement= says where child workflows run, and this launch has none"
+        survey.report(launched_at, "flow.unused-placement", message, "remove it, or make the branch a Workflow")
     directory = Directory(survey, branches)
     if all(branch.answer for branch in branches):
         survey.launches.append({branch.name: branch.annotation for branch in branches})
@@ -56,6 +59,10 @@ def read_launch(
     if isinstance(join, JoinGroups):
         return _read_groups(survey, joined, node, given, directory, scope, place)
     return replace(node, intake=take_in(survey, given, counting_of(join, branches), scope, place)), True
+
+
+def _is_child(node: plan.Node) -> bool:
+    return isinstance(node, plan.StepNode) and node.kind == "workflow"
 
 
 def _read_items(survey: Survey, fanout: s.Fanout, scope: Scope, place: Place) -> plan.Items:

@@ -98,8 +98,6 @@ class Scope:
         self.last: tuple[Origin, ...] = parent.last if parent else (NOTHING,)
         self.choices: frozenset[Any] = parent.choices if parent else frozenset()
         """The choices by a model that lead here."""
-        self.trail: list[tuple[Slot, Fact]] = parent.trail if parent else []
-        """Every fact that has held on this path, for a handler that cannot know how far the path got."""
 
     def fork(self) -> "Scope":
         return Scope(self.place, self)
@@ -114,7 +112,6 @@ class Scope:
 
     def learn(self, slot: Slot, fact: Fact) -> None:
         self.facts[slot] = fact
-        self.trail.append((slot, fact))
 
     def merge(self, ends: Sequence["Scope"]) -> bool:
         """Go on from any of these forks. Says whether there is one."""

@@ -1,6 +1,5 @@
 """Reads a path from its first segment to its last."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +10,7 @@ from quoral.analysis.annotations import MISSING, union_of, variants_in
 from quoral.analysis.choices import read_routes, read_switch
 from quoral.analysis.endings import check_returns, read_finish
 from quoral.analysis.launches import read_launch
-from quoral.analysis.scope import NOTHING, Fact, Place, Producer, Scope, either
-from quoral.analysis.slots import Slot
+from quoral.analysis.scope import Fact, Place, Producer, Scope
 from quoral.analysis.steps import bind_code, read_step, unused_output
 from quoral.analysis.survey import Keys, Offering, Read, Survey
 from quoral.core.codec import type_name
@@ -73,17 +71,14 @@ def _read_covered(
     place: Place,
     offering: Offering | None,
 ) -> tuple[plan.Node, bool]:
-    """Read a node, and then what it promises and the side paths that cover it."""
+    """Read a node, and then what it promises and the side paths that cover it, which begin where the node did."""
     handlers = [one for one in trailing if isinstance(one, s.OnError)]
     worked, failed = (scope.fork(), scope.fork()) if handlers else (scope, None)
-    mark = len(scope.trail)
     node: plan.Node
     if isinstance(segment, s.Joined):
         node, goes_on = read_launch(survey, segment, key, worked, failed, place, offering)
     else:
         node, goes_on = _read_node(survey, segment, key, worked, place)
-    if failed and not isinstance(segment, s.To | s.Joined):
-        _assume_any_progress(failed, scope.trail[mark:])
     for promise in trailing:
         if isinstance(promise, s.Returns):
             check_returns(survey, promise, worked, place.at(promise.location))
@@ -114,16 +109,6 @@ def _read_node(survey: Survey, segment: s.Segment, key: str, scope: Scope, place
         return read_routes(survey, segment, key, scope, place)
     assert isinstance(segment, s.Loop)
     return _read_loop(survey, segment, key, scope, place)
-
-
-def _assume_any_progress(failed: Scope, trail: list[tuple[Slot, Fact]]) -> None:
-    """A switch, route or loop can fail after any of its steps."""
-    held: defaultdict[Slot, list[Fact]] = defaultdict(list)
-    for slot, fact in trail:
-        held[slot].append(fact)
-    for slot, facts in held.items():
-        failed.learn(slot, either([failed.fact(slot), *facts]))
-    failed.last = (NOTHING,)
 
 
 def _read_handler(

@@ -31,7 +31,7 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
     def __init__(
         self: Workflow[I1 | I2 | I3 | I4, O1 | O2 | O3 | O4],
         name: str,
-        first: Flow[I1, O1],
+        first: Flow[I1, O1] | None = None,
         second: Flow[I2, O2] | None = None,
         third: Flow[I3, O3] | None = None,
         /,

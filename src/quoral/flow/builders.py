@@ -78,7 +78,7 @@ class Builder:
         self.chain = chain
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of a flow>"
+        return f"<quoral.{type(self).__name__}>"
 
     if not TYPE_CHECKING:
 
@@ -349,8 +349,8 @@ def chains_of(call: str, paths: Iterable[object], head: type, beginning: str) ->
 
 
 def checked_type(call: str, annotation: object) -> object:
-    is_value = isinstance(annotation, str | int | float | list | tuple | dict | Builder)
-    if is_value or is_step(annotation):
+    is_typing_form = type(annotation).__module__ in ("types", "typing", "typing_extensions")
+    if not (annotation is None or isinstance(annotation, type) or is_typing_form):
         raise TypeError(f"{call} takes a type, such as str or a model's class, not {annotation!r}")
     return annotation
 

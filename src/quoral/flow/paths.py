@@ -45,7 +45,10 @@ def optional(branch: BranchLike, /, *, when: str = "") -> s.Member:
 
 def group(*members: BranchLike) -> Group:
     """Begin the path for when the answers of all these branches count. One written n times needs n copies."""
-    return Group(s.Chain(s.GroupHead(caller_location(), members_of("group", members))))
+    listed = members_of("group", members)
+    if any(member.when is not None for member in listed):
+        raise TypeError("a group needs every one of its members, so list the branch itself, without optional(...)")
+    return Group(s.Chain(s.GroupHead(caller_location(), listed)))
 
 
 def _checked_description(when: object) -> str:
