@@ -1,6 +1,7 @@
 """Hands each commit to listeners, observers and OpenTelemetry. The engine only ever appends to a queue."""
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
@@ -8,14 +9,15 @@ from contextlib import aclosing, suppress
 from quoral.app.listener import Commit, Listener
 from quoral.app.observers import AnyObserver, Courier, log
 from quoral.app.telemetry import Telemetry, is_tracing_configured
-from quoral.core.checks import check_count
-from quoral.core.errors import NotFoundError, QuoralError, StoreError
+from quoral.core.errors import NotFoundError, QuoralError, StoreError, UsageError
 from quoral.journal.events import Event, ExecutionStarted, ExecutionStopped, Token
 from quoral.journal.stream import Labeller, StreamEvent
 from quoral.stores.contract import Store
 
 DRAIN_SECONDS = 5.0
 """How long a closing app waits for its observers."""
+_CURSOR = re.compile(r"[0-9]{1,18}")
+"""Text too, which is how a browser sends it back in `Last-Event-ID`."""
 _MAX_LABELLERS = 10_000
 """An execution whose lease was lost never reports a stop, so the oldest are forgotten. The store has their past."""
 
@@ -65,10 +67,11 @@ class Broadcast:
     def has_listeners(self, root_id: str) -> bool:
         return root_id in self._listeners
 
-    async def listen(self, execution_id: str, after: int = 0) -> AsyncGenerator[StreamEvent]:
+    async def listen(self, execution_id: str, after: int | str = 0) -> AsyncGenerator[StreamEvent]:
         """The events that follow the first `after`, with children's events and tokens, until the execution stops."""
-        check_count("events(after=)", after, least=0)
-        listener = Listener(self._store, execution_id, after)
+        if not _CURSOR.fullmatch(str(after)):
+            raise UsageError(f"events(after=) takes the cursor of an event, or 0, not {str(after)[:40]!r}")
+        listener = Listener(self._store, execution_id, int(after))
         # Most executions are roots. Joining before the first wait means that their first call streams.
         root_id = execution_id
         self._join(root_id, listener)

@@ -8,6 +8,7 @@ from typing import Any
 
 from quoral.cli.output import json_text, local_time, say
 from quoral.core.clock import resolve
+from quoral.journal.export import pause_json
 from quoral.journal.pauses import Pause
 from quoral.journal.wording import one_line
 
@@ -19,7 +20,8 @@ async def ask(pause: Pause) -> Any:
     """Raises `EOFError` if the user leaves the question open."""
     expiry = "" if pause.expires_at is None else f", until {local_time(pause.expires_at)}"
     say(f"\n{pause.name} asks (Ctrl-D to answer later{expiry}):")
-    say(pause.input if isinstance(pause.input, str) else json_text(pause.input, indent=2))
+    question = pause_json(pause)["input"]
+    say(question if isinstance(question, str) else json_text(question, indent=2))
     options = _options(pause.schema, pause.schema)
     if len(options) > 1 or not options[0].get("properties"):
         return await _ask_value("answer", pause.schema, pause.schema, is_required=True)

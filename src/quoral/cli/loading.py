@@ -3,7 +3,9 @@
 import importlib.util
 import sys
 import traceback
-from importlib.machinery import SourceFileLoader
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -55,12 +57,19 @@ def load_file(path: Path) -> ModuleType:
         if getattr(loaded, "__file__", None) and Path(str(loaded.__file__)).resolve() == file:
             return loaded
         raise UsageError(f"{path} has the name of the module {name!r}, which is already in use; rename the file")
+    with user_errors(f"{path} could not be loaded"):
+        return _execute(name, file) if folder == file.parent else importlib.import_module(name)
+
+
+@contextmanager
+def user_errors(what: str) -> Iterator[None]:
+    """Turn what a user's own code raises into one message that shows where."""
     try:
-        return importlib.import_module(name) if "." in name and folder != file.parent else _execute(name, file)
+        yield
     except FlowError:
         raise
     except (Exception, SystemExit) as error:
-        raise UsageError(f"{path} could not be loaded:\n{_where(error)}{describe_error(error)}") from None
+        raise UsageError(f"{what}: {describe_error(error)}{_where(error)}") from None
 
 
 def _import_name(file: Path) -> tuple[str, Path]:
@@ -74,7 +83,7 @@ def _import_name(file: Path) -> tuple[str, Path]:
 
 def _execute(name: str, file: Path) -> ModuleType:
     loader = SourceFileLoader(name, str(file))
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=str(file)))
+    module = importlib.util.module_from_spec(ModuleSpec(name, loader, origin=str(file)))
     module.__file__ = str(file)
     sys.modules[name] = module
     try:
@@ -95,7 +104,7 @@ def _where(error: BaseException) -> str:
     ]
     if isinstance(error, SyntaxError) and error.filename:
         frames.append((error.filename, error.lineno, error.text))
-    return "".join(f"  {file}:{line}: {(text or '').strip()}\n" for file, line, text in frames[-5:])
+    return "".join(f"\n  {file}:{line}: {(text or '').strip()}" for file, line, text in frames[-5:])
 
 
 def _names(workflows: list[Workflow[Any, Any]]) -> str:

@@ -3,7 +3,7 @@
 import shlex
 import sys
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 import msgspec
 
@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 FAILED = 1
 MISUSED = 2
 PAUSED = 3
-INTERRUPTED = 130
 
 
 def json_text(value: object, *, indent: int = 0) -> str:
     return plain(msgspec.json.format(msgspec.json.encode(value), indent=indent).decode())
 
 
-def print_json(value: object) -> None:
+def print_json(value: object, *, file: TextIO | None = None) -> None:
     """Indented for a terminal, and on one line for a program."""
-    print(json_text(value, indent=2 if sys.stdout.isatty() else 0), flush=True)
+    file = file or sys.stdout
+    print(json_text(value, indent=2 if file.isatty() else 0), file=file, flush=True)
 
 
 def say(text: str) -> None:

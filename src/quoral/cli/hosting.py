@@ -1,0 +1,132 @@
+"""The `App` of the commands that run a user's code, and how a signal stops it."""
+
+import asyncio
+import inspect
+import os
+import signal
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Annotated, Any, TextIO, TypeVar
+
+import typer
+from msgspec import Struct
+
+from quoral.analysis.workflow import Workflow
+from quoral.app.app import App
+from quoral.cli.loading import load_file, split_target, user_errors
+from quoral.cli.output import command_line
+from quoral.core.errors import ConfigurationError
+from quoral.core.money import Budget
+from quoral.core.redaction import redact
+from quoral.models.service import MODEL_VARIABLE
+
+T = TypeVar("T")
+OPTIONS_NAME = "app_options"
+
+UsdOption = Annotated[str | None, typer.Option("--max-usd", metavar="AMOUNT", help="Budget in US dollars.")]
+TokensOption = Annotated[int | None, typer.Option("--max-tokens", metavar="N", min=0, help="Budget in tokens.")]
+CallsOption = Annotated[int | None, typer.Option("--max-calls", metavar="N", min=0, help="Budget in model calls.")]
+
+
+class Stopped(BaseException):
+    """A signal ended the command's work."""
+
+    def __init__(self, number: int) -> None:
+        self.exit_code = 128 + number
+
+
+class Job(Struct, frozen=True):
+    """What both forms of `quoral run` were asked to do."""
+
+    target: str
+    workflow: Workflow[Any, Any]
+    model: str | None
+    store: str | None
+    budget: Budget | None
+    retry: bool
+    results: TextIO
+    """The real standard output."""
+
+    def app(self) -> AbstractAsyncContextManager[App]:
+        return hosted_app([self.target], [self.workflow], model=self.model, store=self.store)
+
+    def command(self, app: App, *options: str) -> str | None:
+        """The command that continues this one, unless the store ends with the process."""
+        if app.store.address == "memory":
+            return None
+        model = ("--model", redact(self.model)) if self.model else ()
+        return command_line("run", self.target, *options, *model, store=self.store and app.store.address)
+
+
+def choose_model(model: str | None) -> None:
+    """Before the user's file is loaded, so that it does not fall back on a scripted model and say so."""
+    if model:
+        os.environ[MODEL_VARIABLE] = model
+
+
+def budget_of(usd: str | None, tokens: int | None, calls: int | None) -> Budget | None:
+    if usd is None and tokens is None and calls is None:
+        return None
+    try:
+        return Budget(usd=usd and usd.removeprefix("$"), tokens=tokens, calls=calls)
+    except ValueError:
+        raise ConfigurationError(f"--max-usd takes an amount of zero or more, such as 0.25, not {usd!r}") from None
+
+
+@asynccontextmanager
+async def hosted_app(
+    targets: Sequence[str], workflows: Sequence[Workflow[Any, Any]], **given: object
+) -> AsyncIterator[App]:
+    """An open app with the `app_options` of the first file that has them, overridden by the options in `given`."""
+    async with AsyncExitStack() as stack:
+        options = await _file_options(targets, stack)
+        options |= {name: value for name, value in given.items() if value is not None}
+        options["workflows"] = list(dict.fromkeys([*workflows, *options.get("workflows", ())]))
+        try:
+            app = App(**options)
+        except (TypeError, ValueError) as error:
+            raise ConfigurationError(f"{OPTIONS_NAME} does not fit App: {error}") from None
+        yield await stack.enter_async_context(app)
+
+
+async def _file_options(targets: Sequence[str], stack: AsyncExitStack) -> dict[str, Any]:
+    modules = (load_file(split_target(target)[0]) for target in targets)
+    options: Any = next((vars(module)[OPTIONS_NAME] for module in modules if OPTIONS_NAME in vars(module)), {})
+    with user_errors(f"{OPTIONS_NAME} failed"):
+        options = options() if callable(options) else options
+        if isinstance(options, AbstractAsyncContextManager):
+            options = await stack.enter_async_context(options)
+        elif inspect.isawaitable(options):
+            options = await options
+    if not isinstance(options, Mapping):
+        raise ConfigurationError(
+            f"{OPTIONS_NAME} must be a dict of App's options, or a function or an @asynccontextmanager that gives one, "
+            f"not {type(options).__name__}"
+        )
+    return dict(options)
+
+
+def run_until_signal(work: Coroutine[Any, Any, T], *, gently: Callable[[], None] | None = None) -> T:
+    """Run `work`. Each SIGINT or SIGTERM takes the next step: call `gently`, cancel `work`, exit on the spot."""
+    received: list[int] = []
+
+    async def guarded() -> T:
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
+        steps: list[Callable[[], object]] = [gently, task.cancel] if gently else [task.cancel]
+
+        def on_signal(number: int) -> None:
+            received.append(number)
+            if not steps:
+                os._exit(128 + number)
+            steps.pop(0)()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, on_signal, number)
+        return await task
+
+    try:
+        return asyncio.run(guarded())
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        raise Stopped(received[0]) from None

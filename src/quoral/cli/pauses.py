@@ -1,0 +1,90 @@
+"""`quoral pauses` and `quoral answer`. Neither needs the workflow's code."""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quoral.cli.asking import ask, hint, interpret
+from quoral.cli.inputs import given_text
+from quoral.cli.options import JsonOption, StoreOption
+from quoral.cli.output import FAILED, command_line, json_text, local_time, print_json, print_table, say
+from quoral.cli.reading import existing_store, find_store, store_option
+from quoral.core.errors import InputError, NotFoundError, PauseClosedError
+from quoral.journal.export import pause_json
+from quoral.journal.pauses import Pause, make_pause
+from quoral.journal.wording import one_line
+
+
+def pauses(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only those of this execution's tree.")] = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=1_000_000, help="How many to list.")] = 100,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the questions and approvals that wait for an answer, oldest first."""
+
+    async def read() -> list[Pause]:
+        async with existing_store(store, or_empty=True) as opened:
+            summary = None if id is None else await opened.summary(id)
+            if id is not None and summary is None:
+                raise NotFoundError(f"no execution has the id {id!r}")
+            root_id = None if summary is None else summary.root_id
+            return [make_pause(row) for row in await opened.pauses(now=time.time(), root_id=root_id, limit=limit + 1)]
+
+    found = asyncio.run(read())
+    if as_json:
+        print_json([pause_json(pause) for pause in found[:limit]])
+    elif found:
+        print_table(["PAUSE", "EXECUTION", "NAME", "EXPIRES", "ANSWER", "INPUT"], list(map(_cells, found[:limit])))
+    else:
+        say("no open pauses")
+    if len(found) > limit:
+        say("there are more: raise --limit")
+
+
+def answer(
+    pause_id: Annotated[str, typer.Argument(metavar="PAUSE", help="From `quoral pauses`.", show_default=False)],
+    text: Annotated[
+        str | None, typer.Argument(metavar="[ANSWER]", help="JSON, plain text, or y/n. Left out, it is asked for.")
+    ] = None,
+    file: Annotated[Path | None, typer.Option("--file", metavar="FILE", help="Read the answer from a file.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check an answer against its type and record it. A worker, or `quoral run --id`, then goes on."""
+    from quoral.app.app import App
+
+    given = given_text(text, file)
+
+    async def submit() -> tuple[str, str | None]:
+        async with App(store=find_store(store)) as app:
+            row = await app.store.pause(pause_id)
+            if row is None:
+                raise NotFoundError(f"no pause has the id {pause_id!r}; `quoral pauses` lists the open ones")
+            pause = make_pause(row)
+            if given is None and row.state != "open":
+                raise PauseClosedError(f"the pause {pause_id} is closed ({row.state})")
+            if given is None and not sys.stdin.isatty():
+                raise InputError(f"{pause.name} needs an answer: {hint(pause.schema)}")
+            await app.answer(pause_id, await ask(pause) if given is None else interpret(given.strip(), pause.schema))
+            return row.root_id, store_option(app.store)
+
+    try:
+        root_id, address = asyncio.run(submit())
+    except EOFError:
+        say("left open")
+        raise typer.Exit(FAILED) from None
+    if as_json:
+        print_json({"id": pause_id, "execution_id": root_id, "state": "answered"})
+    else:
+        say(f"answered; without a worker, go on with: {command_line('run', 'FILE', '--id', root_id, store=address)}")
+
+
+def _cells(pause: Pause) -> list[str]:
+    expiry = "" if pause.expires_at is None else local_time(pause.expires_at)
+    question = one_line(json_text(pause.input), 80)
+    return [pause.id, pause.execution_id, pause.name, expiry, one_line(hint(pause.schema), 40), question]

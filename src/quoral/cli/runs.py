@@ -1,0 +1,199 @@
+"""`quoral runs`: stored executions. None of these commands needs the workflow's code."""
+
+import asyncio
+import re
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quoral.cli.inputs import file_errors
+from quoral.cli.options import JsonOption, StoreOption
+from quoral.cli.output import command_line, json_text, local_time, print_json, print_table, say
+from quoral.cli.reading import existing_store, find_store, store_option
+from quoral.core.errors import NotFoundError, UsageError
+from quoral.core.statuses import ExecutionStatus
+from quoral.journal.export import archive_json, result_json
+from quoral.journal.result import Result
+from quoral.journal.times import moment
+from quoral.journal.wording import count_of, format_cost, format_seconds, one_line
+from quoral.stores.contract import Summary
+
+IdArgument = Annotated[str, typer.Argument(metavar="ID", help="An execution's id.", show_default=False)]
+WorkflowOption = Annotated[str | None, typer.Option("--workflow", metavar="NAME", help="Only this workflow's.")]
+_AGE = re.compile(r"([0-9]{1,5}(?:\.[0-9]+)?) ?([smhdw])")
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def list_runs(
+    workflow: WorkflowOption = None,
+    status: Annotated[ExecutionStatus | None, typer.Option(help="Only those with this status.")] = None,
+    batch: Annotated[str | None, typer.Option(metavar="ID", help="Only the rows of this batch or map.")] = None,
+    children: Annotated[bool, typer.Option("--children", help="List child executions too.")] = False,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=1_000_000, help="How many to list.")] = 20,
+    before: Annotated[str | None, typer.Option(metavar="ID", help="Only those older than this one.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List executions, newest first."""
+
+    async def read() -> list[Summary]:
+        async with existing_store(store, or_empty=True) as opened:
+            if before is not None and await opened.summary(before) is None:
+                raise NotFoundError(f"no execution has the id {before!r}")
+            return await opened.summaries(
+                workflow=workflow, status=status, map_id=batch, with_children=children, before=before, limit=limit + 1
+            )
+
+    found = asyncio.run(read())
+    page = found[:limit]
+    if as_json:
+        print_json([_summary_json(summary) for summary in page])
+    elif page:
+        headers = ["ID", "WORKFLOW", "STATUS", "STARTED", "TIME", "CALLS", "COST", "OUTCOME"]
+        print_table(headers, [_summary_cells(summary) for summary in page])
+    else:
+        say("no executions")
+    if len(found) > limit:
+        say(f"there are more: raise --limit, or add --before {page[-1].id}")
+
+
+def show(
+    id: IdArgument,
+    everything: Annotated[bool, typer.Option("--all", help="Give every branch and step a row.")] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Draw an execution's timeline, with its outcome and cost."""
+    result = asyncio.run(_read(store, id))
+    if as_json:
+        print_json(result_json(result))
+    else:
+        from quoral.cli.report import print_details
+
+        print_details(result, everything=everything)
+
+
+def export(
+    id: IdArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write here. A name ending in .html means --html."),
+    ] = None,
+    as_html: Annotated[bool, typer.Option("--html", help="The timeline, as one self-contained page.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The result and every journal. The default.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    store: StoreOption = None,
+) -> None:
+    """Write an execution and its children as JSON, or its timeline as HTML."""
+    from quoral.journal.timeline_html import page_html
+
+    if as_html and as_json:
+        raise UsageError("choose one of --html and --json")
+    result = asyncio.run(_read(store, id))
+    is_html = as_html or (not as_json and output is not None and output.suffix.lower() in (".html", ".htm"))
+    text = page_html(result) if is_html else json_text(archive_json(result)) + "\n"
+    if output is None:
+        print(text, end="")
+        return
+    if output.is_file() and not force:
+        raise UsageError(f"{output} exists; add --force to replace it")
+    with file_errors(output, "write"):
+        output.write_text(text, encoding="utf-8")
+    say(f"wrote {output}")
+
+
+def cancel(id: IdArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
+    """Cancel an execution and all its children."""
+    from quoral.app.app import App
+
+    async def request() -> tuple[ExecutionStatus, ExecutionStatus]:
+        async with App(store=find_store(store)) as app:
+            before = (await app.get(id)).status
+            return before, (await app.cancel(id)).status
+
+    before, after = asyncio.run(request())
+    if as_json:
+        print_json({"id": id, "status": after, "had_ended": before.has_ended})
+    else:
+        say(f"{id} had already ended: it is {after}" if before.has_ended else f"{id} is {after}")
+
+
+def retry(id: IdArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
+    """Ask a worker to run again what failed. What succeeded is kept."""
+    from quoral.app.app import App
+
+    async def request() -> str | None:
+        async with App(store=find_store(store)) as app:
+            await app.retry(id)
+            return store_option(app.store)
+
+    address = asyncio.run(request())
+    if as_json:
+        print_json({"id": id, "is_requested": True})
+    else:
+        say(f"a worker will retry {id}; without one, run: {command_line('run', 'FILE', '--id', id, store=address)}")
+
+
+def prune(
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE", help="How long ago they ended, such as 30d, 12h or 0s.", show_default=False)
+    ],
+    workflow: WorkflowOption = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete old executions that have ended, with their children. Unfinished work is never deleted."""
+    if (age := _AGE.fullmatch(older_than)) is None:
+        raise UsageError(f"--older-than takes a number and one of s, m, h, d and w, such as 30d, not {older_than!r}")
+    before = time.time() - timedelta(**{_UNITS[age[2]]: float(age[1])}).total_seconds()
+
+    async def delete() -> int:
+        async with existing_store(store, or_empty=True) as opened:
+            return await opened.prune(before=before, workflow=workflow, dry_run=dry_run)
+
+    count = asyncio.run(delete())
+    if as_json:
+        print_json({"pruned": count, "is_dry_run": dry_run})
+    else:
+        print(f"{'would delete' if dry_run else 'deleted'} {count_of(count, 'execution')}")
+
+
+async def _read(address: str | None, execution_id: str) -> Result[Any]:
+    from quoral.app.reading import read_result
+
+    async with existing_store(address) as store:
+        return await read_result(store, execution_id)
+
+
+def _summary_cells(summary: Summary) -> list[str]:
+    spend = summary.spend
+    cost = format_cost(spend.usd, is_estimated=summary.is_spend_estimated, has_unpriced=summary.has_unpriced_calls)
+    return [
+        summary.id,
+        summary.workflow,
+        summary.status,
+        local_time(moment(summary.started_at)),
+        format_seconds(summary.updated_at - summary.started_at) if summary.status.has_ended else "",
+        f"{spend.calls:,}",
+        cost if spend.calls else "",
+        one_line(summary.error or summary.finish or "", 60),
+    ]
+
+
+def _summary_json(summary: Summary) -> dict[str, Any]:
+    names = ("id", "workflow", "status", "finish", "error", "root_id", "parent_id", "map_id")
+    return {
+        **{name: getattr(summary, name) for name in names},
+        "started_at": moment(summary.started_at),
+        "ended_at": moment(summary.updated_at) if summary.status.has_ended else None,
+        "spend": {
+            "usd": None if summary.has_unpriced_calls else summary.spend.usd,
+            "is_estimated": summary.is_spend_estimated,
+            "calls": summary.spend.calls,
+            "tokens": summary.spend.tokens,
+        },
+    }
