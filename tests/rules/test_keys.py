@@ -40,6 +40,7 @@ def test_different_keys_stay_apart_and_only_none_abstains():
     keys = [0, "0", "", False, (), 0.5, (1, 2), (2, 1), "null", b"\xff"]
     assert len({text(key) for key in keys} - {None}) == len(keys)
     assert vote_key(JoinVote(key=lambda answer: None), "anything") == (None, None)
+    assert vote_key(JoinVote(key=len), None) == (None, None)
 
 
 @pytest.mark.parametrize("key", [object(), float("nan")])

@@ -13,8 +13,8 @@ from quoral.core.joins import JoinVote
 
 
 def vote_key(join: JoinVote, answer: object) -> tuple[object, str | None]:
-    """The answer's key and its JSON, which is `None` if it abstains. Raises whatever `join.key` raises."""
-    key = answer if join.key is None else join.key(answer)
+    """The answer's key and its JSON, which is `None` if it abstains, as an answer of `None` does."""
+    key = answer if join.key is None or answer is None else join.key(answer)
     if key is None:
         return None, None
     try:
