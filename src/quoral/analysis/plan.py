@@ -158,6 +158,8 @@ class Give(Struct, frozen=True):
     """Slots for which the first such value wins."""
     lists: tuple[int, ...] = ()
     """Slots of lists to append it to."""
+    extends: tuple[int, ...] = ()
+    """Lists to extend with the items of `source`, which is a list that a nested join made."""
 
 
 class Intake(Struct, frozen=True, kw_only=True):
@@ -236,6 +238,8 @@ class Plan(Struct, frozen=True, kw_only=True, eq=False):
     """Its own agents, model arbiters and model routers."""
     has_children: bool
     """Counting `ThisWorkflow`."""
+    is_spread: bool
+    """Whether it, or any workflow below it, places a child on any instance."""
     can_wait: bool
     """Whether it has a question, a child, or an agent that has tools."""
     shape: bytes

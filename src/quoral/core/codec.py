@@ -7,7 +7,7 @@ sorted by name, which makes the index independent of how the union was spelled.
 from dataclasses import is_dataclass
 from functools import cached_property, lru_cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from typing_extensions import is_typeddict
@@ -76,6 +76,9 @@ class Codec:
     def schema(self) -> dict[str, Any]:
         return self.whole.json_schema()
 
+    def fits(self, value: object, *, strict: bool) -> bool:
+        return any(adapter.validator.isinstance_python(value, strict=strict) for adapter in self.adapters)
+
     def _variant(self, value: object) -> int:
         if type(value) in self.variants:
             return self.variants.index(type(value))
@@ -111,7 +114,7 @@ def variants_of(annotation: Any) -> tuple[Any, ...]:
 
 def type_name(annotation: Any) -> str:
     """An annotation as a user would write it, without module names."""
-    origin: Any = get_origin(annotation)
+    origin = cast(object, get_origin(annotation))
     arguments = get_args(annotation)
     if annotation is None or annotation is NoneType:
         return "None"

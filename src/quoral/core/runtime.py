@@ -98,6 +98,9 @@ class StepRuntime(Context[Any, Any], Protocol):
     async def run_child(self, workflow: Any, value: object, placement: Placement = "same_instance") -> Input:
         """The output of `workflow` (or `ThisWorkflow`), run once as the child at this path. May raise `Suspended`."""
 
+    def input_of(self, workflow: Any) -> Codec:
+        """What `workflow` (or `ThisWorkflow`) takes: the union of the types of its starts."""
+
     def history(self) -> list[bytes]:
         """The conversation on this path: what `add_history` was given, oldest first."""
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 class ExecutionStatus(StrEnum):
     QUEUED = "queued"
-    """A child that no worker has taken yet."""
+    """No worker has taken it yet."""
     RUNNING = "running"
     WAITING = "waiting"
     """Only children on other workers remain."""

@@ -2,7 +2,8 @@
 
 An execution is a list of these. `at` is seconds since the Unix epoch on the app's clock. `path` is a
 stable step path: the keys of the nodes above it joined by `/`, where a launch adds the branch's
-position (`parallel/2/fit`), a loop its round, and a switch, router or error handler its case.
+position (`parallel/2/fit`), a loop its round from 1, and a switch or router its case. The path of a group
+or an error handler is beside its node, not below it: `parallel#group1/review`.
 A `Raw` field holds a user's value as JSON, and `variant` says which member of a union it is.
 """
 
@@ -46,6 +47,8 @@ class Terms(Struct, frozen=True, omit_defaults=True):
 
     budgets: tuple[Line, ...] = ()
     max_concurrent_executions: int = 10
+    is_spread: bool = False
+    """Whether the tree may run in several processes at once, so that the store must count its slots."""
     is_budget_given: bool = False
     """Whether the caller named the budget, in which case no default replaces it later."""
 
@@ -249,7 +252,8 @@ class PauseOpened(PathEvent, frozen=True):
 class PauseAnswered(PathEvent, frozen=True):
     id: str
     answer: Raw
-    """As it was submitted. The step validates it."""
+    variant: int | None = None
+    """`None` when it was checked against the schema alone, which leaves the rest to the step."""
 
 
 class PauseClosed(PathEvent, frozen=True):

@@ -1,0 +1,157 @@
+"""An open app: the store, engine, models and dispatcher, wired together on one event loop."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from msgspec import Struct
+
+from quoral.analysis.plan import Plan
+from quoral.app.broadcast import Broadcast
+from quoral.app.opening import Request, describe_start, open_execution
+from quoral.app.reading import make_result, read_result, read_tree
+from quoral.core.clock import Clock
+from quoral.core.error_records import describe_error
+from quoral.core.errors import UsageError
+from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.dispatcher import Dispatcher
+from quoral.dispatch.leases import LeaseDispatcher
+from quoral.dispatch.runner import Runner, logger
+from quoral.engine.execution import Execution
+from quoral.engine.services import Interceptor, Services
+from quoral.journal.result import Result
+from quoral.models.service import Models
+from quoral.stores.contract import Store
+
+STRAGGLER_GRACE = 1.0
+"""Real seconds for which a closing app waits for cancelled steps to unwind."""
+
+
+class Outcome(Struct, frozen=True):
+    """A result, and its error as it was raised if that happened in this process."""
+
+    result: Result[Any]
+    error: BaseException | None = None
+
+    def unwrap(self) -> Result[Any]:
+        result = self.result
+        if result.status is ExecutionStatus.FAILED or result.status is ExecutionStatus.CANCELLED:
+            error: Any = self.error or result.error
+            error.result = result
+            raise error
+        return result
+
+
+class Host:
+    dispatcher: Dispatcher
+
+    def __init__(
+        self,
+        *,
+        store: Store,
+        clock: Clock,
+        models: Models,
+        broadcast: Broadcast,
+        deps: Any,
+        intercept: Interceptor | None,
+    ) -> None:
+        self.store = store
+        self.models = models
+        self.broadcast = broadcast
+        self.services = Services(
+            store=store, clock=clock, models=models, listeners=broadcast, deps=deps, intercept=intercept
+        )
+        self.followers: dict[str, asyncio.Task[Outcome]] = {}
+        """The latest background task that sees each root through."""
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._calls = 0
+        """How many callers are inside `follow`."""
+        self._exits = AsyncExitStack()
+        self.is_closing = False
+
+    async def open(self, temporal: Any) -> None:
+        async with AsyncExitStack() as exits:
+            await self.store.open()
+            exits.push_async_callback(self.store.close)
+            self.broadcast.start()
+            exits.push_async_callback(self.broadcast.aclose)
+            exits.push_async_callback(self.models.aclose)
+            exits.push_async_callback(self._settle)
+            self.dispatcher = _dispatcher(Runner(self.services), temporal)
+            exits.push_async_callback(self.dispatcher.close)
+            await self.dispatcher.open()
+            self._exits = exits.pop_all()
+
+    async def close(self) -> None:
+        self.is_closing = True
+        await self._exits.aclose()
+
+    def is_busy(self) -> bool:
+        return self.store.is_busy() or self.services.threads.is_busy() or self.models.is_busy()
+
+    async def _settle(self) -> None:
+        """Let the callers that were waiting read their results, and the cancelled steps unwind."""
+        self.services.changes.bump()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+        while self._calls:
+            await self.services.changes.wait(self.services.changes.version)
+        if self.services.stragglers:
+            await asyncio.wait(self.services.stragglers, timeout=STRAGGLER_GRACE)
+        self.services.threads.close()
+
+    async def run(self, request: Request, plans: Mapping[str, Plan]) -> Outcome:
+        self.broadcast.begin(request.id)
+        if self.is_closing:
+            raise UsageError("the App was closed before this execution began")
+        if request.is_id_new:
+            first: Execution | None = self.dispatcher.begin(
+                request.id, request.plan, describe_start(self.dispatcher, request)
+            )
+        else:
+            first = await open_execution(self.dispatcher, request)
+        return await self.follow(request.id, request.plan, plans, first)
+
+    async def follow(
+        self, root_id: str, plan: Plan | None, plans: Mapping[str, Plan], first: Execution | None = None
+    ) -> Outcome:
+        """See an execution through, or without its `plan` only wait for it."""
+        self._calls += 1
+        try:
+            ending = await (self.dispatcher.follow(root_id, plan, first) if plan else self.dispatcher.watch(root_id))
+            if ending is None:
+                return Outcome(await read_result(self.store, root_id, plans))
+            if ending.stop.status is ExecutionStatus.INTERRUPTED and ending.error is not None:
+                raise ending.error
+            has_children = plan is not None and plan.has_children
+            journals = await read_tree(self.store, root_id, ending.events) if has_children else {root_id: ending.events}
+            return Outcome(make_result(root_id, journals, plans), ending.error)
+        finally:
+            self._calls -= 1
+            if self.is_closing:
+                self.services.changes.bump()
+
+    def follow_in_background(
+        self, root_id: str, plan: Plan, plans: Mapping[str, Plan], first: Execution | None = None
+    ) -> "asyncio.Task[Outcome]":
+        task = self.followers[root_id] = asyncio.create_task(self.follow(root_id, plan, plans, first))
+        self._tasks.add(task)
+
+        def forget(_: object) -> None:
+            self._tasks.discard(task)
+            if self.followers.get(root_id) is task:
+                del self.followers[root_id]
+            if not task.cancelled() and (error := task.exception()) is not None:
+                logger.warning("execution %s was interrupted: %s", root_id, describe_error(error))
+
+        task.add_done_callback(forget)
+        return task
+
+
+def _dispatcher(runner: Runner, temporal: Any) -> Dispatcher:
+    if not temporal:
+        return LeaseDispatcher(runner)
+    from quoral.dispatch.temporal import temporal_dispatcher
+
+    return temporal_dispatcher(runner, temporal)

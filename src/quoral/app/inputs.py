@@ -1,0 +1,45 @@
+"""Checks what callers pass in: inputs, ids and budgets."""
+
+import re
+from typing import Any
+
+from quoral.analysis.workflow import Workflow
+from quoral.core.codec import CodecError
+from quoral.core.errors import InputError, UsageError
+from quoral.core.money import Budget
+
+MAX_ID_CHARS = 256
+_UNFIT_FOR_ID = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def parse_input(workflow: Workflow[Any, Any], text: str | bytes) -> Any:
+    """JSON from outside as an input of `workflow`. It must fit exactly one of the starts."""
+    fitting, problems = [], []
+    for start in workflow.plan.starts:
+        try:
+            fitting.append(start.output.codec.parse(text))
+        except CodecError as error:
+            problems.append(str(error))
+    if len(fitting) > 1:
+        names = " and ".join(type(value).__name__ for value in fitting)
+        raise InputError(f"the input fits more than one start of {workflow.name}: {names}")
+    if not fitting:
+        raise InputError(f"the input does not fit {workflow.name}: {'; or '.join(problems)}")
+    return fitting[0]
+
+
+def check_id(execution_id: object) -> None:
+    if not isinstance(execution_id, str):
+        raise TypeError(f"an id is a string, not {execution_id!r}")
+    if not 0 < len(execution_id) <= MAX_ID_CHARS or _UNFIT_FOR_ID.search(execution_id):
+        raise UsageError(f"an id has 1 to {MAX_ID_CHARS} characters and no control characters: {execution_id[:80]!r}")
+
+
+def check_budget(budget: object) -> None:
+    if budget is not None and not isinstance(budget, Budget):
+        raise TypeError(f"budget takes a Budget, such as Budget(usd=0.25), not {budget!r}")
+
+
+def check_workflow(workflow: object) -> None:
+    if not isinstance(workflow, Workflow):
+        raise TypeError(f'expected a Workflow, such as Workflow("name", start(...)...), not {workflow!r}')

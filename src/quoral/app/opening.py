@@ -1,0 +1,143 @@
+"""Turns a call to run a workflow into a root execution: a new one, or the one that has its id."""
+
+import asyncio
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from quoral.analysis.changes import describe_changes
+from quoral.analysis.plan import Plan
+from quoral.core.codec import CodecError
+from quoral.core.errors import ExecutionConflictError, FlowChangedError, InputError
+from quoral.core.money import Budget, Line
+from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.dispatcher import Dispatcher
+from quoral.engine.execution import Execution
+from quoral.engine.routing import route
+from quoral.engine.session import map_pool
+from quoral.engine.starts import new_start, pick_start
+from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, Terms
+from quoral.journal.records import Records
+from quoral.stores.contract import ExecutionExistsError, Store
+
+MAX_CHANGES_SHOWN = 10
+
+
+class Request(Struct, frozen=True):
+    plan: Plan
+    input: Any
+    id: str
+    is_id_new: bool
+    """Whether the id was just made up, so that there is no need to look for it."""
+    budget: Budget | None
+    """The caller's own."""
+    default_budget: Budget | None
+    """The app's."""
+    retry: bool = False
+    map_id: str | None = None
+
+    def terms(self) -> Terms:
+        plan, lines = self.plan, []
+        own = self.budget or plan.budget or self.default_budget
+        if self.map_id is not None:
+            own, shared = plan.budget, self.budget or self.default_budget
+            if shared is not None:
+                lines.append(Line(map_pool(self.map_id), shared.limit))
+        if own is not None:
+            lines.append(Line(self.id, own.limit))
+        return Terms(tuple(lines), plan.max_concurrent_executions, plan.is_spread, self.budget is not None)
+
+
+def describe_start(dispatcher: Dispatcher, request: Request) -> ExecutionStarted:
+    try:
+        start, variant, data, _ = pick_start(request.plan, request.input)
+    except CodecError as error:
+        raise InputError(f"the input does not fit {request.plan.name}: {error}") from None
+    services = dispatcher.runner.services
+    return new_start(services, request.plan, start, Raw(data), variant, request.terms(), map_id=request.map_id)
+
+
+async def open_execution(dispatcher: Dispatcher, request: Request) -> Execution | None:
+    """Store a new execution and give it, or check the existing one and ask it to go on as the request says."""
+    runner, started = dispatcher.runner, describe_start(dispatcher, request)
+    while True:
+        events = [] if request.is_id_new else await runner.store.read(request.id)
+        if events:
+            await _reopen(dispatcher, request, started, events)
+            return None
+        rival = runner.live.get(request.id)
+        execution = rival or dispatcher.begin(request.id, request.plan, started)
+        try:
+            await execution.wait_until_stored()
+        except asyncio.CancelledError:
+            if rival is None:
+                execution.interrupt()
+            raise
+        failure = execution.log.failure
+        if rival is None and failure is None:
+            return execution
+        if failure is not None:
+            await asyncio.wait([execution.ending])
+            if not isinstance(failure, ExecutionExistsError):
+                raise failure
+
+
+async def _reopen(dispatcher: Dispatcher, request: Request, wanted: ExecutionStarted, events: list[Event]) -> None:
+    stored, plan, records = events[0], request.plan, Records(events)
+    assert isinstance(stored, ExecutionStarted)
+    if stored.workflow != plan.name or stored.ancestors:
+        what = f"a child of {stored.ancestors[0].execution_id!r}" if stored.ancestors else f"a run of {stored.workflow}"
+        raise ExecutionConflictError(f"execution {request.id!r} is {what}, not a run of {plan.name}; use another id")
+    is_finished = records.stop is not None and records.stop.status is ExecutionStatus.FINISHED
+    is_retry = request.retry and records.has_ended and not is_finished
+    goes_on = is_retry or not records.has_ended
+    if goes_on:
+        await check_unchanged(dispatcher.runner.store, request.id, stored, plan)
+    if not _has_input(stored, wanted, plan):
+        raise ExecutionConflictError(f"execution {request.id!r} was started with another input; use another id")
+    terms = _terms_to_go_on(records.terms, wanted.terms)
+    if is_retry or (goes_on and terms != records.terms):
+        await post(dispatcher, request.id, stored, ExecutionContinued(wanted.at, is_retry, terms=terms))
+
+
+def _terms_to_go_on(stored: Terms, wanted: Terms) -> Terms:
+    """A budget that a caller named stays until a caller names another, and none is dropped by leaving it out."""
+    if wanted.is_budget_given or (wanted.budgets and not stored.is_budget_given):
+        return wanted
+    return replace(wanted, budgets=stored.budgets, is_budget_given=stored.is_budget_given)
+
+
+def _has_input(stored: ExecutionStarted, wanted: ExecutionStarted, plan: Plan) -> bool:
+    if stored.flow == plan.digest and (stored.start, stored.variant) != (wanted.start, wanted.variant):
+        return False
+    if bytes(stored.input) == bytes(wanted.input):
+        return True
+    codec = plan.starts[wanted.start].output.codec
+    try:  # Sets and dicts may be written in another order.
+        return bool(
+            codec.decode(bytes(stored.input), wanted.variant) == codec.decode(bytes(wanted.input), wanted.variant)
+        )
+    except CodecError:
+        return False
+
+
+async def check_unchanged(store: Store, execution_id: str, started: ExecutionStarted, plan: Plan) -> None:
+    """Refuse to go on with a flow that differs from the one the execution began with."""
+    if started.flow == plan.digest:
+        return
+    flow = await store.read_flow(started.flow)
+    changes = [] if flow is None else describe_changes(flow.shape, plan.shape)
+    more = [f"and {len(changes) - MAX_CHANGES_SHOWN} more"] if len(changes) > MAX_CHANGES_SHOWN else []
+    shown = "; ".join(changes[:MAX_CHANGES_SHOWN] + more)
+    raise FlowChangedError(
+        f"{plan.name} has changed since execution {execution_id!r} began: {shown}. "
+        "Finish it with the earlier code, or cancel it and start anew"
+    )
+
+
+async def post(dispatcher: Dispatcher, execution_id: str, started: ExecutionStarted, event: Event) -> None:
+    """Put news from outside in an execution's inbox."""
+    messages = route(execution_id, started.ancestors, event, from_root=True)
+    await dispatcher.runner.store.post(messages)
+    dispatcher.runner.announce(messages)

@@ -1,0 +1,84 @@
+"""What every dispatcher does for the app."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from quoral.analysis.plan import Plan
+from quoral.core.errors import NotFoundError
+from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.runner import Runner
+from quoral.engine.execution import Execution
+from quoral.engine.services import Ending
+from quoral.journal.events import ExecutionStarted
+from quoral.stores.contract import Summary
+
+
+class Dispatcher(ABC):
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+
+    async def open(self) -> None:  # noqa: B027
+        """Connect to whatever places the work."""
+
+    async def close(self) -> None:
+        await self.runner.close()
+
+    @abstractmethod
+    def begin(self, execution_id: str, plan: Plan, started: ExecutionStarted) -> Execution:
+        """Create a root, and run it here or enqueue it. If the id is taken, its ending says so."""
+
+    @abstractmethod
+    async def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Ending | None:
+        """See that a root runs until it has ended or only pauses remain. `first` is what `begin` gave.
+
+        Gives its ending if this process drove it there; otherwise the store has it. Cancelling this call
+        interrupts the work that it took on.
+        """
+
+    @abstractmethod
+    async def serve(self, plans: Mapping[str, Plan], *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
+        """Take ready executions of `plans` until `stop`; give those in hand `grace` seconds, then interrupt them."""
+
+    async def watch(self, execution_id: str, *, until_interrupted: bool = True) -> None:
+        """Wait, taking nothing, until an execution has ended or only pauses remain."""
+        changes = self.runner.services.changes
+        while not self.runner.is_closing:
+            version = changes.version
+            summary = await self.summary(execution_id)
+            is_left = until_interrupted and summary.status is ExecutionStatus.INTERRUPTED and not summary.is_held
+            if is_left or is_at_rest(summary):
+                return
+            await changes.wait(version)
+
+    async def see_cancelled(self, execution_id: str) -> None:
+        """Act on the cancel request in an execution's inbox, or wait until its owner has."""
+        changes = self.runner.services.changes
+        while not self.runner.is_closing:
+            version = changes.version
+            if (await self.summary(execution_id)).status.has_ended or await self.runner.cancel(execution_id):
+                return
+            await changes.wait(version)
+
+    async def summary(self, execution_id: str) -> Summary:
+        summary = await self.runner.store.summary(execution_id)
+        if summary is None:
+            raise NotFoundError(f"no execution has the id {execution_id!r} in {self.runner.store.address}")
+        return summary
+
+
+def is_at_rest(summary: Summary) -> bool:
+    """Whether it has ended or is paused, and nothing has come for it since."""
+    is_stopped = summary.status.has_ended or summary.status is ExecutionStatus.PAUSED
+    return is_stopped and not summary.is_ready and not summary.is_held
+
+
+def plans_below(plan: Plan) -> dict[str, Plan]:
+    """`plan` and every workflow that its tree can start, by name."""
+    found, pending = {plan.name: plan}, [plan]
+    while pending:
+        for child in pending.pop().children.values():
+            if child.name not in found:
+                found[child.name] = child
+                pending.append(child)
+    return found

@@ -1,0 +1,138 @@
+"""Dispatch by the store alone: whoever claims a ready execution runs it, under its own lease."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from quoral.analysis.plan import Plan
+from quoral.core.clock import Timer
+from quoral.core.error_records import describe_error
+from quoral.core.errors import LeaseLostError, StoreError
+from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.dispatcher import Dispatcher, is_at_rest, plans_below
+from quoral.dispatch.runner import RETRY_DELAY, Runner, logger
+from quoral.engine.execution import Execution
+from quoral.engine.services import Ending
+from quoral.journal.events import ExecutionStarted
+
+CLAIM_BATCH = 4
+"""Few at a time, so that a burst of queued children spreads over the workers."""
+
+
+class LeaseDispatcher(Dispatcher):
+    def begin(self, execution_id: str, plan: Plan, started: ExecutionStarted) -> Execution:
+        execution = self.runner.create(execution_id, started)
+        execution.begin(plan)
+        return execution
+
+    async def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Ending | None:
+        if not plan.is_spread:
+            return await self._follow(root_id, plan, first)
+        # The caller is a worker for its own tree, so queued children run even when nobody serves.
+        crew = _Crew(self.runner, plans_below(plan), max(plan.max_concurrent_executions, CLAIM_BATCH), root_id)
+        try:
+            return await self._follow(root_id, plan, first)
+        finally:
+            await crew.dismiss()
+
+    async def _follow(self, root_id: str, plan: Plan, taken: Execution | None) -> Ending | None:
+        runner, services = self.runner, self.runner.services
+        while True:
+            execution = taken or runner.live.get(root_id)
+            if execution is not None:
+                ending = await _await_ending(execution, is_own=taken is not None)
+                was_lost = isinstance(ending.error, LeaseLostError)
+                is_left = taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not was_lost
+                if is_left or (ending.stop.status.has_ended and taken is not None):
+                    return ending
+            if runner.is_closing:
+                return None
+            taken, version = None, services.changes.version
+            summary = await self.summary(root_id)
+            is_due = summary.wake_at is not None and summary.wake_at <= services.clock.time()
+            if is_at_rest(summary) and not is_due:
+                return None
+            if not summary.is_held and (is_due or summary.is_ready or summary.status is ExecutionStatus.INTERRUPTED):
+                taken = await runner.claim(root_id, plan)
+            elif root_id not in runner.live:
+                await services.changes.wait(version, None if summary.is_held else summary.wake_at)
+
+    async def serve(self, plans: Mapping[str, Plan], *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
+        crew = _Crew(self.runner, plans, max_executions, None)
+        try:
+            await stop.wait()
+            crew.stop_claiming()
+            if crew.running:
+                await asyncio.wait([execution.ending for execution in crew.running], timeout=grace)
+        finally:
+            await crew.dismiss()
+
+
+async def _await_ending(execution: Execution, *, is_own: bool) -> Ending:
+    try:
+        return await asyncio.shield(execution.ending)
+    except asyncio.CancelledError:
+        if is_own:
+            execution.interrupt()
+            await asyncio.wait([execution.ending])
+        raise
+
+
+class _Crew:
+    """Claims ready executions, of one tree or of all, as long as it has room."""
+
+    def __init__(self, runner: Runner, plans: Mapping[str, Plan], room: int, root_id: str | None) -> None:
+        self.running: set[Execution] = set()
+        self._runner = runner
+        self._plans = plans
+        self._room = room
+        self._root_id = root_id
+        self._timers: dict[str, Timer] = {}
+        self._task = runner.chore(self._claim_forever())
+
+    def stop_claiming(self) -> None:
+        self._task.cancel()
+
+    async def dismiss(self) -> None:
+        self.stop_claiming()
+        for execution in self.running:
+            execution.interrupt()
+        endings: list[asyncio.Future[Any]] = [execution.ending for execution in self.running]
+        await asyncio.wait([self._task, *endings])
+        for timer in self._timers.values():
+            timer.cancel()
+
+    async def _claim_forever(self) -> None:
+        while not self._runner.is_closing:
+            try:
+                await self._claim_or_wait()
+            except StoreError as error:
+                logger.warning("could not look for work: %s", error)
+                await asyncio.sleep(RETRY_DELAY)
+
+    async def _claim_or_wait(self) -> None:
+        runner, changes = self._runner, self._runner.services.changes
+        version, until = changes.version, None
+        if len(self.running) < self._room:
+            limit = min(self._room - len(self.running), CLAIM_BATCH)
+            taken = await runner.claim_ready(self._plans, limit, self._root_id)
+            for execution in taken:
+                self.running.add(execution)
+                execution.ending.add_done_callback(partial(self._ended, execution))
+            if taken:
+                return
+            if self._root_id is None:
+                until = await runner.store.next_wake(list(self._plans))
+        await changes.wait(version, until)
+
+    def _ended(self, execution: Execution, ending: "asyncio.Future[Ending]") -> None:
+        services, stop, error = self._runner.services, ending.result().stop, ending.result().error
+        self.running.discard(execution)
+        services.changes.bump()
+        if execution.id in self._timers:
+            self._timers.pop(execution.id).cancel()
+        if self._root_id is not None and stop.wake_at is not None:  # The store's next timer may be another tree's.
+            self._timers[execution.id] = services.clock.call_at(stop.wake_at, services.changes.bump)
+        if stop.status is ExecutionStatus.INTERRUPTED and error is not None:
+            logger.warning("execution %s was interrupted: %s", execution.id, describe_error(error))

@@ -1,0 +1,196 @@
+"""The executions that this process holds: takes them from the store, brings them their mail, and lets them go."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from quoral.analysis.plan import Plan
+from quoral.core.errors import LeaseLostError, StoreError
+from quoral.engine.execution import Execution
+from quoral.engine.services import Services
+from quoral.journal.events import CancelRequested, Event, ExecutionStarted
+from quoral.stores.contract import Child, Claim, ExecutionExistsError, Message, Topic, Write
+
+RETRY_DELAY = 0.5
+"""Real seconds between tries of a background task whose store call failed."""
+
+T = TypeVar("T")
+logger = logging.getLogger("quoral")
+
+
+class Runner:
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        self.store = services.store
+        self.live: dict[str, Execution] = {}
+        self.is_closing = False
+        self.on_ready: Callable[[list[str]], None] | None = None
+        """Told the ids that a commit has made ready, for a dispatcher that must pass them on."""
+        self._claims: set[asyncio.Task[Any]] = set()
+        self._chores: set[asyncio.Task[Any]] = set()
+        self._has_mail = False
+        self._postman: asyncio.Task[None] | None = None
+        self._unwatch = self.store.watch(self._store_changed)
+
+    async def close(self) -> None:
+        """Interrupt every execution, and wait until each is on disk."""
+        self.is_closing = True
+        while self.live or self._claims:
+            for execution in tuple(self.live.values()):
+                execution.interrupt()
+            await asyncio.wait([*self._claims, *(execution.ending for execution in self.live.values())])
+        self._unwatch()
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+
+    def create(self, execution_id: str, started: ExecutionStarted) -> Execution:
+        """A new execution, which is stored once it is begun or enqueued."""
+        return self._hold(execution_id, 1, started, [])
+
+    async def claim(self, execution_id: str, plan: Plan | None, *, force: bool = False) -> Execution | None:
+        """Take an execution and run it, unless a live owner has it. `force` takes it from that owner."""
+
+        async def claims() -> list[Claim]:
+            claim = await self.store.claim(execution_id, force=force)
+            return [] if claim is None else [claim]
+
+        return next(iter(await self._take(claims(), lambda _: plan)), None)
+
+    async def claim_ready(self, plans: Mapping[str, Plan], limit: int, root_id: str | None = None) -> list[Execution]:
+        now = self.services.clock.time()
+        return await self._take(self.store.claim_ready(list(plans), now=now, limit=limit, root_id=root_id), plans.get)
+
+    async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
+        """See a cancel request through. False if the execution is another owner's, who will."""
+        while not self.is_closing:
+            execution = self.live.get(execution_id)
+            if execution is None:
+                execution = await self.claim(execution_id, None)
+                if execution is None:
+                    return False
+                return (await asyncio.shield(execution.ending)).stop.status.has_ended
+            if request is not None:
+                execution.deliver(request)
+            if (await asyncio.shield(execution.ending)).stop.status.has_ended:
+                return True
+        return False
+
+    def adopt(self, child: Child, plan: Plan) -> Execution:
+        execution = self._hold(child.id, 1, child.started, [child.started])
+        execution.begin(plan)
+        return execution
+
+    async def attach(self, execution_id: str, plan: Plan) -> Execution:
+        changes = self.services.changes
+        while not self.is_closing:
+            version = changes.version
+            execution = self.live.get(execution_id) or await self.claim(execution_id, plan)
+            if execution is not None:
+                return execution
+            await changes.wait(version)
+        raise asyncio.CancelledError
+
+    def sent(self, write: Write) -> Sequence["asyncio.Future[Any]"]:
+        self.announce(write.messages, [child.id for child in write.children if child.started.ancestors[-1].is_queued])
+        cancels = [message for message in write.messages if isinstance(message.event, CancelRequested)]
+        return [self.chore(self._cancel_child(message)) for message in cancels]
+
+    def announce(self, messages: Sequence[Message], created: Sequence[str] = ()) -> None:
+        """Pass on what has just been stored, without waiting for the store to say so."""
+        for message in messages:
+            if message.to in self.live and isinstance(message.event, CancelRequested):
+                self.live[message.to].deliver(message)
+        if self.on_ready is not None:
+            self.on_ready([*created, *(message.to for message in messages if message.wakes)])
+
+    async def fetch_mail(self) -> None:
+        holders = dict(self.live)
+        for message in await self.store.mail():
+            # Mail that was read before a change of turns may have been journalled since.
+            if message.to in holders:
+                holders[message.to].deliver(message)
+
+    def chore(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Run `work` in the background until it ends or the runner closes."""
+        task = asyncio.create_task(work)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    async def _take(
+        self, claiming: Coroutine[Any, Any, list[Claim]], plan_of: Callable[[str], Plan | None]
+    ) -> list[Execution]:
+        """Run what `claiming` takes. If the caller leaves meanwhile, it is interrupted rather than left held."""
+
+        async def take() -> list[Execution]:
+            taken = []
+            for claim in await claiming:
+                started = claim.events[0]
+                assert isinstance(started, ExecutionStarted)
+                taken.append(self._hold(claim.execution_id, claim.epoch, started, claim.events))
+                taken[-1].resume(plan_of(started.workflow), claim.mail)
+            if taken:
+                self._check_mail()
+            return taken
+
+        task = asyncio.create_task(take())
+        self._claims.add(task)
+        task.add_done_callback(self._claims.discard)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(_interrupt_taken)
+            raise
+
+    def _hold(self, execution_id: str, epoch: int, started: ExecutionStarted, events: list[Event]) -> Execution:
+        if execution_id in self.live:
+            self.live[execution_id].abort(LeaseLostError(f"execution {execution_id} was taken over"))
+        execution = self.live[execution_id] = Execution(self.services, self, execution_id, epoch, started, events)
+        execution.ending.add_done_callback(partial(self._ended, execution))
+        return execution
+
+    def _ended(self, execution: Execution, _: object) -> None:
+        if self.live.get(execution.id) is execution:
+            del self.live[execution.id]
+        error = execution.log.failure
+        if error is not None and not isinstance(error, LeaseLostError | ExecutionExistsError):
+            for execution_id, epoch in ((execution.id, execution.log.epoch), *((id, 1) for id in execution.unborn)):
+                self.chore(self._persist(partial(self.store.abandon, execution_id, epoch)))
+
+    async def _cancel_child(self, request: Message) -> None:
+        try:
+            await self.cancel(request.to, request)
+        except StoreError as error:  # The request is stored, so whoever takes the child next acts on it.
+            logger.warning("could not cancel execution %s at once: %s", request.to, error)
+
+    async def _persist(self, call: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        while True:
+            try:
+                return await call()
+            except StoreError as error:
+                logger.debug("trying again after a store error: %s", error)
+                await asyncio.sleep(RETRY_DELAY)
+
+    def _store_changed(self, topic: Topic) -> None:
+        self.services.changes.bump()
+        if topic == "mail" and self.live:
+            self._check_mail()
+
+    def _check_mail(self) -> None:
+        self._has_mail = True
+        if self._postman is None or self._postman.done():
+            self._postman = self.chore(self._deliver_mail())
+
+    async def _deliver_mail(self) -> None:
+        while self._has_mail:
+            self._has_mail = False
+            await self._persist(self.fetch_mail)
+
+
+def _interrupt_taken(task: "asyncio.Task[list[Execution]]") -> None:
+    if not task.cancelled() and task.exception() is None:
+        for execution in task.result():
+            execution.interrupt()

@@ -1,0 +1,76 @@
+"""Passes a branch's answer through its arbiters. Each arbiter's word is recorded, and never asked for twice."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from quoral.analysis.plan import Check
+from quoral.core.error_records import describe_error
+from quoral.core.errors import ArbiterError, LimitError
+from quoral.core.redaction import redact
+from quoral.core.values import Reject, Veto
+from quoral.engine.frame import Frame
+from quoral.engine.step_runtime import StepContext
+from quoral.engine.steps import bind, is_cancellation, model_inputs, ready
+from quoral.journal.events import ArbiterChecked
+from quoral.launch.host import Outcome
+
+
+async def judge(chain: Sequence[Sequence[Check]], frame: Frame, prefix: str, branch: str) -> Outcome | None:
+    """The rejection, or `None` if the answer is accepted. Raises `ArbiterError`, or a limit."""
+    position = 0
+    for alternatives in chain:
+        refusals: list[ArbiterChecked] = []
+        for offset, check in enumerate(alternatives, position):
+            path = f"{prefix}#{offset}"
+            word = frame.session.records.checks.get(path) or await _check(check, frame, path, branch)
+            if word.is_accepted:
+                break
+            refusals.append(word)
+            if word.is_veto:
+                return Outcome(None, tuple(each.arbiter for each in refusals), word.reason, is_veto=True)
+        else:
+            reason = "; ".join(each.reason for each in refusals if each.reason) or None
+            return Outcome(None, tuple(each.arbiter for each in refusals), reason)
+        position += len(alternatives)
+    return None
+
+
+async def _check(check: Check, frame: Frame, path: str, branch: str) -> ArbiterChecked:
+    session = frame.session
+    frame.check_may_start()
+    started_at = session.clock.time()
+    try:
+        try:
+            if session.slot is not None:
+                await session.slot.enter()
+            await ready(frame)
+            verdict = await _ask(check, frame, StepContext(frame, branch, path))
+        finally:
+            if session.slot is not None:
+                session.slot.leave()
+        if not isinstance(verdict, bool | Reject | Veto):
+            raise TypeError(f"it returned {type(verdict).__name__}, not a bool, Reject or Veto")
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if is_cancellation(error, frame):
+            raise asyncio.CancelledError from None
+        if isinstance(error, LimitError):
+            raise
+        message = f"arbiter {check.name} failed on the answer of {branch}: {describe_error(error)}"
+        raise ArbiterError(message, arbiter=check.name, step=branch, path=path) from error
+    if frame.is_cut_off():
+        raise asyncio.CancelledError
+    reason = None if isinstance(verdict, bool) else redact(str(verdict.reason))
+    word = ArbiterChecked(
+        session.clock.time(), path, check.name, started_at, verdict is True, reason, isinstance(verdict, Veto)
+    )
+    frame.needs = session.log.add(word)
+    return word
+
+
+async def _ask(check: Check, frame: Frame, context: StepContext) -> Any:
+    services = frame.session.services
+    if check.function is not None:
+        return await services.threads.call(check.function, *bind(check.params, frame.scope, context))
+    answer, *inputs = model_inputs(check.params, frame.scope)
+    return await services.models.judge(check.arbiter, check.criterion, answer, inputs, context)

@@ -1,0 +1,108 @@
+"""The values on a path.
+
+A value is kept as the JSON that the journal has, and each reader gets a copy of its own. So a step that
+changes its argument disturbs nobody, and a replayed path sees exactly what the live one saw.
+"""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+from quoral.analysis.plan import Output
+from quoral.core.codec import Codec, codec_for
+from quoral.core.values import Answer
+
+UNREAD: Any = object()
+"""In place of a spare copy, when the value must be read from its JSON."""
+
+
+class Value:
+    """What one step produced."""
+
+    __slots__ = ("_spare", "codec", "copy_number", "data", "item_index", "path", "producer", "variant")
+
+    def __init__(
+        self,
+        codec: Codec,
+        variant: int,
+        data: bytes,
+        spare: Any = UNREAD,
+        producer: str = "start",
+        path: str = "",
+        copy_number: int = 1,
+        item_index: int | None = None,
+    ) -> None:
+        self.codec = codec
+        self.variant = variant
+        self.data = data
+        self._spare = spare
+        """The copy that was read back on writing, which the first reader gets."""
+        self.producer = producer
+        self.path = path
+        self.copy_number = copy_number
+        self.item_index = item_index
+
+    def take(self) -> Any:
+        spare = self._spare
+        if spare is UNREAD:
+            return self.codec.decode(self.data, self.variant)
+        self._spare = UNREAD
+        return spare
+
+    def answer(self) -> Answer[Any]:
+        return Answer(self.take(), self.producer, self.copy_number, self.item_index)
+
+    def answers(self) -> list[Answer[Any]]:
+        return [Answer(item, self.producer, self.copy_number, self.item_index) for item in self.take()]
+
+    def split(self) -> "list[Value]":
+        """Each item of this list as a value of its own."""
+        codec = codec_for(get_args(self.codec.variants[self.variant])[0])
+        items = map(codec.encode, self.take())
+        return [Value(codec, *item, self.producer, self.path, self.copy_number, self.item_index) for item in items]
+
+
+class Joined:
+    """The list that a join made of its branches' values."""
+
+    __slots__ = ("items", "path")
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.items: list[Held] = []
+
+    def take(self) -> list[Any]:
+        return [item.take() for item in self.items]
+
+    def answer(self) -> Answer[Any]:
+        return Answer(self.take(), self.path.rpartition("/")[2])
+
+    def answers(self) -> list[Answer[Any]]:
+        return [item.answer() for item in self.items]
+
+
+class Made(Joined):
+    """What the engine itself puts in the scope: an error, failures or a vote."""
+
+    __slots__ = ("take",)
+
+    def __init__(self, path: str, make: Callable[[], Any]) -> None:
+        super().__init__(path)
+        self.take = make  # type: ignore[method-assign]
+
+
+Held = Value | Joined
+Scope = dict[int, Held]
+
+
+def put(scope: Scope, output: Output, value: Value) -> None:
+    for slot in output.clears:
+        scope.pop(slot, None)
+    for slot in output.writes[value.variant]:
+        scope[slot] = value
+
+
+def encoded(held: Held | None, codec: Codec) -> tuple[int, bytes]:
+    """`held` as a value of `codec`, reusing its JSON when that is what it already is."""
+    if type(held) is Value and held.codec is codec:
+        return held.variant, held.data
+    return codec.encode(None if held is None else held.take())[:2]

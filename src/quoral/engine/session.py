@@ -1,0 +1,159 @@
+"""What the frames of one execution share while an owner drives it."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import Any
+
+from quoral.analysis.plan import Plan
+from quoral.core.clock import resolve
+from quoral.core.errors import StoreError
+from quoral.core.money import Amount, Line, Refusal, Usage
+from quoral.core.runtime import CallOutcome
+from quoral.engine.log import Log
+from quoral.engine.services import Owner, Running, Services
+from quoral.engine.slot import Slot
+from quoral.journal import events as ev
+from quoral.journal.records import Records, prefixes
+from quoral.launch.driver import Driver
+from quoral.stores.contract import Message, Write
+
+
+class Session(ABC):
+    plan: Plan
+    """Set unless the execution is only being cancelled, which needs no code."""
+
+    def __init__(
+        self,
+        services: Services,
+        owner: Owner,
+        execution_id: str,
+        epoch: int,
+        started: ev.ExecutionStarted,
+        events: list[ev.Event],
+    ) -> None:
+        self.services = services
+        self.owner = owner
+        self.clock = services.clock
+        self.id = execution_id
+        self.started = started
+        self.root_id = started.ancestors[0].execution_id if started.ancestors else execution_id
+        self.depth = len(started.ancestors) + 1
+        self.records = Records(events)
+        pools = (execution_id, *[link.execution_id for link in started.ancestors])
+        self.log = Log(
+            services.store,
+            execution_id,
+            epoch,
+            events,
+            pools=pools if started.map_id is None else (*pools, map_pool(started.map_id)),
+            on_commit=self._committed,
+            on_failure=self.abort,
+        )
+        self.is_stopping = False
+        self.slot: Slot | None = None
+        self.steps_since_yield = 0
+        self.watchers: dict[str, Callable[[], None]] = {}
+        """Who to wake on news of each pause or child."""
+        self.drivers: dict[str, Driver] = {}
+        """The launches that are being driven to their decision."""
+        self.finishing: dict[str, tuple[Driver, float]] = {}
+        """Decided launches whose losers run on, and when their grace ends."""
+        self.unborn: dict[str, Plan] = {}
+        """The plans of the children that the next commit creates for this owner."""
+        self.attached: dict[str, Running] = {}
+        self.errands: list[asyncio.Future[Any]] = []
+        self.calls_ended: asyncio.Future[None] | None = None
+        self.holds: set[str] = set()
+        self._keys = 0
+
+    @abstractmethod
+    def abort(self, error: BaseException) -> None:
+        """Stop at once and leave the execution to be continued."""
+
+    def digest(self, *parts: object) -> str:
+        """A short name that is the same whenever this execution gives the same parts."""
+        return blake2b(repr((self.id, self.started.at, *parts)).encode(), digest_size=10).hexdigest()
+
+    def new_key(self) -> str:
+        self._keys += 1
+        return f"{self.log.epoch}.{self._keys}"
+
+    async def reserve(self, key: str, amount: Amount, lines: Sequence[Line]) -> Refusal | None:
+        """A hold that is granted after its caller was cancelled is freed again."""
+        attempt = asyncio.ensure_future(self.services.store.reserve(self.id, self.log.epoch, key, amount, lines))
+        try:
+            return await asyncio.shield(attempt)
+        except asyncio.CancelledError:
+            attempt.add_done_callback(lambda _: self.log.free(key))
+            self.services.abandon(attempt)
+            raise
+
+    def release(self, key: str) -> None:
+        if key in self.holds:
+            self.holds.remove(key)
+            self.log.free(key)
+
+    def store_failed(self, error: StoreError) -> asyncio.CancelledError:
+        """A store's failure is no step's fault: it stops the execution, and the step sees a cancellation."""
+        self.abort(error)
+        return asyncio.CancelledError()
+
+    def end_call(self, key: str, outcome: CallOutcome, usage: Usage | None = None) -> None:
+        call = self.records.open_calls.get(key)
+        if call is not None:
+            self.log.add(ev.CallEnded(self.clock.time(), call.path, key, outcome, usage or call.estimate))
+            if self.calls_ended is not None and not self.records.open_calls:
+                resolve(self.calls_ended)
+        self.release(key)
+
+    def has_news(self, waits: Sequence[str]) -> bool:
+        return not self.records.news.isdisjoint(waits)
+
+    def take_queue_news(self, event: ev.QueueEntered | ev.QueueLeft) -> None:
+        self.log.add(event)
+        for path, launch in tuple(self.records.timed_above(event.path).items()):
+            if path in self.drivers:
+                self.drivers[path].move_deadline(launch.deadline)
+        if event.path in self.watchers:  # A launch inside the parked branch must work out its deadline again.
+            self.watchers[event.path]()
+
+    def withdraw(self, path: str, *, spares_losers: bool = False) -> None:
+        """Close the pauses and cancel the children at or below `path`."""
+        now = self.clock.time()
+        for below in self.records.open_below(path):
+            pause, child = self.records.pauses.get(below), self.records.children.get(below)
+            if pause is not None and pause.is_open:
+                self.log.add(ev.PauseClosed(now, below, pause.opened.id, "withdrawn"))
+            if child is None or (child.report is not None and child.report.status.has_ended):
+                continue
+            is_paused = child.report is not None and child.report.status == "paused"
+            if is_paused or not (spares_losers and self._may_finish(below, path)):
+                self.log.add(ev.ChildCancelled(now, below))
+                key = f"cancel:{child.started.round}"
+                self.log.send(Message(child.started.child_id, key, ev.CancelRequested(now)))
+
+    def _may_finish(self, path: str, top: str) -> bool:
+        launches = (self.records.launches.get(prefix) for prefix in prefixes(path) if len(prefix) >= len(top))
+        return any(launch and launch.decided and launch.started.losers_finish for launch in launches)
+
+    def attach(self, child_id: str, child: Running) -> None:
+        """Keep a child that runs in this process from outliving this turn."""
+        self.attached[child_id] = child
+        child.ending.add_done_callback(lambda _: self.attached.get(child_id) is child and self.attached.pop(child_id))
+
+    def _committed(self, write: Write) -> None:
+        listeners = self.services.listeners
+        if listeners.is_active and write.events:
+            listeners.publish(self.id, self.root_id, write.position, write.events)
+        for child in write.children:
+            if child.id in self.unborn:
+                self.attach(child.id, self.owner.adopt(child, self.unborn.pop(child.id)))
+        if write.messages or write.children:
+            self.errands.extend(self.owner.sent(write))
+
+
+def map_pool(map_id: str) -> str:
+    """The pool that all the executions of a map spend from. No execution's id can be the same."""
+    return f"map\t{map_id}"

@@ -1,0 +1,53 @@
+"""How a value becomes the start of an execution."""
+
+from typing import Any
+
+from msgspec import Raw
+
+from quoral.analysis.plan import Plan
+from quoral.core.codec import Codec, CodecError, codec_for
+from quoral.engine.services import Services
+from quoral.journal.events import ExecutionStarted, Link, Terms
+
+
+def input_codec(plan: Plan) -> Codec:
+    """The union of the types that `plan` starts from."""
+    annotation = plan.starts[0].output.codec.annotation
+    for start in plan.starts[1:]:
+        annotation |= start.output.codec.annotation
+    return codec_for(annotation)
+
+
+def pick_start(plan: Plan, value: Any) -> tuple[int, int, bytes, Any]:
+    """The path that the type of `value` picks, then `value` as `Codec.encode` gives it. Raises `CodecError`."""
+    if len(plan.starts) == 1:
+        return 0, *plan.starts[0].output.codec.encode(value)
+    codecs = [start.output.codec for start in plan.starts]
+    fitting = [index for index, codec in enumerate(codecs) if type(value) in codec.variants]
+    for strict in (True, False):
+        fitting = fitting or [i for i, codec in enumerate(codecs) if codec.fits(value, strict=strict)]
+    if len(fitting) != 1:
+        names = ", ".join(codecs[index].name for index in fitting or range(len(codecs)))
+        problem = "fits more than one of" if fitting else "is none of"
+        raise CodecError(f"this {type(value).__name__} {problem} the types that start the workflow: {names}")
+    return fitting[0], *codecs[fitting[0]].encode(value)
+
+
+def model_version(services: Services, plan: Plan) -> str:
+    return services.models.version(plan.model_steps) if plan.model_steps else ""
+
+
+def new_start(
+    services: Services,
+    plan: Plan,
+    start: int,
+    data: Raw,
+    variant: int,
+    terms: Terms,
+    *,
+    ancestors: tuple[Link, ...] = (),
+    map_id: str | None = None,
+) -> ExecutionStarted:
+    versions = plan.version, plan.prompt_version, model_version(services, plan)
+    now = services.clock.time()
+    return ExecutionStarted(now, plan.name, plan.digest, start, data, variant, *versions, terms, ancestors, map_id)

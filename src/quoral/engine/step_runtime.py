@@ -1,0 +1,245 @@
+"""The engine as one running step sees it: its `Context`, and the runtime behind a model step."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from msgspec import Raw, json
+from pydantic_core import to_json
+
+from quoral.analysis.plan import Plan
+from quoral.core.clock import Clock
+from quoral.core.codec import Codec
+from quoral.core.context import StepInfo
+from quoral.core.errors import StoreError, UsageError
+from quoral.core.money import Amount, Line, Refusal, Usage
+from quoral.core.redaction import redact
+from quoral.core.runtime import CallOutcome, Input, PartKind, Placement
+from quoral.engine import children, pauses
+from quoral.engine.frame import Frame, turns_since
+from quoral.engine.starts import input_codec, pick_start
+from quoral.engine.state import Draft
+from quoral.flow.steps import ThisWorkflow
+from quoral.journal import events as ev
+
+
+class StepContext:
+    """One attempt of a step, or one part of it, such as a tool call."""
+
+    # Most steps touch none of this, so it stays on the class until it is set.
+    is_abandoned = False
+    """Set when the attempt has timed out, while its code may still be running."""
+    turns: bytes | None = None
+    _whole: "StepContext | None" = None
+    _draft: Draft | None = None
+    _notes: dict[str, Any] | None = None
+    _needs = 0
+    _awaited_children = 0
+    _seen_changes = 0
+    _calls: tuple[str, ...] = ()
+
+    def __init__(self, frame: Frame, name: str, path: str, attempt: int = 1) -> None:
+        self._frame = frame
+        self._session = frame.session
+        self._name = name
+        self._path = path
+        self._attempt = attempt
+
+    @property
+    def step(self) -> StepInfo:
+        return StepInfo(self._name, self._path, self._frame.copy_number, self._frame.item_index, self._attempt)
+
+    @property
+    def execution_id(self) -> str:
+        return self._session.id
+
+    @property
+    def depth(self) -> int:
+        return self._session.depth
+
+    @property
+    def clock(self) -> Clock:
+        return self._session.clock
+
+    @property
+    def deps(self) -> Any:
+        return self._session.services.deps
+
+    @property
+    def state(self) -> Any:
+        return (self._whole or self)._open_state().value
+
+    @property
+    def idempotency_key(self) -> str:
+        return self._session.digest(self._path)
+
+    def meta(self, **notes: object) -> None:
+        whole = self._whole or self
+        stored = json.decode(to_json(notes, fallback=repr, inf_nan_mode="strings", bytes_mode="base64"))
+        whole._notes = {**(whole._notes or {}), **{name: _redacted(note) for name, note in stored.items()}}
+
+    def write_notes(self) -> None:
+        """Journal what `meta` was given. It is kept until now because a plain function calls it from a thread."""
+        if self._notes:
+            self._session.log.note(ev.StepNoted(self.clock.time(), self._path, self._notes))
+            self._notes = None
+
+    def state_changes(self) -> bytes | None:
+        """All that the step has changed in the state, in this run and in earlier ones that recorded parts."""
+        if self._draft is None and self._path not in self._session.records.states:
+            return None
+        return self._open_state().changes()
+
+    def _open_state(self) -> Draft:
+        if self._draft is None:
+            if self._frame.state is None:
+                raise UsageError(f"{self._session.plan.name} has no state: declare it with Workflow(state=...)")
+            saved = self._session.records.states.get(self._path)
+            self._draft = self._frame.state.open(None if saved is None else bytes(saved.state))
+        return self._draft
+
+    @property
+    def may_be_cancelled(self) -> bool:
+        return self._frame.may_cancel or any(link.may_cancel for link in self._session.started.ancestors)
+
+    @property
+    def has_listeners(self) -> bool:
+        listeners = self._session.services.listeners
+        return listeners.is_active and listeners.has_listeners(self._session.root_id)
+
+    @property
+    def can_recurse(self) -> bool:
+        return children.can_recurse(self._session)
+
+    @property
+    def budgets(self) -> tuple[Line, ...]:
+        return self._session.records.terms.budgets
+
+    def part(self, key: str) -> "StepContext":
+        part = StepContext(self._frame, self._name, f"{self._path}/{key}", self._attempt)
+        part._whole = self._whole or self
+        return part
+
+    def recorded(self, key: str) -> bytes | None:
+        part = self._session.records.parts.get(f"{self._path}/{key}")
+        return None if part is None else bytes(part.data)
+
+    def record(self, key: str, kind: PartKind, data: bytes) -> None:
+        whole, log = self._whole or self, self._session.log
+        if whole.is_abandoned or self._frame.is_cut_off():
+            return
+        changes, saved = whole.state_changes(), self._session.records.states.get(whole._path)
+        if changes is not None and (saved is None or bytes(saved.state) != changes):
+            log.add(ev.StateSaved(self.clock.time(), whole._path, Raw(changes)))
+        whole._needs = log.add(ev.PartRecorded(self.clock.time(), f"{self._path}/{key}", kind, Raw(data)))
+
+    async def durable(self) -> None:
+        whole = self._whole or self
+        if whole._needs > self._session.log.committed:
+            await self._session.log.reach(whole._needs)
+        self._check()
+
+    def _check(self) -> None:
+        self._frame.check_may_start()
+        if (self._whole or self).is_abandoned:
+            raise asyncio.CancelledError
+
+    async def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        slot = self._session.slot
+        try:
+            if slot is not None:  # A sibling tool that waits for a child has given up the step's share.
+                await slot.enter()
+            return await self._session.services.threads.call(function, args, kwargs)
+        finally:
+            if slot is not None:
+                slot.leave()
+
+    async def ask(self, name: str, question: Input, answer: Codec, expires: timedelta | None = None) -> Any:
+        self._check()
+        return await pauses.ask(
+            self._frame, self._path, name, question.codec.encode(question.value)[1], answer, expires
+        )
+
+    def input_of(self, workflow: Any) -> Codec:
+        return input_codec(self.plan_of(workflow))
+
+    def plan_of(self, workflow: Any) -> Plan:
+        return self._session.plan if workflow is ThisWorkflow else self._session.plan.children[workflow]
+
+    async def run_child(self, workflow: Any, value: object, placement: Placement = "same_instance") -> Input:
+        self._check()
+        plan, whole, slot = self.plan_of(workflow), self._whole or self, self._session.slot
+        start, variant, data, _ = pick_start(plan, value)
+        assert slot is not None
+        whole._awaited_children += 1
+        if whole._awaited_children == 1:
+            slot.leave()
+        is_cancelled = False
+        try:
+            is_queued = placement == "any_instance"
+            return await children.run_child(self._frame, self._path, plan, start, (variant, data), is_queued)
+        except asyncio.CancelledError:
+            is_cancelled = True
+            raise
+        finally:
+            whole._awaited_children -= 1
+            if whole._awaited_children == 0:
+                await slot.enter(wait=not is_cancelled)
+
+    def history(self) -> list[bytes]:
+        return turns_since(self._frame.history)
+
+    def add_history(self, turns: bytes) -> None:
+        (self._whole or self).turns = turns
+
+    def new_key(self) -> str:
+        return self._session.new_key()
+
+    async def reserve(self, key: str, amount: Amount, lines: Sequence[Line]) -> Refusal | None:
+        self._seen_changes = self._session.services.changes.version
+        try:
+            refusal = await self._session.reserve(key, amount, lines)
+        except StoreError as error:
+            raise self._session.store_failed(error) from None
+        if refusal is None:
+            self._session.holds.add(key)
+        return refusal
+
+    def release(self, key: str) -> None:
+        self._session.release(key)
+
+    async def hold_freed(self) -> None:
+        await self._session.services.changes.wait(self._seen_changes)
+
+    async def pace(self, pool: str, amount: float, per_minute: float) -> float:
+        try:
+            return await self._session.services.store.pace(pool, amount, per_minute, now=self.clock.time())
+        except StoreError as error:
+            raise self._session.store_failed(error) from None
+
+    def begin_call(self, key: str, *, account: str, model: str, estimate: Usage) -> None:
+        self._check()
+        whole = self._whole or self
+        whole._calls += (key,)
+        whole._needs = self._session.log.add(
+            ev.CallStarted(self.clock.time(), self._path, key, account, model, estimate)
+        )
+
+    def end_call(self, key: str, outcome: CallOutcome, usage: Usage) -> None:
+        self._session.end_call(key, outcome, usage)
+
+    def token(self, text: str, call: str) -> None:
+        whole, frame, session = self._whole or self, self._frame, self._session
+        attempt = whole._calls.index(call) + 1 if call in whole._calls else 1
+        place = frame.copy_number, frame.item_index, attempt
+        token = ev.Token(self.clock.time(), self._path, self._name, text, call, *place)
+        session.services.listeners.token(session.id, session.root_id, token)
+
+
+def _redacted(note: Any) -> Any:
+    if isinstance(note, dict):
+        return {name: _redacted(inner) for name, inner in note.items()}
+    if isinstance(note, list):
+        return [_redacted(inner) for inner in note]
+    return redact(note) if isinstance(note, str) else note

@@ -1,0 +1,257 @@
+"""Runs one step: from its record if it has one, and otherwise for real, under its timeout and retry policy."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from msgspec import Raw
+
+from quoral.analysis.plan import Param, StepNode
+from quoral.core.clock import resolve
+from quoral.core.codec import CodecError
+from quoral.core.error_records import describe_error, record_error
+from quoral.core.errors import InvalidOutputError, LimitError, QuoralError, StepFailedError, StepTimeoutError
+from quoral.core.runtime import Input, Suspended
+from quoral.engine import children, pauses
+from quoral.engine.frame import Frame
+from quoral.engine.scope import UNREAD, Scope, Value, encoded
+from quoral.engine.step_runtime import StepContext
+from quoral.flow.steps import Question, Retry
+from quoral.journal.events import NOTHING, StepFailed, StepFinished, StepStarted
+
+STEPS_PER_TURN = 128
+"""Steps that never wait still let the event loop turn this often, so that deadlines and siblings go on."""
+
+Body = Callable[[StepNode, Frame, str, StepContext], Awaitable[Any]]
+
+
+async def run_step(node: StepNode, frame: Frame, path: str, body: Body) -> Value:
+    session = frame.session
+    record = session.records.steps.get(path)
+    attempt = 1
+    if record is not None:
+        if isinstance(record, StepFinished):
+            frame.needs = max(frame.needs, session.log.added)
+            return _adopt(node, frame, record, bytes(record.output), UNREAD)
+        if record.retry_at is None:
+            raise record.error.restore()
+        attempt += session.records.failed_attempts[path]
+        await session.clock.sleep(timedelta(seconds=record.retry_at - session.clock.time()))
+    log, slot = session.log, None if node.kind in ("question", "workflow") else session.slot
+    while True:
+        frame.check_may_start()
+        context = StepContext(frame, node.name, path, attempt)
+        scope = frame.scope
+        inputs = tuple([scope[param.slot].path for param in node.params if param.slot in scope])
+        if not _is_underway(node, frame, path):
+            log.note(StepStarted(session.clock.time(), path, node.name, node.kind, inputs, attempt))
+        try:
+            try:
+                if slot is not None:
+                    await slot.enter()
+                if node.kind not in ("question", "workflow"):
+                    await ready(frame)
+                if node.step.timeout is None and session.services.intercept is None:
+                    output = await body(node, frame, path, context)
+                else:
+                    output = await _supervise(node, frame, path, context, body)
+            finally:
+                if slot is not None:
+                    slot.leave()
+            if frame.is_cut_off():
+                raise asyncio.CancelledError
+            return _finish(node, frame, path, context, output)
+        except Suspended:
+            context.write_notes()
+            raise
+        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            if is_cancellation(raised, frame):
+                raise asyncio.CancelledError from None
+            context.write_notes()
+            error = _as_step_error(raised, node.name, path)
+        wait = _backoff(node.step.retry, error, attempt)
+        now = session.clock.time()
+        if wait is None:
+            session.withdraw(path)
+        frame.needs = log.add(StepFailed(now, path, record_error(error), None if wait is None else now + wait))
+        if wait is None:
+            raise error
+        await session.clock.sleep(timedelta(seconds=wait))
+        attempt += 1
+
+
+async def ready(frame: Frame) -> None:
+    """Wait until what the frame's next piece of work depends on is on disk."""
+    session = frame.session
+    if frame.needs > session.log.committed:
+        await session.log.reach(frame.needs)
+    session.steps_since_yield += 1
+    if session.steps_since_yield > STEPS_PER_TURN and frame.has_run:
+        session.steps_since_yield = 0
+        await asyncio.sleep(0)
+    frame.has_run = True
+
+
+def is_cancellation(raised: BaseException, frame: Frame) -> bool:
+    """Whether the engine stopped the frame, rather than the user's code failing or leaking a `CancelledError`."""
+    if frame.is_cut_off():
+        return True
+    if not isinstance(raised, asyncio.CancelledError):
+        return False
+    try:
+        frame.check_may_start()
+    except asyncio.CancelledError:
+        return True
+    return False
+
+
+def bind(params: Sequence[Param], scope: Scope, context: StepContext) -> tuple[list[Any], dict[str, Any]]:
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    for param in params:
+        argument = context if param.form == "context" else _argument(param, scope)
+        if param.name is None:
+            args.append(argument)
+        else:
+            kwargs[param.name] = argument
+    return args, kwargs
+
+
+def model_inputs(params: Sequence[Param], scope: Scope) -> list[Input]:
+    return [Input(param.codec, _argument(param, scope)) for param in params if param.codec is not None]
+
+
+def _argument(param: Param, scope: Scope) -> Any:
+    held = scope.get(param.slot)
+    if held is None:
+        return None
+    if param.form == "value":
+        return held.take()
+    return held.answer() if param.form == "answer" else held.answers()
+
+
+def call_function(node: StepNode, frame: Frame, path: str, context: StepContext) -> Awaitable[Any]:
+    assert node.function is not None
+    return frame.session.services.threads.call(node.function, *bind(node.params, frame.scope, context))
+
+
+def _call_agent(node: StepNode, frame: Frame, path: str, context: StepContext) -> Awaitable[Any]:
+    withheld = frozenset() if context.can_recurse else node.recursing
+    inputs = model_inputs(node.params, frame.scope)
+    return frame.session.services.models.answer(node.step, inputs, node.output.codec, withheld, context)
+
+
+def _ask(node: StepNode, frame: Frame, path: str, context: StepContext) -> Awaitable[Any]:
+    question, (shown,) = node.step, model_inputs(node.params, frame.scope)
+    assert isinstance(question, Question)
+    return pauses.ask(frame, path, node.name, shown.codec.encode(shown.value)[1], node.output.codec, question.expires)
+
+
+async def _run_child(node: StepNode, frame: Frame, path: str, context: StepContext) -> Any:
+    plan = context.plan_of(node.step)
+    value = encoded(frame.scope.get(node.params[0].slot), plan.starts[node.child_start].output.codec)
+    return (
+        await children.run_child(frame, path, plan, node.child_start, value, node.placement == "any_instance")
+    ).value
+
+
+BODIES: dict[str, Body] = {
+    "action": call_function,
+    "until": call_function,
+    "agent": _call_agent,
+    "question": _ask,
+    "workflow": _run_child,
+}
+
+
+def _is_underway(node: StepNode, frame: Frame, path: str) -> bool:
+    """Whether the step is only looking again at the pause or child that it has already started."""
+    if node.kind == "question":
+        return path in frame.session.records.pauses
+    child = frame.session.records.children.get(path) if node.kind == "workflow" else None
+    return child is not None and not child.needs_retry
+
+
+async def _supervise(node: StepNode, frame: Frame, path: str, context: StepContext, body: Body) -> Any:
+    """Run the body through the test kit's interceptor, and in a task of its own if it has a timeout."""
+    services, timeout = frame.session.services, node.step.timeout
+
+    async def run() -> Any:
+        if services.intercept is None:
+            return await body(node, frame, path, context)
+        return await services.intercept(context, lambda: body(node, frame, path, context))
+
+    if timeout is None:
+        return await run()
+
+    async def guarded() -> tuple[Any, BaseException | None]:
+        try:
+            return await run(), None
+        except (Exception, SystemExit, Suspended) as error:
+            return None, error
+
+    over = asyncio.get_running_loop().create_future()
+    task = asyncio.create_task(guarded())
+    task.add_done_callback(lambda _: resolve(over))
+    timer = services.clock.call_at(services.clock.time() + timeout.total_seconds(), lambda: resolve(over))
+    try:
+        await over
+    finally:
+        timer.cancel()
+        if not task.done():
+            context.is_abandoned = True
+            task.cancel()
+            services.abandon(task)
+    if context.is_abandoned:
+        raise StepTimeoutError(f"it ran past its timeout of {timeout.total_seconds():g} s")
+    output, error = task.result()
+    if error is not None:
+        raise error
+    return output
+
+
+def _finish(node: StepNode, frame: Frame, path: str, context: StepContext, output: Any) -> Value:
+    try:
+        variant, data, copy = node.output.codec.encode(output)
+        changes = None if frame.state is None else context.state_changes()
+    except CodecError as error:
+        raise InvalidOutputError(str(error)) from None
+    context.write_notes()
+    state = NOTHING if changes is None else Raw(changes)
+    turns = NOTHING if context.turns is None else Raw(context.turns)
+    finished = StepFinished(frame.session.clock.time(), path, Raw(data), variant, state, turns)
+    frame.needs = frame.session.log.add(finished)
+    return _adopt(node, frame, finished, data, copy)
+
+
+def _adopt(node: StepNode, frame: Frame, finished: StepFinished, data: bytes, spare: Any) -> Value:
+    """Apply a finished step to its frame, in the same way live and on replay."""
+    if finished.state is not NOTHING and frame.state is not None:
+        frame.state = frame.state.apply(bytes(finished.state))
+    if finished.history is not NOTHING:
+        frame.history = frame.history, bytes(finished.history)
+    codec = node.output.codec
+    return Value(codec, finished.variant, data, spare, node.name, finished.path, frame.copy_number, frame.item_index)
+
+
+def _as_step_error(raised: BaseException, name: str, path: str) -> QuoralError:
+    if isinstance(raised, LimitError):
+        return raised
+    message = f"{name} failed: {describe_error(raised)}"
+    if isinstance(raised, StepFailedError) and not raised.path:
+        raised.args, raised.step, raised.path = (message,), name, path
+        return raised
+    error = StepFailedError(message, step=name, path=path)
+    error.__cause__ = raised
+    return error
+
+
+def _backoff(retry: Retry | None, error: QuoralError, attempt: int) -> float | None:
+    """The seconds until the next attempt, if there is to be one."""
+    if retry is None or attempt >= retry.attempts or isinstance(error, LimitError):
+        return None
+    record = record_error(error)
+    if not any(record.find(kind) for kind in (retry.on if isinstance(retry.on, tuple) else (retry.on,))):
+        return None
+    return min(retry.backoff.total_seconds() * 2.0 ** min(attempt - 1, 64), retry.max_backoff.total_seconds())

@@ -1,0 +1,367 @@
+"""The one asyncio driver of a join rule: it owns the branches' tasks, the slots and the timers.
+
+A branch is in one of four places. It *waits* for a slot; it *runs* in a task; it is *parked*, with no task,
+after raising `Suspended`, and runs again from its start when there is news; or it has ended. A parked
+branch keeps its slot only while a child of it works elsewhere. When no branch can move, the launch raises
+`Suspended` itself.
+
+The decision is recorded in the same step as the answer that made it. The losers are cancelled one turn of
+the event loop later, so an answer that arrives in the same instant is `surplus`, not lost.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from msgspec import Raw
+
+from quoral.core.clock import Clock, Timer, resolve
+from quoral.core.joins import EarlyJoin, Join, JoinAll
+from quoral.core.runtime import Suspended
+from quoral.core.statuses import BranchStatus, BranchVerdict
+from quoral.journal import events as ev
+from quoral.launch.host import Host, Outcome
+from quoral.rules.rule import Rule
+
+STARTS_PER_TURN = 256
+"""A wide launch starts in waves, so that timers still fire and quick branches free their tasks early."""
+
+
+class Driver:
+    def __init__(
+        self, host: Host, rule: Rule, join: Join, *, path: str, clock: Clock, max_concurrency: int | None
+    ) -> None:
+        self.rule = rule
+        self.is_closed = False
+        """Whether the branches that are left have been cancelled."""
+        self.keeps_losers = isinstance(join, EarlyJoin) and join.losers == "finish"
+        self.is_decided = False
+        self._host = host
+        self._path = path
+        self._clock = clock
+        self._gives_verdicts = not isinstance(join, JoinAll)
+        self._absorbs_failures = not isinstance(join, JoinAll) or join.skips_failures
+        self._hedge_after = join.hedge_after if isinstance(join, EarlyJoin) else None
+        self._free_slots = float("inf") if max_concurrency is None else max_concurrency
+        self._loop = asyncio.get_running_loop()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._parked: dict[int, Suspended] = {}
+        self._waiting: deque[int] = deque()
+        """Branches that the rule has started before, and that need a slot again."""
+        self._wake_timers: dict[int, Timer] = {}
+        self._hedges: dict[int, tuple[float, Timer]] = {}
+        self._deadline: float | None = None
+        self._deadline_timer: Timer | None = None
+        self._next_wave: asyncio.Handle | None = None
+        self._signal: asyncio.Future[None] | None = None
+        self._crash: BaseException | None = None
+        self._unfinished: dict[int, ev.BranchEvent] = {}
+        self._hedge_times: dict[int, float] = {}
+
+    @property
+    def stops_branches(self) -> bool:
+        """Whether a branch that is still going must not begin anything new."""
+        return self.is_closed or (self.is_decided and not self.keeps_losers)
+
+    def recover(self, history: Iterable[ev.BranchEvent], *, is_decided: bool) -> None:
+        """Rebuild the rule from the recorded events. A recorded decision stands, so the rule is then left alone."""
+        self.is_decided = is_decided
+        for event in history:
+            if isinstance(event, ev.BranchStarted):
+                if event.index not in self._unfinished and not is_decided:
+                    self.rule.started(event.index)
+                    self._hedge_times[event.index] = event.at
+                self._unfinished[event.index] = event
+            elif isinstance(event, ev.BranchPaused):
+                self._unfinished[event.index] = event
+            elif isinstance(event, ev.BranchHedged) and not is_decided:
+                del self._hedge_times[event.index]
+                self.rule.overdue(event.index)
+            elif isinstance(event, ev.BranchEnded):
+                self._unfinished.pop(event.index, None)
+                self._hedge_times.pop(event.index, None)
+                if not is_decided and self.rule.decision is None:
+                    self._feed(event)
+
+    async def run(self, deadline: float | None, arrivals: Sequence[tuple[float, int]] = ()) -> None:
+        """Drive the launch to its decision, or raise `Suspended`.
+
+        `arrivals` are unfinished branches whose end is already on record, with its time: they are judged by it.
+        """
+        try:
+            self._deadline = deadline
+            self._conclude()
+            for at, index in arrivals:
+                if not self.is_decided:
+                    del self._unfinished[index]
+                    self._hedge_times.pop(index, None)
+                    self._arrive(index, await self._host.run_branch(index), at)
+            self.move_deadline(deadline)
+            self.restart_unfinished()
+            while not self.is_decided:
+                if not await self._progress():
+                    raise self._suspension()
+        except BaseException:
+            self.close()
+            raise
+        if not self.keeps_losers:
+            self.close()
+
+    def restart_unfinished(self) -> None:
+        """Start what the records left unfinished, and whatever else the rule wants."""
+        if self.stops_branches:
+            return
+        if self._hedge_after is not None and not self.is_decided:
+            for index, started_at in self._hedge_times.items():
+                self._arm_hedge(index, started_at + self._hedge_after)
+        paused = [event for event in self._unfinished.values() if isinstance(event, ev.BranchPaused)]
+        for index, event in self._unfinished.items():
+            if not isinstance(event, ev.BranchPaused):
+                self._free_slots -= 1
+                self._spawn(index)
+        if not self.is_decided:
+            for event in paused:
+                self._park(event.index, Suspended(event.waits, event.wake_at))
+        self._unfinished = {}
+        self._fill()
+
+    async def finish_losers(self, until: float) -> None:
+        """Wait for the losers that may finish, then cancel what is left. Raises `Suspended` for those elsewhere."""
+        self._deadline = until
+        self._deadline_timer = self._clock.call_at(until, self._end_grace)
+        try:
+            while self._clock.time() < until and await self._progress():
+                pass
+            if self._parked and self._clock.time() < until:
+                raise self._suspension()
+            self._end_grace()
+        finally:
+            self.close()
+
+    def move_deadline(self, deadline: float | None) -> None:
+        """Set when the launch expires; `None` stops the clock."""
+        if self.is_decided or self.is_closed:
+            return
+        if self._deadline_timer is not None:
+            self._deadline_timer.cancel()
+        self._deadline, self._deadline_timer = deadline, None
+        if deadline is not None and self._clock.time() >= deadline:
+            self._expire()
+        elif deadline is not None:
+            self._deadline_timer = self._clock.call_at(deadline, self._expire)
+
+    def close(self) -> None:
+        """Cancel every branch that is left, without waiting for it."""
+        self.is_closed = True
+        self._stop_timers()
+        for index in tuple(self._parked):
+            self._unpark(index)
+        for task in self._tasks.values():
+            task.cancel()
+            self._host.abandon(task)
+        self._tasks = {}
+
+    async def _progress(self) -> bool:
+        """Wait for the decision or for a standstill. False if nothing can move."""
+        if self._crash is None:
+            if not self._tasks and self._next_wave is None:
+                return False
+            self._signal = self._loop.create_future()
+            await self._signal
+        if self._crash is not None:
+            raise self._crash
+        return True
+
+    def _notify(self) -> None:
+        if self._signal is not None:
+            resolve(self._signal)
+
+    def _suspension(self) -> Suspended:
+        times = [time for time, _ in self._hedges.values()]
+        if self._deadline is not None:
+            times.append(self._deadline)
+        return Suspended.together(list(self._parked.values()), min(times, default=None))
+
+    def _fill(self) -> None:
+        if self.is_decided or self.is_closed or self._next_wave is not None:
+            return
+        for _ in range(STARTS_PER_TURN):
+            if self._free_slots <= 0:
+                return
+            now, is_hedge = self._clock.time(), False
+            if self._deadline is not None and now >= self._deadline:
+                self._expire()
+                return
+            if self._waiting:
+                index = self._waiting.popleft()
+            elif (wanted := self.rule.wanted()) is not None:
+                index, is_hedge = wanted, self.rule.started(wanted)
+                if self._hedge_after is not None:
+                    self._arm_hedge(index, now + self._hedge_after)
+            else:
+                return
+            self._free_slots -= 1
+            self._host.note(ev.BranchStarted(now, self._path, index, is_hedge))
+            self._spawn(index)
+        self._next_wave = self._loop.call_soon(self._start_wave)
+
+    def _start_wave(self) -> None:
+        self._next_wave = None
+        self._fill()
+        if not self._tasks:
+            self._notify()
+
+    def _spawn(self, index: int) -> None:
+        self._host.prepare(index)
+        self._tasks[index] = self._loop.create_task(self._run_branch(index), context=self._host.context())
+
+    async def _run_branch(self, index: int) -> None:
+        try:
+            try:
+                outcome = await self._host.run_branch(index)
+            except Suspended as suspended:
+                if not self.is_closed:
+                    del self._tasks[index]
+                    self._suspend(index, suspended)
+            else:
+                if not self.is_closed:
+                    del self._tasks[index]
+                    self._free_slots += 1
+                    self._arrive(index, outcome, self._clock.time())
+            self._fill()
+        except BaseException as error:
+            self._tasks.pop(index, None)
+            if not (self.is_closed or (self.is_decided and isinstance(error, asyncio.CancelledError))):
+                self._crash = error
+                self._notify()
+            if isinstance(error, KeyboardInterrupt | GeneratorExit):
+                raise
+        if not self._tasks:
+            self._notify()
+
+    def _arrive(self, index: int, outcome: Outcome, at: float) -> None:
+        if self._hedges and index in self._hedges:
+            self._hedges.pop(index)[1].cancel()
+        if self._deadline is not None and at >= self._deadline:
+            self._expire()
+        ended = self._judge(index, outcome, at)
+        self._host.ended(ended, outcome)
+        if not self.is_decided:
+            self._feed(ended)
+            if self.rule.decision is not None:
+                self._conclude()
+
+    def _judge(self, index: int, outcome: Outcome, at: float) -> ev.BranchEnded:
+        path, finished = self._path, BranchStatus.FINISHED
+        if outcome.error is not None:
+            is_absorbed = self.is_decided or (self._absorbs_failures and not outcome.is_fatal)
+            status = BranchStatus.SKIPPED if is_absorbed else BranchStatus.FAILED
+            return ev.BranchEnded(at, path, index, status, error=outcome.record)
+        if not self._gives_verdicts:
+            return ev.BranchEnded(at, path, index, finished)
+        if outcome.rejected_by:
+            why = (outcome.rejected_by, outcome.reason, outcome.is_veto)
+            return ev.BranchEnded(at, path, index, finished, BranchVerdict.REJECTED, None, *why)
+        key = ev.NOTHING if outcome.key is None else Raw(outcome.key.encode())
+        if self.is_decided:
+            return ev.BranchEnded(at, path, index, finished, BranchVerdict.SURPLUS, key=key)
+        return ev.BranchEnded(at, path, index, finished, BranchVerdict.COUNTED, self.rule.counted + 1, key=key)
+
+    def _feed(self, ended: ev.BranchEnded) -> None:
+        if ended.status is BranchStatus.FAILED or ended.is_veto:
+            self.rule.faulted()
+        elif ended.status is BranchStatus.SKIPPED or ended.rejected_by:
+            self.rule.dropped(ended.index)
+        else:
+            self.rule.accepted(ended.index, None if ended.key is ev.NOTHING else bytes(ended.key).decode())
+
+    def _expire(self) -> None:
+        if not self.is_decided:
+            self.rule.expired()
+            self._conclude()
+
+    def _conclude(self) -> None:
+        if self.is_decided or self.rule.decision is None:
+            return
+        self.is_decided = True
+        self._stop_timers()
+        for index in [index for index, suspended in self._parked.items() if suspended.is_paused]:
+            self._unpark(index)
+        self._host.decided(self.rule.decision)
+        self._notify()
+
+    def _end_grace(self) -> None:
+        if not self.is_closed:
+            for index in (*self._tasks, *self._parked):
+                self._give_up(index)
+            self.close()
+            self._notify()
+
+    def _give_up(self, index: int) -> None:
+        self._host.ended(ev.BranchEnded(self._clock.time(), self._path, index, BranchStatus.CANCELLED), Outcome())
+
+    def _stop_timers(self) -> None:
+        for timer in (self._deadline_timer, self._next_wave, *(timer for _, timer in self._hedges.values())):
+            if timer is not None:
+                timer.cancel()
+        self._deadline_timer = self._next_wave = None
+        self._hedges.clear()
+
+    def _arm_hedge(self, index: int, when: float) -> None:
+        if when <= self._clock.time():
+            self._hedge(index)
+        else:
+            self._hedges[index] = when, self._clock.call_at(when, partial(self._hedge_now, index))
+
+    def _hedge(self, index: int) -> None:
+        self._host.note(ev.BranchHedged(self._clock.time(), self._path, index))
+        self.rule.overdue(index)
+
+    def _hedge_now(self, index: int) -> None:
+        if self._hedges.pop(index, None) is not None:
+            self._hedge(index)
+            self._fill()
+
+    def _suspend(self, index: int, suspended: Suspended) -> None:
+        if self.stops_branches:
+            return
+        if self.is_decided and suspended.is_paused:
+            self._give_up(index)
+        elif self._host.has_news(suspended.waits):
+            self._spawn(index)
+        else:
+            if suspended.is_paused:
+                self._free_slots += 1
+                now = self._clock.time()
+                self._host.note(ev.BranchPaused(now, self._path, index, suspended.waits, suspended.wake_at))
+            self._park(index, suspended)
+
+    def _park(self, index: int, suspended: Suspended) -> None:
+        is_due = suspended.wake_at is not None and suspended.wake_at <= self._clock.time()
+        if is_due or self._host.has_news(suspended.waits):
+            self._requeue(index, suspended)
+            return
+        self._parked[index] = suspended
+        wake = partial(self._wake, index)
+        self._host.watch(suspended.waits, wake)
+        if suspended.wake_at is not None:
+            self._wake_timers[index] = self._clock.call_at(suspended.wake_at, wake)
+
+    def _unpark(self, index: int) -> Suspended:
+        suspended = self._parked.pop(index)
+        self._host.watch(suspended.waits, None)
+        if index in self._wake_timers:
+            self._wake_timers.pop(index).cancel()
+        return suspended
+
+    def _wake(self, index: int) -> None:
+        if index in self._parked and not self.stops_branches:
+            self._requeue(index, self._unpark(index))
+            self._fill()
+
+    def _requeue(self, index: int, suspended: Suspended) -> None:
+        if suspended.is_paused:
+            self._waiting.append(index)
+        else:
+            self._spawn(index)
