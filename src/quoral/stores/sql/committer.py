@@ -13,6 +13,7 @@ from quoral.core.clock import resolve
 from quoral.core.errors import StoreError
 from quoral.stores.sql.database import Database, RejectedError, Row
 from quoral.stores.sql.operations import Operation
+from quoral.stores.sql.thread import Notify
 from quoral.stores.watchers import Topics
 
 MAX_BATCH_OPERATIONS = 1024
@@ -29,7 +30,7 @@ class Job(Struct):
 
 
 class Committer:
-    def __init__(self, database: Database, notify: Callable[[Topics], None]) -> None:
+    def __init__(self, database: Database, notify: Notify) -> None:
         self._database = database
         self._notify = notify
         self._waiting: deque[Job] = deque()

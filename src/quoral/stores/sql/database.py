@@ -18,6 +18,7 @@ from typing import Any
 
 from quoral.core.errors import StoreError
 from quoral.stores.sql.operations import Operation
+from quoral.stores.sql.thread import Notify
 from quoral.stores.watchers import Topics
 
 Row = Sequence[Any]
@@ -47,7 +48,7 @@ class Database(ABC):
     address: str
 
     @abstractmethod
-    async def open(self, owner: int, notify: Callable[[Topics], None]) -> None:
+    async def open(self, owner: int, notify: Notify) -> None:
         """Keep the lease of `owner` until `close`, and call `notify` on the event loop for what others do."""
 
     @abstractmethod

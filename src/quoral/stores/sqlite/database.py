@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import cache
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from quoral.stores.sql.database import Committed, Database, Row, expand
 from quoral.stores.sql.operations import Operation
+from quoral.stores.sql.thread import Notify
 from quoral.stores.sqlite.file import FAILURES, connect, explain
 from quoral.stores.sqlite.triggers import MACROS
 from quoral.stores.sqlite.writer import Writer
@@ -28,26 +29,20 @@ class SqliteDatabase(Database):
         self._lease = lease.total_seconds()
         self._idle: list[sqlite3.Connection] = []
 
-    async def open(self, owner: int, notify: Callable[[Topics], None]) -> None:
+    async def open(self, owner: int, notify: Notify) -> None:
         self._writer = Writer(self._path, self.address, owner, self._lease, notify)
         self._readers = ThreadPoolExecutor(READERS, "quoral-sqlite-reader")
-        self._writer.start()
-        try:
-            await asyncio.wrap_future(self._writer.opened)
-        except BaseException:
-            self._writer.batches.put(None)
-            raise
+        await self._writer.open()
 
     async def close(self) -> None:
         # The writer goes last, because the last connection folds the WAL into the file and removes it.
         try:
             await asyncio.to_thread(self._close_readers)
         finally:
-            self._writer.batches.put(None)
-        await asyncio.wrap_future(self._writer.ended)
+            await self._writer.close()
 
     def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
-        self._writer.batches.put((operations, done))
+        self._writer.commit(operations, done)
 
     async def fetch(self, query: str, **parameters: object) -> Sequence[Row]:
         return await asyncio.get_running_loop().run_in_executor(self._readers, self._read, query, parameters)

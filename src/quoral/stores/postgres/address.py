@@ -1,0 +1,47 @@
+"""A PostgreSQL address, split into what the driver needs and what may be shown."""
+
+import os
+import re
+from urllib.parse import parse_qsl, unquote, urlencode
+
+from quoral.core.errors import ConfigurationError
+from quoral.core.redaction import MASK, keep_secret
+
+DEFAULT_SCHEMA = "quoral"
+
+_HOST = r"(?:\[[^\]@]+\]|[^\[\]:/?#@,]*)(?::\d{1,5})?"
+_ADDRESS = re.compile(
+    r"(?P<scheme>\w+://)(?:(?P<user>[^\[\]:/?#@]*)(?::(?P<password>[^\[\]/?#@]*))?@)?"
+    rf"(?P<place>{_HOST}(?:,{_HOST})*(?:/[^?#@]*)?)(?:\?(?P<query>\w+=[^&#@]*(?:&\w+=[^&#@]*)*))?"
+)
+
+
+class PostgresAddress:
+    """Any libpq URL, with one more parameter: `schema`."""
+
+    def __init__(self, text: str) -> None:
+        # The driver would quote the pieces of a password that it mistook for a port or a parameter.
+        found = _ADDRESS.fullmatch(text.strip())
+        if found is None:
+            raise ConfigurationError(
+                "a PostgreSQL address has the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE?NAME=VALUE. "
+                "Percent-encode any of / ? # @ & [ ] in a name or password, or set PGPASSWORD instead"
+            )
+        options = dict(parse_qsl(found["query"] or ""))
+        self.schema = options.pop("schema", DEFAULT_SCHEMA)
+        if not re.fullmatch(r"(?!pg_)[a-z_][a-z0-9_]{0,62}", self.schema):
+            raise ConfigurationError("schema= takes up to 63 lower-case letters, digits and underscores")
+        self.dsn = found.string[: found.end("place")] + (f"?{urlencode(options)}" if options else "")
+        user = f"{found['user']}@" if found["user"] else ""
+        schema = "" if self.schema == DEFAULT_SCHEMA else f"?schema={self.schema}"
+        self.shown = f"{found['scheme']}{user}{found['place']}{schema}"
+        password = found["password"] or ""
+        given = (password, unquote(password), options.get("password"), options.get("sslpassword"))
+        self._secrets = [secret for secret in (*given, os.environ.get("PGPASSWORD")) if secret]
+        for secret in self._secrets:
+            keep_secret(secret)
+
+    def mask(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        return text

@@ -1,0 +1,114 @@
+"""Connects to PostgreSQL, rides out its restarts, and explains its errors without the password."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias, TypeVar
+
+import asyncpg
+
+from quoral.core.error_records import describe_error
+from quoral.core.errors import StoreError
+from quoral.stores.postgres.address import PostgresAddress
+from quoral.stores.postgres.function import GUARD_FAILED
+from quoral.stores.sql.database import GuardError, RejectedError
+
+T = TypeVar("T")
+Connection: TypeAlias = "asyncpg.Connection[Any]"
+
+CONNECT_SECONDS = 10.0
+STATEMENT_SECONDS = 60.0
+OUTAGE_SECONDS = 60.0
+"""How long a read or write waits for a server that has gone away."""
+RETRY_SECONDS = 0.2
+
+# A broken connection, a shutdown or start-up, a deadlock, no free connection, and a demoted primary.
+_PASSING_STATES = ("08", "57P", "40", "53300", "25006")
+_PASSING = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+# A bad value, a broken constraint, and a value that is too large.
+_REJECTED_STATES = ("22", "23", "54")
+
+
+async def connect(address: PostgresAddress, **settings: str) -> Connection:
+    settings |= {
+        "application_name": "quoral",
+        "search_path": f'"{address.schema}"',
+        "default_transaction_isolation": "read committed",
+        "idle_in_transaction_session_timeout": "10s",
+        "jit": "off",
+    }
+    return await asyncpg.connect(
+        address.dsn, timeout=CONNECT_SECONDS, command_timeout=STATEMENT_SECONDS, server_settings=settings
+    )
+
+
+def explain(error: Exception, address: PostgresAddress) -> StoreError:
+    if isinstance(error, StoreError):
+        return error
+    state, text = _state(error), address.mask(describe_error(error).partition("\n")[0])
+    if state == GUARD_FAILED:
+        return GuardError(text)
+    if state.startswith(_REJECTED_STATES) or isinstance(error, UnicodeError):
+        return RejectedError(f"the store {address.shown} cannot hold a value: {text}")
+    if isinstance(error, OSError):
+        return StoreError(f"the store {address.shown} cannot be reached: {text}")
+    return StoreError(f"the store {address.shown} cannot be used: {text}")
+
+
+class Connections:
+    """Up to `size` connections, made when needed and replaced when they break."""
+
+    def __init__(self, address: PostgresAddress, size: int, setup: str = "", **settings: str) -> None:
+        self._address = address
+        self._setup = setup
+        self._settings = settings
+        self._turns = asyncio.Semaphore(size)
+        self._idle: list[Connection] = []
+        self._is_closed = False
+
+    async def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        """Run `work`, which must be safe to repeat, until it gets an answer or the outage has lasted too long."""
+        give_up_at = time.monotonic() + OUTAGE_SECONDS
+        while True:
+            try:
+                async with self._turns:
+                    return await self._attempt(work)
+            except Exception as error:
+                if not _may_pass(error) or self._is_closed or time.monotonic() > give_up_at:
+                    raise explain(error, self._address) from None
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        idle, self._idle = self._idle, []
+        await asyncio.gather(*(connection.close(timeout=1) for connection in idle), return_exceptions=True)
+
+    async def _attempt(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        is_new = not self._idle
+        connection = await connect(self._address, **self._settings) if is_new else self._idle.pop()
+        is_sound = False
+        try:
+            if is_new and self._setup:
+                await connection.execute(self._setup)
+            try:
+                result = await work(connection)
+            except asyncpg.PostgresError as error:
+                is_sound = not _may_pass(error)
+                raise
+            is_sound = True
+            return result
+        finally:
+            if is_sound and not self._is_closed:
+                self._idle.append(connection)
+            else:
+                connection.terminate()
+
+
+def _state(error: Exception) -> str:
+    return getattr(error, "sqlstate", None) or ""
+
+
+def _may_pass(error: Exception) -> bool:
+    return _state(error).startswith(_PASSING_STATES) or (
+        isinstance(error, _PASSING) and not isinstance(error, ValueError)
+    )

@@ -1,0 +1,74 @@
+"""A PostgreSQL schema, through one connection that writes, two that read and one that keeps the lease."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cache
+from itertools import count
+
+from msgspec.json import decode
+
+from quoral.stores.postgres import function
+from quoral.stores.postgres.address import PostgresAddress
+from quoral.stores.postgres.connections import Connections, explain
+from quoral.stores.postgres.keeper import Keeper
+from quoral.stores.sql.database import PARAMETER, Committed, Database, Row, expand
+from quoral.stores.sql.operations import Operation
+from quoral.stores.sql.thread import Notify
+from quoral.stores.watchers import Topics
+
+READERS = 2
+_WAIT_FOR_DISK = (
+    "SELECT set_config('synchronous_commit', 'on', FALSE) WHERE current_setting('synchronous_commit') = 'off'"
+)
+
+
+class PostgresDatabase(Database):
+    _owner: int
+    _keeper: Keeper
+    _writer: Connections
+    _readers: Connections
+
+    def __init__(self, address: str, *, lease: timedelta) -> None:
+        self._address = PostgresAddress(address)
+        self.address = self._address.shown
+        self._lease = lease.total_seconds()
+        self._batches = count(1)
+        self._commits: set[asyncio.Task[None]] = set()
+
+    async def open(self, owner: int, notify: Notify) -> None:
+        self._owner = owner
+        self._writer = Connections(self._address, 1, f"{_WAIT_FOR_DISK}; {function.definition(self._address.schema)}")
+        # A plan outlives the small table that it was made for, so it must not depend on the table being small.
+        self._readers = Connections(self._address, READERS, enable_seqscan="off")
+        self._keeper = Keeper(self._address, owner, self._lease, notify)
+        await self._keeper.open()
+
+    async def close(self) -> None:
+        await asyncio.gather(self._keeper.close(), self._writer.close(), self._readers.close())
+
+    def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
+        task = asyncio.get_running_loop().create_task(self._commit(operations, topics, done))
+        self._commits.add(task)
+        task.add_done_callback(self._commits.discard)
+
+    async def fetch(self, query: str, **parameters: object) -> Sequence[Row]:
+        text, names = _numbered(query)
+        values = [parameters[name] for name in names]
+        return [tuple(row) for row in await self._readers.run(lambda connection: connection.fetch(text, *values))]
+
+    async def _commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
+        try:
+            arguments = self._owner, next(self._batches), " ".join(topics), *function.arguments(operations)
+            outcome = decode(await self._writer.run(lambda connection: connection.fetchval(function.CALL, *arguments)))
+        except Exception as error:
+            outcome = explain(error, self._address)
+        done(outcome)
+
+
+@cache
+def _numbered(query: str) -> tuple[str, list[str]]:
+    """The query with `$1` for its first parameter and so on, and their names."""
+    text = expand(query, function.MACROS)
+    names = list(dict.fromkeys(PARAMETER.findall(text)))
+    return PARAMETER.sub(lambda found: f"${names.index(found[1]) + 1}", text), names

@@ -1,0 +1,98 @@
+"""Operations as one temporary function, so that a whole batch is one statement and one round trip.
+
+The server commits it without hearing from the client again, so a frozen client holds no lock. The function
+locks pools and then executions, each in sorted order, so that batches do not deadlock. It keeps a receipt
+of each owner's last batch, which makes it safe to send a batch again when its answer was lost.
+"""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from msgspec.json import encode
+from msgspec.structs import astuple, fields
+
+from quoral.stores.sql.database import PARAMETER, expand
+from quoral.stores.sql.operations import CODES, OnExecution, OnPool, Operation
+
+CLOCK = "date_part('epoch', statement_timestamp())"
+AMNESTY_SECONDS = 3
+"""No lease counts as expired this soon after the server starts: its owner has had no chance to renew it."""
+
+MACROS = {
+    "now": f"""(SELECT CASE WHEN {CLOCK} > date_part('epoch', pg_postmaster_start_time()) + {AMNESTY_SECONDS}
+        THEN {CLOCK} ELSE 0 END)""",
+    "least": "least({})",
+    "greatest": "greatest({})",
+    "in": "= ANY (ARRAY({}))",
+    "items": "SELECT jsonb_array_elements_text(CAST({} AS jsonb))",
+    "skip_locked": "FOR UPDATE SKIP LOCKED",
+    "serial": "bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+    "bytes": "bytea",
+}
+GUARD_FAILED = "QU001"
+CALL = "SELECT pg_temp.apply($1, $2, $3, $4, $5, $6, $7)"
+
+_TYPES = {str: "text", int: "bigint", float: "double precision", bool: "boolean"}
+_BLOBS = {kind: [at for at, field in enumerate(fields(kind), 1) if field.type is bytes] for kind in CODES}
+
+
+def definition(channel: str) -> str:
+    cases = "\n".join(f"WHEN {code} THEN {_body(kind)}" for kind, code in CODES.items())
+    return f"""
+    CREATE FUNCTION pg_temp.apply(
+        _owner bigint, _batch bigint, _news text, _operations jsonb, _blobs bytea, _pools text[], _ids text[]
+    ) RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $body$
+    DECLARE _op jsonb; _answer jsonb; _answers jsonb[] := '{{}}';
+    BEGIN
+        INSERT INTO receipts VALUES (_owner, _batch, '[]')
+        ON CONFLICT (owner) DO UPDATE SET batch = _batch, answers = '[]' WHERE receipts.batch < _batch;
+        IF NOT FOUND THEN RETURN (SELECT answers FROM receipts WHERE owner = _owner); END IF;
+        IF _pools <> '{{}}' THEN
+            PERFORM pg_advisory_xact_lock(hashtext('{channel}'), hash)
+            FROM (SELECT DISTINCT hashtext(pool) AS hash FROM unnest(_pools) AS pool ORDER BY 1) AS hashes;
+        END IF;
+        IF _ids <> '{{}}' THEN PERFORM FROM executions WHERE id = ANY (_ids) ORDER BY id FOR UPDATE; END IF;
+        FOR _at IN 0 .. jsonb_array_length(_operations) - 1 LOOP
+            _op := _operations -> _at;
+            CASE (_op -> 0)::integer {cases} END CASE;
+        END LOOP;
+        IF _news <> '' THEN PERFORM pg_notify('{channel}', _owner || ' ' || _news); END IF;
+        IF cardinality(_answers) > 0 THEN UPDATE receipts SET answers = to_jsonb(_answers) WHERE owner = _owner; END IF;
+        RETURN to_jsonb(_answers);
+    END $body$"""
+
+
+def arguments(operations: list[Operation]) -> tuple[str, bytes, list[str], list[str]]:
+    """The operations as JSON, the bytes that they point into, and the pools and executions to lock."""
+    rows, blobs, size = [], [], 0
+    for operation in operations:
+        row: list[Any] = [CODES[type(operation)], *astuple(operation)]
+        for at in _BLOBS[type(operation)]:
+            blobs.append(blob := row[at])
+            row[at] = size + 1, len(blob)
+            size += len(blob)
+        rows.append(row)
+    pools = {operation.pool for operation in operations if isinstance(operation, OnPool)}
+    ids = {operation.id for operation in operations if isinstance(operation, OnExecution)}
+    return encode(rows).decode(), b"".join(blobs), list(pools), list(ids)
+
+
+def _body(kind: type[Operation]) -> str:
+    values = {field.name: _value(at, field.type) for at, field in enumerate(fields(kind), 1)} | {"owner": "_owner"}
+    return PARAMETER.sub(lambda found: values[found[1]], expand("; ".join(_statements(kind)), MACROS)) + ";"
+
+
+def _value(at: int, annotation: type) -> str:
+    if annotation is bytes:
+        return f"substring(_blobs FROM (_op -> {at} -> 0)::integer FOR (_op -> {at} -> 1)::integer)"
+    return f"(_op ->> {at})::{_TYPES[(get_args(annotation) or (annotation,))[0]]}"
+
+
+def _statements(kind: type[Operation]) -> Iterator[str]:
+    yield from kind.statements[:1]
+    if kind.is_guard:
+        yield f"IF NOT FOUND THEN RAISE 'a stale write was refused' USING ERRCODE = '{GUARD_FAILED}'; END IF"
+    yield from kind.statements[1:]
+    if kind.answer:
+        rows = "SELECT jsonb_build_array(:ticket, {}) FROM {}".format(*kind.answer)
+        yield f"FOR _answer IN {rows} LOOP _answers := array_append(_answers, _answer); END LOOP"

@@ -1,0 +1,115 @@
+"""A thread with a connection of its own, which keeps the lease and listens to the other owners.
+
+The lease therefore outlives a blocked event loop, but not a frozen process. The connection holds an
+advisory lock, which the server drops when it closes. An owner whose lock is gone has its lease cut to a
+short grace: a healthy one reconnects and renews within it, and a killed one is taken over early.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from quoral.stores.postgres.address import PostgresAddress
+from quoral.stores.postgres.connections import CONNECT_SECONDS, RETRY_SECONDS, Connection, connect, explain
+from quoral.stores.postgres.function import CLOCK
+from quoral.stores.postgres.schema import prepare
+from quoral.stores.sql.thread import Notify, StoreThread
+from quoral.stores.watchers import ALL_TOPICS
+
+TICK_SECONDS = 0.5
+GRACE_SECONDS = 2
+NEWS_SECONDS = 0.02
+"""News that follows other news within this time is passed on together, so a busy fleet cannot swamp a worker."""
+
+_TICK = f"""
+    WITH renewed AS (
+        INSERT INTO owners VALUES ($1, {CLOCK} + $2) ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at)
+    UPDATE owners SET expires_at = {CLOCK} + {GRACE_SECONDS} WHERE id IN (
+        SELECT id FROM owners
+        WHERE CASE WHEN id <> $1 AND expires_at > {CLOCK} + {GRACE_SECONDS} THEN pg_try_advisory_xact_lock(id) END
+        FOR UPDATE SKIP LOCKED)"""
+_FORGET = f"""
+    WITH forgotten AS (
+        DELETE FROM owners WHERE id IN (
+            SELECT id FROM owners WHERE id = $1 OR expires_at < {CLOCK} - 86400 FOR UPDATE SKIP LOCKED)
+        RETURNING id)
+    DELETE FROM receipts WHERE owner IN (SELECT id FROM forgotten)"""
+
+
+class Keeper(StoreThread):
+    def __init__(self, address: PostgresAddress, owner: int, lease: float, notify: Notify) -> None:
+        super().__init__("quoral-postgres-keeper", notify)
+        self._address = address
+        self._owner = owner
+        self._lease = lease
+        self._own_loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._news: set[str] | None = None
+
+    def _work(self) -> None:
+        try:
+            self._own_loop.run_until_complete(self._keep())
+        except Exception as error:
+            raise explain(error, self._address) from None
+        finally:
+            self._own_loop.close()
+
+    def _ask_to_stop(self) -> None:
+        with suppress(RuntimeError):
+            self._own_loop.call_soon_threadsafe(self._stopping.set)
+
+    async def _keep(self) -> None:
+        await self._session()
+        while not self._stopping.is_set() and not self._is_orphan():
+            with suppress(Exception):
+                await self._session()
+            await self._rest(RETRY_SECONDS)
+
+    async def _session(self) -> None:
+        # A renewal that a crash loses is made again at once, so it need not wait for the disk.
+        connection = await connect(self._address, synchronous_commit="off")
+        try:
+            if not self.is_open:
+                await prepare(connection, self._address)
+            await connection.execute("SELECT pg_advisory_lock_shared($1)", self._owner, timeout=CONNECT_SECONDS)
+            await connection.add_listener(self._address.schema, self._hear)
+            await self._tick(connection)
+            self._report_open()
+            with suppress(Exception):
+                while not await self._rest(min(TICK_SECONDS, self._lease / 4)) and not self._is_orphan():
+                    await self._tick(connection)
+                await self._leave(connection)
+        finally:
+            connection.terminate()
+
+    async def _tick(self, connection: Connection) -> None:
+        await connection.execute(_TICK, self._owner, self._lease, timeout=CONNECT_SECONDS)
+        self._tell(ALL_TOPICS)
+
+    async def _leave(self, connection: Connection) -> None:
+        await connection.execute(_FORGET, self._owner, timeout=GRACE_SECONDS)
+        await connection.execute("SELECT pg_notify($1, $2)", self._address.schema, f"{self._owner} work", timeout=1)
+        await connection.close(timeout=1)
+
+    async def _rest(self, seconds: float) -> bool:
+        """Wait, and say whether the store is closing."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stopping.wait(), seconds)
+        return self._stopping.is_set()
+
+    def _hear(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
+        sender, *topics = str(payload).split(" ")
+        if sender == str(self._owner):
+            return
+        if self._news is None:
+            self._news = set(topics)
+            self._pass_on_news()
+        else:
+            self._news.update(topics)
+
+    def _pass_on_news(self) -> None:
+        if self._news:
+            self._tell(tuple(topic for topic in ALL_TOPICS if topic in self._news))
+            self._news = set()
+            self._own_loop.call_later(NEWS_SECONDS, self._pass_on_news)
+        else:
+            self._news = None

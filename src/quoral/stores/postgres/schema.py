@@ -1,0 +1,41 @@
+"""Creates or migrates the store's own schema, safely when many workers start at once."""
+
+from quoral.journal.events import FORMAT_VERSION
+from quoral.stores.postgres.address import PostgresAddress
+from quoral.stores.postgres.connections import Connection
+from quoral.stores.postgres.function import MACROS
+from quoral.stores.sql.database import expand
+from quoral.stores.sql.schema import foreign, migration_from
+
+_TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = $1"
+_BOOKKEEPING = """
+    CREATE TABLE quoral_format (version integer NOT NULL);
+    INSERT INTO quoral_format VALUES (0);
+    CREATE TABLE receipts (owner bigint PRIMARY KEY, batch bigint NOT NULL, answers jsonb NOT NULL)"""
+
+
+async def prepare(connection: Connection, address: PostgresAddress) -> None:
+    if not migration_from(await _format(connection, address), address.shown):
+        return
+    async with connection.transaction():
+        await connection.execute(
+            "SELECT pg_advisory_xact_lock(hashtext('quoral schema'), hashtext($1))", address.schema
+        )
+        # IF NOT EXISTS would ask for the right to create schemas even when an administrator has made this one.
+        if not await connection.fetchval("SELECT count(*) FROM pg_namespace WHERE nspname = $1", address.schema):
+            await connection.execute(f'CREATE SCHEMA "{address.schema}"')
+        found = await _format(connection, address)
+        statements = [expand(statement, MACROS) for statement in migration_from(found, address.shown)]
+        first = [] if found else [_BOOKKEEPING]
+        await connection.execute(
+            ";".join([*first, *statements, f"UPDATE quoral_format SET version = {FORMAT_VERSION}"])
+        )
+
+
+async def _format(connection: Connection, address: PostgresAddress) -> int:
+    tables = [name for (name,) in await connection.fetch(_TABLES, address.schema)]
+    if not tables:
+        return 0
+    if "quoral_format" not in tables:
+        raise foreign(address.shown)
+    return int(await connection.fetchval(f'SELECT version FROM "{address.schema}".quoral_format'))
