@@ -1,0 +1,113 @@
+import math
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Annotated, Any, Literal, NewType
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel, Field, SecretStr
+
+from quoral.core import codec
+from quoral.core.codec import CodecError, codec_for, type_name
+
+
+class Yes(BaseModel):
+    note: str = ""
+
+
+class No(BaseModel):
+    note: str = ""
+
+
+class Loud(Yes):
+    volume: int = 11
+
+
+class Aliased(BaseModel):
+    first_name: str = Field(alias="firstName")
+
+
+class Keyed(BaseModel):
+    key: SecretStr
+
+
+class Loose(BaseModel):
+    anything: Any
+
+
+def round_trip(annotation, value):
+    variant, data, _ = codec_for(annotation).encode(value)
+    return codec_for(annotation).decode(data, variant)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Yes | No, No()),
+        (Yes | No, Yes()),
+        (int | bool | str | None, True),
+        (int | bool | str | None, None),
+        (list[int] | list[str], ["1"]),
+        (bytes, b"\xff\x00"),
+        (Decimal, Decimal("0.10")),
+        (datetime, datetime(2030, 1, 2, tzinfo=UTC)),
+        (tuple[int, frozenset[str]], (1, frozenset("ab"))),
+        (Aliased, Aliased(firstName="Zoë")),
+        (NewType("Title", str), "x"),
+    ],
+)
+def test_a_value_reads_back_equal_and_of_its_own_type(annotation, value):
+    copy = round_trip(annotation, value)
+    assert (copy, type(copy)) == (value, type(value))
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(), st.lists))
+def test_any_value_is_either_stored_faithfully_or_refused(value):
+    try:
+        copy = round_trip(Loose, Loose(anything=value))
+    except CodecError:
+        return
+    assert copy.anything == value
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Yes, Loud()),
+        (float, math.nan),
+        (Loose, Loose(anything=(1, 2))),
+        (Loose, Loose(anything=object())),
+        (str, "\ud800"),
+    ],
+)
+def test_a_value_that_would_come_back_different_is_refused(annotation, value):
+    with pytest.raises(CodecError):
+        codec_for(annotation).encode(value)
+
+
+def test_a_secret_is_refused_without_being_quoted():
+    with pytest.raises(CodecError, match="secret") as caught:
+        codec_for(Keyed).encode(Keyed(key="hunter2-hunter2"))
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_variant_keeps_its_index_however_the_union_is_spelled():
+    assert codec.Codec(Yes | No).encode(No())[0] == codec.Codec(No | Yes).encode(No())[0]
+
+
+def test_a_value_past_the_size_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(codec, "MAX_VALUE_BYTES", 10)
+    with pytest.raises(CodecError, match="the limit is 10"):
+        codec_for(str).encode("x" * 20)
+
+
+def test_outside_json_names_the_field_that_is_wrong():
+    with pytest.raises(CodecError, match="expected Aliased: firstName: Field required"):
+        codec_for(Aliased).parse("{}")
+
+
+def test_types_are_named_as_they_are_written():
+    assert type_name(Annotated[list[Yes | None], 1]) == "list[Yes | None]"
+    assert type_name(Literal["a"]) == "Literal['a']"
