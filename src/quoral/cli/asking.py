@@ -55,10 +55,18 @@ async def _ask_value(name: str, schema: Schema, root: Schema, *, is_required: bo
     """Gives `...` for an optional field that was left empty."""
     while True:
         text = await _read_line(one_line(f"{name} ({hint(schema, root)}{'' if is_required else '; optional'}):") + " ")
-        if text:
-            return interpret(text, schema, root)
-        if not is_required:
+        if not text and not is_required:
             return ...
+        value = interpret(text, schema, root)
+        if text and any(_may_fit(value, option) for option in _options(schema, root)):
+            return value
+
+
+def _may_fit(value: object, option: Schema) -> bool:
+    """Catches a slip at once. The whole answer is checked in full when it is submitted."""
+    if "enum" in option:
+        return value in option["enum"]
+    return not isinstance(value, str) or option.get("type", "string") == "string"
 
 
 def _options(schema: Schema, root: Schema) -> list[Schema]:

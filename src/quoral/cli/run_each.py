@@ -43,7 +43,7 @@ async def run_each(job: Job, given_id: str | None, source: Path, output: Path | 
             retry=job.retry,
         )
         try:
-            with batch.writing(output) as file, _progress(batch) as advance:
+            with batch.writing(output) as file, _progress(batch, file) as advance:
                 async with aclosing(results):
                     async for result in results:
                         batch.take(result, file)
@@ -149,8 +149,8 @@ class _Batch:
 
 
 @contextmanager
-def _progress(batch: _Batch) -> Iterator[Callable[[], None]]:
-    if not sys.stderr.isatty():
+def _progress(batch: _Batch, rows: TextIO) -> Iterator[Callable[[], None]]:
+    if rows.isatty() or not sys.stderr.isatty():  # Rows on the terminal would tear the bar, and show progress anyway.
         yield lambda: None
         return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn

@@ -35,13 +35,13 @@ class TimelineView:
         facts = _facts([row for _, row in rows])
         label_width = min(max(label.cell_len for label in labels), _MAX_LABEL, options.max_width // 3)
         room = options.max_width - label_width - facts[0].cell_len - 4
-        note_width = min(max(len(row.detail) for _, row in rows) + 2, room - _MIN_NOTE)
+        note_width = min(max(len(_note(row)) for _, row in rows) + 2, room - _MIN_NOTE)
         track_width = max(4, min(_MAX_TRACK, room - note_width if note_width >= _MIN_NOTE else room))
         lines: list[Text] = []
         for (_, row), label, fact in zip(rows, labels, facts, strict=True):
             label.truncate(label_width, overflow="ellipsis", pad=True)
             line = Text("  ").join([label, self._track(row, track_width), fact])
-            lines += _with_note(line, Text(row.detail, style="dim"), label_width + 2, console, options.max_width)
+            lines += _with_note(line, Text(_note(row), style="dim"), label_width + 2, console, options.max_width)
         lines += self._legend([row for _, row in rows], label_width + 2)
         for line in lines[-self._max_lines :] if self._max_lines else lines:
             line.rstrip()
@@ -79,6 +79,10 @@ def _facts(rows: list[Row]) -> list[Text]:
         )
         for row, time, cost in zip(rows, times, costs, strict=True)
     ]
+
+
+def _note(row: Row) -> str:
+    return "; ".join(filter(None, [row.detail, row.child_id and f"child {row.child_id}"]))
 
 
 def _with_note(line: Text, note: Text, indent: int, console: Console, width: int) -> list[Text]:

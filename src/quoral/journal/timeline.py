@@ -36,6 +36,8 @@ class Row(Struct, kw_only=True):
     execution_id: str = ""
     path: str = ""
     """The step's, for a branch that is a single step."""
+    child_id: str | None = None
+    """Set on a step or branch that ran one child."""
     start: float | None = None
     """`None` if it never started."""
     end: float | None = None
@@ -63,12 +65,13 @@ class Timeline(Struct, frozen=True):
         return min(1.0, max(0.0, at / self.seconds)) if self.seconds > 0 else 0.0
 
     def flatten(self) -> Iterator[tuple[int, Row]]:
-        """Every row from top to bottom, with its depth."""
+        """The rows from top to bottom, each with its depth. An only child shares the row of the step that ran it."""
         pending = [(0, row) for row in reversed(self.rows)]
         while pending:
             depth, row = pending.pop()
             yield depth, row
-            pending += ((depth + 1, below) for below in reversed(row.rows))
+            rows = row.rows[0].rows if len(row.rows) == 1 and row.rows[0].kind == "child" else row.rows
+            pending += ((depth + 1, below) for below in reversed(rows))
 
 
 def lay_out(result: Result[Any], *, now: float | None = None, max_branches: int = 50, max_rows: int = 500) -> Timeline:
@@ -171,6 +174,8 @@ class _Layout:
     def _unfold_children(self, row: Row, result: Result[Any], attempt: Attempt) -> None:
         children = [result.reading.children.get(child_id) for child_id in attempt.child_ids]
         if known := [child for child in children if child is not None]:
+            if len(known) == 1:
+                row.child_id = known[0].id
             self.next_level.append((row, lambda: self._children(known)))
 
     def _children(self, children: list[Result[Any]]) -> list[Row]:
