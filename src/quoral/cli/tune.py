@@ -66,7 +66,7 @@ def _wide_enough(questions: list[Question], width: int) -> list[Question]:
         raise InputError(f"--width is {width}, but no question has more than {most} recorded answers")
     if len(kept) < len(questions):
         say(f"Left out {len(questions) - len(kept):,} of {len(questions):,} questions with fewer than {width} answers.")
-    if not any(sample.key for question in kept for sample in question.samples):
+    if all(sample.key is None for question in kept for sample in question.samples):
         raise InputError("every recorded answer abstains, so there is nothing to compare")
     return kept
 

@@ -101,4 +101,5 @@ def _sample(branch: Branch) -> Sample:
     spend, (started, ended) = branch.spend, branch.span
     seconds = None if started is None or ended is None else ended - started
     usd = None if spend.usd is None else float(spend.usd)
-    return Sample(comparable(branch.vote), usd, spend.tokens, seconds, branch.name)
+    key = branch.vote if isinstance(branch.vote, str) else comparable(branch.vote)
+    return Sample(key, usd, spend.tokens, seconds, branch.name)
