@@ -1,8 +1,12 @@
 import json
+import os
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
+
+from quoral.cli.main import main
 
 PANEL = """
 from typing import Literal
@@ -34,12 +38,20 @@ panel = Workflow(
 
 
 @pytest.fixture
-def quoral(tmp_path):
+def quoral(tmp_path, monkeypatch, capsys):
     (tmp_path / "panel.py").write_text(PANEL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for variable in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "QUORAL_MODEL"):
+        monkeypatch.delenv(variable, raising=False)
 
-    def run(*arguments, program=("-c", "from quoral.cli.main import main; main()"), **environment):
-        command = [sys.executable, *program, *arguments]
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    def run(*arguments, **environment):
+        with patch.dict(os.environ, environment), pytest.raises(SystemExit) as stopped:
+            main(arguments)
+        for module in ("panel", "arbiters", "arbiters.in_range"):
+            sys.modules.pop(module, None)
+        return subprocess.CompletedProcess(arguments, stopped.value.code, *capsys.readouterr())
 
     return run
 
@@ -115,7 +127,7 @@ if __name__ == "__main__":
     print(app.execute_sync(panel, "deal").finish)
 """
     )
-    assert quoral(program=["panel.py"]).stdout == "int\n"
+    assert subprocess.check_output([sys.executable, "panel.py"], text=True) == "int\n"
     assert quoral("check", "panel.py", "--style").returncode == 0
     assert "def from_critic_b(self, answer: Score) -> bool | Reject:" in (tmp_path / "arbiters/in_range.py").read_text()
 

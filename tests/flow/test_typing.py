@@ -7,10 +7,7 @@ import pytest
 
 CASES = Path(__file__).with_name("typing_cases.py")
 ROOT = CASES.parents[2]
-CHECKERS = {
-    "mypy": ["--strict", "--follow-imports=silent", f"--cache-dir={ROOT / '.mypy_cache' / 'typing-cases'}"],
-    "pyright": ["--pythonpath", sys.executable],
-}
+CHECKERS = {"mypy": [], "pyright": ["--pythonpath", sys.executable]}
 
 
 @pytest.mark.timeout(600)

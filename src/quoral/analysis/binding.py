@@ -6,7 +6,7 @@ from types import NoneType
 
 from quoral.analysis import plan
 from quoral.analysis.annotations import MISSING, NONE, Need, Parameter, canonical, names_of, variants_in
-from quoral.analysis.scope import Fact, Offer, Origin, Place, Producer, Scope
+from quoral.analysis.scope import UNKNOWN, Fact, Offer, Origin, Place, Producer, Scope
 from quoral.analysis.slots import Slot
 from quoral.analysis.survey import Binding, Survey
 from quoral.core.codec import Codec, type_name
@@ -149,7 +149,7 @@ def _report_gap(survey: Survey, scope: Scope, place: Place, need: Need, fact: Fa
         message = f"{need.label} requires {name} (from {givers}), but {fact.gap}"
         fix = f"write {name} | None, or produce it on every path"
     else:
-        reason = fact.gap if slot_of(survey, need) in survey.written else "nothing before it on this path gives one"
+        reason = "nothing before it on this path gives one" if fact.gap == UNKNOWN.gap else fact.gap
         message = f"{need.label} requires {name}{source}, but {reason}; just before, {what_came_last(scope)}"
         fix = f"add a step that gives {name}, or ask for a type that is in scope"
     survey.report_binding(place, "input.missing-on-path", message, fix)

@@ -110,7 +110,8 @@ class Survey:
     def report(self, place: Place, code: str, message: str, fix: str, *, is_style: bool = False) -> None:
         file, line = place.location.file, place.location.line
         found = Diagnostic(code=code, message=message, fix=fix, path=place.path, file=file, line=line)
-        (self.style if is_style else self.diagnostics).setdefault((code, message, file, line), found)
+        same_problem = code, message, place.location, place.path.rpartition("/")[2].partition("#")[0]
+        (self.style if is_style else self.diagnostics).setdefault(same_problem, found)
 
     def report_binding(self, place: Place, code: str, message: str, fix: str) -> None:
         if not self.is_blind:

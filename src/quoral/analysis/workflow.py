@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, Never, get_origin
+from typing import Any, Generic, TypedDict, Unpack, get_origin, overload
 
 from typing_extensions import TypeVar
 
@@ -15,27 +15,65 @@ from quoral.flow.steps import ChildStep
 
 InputT = TypeVar("InputT", default=Any, contravariant=True)
 OutputT = TypeVar("OutputT", default=Any, covariant=True)
-I1 = TypeVar("I1", default=Never)
-I2 = TypeVar("I2", default=Never)
-I3 = TypeVar("I3", default=Never)
-I4 = TypeVar("I4", default=Never)
-O1 = TypeVar("O1", default=Never)
-O2 = TypeVar("O2", default=Never)
-O3 = TypeVar("O3", default=Never)
-O4 = TypeVar("O4", default=Never)
+I1 = TypeVar("I1")
+I2 = TypeVar("I2")
+I3 = TypeVar("I3")
+I4 = TypeVar("I4")
+O1 = TypeVar("O1")
+O2 = TypeVar("O2")
+O3 = TypeVar("O3")
+O4 = TypeVar("O4")
+
+
+class _Options(TypedDict, total=False):
+    version: str
+    max_depth: int | None
+    max_concurrent_executions: int
+    state: type | None
+    budget: Budget | None
 
 
 class Workflow(ChildStep, Generic[InputT, OutputT]):
     """One path for each type of input. It needs no key or network, and raises `FlowError` with every problem."""
 
+    @overload
+    def __init__(self: Workflow[I1, O1], name: str, first: Flow[I1, O1], /, **options: Unpack[_Options]) -> None: ...
+    @overload
+    def __init__(
+        self: Workflow[I1 | I2, O1 | O2],
+        name: str,
+        first: Flow[I1, O1],
+        second: Flow[I2, O2],
+        /,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Workflow[I1 | I2 | I3, O1 | O2 | O3],
+        name: str,
+        first: Flow[I1, O1],
+        second: Flow[I2, O2],
+        third: Flow[I3, O3],
+        /,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
     def __init__(
         self: Workflow[I1 | I2 | I3 | I4, O1 | O2 | O3 | O4],
         name: str,
-        first: Flow[I1, O1] | None = None,
-        second: Flow[I2, O2] | None = None,
-        third: Flow[I3, O3] | None = None,
+        first: Flow[I1, O1],
+        second: Flow[I2, O2],
+        third: Flow[I3, O3],
+        fourth: Flow[I4, O4],
         /,
         *more: Flow[I4, O4],
+        **options: Unpack[_Options],
+    ) -> None: ...
+    def __init__(
+        self,
+        name: str,
+        /,
+        *paths: Flow[Any, Any],
         version: str = "1",
         max_depth: int | None = None,
         max_concurrent_executions: int = 10,
@@ -57,7 +95,7 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
             Definition(
                 name=name,
                 location=self.location,
-                paths=chains_of("Workflow", (first, second, third, *more), StartHead, "start(T)"),
+                paths=chains_of("Workflow", paths or [None], StartHead, "start(T)"),
                 version=version,
                 max_depth=max_depth,
                 max_concurrent_executions=max_concurrent_executions,
