@@ -121,7 +121,7 @@ class Maker:
         return path.to(parallel(first, second).join_quorum_groups(*groups))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 87, 272])
 async def test_an_accepted_parameter_always_gets_its_type(seed):
     def everything(place):
         picker = Random(seed * 1000 + place)

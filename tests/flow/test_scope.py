@@ -95,10 +95,10 @@ async def test_a_quorum_of_one_over_one_type_also_gives_the_answer_itself():
 
 
 async def test_a_group_receives_only_its_own_steps_in_the_shape_of_the_launch():
-    probe = Probe(list[Score], Risk | None)
+    probe = Probe(list[Score], Score, Risk | None)
     launch = begin.to(old_risk).parallel(slow, risk, quick)
     await execute(launch.join_quorum_groups(group(slow).to(probe.step).finish(None)))
-    assert probe.runs == [([S1], None)]
+    assert probe.runs == [([S1], S1, None)]
 
 
 async def test_groups_that_do_not_finish_go_on_with_what_follows():

@@ -60,7 +60,7 @@ def bind(
     elif fact.gap and not need.is_optional:
         _report_gap(survey, scope, place, need, fact)
     elif slot.producer:
-        survey.awaited.setdefault(slot, place)
+        survey.awaited.append((slot, place))
     param = plan.Param(keyword, survey.slots.number(slot), need.form, codec)
     survey.bindings[id(param)] = param, Binding(need.label, type_name(need.declared), fact)
     return param
@@ -107,7 +107,7 @@ def check_distinct(survey: Survey, place: Place, needs: Sequence[Need]) -> None:
 
 def check_awaited(survey: Survey) -> None:
     """An optional input may be absent on one path, but a `From` that no path satisfies is a mistake."""
-    for slot, place in survey.awaited.items():
+    for slot, place in survey.awaited:
         if slot.producer and slot not in survey.written:
             message = f"From({slot.producer.name}) names a step that never gives {names_of(slot.variants)} here"
             survey.report_binding(place, "input.unknown-producer", message, "name the step that gives it")

@@ -1,7 +1,8 @@
 """What a join gives, and how it enters the scope.
 
 A type that one branch gives enters as that value. A type that several branches, copies or items give enters
-as a list, and its single slot is in doubt. The shape comes from the launch, never from which answers count.
+as a list, and its single slot is in doubt. The shape comes from the launch, never from which answers count;
+a group in which only one branch gives a type has that value as well as the list.
 A list that a nested join made adds its items to the outer list.
 """
 
@@ -71,14 +72,12 @@ class Yield:
         nested = [one for one in self.givers_of([gathered], producer) if one.offers[gathered].is_gathered]
         return list(dict.fromkeys([*nested, *self.givers_of(self.lists[gathered], producer)]))
 
-    def is_several(self, variants: Variants, producer: Step | None = None) -> bool:
-        givers = self.givers_of(variants, producer)
-        is_nested = any(
+    def is_in_nested_list(self, variants: Variants, producer: Step | None) -> bool:
+        return any(
             producer is None or producer in self.steps[gathered]
             for gathered, items in (self.nested.items() if variants & self.in_nested else ())
             if variants & items
         )
-        return is_nested or len(givers) > 1 or any(branch.is_many for branch in givers)
 
     def list_annotation(self, gathered: Any) -> Any:
         if gathered in self.nested:
@@ -131,7 +130,7 @@ class _Intake:
             return Fact(doubt=Doubt(False, f"{self.counting.name} gives several values of that type"))
         if lists:
             return self._fill_list(slot, lists[0])
-        if self.given.is_several(slot.variants, slot.producer):
+        if self.is_several(slot.variants, slot.producer):
             return self._doubt(slot)
         return self._fill_single(slot, singles)
 
@@ -143,6 +142,10 @@ class _Intake:
             if self.counting.picks_one
             or any(not branch.offers[variant].is_gathered for variant in variants & branch.offers.keys())
         ]
+
+    def is_several(self, variants: Variants, producer: Step | None = None) -> bool:
+        givers = self.counted(self.given.givers_of(variants, producer))
+        return len(givers) > 1 or any(one.is_many for one in givers) or self.given.is_in_nested_list(variants, producer)
 
     def is_sure(self, variants: Variants, producer: Step | None, givers: list[Branch]) -> bool:
         if not self.counting.picks_one:
@@ -176,9 +179,6 @@ class _Intake:
         return Fact(frozenset(producers))
 
     def _doubt(self, slot: Slot) -> Fact:
-        givers = self.given.givers_of(slot.variants, slot.producer)
-        if givers and not self.counted(givers):
-            return self._left_out()
         older = sorted({producer.name for producer in self.scope.fact(slot).producers})
         reason = f"{self.counting.name} gives list[{names_of(slot.variants)}]"
         is_stale = bool(older) and slot.producer is None
@@ -198,7 +198,7 @@ class _Intake:
         for variant in given.steps:
             alone = frozenset({variant})
             givers = self.singles(alone)
-            if self.counted(givers) and (self.counting.picks_one or not given.is_several(alone)):
+            if self.counted(givers) and (self.counting.picks_one or not self.is_several(alone)):
                 is_gathered = any(branch.offers[variant].is_gathered for branch in givers)
                 is_sure = self.is_sure(alone, None, givers)
                 offers[variant] = Offer(
@@ -221,9 +221,9 @@ class _Intake:
         is_one = self.counting.picks_one or (len(counted) == 1 and not counted[0].is_repeated)
         if is_one and single <= offers.keys() and self.is_sure(single, None, counted):
             return single
-        if answers and all(branch.answer == answers for branch in counted) and list_of(answers) in offers:
-            return frozenset({list_of(answers)})
         passing = [variant for variant, offer in offers.items() if offer.passes_out]
+        if answers and all(branch.answer == answers for branch in counted) and list_of(answers) in passing:
+            return frozenset({list_of(answers)})
         return frozenset(passing) if len(passing) == 1 and offers[passing[0]].is_sure else frozenset()
 
     def own_slot(self, offers: dict[Any, Offer], variant: Any, *, passes_out: bool) -> int | None:

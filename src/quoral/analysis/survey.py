@@ -96,7 +96,7 @@ class Survey:
         self.first_needs: list[Any] = []
         """What each step asked for, in the order of reading."""
         self.written: set[Slot] = set()
-        self.awaited: dict[Slot, Place] = {}
+        self.awaited: list[tuple[Slot, Place]] = []
         """The optional `From` slots that were read."""
 
     def read_path(self, target: Any, scope: Scope, place: Place, offering: Offering | None = None) -> Read:
