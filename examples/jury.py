@@ -1,4 +1,4 @@
-"""A jury of different models, in which the largest counts double. It is asked only when the other three do not agree."""
+"""A jury of different models. The largest counts double, and is asked only when the other three disagree."""
 
 import asyncio
 from typing import Literal
