@@ -114,9 +114,7 @@ def quoral(tmp_path, capsys, monkeypatch):
     shutil.copy(Path(__file__).with_name("sample_flows.py"), tmp_path / "flows.py")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    for name in ("QUORAL_STORE", "QUORAL_MODEL", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
-        monkeypatch.setenv(name, "")
-        monkeypatch.delenv(name)
+    monkeypatch.setenv("QUORAL_MODEL", "")  # So that what --model sets is undone.
     shell = Shell(capsys, monkeypatch)
     yield shell
     for process in shell.processes:

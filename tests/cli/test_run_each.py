@@ -113,6 +113,12 @@ def test_a_utf16_file_is_refused_with_the_cause(quoral):
     assert ran.code == 2 and "save it as UTF-8" in ran.err
 
 
+def test_an_indented_json_array_is_refused_before_any_of_it_runs(quoral):
+    Path("in.jsonl").write_text('[\n  {"text": "a"},\n  {"text": "b"}\n]')
+
+    assert "one whole value a line" in quoral(*EACH).err and not quoral.calls()
+
+
 def test_one_budget_covers_the_whole_file(quoral):
     write("a", "b", "c")
 

@@ -15,6 +15,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from quoral.core.error_records import ErrorRecord
 from quoral.journal import events
 from quoral.journal.paths import nearest
+from quoral.journal.records import prefixes
 from quoral.journal.stream import StreamEvent
 
 _MAX_REMEMBERED = 10_000
@@ -68,6 +69,7 @@ class _ExecutionSpans:
         self._include_content = include_content
         self._open: dict[str, _Open] = {}
         self._calls: dict[str, Span] = {}
+        self._decided: set[str] = set()
         attributes = {
             "gen_ai.operation.name": "invoke_workflow",
             "gen_ai.workflow.name": first.workflow,
@@ -91,12 +93,15 @@ class _ExecutionSpans:
     def record(self, item: StreamEvent, event: events.PathEvent) -> None:
         match event:
             case events.StepStarted():
+                self._enter_branch(item)
                 self._start_step(event)
             case events.StepFinished():
                 self._close(event.path, event.at, "finished")
             case events.StepFailed():
                 self._close(event.path, event.at, "failed", event.error)
             case events.LaunchStarted():
+                self._enter_branch(item)
+                self._decided.discard(event.path)
                 self._enter_launch(item, event.path).span.set_attribute("quoral.launch.rule", event.rule)
                 self._open[event.path].has_stragglers = event.losers_finish
             case events.BranchStarted():
@@ -104,6 +109,7 @@ class _ExecutionSpans:
             case events.BranchPaused():
                 self._close(f"{event.path}/{event.index}", event.at, "paused", cut_off="paused")
             case events.BranchEnded():
+                self._enter_branch(item)
                 self._end_branch(event)
             case events.ArbiterChecked():
                 self._end_arbiter(event)
@@ -129,9 +135,13 @@ class _ExecutionSpans:
         return self._enter(path, f"launch {path.rpartition('/')[2]}", item.data.at, {"quoral.launch.join": item.join})
 
     def _enter_branch(self, item: StreamEvent) -> _Open:
+        """The span of the event's branch. A continued execution opens it again, unless its launch is over."""
         if (branch := item.branch) is None:
             return self._top
-        self._enter_launch(item, branch.path.rpartition("/")[0])
+        launch = branch.path.rpartition("/")[0]
+        if branch.path in self._open or not self._decided.isdisjoint(prefixes(launch)):
+            return self.around(branch.path)
+        self._enter_launch(item, launch)
         attributes = {
             "quoral.branch.index": branch.index,
             "quoral.branch.copy_number": branch.copy_number,
@@ -161,6 +171,8 @@ class _ExecutionSpans:
         _set(launch.span, {"quoral.launch.is_reached": event.is_reached, "quoral.launch.reason": event.reason})
         if launch.has_stragglers:
             launch.below = {}
+        else:
+            self._decided.add(event.path)
         self._close(event.path, event.at, "finished" if event.is_reached else "failed", event.error)
 
     def _start_call(self, event: events.CallStarted) -> None:

@@ -36,7 +36,10 @@ def read_lines(path: Path) -> Iterator[Line]:
             if "\0" in text and number == 1:
                 raise InputError(f"{path} is not UTF-8 text; save it as UTF-8, with one JSON value a line")
             # Joining files leaves the mark of each in the middle.
-            if text := text.lstrip("\ufeff").strip():
+            text = text.lstrip("\ufeff").strip()
+            if number == 1 and text in ("[", "{"):
+                raise InputError(f"{path} is one JSON value spread over many lines; write one whole value a line")
+            if text:
                 yield _line(number, text, seen)
 
 

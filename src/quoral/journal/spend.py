@@ -1,6 +1,6 @@
 """What model calls used and cost. Every call ever made counts, whatever became of its branch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -10,6 +10,7 @@ from msgspec import Struct
 from quoral.core.money import Usage
 from quoral.core.runtime import CallOutcome
 from quoral.journal.events import CallEnded, CallStarted
+from quoral.journal.index import Units
 from quoral.journal.times import moment
 from quoral.journal.wording import count_of, format_cost
 
@@ -44,11 +45,14 @@ class Call(Struct, gc=False):
         return self.started.estimate if self.ended is None else self.ended.usage
 
     @property
+    def is_void(self) -> bool:
+        """Whether it used nothing and gave no answer, like a 429. As for budgets, that is not counted as a call."""
+        return self.outcome != "answered" and self.ended is not None and not Units.of_call(self.ended).calls
+
+    @property
     def usd(self) -> Decimal | None:
         """`None` when the model has no known price."""
-        usage = self.usage
-        was_refused = self.outcome == "failed" and not (usage.input_tokens or usage.output_tokens or usage.usd)
-        return Decimal(0) if was_refused else usage.usd
+        return Decimal(0) if self.is_void else self.usage.usd
 
     @property
     def is_estimated(self) -> bool:
@@ -73,7 +77,7 @@ class Spend:
         self._own_calls = calls
         self.by_child: Mapping[str, Spend] = children or {}
         """By the id of each direct child, with its descendants'."""
-        self.calls = len(calls)
+        self.calls = 0
         self.input_tokens = 0
         """Including the cached ones."""
         self.output_tokens = 0
@@ -84,8 +88,10 @@ class Spend:
         self.is_estimated = False
         """Whether any call was cut off, lost or is in flight, so that its usage is an estimate."""
         for call in calls:
-            usd = call.usd
-            self._add(call.usage, usd or 0, usd is None, call.is_estimated)
+            if not call.is_void:
+                usage = call.usage
+                self.calls += 1
+                self._add(usage, usage.usd or 0, usage.usd is None, call.is_estimated)
         for child in self.by_child.values():
             self.calls += child.calls
             self._add(child, child.known_usd, child.unpriced_calls, child.is_estimated)
@@ -98,12 +104,6 @@ class Spend:
         self.unpriced_calls += unpriced_calls
         self.is_estimated |= is_estimated
 
-    @classmethod
-    def total(cls, parts: Iterable["Spend"]) -> "Spend":
-        parts = list(parts)
-        children = {child_id: child for part in parts for child_id, child in part.by_child.items()}
-        return cls([call for part in parts for call in part._own_calls], children)
-
     @property
     def usd(self) -> Decimal | None:
         """`None` when any call went to a model with no known price."""
@@ -115,7 +115,7 @@ class Spend:
 
     @cached_property
     def by_call(self) -> list[Call]:
-        """Every call, children's too, in the order in which they started."""
+        """Every request, void ones and children's too, in the order in which they started."""
         return sorted(self._all_calls(), key=lambda call: call.started.at)
 
     @cached_property
