@@ -1,6 +1,6 @@
 """Helpers for testing workflows without a model or real time."""
 
-from quoral.testing.clock import VirtualClock
-from quoral.testing.script import CallTool, Reply, ScriptedModel, ScriptedRequest, ScriptError
+import lazy_loader
 
-__all__ = ["CallTool", "Reply", "ScriptError", "ScriptedModel", "ScriptedRequest", "VirtualClock"]
+# The public names are listed in `__init__.pyi`. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,160 @@
+from .analysis.workflow import Workflow
+from .app.app import App
+from .app.batch import Keyed
+from .app.handle import Handle
+from .app.observers import Observer
+from .app.telemetry import Telemetry
+from .core.clock import Clock
+from .core.context import Context, StepInfo
+from .core.durations import hours, minutes, seconds
+from .core.errors import (
+    ArbiterError,
+    BudgetExceededError,
+    ChildFailedError,
+    ConfigurationError,
+    DepthLimitExceededError,
+    Diagnostic,
+    ExecutionCancelledError,
+    ExecutionConflictError,
+    FlowChangedError,
+    FlowError,
+    InputError,
+    InvalidOutputError,
+    LimitError,
+    ModelError,
+    NotFinishedError,
+    NotFoundError,
+    PauseClosedError,
+    ProviderUnreachableError,
+    QuestionExpiredError,
+    QuoralError,
+    QuorumNotReachedError,
+    RecordedError,
+    StateConflictError,
+    StepFailedError,
+    StepTimeoutError,
+    StoreError,
+    UsageError,
+    VetoError,
+)
+from .core.files import File
+from .core.money import Budget
+from .core.providers import Price, ProviderLimits
+from .core.reducer import Reducer
+from .core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
+from .core.values import Answer, Choice, Failure, Reject, Veto, Vote
+from .flow.agents import Agent, ModelArbiter, ModelRouter, PydanticAgent
+from .flow.arbiters import Arbiter, any_of, arbiter, on_answer
+from .flow.markers import START, From
+from .flow.paths import Flow, Path, case_of, finish, for_each, group, optional, parallel, route, start, to
+from .flow.routers import router
+from .flow.steps import Action, Question, Retry, Step, ThisWorkflow, action
+from .flow.tools import Denial, ToolError, ToolRequest, tool
+from .journal.events import Token
+from .journal.launches import Branch, Launch
+from .journal.pauses import Pause
+from .journal.result import Result
+from .journal.spend import Call, Spend
+from .journal.stream import StreamEvent
+from .journal.trace import TraceEntry
+from .launch.standalone import quorum, vote
+
+__all__ = [
+    "START",
+    "Action",
+    "Agent",
+    "Answer",
+    "App",
+    "Arbiter",
+    "ArbiterError",
+    "Branch",
+    "BranchStatus",
+    "BranchVerdict",
+    "Budget",
+    "BudgetExceededError",
+    "Call",
+    "ChildFailedError",
+    "Choice",
+    "Clock",
+    "ConfigurationError",
+    "Context",
+    "Denial",
+    "DepthLimitExceededError",
+    "Diagnostic",
+    "ExecutionCancelledError",
+    "ExecutionConflictError",
+    "ExecutionStatus",
+    "Failure",
+    "File",
+    "Flow",
+    "FlowChangedError",
+    "FlowError",
+    "From",
+    "Handle",
+    "InputError",
+    "InvalidOutputError",
+    "Keyed",
+    "Launch",
+    "LimitError",
+    "ModelArbiter",
+    "ModelError",
+    "ModelRouter",
+    "NotFinishedError",
+    "NotFoundError",
+    "Observer",
+    "Path",
+    "Pause",
+    "PauseClosedError",
+    "Price",
+    "ProviderLimits",
+    "ProviderUnreachableError",
+    "PydanticAgent",
+    "Question",
+    "QuestionExpiredError",
+    "QuoralError",
+    "QuorumNotReachedError",
+    "RecordedError",
+    "Reducer",
+    "Reject",
+    "Result",
+    "Retry",
+    "Spend",
+    "StateConflictError",
+    "Step",
+    "StepFailedError",
+    "StepInfo",
+    "StepTimeoutError",
+    "StoreError",
+    "StreamEvent",
+    "Telemetry",
+    "ThisWorkflow",
+    "Token",
+    "ToolError",
+    "ToolRequest",
+    "TraceEntry",
+    "UsageError",
+    "Veto",
+    "VetoError",
+    "Vote",
+    "Workflow",
+    "action",
+    "any_of",
+    "arbiter",
+    "case_of",
+    "finish",
+    "for_each",
+    "group",
+    "hours",
+    "minutes",
+    "on_answer",
+    "optional",
+    "parallel",
+    "quorum",
+    "route",
+    "router",
+    "seconds",
+    "start",
+    "to",
+    "tool",
+    "vote",
+]
