@@ -151,7 +151,12 @@ class App:
         host, plans = self._host, self._prepare(workflow, budget)
         request = self._request(workflow, input, id, budget, retry)
         host.broadcast.begin(request.id)
-        first = await open_execution(host.dispatcher, request)
+        host.broadcast.expected.add(request.id)
+        try:
+            first = await open_execution(host.dispatcher, request)
+        except BaseException:
+            host.broadcast.expected.discard(request.id)
+            raise
         return self._handle(request.id, host.follow_in_background(request.id, request.plan, plans, first))
 
     def handle(self, id: str) -> Handle[Any]:

@@ -29,6 +29,8 @@ class Broadcast:
         self._couriers = [Courier(observer) for observer in observers]
         self._telemetry = [observer for observer in observers if isinstance(observer, Telemetry)]
         self._listeners: dict[str, set[Listener]] = {}
+        self.expected: set[str] = set()
+        """The roots that run behind a handle. A listener may come at any moment, so their calls stream."""
         self._commits: deque[Commit] = deque()
         self._labellers: dict[str, Labeller] = {}
         self._task: asyncio.Task[None] | None = None
@@ -65,7 +67,7 @@ class Broadcast:
             listener.offer((execution_id, token))
 
     def has_listeners(self, root_id: str) -> bool:
-        return root_id in self._listeners
+        return root_id in self._listeners or root_id in self.expected
 
     async def listen(self, execution_id: str, after: int | str = 0) -> AsyncGenerator[StreamEvent]:
         """The events that follow the first `after`, with children's events and tokens, until the execution stops."""

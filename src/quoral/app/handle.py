@@ -16,7 +16,7 @@ class Handle(Generic[OutputT]):
         self,
         id: str,
         wait: Callable[[], Awaitable[Result[Any]]],
-        listen: Callable[[str, int], AsyncGenerator[StreamEvent, None]],
+        listen: Callable[[str, int | str], AsyncGenerator[StreamEvent, None]],
     ) -> None:
         self.id = id
         self._wait = wait
@@ -26,7 +26,7 @@ class Handle(Generic[OutputT]):
         """Wait until it has ended or only pauses remain. Raises its error if it failed."""
         return await self._wait()
 
-    def events(self, *, after: int = 0) -> AsyncGenerator[StreamEvent, None]:
+    def events(self, *, after: int | str = 0) -> AsyncGenerator[StreamEvent, None]:
         """Its events so far, then new ones and tokens until it stops. `after` is an event's `cursor`."""
         return self._listen(self.id, after)
 

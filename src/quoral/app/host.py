@@ -137,11 +137,13 @@ class Host:
     ) -> "asyncio.Task[Outcome]":
         task = self.followers[root_id] = asyncio.create_task(self.follow(root_id, plan, plans, first))
         self._tasks.add(task)
+        self.broadcast.expected.add(root_id)
 
         def forget(_: object) -> None:
             self._tasks.discard(task)
             if self.followers.get(root_id) is task:
                 del self.followers[root_id]
+                self.broadcast.expected.discard(root_id)
             if not task.cancelled() and (error := task.exception()) is not None:
                 logger.warning("execution %s was interrupted: %s", root_id, describe_error(error))
 

@@ -105,8 +105,7 @@ class StepContext:
 
     @property
     def has_listeners(self) -> bool:
-        listeners = self._session.services.listeners
-        return listeners.is_active and listeners.has_listeners(self._session.root_id)
+        return self._session.services.listeners.has_listeners(self._session.root_id)
 
     @property
     def can_recurse(self) -> bool:
