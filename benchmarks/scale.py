@@ -1,0 +1,217 @@
+"""Times large jobs at a usual size and at ten times that, each in a fresh process on SQLite.
+
+    python -m benchmarks.scale [NAME]
+
+Without NAME, it rewrites the table in the docs.
+"""
+
+import asyncio
+import multiprocessing
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from benchmarks.report import duration, figure, machine, publish, table
+from quoral import Agent, App, Context, Question, Workflow, action, start, to
+from quoral.testing import ScriptedModel
+
+PANEL = Path(__file__).parents[1] / "examples" / "panel.py"
+
+
+class Findings(BaseModel):
+    by_item: dict[str, int] = {}
+    order: list[int] = []
+
+
+@action
+async def spread(count: int) -> list[int]:
+    return list(range(count))
+
+
+@action
+async def same(number: int) -> int:
+    return number
+
+
+@action
+async def total(numbers: list[int]) -> int:
+    return sum(numbers)
+
+
+each = start(int).to(spread)
+single = Workflow("single", start(int).to(same).finish(int))
+
+
+async def timed(work: Awaitable) -> float:
+    started = time.perf_counter()
+    await work
+    return time.perf_counter() - started
+
+
+async def run(store: str, workflow: Workflow, value: object, **options: object) -> float:
+    async with App(store=store, **options) as app:
+        return await timed(app.execute(workflow, value))
+
+
+async def quorum(store: str, size: int) -> float:
+    return await run(store, Workflow("w", each.for_each(same).join_quorum(min=size).to(total).finish(int)), size)
+
+
+async def vote(store: str, size: int) -> float:
+    path = each.for_each(same).join_vote(key=lambda number: number % 7, or_plurality=True)
+    return await run(store, Workflow("w", path.finish(int)), size)
+
+
+async def items(store: str, size: int) -> float:
+    return await run(store, Workflow("w", each.for_each(same, max_concurrency=100).join().to(total).finish(int)), size)
+
+
+async def history(store: str, size: int) -> float:
+    talker = Agent("talker", input=str, history=True)
+    workflow = Workflow("w", start(str).loop(to(talker), max_iterations=size).finish(str))
+    async with App(store=store, model=ScriptedModel({talker: "word " * 40})) as app:
+        await app.execute(Workflow("warm", start(str).to(talker).finish(str)), "hello")
+        return await timed(app.execute(workflow, "hello"))
+
+
+async def state(store: str, size: int) -> float:
+    @action
+    async def note(number: int, ctx: Context) -> int:
+        ctx.state.by_item[str(number)] = number
+        ctx.state.order.append(number)
+        return number
+
+    return await run(store, Workflow("w", each.for_each(note).join().to(total).finish(int), state=Findings), size)
+
+
+async def values(store: str, size: int) -> float:
+    @action
+    async def copy(text: str) -> str:
+        return text
+
+    return await run(store, Workflow("w", start(str).loop(to(copy), max_iterations=20).finish(str)), "x" * size * 2**20)
+
+
+async def children(store: str, size: int) -> float:
+    return await run(store, Workflow("w", each.for_each(single).join().to(total).finish(int)), size)
+
+
+async def queued(store: str, size: int) -> float:
+    path = each.for_each(single, placement="any_instance").join()
+    return await run(store, Workflow("w", path.to(total).finish(int)), size)
+
+
+async def recovery(store: str, size: int) -> float:
+    path = each.for_each(same, max_concurrency=100).join().to(total).to(Question("go", input=int, output=bool))
+    workflow = Workflow("w", path.finish(bool))
+    async with App(store=store) as app:
+        (pause,) = (await app.execute(workflow, size // 4, id="long")).pauses  # A branch writes four events.
+        await app.answer(pause.id, True)
+    async with App(store=store) as app:
+        return await timed(app.execute(workflow, size // 4, id="long"))
+
+
+async def drain(results) -> None:
+    async for result in results:
+        assert result.status in ("finished", "paused")
+
+
+async def mapping(store: str, size: int) -> float:
+    async with App(store=store) as app:
+        return await timed(drain(app.map(single, range(size))))
+
+
+async def paused(store: str, size: int) -> float:
+    workflow = Workflow("w", start(int).to(Question("go", input=int, output=bool)).finish(bool))
+    async with App(store=store, workflows=[workflow]) as app:
+
+        async def pause_list_and_answer() -> None:
+            await drain(app.map(workflow, range(size)))
+            await (await app.resume((await app.pauses())[-1].id, True)).result()
+
+        return await timed(pause_list_and_answer())
+
+
+async def check(store: str, size: int) -> float:
+    path, started = start(int), time.perf_counter()
+    for number in range(size):
+        path = path.to(action(same.function, name=f"step{number}"))
+    Workflow("w", path.finish(int))
+    return time.perf_counter() - started
+
+
+JOBS = {
+    quorum: ("Quorum, branches", 10_000),
+    vote: ("Vote, branches", 10_000),
+    items: ("`for_each` with `max_concurrency=100`, items", 10_000),
+    history: ("Loop with growing history, turns", 100),
+    state: ("State in a wide launch, branches", 1000),
+    values: ("Twenty steps on one value, MB", 1),
+    children: ("Tree, children", 1000),
+    queued: ("Tree with `any_instance`, children", 1000),
+    recovery: ("Recovery, events", 100_000),
+    mapping: ("`app.map`, inputs", 50_000),
+    paused: ("Pause all, list them, answer one; executions", 10_000),
+    check: ("Checking a flow, steps", 1000),
+}
+
+
+def measure(job, size: int) -> tuple[float, float]:
+    """Seconds, and the process's peak memory in MiB."""
+    with tempfile.TemporaryDirectory() as folder:
+        taken = asyncio.run(job(f"sqlite:///{folder}/scale.db", size))
+    return taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def row(job) -> list[str]:
+    title, usual = JOBS[job]
+    cells, times = [title], []
+    for size in (usual, usual * 10):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            taken, peak = pool.submit(measure, job, size).result()
+        cells.append(f"{size:,}: {duration(taken)}, {figure(peak, 'MiB')}")
+        times.append(taken)
+    cells.append(f"{times[1] / times[0]:.1f}x")
+    print(" | ".join(cells), flush=True)
+    return cells
+
+
+def start_up() -> list[list[str]]:
+    """The median of five whole runs of each command, on a store with one execution."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def once(*words: str) -> float:
+            started = time.perf_counter()
+            command = [Path(sys.executable).with_name("quoral"), *words]
+            subprocess.run(command, cwd=folder, check=True, capture_output=True)
+            return time.perf_counter() - started
+
+        Path(folder, "panel.py").write_text(PANEL.read_text())
+        finished = 'run panel.py --id done --input {"cv":"x"}'
+        once(*finished.split())
+        commands = ["--help", "check panel.py", "describe panel.py", finished, "runs list", "runs show done", "pauses"]
+        commands += [f"{name} --help" for name in ("worker", "studio", "tune", "init", "answer")]
+        times = {command: statistics.median(once(*command.split()) for _ in range(5)) for command in commands}
+    return [[f"`quoral {command}`", duration(taken)] for command, taken in times.items()]
+
+
+def main() -> None:
+    if sys.argv[1:] == ["start_up"]:
+        print(table(["Command", "Time"], start_up()))
+        return
+    rows = [row(job) for job in JOBS if sys.argv[1:] in ([], [job.__name__])]
+    if not sys.argv[1:]:
+        sizes = table(["Job, and what is counted", "Usual size", "Ten times", "Time grew"], rows)
+        publish("scale", f"{sizes}\n\n{table(['Command', 'Time'], start_up())}\n\nMeasured on {machine()}.")
+
+
+if __name__ == "__main__":
+    main()
