@@ -16,9 +16,3 @@ async def server(monkeypatch):
 def wire(request):
     """The name of a model for each wire format."""
     return MODELS[request.param]
-
-
-@pytest.fixture(autouse=True)
-def no_configured_model(monkeypatch):
-    for name in ("QUORAL_MODEL", "QUORAL_MODEL_API_KEY"):
-        monkeypatch.delenv(name, raising=False)

@@ -31,7 +31,7 @@ def fan_out(step, **join):
 
 
 def calculator(log):
-    return MCPToolset(StdioTransport(sys.executable, [str(MCP_SERVER), str(log)], keep_alive=False))
+    return MCPToolset(StdioTransport(sys.executable, [str(MCP_SERVER), str(log)]))
 
 
 def app_for(model, **options):

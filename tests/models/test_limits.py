@@ -7,7 +7,7 @@ import pytest
 from quoral import App, ProviderLimits, Workflow, hours, seconds, start
 from quoral.core.errors import ProviderUnreachableError
 from quoral.testing import Reply, ScriptedModel, VirtualClock
-from tests.models.flows import SEVEN, Score, app_for, fan_out, run, scorer
+from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
 
 ONE = Score(score=1)
@@ -126,6 +126,15 @@ async def test_cancelled_waiters_leave_the_queue_whole():
         for _ in range(3):
             await app.execute(Workflow("w", flow), "cv")
         assert (await app.execute(fan_out(scorer()), ["x"] * 2)).duration == seconds(1)
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite"])
+async def test_a_listener_on_a_new_handle_hears_the_first_call_of_a_lone_agent(server, store, tmp_path):
+    server.replies = Say("all the words")
+    async with App(store=store.replace("sqlite", f"sqlite:///{tmp_path}/q.db"), model=MODELS["chat"]) as app:
+        handle = await app.start(alone(scorer(output=str)), "cv")
+        pieces = [event.data.text async for event in handle.events() if event.type == "token"]
+    assert pieces == ["all ", "the ", "word", "s"]
 
 
 async def test_each_chunk_of_two_streaming_copies_names_its_branch_copy_and_attempt(server, wire):

@@ -87,7 +87,7 @@ async def test_a_denied_call_does_not_run():
     def pay() -> str:
         raise AssertionError("denied")
 
-    model, workflow = ScriptedModel({agent: [CallTool("pay"), Score(score=1)]}), flow_of(agent)
+    model, workflow = ScriptedModel({"own": [CallTool("pay"), Score(score=1)]}), flow_of(agent)
     async with app_for(model, workflows=[workflow]) as app:
         [pause] = (await app.execute(workflow, "cv")).pauses
         await (await app.resume(pause.id, False)).result()
@@ -108,7 +108,7 @@ async def test_a_denied_call_does_not_run():
 )
 async def test_a_script_answers_for_it_whatever_its_output(output_type, answer):
     agent = own("openai:gpt-5-mini", output_type=output_type, defer_model_check=True)
-    model = ScriptedModel({agent: Reply(answer, delay=seconds(5))})
+    model = ScriptedModel({"own": Reply(answer, delay=seconds(5))})
     result = await run(alone(PydanticAgent(agent, input=str)), model)
     assert (result.output, result.duration) == (answer, seconds(5))
     assert (model.requests[0].prompt, model.requests[0].instructions) == ("cv", "Be mine.")

@@ -149,6 +149,14 @@ async def test_a_shared_mcp_session_outlives_the_branch_that_opened_it_and_close
     assert [line.split()[0] for line in log.read_text().splitlines()] == ["opened", "closed"]
 
 
+async def test_an_mcp_server_that_died_is_started_again_for_the_next_step(tmp_path):
+    workflow = alone(worker(calculator(tmp_path / "log")))
+    model = ScriptedModel({"worker": [CallTool("crash"), "survived", *[calling(CallTool("add", a=1, b=2))] * 2]})
+    async with app_for(model) as app:
+        await app.execute(workflow, "cv")
+        assert (await app.execute(workflow, "cv")).output == "3"
+
+
 async def test_an_mcp_server_that_does_not_start_gives_a_clear_error(tmp_path):
     broken = MCPToolset(StdioTransport(str(tmp_path / "missing"), []))
     with pytest.raises(StepFailedError, match="cannot be opened"):

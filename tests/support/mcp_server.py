@@ -21,6 +21,12 @@ def divide(a: int, b: int) -> float:
     return a / b
 
 
+@server.tool()
+def crash() -> None:
+    """End this process at once."""
+    os._exit(1)
+
+
 if __name__ == "__main__":
     with Path(sys.argv[1]).open("a", buffering=1) as log:
         print("opened", os.getpid(), file=log)

@@ -23,6 +23,8 @@ class Say:
     text: str = ""
     calls: tuple = ()
     """(name, arguments) for each tool call."""
+    signature: str | None = None
+    """Of a block of thinking before the answer, on the Anthropic wire."""
     stop: str = "done"
     """Or "length" or "refused"."""
     input_tokens: int = 20

@@ -112,7 +112,8 @@ class Anthropic:
         return {"type": "error", "error": {"type": kinds.get(say.status, other), "message": say.text}}
 
     def whole(self, say, model):
-        blocks = [{"type": "text", "text": say.text}] if say.text else []
+        blocks = [{"type": "thinking", "thinking": "Hmm.", "signature": say.signature}] if say.signature else []
+        blocks += [{"type": "text", "text": say.text}] if say.text else []
         blocks += (
             {"type": "tool_use", "id": f"toolu_{next(_ids)}", "name": name, "input": args} for name, args in say.calls
         )
@@ -130,7 +131,9 @@ class Anthropic:
         begun = {"content": [], "stop_reason": None, "usage": whole["usage"] | {"output_tokens": 1}}
         yield {"type": "message_start", "message": whole | begun}
         for at, block in enumerate(whole["content"]):
-            if block["type"] == "text":
+            if block["type"] == "thinking":
+                empty, deltas = {"signature": ""}, [{"type": "signature_delta", "signature": say.signature}]
+            elif block["type"] == "text":
                 empty, deltas = {"text": ""}, [{"type": "text_delta", "text": piece} for piece in _pieces(say.text)]
             else:
                 pieces = _pieces(json.dumps(block["input"]))

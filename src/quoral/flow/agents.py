@@ -40,8 +40,6 @@ class Agent(Step):
         retry: Retry | None = None,
     ) -> None:
         super().__init__(name, timeout=timeout, retry=retry)
-        check_count("max_turns", max_turns)
-        check_count("max_repairs", max_repairs, least=0)
         if history is not True and history is not False and history != "read":
             raise ValueError(f'history takes True, False or "read", not {history!r}')
         self.inputs = _inputs(input)
@@ -51,8 +49,8 @@ class Agent(Step):
         self.tools = _tools(tools)
         self.settings = _settings(settings)
         self.history = history
-        self.max_turns = max_turns
-        self.max_repairs = max_repairs
+        self.max_turns = _bound("max_turns", max_turns)
+        self.max_repairs = _bound("max_repairs", max_repairs, least=0)
         self.before_prompt = _hook("before_prompt", before_prompt)
         self.after_response = _hook("after_response", after_response)
         self.on_error = _hook("on_error", on_error)
@@ -85,13 +83,12 @@ class PydanticAgent(Step):
         if not hasattr(agent, "output_type") or not hasattr(agent, "run"):
             raise TypeError(f"PydanticAgent takes a pydantic_ai.Agent, not {agent!r}")
         super().__init__(name or agent.name or "agent", timeout=timeout, retry=retry)
-        check_count("max_calls", max_calls)
         self.agent = agent
         self.inputs = None if input is None else _inputs(input)
         """`None` means the value produced just before it."""
         self.output = _answer_type(agent.output_type) if output is None else output
         self.model = agent.model
-        self.max_calls = max_calls
+        self.max_calls = _bound("max_calls", max_calls)
 
 
 class ModelArbiter(Step):
@@ -145,6 +142,13 @@ def _inputs(given: Any) -> tuple[Any, ...]:
     if isinstance(given, list) or given == ():
         raise TypeError(f"input takes one type or a tuple of types, not {given!r}")
     return given if isinstance(given, tuple) else (given,)
+
+
+def _bound(option: str, count: int, *, least: int = 1) -> int:
+    if count is None:
+        raise TypeError(f"{option} takes a whole number, since every loop is bounded")
+    check_count(option, count, least=least)
+    return count
 
 
 def _text(option: str, value: object) -> str:

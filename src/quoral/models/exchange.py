@@ -5,6 +5,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, Protocol
 
 from msgspec import Raw, Struct, json
@@ -16,6 +17,8 @@ from quoral.core.providers import Price
 from quoral.flow.steps import Step
 
 NOTHING = Raw(b"null")
+STREAM_IS_HEARD: ContextVar[Callable[[], bool]] = ContextVar("stream_is_heard")
+"""Whether anyone listens to the stream that this task reads, for code that Pydantic AI calls on its behalf."""
 
 
 class Prompt(Struct, frozen=True):
@@ -106,18 +109,19 @@ class Request(Struct, kw_only=True):
 class Progress:
     """What has arrived of a response, which is all there is to go by if it is cut off."""
 
-    __slots__ = ("input_tokens", "is_streamed", "on_text", "output_bytes")
+    __slots__ = ("input_tokens", "is_heard", "is_streamed", "on_text", "output_bytes")
 
-    def __init__(self, on_text: Callable[[str], None] | None, *, is_streamed: bool) -> None:
+    def __init__(self, on_text: Callable[[str], None], *, is_streamed: bool, is_heard: Callable[[], bool]) -> None:
         self.on_text = on_text
         self.is_streamed = is_streamed
+        self.is_heard = is_heard
         self.input_tokens = 0
         self.output_bytes = 0
 
     def add(self, text: str, *, is_answer: bool = True) -> None:
         text = well_formed(text)
         self.output_bytes += len(text.encode())
-        if is_answer and text and self.on_text:
+        if is_answer and text:
             self.on_text(text)
 
 
@@ -153,8 +157,6 @@ class Backend(ABC):
     """The key of its `ProviderLimits`."""
     address: str | None = None
     is_scripted = False
-    thinks = False
-    """Whether it may spend output tokens that a stream does not show."""
     context_window: int | None = None
     max_tokens: int | None = None
     """An output cap that the model's own settings carry."""
@@ -170,6 +172,10 @@ class Backend(ABC):
     @abstractmethod
     async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[Turn, Usage | None]:
         """Make one attempt, or raise `Fault`. The usage is `None` if the provider reported none."""
+
+    def thinks(self, settings: Mapping[str, Any]) -> bool:
+        """Whether it may spend output tokens that a stream does not show."""
+        return False
 
     def is_premium(self, settings: Mapping[str, Any]) -> bool:
         """Whether these settings may choose a dearer service than the standard one."""

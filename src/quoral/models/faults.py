@@ -13,7 +13,7 @@ def fault_of(error: Exception) -> Fault:
     if isinstance(error, errors.FallbackExceptionGroup):
         return fault_of(error.exceptions[-1])
     if not isinstance(error, errors.ModelAPIError):
-        return Fault("transient", f"the response cannot be read: {_detail(error)}", is_billed=True)
+        return Fault("transient", f"the exchange failed with {type(error).__name__}: {_detail(error)}", is_billed=True)
     fault = _classify(error)
     if isinstance(error, errors.ModelQuotaExceededError | errors.ModelAuthenticationError | errors.ModelNotFoundError):
         fault.kind = "barred"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from decimal import Decimal
+from urllib.parse import urlsplit
 
 from quoral.core.clock import Clock
 from quoral.core.errors import BudgetExceededError, ConfigurationError, ModelError, ProviderUnreachableError
@@ -36,7 +37,7 @@ class Meter:
         self.busy = 0
         """How many things outside the event loop are being waited for."""
         self._limits = limits
-        self._gates: dict[str, Gate] = {}
+        self._gates: dict[tuple[str, str | None], Gate] = {}
 
     async def ask(self, backend: Backend, request: Request, runtime: StepRuntime, keep: Callable[[Turn], None]) -> Turn:
         """The model's response. `keep` journals it, in the same commit as its cost."""
@@ -51,11 +52,14 @@ class Meter:
             self.busy -= 1
 
     def gate(self, backend: Backend) -> Gate:
-        provider = backend.provider
-        if provider not in self._gates:
+        """The queue of the backend's server. Limits may name the server or, more widely, its provider."""
+        key = backend.provider, backend.address
+        if key not in self._gates:
+            host = urlsplit(backend.address or "").netloc
+            name = host if host in self._limits else backend.provider
             width = math.inf if backend.is_scripted else DEFAULT_CONCURRENT_CALLS
-            self._gates[provider] = Gate(provider, self._limits.get(provider, ProviderLimits()), width, self.clock)
-        return self._gates[provider]
+            self._gates[key] = Gate(name, self._limits.get(name, ProviderLimits()), width, self.clock)
+        return self._gates[key]
 
 
 class _Call:
@@ -104,7 +108,7 @@ class _Call:
             raise unpriced(backend)
         bid = Bid(backend.model_id, size.most, price, self._own_cap)
         if self._is_capped and self._own_cap is None:
-            bid.choose_cap(self._budgets, thinks=backend.thinks, is_second_try=self._is_second_try)
+            bid.choose_cap(self._budgets, thinks=size.thinks, is_second_try=self._is_second_try)
         return bid
 
     async def _attempt(self, bid: Bid) -> Turn:
@@ -152,8 +156,10 @@ class _Call:
 
     async def _send_and_settle(self, key: str, bid: Bid) -> tuple[Turn, Usage]:
         runtime, clock = self._runtime, self._meter.clock
-        is_streamed = runtime.may_be_cancelled or runtime.has_listeners or self._request.step.timeout is not None
-        progress = Progress((lambda text: runtime.token(text, key)) if is_streamed else None, is_streamed=is_streamed)
+        is_streamed = runtime.has_listeners or runtime.may_be_cancelled or self._request.step.timeout is not None
+        progress = Progress(
+            lambda text: runtime.token(text, key), is_streamed=is_streamed, is_heard=lambda: runtime.has_listeners
+        )
         started = clock.time()
         self._round = self._gate.round
 

@@ -1,5 +1,6 @@
 """A Pydantic AI model as a backend: one attempt at one request, streamed or not."""
 
+import asyncio
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, cast
@@ -21,7 +22,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.core.redaction import redact
-from quoral.models.exchange import Backend, Brief, Fault, Progress, Request, Turn
+from quoral.models.exchange import STREAM_IS_HEARD, Backend, Brief, Fault, Progress, Request, Turn
 from quoral.models.faults import PROVIDER_ERRORS, fault_of
 from quoral.models.preparation import Preparer
 from quoral.models.tariffs import Tariff, dearest_of, own_price
@@ -31,6 +32,7 @@ TEMPLATE_TOKENS = 128
 """For a chat template's preamble."""
 SCHEMA_PROMPT_TOKENS = 768
 """For the system prompt that a provider adds to explain tools or JSON output."""
+_NO_THINKING = (False, "none", {"type": "disabled"})
 
 
 class ProviderBackend(Backend):
@@ -41,7 +43,7 @@ class ProviderBackend(Backend):
         first = candidates[0]
         self.provider = first.system
         self.address = first.base_url and redact(first.base_url)
-        self.thinks = any(map(_thinks, candidates))
+        self._thinks_by_default = any(map(_thinks, candidates))
         windows = [each.context_window or 0 for each in candidates]
         self.context_window = max(windows) if all(windows) else None
         self._own_settings = {key: value for each in candidates for key, value in (each.settings or {}).items()}
@@ -51,10 +53,16 @@ class ProviderBackend(Backend):
         self._no_retries = {"max_retries": 0} if any(map(_retries, candidates)) else {}
         self._preparer = Preparer(model, candidates)
         self._is_open = False
+        self._opening = asyncio.Lock()
 
     def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
         prices = [tariff.price(input_tokens, is_premium=is_premium) for tariff in self._tariffs]
         return prices[0] if len(prices) == 1 else dearest_of(prices)
+
+    def thinks(self, settings: Mapping[str, Any]) -> bool:
+        given = {**self._own_settings, **settings}
+        asked = [value for name, value in given.items() if name.endswith(("thinking", "reasoning_effort"))]
+        return any(value not in _NO_THINKING for value in asked) if asked else self._thinks_by_default
 
     def is_premium(self, settings: Mapping[str, Any]) -> bool:
         names = (*settings, *self._own_settings)
@@ -66,8 +74,10 @@ class ProviderBackend(Backend):
 
     async def open(self) -> None:
         if not self._is_open:
-            self._is_open = True
-            await self.model.__aenter__()
+            async with self._opening:
+                if not self._is_open:
+                    await self.model.__aenter__()
+                    self._is_open = True
 
     async def close(self) -> None:
         if self._is_open:
@@ -84,6 +94,11 @@ class ProviderBackend(Backend):
             raise fault_of(error) from None
         except UserError as error:  # Such as a kind of file that this model cannot read.
             raise Fault("rejected", error.message) from None
+        except (TypeError, AttributeError, LookupError) as error:
+            if self.address is None:
+                raise
+            # The SDKs do not validate responses, so JSON of the wrong shape fails wherever it is first used.
+            raise fault_of(error) from None
         if response.finish_reason == "error":
             raise Fault("transient", "the provider reported an error in place of an answer", is_billed=True)
         turn = to_turn(response, keeps_native=request.native is not None)
@@ -110,6 +125,7 @@ class ProviderBackend(Backend):
     ) -> ModelResponse:
         answer_tools = {tool.name for tool in parameters.output_tools}
         answer_parts: set[int] = set()
+        STREAM_IS_HEARD.set(progress.is_heard)
         async with self._preparer.model.request_stream(messages, settings, parameters) as stream:
             try:
                 async for event in stream:

@@ -48,6 +48,9 @@ class Models:
         self._clock = clock
         self._prices = _checked("prices", prices, Price)
         self._limits = _checked("limits", limits, ProviderLimits)
+        for name in self._limits:
+            if ":" in name and not name.rpartition(":")[2].isdigit():
+                raise ConfigurationError(f'limits are set for a provider, such as "openai", or HOST:PORT; not {name!r}')
         self._agents: WeakKeyDictionary[Agent, ReadyAgent] = WeakKeyDictionary()
         self._briefs: WeakKeyDictionary[Step, dict[Hashable, Brief]] = WeakKeyDictionary()
         self._backends: dict[str | int, Backend] = {}

@@ -47,6 +47,7 @@ class Size:
         self.likely = min(text // BYTES_PER_TOKEN + frames * 2 + files * USUAL_FILE_TOKENS, self.most)
         self._cautious = min(most_text + files * USUAL_FILE_TOKENS, self.most)
         settings = request.brief.settings
+        self.thinks = backend.thinks(settings)
         self.is_premium = is_unbounded or request.brief.form.is_file or backend.is_premium(settings)
 
     def expected(self, cap: int | None) -> Usage:
@@ -56,7 +57,7 @@ class Size:
     def unreported(self, progress: Progress, seconds: float, cap: int | None, *, is_budgeted: bool) -> Usage:
         """What an attempt used, by what arrived of it. Under a budget it errs on the high side."""
         output = progress.output_bytes // (1 if is_budgeted else BYTES_PER_TOKEN) + 1
-        if self._backend.thinks:
+        if self.thinks:
             output += int(seconds * THINKING_TOKENS_PER_SECOND)
         if not progress.is_streamed and not progress.output_bytes:
             # The provider may not notice that nobody listens, and write the whole answer.

@@ -1,11 +1,13 @@
 """Pydantic AI toolsets, such as MCP servers, shared by all the branches of an app.
 
 Each is opened on first use by a task of its own, which keeps it open until the app closes. So no branch owns a
-session, and it does not matter which one ends or is cancelled first.
+session, and it does not matter which one ends or is cancelled first. Each step first checks that the
+servers still answer, and one that has died is started again.
 """
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
 from typing import Any
@@ -28,59 +30,84 @@ from quoral.models.tools import ReadyTool, check_size, get_approval
 from quoral.models.translation import from_return
 
 
+class _Session:
+    """One toolset, held open by a task of its own."""
+
+    def __init__(self, toolset: AbstractToolset[Any]) -> None:
+        self._toolset = toolset
+        self._servers = _servers_in(toolset)
+        self._opened: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+        self._keeper = asyncio.create_task(self._keep_open(), context=Context())
+
+    async def problem(self) -> Exception | None:
+        """Why it cannot be used: it did not open, or a server has stopped answering since."""
+        is_new = not self._opened.done()
+        error = await asyncio.shield(self._opened)
+        if error is not None or is_new:
+            return error
+        try:
+            for server in self._servers:
+                if server.is_running:
+                    await server.client.list_tools()
+        except Exception as failure:
+            return failure
+        return None
+
+    async def close(self) -> None:
+        if not self._keeper.cancelling():
+            self._keeper.cancel()
+        await asyncio.wait([self._keeper])
+
+    async def _keep_open(self) -> None:
+        try:
+            async with self._toolset:
+                self._opened.set_result(None)
+                await asyncio.Event().wait()
+        except Exception as error:
+            if not self._opened.done():
+                self._opened.set_result(error)
+        finally:
+            self._opened.cancel()
+            for server in self._servers:
+                if not server.is_running:
+                    with suppress(Exception):  # By default a stdio server outlives its sessions.
+                        await server.client.close()
+
+
 class Sessions:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._opened: dict[int, asyncio.Future[Exception | None]] = {}
-        self._keepers: set[asyncio.Task[None]] = set()
+        self._sessions: dict[int, _Session] = {}
         self._no_model = TestModel()
 
     async def tools_of(self, tool: Tool, runtime: StepRuntime) -> Sequence[ReadyTool]:
-        await self._open(tool.target)
         context = RunContext(deps=runtime.deps, model=self._no_model, usage=RunUsage())
         with self._meter.waiting_outside():
+            await self._open(tool.target)
             toolset = await (await tool.target.for_run(context)).for_run_step(context)
             listed = await toolset.get_tools(context)
         return [self._ready(tool, toolset, name, each, context) for name, each in listed.items()]
 
     async def open_servers(self, toolsets: Iterable[AbstractToolset[Any]]) -> None:
         """Keep the MCP servers of a user's own agent open between its runs."""
-        leaves: list[AbstractToolset[Any]] = []
-        for toolset in toolsets:
-            toolset.apply(leaves.append)
-        for leaf in leaves:
-            if is_mcp(leaf):
-                await self._open(leaf)
+        with self._meter.waiting_outside():
+            for toolset in toolsets:
+                for server in _servers_in(toolset):
+                    await self._open(server)
 
     async def close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        if self._keepers:
-            await asyncio.wait(self._keepers)
+        await asyncio.gather(*(session.close() for session in self._sessions.values()))
 
     async def _open(self, toolset: AbstractToolset[Any]) -> None:
-        opened = self._opened.get(id(toolset))
-        if opened is None:
-            opened = self._opened[id(toolset)] = asyncio.get_running_loop().create_future()
-            keeper = asyncio.create_task(self._keep_open(toolset, opened), context=Context())
-            self._keepers.add(keeper)
-            keeper.add_done_callback(self._keepers.discard)
-        with self._meter.waiting_outside():
-            error = await asyncio.shield(opened)
-        if error is not None:
+        key = id(toolset)
+        if (known := self._sessions.get(key)) is not None:
+            if await known.problem() is None:
+                return
+            await known.close()
+        if self._sessions.get(key) is known:  # Otherwise another step has replaced it meanwhile.
+            self._sessions[key] = _Session(toolset)
+        if (error := await self._sessions[key].problem()) is not None:
             raise ConnectionError(f"{toolset.label} cannot be opened: {describe_error(error)}")
-
-    async def _keep_open(self, toolset: AbstractToolset[Any], opened: "asyncio.Future[Exception | None]") -> None:
-        try:
-            async with toolset:
-                opened.set_result(None)
-                await asyncio.Event().wait()
-        except Exception as error:
-            if not opened.done():
-                opened.set_result(error)
-        finally:
-            opened.cancel()
-            del self._opened[id(toolset)]  # The next step tries again.
 
     def _ready(
         self, tool: Tool, toolset: AbstractToolset[Any], name: str, listed: ToolsetTool[Any], context: RunContext[Any]
@@ -117,6 +144,8 @@ class Sessions:
         return ReadyTool(spec, read, run, definition.kind == "unapproved" or tool.needs_approval)
 
 
-def is_mcp(toolset: AbstractToolset[Any]) -> bool:
-    """Told by name, since the MCP packages are optional."""
-    return any(kind.__module__ == "pydantic_ai.mcp" for kind in type(toolset).__mro__)
+def _servers_in(toolset: AbstractToolset[Any]) -> list[Any]:
+    """Its `MCPToolset`s, told by module, since the MCP packages are optional."""
+    leaves: list[AbstractToolset[Any]] = []
+    toolset.apply(leaves.append)
+    return [leaf for leaf in leaves if any(kind.__module__ == "pydantic_ai.mcp" for kind in type(leaf).__mro__)]

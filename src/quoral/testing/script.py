@@ -5,6 +5,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from inspect import isawaitable
@@ -15,6 +16,7 @@ from pydantic_core import to_json
 
 from quoral.core.context import StepInfo
 from quoral.core.durations import check_duration
+from quoral.core.errors import StepFailedError
 from quoral.core.files import File
 from quoral.core.money import Usage
 from quoral.core.providers import Price
@@ -118,12 +120,11 @@ class ScriptedModel(Backend):
     ) -> None:
         check_duration("ScriptedModel(delay=)", delay or None)
         self.requests: list[ScriptedRequest] = []
-        self._script = {_key(step): deque(r) if isinstance(r, list) else r for step, r in (script or {}).items()}
-        self._steps = {_key(step): step for step in script or {}}
+        self._script = {step: deque(r) if isinstance(r, list) else r for step, r in (script or {}).items()}
         self._default = deque(default) if isinstance(default, list) else default
         self._delay = delay
         self._price = price
-        self._used: set[str | int] = set()
+        self._used: set[Step | str] = set()
         self._problems: list[str] = []
         replies = [each for reply in (*self._script.values(), self._default) for each in _each(reply)]
         self._most_input = max((each.input_tokens or 0 for each in replies if isinstance(each, Reply)), default=0)
@@ -160,7 +161,8 @@ class ScriptedModel(Backend):
             retry_after = None if reply.retry_after is None else reply.retry_after.total_seconds()
             raise Fault.of_status(reply.status, reply.text, retry_after)
         if isinstance(reply.value, BaseException):
-            raise reply.value
+            # The engine writes the step's path on its own errors, so each call needs one of its own.
+            raise copy(reply.value) if isinstance(reply.value, StepFailedError) else reply.value
         turn = self._turn(reply, request)
         written = len(turn.text) + sum(len(call.arguments) for call in turn.calls)
         output = written // BYTES_PER_TOKEN + 1 if reply.output_tokens is None else reply.output_tokens
@@ -195,13 +197,11 @@ class ScriptedModel(Backend):
         return reply if isinstance(reply, Reply) else Reply(reply)
 
     def _take(self, step: Step) -> Any:
-        keys: tuple[str | int, ...] = (id(step), id(getattr(step, "agent", step)), step.name)
-        key = next((key for key in keys if key in self._script), None)
-        reply = self._default if key is None else self._script[key]
+        key = step if step in self._script else step.name
+        reply = self._script.get(key, self._default)
         if reply is _ABSENT:
             raise self._problem(f"{step.name} called the model, but the script has no reply for it")
-        if key is not None:
-            self._used.add(key)
+        self._used.add(key)
         if not isinstance(reply, deque):
             return reply
         if not reply:
@@ -232,13 +232,9 @@ class ScriptedModel(Backend):
         for key, reply in self._script.items():
             if isinstance(reply, deque):
                 if reply:
-                    yield f"{len(reply)} of the replies for {_name(self._steps[key])} went unused"
+                    yield f"{len(reply)} of the replies for {_name(key)} went unused"
             elif key not in self._used:
-                yield f"{_name(self._steps[key])} never called the model"
-
-
-def _key(step: object) -> str | int:
-    return step if isinstance(step, str) else id(step)
+                yield f"{_name(key)} never called the model"
 
 
 def _name(step: object) -> object:
