@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from quoral import Workflow, action, seconds, start
-from quoral.journal.timeline import Mark, lay_out
+from quoral.journal.timeline import Mark, lay_out, lay_out_branches
 from quoral.journal.timeline_html import page_html, timeline_html
 from quoral.journal.wording import format_cost, format_seconds
 from tests.journal.viewed import MARKUP, SCRIPT, Score, agent, app_with, family, good, panel, reply, slow
@@ -40,6 +40,15 @@ async def test_each_branch_has_a_bar_with_the_decision_the_deadline_and_hedges_m
     assert launch.rows[0].marks == [Mark("decision", 8), Mark("deadline", 8), Mark("hedge", 4)]
 
 
+@pytest.mark.parametrize(("deadline", "axis", "is_beyond"), [(3, 3, False), (30, 2, True)])
+async def test_the_axis_reaches_a_near_deadline_and_points_to_a_far_one(deadline, axis, is_beyond):
+    flow = start(str).parallel(slow, good).join_quorum(min=1, deadline=seconds(deadline))
+    timeline = lay_out(await run(Workflow("w", flow.finish(list[Score]))))
+
+    assert (timeline.seconds, timeline.rows[0].marks[1]) == (axis, Mark("deadline", deadline, is_beyond))
+    assert ("q-beyond" in timeline_html(timeline)) == is_beyond
+
+
 async def test_children_unfold_under_their_branch():
     result = await run(family)
     branch = lay_out(result).rows[0].rows[1]
@@ -58,6 +67,8 @@ async def test_a_huge_launch_gets_few_rows_and_keeps_the_ones_that_matter():
     rows = lay_out(result, max_branches=10).rows[0].rows
 
     assert [row.label for row in rows[-2:]] == ["check[1500]", "1,990 more branches"] and len(rows) == 11
+    page = lay_out_branches(result, result.launches[0], result.launches[0].branches[100:102])
+    assert ([row.label for row in page.rows[0].rows], rows[-1].path) == (["check[100]", "check[101]"], "for_each")
     assert len(result._repr_html_()) < 40_000 and len(str(result)) < 1000
 
 

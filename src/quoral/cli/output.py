@@ -1,6 +1,7 @@
 """Standard output is for results and standard error for people. Stored text can never drive the terminal."""
 
 import shlex
+import shutil
 import sys
 from datetime import datetime
 from typing import TYPE_CHECKING, TextIO
@@ -49,7 +50,9 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:
-    """Aligned columns that are never cut, so that an id can be copied and a line can be searched."""
+    """Aligned columns. A terminal cuts the end of a long line, but never the first column, which may be copied."""
     widths = [max(map(len, column)) for column in zip(headers, *rows, strict=True)]
+    room = max(shutil.get_terminal_size().columns, widths[0] + 3) if sys.stdout.isatty() else sys.maxsize
     for row in (headers, *rows):
-        print(plain("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
+        line = plain("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        print(line if len(line) <= room else f"{line[: room - 1]}…")

@@ -52,7 +52,7 @@ def list_runs(
     if as_json:
         print_json([_summary_json(summary) for summary in page])
     elif page:
-        headers = ["ID", "WORKFLOW", "STATUS", "STARTED", "TIME", "CALLS", "COST", "OUTCOME"]
+        headers = ["ID", "WORKFLOW", "STATUS", "TIME", "CALLS", "COST", "STARTED", "OUTCOME"]
         print_table(headers, [_summary_cells(summary) for summary in page])
     else:
         say("no executions")
@@ -176,10 +176,10 @@ def _summary_cells(summary: Summary) -> list[str]:
         summary.id,
         summary.workflow,
         summary.status,
-        local_time(moment(summary.started_at)),
         format_seconds(summary.updated_at - summary.started_at) if summary.status.has_ended else "",
         f"{spend.calls:,}",
         cost if spend.calls else "",
+        local_time(moment(summary.started_at)),
         one_line(summary.error or summary.finish or "", 60),
     ]
 

@@ -55,14 +55,15 @@ class TimelineView:
             glyph = "─" if row.kind in ("launch", "child") else "━" if _is_solid(row) else "╌"
             cells[first : last + 1] = [(glyph, _colour(row))] * (last + 1 - first)
         for mark in row.marks:
-            cells[self._column(mark.at, width)] = _MARKS[mark.kind]
+            if not mark.is_beyond:  # The note gives it.
+                cells[self._column(mark.at, width)] = _MARKS[mark.kind]
         return Text.assemble(*cells)
 
     def _column(self, at: float, width: int) -> int:
         return round(self._timeline.share(at) * (width - 1))
 
     def _legend(self, rows: list[Row], indent: int) -> list[Text]:
-        kinds = {mark.kind for row in rows for mark in row.marks}
+        kinds = {mark.kind for row in rows for mark in row.marks if not mark.is_beyond}
         keys = [Text.assemble(mark, (f" {kind}", "dim")) for kind, mark in _MARKS.items() if kind in kinds]
         return [Text(" " * indent) + Text("   ").join(keys)] if keys else []
 

@@ -14,7 +14,7 @@ from quoral.journal.records import prefixes
 from quoral.journal.spend import Call
 
 
-class Attempt(Struct, eq=False):
+class Attempt(Struct, eq=False, gc=False):
     """One try at a step. Going on after a pause or a crash is the same try."""
 
     started: events.StepStarted

@@ -19,6 +19,8 @@ from quoral.journal.trace import step_entry
 from quoral.journal.wording import count_of, one_line
 
 _MAX_DEPTH = 40
+_MAX_STRETCH = 2
+"""The axis grows at most this many times to reach a deadline. A farther one would squeeze the bars into a corner."""
 _INTEREST = {"failed": 0, "paused": 1, "running": 2, "counted": 3, "skipped": 4, "rejected": 5}
 """The branches that get a row when there are too many: these states first, in this order."""
 
@@ -26,6 +28,8 @@ _INTEREST = {"failed": 0, "paused": 1, "running": 2, "counted": 3, "skipped": 4,
 class Mark(Struct, frozen=True):
     kind: Literal["decision", "deadline", "hedge"]
     at: float
+    is_beyond: bool = False
+    """A deadline past the end of the axis."""
 
 
 class Row(Struct, kw_only=True):
@@ -76,28 +80,33 @@ class Timeline(Struct, frozen=True):
 
 def lay_out(result: Result[Any], *, now: float | None = None, max_branches: int = 50, max_rows: int = 500) -> Timeline:
     """Give `now` to let the bars of a running execution reach the present. Rows past a limit are summed up."""
-    origin, end = result.span
-    if end is None:
-        end = max(member.events[-1].at for member in result.tree)
-        if now is not None and result.status in (ExecutionStatus.RUNNING, ExecutionStatus.WAITING):
-            end = max(end, now)
-    layout = _Layout(origin, max(origin, end), max_branches, max_rows)
-    return Timeline(layout.end - origin, layout.rows_of(result))
+    layout = _Layout(result, now, max_branches, max_rows)
+    return layout.unfold(layout.sequence(result, "", ()))
+
+
+def lay_out_branches(
+    result: Result[Any], launch: Launch, branches: Sequence[Branch], *, now: float | None = None
+) -> Timeline:
+    """One launch with exactly these branches, on the axis of the whole execution: a page of a wide launch."""
+    layout = _Layout(result, now, 50, 500)
+    return layout.unfold([layout.launch(result, launch, branches)])
 
 
 class _Layout:
     """Fills the tree level by level, so that the limit on rows takes away detail and never the outline."""
 
-    def __init__(self, origin: float, end: float, max_branches: int, max_rows: int) -> None:
-        self.origin = origin
-        self.end = end
+    def __init__(self, result: Result[Any], now: float | None, max_branches: int, max_rows: int) -> None:
+        self.origin = result.span[0]
+        self.end = max(self.origin, _end_of(result, now))
+        deadlines = (launch.deadline.timestamp() - self.origin for launch in result.launches if launch.deadline)
+        elapsed = self.end - self.origin
+        self.seconds = max([elapsed, *(at for at in deadlines if at <= elapsed * _MAX_STRETCH)])
         self.max_branches = max_branches
         self.rows_left = max_rows
         self.launches: dict[str, dict[str, Launch]] = {}
         self.next_level: list[tuple[Row, Callable[[], list[Row]]]] = []
 
-    def rows_of(self, result: Result[Any]) -> list[Row]:
-        rows = self._sequence(result, "", ())
+    def unfold(self, rows: list[Row]) -> Timeline:
         for _ in range(_MAX_DEPTH):
             level, self.next_level = self.next_level, []
             for row, unfold in level:
@@ -105,13 +114,13 @@ class _Layout:
                     row.rows = unfold()
                 elif not row.detail:
                     row.detail = "not unfolded"
-        return rows
+        return Timeline(self.seconds, rows)
 
-    def _sequence(self, result: Result[Any], path: str, marks: Sequence[Mark]) -> list[Row]:
+    def sequence(self, result: Result[Any], path: str, marks: Sequence[Mark]) -> list[Row]:
         items = result.reading.contents(path)
         room = self._room(len(items), self.rows_left // 2 + 3)
         first, last = items[: room // 2], items[len(items) - (room - room // 2) :]
-        gap = [Row(kind="omitted", label=count_of(len(items) - room, "more step"))] if room < len(items) else []
+        gap = [_omitted(count_of(len(items) - room, "more step"), result.id, path)] if room < len(items) else []
         return [
             *(self._item(result, item, marks) for item in first),
             *gap,
@@ -127,24 +136,27 @@ class _Layout:
         if isinstance(item, Opening):
             if result.id not in self.launches:
                 self.launches[result.id] = {launch.path: launch for launch in result.launches}
-            return self._launch(result, self.launches[result.id][item.started.path])
+            return self.launch(result, self.launches[result.id][item.started.path])
         entry = step_entry(result.reading, item)
         row = self._row("step", entry.name, entry.status, result, entry.path, entry.span, entry.spend)
         row.detail, row.marks = step_note(entry), marks
         self._unfold_children(row, result, item)
         return row
 
-    def _launch(self, result: Result[Any], launch: Launch) -> Row:
+    def launch(self, result: Result[Any], launch: Launch, only: Sequence[Branch] | None = None) -> Row:
         row = self._row("launch", launch.name, launch.state, result, launch.path, launch.span, launch.spend)
         row.detail = launch_note(launch)
         marks = []
         if launch.decided_at is not None and launch.join != "all":
             marks.append(Mark("decision", launch.decided_at.timestamp() - self.origin))
-        # A far deadline would squeeze the bars into a corner, so the note alone gives it.
-        if launch.deadline is not None and launch.deadline.timestamp() <= self.end + 1e-6:
-            marks.append(Mark("deadline", launch.deadline.timestamp() - self.origin))
-        row.marks = marks
-        self.next_level.append((row, lambda: self._branches(result, launch, row.marks)))
+        if launch.deadline is not None:
+            at = launch.deadline.timestamp() - self.origin
+            marks.append(Mark("deadline", at, is_beyond=at > self.seconds + 1e-6))
+        row.marks, shared = marks, [mark for mark in marks if not mark.is_beyond]
+        if only is None:
+            self.next_level.append((row, lambda: self._branches(result, launch, shared)))
+        else:
+            row.rows = [self._branch(result, branch, shared) for branch in only]
         return row
 
     def _branches(self, result: Result[Any], launch: Launch, marks: Sequence[Mark]) -> list[Row]:
@@ -155,7 +167,7 @@ class _Layout:
         rows = [self._branch(result, branches[index], marks) for index in sorted(indexes)]
         if rest := [branch for branch in branches if branch.index not in indexes]:
             label = count_of(len(rest), "more branch", "more branches")
-            rows.append(Row(kind="omitted", label=label, detail=count_states(rest)))
+            rows.append(_omitted(label, result.id, launch.path, count_states(rest)))
         return rows
 
     def _branch(self, result: Result[Any], branch: Branch, marks: Sequence[Mark]) -> Row:
@@ -168,7 +180,7 @@ class _Layout:
                 row.path = only.started.path
                 self._unfold_children(row, result, only)
             case [_, *_]:
-                self.next_level.append((row, lambda: self._sequence(result, branch.path, marks)))
+                self.next_level.append((row, lambda: self.sequence(result, branch.path, marks)))
         return row
 
     def _unfold_children(self, row: Row, result: Result[Any], attempt: Attempt) -> None:
@@ -176,19 +188,20 @@ class _Layout:
         if known := [child for child in children if child is not None]:
             if len(known) == 1:
                 row.child_id = known[0].id
-            self.next_level.append((row, lambda: self._children(known)))
+            self.next_level.append((row, lambda: self._children(row, known)))
 
-    def _children(self, children: list[Result[Any]]) -> list[Row]:
+    def _children(self, step: Row, children: list[Result[Any]]) -> list[Row]:
         room = self._room(len(children), min(self.max_branches, self.rows_left))
         rows = [self._child(child) for child in children[:room]]
         if room < len(children):
-            rows.append(Row(kind="omitted", label=count_of(len(children) - room, "more child", "more children")))
+            label = count_of(len(children) - room, "more child", "more children")
+            rows.append(_omitted(label, step.execution_id, step.path))
         return rows
 
     def _child(self, child: Result[Any]) -> Row:
         row = self._row("child", child.workflow, child.status, child, "", child.span, child.spend)
         row.detail = f"child {child.id}"
-        self.next_level.append((row, lambda: self._sequence(child, "", ())))
+        self.next_level.append((row, lambda: self.sequence(child, "", ())))
         return row
 
     def _row(
@@ -206,3 +219,16 @@ class _Layout:
         if start is not None:
             row.start, row.end = start - self.origin, max(start, self.end if end is None else end) - self.origin
         return row
+
+
+def _end_of(result: Result[Any], now: float | None) -> float:
+    if (end := result.span[1]) is not None:
+        return end
+    last = max(member.events[-1].at for member in result.tree)
+    is_going = result.status in (ExecutionStatus.RUNNING, ExecutionStatus.WAITING)
+    return max(last, now) if now is not None and is_going else last
+
+
+def _omitted(label: str, execution_id: str, path: str, detail: str = "") -> Row:
+    """`path` is of the launch, branch or step that holds what was left out."""
+    return Row(kind="omitted", label=label, execution_id=execution_id, path=path, detail=detail)

@@ -27,7 +27,7 @@ def timeline_html(timeline: Timeline, link: Link | None = None) -> str:
     axis = f'<div class="q-row q-head"><span>step</span><span class="q-axis">{ticks}</span>'
     axis += '<span>state</span><span class="q-number">time</span><span class="q-number">cost</span></div>'
     rows = "".join(_row(timeline, row, 0, link) for row in timeline.rows)
-    kinds = {mark.kind for _, row in timeline.flatten() for mark in row.marks}
+    kinds = {mark.kind for _, row in timeline.flatten() for mark in row.marks if not mark.is_beyond}
     legend = "".join(
         f'<span><i class="q-mark q-{kind}"></i>{name}</span>' for kind, name in _MARK_NAMES.items() if kind in kinds
     )
@@ -65,7 +65,7 @@ def _block(title: str, text: str) -> str:
 
 def _row(timeline: Timeline, row: Row, depth: int, link: Link | None) -> str:
     label = escape(row.label)
-    if link is not None and row.kind != "omitted" and (address := link(row)):
+    if link is not None and (address := link(row)):
         label = f'<a href="{escape(address)}">{label}</a>'
     cells = (
         f'<span class="q-label" style="--depth:{depth}" title="{escape(row.label)}">{label}</span>'
@@ -92,7 +92,6 @@ def _track(timeline: Timeline, row: Row) -> str:
         pieces.append(f'<i class="q-bar" style="left:{left:.2%};width:{right - left:.2%}"></i>')
     for mark in row.marks:
         title = f"{_MARK_NAMES[mark.kind]} at {format_seconds(mark.at)}"
-        pieces.append(
-            f'<i class="q-mark q-{mark.kind}" style="left:{timeline.share(mark.at):.2%}" title="{title}"></i>'
-        )
+        classes = f"q-mark q-{mark.kind}{' q-beyond' * mark.is_beyond}"
+        pieces.append(f'<i class="{classes}" style="left:{timeline.share(mark.at):.2%}" title="{title}"></i>')
     return "".join(pieces)
