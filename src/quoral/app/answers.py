@@ -9,9 +9,12 @@ from quoral.analysis.plan import Plan
 from quoral.app.reading import question_in
 from quoral.core.codec import MAX_VALUE_BYTES, CodecError
 from quoral.core.errors import InputError, PauseClosedError
-from quoral.journal.events import ExecutionStarted, PauseAnswered
+from quoral.journal.events import PauseAnswered
 from quoral.journal.records import Records
 from quoral.stores.contract import Store, StoredPause
+
+MAX_DUE_CHECKED = 1000
+"""A listing looks into this many overdue trees at most. An answer is always checked."""
 
 _WHY_CLOSED = {
     "answered": "it has been answered",
@@ -22,23 +25,45 @@ _WHY_CLOSED = {
 }
 
 
-async def check_open(store: Store, pause: StoredPause, started: ExecutionStarted, now: float) -> None:
+async def open_pauses(store: Store, *, now: float, **page: Any) -> list[StoredPause]:
+    """`Store.pauses`, less those under a deadline that has passed with no owner there to apply it."""
+    rows = await store.pauses(now=now, **page)
+    due = set(await store.list_ready(await store.workflows(), now=now, limit=MAX_DUE_CHECKED)) if rows else set()
+    journals = _Journals(store, now)
+    return [row for row in rows if row.root_id not in due or not await journals.is_past_deadline(row)]
+
+
+async def check_open(store: Store, pause: StoredPause, now: float) -> None:
     """Refuse a late answer, even if no owner has applied the deadline yet."""
     is_late = pause.closes_at is not None and now >= pause.closes_at
-    if pause.state != "open" or is_late or await _is_past_deadline(store, pause, started, now):
+    if pause.state != "open" or is_late or await _Journals(store, now).is_past_deadline(pause):
         raise PauseClosedError(f"pause {pause.id} ({pause.name}) takes no answer: {_WHY_CLOSED[pause.state]}")
 
 
-async def _is_past_deadline(store: Store, pause: StoredPause, started: ExecutionStarted, now: float) -> bool:
+class _Journals:
     """In a tree, queue time moves deadlines, so `closes_at` leaves them out and the journals must say."""
-    places = [(link.execution_id, link.path) for link in started.ancestors if link.has_deadline]
-    for execution_id, path in (*places, (pause.execution_id, pause.path)):
-        summary = await store.summary(execution_id)
-        if summary is not None and not summary.is_held:
-            launches = Records(await store.read(execution_id)).timed_above(path).values()
-            if any(launch.deadline is not None and now >= launch.deadline for launch in launches):
+
+    def __init__(self, store: Store, now: float) -> None:
+        self._store = store
+        self._now = now
+        self._records: dict[str, Records] = {}
+
+    async def is_past_deadline(self, pause: StoredPause) -> bool:
+        started = await self._store.read_start(pause.execution_id)
+        above = [(link.execution_id, link.path) for link in started.ancestors if link.has_deadline] if started else []
+        for execution_id, path in (*above, (pause.execution_id, pause.path)):
+            launches = (await self._read(execution_id)).timed_above(path).values()
+            if any(launch.deadline is not None and self._now >= launch.deadline for launch in launches):
                 return True
-    return False
+        return False
+
+    async def _read(self, execution_id: str) -> Records:
+        """Nothing for an execution whose owner is there to apply its deadlines."""
+        if execution_id not in self._records:
+            summary = await self._store.summary(execution_id)
+            is_left = summary is not None and not summary.is_held
+            self._records[execution_id] = Records(await self._store.read(execution_id) if is_left else ())
+        return self._records[execution_id]
 
 
 def answer_event(pause: StoredPause, answer: Any, plan: Plan | None, now: float) -> PauseAnswered:

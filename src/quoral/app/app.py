@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from quoral.analysis.plan import Plan
 from quoral.analysis.workflow import Workflow
-from quoral.app.answers import answer_event, check_open
+from quoral.app.answers import answer_event, check_open, open_pauses
 from quoral.app.batch import Keyed, refused_result, run_each
 from quoral.app.broadcast import Broadcast
 from quoral.app.handle import Handle
@@ -200,7 +200,7 @@ class App:
 
     async def pauses(self) -> list[Pause]:
         """The pauses that can be answered now, oldest first."""
-        rows = await self._host.store.pauses(now=self.clock.time())
+        rows = await open_pauses(self._host.store, now=self.clock.time())
         return [make_pause(row, partial(pause_input, self._plans)) for row in rows]
 
     async def resume(self, pause_id: str, answer: Any) -> Handle[Any]:
@@ -225,7 +225,7 @@ class App:
         """Check and record an answer, and leave the rest to the execution's owner or a worker. It needs no code."""
         pause = await self._pause(pause_id)
         started, now = await self._started(pause.execution_id), self.clock.time()
-        await check_open(self._host.store, pause, started, now)
+        await check_open(self._host.store, pause, now)
         plan = self._plans.get(pause.workflow)
         event = answer_event(pause, answer, plan if plan and plan.digest == started.flow else None, now)
         await post(self._host.dispatcher, pause.execution_id, started, event)
