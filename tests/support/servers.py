@@ -110,7 +110,7 @@ class Temporal(Server):
     """Keeps its state in memory."""
 
     def set_up(self):
-        self.program = find_program("temporal", ROOT / ".fleet" / "bin")
+        self.program = find_program("temporal", ROOT / ".tools" / "temporal" / "bin")
         self.address = f"127.0.0.1:{self.port}"
 
     def command(self):

@@ -1,0 +1,28 @@
+"""Dispatch by Temporal. The store stays the only record; Temporal is told which ids to look at.
+
+Each root and each queued child has a small Temporal workflow. A commit that makes one ready is followed by a
+signal that also starts its workflow if need be, so telling Temporal twice does no harm. If a process dies
+between the commit and the signal, the workers find the ready execution in the store and send it themselves.
+"""
+
+import os
+from importlib.util import find_spec
+
+from quoral.core.errors import ConfigurationError
+from quoral.dispatch.dispatcher import Dispatcher
+from quoral.dispatch.runner import Runner
+
+DEFAULT_TASK_QUEUE = "quoral"
+
+
+def temporal_dispatcher(runner: Runner, option: object) -> Dispatcher:
+    """`option` is a server's `HOST:PORT`, or `True` to take that too from Temporal's own configuration."""
+    if option is not True and not isinstance(option, str):
+        raise ConfigurationError(f"temporal= takes an address such as 'localhost:7233', or True, not {type(option)}")
+    if find_spec("temporalio") is None:
+        raise ConfigurationError("Temporal needs its SDK: install Quoral with its extra 'temporal'")
+    from quoral.dispatch.temporal_dispatcher import TemporalDispatcher
+    from quoral.dispatch.temporal_server import Server
+
+    task_queue = os.environ.get("TEMPORAL_TASK_QUEUE") or DEFAULT_TASK_QUEUE
+    return TemporalDispatcher(runner, Server(option if isinstance(option, str) else None, task_queue))

@@ -1,0 +1,79 @@
+"""Temporal's worker, on a thread and event loop of its own.
+
+Its heartbeats therefore go on while a step blocks the app's loop. Otherwise such a step would be taken over,
+block the next worker too, and run for ever. They stop when the process dies or freezes.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+from temporalio import activity
+from temporalio.worker import Worker
+
+from quoral.dispatch.temporal_server import Server
+from quoral.dispatch.temporal_workflow import ACTIVITY, SILENCE, ExecutionWorkflow, Wait
+
+HEARTBEAT = SILENCE / 4
+TakeTurn = Callable[[str, bool], Coroutine[Any, Any, Wait]]
+"""Takes an execution's id, and whether its last turn timed out."""
+
+
+class WorkerThread:
+    def __init__(self, server: Server, take_turn: TakeTurn, room: int) -> None:
+        self._server = server
+        self._take_turn = take_turn
+        self._room = room
+        self._app_loop = asyncio.get_running_loop()
+        self._stopping: Future[None] = Future()
+        self._failure: Future[Exception | None] = Future()
+        self._failure.set_running_or_notify_cancel()
+        self.ended = asyncio.wrap_future(self._failure)
+        """Gives what made it end, if `stop` did not."""
+        threading.Thread(target=self._run, name="quoral-temporal-worker", daemon=True).start()
+
+    def stop(self) -> None:
+        """Take no more turns, and end once those in hand have."""
+        self._stopping.cancel()
+
+    def _run(self) -> None:
+        try:
+            asyncio.run(self._work())
+        except Exception as error:
+            self._failure.set_result(error)
+        else:
+            self._failure.set_result(None)
+
+    async def _work(self) -> None:
+        worker = Worker(
+            await self._server.connect(),
+            task_queue=self._server.task_queue,
+            workflows=[ExecutionWorkflow],
+            activities=[self._turn],
+            build_id="quoral",  # The default reads and hashes every loaded module.
+            max_concurrent_activities=self._room,
+            # A cached workflow's tasks would first wait for this worker, even after it has died.
+            max_cached_workflows=0,
+            disable_eager_activity_execution=True,
+            max_heartbeat_throttle_interval=HEARTBEAT,
+            graceful_shutdown_timeout=timedelta(days=1),  # The app decides when to interrupt.
+        )
+        running = asyncio.create_task(worker.run())
+        await asyncio.wait([running, asyncio.wrap_future(self._stopping)], return_when=asyncio.FIRST_COMPLETED)
+        if not running.done():
+            await worker.shutdown()
+        await running
+
+    @activity.defn(name=ACTIVITY)
+    async def _turn(self, execution_id: str) -> Wait:
+        taking = self._take_turn(execution_id, activity.info().attempt > 1)
+        turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(taking, self._app_loop))
+        try:
+            while not (await asyncio.wait([turn], timeout=HEARTBEAT.total_seconds()))[0]:
+                activity.heartbeat()
+            return turn.result()
+        finally:
+            turn.cancel()

@@ -1,0 +1,70 @@
+"""The Temporal workflow of one execution: give it a turn on some worker, wait, and repeat.
+
+It sees only the execution's id and how long to wait. Runs of it that are under way replay this code, so a
+change to the order of its commands needs `workflow.patched`.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+
+WORKFLOW = "QuoralExecution"
+ACTIVITY = "QuoralTurn"
+SIGNAL = "wake"
+
+SILENCE = timedelta(seconds=3)
+"""How long a worker may be silent before its task goes to another."""
+TURNS_PER_RUN = 8
+"""Workers keep no workflow in memory, so each task replays the run's history, which this keeps short."""
+_LONGEST_TURN = timedelta(days=365)
+_RETRY_AT_ONCE = RetryPolicy(initial_interval=timedelta(milliseconds=100), backoff_coefficient=1)
+
+
+@dataclass(frozen=True)
+class Wait:
+    """What follows a turn, unless a signal asks for the next one sooner."""
+
+    seconds: float
+    then_ends: bool = False
+    """Whether the workflow completes after the wait. A later signal starts a new run."""
+
+
+@workflow.defn(name=WORKFLOW, sandboxed=False)
+class ExecutionWorkflow:
+    def __init__(self) -> None:
+        self._is_woken = False
+
+    @workflow.signal(name=SIGNAL)
+    def wake(self) -> None:
+        self._is_woken = True
+
+    @workflow.run
+    async def run(self, execution_id: str) -> None:
+        for _ in range(TURNS_PER_RUN):
+            wait = await self._turn(execution_id)
+            if wait.seconds > 0:
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(lambda: self._is_woken, timeout=wait.seconds)
+            if wait.then_ends and not self._is_woken:
+                return
+        workflow.continue_as_new(execution_id)
+
+    async def _turn(self, execution_id: str) -> Wait:
+        self._is_woken = False
+        turn = workflow.start_activity(
+            ACTIVITY,
+            execution_id,
+            result_type=Wait,
+            start_to_close_timeout=_LONGEST_TURN,
+            heartbeat_timeout=SILENCE,
+            retry_policy=_RETRY_AT_ONCE,
+        )
+        # Signals can pile up while no worker has room.
+        await workflow.wait_condition(lambda: turn.done() or workflow.info().is_continue_as_new_suggested())
+        if not turn.done():
+            workflow.continue_as_new(execution_id)
+        wait: Wait = await turn
+        return wait

@@ -1,0 +1,149 @@
+"""The workflows that the fleet's workers serve. Each step leaves a line in the file `FLEET_NOTES`."""
+
+import asyncio
+import json
+import os
+import time
+from pathlib import Path
+from uuid import uuid4
+
+from pydantic import BaseModel
+
+from quoral import (
+    Context,
+    Question,
+    QuorumNotReachedError,
+    ThisWorkflow,
+    Workflow,
+    action,
+    case_of,
+    seconds,
+    start,
+    to,
+)
+
+BRANCHING = 8
+SLOTS = 12
+
+app_options = {"lease": seconds(float(os.environ["FLEET_LEASE"]))} if "FLEET_LEASE" in os.environ else {}
+
+
+def note(what, **details):
+    with open(os.environ["FLEET_NOTES"], "a") as notes:
+        notes.write(json.dumps({"what": what, "pid": os.getpid(), "at": time.time(), **details}) + "\n")
+
+
+async def gate(name):
+    """Wait until the test creates the file `name` beside the notes, or one named for this process."""
+    notes = Path(os.environ["FLEET_NOTES"])
+    while not (notes.with_name(name).exists() or notes.with_name(str(os.getpid())).exists()):
+        await asyncio.sleep(0.02)
+
+
+class Span(BaseModel):
+    first: int
+    size: int
+
+
+class Wide(BaseModel):
+    span: Span
+    run: str
+
+
+class Total(BaseModel):
+    total: int
+    run: str
+
+
+async def work(ctx):
+    run = uuid4().hex
+    note("begun", key=ctx.idempotency_key, run=run)
+    await asyncio.sleep(0.05)
+    note("ended", run=run)
+    return run
+
+
+@action
+async def inspect(span: Span, ctx: Context) -> Total | Wide:
+    run = await work(ctx)
+    return Total(total=span.first**2, run=run) if span.size == 1 else Wide(span=span, run=run)
+
+
+@action
+async def split(wide: Wide) -> list[Span]:
+    size = wide.span.size // BRANCHING
+    return [Span(first=wide.span.first + n * size, size=size) for n in range(BRANCHING)]
+
+
+@action
+async def add(totals: list[Total], ctx: Context) -> Total:
+    return Total(total=sum(each.total for each in totals), run=await work(ctx))
+
+
+def sum_of_squares(name, slots):
+    below = case_of(Wide).to(split).for_each(ThisWorkflow, placement="any_instance").join().to(add).finish(Total)
+    flow = start(Span).to(inspect).switch(case_of(Total).finish(Total, name="leaf"), below)
+    return Workflow(name, flow, max_depth=4, max_concurrent_executions=slots)
+
+
+squares = sum_of_squares("squares", SLOTS)
+narrow_squares = sum_of_squares("narrow-squares", 2)
+
+
+@action
+async def prepare(name: str) -> str:
+    note("prepared")
+    return name
+
+
+@action
+async def hold(name: str, ctx: Context) -> int:
+    note("holding", name=name, key=ctx.idempotency_key)
+    try:
+        await gate(name)
+    finally:
+        note("let go")
+    return os.getpid()
+
+
+@action
+async def block(duration: float) -> int:
+    note("blocking")
+    time.sleep(duration)
+    return os.getpid()
+
+
+@action
+async def win(name: str) -> int:
+    await gate("win")
+    note("won")
+    return 0
+
+
+@action
+async def give_up(name: str) -> bool:
+    note("gave up")
+    return False
+
+
+@action
+async def report(is_approved: bool) -> int:
+    note("reported", is_approved=is_approved)
+    return os.getpid()
+
+
+approve = Question("approve", input=str, output=bool)
+
+held = Workflow("held", start(str).to(prepare).to(hold).finish(int))
+blocked = Workflow("blocked", start(float).to(block).finish(int))
+race = Workflow("race", start(str).parallel(to(held, placement="any_instance"), win).join_quorum(min=1).finish(int))
+asking = Workflow("asking", start(str).to(prepare).to(approve).to(report).finish(int))
+delegating = Workflow("delegating", start(str).to(asking, placement="any_instance").finish(int))
+timed = Workflow(
+    "timed",
+    start(str)
+    .parallel(approve.times(2))
+    .join_quorum(min=1, deadline=seconds(3))
+    .on_join_error(QuorumNotReachedError, to(give_up).finish(bool, name="late"))
+    .finish(bool),
+)

@@ -1,0 +1,125 @@
+import asyncio
+import json
+import signal
+import time
+from collections import Counter
+
+import pytest
+
+from quoral.journal.events import StepFinished
+from tests.fleet import program
+from tests.support.writes import eventually
+
+pytestmark = pytest.mark.fleet
+
+
+async def output_of(fleet, execution_id, seconds=30):
+    async with fleet.app() as app:
+
+        async def has_ended():
+            return (await app.store.summary(execution_id)).status.has_ended
+
+        await eventually(has_ended, seconds)
+        return (await app.get(execution_id)).output
+
+
+async def upset(fleet):
+    """Kill, freeze and restart at points of the tree's progress. Gives the worker that was frozen."""
+    await fleet.noted("begun", 60, seconds=90)
+    first, frozen, third = fleet.processes
+    await eventually(lambda: asyncio.sleep(0, {note["pid"] for note in fleet.notes("begun")} >= {*fleet.processes}))
+    fleet.kill(first)
+    replacement = asyncio.create_task(fleet.add(1, FLEET_LEASE="4"))
+    await fleet.noted("begun", 130, seconds=90)
+    fleet.freeze(frozen)
+    await asyncio.sleep(6)  # Past both the lease and Temporal's heartbeat timeout.
+    fleet.thaw(frozen)
+    await replacement
+    fleet.postgres.stop(signal.SIGQUIT)
+    await asyncio.to_thread(fleet.postgres.start)
+    await fleet.noted("begun", len(fleet.notes("begun")) + 10, seconds=90)
+    fleet.kill(third)
+    return frozen
+
+
+@pytest.mark.timeout(400)
+async def test_a_tree_gives_the_right_answer_through_kills_a_freeze_and_a_database_crash(fleet):
+    await fleet.submit(program.squares, program.Span(first=0, size=512), "tree")
+    await fleet.add(3, FLEET_LEASE="4")
+    frozen = await upset(fleet)
+    assert (await output_of(fleet, "tree", 240)).total == sum(n * n for n in range(512))
+
+    async with fleet.app() as app:
+        rows = await app.store.summaries(with_children=True, limit=1000)
+        journals = await app.store.read_many([row.id for row in rows])
+    assert Counter(row.status for row in rows) == {"finished": 1 + 8 + 64 + 512}
+    finished = [(id_, e) for id_, events in journals.items() for e in events if isinstance(e, StepFinished)]
+    assert len({(id_, event.path) for id_, event in finished}) == len(finished)
+    outputs = [json.loads(bytes(event.output)) for _, event in finished]
+    recorded, keys_recorded = {output["run"] for output in outputs if "run" in output}, set()
+    for note in fleet.notes("begun"):
+        # A thawed worker may go on into the step that it was about to start. It cannot record it.
+        assert note["key"] not in keys_recorded or (note["pid"] == frozen and note["run"] not in recorded)
+        if note["run"] in recorded:
+            keys_recorded.add(note["key"])
+    assert len(keys_recorded) == len(rows) + 1 + 8 + 64
+
+
+async def test_a_killed_workers_step_continues_elsewhere_within_five_seconds(fleet):
+    await fleet.submit(program.held, "gate", "a")
+    await fleet.add(3)
+    first = await fleet.noted("holding")
+    fleet.kill(first["pid"])
+    killed_at = time.time()
+    second = await fleet.noted("holding", 2)
+    assert second["at"] - killed_at < 5
+    assert second["key"] == first["key"]
+    fleet.open_gate("gate")
+    assert await output_of(fleet, "a") == second["pid"] != first["pid"]
+
+
+async def test_a_frozen_worker_is_taken_over_and_fenced_out(fleet):
+    await fleet.submit(program.held, "gate", "a")
+    # Temporal's heartbeat must do without the lease.
+    await fleet.add(3, FLEET_LEASE="600" if fleet.temporal else "2")
+    first = await fleet.noted("holding")
+    fleet.freeze(first["pid"])
+    second = await fleet.noted("holding", 2)
+    fleet.open_gate(str(first["pid"]))  # The stale step returns first, so only the fence keeps its answer out.
+    fleet.thaw(first["pid"])
+    await fleet.noted("let go")
+    fleet.open_gate("gate")
+    assert await output_of(fleet, "a") == second["pid"] != first["pid"]
+
+
+async def test_a_healthy_step_outlasts_its_lease_and_a_database_restart(fleet):
+    await fleet.submit(program.held, "gate", "a")
+    await fleet.add(3, FLEET_LEASE="2")
+    first = await fleet.noted("holding")
+    fleet.postgres.stop()
+    await asyncio.sleep(2.5)
+    await asyncio.to_thread(fleet.postgres.start)
+    await asyncio.sleep(5)  # Long enough for any takeover.
+    fleet.open_gate("gate")
+    assert await output_of(fleet, "a") == first["pid"]
+    assert fleet.notes("holding") == [first]
+
+
+async def test_a_step_that_blocks_the_event_loop_is_not_taken_over(fleet):
+    await fleet.submit(program.blocked, 6.0, "a")
+    await fleet.add(2, FLEET_LEASE="2")
+    pid = await output_of(fleet, "a")
+    assert [note["pid"] for note in fleet.notes("blocking")] == [pid]
+
+
+async def test_a_worker_that_is_told_to_stop_hands_its_work_over(fleet):
+    await fleet.submit(program.held, "gate", "a")
+    await fleet.add(2, "--grace", "1")
+    first = await fleet.noted("holding")
+    leaving = fleet.processes[first["pid"]]
+    leaving.terminate()
+    assert await asyncio.to_thread(leaving.wait, 30) == 0
+    second = await fleet.noted("holding", 2)
+    fleet.open_gate("gate")
+    assert await output_of(fleet, "a") == second["pid"] != first["pid"]
+    assert "Traceback" not in fleet.output()

@@ -1,0 +1,95 @@
+import asyncio
+
+import pytest
+from temporalio.client import Client, WorkflowExecutionStatus
+
+from quoral import App, ConfigurationError
+from tests.fleet import program
+from tests.support.servers import free_port
+from tests.support.writes import eventually
+
+pytestmark = pytest.mark.fleet
+
+
+@pytest.fixture
+def dispatcher():
+    return "temporal"
+
+
+@pytest.fixture
+async def run_of(fleet):
+    client = await Client.connect(fleet.temporal)
+    return lambda execution_id: client.get_workflow_handle(f"{fleet.task_queue}/{execution_id}")
+
+
+@pytest.fixture
+async def app(fleet):
+    """An app that is its own worker."""
+    async with fleet.app(workflows=[program.delegating, program.timed]) as app:
+        serving = asyncio.create_task(app.serve(stop=(stop := asyncio.Event())))
+        yield app
+        stop.set()
+        await serving
+
+
+async def test_only_ids_cross_temporal(app, run_of):
+    paused = await app.execute(program.delegating, "confidential " * 500_000, id="a")
+    result = await (await app.resume(paused.pauses[0].id, True)).result()
+    assert result.status == "finished"
+    for row in await app.store.summaries(with_children=True):
+        await run_of(row.id).result()
+        history = b"".join(event.SerializeToString() for event in (await run_of(row.id).fetch_history()).events)
+        assert row.id.encode() in history
+        assert b"confidential" not in history
+        assert len(history) < 50_000
+
+
+async def test_a_wait_is_a_temporal_timer_and_holds_no_worker(app, run_of):
+    await app.execute(program.delegating, "ship it?", id="a")
+
+    async def is_asleep():
+        return (await run_of("a").fetch_history()).events[-1].HasField("timer_started_event_attributes")
+
+    await eventually(is_asleep)
+    assert (await run_of("a").describe()).status is WorkflowExecutionStatus.RUNNING
+    assert not any(row.is_held for row in await app.store.summaries(with_children=True))
+
+
+async def test_cancelling_ends_the_tree_and_a_retry_starts_it_again(app):
+    await app.execute(program.delegating, "ship it?", id="a")
+    assert ((await app.cancel("a")).status, await app.pauses()) == ("cancelled", [])
+    paused = await app.execute(program.delegating, "ship it?", id="a", retry=True)
+    assert (await (await app.resume(paused.pauses[0].id, True)).result()).status == "finished"
+
+
+async def test_an_execution_that_was_stored_but_never_signalled_is_started(fleet, run_of):
+    await fleet.submit(program.held, "gate", "a", temporal=None)
+    await fleet.add(2)
+    holding = await fleet.noted("holding")
+    fleet.open_gate("gate")
+    await run_of("a").result()
+    assert fleet.notes("holding") == [holding]
+
+
+async def test_the_address_and_namespace_come_from_temporals_own_profile(fleet, tmp_path):
+    profile = f'[profile.default]\naddress = "{fleet.temporal}"\nnamespace = "elsewhere"\n'
+    (tmp_path / "temporal.toml").write_text(profile)
+    with pytest.raises(ConfigurationError, match=rf"Temporal at {fleet.temporal}.*elsewhere"):
+        await App(store="memory", temporal=True).__aenter__()
+
+
+async def test_an_api_key_turns_tls_on_and_stays_out_of_the_error(fleet, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_API_KEY", "key-of-this-test")
+    with pytest.raises(ConfigurationError, match="cannot be used") as caught:
+        await fleet.app().__aenter__()
+    assert "key-of-this-test" not in str(caught.value)
+    monkeypatch.setenv("TEMPORAL_TLS", "false")
+    async with fleet.app() as app:
+        assert await app.pauses() == []
+
+
+@pytest.mark.parametrize("option", ["closed port", "not an address", 7233, True])
+async def test_a_wrong_temporal_option_gives_one_clear_error(fleet, option):
+    option = f"127.0.0.1:{free_port()}" if option == "closed port" else option
+    with pytest.raises(ConfigurationError, match=r"[Tt]emporal"):
+        await App(store="memory", temporal=option).__aenter__()
