@@ -7,7 +7,8 @@ import pytest
 
 from quoral import App, NotFoundError, Question, UsageError, Workflow, action, start
 from quoral.app import listener
-from tests.journal.viewed import SCRIPT, Score, app_with, family, good, panel
+from quoral.testing import ScriptedModel
+from tests.journal.viewed import SCRIPT, Score, app_with, family, good, panel, single
 
 
 async def collect(stream):
@@ -104,6 +105,16 @@ async def test_a_listener_follows_a_run_that_another_app_owns(tmp_path):
             stream.append(event)
             if event.step == "wait":
                 go.set()
+
+        assert journals(stream) == {member.id: member.events for member in (await handle.result()).tree}
+
+
+async def test_the_stream_goes_on_while_a_child_works_on_another_instance(tmp_path):
+    workflow = Workflow("w", start(str).to(single, placement="any_instance").finish(Score))
+    options = {"store": f"sqlite:///{tmp_path}/q.db", "model": ScriptedModel({good: Score(score=7)})}
+    async with App(**options) as owner, App(**options) as onlooker:
+        handle = await owner.start(workflow, "x")
+        stream = await collect(onlooker.handle(handle.id).events())
 
         assert journals(stream) == {member.id: member.events for member in (await handle.result()).tree}
 

@@ -99,6 +99,14 @@ def test_cancel_withdraws_the_pauses(quoral):
     assert quoral("pauses", "--json").json == []
 
 
+def test_a_requested_retry_is_taken_up_by_run_when_there_is_no_worker(quoral):
+    run(quoral, "echo", "a", "bad")
+    Path("fixed").touch()
+
+    assert "quoral run FILE --id a" in quoral("runs", "retry", "a").err
+    assert quoral("run", "flows.py:echo", "--id", "a").json == "BAD"
+
+
 def test_prune_never_removes_unfinished_work(quoral):
     run(quoral, "echo", "done")
     run(quoral, "approval", "open")

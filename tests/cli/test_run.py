@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shlex
 import signal
@@ -11,6 +12,7 @@ import pytest
 from tests.cli.commands import PATIENCE, wait_until
 from tests.cli.commands import quoral as quoral
 from tests.cli.sample_flows import HOSTILE
+from tests.support.model_server import ModelServer, Say
 
 TICKET = '{"text": "héllo"}'
 NEEDS_MODEL = """
@@ -86,6 +88,16 @@ def test_a_mistake_gives_one_line_and_exit_code_2(quoral, arguments, message):
 
     assert (ran.code, ran.out) == (2, "")
     assert ran.err.startswith("error: ") and ran.err.count("\n") == 1 and message in ran.err
+
+
+async def test_the_model_option_replaces_the_files_script_with_a_real_server(quoral):
+    quoral("init")
+    async with ModelServer([Say('{"urgency": 1, "reason": "real"}')] * 2 + [Say(hangs=True)]) as server:
+        process = quoral.spawn("run", "triage.py", "-i", TICKET, "--model", f"any@{server.url}")
+        out, err = await asyncio.to_thread(process.communicate, timeout=PATIENCE)
+
+    assert json.loads(out) == {"queue": "today", "reasons": ["real", "real"]}
+    assert "scripted" not in err and "cost unknown" in err
 
 
 def test_an_unreachable_server_gives_one_message_and_exit_code_1(quoral):

@@ -35,13 +35,22 @@ def test_each_line_gets_one_row_and_equal_lines_get_their_own(quoral):
 
 def test_a_bad_line_is_reported_with_its_number_and_the_rest_run(quoral):
     Path("in.jsonl").write_bytes(
-        b'{"text": "a"}\n{oops\n\n{"text": 4}\n{"text": "\xe9"}\n' + b"[" * 99_999 + b'\n{"text": "b"}'
+        b'{"text": "a"}\n{oops\n\n{"text": 4}\n{"text": "\xe9"}\n'
+        + b"[" * 99_999
+        + b'\n{"text": "b"}\n{"text": "c", "x": NaN}'
     )
 
     ran = quoral(*TO_FILE)
 
     assert (ran.code, written()) == (1, [(1, "A"), (7, "B")])
-    for report in ("line 2: not JSON", "line 4: the input does not fit", "line 5: not UTF-8", "line 6: ", "4 invalid"):
+    for report in (
+        "line 2: not JSON",
+        "line 4: the input does not fit",
+        "line 5: not UTF-8",
+        "line 6: ",
+        "line 8: a number",
+        "5 invalid",
+    ):
         assert report in ran.err
 
 

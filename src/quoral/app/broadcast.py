@@ -73,7 +73,7 @@ class Broadcast:
         """The events that follow the first `after`, with children's events and tokens, until the execution stops."""
         if not _CURSOR.fullmatch(str(after)):
             raise UsageError(f"events(after=) takes the cursor of an event, or 0, not {str(after)[:40]!r}")
-        listener = Listener(self._store, execution_id, int(after))
+        listener = Listener(self._store, execution_id, int(after), self.expected)
         # Most executions are roots. Joining before the first wait means that their first call streams.
         root_id = execution_id
         self._join(root_id, listener)

@@ -6,12 +6,13 @@ process wrote it or because the listener fell behind, is read from the journal. 
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Container, Sequence
 
 from msgspec import Struct
 
 from quoral.core.errors import NotFoundError
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.dispatcher import is_at_rest
 from quoral.journal import events
 from quoral.journal.events import Event, Token
 from quoral.journal.stream import Labeller, StreamEvent
@@ -31,7 +32,9 @@ class Commit(Struct, frozen=True):
 
 
 class Listener:
-    def __init__(self, store: Store, execution_id: str, after: int) -> None:
+    def __init__(self, store: Store, execution_id: str, after: int, followed: Container[str]) -> None:
+        """`followed` are the roots that this app sees through, even if their owner dies."""
+        self._followed = followed
         self._store = store
         self._after = after
         self._top = Labeller(execution_id)
@@ -115,7 +118,7 @@ class Listener:
             for source in waiting:
                 polled.add(source.execution_id)
                 await self._catch_up(source)
-        self._is_over = _has_stopped(summary)
+        self._is_over = self._has_stopped(summary)
         self._rest_until = now() + (now() - began) * _REST_FACTOR
         self._poll_at = max(self._rest_until, now() + POLL_SECONDS)
 
@@ -171,9 +174,6 @@ class Listener:
     def _cursor(self) -> int:
         return max(self._top.position, self._after)
 
-
-def _has_stopped(summary: Summary) -> bool:
-    if summary.status == ExecutionStatus.INTERRUPTED:
-        return not summary.is_held
-    is_at_rest = summary.status.has_ended or summary.status == ExecutionStatus.PAUSED
-    return is_at_rest and not summary.is_held and not summary.is_ready
+    def _has_stopped(self, summary: Summary) -> bool:
+        is_left = summary.status == ExecutionStatus.INTERRUPTED and not summary.is_held
+        return is_at_rest(summary) or (is_left and summary.root_id not in self._followed)

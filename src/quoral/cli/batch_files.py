@@ -45,13 +45,15 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 def _line(number: int, text: str, seen: Counter[str]) -> Line:
     try:
-        content = json.dumps(json.loads(text.encode()), sort_keys=True)
+        content = json.dumps(json.loads(text.encode()), sort_keys=True, allow_nan=False)
     except UnicodeError:
         return Line(number, text, None, "not UTF-8 text; save the file as UTF-8")
     except json.JSONDecodeError as error:
         return Line(number, text, None, f"not JSON: {error.msg.lower()} at column {error.colno}")
-    except (ValueError, RecursionError):
-        return Line(number, text, None, "the JSON is nested too deeply, or a number is too long")
+    except ValueError:
+        return Line(number, text, None, "a number is NaN, infinite or too long")
+    except RecursionError:
+        return Line(number, text, None, "the JSON is nested too deeply")
     digest = hashlib.blake2b(content.encode(), digest_size=10).hexdigest()
     seen[digest] += 1
     return Line(number, text, digest if seen[digest] == 1 else f"{digest}-{seen[digest]}")
@@ -64,7 +66,7 @@ def keep_finished(path: Path, batch_id: str, lines: Mapping[str, int]) -> tuple[
     """
     kept: set[str] = set()
     dropped = 0
-    if not path.is_file():
+    if not path.is_file() or not path.stat().st_size:
         return kept, dropped
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from quoral.app.answers import open_pauses
 from quoral.cli.asking import ask, hint, interpret
 from quoral.cli.inputs import given_text
 from quoral.cli.options import JsonOption, StoreOption
@@ -33,7 +34,8 @@ def pauses(
             if id is not None and summary is None:
                 raise NotFoundError(f"no execution has the id {id!r}")
             root_id = None if summary is None else summary.root_id
-            return [make_pause(row) for row in await opened.pauses(now=time.time(), root_id=root_id, limit=limit + 1)]
+            rows = await open_pauses(opened, now=time.time(), root_id=root_id, limit=limit + 1)
+            return [make_pause(row) for row in rows]
 
     found = asyncio.run(read())
     if as_json:
