@@ -63,7 +63,7 @@ class App:
         prices: Mapping[str, Price] | None = None,
         limits: Mapping[str, ProviderLimits] | None = None,
         lease: timedelta = DEFAULT_LEASE,
-        temporal: Any = None,
+        temporal: str | bool | None = None,
         intercept: Interceptor | None = None,
     ) -> None:
         check_duration("lease", lease)

@@ -70,7 +70,7 @@ class Host:
         self._exits = AsyncExitStack()
         self.is_closing = False
 
-    async def open(self, temporal: Any) -> None:
+    async def open(self, temporal: str | bool | None) -> None:
         async with AsyncExitStack() as exits:
             await self.store.open()
             exits.push_async_callback(self.store.close)
@@ -151,7 +151,7 @@ class Host:
         return task
 
 
-def _dispatcher(runner: Runner, temporal: Any) -> Dispatcher:
+def _dispatcher(runner: Runner, temporal: str | bool | None) -> Dispatcher:
     if not temporal:
         return LeaseDispatcher(runner)
     from quoral.dispatch.temporal import temporal_dispatcher
