@@ -1,14 +1,15 @@
 import re
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal, NewType
+from typing import Annotated, Literal, NewType, NoReturn
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator, PlainSerializer
 
 import quoral
 from quoral import (
     START,
+    Agent,
     Answer,
     Arbiter,
     DepthLimitExceededError,
@@ -42,7 +43,7 @@ from tests.support.flows import Doc, Note, Risk, Score, agent, problems, step
 a, b, risk = agent("a"), agent("b"), agent("risk", Risk)
 either, perhaps = agent("either", Score | Risk), agent("perhaps", Score | None)
 rewrite, split = agent("rewrite", Doc), agent("split", list[Doc])
-log = step("log", Doc)
+log, note = step("log", Doc), agent("note", Note)
 child = Workflow("child", start(Doc).to(a).finish(Score))
 two_starts = Workflow("two", start(Doc).finish(Doc), start(Score).finish(Score))
 begin = start(Doc)
@@ -51,6 +52,14 @@ Title = NewType("Title", str)
 
 class Live:
     pass
+
+
+class Holding(BaseModel, arbitrary_types_allowed=True):
+    live: list[Live]
+
+
+class Converting(BaseModel, arbitrary_types_allowed=True):
+    live: Annotated[Live, BeforeValidator(lambda _: Live()), PlainSerializer(lambda _: "live")]
 
 
 class Filled(BaseModel):
@@ -400,6 +409,26 @@ CASES = [
         begin.to(step("live", gives=Live)).finish(None),
         begin.to(step("raw", gives=bytes)).finish(None),
     ),
+    ("type.unstorable", start(Holding).finish(None), start(Converting).finish(Converting)),
+    (
+        "type.unstorable",
+        begin.to(Agent("a", input=Doc())).finish(None),
+        begin.to(step("raises", gives=NoReturn)).finish(None),
+    ),
+    (
+        "input.missing-on-path",
+        begin.parallel(parallel(either, note).join(failures="skip")).join().finish(Score | Risk),
+        begin.parallel(parallel(either, note).join()).join().finish(Score | Risk),
+    ),
+    (
+        "switch.unknown-case",
+        begin.to(agent("label", Literal["x", "y"]))
+        .switch(case_of(Literal["x"]), case_of(Literal["x", "y"]))
+        .finish(None),
+        begin.to(agent("label", Literal["x"] | Literal["y"]))
+        .switch(case_of(Literal["x"]), case_of(Literal["y"]))
+        .finish(None),
+    ),
     ("type.unstorable", start(Live).to(a).finish(None), start(dict[str, int]).finish(None)),
     (
         "type.unstorable",
@@ -466,7 +495,7 @@ def test_conventions_do_not_stop_a_workflow_and_are_kept_for_the_style_check():
             return True
 
     def notes(judge):
-        return [note.code for note in Workflow("test", judged_by(judge, a)).analysis.style]
+        return [found.code for found in Workflow("test", judged_by(judge, a)).analysis.style]
 
     assert notes(methods_for(a)) == ["name.kind-suffix", "arbiter.method-name"]
     assert notes(RangeArbiter) == []

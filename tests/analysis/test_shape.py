@@ -64,8 +64,9 @@ def test_a_changed_version_type_or_child_is_named():
     assert changes(plan(begin), plan(begin, version="2")) == ["workflow: version changed from 1 to 2"]
     (output,) = changes(plan(begin.to(a)), plan(begin.to(agent("a", Risk))))
     assert output.startswith("start/a: output changed from {score}") and "to {level}" in output
-    (inner,) = changes(plan(begin.to(child(a))), plan(begin.to(child(b))))
-    assert inner.startswith("child workflow child: flow changed")
+    old, new = (plan(begin.to(Workflow("middle", begin.to(child(step)).finish(None)))) for step in (a, b))
+    assert changes(old, new) == ["child workflow child/start/a was removed", "child workflow child/start/b was added"]
+    assert changes(plan(begin), plan(begin.to(child(a)))) == ["start/child was added", "child workflow child was added"]
 
 
 def test_types_are_compared_by_schema_and_not_by_name_or_description():

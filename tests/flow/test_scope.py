@@ -200,6 +200,15 @@ async def test_arbiters_see_the_question_even_when_the_answer_is_of_its_type():
     assert all(text in model.requests_of(judge)[0].prompt for text in seen[0])
 
 
+async def test_from_names_an_item_by_the_step_that_gave_its_list():
+    @arbiter
+    def is_larger(answer: int, item: Annotated[int, From(numbers)]) -> bool:
+        return answer > item
+
+    square = step("square", int, gives=int, does=lambda number: number * number)
+    assert await bound(begin.to(numbers).for_each(square).accepted_by(is_larger).join_quorum(min=1), int) == (4,)
+
+
 async def test_a_bare_pydantic_ai_agent_is_one_step_wherever_it_is_named():
     import pydantic_ai
 

@@ -1,9 +1,11 @@
 """From the paths of a workflow to its plan, or to all of its problems."""
 
+from types import NoneType
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
+from pydantic import ValidationError
 
 from quoral.analysis.annotations import names_of, union_of, variants_in
 from quoral.analysis.binding import check_awaited, give
@@ -13,7 +15,7 @@ from quoral.analysis.sequences import read_path
 from quoral.analysis.shape import digest_of, prompt_version_of, shape_of
 from quoral.analysis.steps import child_plan
 from quoral.analysis.survey import Binding, Knowledge, Survey
-from quoral.core.codec import codec_for
+from quoral.core.codec import codec_for, explain
 from quoral.core.errors import Diagnostic, FlowError
 from quoral.core.money import Budget
 from quoral.flow import segments as s
@@ -54,7 +56,7 @@ def analyse(definition: Definition) -> Analysis:
     for _ in range(_MAX_READINGS):
         progress, survey = known.progress, Survey(known, read_path)
         starts = _read_workflow(survey, definition, heads)
-        known.output = union_of([codec.annotation for _, codec in survey.finishes.values()] or [None])
+        known.output = union_of([codec.annotation for _, codec in survey.finishes.values()] or [NoneType])
         if progress != known.progress:
             known.loops = {}  # They were worked out from an incomplete set of slots.
         elif survey.loops != known.loops:
@@ -111,12 +113,13 @@ def _read_start(survey: Survey, head: s.StartHead, chain: s.Chain, place: Place)
 
 
 def _check_state(survey: Survey, state: Any, place: Place) -> None:
-    if not survey.codec(place, "the state", state):
+    if not (codec := survey.codec(place, "the state", state)):
         return
     try:
-        state()
-    except (TypeError, ValueError):
-        message = f"every execution begins with {state.__name__}(), which needs arguments"
+        codec.encode(state())
+    except (TypeError, ValueError) as error:
+        reason = explain(error) if isinstance(error, ValidationError) else error
+        message = f"every execution begins with {codec.name}(), which fails: {reason}"
         survey.report(place, "state.missing-default", message, "give every field of the state a default")
 
 

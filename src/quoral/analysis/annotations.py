@@ -68,7 +68,8 @@ def variants_in(annotation: Any) -> Variants:
 
 
 def union_of(annotations: Iterable[Any]) -> Any:
-    return Union[tuple(annotations)]  # noqa: UP007
+    members = tuple(annotations)
+    return members[0] if len(members) == 1 else Union[members]  # noqa: UP007
 
 
 def list_of(annotations: Iterable[Any]) -> Any:

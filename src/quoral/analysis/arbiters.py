@@ -8,14 +8,15 @@ from typing import Any, Literal, get_args, get_origin
 from msgspec.structs import replace
 
 from quoral.analysis import plan
-from quoral.analysis.annotations import MISSING, NONE, Need, classes_in, names_of, variants_in
+from quoral.analysis.annotations import MISSING, NONE, Need, classes_in, is_generic, names_of, variants_in
 from quoral.analysis.binding import bind_function, slot_of
 from quoral.analysis.branches import Branch, Directory, name_of
+from quoral.analysis.intake import FAILURES
 from quoral.analysis.joins import require_answer
 from quoral.analysis.scope import Place
 from quoral.analysis.survey import Survey
 from quoral.core.codec import type_name
-from quoral.core.values import Reject, Veto
+from quoral.core.values import Reject, Veto, Vote
 from quoral.flow import segments as s
 from quoral.flow.agents import ModelArbiter
 from quoral.flow.arbiters import Arbiter, FunctionArbiter, marked_methods
@@ -177,9 +178,11 @@ def _model_check(survey: Survey, judge: ModelArbiter, criterion: str, branch: Br
     codec = survey.codec(place, f"the answer of {branch.name}", branch.annotation)
     params = [plan.Param(None, survey.slots.number(branch.answer_slot), codec=codec)]
     for need in branch.inputs:
-        slot = replace(slot_of(survey, need), kept_at=place.launches)
-        is_passed_in = need.form != "context" and slot_of(survey, need) not in survey.slots.errors
-        if is_passed_in and branch.entry.fact(slot_of(survey, need)).producers:
-            codec = survey.codec(place, f"the input of {branch.name}", need.declared)
-            params.append(plan.Param(None, survey.slots.number(slot), need.form, codec))
+        slot = slot_of(survey, need)
+        if need.form == "context" or slot in survey.slots.errors or not branch.entry.fact(slot).producers:
+            continue
+        if not any(variant == FAILURES or is_generic(variant, Vote) for variant in slot.variants):
+            slot = replace(slot, kept_at=place.launches)  # A join writes those two to their plain slots alone.
+        codec = survey.codec(place, f"the input of {branch.name}", need.declared)
+        params.append(plan.Param(None, survey.slots.number(slot), need.form, codec))
     return plan.Check(judge.name, tuple(params), arbiter=judge, criterion=criterion)

@@ -17,6 +17,8 @@ from quoral.core.values import Choice
 from quoral.flow import segments as s
 from quoral.flow.agents import ModelRouter
 
+_REMOVE_CASE = 'remove it, or make its type a member of the output\'s union, as in Literal["a"] | Literal["b"]'
+
 
 def read_switch(survey: Survey, switch: s.Switch, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
     reader = survey.site()
@@ -47,7 +49,7 @@ def _check_cases(survey: Survey, heads: list[s.CaseHead], scope: Scope, place: P
         variants, here = variants_in(head.annotation), place.at(head.location)
         if unknown := variants - possible:
             message = f"the case for {names_of(unknown)} can never be taken: {what_came_last(scope)}"
-            survey.report_binding(here, "switch.unknown-case", message, "remove it, or add its type to the output")
+            survey.report_binding(here, "switch.unknown-case", message, _REMOVE_CASE)
         if repeated := variants & covered:
             survey.report(here, "switch.duplicate-case", f"{names_of(repeated)} has two cases", "remove one")
         covered |= variants

@@ -226,6 +226,16 @@ class _Intake:
             return frozenset({list_of(answers)})
         return frozenset(passing) if len(passing) == 1 and offers[passing[0]].is_sure else frozenset()
 
+    def unions(self, offers: dict[Any, Offer]) -> tuple[Variants, ...]:
+        """Each branch's union, if exactly one of its variants surely enters the scope."""
+        return tuple(
+            union
+            for branch in self.counting.least
+            for union in dict.fromkeys(one for origin in branch.origins for one in (origin.answer, *origin.unions))
+            if len(union) > 1 and union <= offers.keys() and self.is_sure(union, None, [branch])
+            if self.counting.picks_one or not self.is_several(union)
+        )
+
     def own_slot(self, offers: dict[Any, Offer], variant: Any, *, passes_out: bool) -> int | None:
         """Offer a value that the join makes itself. Gives its slot, if anything reads it."""
         offers[variant] = Offer(variant, frozenset(), True, passes_out=passes_out)
@@ -246,10 +256,10 @@ def take_in(survey: Survey, given: Yield, counting: Counting, scope: Scope, plac
             scope.learn(slot, fact)
     survey.written.update(touched)
     offers = intake.offers()
-    answer = intake.answer(offers)
+    answer, unions = intake.answer(offers), intake.unions(offers)
     failures = intake.own_slot(offers, FAILURES, passes_out=False) if counting.has_failures else None
     vote = intake.own_slot(offers, given.vote, passes_out=True) if counting.is_vote and given.vote else None
-    scope.last = (Origin(intake.site, counting.name, offers, answer, is_join=True),)
+    scope.last = (Origin(intake.site, counting.name, offers, answer, is_join=True, unions=unions),)
     gives = {
         branch: tuple(plan.Give(source, **{how: tuple(to) for how, to in hows.items()}) for source, hows in by.items())
         for branch, by in intake.gives.items()

@@ -77,7 +77,12 @@ def _read_items(survey: Survey, fanout: s.Fanout, scope: Scope, place: Place) ->
         source = bind(survey, scope, place, need_of("for_each", annotation)).slot
         element = list[element_of(annotation)] if fanout.batch_size else element_of(annotation)  # type: ignore[misc]
     codec = survey.codec(place, "an item", element) or codec_for(None)
-    _, output = give(survey, scope, place, codec, f"an item of {scope.last[0].name}", None)
+    steps = {
+        step for origin in scope.last for one in sources.keys() & origin.offers for step in origin.offers[one].steps
+    }
+    # `From` names an item by the step that gave its list. A batch would hide that list, so it has no producer.
+    producer = steps.pop() if len(steps) == 1 and not fanout.batch_size else None
+    _, output = give(survey, scope, place, codec, f"an item of {scope.last[0].name}", producer)
     return plan.Items(source=source, output=output, max_items=fanout.max_items, batch_size=fanout.batch_size)
 
 

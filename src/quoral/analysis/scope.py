@@ -73,6 +73,8 @@ class Origin(Struct, frozen=True):
     """If it gives one value: the variants of which that is surely one."""
     is_join: bool = False
     is_model: bool = False
+    unions: tuple[Variants, ...] = ()
+    """If it gives several values: further sets of variants of which it surely gives one."""
 
     def covers(self, variants: Variants, producer: Step | None = None) -> bool:
         """Whether it surely gives one of `variants`."""
@@ -81,7 +83,8 @@ class Origin(Struct, frozen=True):
             for variant in variants & self.offers.keys()
             if producer is None or self.offers[variant].steps == {producer}
         }
-        return any(self.offers[variant].is_sure for variant in own) or (bool(self.answer) and self.answer <= own)
+        is_sure = any(self.offers[variant].is_sure for variant in own)
+        return is_sure or any(union and union <= own for union in (self.answer, *self.unions))
 
 
 NOTHING = Origin(-1, "nothing", {}, frozenset())

@@ -20,6 +20,8 @@ from quoral.flow.agents import ModelArbiter, PydanticAgent
 _IGNORED = frozenset({"title", "description", "examples", "deprecated", "default", "$defs", "discriminator"})
 """A default is left out too: stored values have every field, and some defaults differ in each process."""
 _MAX_FIELDS_SHOWN = 8
+_CHILD = "child workflow "
+"""Begins the places of a descendant, which are listed once however many ways lead to it."""
 
 Places = dict[str, dict[str, Any]]
 
@@ -36,7 +38,9 @@ def shape_of(checked: plan.Plan) -> bytes:
         places[name] = {"input": _fingerprint(start.output.codec)}
         _add(places, checked, start.nodes, name)
     for child in checked.children.values():
-        places[f"child workflow {child.name}"] = {"flow": child.digest}
+        for place, facts in json.decode(child.shape).items():
+            own = f"{_CHILD}{child.name}" + ("" if place == "workflow" else f"/{place}")
+            places[place if place.startswith(_CHILD) else own] = facts
     return json.encode(places)
 
 

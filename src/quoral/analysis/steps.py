@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any
+from typing import Any, Never, NoReturn
 
 from msgspec.structs import replace
 
@@ -58,19 +58,17 @@ def bind_code(
         return (), NoneType
     params, needs = bind_function(survey, scope, place, signature.parameters)
     survey.first_needs.append(needs)
-    return params, signature.returns
+    return params, NoneType if signature.returns in (NoReturn, Never) else signature.returns
 
 
 def bind_inputs(survey: Survey, scope: Scope, place: Place, inputs: Sequence[Any]) -> tuple[plan.Param, ...]:
     """The inputs of a model, a person or a child, all of which must be storable."""
     labels = ["its input"] if len(inputs) == 1 else [f"input {number}" for number in range(1, len(inputs) + 1)]
-    needs = list(map(need_of, labels, inputs))
+    storable = (pair for pair in zip(labels, inputs, strict=True) if survey.codec(place, *pair))
+    needs = [need_of(label, annotation) for label, annotation in storable]
     check_distinct(survey, place, needs)
     survey.first_needs.append(needs)
-    codecs = [survey.codec(place, need.label, need.declared) for need in needs]
-    return tuple(
-        bind(survey, scope, place, need, codec=codec) for need, codec in zip(needs, codecs, strict=True) if codec
-    )
+    return tuple(bind(survey, scope, place, need, codec=codec_for(need.declared)) for need in needs)
 
 
 def _output_codec(survey: Survey, place: Place, node: plan.StepNode, annotation: Any) -> Codec:

@@ -17,11 +17,13 @@ from quoral.analysis import plan
 from quoral.analysis.annotations import Signature, signature_of
 from quoral.analysis.scope import Fact, Origin, Place, Scope
 from quoral.analysis.slots import Slot, Slots
+from quoral.analysis.storable import why_unstorable
 from quoral.core.codec import Codec, codec_for, type_name
 from quoral.core.errors import Diagnostic
 from quoral.core.runtime import Placement
 from quoral.flow.agents import PydanticAgent
 from quoral.flow.builders import Builder
+from quoral.flow.functions import is_annotation
 from quoral.flow.steps import Step, is_step
 
 
@@ -145,17 +147,17 @@ class Survey:
         return self.known.signatures[key]
 
     def codec(self, place: Place, what: str, annotation: Any, *, needs_schema: bool = False) -> Codec | None:
-        try:
-            codec = codec_for(annotation)
-            if needs_schema:
-                _ = codec.schema
-        except Exception as error:
-            reason = str(error).partition("\n")[0].partition(". ")[0]
+        if not is_annotation(annotation):
+            self.report(
+                place, "type.unstorable", f"{what} is {annotation!r}, which is not a type", "pass the class itself"
+            )
+            return None
+        if reason := why_unstorable(annotation, needs_schema=needs_schema):
             message = f"{what} is {type_name(annotation)}, which cannot be stored as JSON ({reason})"
             fix = "use a Pydantic model, a dataclass or a JSON type; pass live objects through App(deps=)"
             self.report(place, "type.unstorable", message, fix)
             return None
-        return codec
+        return codec_for(annotation)
 
 
 class Keys:

@@ -20,6 +20,7 @@ from quoral.core.runtime import Placement
 from quoral.flow import segments as s
 from quoral.flow.agents import ModelArbiter, ModelRouter
 from quoral.flow.arbiters import AnyArbiter, AnyOf, FunctionArbiter
+from quoral.flow.functions import is_annotation
 from quoral.flow.join_options import (
     EarlyOptions,
     check_choice,
@@ -349,8 +350,7 @@ def chains_of(call: str, paths: Iterable[object], head: type, beginning: str) ->
 
 
 def checked_type(call: str, annotation: object) -> object:
-    is_typing_form = type(annotation).__module__ in ("types", "typing", "typing_extensions")
-    if not (annotation is None or isinstance(annotation, type) or is_typing_form):
+    if not is_annotation(annotation):
         raise TypeError(f"{call} takes a type, such as str or a model's class, not {annotation!r}")
     return annotation
 

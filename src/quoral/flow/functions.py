@@ -9,6 +9,13 @@ from types import FrameType
 from typing import Any
 
 
+def is_annotation(given: object) -> bool:
+    """Whether this is a type, and not a value or a type's name."""
+    return (
+        given is None or isinstance(given, type) or type(given).__module__ in ("types", "typing", "typing_extensions")
+    )
+
+
 def underlying(function: Callable[..., Any]) -> Any:
     """The plain function behind decorators, partials, bound methods and callable objects."""
     inner: Any = inspect.unwrap(function)
