@@ -11,6 +11,7 @@ from quoral.dispatch.runner import Runner
 from quoral.engine.execution import Execution
 from quoral.engine.services import Ending
 from quoral.journal.events import ExecutionStarted
+from quoral.journal.records import Records
 from quoral.stores.contract import Summary
 
 
@@ -52,7 +53,14 @@ class Dispatcher(ABC):
             await changes.wait(version)
 
     async def see_cancelled(self, execution_id: str) -> None:
-        """Act on the cancel request in an execution's inbox, or wait until its owner has."""
+        """Act on the cancel request in an execution's inbox, or wait until its owner has. Then on its children's."""
+        pending = [execution_id]
+        while pending and not self.runner.is_closing:
+            await self._see_one_cancelled(pending[-1])
+            children = Records(await self.runner.store.read(pending.pop())).children.values()
+            pending += [child.started.child_id for child in children if child.is_cancelled]
+
+    async def _see_one_cancelled(self, execution_id: str) -> None:
         changes = self.runner.services.changes
         while not self.runner.is_closing:
             version = changes.version

@@ -83,7 +83,7 @@ class _Crew:
     """Claims ready executions, of one tree or of all, as long as it has room."""
 
     def __init__(self, runner: Runner, plans: Mapping[str, Plan], room: int, root_id: str | None) -> None:
-        self.running: set[Execution] = set()
+        self.running: dict[Execution, None] = {}
         self._runner = runner
         self._plans = plans
         self._room = room
@@ -118,7 +118,7 @@ class _Crew:
             limit = min(self._room - len(self.running), CLAIM_BATCH)
             taken = await runner.claim_ready(self._plans, limit, self._root_id)
             for execution in taken:
-                self.running.add(execution)
+                self.running[execution] = None
                 execution.ending.add_done_callback(partial(self._ended, execution))
             if taken:
                 return
@@ -128,7 +128,7 @@ class _Crew:
 
     def _ended(self, execution: Execution, ending: "asyncio.Future[Ending]") -> None:
         services, stop, error = self._runner.services, ending.result().stop, ending.result().error
-        self.running.discard(execution)
+        del self.running[execution]
         services.changes.bump()
         if execution.id in self._timers:
             self._timers.pop(execution.id).cancel()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -57,11 +57,12 @@ class Runner:
             claim = await self.store.claim(execution_id, force=force)
             return [] if claim is None else [claim]
 
-        return next(iter(await self._take(claims(), lambda _: plan)), None)
+        return next(iter(await self._take(claims, lambda _: plan)), None)
 
     async def claim_ready(self, plans: Mapping[str, Plan], limit: int, root_id: str | None = None) -> list[Execution]:
         now = self.services.clock.time()
-        return await self._take(self.store.claim_ready(list(plans), now=now, limit=limit, root_id=root_id), plans.get)
+        claims = partial(self.store.claim_ready, list(plans), now=now, limit=limit, root_id=root_id)
+        return await self._take(claims, plans.get)
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
         """See a cancel request through. False if the execution is another owner's, who will."""
@@ -71,7 +72,8 @@ class Runner:
                 execution = await self.claim(execution_id, None)
                 if execution is None:
                     return False
-                return (await asyncio.shield(execution.ending)).stop.status.has_ended
+                await asyncio.shield(execution.ending)
+                return execution.log.failure is None  # It has not ended if a retry followed the request.
             if request is not None:
                 execution.deliver(request)
             if (await asyncio.shield(execution.ending)).stop.status.has_ended:
@@ -121,13 +123,13 @@ class Runner:
         return task
 
     async def _take(
-        self, claiming: Coroutine[Any, Any, list[Claim]], plan_of: Callable[[str], Plan | None]
+        self, claiming: Callable[[], Awaitable[list[Claim]]], plan_of: Callable[[str], Plan | None]
     ) -> list[Execution]:
         """Run what `claiming` takes. If the caller leaves meanwhile, it is interrupted rather than left held."""
 
         async def take() -> list[Execution]:
             taken = []
-            for claim in await claiming:
+            for claim in await claiming():
                 started = claim.events[0]
                 assert isinstance(started, ExecutionStarted)
                 taken.append(self._hold(claim.execution_id, claim.epoch, started, claim.events))
@@ -149,10 +151,9 @@ class Runner:
         if execution_id in self.live:
             self.live[execution_id].abort(LeaseLostError(f"execution {execution_id} was taken over"))
         execution = self.live[execution_id] = Execution(self.services, self, execution_id, epoch, started, events)
-        execution.ending.add_done_callback(partial(self._ended, execution))
         return execution
 
-    def _ended(self, execution: Execution, _: object) -> None:
+    def ended(self, execution: Execution) -> None:
         if self.live.get(execution.id) is execution:
             del self.live[execution.id]
         error = execution.log.failure

@@ -36,7 +36,7 @@ async def run_child(
         frame.check_may_start()
         _create(frame, path, plan, start, value, is_queued)
     while True:
-        session.records.news.discard(path)
+        session.records.news.pop(path, None)
         child = session.records.children[path]
         if child.report is not None and child.report.status.has_ended and not child.needs_retry:
             return _output(child, plan)
@@ -103,8 +103,9 @@ async def _drive(session: Session, path: str, plan: Plan) -> None:
     try:
         await session.log.reach(session.log.added)
         running = session.attached.get(child_id) or await session.owner.attach(child_id, plan)
-        session.attach(child_id, running)
+        session.attached[child_id] = running
         ending = await asyncio.shield(running.ending)
+        session.attached.pop(child_id, None)
     except StoreError as error:
         raise session.store_failed(error) from None
     finally:

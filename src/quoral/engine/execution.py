@@ -77,11 +77,14 @@ class Execution(Session):
         """Go on from the records. Without the workflow's code, it can only journal its mail or be cancelled."""
         records, log = self.records, self.log
         log.fold = records.apply
-        last_stop, length = records.stop, len(log.events)
+        last_stop, length, was_asked = records.stop, len(log.events), False
         for message in mail:
             self._taken.add(message.key)
             take_message(self, message, may_retry=True)
+            was_asked |= isinstance(message.event, ev.ExecutionContinued)
         if records.stop is not None and records.has_ended:
+            if was_asked:  # A parent that cancelled it too late dropped its report, and wants it after all.
+                self._report(records.stop)
             self._let_go(records.stop, Release())
             return
         for key in tuple(records.open_calls):
@@ -125,7 +128,11 @@ class Execution(Session):
         for child in tuple(self.attached.values()):
             child.interrupt()
         if not self.ending.done():
-            self.ending.set_result(Ending(stop, self.log.events, self.records.round, error))
+            self._end(Ending(stop, self.log.events, self.records.round, error))
+
+    def _end(self, ending: Ending) -> None:
+        self.owner.ended(self)
+        self.ending.set_result(ending)
 
     def _continuation(self, plan: Plan) -> ev.ExecutionContinued:
         records, models = self.records, model_version(self.services, plan)
@@ -276,4 +283,4 @@ class Execution(Session):
     def _committed(self, write: Write) -> None:
         super()._committed(write)
         if write.release is not None and self._last_words is not None:
-            self.ending.set_result(self._last_words)
+            self._end(self._last_words)

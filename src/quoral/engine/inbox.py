@@ -12,7 +12,7 @@ def take_message(session: Session, message: Message, *, may_retry: bool) -> None
     event, records = message.event, session.records
     session.log.consume(message.key)
     if isinstance(event, ev.ExecutionContinued):
-        is_retry = event.is_retry and may_retry and (records.has_ended or records.is_cancel_requested)
+        is_retry = event.is_retry and may_retry and records.can_retry
         if is_retry or not records.has_ended:
             session.log.add(replace(event, is_retry=is_retry))
     elif records.has_ended:

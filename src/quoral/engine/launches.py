@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import groupby
+from math import inf
 from typing import Any
 
 from quoral.analysis.plan import Branch, Intake, LaunchNode, Node, StepNode
@@ -235,6 +236,10 @@ class Launch(Host):
 
     def has_news(self, waits: Sequence[str]) -> bool:
         return self._session.has_news(waits)
+
+    def answered_at(self, waits: Sequence[str]) -> float:
+        news = self._session.records.news
+        return min((news[path] for path in waits if path in news), default=inf)
 
     def watch(self, waits: Sequence[str], wake: Callable[[], None] | None) -> None:
         for path in waits:

@@ -24,7 +24,7 @@ async def ask(frame: Frame, path: str, name: str, question: bytes, answer: Codec
         frame.check_may_start()
         if pause.is_open:
             session.log.add(PauseClosed(session.clock.time(), path, pause.opened.id, "expired"))
-    session.records.news.discard(path)
+    session.records.news.pop(path, None)
     if pause is not None and pause.answered is not None:
         try:
             return read_answer(pause.answered, answer)

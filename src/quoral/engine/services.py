@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
@@ -17,6 +17,9 @@ from quoral.engine.threads import Threads
 from quoral.flow.steps import Step
 from quoral.journal.events import Event, ExecutionStopped, Token
 from quoral.stores.contract import Child, Store, Write
+
+if TYPE_CHECKING:
+    from quoral.engine.execution import Execution
 
 Interceptor = Callable[[StepRuntime, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """Wraps each run of an action, agent or router: the test kit orders and fails steps through it."""
@@ -77,6 +80,9 @@ class Owner(Protocol):
 
     def sent(self, write: Write) -> Sequence["asyncio.Future[Any]"]:
         """Act on the messages and queued children of a commit. Gives the cancellations that are under way."""
+
+    def ended(self, execution: "Execution") -> None:
+        """Forget an execution whose turn is over, before anyone can see its ending."""
 
     async def fetch_mail(self) -> None:
         """Deliver the messages that are in the store now."""

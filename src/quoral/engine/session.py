@@ -63,6 +63,7 @@ class Session(ABC):
         self.unborn: dict[str, Plan] = {}
         """The plans of the children that the next commit creates for this owner."""
         self.attached: dict[str, Running] = {}
+        """The children run in this process whose ending no branch has read. None may outlive this turn."""
         self.errands: list[asyncio.Future[Any]] = []
         self.calls_ended: asyncio.Future[None] | None = None
         self.holds: set[str] = set()
@@ -109,7 +110,7 @@ class Session(ABC):
         self.release(key)
 
     def has_news(self, waits: Sequence[str]) -> bool:
-        return not self.records.news.isdisjoint(waits)
+        return not self.records.news.keys().isdisjoint(waits)
 
     def take_queue_news(self, event: ev.QueueEntered | ev.QueueLeft) -> None:
         self.log.add(event)
@@ -138,18 +139,13 @@ class Session(ABC):
         launches = (self.records.launches.get(prefix) for prefix in prefixes(path) if len(prefix) >= len(top))
         return any(launch and launch.decided and launch.started.losers_finish for launch in launches)
 
-    def attach(self, child_id: str, child: Running) -> None:
-        """Keep a child that runs in this process from outliving this turn."""
-        self.attached[child_id] = child
-        child.ending.add_done_callback(lambda _: self.attached.get(child_id) is child and self.attached.pop(child_id))
-
     def _committed(self, write: Write) -> None:
         listeners = self.services.listeners
         if listeners.is_active and write.events:
             listeners.publish(self.id, self.root_id, write.position, write.events)
         for child in write.children:
             if child.id in self.unborn:
-                self.attach(child.id, self.owner.adopt(child, self.unborn.pop(child.id)))
+                self.attached[child.id] = self.owner.adopt(child, self.unborn.pop(child.id))
         if write.messages or write.children:
             self.errands.extend(self.owner.sent(write))
 

@@ -84,7 +84,7 @@ class ChildRecord:
     def __init__(self, started: ev.ChildStarted) -> None:
         self.started = started
         self.first_round = started.round
-        """The round of its start or latest retry. What it reported in earlier ones is void."""
+        """The round of its start or latest retry. A failure that it reported in an earlier one is void."""
         self.report: ev.ExecutionStopped | None = None
         self.is_woken = False
         self.is_cancelled = False
@@ -95,7 +95,7 @@ class ChildRecord:
         if self.is_cancelled or self.needs_retry or (self.report is not None and self.report.status.has_ended):
             return False
         if reported.stop.status.has_ended:
-            return reported.round >= self.first_round
+            return reported.stop.status not in _UNSUCCESSFUL or reported.round >= self.first_round
         return reported.round == self.started.round
 
 
@@ -121,8 +121,8 @@ class Records:
         self.children: dict[str, ChildRecord] = {}
         self.open_calls: dict[str, ev.CallStarted] = {}
         self.handled: set[str] = set()
-        self.news: set[str] = set()
-        """The pauses and children that have changed since their branch last looked."""
+        self.news: dict[str, float] = {}
+        """The pauses and children that have changed since their branch last looked, and when."""
         self.own_queue: ev.QueueEntered | None = None
         self.timed: dict[str, LaunchRecord] = {}
         """The undecided launches that have a deadline."""
@@ -133,6 +133,13 @@ class Records:
     @property
     def has_ended(self) -> bool:
         return self.stop is not None and self.stop.status.has_ended
+
+    @property
+    def can_retry(self) -> bool:
+        """A finish is final, even if a request to cancel came just before it."""
+        if self.stop is not None and self.has_ended:
+            return self.stop.status in _UNSUCCESSFUL
+        return self.is_cancel_requested
 
     def open_below(self, path: str) -> list[str]:
         """The open pauses and unfinished children at or below `path`."""
@@ -194,7 +201,8 @@ class Records:
     def _branch_event(self, event: ev.BranchEvent) -> None:
         self.launches[event.path].history.append(event)
         if type(event) is ev.BranchPaused:
-            self.news.difference_update(event.waits)
+            for path in event.waits:
+                self.news.pop(path, None)
 
     def _join_decided(self, event: ev.JoinDecided) -> None:
         launch = self.launches[event.path]
@@ -211,7 +219,7 @@ class Records:
         if not event.path:
             self.own_queue = None
         else:
-            self.news.add(event.path)  # A paused branch around it has a deadline to work out again.
+            self.news.setdefault(event.path, event.at)  # A paused branch around it must work out its deadline again.
         for launch in self.timed_above(event.path).values():
             launch.leave_queue(event.waiter, event.at)
 
@@ -227,7 +235,7 @@ class Records:
 
     def _pause_answered(self, event: ev.PauseAnswered) -> None:
         self.pauses[event.path].answered = event
-        self.news.add(event.path)
+        self.news.setdefault(event.path, event.at)
         self._close(event.path)
 
     def _pause_closed(self, event: ev.PauseClosed) -> None:
@@ -244,13 +252,13 @@ class Records:
 
     def _child_reported(self, event: ev.ChildReported) -> None:
         self.children[event.path].report = event.stop
-        self.news.add(event.path)
+        self.news.setdefault(event.path, event.at)
         if event.stop.status.has_ended:
             self._close(event.path)
 
     def _child_woken(self, event: ev.ChildWoken) -> None:
         self.children[event.path].is_woken = True
-        self.news.add(event.path)
+        self.news.setdefault(event.path, event.at)
 
     def _child_cancelled(self, event: ev.ChildCancelled) -> None:
         self.children[event.path].is_cancelled = True

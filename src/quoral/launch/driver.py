@@ -121,7 +121,7 @@ class Driver:
                 self._free_slots -= 1
                 self._spawn(index)
         if not self.is_decided:
-            for event in paused:
+            for event in sorted(paused, key=lambda event: self._host.answered_at(event.waits)):
                 self._park(event.index, Suspended(event.waits, event.wake_at))
         self._unfinished = {}
         self._fill()

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
+from math import inf
 
 from msgspec import Struct
 
@@ -72,6 +73,10 @@ class Host(ABC):
 
     def has_news(self, waits: Sequence[str]) -> bool:
         return False
+
+    def answered_at(self, waits: Sequence[str]) -> float:
+        """When the first news of `waits` came, so that paused branches go on in the order of their answers."""
+        return inf
 
     def watch(self, waits: Sequence[str], wake: Callable[[], None] | None) -> None:  # noqa: B027
         """Call `wake` on news of any of `waits`; `None` stops that."""
