@@ -1,0 +1,40 @@
+"""`quoral studio`."""
+
+import asyncio
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from quoral.cli.options import StoreOption
+from quoral.cli.output import say
+from quoral.cli.reading import find_store
+from quoral.core.errors import ConfigurationError
+
+_NEEDED = ("jinja2", "python_multipart", "starlette", "uvicorn")
+
+
+def studio(
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65_535, help="On 127.0.0.1; 0 takes any free one.")
+    ] = 7867,
+    store: StoreOption = None,
+) -> None:
+    """Watch executions, answer pauses and compare steps in a browser."""
+    if missing := [name for name in _NEEDED if find_spec(name) is None]:
+        raise ConfigurationError(f"the studio needs {', '.join(missing)}: install Quoral with its extra 'studio'")
+    from quoral.app.app import App
+    from quoral.studio.server import Studio, collect_garbage_rarely, listen
+
+    async def serve() -> None:
+        with listen(port) as listener:
+            async with App(store=find_store(store)) as app:
+                server = Studio(app, listener)
+                collect_garbage_rarely()
+                say(f"serving {app.store.address} until Ctrl-C, at:")
+                print(server.address, flush=True)
+                await server.serve()
+
+    with suppress(KeyboardInterrupt):
+        asyncio.run(serve())

@@ -1,0 +1,85 @@
+"""A step's inputs. The journal keeps where each came from, and the value only at that place."""
+
+from math import ceil
+from typing import Any
+
+from msgspec import Struct, json
+
+from quoral.journal.launches import Branch, Launch
+from quoral.journal.outline import Opening
+from quoral.journal.result import Result
+from quoral.journal.trace import step_entry
+from quoral.stores.contract import Flow
+
+_MOST_ANSWERS = 50
+
+
+class Input(Struct, frozen=True):
+    path: str
+    """Of the step or launch that gave it; empty for the execution's input."""
+    value: Any
+    note: str = ""
+
+
+class Sources:
+    """Looks up the values around the step at `path`."""
+
+    def __init__(self, result: Result[Any], flow: Flow | None, path: str) -> None:
+        self._result = result
+        self._reading = result.reading
+        self._places: dict[str, dict[str, Any]] = {} if flow is None else json.decode(flow.shape)
+        self._launches = {launch.path: launch for launch in result.launches}
+        self.around: list[tuple[Launch, Branch]] = []
+        """The branches that hold the step, the outermost first."""
+        while place := self._reading.branch_around(path):
+            path, launch = place[0], self._launches[place[0]]
+            self.around.insert(0, (launch, launch.branches[place[1]]))
+
+    def input(self, source: str) -> Input:
+        if launch := self._launches.get(source):
+            return self._joined(launch)
+        if not source:
+            return Input(source, *self._own_items(source, self._result.input))
+        if (attempt := self._reading.outline.attempts.get(source)) is None:
+            return Input(source, None, "not recorded")
+        if error := step_entry(self._reading, attempt).error_record:
+            return Input(source, error.message, "its error")
+        return Input(source, *self._own_items(source, attempt.output()))
+
+    def _joined(self, launch: Launch) -> Input:
+        if launch.error_record is not None:
+            return Input(launch.path, launch.error_record.message, "its error")
+        answers, note = self._own_items(launch.path, launch.answers)
+        if isinstance(answers, Branch):
+            return Input(launch.path, answers.output, note)
+        if len(answers) > _MOST_ANSWERS:
+            note = f"the first {_MOST_ANSWERS} of {len(answers):,} answers"
+        return Input(launch.path, [branch.output for branch in answers[:_MOST_ANSWERS]], note or "its answers")
+
+    def _own_items(self, source: str, value: Any) -> tuple[Any, str]:
+        """Narrow a list to this step's share, for each `for_each` around the step that runs over it."""
+        note = ""
+        for launch, branch in self.around:
+            if branch.item_index is not None and isinstance(value, list) and self._source_of(launch.path) == source:
+                kept, sizes = len(value) - launch.dropped_items, self._batch_sizes(launch)
+                fitting = [size for size in sizes if ceil(kept / (size or 1)) == len(launch.branches)]
+                if fitting == [None]:
+                    value, note = value[branch.index], f"item {branch.index} of its {len(value):,}"
+                elif len(fitting) == 1 and (size := fitting[0]):
+                    first, last = branch.index * size, min((branch.index + 1) * size, kept) - 1
+                    value, note = value[first : last + 1], f"items {first} to {last} of its {len(value):,}"
+        return value, note
+
+    def _batch_sizes(self, launch: Launch) -> set[int | None]:
+        """Of the launches with this one's name. The flow's shape has it, and the journal does not."""
+        return {facts.get("batch_size") for place, facts in self._places.items() if place.endswith(f"/{launch.name}")}
+
+    def _source_of(self, launch_path: str) -> str:
+        """The path of whatever gave the latest value before a launch."""
+        place = self._reading.branch_around(launch_path)
+        items = self._reading.contents("" if place is None else f"{place[0]}/{place[1]}")
+        earlier = items[: items.index(self._reading.outline.launches[launch_path])]
+        for item in reversed(earlier):
+            if isinstance(item, Opening) or item.gave_value:
+                return item.started.path
+        return "" if place is None else self._source_of(place[0])

@@ -1,0 +1,90 @@
+"""The templates and their filters. Whatever a template prints is escaped, unless it is `Markup`."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlencode
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from msgspec import json
+
+from quoral.journal.summary import branch_note, launch_note, step_note
+from quoral.journal.timeline import Row, Timeline
+from quoral.journal.timeline_html import timeline_html
+from quoral.journal.times import moment
+from quoral.journal.wording import count_of, format_cost, format_seconds, one_line, plain
+from quoral.stores.contract import Summary
+
+_MOST_FIELDS = 40
+
+
+def link(page: str, /, **query: object) -> str:
+    """A relative address, which keeps the token out of the page."""
+    given = urlencode({name: value for name, value in query.items() if value is not None})
+    return f"{page}?{given}" if given else page
+
+
+def _row_link(row: Row) -> str | None:
+    if row.kind == "child":
+        return link("execution", id=row.execution_id)
+    if row.start is None and row.kind != "omitted":
+        return None
+    return link("launch" if row.kind == "launch" else "step", id=row.execution_id, path=row.path)
+
+
+def _draw(timeline: Timeline) -> Markup:
+    return Markup(timeline_html(timeline, _row_link))
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.format(json.encode(value)).decode()
+
+
+def _fields(value: object) -> Iterator[tuple[str | None, str]]:
+    """An object field by field, so that its texts read as texts. Anything else is one field with no name."""
+    if isinstance(value, dict) and 0 < len(value) <= _MOST_FIELDS:
+        yield from ((name, _as_text(field)) for name, field in value.items())
+    else:
+        yield None, _as_text(value)
+
+
+def _gist(value: object, limit: int = 160) -> str:
+    return one_line("; ".join(text if name is None else f"{name}: {text}" for name, text in _fields(value)), limit)
+
+
+def _summary_cost(summary: Summary) -> str:
+    estimated, unpriced = summary.is_spend_estimated, summary.has_unpriced_calls
+    return format_cost(summary.spend.usd, is_estimated=estimated, has_unpriced=unpriced)
+
+
+def _visible(value: Any) -> Any:
+    """Spell out the characters that would hide or reorder stored text."""
+    return plain(value.replace("\r\n", "\n")) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+TEMPLATES = Environment(
+    loader=PackageLoader("quoral.studio"),
+    autoescape=True,
+    finalize=_visible,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+TEMPLATES.globals["link"] = link
+TEMPLATES.filters.update(
+    branch_note=branch_note,
+    count_of=count_of,
+    decoded=json.decode,
+    draw=_draw,
+    fields=_fields,
+    gist=_gist,
+    grouped="{:,}".format,
+    launch_note=launch_note,
+    local_time=lambda at: f"{moment(at).astimezone():%Y-%m-%d %H:%M:%S}",
+    one_line=one_line,
+    percent="{:.0%}".format,
+    seconds=format_seconds,
+    step_note=step_note,
+    summary_cost=_summary_cost,
+)

@@ -1,0 +1,148 @@
+"""How each step fares over some executions.
+
+A *contest* is a decided quorum, group join or vote. A branch *wins* it when the join gave its answer, or in a
+vote when it voted for the winning key. Every other branch that started is a *loser*, and so is all inside it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from math import ceil
+from typing import Any
+
+from msgspec import Struct
+
+from quoral.core.statuses import BranchVerdict, ExecutionStatus
+from quoral.journal.events import StepFailed, StepFinished
+from quoral.journal.launches import Launch
+from quoral.journal.outline import Attempt, Check
+from quoral.journal.paths import nearest
+from quoral.journal.result import Result
+from quoral.journal.spend import Call, Spend
+
+
+class _Fate(Struct, frozen=True, gc=False):
+    """Of a branch in a contest."""
+
+    has_won: bool
+    is_wasted: bool
+    """Whether it lost, or a branch around it did."""
+    verdict: BranchVerdict | None
+
+
+class _Bill:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.children: dict[str, Spend] = {}
+
+    def add(self, calls: Sequence[Call], children: dict[str, Spend]) -> None:
+        self.calls += calls
+        self.children.update(children)
+
+    @cached_property
+    def spend(self) -> Spend:
+        return Spend(self.calls, self.children)
+
+
+class StepFigures:
+    def __init__(self) -> None:
+        self.runs = self.failures = self.contests = self.wins = self.judged = self.rejections = 0
+        self.seconds: list[float] = []
+        """Of the runs that finished. One that was cut off has no latency."""
+        self.on_winners = _Bill()
+        """With the runs outside any contest."""
+        self.on_losers = _Bill()
+
+    @property
+    def spend(self) -> Spend:
+        return _total([self.on_winners.spend, self.on_losers.spend])
+
+    def pay(self, fate: _Fate | None, calls: Sequence[Call], children: dict[str, Spend]) -> None:
+        (self.on_losers if fate is not None and fate.is_wasted else self.on_winners).add(calls, children)
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self.steps: defaultdict[str, StepFigures] = defaultdict(StepFigures)
+        self.arbiters: defaultdict[str, StepFigures] = defaultdict(StepFigures)
+        self.seconds: list[float] = []
+        """Of the executions that finished."""
+
+    def add(self, result: Result[Any]) -> None:
+        start, end = result.span
+        if end is not None and result.status is ExecutionStatus.FINISHED:
+            self.seconds.append(end - start)
+        fates = _fates(result.launches)
+        for entry in result.reading.outline.entries:
+            if isinstance(entry, Attempt):
+                children = result.reading.child_spends(entry.child_ids) if entry.child_ids else {}
+                self._add_step(entry, nearest(fates, entry.started.path), children)
+            elif isinstance(entry, Check):
+                self._add_check(entry, nearest(fates, entry.path))
+
+    @cached_property
+    def spend(self) -> Spend:
+        return _total(figures.spend for figures in self._all())
+
+    @cached_property
+    def on_losers(self) -> Spend:
+        return _total(figures.on_losers.spend for figures in self._all())
+
+    @staticmethod
+    def percentiles(seconds: Sequence[float], shares: Sequence[float] = (0.5, 0.9, 0.99)) -> list[float | None]:
+        """By nearest rank, so that each is a time that was seen."""
+        ordered = sorted(seconds)
+        return [ordered[ceil(share * len(ordered)) - 1] if ordered else None for share in shares]
+
+    def _all(self) -> list[StepFigures]:
+        return [*self.steps.values(), *self.arbiters.values()]
+
+    def _add_step(self, attempt: Attempt, fate: _Fate | None, children: dict[str, Spend]) -> None:
+        figures, ended = self.steps[attempt.started.step], attempt.ended
+        figures.runs += 1
+        figures.failures += isinstance(ended, StepFailed)
+        figures.pay(fate, attempt.calls, children)
+        if isinstance(ended, StepFinished):
+            figures.seconds.append(ended.at - attempt.started.at)
+        if fate is not None:
+            figures.contests += 1
+            if isinstance(ended, StepFinished):
+                figures.wins += fate.has_won
+                figures.judged += fate.verdict is not None
+                figures.rejections += fate.verdict is BranchVerdict.REJECTED
+
+    def _add_check(self, check: Check, fate: _Fate | None) -> None:
+        checked = check.checked
+        if checked is None and not check.calls:
+            return
+        figures = self.arbiters[checked.arbiter if checked else check.calls[0].account.removeprefix("arbiter:")]
+        figures.runs += 1
+        figures.pay(fate, check.calls, {})
+        if checked is not None:
+            figures.seconds.append(checked.at - checked.started_at)
+            figures.judged += 1
+            figures.rejections += not checked.is_accepted
+
+
+def _total(spends: Iterable[Spend]) -> Spend:
+    return Spend(children={str(number): spend for number, spend in enumerate(spends)})
+
+
+def _fates(launches: Sequence[Launch]) -> dict[str, _Fate]:
+    """By the branch's path. `launches` has the outer ones first."""
+    fates: dict[str, _Fate] = {}
+    for launch in launches:
+        if launch.join != "all" and launch.is_decided:
+            around, winners = nearest(fates, launch.path), _winners(launch)
+            for branch in launch.branches:
+                has_won = branch.index in winners
+                fates[branch.path] = _Fate(has_won, not has_won or bool(around and around.is_wasted), branch.verdict)
+    return fates
+
+
+def _winners(launch: Launch) -> set[int]:
+    answers = launch.answers if launch.is_quorum_reached else []
+    if launch.join == "vote" and answers:
+        key = answers[0].vote
+        answers = [branch for branch in launch.branches if branch.state == "counted" and branch.vote == key]
+    return {branch.index for branch in answers}
