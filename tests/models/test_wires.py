@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 import time
 from contextlib import suppress
 from decimal import Decimal
@@ -92,6 +93,20 @@ async def test_a_dearer_service_tier_is_billed_at_its_own_price():
         each.cost().total_price for each in (standard, priority)
     ]
     assert tariff.cost(standard) < tariff.cost(priority) <= tariff.price(1000, is_premium=True).most(1000, 50)
+
+
+async def test_a_model_given_by_name_sends_what_the_untouched_sdk_sends(server, agent):
+    def look(at: str) -> File:
+        return File(b"\x89PNG", "image/png")
+
+    settings = {"temperature": 0, "extra_body": {"top_k": 3}, "extra_headers": {"x-team": "a"}, "stop_sequences": ["."]}
+    workflow = alone(scorer(tools=[look], settings=settings, timeout=agent.timeout))
+    for model in (CHAT, OpenAIChatModel("gpt-4o-mini")):
+        server.replies = [Say(calls=[("look", {"at": "it"})]), Say(SEVEN)]
+        await run(workflow, model)
+    by_name, by_object = (re.sub(r"call_\d+", "", seen.text) for seen in server.requests[1::2])
+    assert json.decode(by_name) == json.decode(by_object)
+    assert server.requests[0].headers == server.requests[2].headers
 
 
 async def test_an_image_reaches_the_provider(server, wire):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from pydantic_ai.exceptions import UserError
@@ -34,6 +35,10 @@ def connect(given: str | Model, prices: Mapping[str, Price]) -> ProviderBackend:
                 keep_secret(secret)
         if isinstance(given, str) and hasattr(client, "max_retries"):
             client.max_retries = 0  # type: ignore[union-attr]
+    if isinstance(given, str) and type(model).__name__ == "OpenAIChatModel":
+        from quoral.models.lean_chat import post_as_given
+
+        post_as_given(cast(Any, model).client)
     kind = DecisionBackend if isinstance(model, DecisionModel) else ProviderBackend
     return kind(model, redact(given if isinstance(given, str) else model.model_id), prices)
 

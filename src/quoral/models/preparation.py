@@ -89,7 +89,7 @@ class Preparer:
 def _copy_of(model: Model) -> Model:
     if type(model).__name__ != "OpenAIChatModel":
         return copy(model)
-    from quoral.models.chunks import joining
+    from quoral.models.lean_chat import joining
 
     return joining(cast(Any, model))
 
