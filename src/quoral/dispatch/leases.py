@@ -127,12 +127,12 @@ class _Crew:
         await changes.wait(version, until)
 
     def _ended(self, execution: Execution, ending: "asyncio.Future[Ending]") -> None:
-        services, stop, error = self._runner.services, ending.result().stop, ending.result().error
+        services, ended = self._runner.services, ending.result()
         del self.running[execution]
         services.changes.bump()
         if execution.id in self._timers:
             self._timers.pop(execution.id).cancel()
-        if self._root_id is not None and stop.wake_at is not None:  # The store's next timer may be another tree's.
-            self._timers[execution.id] = services.clock.call_at(stop.wake_at, services.changes.bump)
-        if stop.status is ExecutionStatus.INTERRUPTED and error is not None:
-            logger.warning("execution %s was interrupted: %s", execution.id, describe_error(error))
+        if self._root_id is not None and ended.wake_at is not None:  # The store's next timer may be another tree's.
+            self._timers[execution.id] = services.clock.call_at(ended.wake_at, services.changes.bump)
+        if ended.stop.status is ExecutionStatus.INTERRUPTED and ended.error is not None:
+            logger.warning("execution %s was interrupted: %s", execution.id, describe_error(ended.error))

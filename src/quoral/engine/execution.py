@@ -277,7 +277,7 @@ class Execution(Session):
 
     def _let_go(self, stop: ev.ExecutionStopped, release: Release, error: BaseException | None = None) -> None:
         self.is_stopping = True
-        self._last_words = Ending(stop, self.log.events, self.records.round, error)
+        self._last_words = Ending(stop, self.log.events, self.records.round, error, release.wake_at)
         self.log.close(release)
 
     def _committed(self, write: Write) -> None:

@@ -59,6 +59,8 @@ class Ending(Struct, frozen=True):
     round: int
     error: BaseException | None = None
     """What failed the execution, as it was raised; for an interrupted one, what forced that."""
+    wake_at: float | None = None
+    """When it will be ready again without any news."""
 
 
 class Running(Protocol):

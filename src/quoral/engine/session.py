@@ -64,6 +64,7 @@ class Session(ABC):
         """The plans of the children that the next commit creates for this owner."""
         self.attached: dict[str, Running] = {}
         """The children run in this process whose ending no branch has read. None may outlive this turn."""
+        self.cancel_requests: list[str] = []
         self.errands: list[asyncio.Future[Any]] = []
         self.calls_ended: asyncio.Future[None] | None = None
         self.holds: set[str] = set()
