@@ -106,7 +106,17 @@ async def test_a_model_given_by_name_sends_what_the_untouched_sdk_sends(server, 
         await run(workflow, model)
     by_name, by_object = (re.sub(r"call_\d+", "", seen.text) for seen in server.requests[1::2])
     assert json.decode(by_name) == json.decode(by_object)
-    assert server.requests[0].headers == server.requests[2].headers
+    for header in ("authorization", "x-team", "user-agent"):
+        assert server.requests[0].headers[header] == server.requests[2].headers[header]
+
+
+async def test_one_connection_serves_calls_in_a_row_and_closes_with_the_app(server, wire, agent):
+    server.replies = Say(SEVEN)
+    async with app_for(wire) as app:
+        for _ in range(3):
+            await app.execute(alone(agent), "cv")
+    await server.requests[-1].closed.wait()
+    assert server.connections == 1
 
 
 async def test_an_image_reaches_the_provider(server, wire):

@@ -2,18 +2,21 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 from urllib.parse import urlsplit
 
+import httpx2
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.decision import DecisionModel
+from pydantic_ai.providers import infer_provider_class
 
 from quoral.core.errors import ConfigurationError
 from quoral.core.providers import Price
 from quoral.core.redaction import keep_secret, redact
 from quoral.models.decisions import DecisionBackend
+from quoral.models.lanes import new_client
 from quoral.models.provider import ProviderBackend, candidates_of
 
 KEY_VARIABLE = "QUORAL_MODEL_API_KEY"
@@ -21,11 +24,18 @@ _AT_ADDRESS = re.compile(r"(?P<name>.+?)@(?P<address>https?://.*)")
 _NAME_HINT = (
     "Write PROVIDER:NAME, such as openai:gpt-5-mini, or NAME@http://HOST:PORT/v1 for an OpenAI-compatible server"
 )
+_TAKES_CLIENT = ("openai:", "openai-chat:", "openai-responses:", "anthropic:")
 _EXTRA = re.compile(r"pydantic-ai-slim\[[\w,-]+\]")
 
 
 def connect(given: str | Model, prices: Mapping[str, Price]) -> ProviderBackend:
-    model = _build(given) if isinstance(given, str) else given
+    clients: list[httpx2.AsyncClient] = []
+
+    def own_client() -> httpx2.AsyncClient:
+        clients.append(new_client())
+        return clients[-1]
+
+    model = _build(given, own_client) if isinstance(given, str) else given
     if not isinstance(model, Model):
         raise ConfigurationError(f"a {type(model).__name__} is not a model that can answer requests")
     for candidate in candidates_of(model):
@@ -40,16 +50,19 @@ def connect(given: str | Model, prices: Mapping[str, Price]) -> ProviderBackend:
 
         post_as_given(cast(Any, model).client)
     kind = DecisionBackend if isinstance(model, DecisionModel) else ProviderBackend
-    return kind(model, redact(given if isinstance(given, str) else model.model_id), prices)
+    return kind(model, redact(given if isinstance(given, str) else model.model_id), prices, clients)
 
 
-def _build(name: str) -> Model:
+def _build(name: str, own_client: Callable[[], httpx2.AsyncClient]) -> Model:
     shown = redact(name)
     if name.startswith(("http://", "https://")):
         raise ConfigurationError(f"the model's name is missing before its address. Write NAME@{shown}")
     try:
-        served = _AT_ADDRESS.fullmatch(name)
-        return _served(served["name"], served["address"]) if served else infer_model(name)
+        if served := _AT_ADDRESS.fullmatch(name):
+            return _served(served["name"], served["address"], own_client())
+        if name.startswith(_TAKES_CLIENT):
+            return infer_model(name, lambda kind: cast(Any, infer_provider_class(kind))(http_client=own_client()))
+        return infer_model(name)
     except ImportError as error:
         extra = _EXTRA.search(str(error))
         remedy = f'Run: pip install "{extra[0]}"' if extra else str(error)
@@ -69,7 +82,7 @@ def _explain(name: str, problem: str) -> str:
     return f"the model {name} cannot be set up: {problem}"
 
 
-def _served(name: str, address: str) -> Model:
+def _served(name: str, address: str, client: httpx2.AsyncClient) -> Model:
     """A model on a server that speaks OpenAI's Chat Completions. No other provider's key is sent to it."""
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.profiles.openai import OpenAIModelProfile
@@ -87,5 +100,6 @@ def _served(name: str, address: str) -> Model:
     key = os.environ.get(KEY_VARIABLE, "").strip()
     host = f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname
     return OpenAIChatModel(
-        name, provider=OpenAICompatibleProvider(host, base_url=address, api_key=key, profile=profile)
+        name,
+        provider=OpenAICompatibleProvider(host, base_url=address, api_key=key, profile=profile, http_client=client),
     )

@@ -24,7 +24,7 @@ class _JoiningStream(OpenAIStreamedResponse):
     async def validate_chunks(self) -> AsyncIterator[ChatCompletionChunk]:
         is_heard = STREAM_IS_HEARD.get()
         held, count = None, 0
-        async for chunk in super().validate_chunks():
+        async for chunk in self._chunks():
             is_plain = not is_heard() and _is_plain(chunk)
             if held is not None:
                 if is_plain and count < MAX_JOINED_CHUNKS and held.usage is None:
@@ -37,6 +37,12 @@ class _JoiningStream(OpenAIStreamedResponse):
                 yield chunk
         if held is not None:
             yield held
+
+    async def _chunks(self) -> AsyncIterator[ChatCompletionChunk]:
+        """Past the chunk that was peeked at, the SDK's own stream: the wrapper takes a turn of the loop for each."""
+        yield await anext(self._response)
+        async for chunk in self._response.source:
+            yield chunk
 
 
 class _JoiningChatModel(OpenAIChatModel):

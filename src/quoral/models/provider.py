@@ -1,10 +1,11 @@
 """A Pydantic AI model as a backend: one attempt at one request, streamed or not."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, cast
 
+from httpx2 import AsyncClient
 from pydantic_ai import (
     ModelMessage,
     ModelResponse,
@@ -36,7 +37,9 @@ _NO_THINKING = (False, "none", {"type": "disabled"})
 
 
 class ProviderBackend(Backend):
-    def __init__(self, model: Model, name: str, prices: Mapping[str, Price]) -> None:
+    def __init__(self, model: Model, name: str, prices: Mapping[str, Price], clients: Sequence[AsyncClient]) -> None:
+        self._clients = clients
+        """Those that were built for this model, which its provider does not close."""
         self.model = model
         self.model_id = name
         self._candidates = candidates = candidates_of(model)
@@ -83,6 +86,8 @@ class ProviderBackend(Backend):
         if self._is_open:
             self._is_open = False
             await self.model.__aexit__(None, None, None)
+        for client in self._clients:
+            await client.aclose()
 
     async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[Turn, Usage | None]:
         settings = cast(ModelSettings, {**request.brief.settings, **self._no_retries})
