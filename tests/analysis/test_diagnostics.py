@@ -315,6 +315,11 @@ CASES = [
         judged_by(judge(Doc, Doc), rewrite),
         judged_by(judge(Doc, Annotated[Doc, From(START)]), rewrite),
     ),
+    (
+        "input.ambiguous",
+        begin.parallel(parallel(a, risk).join()).join().finish(Score | Risk),
+        begin.parallel(parallel(a, risk).join_quorum(min=1)).join().finish(Score | Risk),
+    ),
     ("input.ambiguous", both.join().to(two_starts).finish(None), begin.to(a).to(two_starts).finish(None)),
     (
         "input.stale",

@@ -146,6 +146,17 @@ async def test_the_values_of_a_nested_join_pass_out():
     assert (scores, of_slow) == ([S1, S2, S1], [S1])
 
 
+async def test_a_list_of_a_union_misses_nothing_that_a_nested_join_gave():
+    path = begin.parallel(parallel(slow, risk).join(), parallel(copy.times(2), risk).join(), quick, old_risk).join()
+    assert await bound(path, list[Score | Risk]) == ([S1, R7, S1, S2, R7, S2, Risk(level=0)],)
+
+
+async def test_a_list_that_keeps_none_has_only_those_of_its_own_branches():
+    no_score, no_risk = gives("no_score", None, declared=Score | None), gives("no_risk", None, declared=Risk | None)
+    path = begin.parallel(no_risk, no_score, quick).join()
+    assert await bound(path, list[Score | None], list[Score]) == ([None, S2], [S2])
+
+
 async def test_lists_of_nested_joins_come_both_apart_and_together():
     path = begin.to(numbers).for_each(parallel(slow, quick, copy).join_quorum(min=2)).join()
     assert await bound(path, list[list[Score]], list[Score]) == ([[S1, S2], [S1, S2]], [S1, S2, S1, S2])

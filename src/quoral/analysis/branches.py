@@ -75,6 +75,17 @@ class Branch:
     def covers(self, variants: Variants, producer: Step | None = None) -> bool:
         return all(origin.covers(variants, producer) for origin in self.origins)
 
+    def gives_several(self, variants: Variants) -> bool:
+        """Whether it may end in a join that gives more than one of `variants` at once."""
+        return any(
+            len(own := (variants & origin.offers.keys()) - NONE) > 1
+            and not any(own <= union for union in (origin.answer, *origin.unions))
+            for origin in self.origins
+        )
+
+    def has_gathered(self, variant: Any) -> bool:
+        return variant in self.offers and self.offers[variant].is_gathered
+
     def slot(self, variants: Variants, producer: Step | None = None) -> Slot:
         """Where the scope that it ends with holds its answer, if that is one of `variants`."""
         if all(is_generic(variant, Vote) for variant in variants):

@@ -7,19 +7,20 @@ A list that a nested join made adds its items to the outer list.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import NoneType
 from typing import Any
 
 from msgspec import Struct
 
 from quoral.analysis import plan
-from quoral.analysis.annotations import NONE, Variants, element_of, list_of, names_of, union_of, variants_in
+from quoral.analysis.annotations import NONE, Variants, list_of, names_of
 from quoral.analysis.branches import Branch
 from quoral.analysis.scope import Doubt, Fact, Offer, Origin, Place, Producer, Scope
 from quoral.analysis.slots import Slot
 from quoral.analysis.survey import Survey
-from quoral.core.values import Failure, Vote
+from quoral.analysis.yields import Yield
+from quoral.core.values import Failure
 from quoral.flow.steps import Step
 
 FAILURES = list[Failure]
@@ -34,64 +35,6 @@ class Counting(Struct, frozen=True, kw_only=True):
     picks_one: bool = False
     is_vote: bool = False
     has_failures: bool = True
-
-
-class Yield:
-    """The types that a launch's branches give, whatever its join."""
-
-    def __init__(self, branches: list[Branch], listed: list[Branch], *, is_vote: bool) -> None:
-        self.branches = branches
-        voted = frozenset().union(*(branch.answer for branch in branches)) - NONE
-        self.vote: Any = Vote[union_of(voted)] if is_vote and voted else None  # type: ignore[misc]
-        self.listed = listed
-        """One for each of the plan's branches."""
-        self.annotations: dict[Any, Any] = {NoneType: NoneType}
-        self.givers: defaultdict[tuple[Any, Step | None], list[Branch]] = defaultdict(list)
-        self.steps: defaultdict[Any, set[Step]] = defaultdict(set)
-        for branch in branches:
-            for variant, offer in branch.offers.items():
-                self.annotations[variant] = offer.annotation
-                self.steps[variant] |= offer.steps
-                for producer in (None, *offer.steps):
-                    self.givers[variant, producer].append(branch)
-        self.nested = {
-            variant: variants_in(element_of(variant))
-            for branch in branches
-            for variant, offer in branch.offers.items()
-            if offer.is_gathered
-        }
-        self.in_nested = frozenset().union(*self.nested.values())
-        self.lists = self.nested | {list_of(items): items for items in self._listed_items() if items - NONE}
-        """The variants of the items of each list that a join can make."""
-
-    def givers_of(self, variants: Iterable[Any], producer: Step | None = None) -> list[Branch]:
-        return list(dict.fromkeys(one for variant in variants for one in self.givers.get((variant, producer), ())))
-
-    def sources_of(self, gathered: Any, producer: Step | None = None) -> list[Branch]:
-        """The branches that add to a list, with an answer or with a list of their own."""
-        nested = [one for one in self.givers_of([gathered], producer) if one.offers[gathered].is_gathered]
-        return list(dict.fromkeys([*nested, *self.givers_of(self.lists[gathered], producer)]))
-
-    def is_in_nested_list(self, variants: Variants, producer: Step | None) -> bool:
-        return any(
-            producer is None or producer in self.steps[gathered]
-            for gathered, items in (self.nested.items() if variants & self.in_nested else ())
-            if variants & items
-        )
-
-    def list_annotation(self, gathered: Any) -> Any:
-        if gathered in self.nested:
-            return self.annotations[gathered]
-        return list_of(self.annotations[item] for item in self.lists[gathered])
-
-    def _listed_items(self) -> Iterable[Variants]:
-        answers = [branch.answer for branch in self.branches]
-        alone = [frozenset({variant}) for variant in self.steps]
-        unions = [*answers, frozenset().union(*answers)]
-        for items in dict.fromkeys([*alone, *unions, *(union - NONE for union in unions)]):
-            givers = self.givers_of(items - NONE)
-            if len(self.branches) == 1 or len(givers) > 1 or any(branch.is_repeated for branch in givers):
-                yield items
 
 
 class _Intake:
@@ -124,10 +67,11 @@ class _Intake:
             variant for variant in slot.variants & self.lists.keys() if self.given.sources_of(variant, slot.producer)
         ]
         singles = self.singles(slot.variants, slot.producer)
+        is_mixed = len(lists) + bool(singles) > 1 and not (self.counting.picks_one and singles)
+        if is_mixed or any(branch.gives_several(slot.variants) for branch in self.counted(singles)):
+            return Fact(doubt=Doubt(False, f"{self.counting.name} gives several values of that type"))
         if self.counting.picks_one and singles:
             return self._fill_single(slot, singles)
-        if len(lists) + bool(singles) > 1:
-            return Fact(doubt=Doubt(False, f"{self.counting.name} gives several values of that type"))
         if lists:
             return self._fill_list(slot, lists[0])
         if self.is_several(slot.variants, slot.producer):
@@ -136,15 +80,16 @@ class _Intake:
 
     def singles(self, variants: Variants, producer: Step | None = None) -> list[Branch]:
         """The branches that give one of `variants` as one value."""
+        if self.counting.picks_one:
+            return self.given.givers_of(variants, producer)
         return [
             branch
-            for branch in self.given.givers_of(variants, producer)
-            if self.counting.picks_one
-            or any(not branch.offers[variant].is_gathered for variant in variants & branch.offers.keys())
+            for branch in self.given.givers_of(_telling(variants), producer)
+            if not all(map(branch.has_gathered, variants & branch.offers.keys()))
         ]
 
     def is_several(self, variants: Variants, producer: Step | None = None) -> bool:
-        givers = self.counted(self.given.givers_of(variants, producer))
+        givers = self.counted(self.given.givers_of(_telling(variants), producer))
         return len(givers) > 1 or any(one.is_many for one in givers) or self.given.is_in_nested_list(variants, producer)
 
     def is_sure(self, variants: Variants, producer: Step | None, givers: list[Branch]) -> bool:
@@ -166,13 +111,17 @@ class _Intake:
     def _fill_list(self, slot: Slot, gathered: Any) -> Fact:
         items, producers = self.lists[gathered], set()
         for branch in self.counted(self.given.sources_of(gathered, slot.producer)):
-            is_nested = gathered in branch.offers and branch.offers[gathered].is_gathered
-            if is_nested:
-                self._give(branch, branch.slot(frozenset({gathered}), slot.producer), "extends", slot)
-            if items & branch.offers.keys():
-                self._give(branch, branch.slot(items, slot.producer), "lists", slot)
+            apart = (list_of([item]) for item in items & self.given.in_nested)
+            nested = (
+                [gathered] if branch.has_gathered(gathered) else sorted(filter(branch.has_gathered, apart), key=repr)
+            )
+            for own in nested:
+                self._give(branch, branch.slot(frozenset({own}), slot.producer), "extends", slot)
+            for item in branch.offers:
+                if item in items and (item is not NoneType or item in branch.answer):
+                    self._give(branch, branch.slot(frozenset({item}), slot.producer), "lists", slot)
             least = self.counting.least[branch] if branch.covers(items, slot.producer) else 0
-            producers.add(Producer(branch.name, least, None if is_nested else branch.copies, is_listed=True))
+            producers.add(Producer(branch.name, least, None if nested else branch.copies, is_listed=True))
         if not producers:
             return self._left_out()
         self.started.append((self.survey.slots.number(slot),))
@@ -199,7 +148,7 @@ class _Intake:
             alone = frozenset({variant})
             givers = self.singles(alone)
             if self.counted(givers) and (self.counting.picks_one or not self.is_several(alone)):
-                is_gathered = any(branch.offers[variant].is_gathered for branch in givers)
+                is_gathered = any(branch.has_gathered(variant) for branch in givers)
                 is_sure = self.is_sure(alone, None, givers)
                 offers[variant] = Offer(
                     given.annotations[variant], frozenset(given.steps[variant]), is_sure, is_gathered
@@ -226,15 +175,16 @@ class _Intake:
             return frozenset({list_of(answers)})
         return frozenset(passing) if len(passing) == 1 and offers[passing[0]].is_sure else frozenset()
 
-    def unions(self, offers: dict[Any, Offer]) -> tuple[Variants, ...]:
-        """Each branch's union, if exactly one of its variants surely enters the scope."""
-        return tuple(
-            union
-            for branch in self.counting.least
-            for union in dict.fromkeys(one for origin in branch.origins for one in (origin.answer, *origin.unions))
-            if len(union) > 1 and union <= offers.keys() and self.is_sure(union, None, [branch])
-            if self.counting.picks_one or not self.is_several(union)
-        )
+    def unions(self, offers: dict[Any, Offer]) -> dict[Variants, bool]:
+        """The unions of which at most one variant enters the scope, each with whether one surely does."""
+        origins = [origin for branch in self.counting.least for origin in branch.origins]
+        unions = dict.fromkeys(union for origin in origins for union in (origin.answer, *origin.unions))
+        return {
+            union: self.is_sure(union, None, self.singles(union))
+            for union in unions
+            if len(union) > 1 and union <= offers.keys() and (self.counting.picks_one or not self.is_several(union))
+            if not any(branch.gives_several(union) for branch in self.singles(union))
+        }
 
     def own_slot(self, offers: dict[Any, Offer], variant: Any, *, passes_out: bool) -> int | None:
         """Offer a value that the join makes itself. Gives its slot, if anything reads it."""
@@ -244,6 +194,11 @@ class _Intake:
             return None
         self.scope.learn(slot, Fact(frozenset({Producer(self.counting.name)})))
         return self.survey.slots.number(slot)
+
+
+def _telling(variants: Variants) -> Variants:
+    """A `None` belongs to the branch that gives the other variants, and not to any that may also give `None`."""
+    return variants - NONE or variants
 
 
 def take_in(survey: Survey, given: Yield, counting: Counting, scope: Scope, place: Place) -> plan.Intake:

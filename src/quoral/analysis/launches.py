@@ -10,11 +10,12 @@ from quoral.analysis.annotations import MISSING, element_of, need_of
 from quoral.analysis.arbiters import read_arbiters
 from quoral.analysis.binding import bind, give, what_came_last
 from quoral.analysis.branches import Branch, Directory, name_of
-from quoral.analysis.intake import Counting, Yield, take_in
+from quoral.analysis.intake import Counting, take_in
 from quoral.analysis.joins import check_join, counting_of, group_members, join_text, with_weights
 from quoral.analysis.scope import Origin, Place, Scope
 from quoral.analysis.survey import Keys, Offering, Survey
 from quoral.analysis.walk import walk
+from quoral.analysis.yields import Yield
 from quoral.core.codec import codec_for
 from quoral.core.joins import GroupRule, JoinGroups, JoinVote
 from quoral.flow import segments as s

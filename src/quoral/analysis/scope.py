@@ -73,8 +73,8 @@ class Origin(Struct, frozen=True):
     """If it gives one value: the variants of which that is surely one."""
     is_join: bool = False
     is_model: bool = False
-    unions: tuple[Variants, ...] = ()
-    """If it gives several values: further sets of variants of which it surely gives one."""
+    unions: dict[Variants, bool] = {}
+    """Further sets of variants of which it gives at most one, each with whether it surely does."""
 
     def covers(self, variants: Variants, producer: Step | None = None) -> bool:
         """Whether it surely gives one of `variants`."""
@@ -84,7 +84,8 @@ class Origin(Struct, frozen=True):
             if producer is None or self.offers[variant].steps == {producer}
         }
         is_sure = any(self.offers[variant].is_sure for variant in own)
-        return is_sure or any(union and union <= own for union in (self.answer, *self.unions))
+        sure_unions = (self.answer, *(union for union, is_certain in self.unions.items() if is_certain))
+        return is_sure or any(union and union <= own for union in sure_unions)
 
 
 NOTHING = Origin(-1, "nothing", {}, frozenset())
