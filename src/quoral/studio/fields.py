@@ -49,7 +49,7 @@ def field_for(schema: Schema, *, as_json: bool = False) -> Field:
         return Field("json", "answer", "Answer", hint="JSON")
     field = _Builder(schema.get("$defs", {})).field(schema, "answer", is_required=True, depth=0)
     if field.kind == "fixed":
-        field = Field("choice", "answer", parts=(field,))
+        field = Field("choice", "answer", parts=(replace(field, label=_label_of(field.default)),))
     return replace(field, label=field.label if field.kind == "object" else "Answer")
 
 

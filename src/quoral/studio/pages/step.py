@@ -24,7 +24,7 @@ async def step(visit: Visit) -> Response:
         return visit.go_to("launch", id=result.id, path=path)
     attempts = [attempt for attempt in _attempts(result) if attempt.started.path == path]
     if not attempts:
-        if path and reading.branch_around(path) is None:
+        if path and not reading.contents(path):
             raise NotFoundError(f"execution {result.id} has no step at {path!r}")
         return visit.go_to("steps", id=result.id, under=path or None)
     number = visit.number("attempt", default=len(attempts), most=len(attempts))

@@ -1,0 +1,176 @@
+from decimal import Decimal
+from typing import Any, Literal
+
+import pytest
+from pydantic import BaseModel, TypeAdapter
+
+from quoral import InputError, Question, Workflow, start
+from quoral.studio.form import Form
+from tests.studio.pages import follow, links, words
+from tests.studio.samples import Level, Offer, Office, Remote, confirm, numbers, offer, payment
+
+
+def every_field(field, trail=()):
+    yield trail, field
+    for part in field.parts:
+        yield from every_field(part, (*trail, part.label))
+
+
+def submission(form, typed):
+    """What a browser sends: the form as shown, changed by `typed`, whose keys are labels joined by `/`."""
+    sent = []
+    for trail, field in every_field(form.root):
+        given = typed.get("/".join(trail))
+        if field.kind in ("choice", "several"):
+            picked = [
+                part
+                for part in field.parts
+                if (form.is_chosen(field, part) if given is None else part.label in given.split("+"))
+            ]
+            sent += [(field.name, part.name) for part in picked]
+        elif field.kind not in ("fixed", "object"):
+            sent.append((field.name, form.text(field) if given is None else given))
+    return sent
+
+
+def answer(annotation, typed):
+    form = Form(TypeAdapter(annotation).json_schema())
+    form.fill(submission(form, typed))
+    return form.answer()
+
+
+async def send(client, pause, typed):
+    data = {}
+    for name, text in submission(Form(pause.schema), typed):
+        data.setdefault(name, []).append(text)
+    return await client.post("pause", params={"id": pause.id}, data=data)
+
+
+class Tree(BaseModel):
+    name: str
+    left: "Tree | None" = None
+
+
+class Defaults(BaseModel):
+    note: str = "as before"
+    level: Level = Level.SENIOR
+    office: Office = Office(city="Oslo")
+    other: Office | None = Office(city="Rome")
+    count: int | None = 3
+    is_on: bool = True
+    tags: list[str] = ["a", "b"]
+
+
+class Odd(BaseModel):
+    items: int
+    anything: Any = None
+
+
+@pytest.mark.parametrize(
+    ("annotation", "typed", "expected"),
+    [
+        (bool, {"": "No"}, False),
+        (bool | None, {"": "None"}, None),
+        (str, {"": " two\r\nlines"}, " two\nlines"),
+        (str, {"": "12"}, "12"),
+        (int, {"": " 12 "}, 12),
+        (float, {"": "1e3"}, 1000.0),
+        (int | None, {"": ""}, None),
+        (Level, {"": "junior"}, "junior"),
+        (Literal[1, "1b", None], {"": "1"}, 1),
+        (Literal["ok"], {"": "ok"}, "ok"),
+        (int | str, {"": "Text", "Text": "7"}, "7"),
+        (Decimal, {"": "Text", "Text": "0.10"}, "0.10"),
+        (list[str], {"": "a\r\n\r\nb\r\n"}, ["a", "b"]),
+        (list[Level], {"": "junior+senior"}, ["junior", "senior"]),
+        (list[Office], {"": '[{"city": "Oslo"}]'}, [{"city": "Oslo"}]),
+        (dict[str, int], {"": '{"a": 1}'}, {"a": 1}),
+        (Office | Remote, {"": "Remote", "Remote/Time Zone": "UTC"}, {"kind": "remote", "time_zone": "UTC"}),
+        (Odd, {"Items": "1"}, {"items": 1}),
+        (
+            Tree,
+            {"Name": "a", "Left": "Tree", "Left/Tree/Name": "b"},
+            {"name": "a", "left": {"name": "b", "left": None}},
+        ),
+    ],
+)
+def test_what_is_typed_becomes_the_answers_type(annotation, typed, expected):
+    given = answer(annotation, typed)
+    assert (given, type(given)) == (expected, type(expected))
+
+
+def test_an_untouched_form_gives_the_defaults_and_a_cleared_field_does_not():
+    assert Defaults(**answer(Defaults, {})) == Defaults()
+    cleared = Defaults(**answer(Defaults, {"Note": "", "Count": "", "Tags": ""}))
+    assert (cleared.note, cleared.count, cleared.tags) == ("", None, [])
+
+
+@pytest.mark.parametrize(
+    ("annotation", "text"), [(bool, None), (str, " "), (int, "1.5"), (float, "nan"), (dict, "{"), (list, "[" * 100_000)]
+)
+def test_what_cannot_be_read_is_refused(annotation, text):
+    with pytest.raises(InputError):
+        answer(annotation, {"": text})
+
+
+OFFER = {
+    "Is Approved": "Yes",
+    "Level": "senior",
+    "Salary": "90",
+    "Place": "Office",
+    "Place/Office/City": "Oslo",
+    "Perks": "gym",
+}
+
+
+async def test_an_answer_reaches_the_workflow_typed(client, run):
+    pause = (await run(offer, "Hire?")).pauses[0]
+    assert (await follow(client, await client.get("inbox"), "Answer")).url.params["id"] == pause.id
+    page = words(await send(client, pause, OFFER))
+    assert "Your answer is recorded." in page
+    assert "a worker must be running" in page
+    expected = Offer(is_approved=True, level=Level.SENIOR, salary=90, place=Office(city="Oslo"), perks=["gym"])
+    assert (await run(offer, "Hire?")).output == expected
+    assert "Nothing waits for an answer" in words(await client.get("inbox"))
+
+
+@pytest.mark.parametrize(("salary", "message"), [("lots", "Enter a whole number."), ("-1", "salary: -1 is less than")])
+async def test_a_refused_answer_keeps_what_was_typed_and_the_pause_open(client, run, viewer, salary, message):
+    pause = (await run(offer, "Hire?")).pauses[0]
+    response = await send(client, pause, {**OFFER, "Salary": salary, "Comment": "</textarea>\nmy long thoughts"})
+    assert (response.status_code, message in words(response)) == (422, True)
+    assert f'value="{salary}"' in response.text
+    assert "&lt;/textarea&gt;\nmy long thoughts</textarea>" in response.text
+    assert response.text.count(" checked>") == 4
+    assert len(await viewer.pauses()) == 1
+
+
+async def test_the_first_answer_wins(client, run):
+    pause = (await run(confirm, "Go?")).pauses[0]
+    await send(client, pause, {"": "No"})
+    second = await send(client, pause, {"": "Yes"})
+    assert (second.status_code, "it has been answered" in words(second)) == (409, True)
+    assert (await run(confirm, "Go?")).output is False
+
+
+async def test_any_answer_can_be_written_as_json(client, run):
+    pause = (await run(confirm, "Go?")).pauses[0]
+    page = await follow(client, await client.get("pause", params={"id": pause.id}), "Write JSON")
+    await client.post(page.url, data={"answer": "true"})
+    assert (await run(confirm, "Go?")).output is True
+
+
+async def test_a_tool_call_can_be_denied_with_a_reason(client, run):
+    pause = (await run(payment, "Pay")).pauses[0]
+    await send(client, pause, {"": "Denial", "Denial/Reason": "Too much"})
+    assert (await run(payment, "Pay")).status == "finished"
+    assert "Too much" in words(await client.get("step?id=run&path=clerk"))
+
+
+async def test_the_inbox_is_paged(client, run):
+    ask = Question("ask", input=str, output=bool)
+    await run(Workflow("many", start(int).to(numbers).for_each(ask).join().finish(list[bool])), 60)
+    first = await follow(client, await client.get("execution?id=run"), "All of its pauses")
+    second = await follow(client, first, "Newer")
+    assert [words(page).count("word-") for page in (first, second)] == [50, 10]
+    assert "Newer" not in links(second)
