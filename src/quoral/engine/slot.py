@@ -31,10 +31,10 @@ class Slot:
         self._working = 0
         self._awaiting_children = 0
 
-    async def enter(self, *, wait: bool = True) -> None:
-        """A step is about to run, or without `wait` to unwind. `leave` must follow, even if this is cancelled."""
+    async def enter(self) -> None:
+        """A step is about to run. `leave` must follow, even if this is cancelled."""
         self._working += 1
-        if self._is_held or not wait:
+        if self._is_held:
             return
         if self._taking is None and self._line is None and not self._gate.locked():
             self._is_held = await self._gate.acquire()
@@ -45,6 +45,10 @@ class Slot:
             await asyncio.wait([self._taking])
             if self._session.is_stopping:
                 raise asyncio.CancelledError
+
+    def enter_to_unwind(self) -> None:
+        """A cancelled step that had given up its share is about to `leave` again."""
+        self._working += 1
 
     def leave(self) -> None:
         self._working -= 1

@@ -183,8 +183,17 @@ class StepContext:
             raise
         finally:
             whole._awaited_children -= 1
-            if whole._awaited_children == 0:
-                await slot.enter(wait=not is_cancelled)
+            if whole._awaited_children == 0 and not whole.is_abandoned:
+                if is_cancelled:
+                    slot.enter_to_unwind()
+                else:
+                    await slot.enter()
+
+    def abandon(self) -> None:
+        """The attempt is over, though its code has yet to stop."""
+        self.is_abandoned = True
+        if self._awaited_children and self._session.slot is not None:
+            self._session.slot.enter_to_unwind()
 
     def history(self) -> list[bytes]:
         return turns_since(self._frame.history)

@@ -200,7 +200,7 @@ async def _supervise(node: StepNode, frame: Frame, path: str, context: StepConte
     finally:
         timer.cancel()
         if not task.done():
-            context.is_abandoned = True
+            context.abandon()
             task.cancel()
             services.abandon(task)
     if context.is_abandoned:
