@@ -1,0 +1,210 @@
+"""Reads one execution's events as they are stored, and checks each against those before it."""
+
+from collections import Counter
+from functools import lru_cache
+from math import inf
+
+from msgspec import Raw, json
+
+from quoral.analysis.plan import LaunchNode, LoopNode
+from quoral.journal import events as ev
+from tests.simulation.joins import decide
+from tests.simulation.loop import require
+
+
+@lru_cache(maxsize=1024)
+def _node_at(plan, path):
+    return next(node for at, node in _places(plan.starts[0].nodes, "") if at == path)
+
+
+def _places(nodes, prefix):
+    for node in nodes:
+        path = prefix + node.key
+        yield path, node
+        inside = [(f"#{side.key}", side.nodes) for side in (*node.handlers, *getattr(node, "groups", ()))]
+        inside += [(f"/{case.key}", case.nodes) for case in getattr(node, "cases", ())]
+        inside += [(f"/{route.name}", route.nodes) for route in getattr(node, "routes", ())]
+        if type(node) is LoopNode:
+            inside += [(f"/{number + 1}", node.body) for number in range(node.max_iterations)]
+        if type(node) is LaunchNode:
+            listed = [each for each in node.branches for _ in range(node.items.max_items if node.items else each.count)]
+            inside += [(f"/{index}", branch.nodes) for index, branch in enumerate(listed)]
+        for suffix, inner in inside:
+            yield from _places(inner, f"{path}{suffix}/")
+
+
+class LaunchLedger:
+    def __init__(self, started, node, earlier, retries):
+        self.started = started
+        self.node = node
+        self.retries = retries
+        self.names = [name for name, copies in started.branches for _ in range(copies)]
+        self.ended = [event for event in earlier.ended if event.status == "finished"] if earlier else []
+        """Before the decision. A retry keeps the answers."""
+        self.gone = {event.index for event in self.ended}
+        self.running = set()
+        self.starts = {}
+        self.hedged = set()
+        self.decided = None
+        self._queued = {}
+        self._queued_for = 0
+
+    @property
+    def latest_deadline(self):
+        """Time in the tree's queue moves the deadline. Waits that overlap are added here, so this is a bound."""
+        return inf if self.started.deadline is None or self._queued else self.started.deadline + self._queued_for
+
+    def queue(self, event):
+        if type(event) is ev.QueueEntered:
+            self._queued.setdefault(event.waiter, event.at)
+        else:
+            self._queued_for += event.at - self._queued.pop(event.waiter, self.started.at)
+
+    def add(self, event):
+        require(event.index not in self.gone, f"{event} follows the end of its branch")
+        if type(event) is ev.BranchStarted:
+            require(self.decided is None and self.outcome() is None, f"{event} follows the decision")
+            if event.index not in self.starts:
+                self._check_needed(event)
+                self.starts[event.index] = event.at
+            self.running.add(event.index)
+            require(len(self.running) <= (self.node.max_concurrency or 99), f"{event} passes max_concurrency")
+        elif type(event) is ev.BranchHedged:
+            require(event.index not in self.hedged, f"{event} is the branch's second hedge")
+            require(event.at >= self.starts[event.index] + self.node.join.hedge_after, f"{event} comes early")
+            self.hedged.add(event.index)
+        else:
+            self.running.discard(event.index)
+        if type(event) is ev.BranchEnded:
+            self.gone.add(event.index)
+            self._check_end(event)
+
+    def _check_needed(self, event):
+        """As needed, a branch starts only if those in flight could not settle the launch, or for a hedge."""
+        join, in_flight = self.node.join, [index for index in self.starts if index not in self.gone]
+        if event.is_hedge:
+            require(self.hedged, f"{event} is a hedge for nothing")
+        elif self.started.join in ("quorum", "vote") and join.launch == "as_needed":
+            keys = Counter(bytes(each.key) for each in self.ended if each.verdict == "counted")
+            best = next((key for key, _ in keys.most_common() if key != b"null"), b"0")
+            hopes = [ev.BranchEnded(0, "", index, "finished", key=Raw(best)) for index in in_flight]
+            settled = decide(join, self.names, self.ended + hopes)
+            require(settled is None, f"{event} was not needed")
+
+    def _check_end(self, event):
+        if self.decided is not None:
+            require(event.sequence is None, f"{event} counts after the decision")
+            return
+        require(self.outcome() is None, f"{event} was taken, although the launch was already settled")
+        if event.verdict == "counted":
+            sequence = sum(each.verdict == "counted" for each in self.ended) + 1
+            require(event.sequence == sequence, f"{event} should have the sequence number {sequence}")
+            require(event.at < self.latest_deadline, f"{event} counts too late")
+        self.ended.append(event)
+
+    def outcome(self, is_expired=False):
+        return decide(self.node.join, self.names, self.ended, is_expired=is_expired)
+
+    def decide(self, event):
+        require(self.decided is None, f"{event} is a second decision")
+        is_expired = event.reason == "deadline"
+        require(not is_expired or event.at >= self.started.deadline, f"{event} comes before the deadline")
+        require(not is_expired or self.outcome() is None, f"{event} waited for the deadline needlessly")
+        answers = self.answers if self.started.join == "all" else list(event.answers)
+        expected = self.outcome(is_expired)
+        if expected and self.started.join == "all":
+            expected = expected[0], sorted(expected[1]), None
+        require((event.is_reached, answers, event.group) == expected, f"{event} should be {expected}")
+        self.decided = event
+
+    @property
+    def answers(self):
+        if self.started.join == "all":
+            return sorted(event.index for event in self.ended if event.status == "finished")
+        return self.decided.answers
+
+
+class Ledger:
+    def __init__(self, started, plan):
+        self.started = started
+        self.plan = plan
+        self.outputs = {}
+        self.failures = set()
+        self.turns = Counter()
+        self.verdicts = set()
+        self.handled = set()
+        self.launches = {}
+        self.given = {}
+        """What a person or a child gave for each step."""
+        self.retries = 0
+        self.stop = None
+        self._own_queue = None
+
+    def add(self, event):
+        has_ended = self.stop is not None and self.stop.status.has_ended
+        is_retry = type(event) is ev.ExecutionContinued and event.is_retry
+        require(not has_ended or (is_retry and self.stop.status != "finished"), f"{event} follows {self.stop}")
+        match event:
+            case ev.BranchEvent():
+                self.launches[event.path].add(event)
+            case ev.StepFinished() | ev.StepFailed():
+                self._end_step(event)
+            case ev.PartRecorded(kind="turn"):
+                self.turns[event.path.rpartition("/")[0]] += 1
+            case ev.PartRecorded(kind="tool"):
+                self.outputs[event.path.removesuffix("/result")] = None
+            case ev.ArbiterChecked():
+                require(event.path not in self.verdicts, f"{event} is a second verdict")
+                self.verdicts.add(event.path)
+            case ev.LaunchStarted():
+                self._start_launch(event)
+            case ev.JoinDecided():
+                self.launches[event.path].decide(event)
+            case ev.QueueEntered() | ev.QueueLeft():
+                self._queue(event)
+            case ev.ErrorHandled():
+                self.handled.add(event.path)
+            case ev.PauseAnswered():
+                require(event.path not in self.given, f"{event} is a second answer")
+                self.given[event.path] = json.decode(event.answer)
+            case ev.ChildReported(stop=ev.ExecutionStopped(status="finished")):
+                self.given[event.path] = json.decode(event.stop.output)
+            case ev.ExecutionContinued():
+                self.stop = None
+                self.retries += is_retry
+                self.failures = {path for path in self.failures if not is_retry or self._is_built_on(path)}
+            case ev.ExecutionStopped():
+                self.stop = event
+
+    def is_settled(self, path):
+        """Whether the step or arbiter at `path` must never run again."""
+        return path in self.outputs or path in self.verdicts or path in self.failures
+
+    def _is_built_on(self, path):
+        reached = (at for at, launch in self.launches.items() if launch.decided and launch.decided.is_reached)
+        return path in self.handled or any(path.startswith(f"{above}/") for above in (*reached, *self.handled))
+
+    def _queue(self, event):
+        if not event.path:
+            self._own_queue = event if type(event) is ev.QueueEntered else None
+        for path, launch in self.launches.items():
+            if not event.path or event.path.startswith(f"{path}/"):
+                launch.queue(event)
+
+    def _end_step(self, event):
+        require(not self.is_settled(event.path), f"{event} is a second result")
+        if type(event) is ev.StepFinished:
+            output = self.outputs[event.path] = json.decode(event.output)
+            require(self.given.get(event.path, output) == output, f"{event} is not what the step was given")
+        elif event.retry_at is None:
+            self.failures.add(event.path)
+
+    def _start_launch(self, event):
+        earlier = self.launches.get(event.path)
+        if earlier is not None:
+            is_final = earlier.decided is not None and earlier.decided.is_reached
+            is_reopened = earlier.retries < self.retries and not is_final and event.path not in self.handled
+            require(is_reopened, f"{event} starts the launch again")
+        launch = self.launches[event.path] = LaunchLedger(event, _node_at(self.plan, event.path), earlier, self.retries)
+        if self._own_queue is not None:
+            launch.queue(self._own_queue)

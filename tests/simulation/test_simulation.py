@@ -1,0 +1,129 @@
+"""The engine under seeded faults. To look at a seed: `python -m tests.simulation --seeds 1 --from SEED --show`."""
+
+import subprocess
+import sys
+from collections import Counter
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+from msgspec import json
+from msgspec.structs import replace
+
+from quoral.engine import steps
+from quoral.journal import events as ev
+from quoral.journal.records import Records
+from quoral.launch.driver import Driver
+from tests.simulation.loop import Violation
+from tests.simulation.world import World
+
+SEEDS = 700
+SWEPT_SEEDS = range(5, 100, 12)
+REGRESSIONS = {}
+
+
+def simulate(seed, crash_at=None):
+    world = World(seed, crash_at)
+    try:
+        world.run()
+    except Exception as error:
+        crash = "" if crash_at is None else f" --crash-at {crash_at}"
+        error.add_note(f"python -m tests.simulation --seeds 1 --from {seed}{crash} --show")
+        raise
+    return world
+
+
+def traits_of(world):
+    yield from world.faults.staged
+    for _, write in world.history:
+        for event in write.events:
+            yield type(event)
+            match event:
+                case ev.LaunchStarted():
+                    yield event.join
+                case ev.JoinDecided() | ev.PauseClosed():
+                    yield event.reason
+                case ev.BranchEnded():
+                    yield "veto" if event.is_veto else event.verdict
+                case ev.ExecutionStopped():
+                    yield event.status
+                case ev.ExecutionContinued(is_retry=True):
+                    yield "retry"
+
+
+def fingerprint(seeds):
+    journals = [[write.events for _, write in simulate(seed).history] for seed in seeds]
+    return sha256(json.encode(journals)).hexdigest()
+
+
+def test_every_guarantee_holds_on_random_flows_under_random_faults():
+    seen = Counter(trait for seed in range(SEEDS) for trait in set(traits_of(simulate(seed))))
+    wanted = (
+        *("crash", "freeze", "error", "retry", "all", "quorum", "groups", "vote", "veto", "surplus", "deadline"),
+        *("expired", "withdrawn", "paused", "waiting", "interrupted", "cancelled", "failed", "finished"),
+        *(ev.BranchHedged, ev.ChildCancelled, ev.ChildWoken, ev.QueueEntered, ev.ErrorHandled, ev.CallStarted),
+    )
+    assert [trait for trait in wanted if seen[trait] < 5] == [], "the seeds no longer reach these"
+
+
+@pytest.mark.parametrize("seed", SWEPT_SEEDS)
+def test_a_crash_before_or_after_any_commit_breaks_nothing(seed):
+    boundary = 0
+    while simulate(seed, boundary).faults.staged:
+        boundary += 1
+    assert boundary >= 2
+
+
+@pytest.mark.parametrize("seed", REGRESSIONS.values(), ids=REGRESSIONS)
+def test_a_seed_that_once_found_a_bug_passes(seed):
+    simulate(seed)
+
+
+def test_a_seed_gives_the_same_journal_in_another_process():
+    program = "from tests.simulation.test_simulation import fingerprint; print(fingerprint(range(60)))"
+    other = subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True)
+    assert other.stdout.decode().strip() == fingerprint(range(60))
+
+
+def start_before_the_commit(monkeypatch):
+    async def ready(frame):
+        if not frame.session.log.committed:
+            await frame.session.log.reach(1)
+
+    monkeypatch.setattr(steps, "ready", ready)
+
+
+def count_afresh_after_a_restart(monkeypatch):
+    recover = Driver.recover
+
+    def forgetful(self, history, *, is_decided):
+        recover(self, history, is_decided=is_decided)
+        self.rule.counted = 0
+
+    monkeypatch.setattr(Driver, "recover", forgetful)
+
+
+def forget_verdicts_on_a_restart(monkeypatch):
+    apply = Records.apply
+    monkeypatch.setattr(Records, "apply", lambda self, event: type(event) is ev.ArbiterChecked or apply(self, event))
+
+
+def count_a_veto_as_a_rejection(monkeypatch):
+    feed = Driver._feed
+    monkeypatch.setattr(Driver, "_feed", lambda self, ended: feed(self, replace(ended, is_veto=False)))
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (start_before_the_commit, "came before .* was stored"),
+        (count_afresh_after_a_restart, "should have the sequence number|should be|follows the decision"),
+        (forget_verdicts_on_a_restart, "ran again after it was recorded"),
+        (count_a_veto_as_a_rejection, "already settled|follows the decision|should be"),
+    ],
+)
+def test_a_planted_bug_is_caught(plant, complaint, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=complaint):
+        for seed in range(SEEDS):
+            simulate(seed)

@@ -1,0 +1,316 @@
+"""One seeded run: processes that share a database, the people who use them, and the checks on what is stored."""
+
+import asyncio
+from contextlib import contextmanager
+from contextvars import Context
+from math import inf
+from random import Random
+
+from msgspec import json
+
+from quoral import App, PauseClosedError, QuoralError, StoreError, seconds
+from quoral.app.reading import make_result
+from quoral.core.clock import resolve
+from quoral.dispatch.dispatcher import plans_below
+from quoral.journal import events as ev
+from quoral.journal.export import archive_json
+from tests.simulation.dataflow import arriving_at
+from tests.simulation.faults import Faults
+from tests.simulation.flows import MAX_DEPTH, random_workflow
+from tests.simulation.ledger import Ledger
+from tests.simulation.loop import PROCESS, START, Loop, LoopClock, Violation, require
+from tests.simulation.store import Database, FaultyStore
+from tests.simulation.work import Work
+
+ROOT = "run"
+SEEDS_PER_FLOW = 10
+PATIENCE = 5000
+"""Virtual seconds, far more than the longest flow needs."""
+TICK = 100
+MAX_DELAY = 4
+"""How late a worker may act on a deadline, through a slow store."""
+
+
+class Process:
+    def __init__(self, world, *, serves):
+        self.world = world
+        self.serves = serves
+        self.is_dead = self.is_frozen = self.has_frozen = False
+        self.context = Context()
+        self.context.run(PROCESS.set, self)
+        self.store = FaultyStore(self)
+        options = world.work.model_options() if any(plan.model_steps for plan in world.plans.values()) else {}
+        self.app = App(store=self.store, clock=world.clock, workflows=[world.workflow], deps=world.work, **options)
+        self.opened, self.gone = world.loop.create_future(), world.loop.create_future()
+        self.stop = asyncio.Event()
+        self.main = self.spawn(self._live())
+        self.main.add_done_callback(world.check_task, context=Context())
+
+    def spawn(self, work):
+        return self.world.loop.create_task(work, context=self.context.copy())
+
+    async def _live(self):
+        async with self.app:
+            resolve(self.opened)
+            await (
+                self.app.serve(max_executions=3, stop=self.stop, grace=seconds(1)) if self.serves else self.stop.wait()
+            )
+        resolve(self.gone)
+
+    def crash(self):
+        self.is_dead = True
+        self.world.loop.freeze(self)
+        self.store.kill()
+        resolve(self.gone)
+        self.world.replace(self)
+
+    def freeze(self):
+        if not self.is_frozen:
+            self.is_frozen = self.has_frozen = True
+            self.world.loop.freeze(self)
+            Context().run(self.store.stall)
+            self.world.loop.call_later(self.world.rng.choice((1, 4, 8, 20)), self._thaw, context=Context())
+
+    def _thaw(self):
+        self.is_frozen = False
+        if not self.is_dead:
+            self.store.revive()
+            self.world.loop.thaw(self)
+
+
+class World:
+    def __init__(self, seed, crash_at=None):
+        self.rng = rng = Random(f"world {seed}")
+        self.loop = Loop()
+        self.clock = LoopClock(self.loop)
+        self.database = Database(self.clock)
+        self.workflow = random_workflow(seed // SEEDS_PER_FLOW)
+        self.plans = plans_below(self.workflow.plan)
+        self.faults = Faults(seed, crash_at)
+        self.work = Work(self, seed)
+        self.ledgers = {}
+        self.history = []
+        """Every commit, as `(time, write)`."""
+        self.processes = []
+        self._everyone = []
+        self._has_workers = rng.random() < 0.5
+        """With workers, nobody asks twice for a run to go on, so a lost wake-up shows as a hang."""
+        self._has_retried = False
+        self._people = []
+        self._answered_in_time = set()
+        self._root_stopped = asyncio.Event()
+        self._verdict = self.loop.create_future()
+
+    def run(self):
+        self.loop.set_exception_handler(lambda _, context: self._fail(context.get("exception") or Violation(context)))
+        self.loop.call_at(START + PATIENCE, self._fail, Violation("the run never ended"))
+        self.loop.call_later(TICK, self._tick)
+        self.loop.create_task(self._direct(), context=Context()).add_done_callback(self.check_task)
+        try:
+            self.loop.run_until_complete(self._verdict)
+        finally:
+            resolve(self._verdict)
+            for process in self._everyone:
+                process.is_dead = False
+            self.faults.stop()
+            self.loop.unwind()
+            self.loop.close()
+
+    def _tick(self):
+        """A shared store calls its watchers every second. Only a caller without workers may rely on that."""
+        if len(self._everyone) > 1 and not self._has_workers:
+            self.database.notify(("mail", "work"))
+        self.loop.call_later(TICK, self._tick)
+
+    def _fail(self, error):
+        if not self._verdict.done():
+            self._verdict.set_exception(error)
+
+    def check_task(self, task):
+        if not task.cancelled() and task.exception() is not None:
+            self._fail(task.exception())
+
+    @contextmanager
+    def checking(self):
+        """A check runs inside the engine, which would take its failure for the step's or the store's."""
+        try:
+            yield
+        except Exception as error:
+            self._fail(error)
+
+    def replace(self, process):
+        if process in self.processes:
+            self.processes.remove(process)
+            self._start_process(process.serves)
+
+    def _start_process(self, serves):
+        self.processes.append(Process(self, serves=serves))
+        self._everyone.append(self.processes[-1])
+
+    def committed(self, write):
+        if self._verdict.done():
+            return
+        self.history.append((self.loop.now, write))
+        with self.checking():
+            if write.position == 0:
+                self.ledgers[ROOT] = Ledger(write.events[0], self.workflow.plan)
+            ledger = self.ledgers[write.execution_id]
+            for event in write.events:
+                ledger.add(event)
+                self._notice(write.execution_id, ledger, event)
+            for child in write.children:
+                self._check_child(ledger, child)
+
+    def _notice(self, execution_id, ledger, event):
+        if type(event) is ev.PauseOpened:
+            is_approval, shown = event.path.endswith("/approval"), json.decode(event.input)
+            value = shown["arguments"]["input"] if is_approval else shown
+            require(value == arriving_at(ledger, event.path)[0], f"{event} shows the wrong value")
+            if event.expires_at is None or self.rng.random() < 0.7:
+                self._meanwhile(self._answer(event.id, True if is_approval else self.work.number()))
+        elif type(event) is ev.PauseClosed:
+            require(event.reason == "withdrawn" or event.id not in self._answered_in_time, f"{event} loses an answer")
+        elif type(event) is ev.JoinDecided and execution_id == ROOT and "/" not in event.path and self._is_attended():
+            require(event.at < ledger.launches[event.path].latest_deadline + MAX_DELAY, f"{event} is overdue")
+        elif type(event) is ev.ChildReported and event.stop.status == "finished":
+            path_of = (each for each in self.ledgers.values() if each.started.ancestors)
+            child = next(each for each in path_of if _link(each) == (execution_id, event.path))
+            require(child.stop == event.stop, f"{event} is not what the child stored")
+        elif type(event) is ev.ExecutionStopped:
+            if event.status in ("finished", "failed"):
+                expected = arriving_at(ledger, None)
+                output = json.decode(event.output) if event.status == "finished" else None
+                require(output == (expected and expected[0]), f"{event} should give {expected}")
+            if execution_id == ROOT:
+                self._root_stopped.set()
+
+    def _is_attended(self):
+        return self._has_workers and not self.faults.staged and len(self._everyone) == len(self.processes)
+
+    def _check_child(self, parent, child):
+        started, path = child.started, child.started.ancestors[-1].path
+        require(child.id not in self.ledgers, f"{child.id} was created twice")
+        require(json.decode(started.input) == arriving_at(parent, path)[0], f"{path} starts from the wrong value")
+        require(started.workflow != self.workflow.name or len(started.ancestors) < MAX_DEPTH, "max_depth was passed")
+        self.ledgers[child.id] = Ledger(started, self.plans[started.workflow])
+
+    def _meanwhile(self, work):
+        self._people.append(self.loop.create_task(work, context=Context()))
+        self._people[-1].add_done_callback(self.check_task)
+
+    async def _call(self, use, *, patience=None):
+        """Use the app of some process, and again after each fault. Past `patience`, the caller leaves."""
+        while True:
+            process = self.rng.choice(self.processes)
+            await asyncio.wait([process.opened, process.gone], return_when="FIRST_COMPLETED")
+            task = process.spawn(_outcome(use, process.app))
+            await asyncio.wait([task, process.gone], timeout=patience, return_when="FIRST_COMPLETED")
+            if not task.done():
+                task.cancel()
+                patience = None
+            elif not task.cancelled() and not isinstance(task.result(), StoreError) and not process.stop.is_set():
+                return task.result()
+            await asyncio.sleep(self.rng.choice((1 / 64, 1, 5)))
+
+    async def _answer(self, pause_id, answer):
+        await asyncio.sleep(self.rng.choice((0, 0.5, 1, 3, 12)))
+        method = self.rng.choice(("answer", "resume"))
+        outcome = await self._call(lambda app: getattr(app, method)(pause_id, answer))
+        require(not isinstance(outcome, Exception) or isinstance(outcome, PauseClosedError), repr(outcome))
+        if not isinstance(outcome, Exception) and self.loop.now < (self.database.pauses[pause_id].closes_at or inf):
+            self._answered_in_time.add(pause_id)
+
+    async def _cancel(self):
+        await asyncio.sleep(self.rng.randrange(40) / 4)
+        if self.ledgers:
+            target = self.rng.choice((ROOT, *self.ledgers))
+            outcome = await self._call(lambda app: app.cancel(target))
+            require(not isinstance(outcome, Exception), repr(outcome))
+            if target == ROOT and not self._has_retried:
+                require(all(row.outcome.status.has_ended for row in self.database.rows.values()), "cancel left work")
+
+    async def _redeploy(self):
+        await asyncio.sleep(self.rng.randrange(40) / 4)
+        process = self.rng.choice(self.processes)
+        self.replace(process)
+        process.stop.set()
+
+    async def _direct(self):
+        rng = self.rng
+        for number in range(rng.randint(1, 3)):
+            self._start_process(self._has_workers and (number == 0 or rng.random() < 0.6))
+        for odds, meddle in ((0.2, self._cancel), (0.2, self._redeploy), (0.1, self._execute)):
+            if rng.random() < odds:
+                self._meanwhile(meddle())
+        await self._see_through(retry=False)
+        for _ in range(rng.choice((0, 1, 2))):
+            if self._status() in ("failed", "cancelled"):
+                await self._see_through(retry=True)
+        await self._wind_down()
+        resolve(self._verdict)
+
+    def _status(self):
+        stop = self.ledgers[ROOT].stop if self.ledgers else None
+        return stop and stop.status
+
+    async def _execute(self, retry=False):
+        patience = self.rng.choice((None, None, None, 0, 2))
+        outcome = await self._call(lambda app: app.execute(self.workflow, 1, id=ROOT, retry=retry), patience=patience)
+        result = outcome.result if isinstance(outcome, Exception) else outcome
+        require(result is not None, f"execute raised {outcome!r}")
+        require(result.status != "finished" or result.output == json.decode(self.ledgers[ROOT].stop.output), "output")
+        if self.rng.random() < 0.1:
+            _look_at(result)
+
+    async def _see_through(self, *, retry):
+        retries, self._has_retried = self.ledgers[ROOT].retries if retry else -1, retry
+        if retry and self._has_workers:
+            await self._call(lambda app: app.retry(ROOT))
+        else:
+            await self._execute(retry)
+        while not (self._status() and self._status().has_ended and self.ledgers[ROOT].retries > retries):
+            if self._has_workers:
+                self._root_stopped.clear()
+                await self._root_stopped.wait()
+            else:
+                await asyncio.sleep(self.rng.choice((1, 4, 10)))
+                await self._execute()
+
+    async def _wind_down(self):
+        """With the faults over, a worker has time to tidy up. Then nothing may be left."""
+        self.faults.stop()
+        if not self._has_workers and (self.faults.staged or len(self._everyone) > len(self.processes)):
+            self._start_process(True)
+        await asyncio.sleep(200)
+        database = self.database
+        require(all(task.done() for task in self._people), "a call never returned")
+        for row in database.rows.values():
+            require(row.outcome.status.has_ended, f"{row.id} is left {row.outcome.status}")
+            require(not database.is_live(row.owner), f"{row.id} is still held")
+        require(all(pause.state != "open" for pause in database.pauses.values()), "a pause is left open")
+        require(not database.holds and not database.inboxes, f"{database.holds} and {database.inboxes} are left")
+        if self.rng.random() < 0.3:
+            _look_at(make_result(ROOT, {row.id: row.events for row in database.rows.values()}, self.plans))
+        for process in self.processes:
+            process.stop.set()
+        await asyncio.wait([process.gone for process in self._everyone])
+        await asyncio.sleep(1 / 64)
+        left = [task for process, task in self.loop.tasks if process and not process.is_dead and not task.done()]
+        require(not left, f"tasks outlived their app: {left}")
+
+
+def _link(ledger):
+    return ledger.started.ancestors[-1].execution_id, ledger.started.ancestors[-1].path
+
+
+async def _outcome(use, app):
+    try:
+        return await use(app)
+    except QuoralError as error:
+        return error
+
+
+def _look_at(result):
+    json.encode(archive_json(result), enc_hook=str)
+    str(result)
+    result._repr_html_()
