@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NewType
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, Field, JsonValue, SecretStr
 
 from quoral.core import codec
 from quoral.core.codec import CodecError, codec_for, type_name
@@ -49,6 +49,7 @@ def round_trip(annotation, value):
         (int | bool | str | None, True),
         (int | bool | str | None, None),
         (list[int] | list[str], ["1"]),
+        (JsonValue, {"a": [1, None, {"b": "c"}]}),
         (bytes, b"\xff\x00"),
         (Decimal, Decimal("0.10")),
         (datetime, datetime(2030, 1, 2, tzinfo=UTC)),

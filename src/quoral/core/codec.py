@@ -7,7 +7,7 @@ sorted by name, which makes the index independent of how the union was spelled.
 from dataclasses import is_dataclass
 from functools import cached_property, lru_cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
+from typing import Annotated, Any, ForwardRef, Literal, Union, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from typing_extensions import is_typeddict
@@ -103,7 +103,8 @@ _cached_codec = lru_cache(maxsize=4096)(Codec)
 
 def variants_of(annotation: Any) -> tuple[Any, ...]:
     """The members of a union in their stored order, or the annotation alone."""
-    bare = annotation.__value__ if is_typealiastype(annotation) else annotation
+    is_plain_alias = is_typealiastype(annotation) and not _refers_back(annotation.__value__, {annotation})
+    bare = annotation.__value__ if is_plain_alias else annotation
     if get_origin(bare) is Annotated and _is_discriminated(bare):
         bare = get_args(bare)[0]
     if get_origin(bare) not in (Union, UnionType):
@@ -137,6 +138,16 @@ def explain(error: ValidationError, *, most: int = 5) -> str:
     ]
     more = error.error_count() - most
     return "; ".join(findings) + (f"; and {more} more" if more > 0 else "")
+
+
+def _refers_back(annotation: Any, aliases: set[Any]) -> bool:
+    """Whether an alias's value is recursive, in which case its members have no meaning apart from it."""
+    if is_typealiastype(annotation):
+        return annotation in aliases or _refers_back(annotation.__value__, {*aliases, annotation})
+    if get_origin(annotation) is Literal:
+        return False
+    parts = get_args(annotation)[:1] if get_origin(annotation) is Annotated else get_args(annotation)
+    return isinstance(annotation, str | ForwardRef) or any(_refers_back(part, aliases) for part in parts)
 
 
 def _is_discriminated(annotation: Any) -> bool:
