@@ -61,8 +61,7 @@ class LeaseDispatcher(Dispatcher):
     async def serve(self, plans: Mapping[str, Plan], *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
         crew = _Crew(self.runner, plans, max_executions, None)
         try:
-            await stop.wait()
-            crew.stop_claiming()
+            await crew.claim_until(stop)
             if crew.running:
                 await asyncio.wait([execution.ending for execution in crew.running], timeout=grace)
         finally:
@@ -91,11 +90,19 @@ class _Crew:
         self._timers: dict[str, Timer] = {}
         self._task = runner.chore(self._claim_forever())
 
-    def stop_claiming(self) -> None:
-        self._task.cancel()
+    async def claim_until(self, stop: asyncio.Event) -> None:
+        """Ends early if the app closes, and raises what broke the claiming: a worker never idles unnoticed."""
+        stopped = asyncio.create_task(stop.wait())
+        waits: list[asyncio.Task[Any]] = [stopped, self._task]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            stopped.cancel()
+        if not self._task.cancel() and not self._task.cancelled():
+            self._task.result()
 
     async def dismiss(self) -> None:
-        self.stop_claiming()
+        self._task.cancel()
         for execution in self.running:
             execution.interrupt()
         endings: list[asyncio.Future[Any]] = [execution.ending for execution in self.running]

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from quoral.analysis.plan import Plan
+from quoral.core.clock import resolve
 from quoral.core.error_records import record_error
 from quoral.core.errors import (
     ExecutionCancelledError,
@@ -48,7 +50,6 @@ class Execution(Session):
     ) -> None:
         super().__init__(services, owner, execution_id, epoch, started, events)
         self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
-        self._task: asyncio.Task[None] | None = None
         self._taken: set[str] = set()
         self._last_words: Ending | None = None
 
@@ -146,7 +147,7 @@ class Execution(Session):
         self.plan = plan
         if plan.has_children or self.depth > 1:
             self.slot = Slot(self)
-        self._task = asyncio.get_running_loop().create_task(self._run())
+        self.task = asyncio.get_running_loop().create_task(self._run())
 
     def _cancel(self) -> None:
         error = ExecutionCancelledError(f"execution {self.id} was cancelled")
@@ -157,13 +158,13 @@ class Execution(Session):
         """The interpreter may be stuck in a step that ignores cancellation, so another task does the closing."""
         if not self.is_stopping:
             self._halt()
-            self._task = asyncio.get_running_loop().create_task(self._close(stop, error))
+            self.task = asyncio.get_running_loop().create_task(self._close(stop, error))
 
     def _halt(self) -> None:
         self.is_stopping = True
-        if self._task is not None:
-            self._task.cancel()
-            self.services.abandon(self._task)
+        if self.task is not None:
+            self.task.cancel()
+            self.services.abandon(self.task)
         self._drop_work()
 
     def _drop_work(self) -> None:
@@ -196,16 +197,39 @@ class Execution(Session):
                 error = failure
                 stop = ev.ExecutionStopped(self.clock.time(), ExecutionStatus.FAILED, error=record_error(failure))
             if self.finishing:
+                if waits and await self._wakes_before_losers_end(waits[0]):
+                    continue
                 waits += await self._finish_losers()
                 if not waits:
                     stop = replace(stop, at=self.clock.time())
             if not waits:
                 return stop, error
             waiting, now = Suspended.together(waits), self.clock.time()
-            if not self.has_news(waiting.waits) and (waiting.wake_at is None or waiting.wake_at > now):
+            if not self._can_go_on(waiting):
                 status = ExecutionStatus.PAUSED if waiting.is_paused else ExecutionStatus.WAITING
                 return ev.ExecutionStopped(now, status, wake_at=waiting.wake_at), None
             await asyncio.sleep(0)
+
+    def _can_go_on(self, waiting: Suspended) -> bool:
+        return self.has_news(waiting.waits) or (waiting.wake_at is not None and waiting.wake_at <= self.clock.time())
+
+    async def _wakes_before_losers_end(self, waiting: Suspended) -> bool:
+        """The losers keep the execution here, but its path must not wait for them."""
+        woken = asyncio.get_running_loop().create_future()
+        wake = partial(resolve, woken)
+        self.watchers.update(dict.fromkeys(waiting.waits, wake))
+        timer = None if waiting.wake_at is None else self.clock.call_at(waiting.wake_at, wake)
+        if self._can_go_on(waiting):
+            asyncio.get_running_loop().call_soon(wake)
+        try:
+            for driver, until in tuple(self.finishing.values()):
+                await driver.outwait_losers(until, woken)
+        finally:
+            for path in waiting.waits:
+                self.watchers.pop(path, None)
+            if timer is not None:
+                timer.cancel()
+        return woken.done()
 
     async def _walk(self) -> ev.ExecutionStopped:
         plan, started = self.plan, self.started

@@ -52,6 +52,7 @@ class Session(ABC):
             on_failure=self.abort,
         )
         self.is_stopping = False
+        self.task: asyncio.Task[None] | None = None
         self.slot: Slot | None = None
         self.steps_since_yield = 0
         self.watchers: dict[str, Callable[[], None]] = {}

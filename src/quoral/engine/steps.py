@@ -99,6 +99,8 @@ def is_cancellation(raised: BaseException, frame: Frame) -> bool:
         return True
     if not isinstance(raised, asyncio.CancelledError):
         return False
+    if frame.session.task is not None and frame.session.task.cancelling():
+        return True  # The event loop is shutting down under an app that was never closed.
     try:
         frame.check_may_start()
     except asyncio.CancelledError:

@@ -126,6 +126,16 @@ class Driver:
         self._unfinished = {}
         self._fill()
 
+    async def outwait_losers(self, until: float, leave: "asyncio.Future[None]") -> None:
+        """Wait until no loser runs here or their time is up, unless `leave` is done first. They are left alone."""
+        leave.add_done_callback(lambda _: self._notify())
+        timer = self._clock.call_at(until, self._end_grace)
+        try:
+            while not leave.done() and await self._progress():
+                pass
+        finally:
+            timer.cancel()
+
     async def finish_losers(self, until: float) -> None:
         """Wait for the losers that may finish, then cancel what is left. Raises `Suspended` for those elsewhere."""
         self._deadline = until
