@@ -31,7 +31,7 @@ class Fleet(Workers):
 
     def notes(self, what):
         lines = (self.folder / "notes").read_text().split("\n")[:-1]
-        return [note for note in map(json.loads, lines) if note["what"] == what and note["pid"] != os.getpid()]
+        return [json.loads(line) for line in lines if f'"what": "{what}"' in line]
 
     async def noted(self, what, count=1, seconds=30):
         """The `count`th note of a kind that a worker left, once it is there."""

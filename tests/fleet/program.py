@@ -24,19 +24,23 @@ from quoral import (
 
 BRANCHING = 8
 SLOTS = 12
+QUARTER = 170
 
 app_options = {"lease": seconds(float(os.environ["FLEET_LEASE"]))} if "FLEET_LEASE" in os.environ else {}
 
 
+def notes_file():
+    return Path(os.environ["FLEET_NOTES"])
+
+
 def note(what, **details):
-    with open(os.environ["FLEET_NOTES"], "a") as notes:
+    with notes_file().open("a") as notes:
         notes.write(json.dumps({"what": what, "pid": os.getpid(), "at": time.time(), **details}) + "\n")
 
 
 async def gate(name):
     """Wait until the test creates the file `name` beside the notes, or one named for this process."""
-    notes = Path(os.environ["FLEET_NOTES"])
-    while not (notes.with_name(name).exists() or notes.with_name(str(os.getpid())).exists()):
+    while not any(notes_file().with_name(each).exists() for each in (name, str(os.getpid()))):
         await asyncio.sleep(0.02)
 
 
@@ -59,6 +63,9 @@ async def work(ctx):
     run = uuid4().hex
     note("begun", key=ctx.idempotency_key, run=run)
     await asyncio.sleep(0.05)
+    # A large tree waits for the test at each quarter of its steps, so that every fault finds work in flight.
+    if quarter := notes_file().read_text().count('"begun"') // QUARTER:
+        await gate(f"quarter {quarter}")
     note("ended", run=run)
     return run
 

@@ -24,21 +24,25 @@ async def output_of(fleet, execution_id, seconds=30):
 
 
 async def upset(fleet):
-    """Kill, freeze and restart at points of the tree's progress. Gives the worker that was frozen."""
-    await fleet.noted("begun", 60, seconds=90)
-    first, frozen, third = fleet.processes
-    await eventually(lambda: asyncio.sleep(0, {note["pid"] for note in fleet.notes("begun")} >= {*fleet.processes}))
-    fleet.kill(first)
-    replacement = asyncio.create_task(fleet.add(1, FLEET_LEASE="4"))
-    await fleet.noted("begun", 130, seconds=90)
-    fleet.freeze(frozen)
+    """One fault in each of the tree's last three quarters, at full speed. Gives the worker that was frozen."""
+
+    async def worker_in_quarter(quarter):
+        await fleet.noted("begun", quarter * program.QUARTER, seconds=100)
+        fleet.open_gate(f"quarter {quarter}")
+        return (await fleet.noted("begun", quarter * program.QUARTER + 30, seconds=100))["pid"]
+
+    killed = await worker_in_quarter(1)
+    assert {note["pid"] for note in fleet.notes("begun")} == set(fleet.processes)
+    fleet.kill(killed)
+    await fleet.add(1, FLEET_LEASE="4")
+    fleet.freeze(frozen := await worker_in_quarter(2))
     await asyncio.sleep(6)  # Past both the lease and Temporal's heartbeat timeout.
     fleet.thaw(frozen)
-    await replacement
+    killed = await worker_in_quarter(3)
     fleet.postgres.stop(signal.SIGQUIT)
+    fleet.kill(killed)
     await asyncio.to_thread(fleet.postgres.start)
-    await fleet.noted("begun", len(fleet.notes("begun")) + 10, seconds=90)
-    fleet.kill(third)
+    fleet.open_gate("quarter 4")
     return frozen
 
 
@@ -47,7 +51,7 @@ async def test_a_tree_gives_the_right_answer_through_kills_a_freeze_and_a_databa
     await fleet.submit(program.squares, program.Span(first=0, size=512), "tree")
     await fleet.add(3, FLEET_LEASE="4")
     frozen = await upset(fleet)
-    assert (await output_of(fleet, "tree", 240)).total == sum(n * n for n in range(512))
+    assert (await output_of(fleet, "tree", 240))["total"] == sum(n * n for n in range(512))
 
     async with fleet.app() as app:
         rows = await app.store.summaries(with_children=True, limit=1000)

@@ -47,9 +47,10 @@ async def append(store, write):
 
 async def eventually(check, seconds=20):
     """The first true value of an async `check`, for what another thread or process brings about."""
+    pause = 0.005
     async with asyncio.timeout(seconds):
         while not (value := await check()):
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(pause := min(pause * 1.5, 0.1))
     return value
 
 

@@ -5,8 +5,10 @@ import time
 from collections.abc import Collection, Iterable
 from datetime import timedelta
 
+from msgspec import Struct
 from temporalio.client import Client
 from temporalio.exceptions import TemporalError
+from temporalio.service import RPCError, RPCStatusCode
 
 from quoral.core.error_records import message_of
 from quoral.core.errors import StoreError
@@ -21,6 +23,11 @@ SWEEP_SIZE = 200
 OVERDUE_SECONDS = 2.0
 """How long an execution stays ready before a worker suspects that its signal was lost."""
 LONGEST_PATIENCE_SECONDS = 120.0
+
+
+class _Suspect(Struct):
+    since: float
+    patience: float = OVERDUE_SECONDS
 
 
 class Signals:
@@ -49,25 +56,39 @@ class Signals:
             await asyncio.wait([flushed, *self._senders])
 
     async def sweep_forever(self, workflows: Collection[str]) -> None:
-        """Signal what stays ready in the store. It may only be waiting for room, so each time wait longer."""
-        suspects: dict[str, tuple[float, float]] = {}
+        """Signal what stays ready in the store although Temporal has no turn planned for it."""
+        suspects: dict[str, _Suspect] = {}
         while True:
             try:
                 now = self._services.clock.time()
                 ready = await self._services.store.list_ready(workflows, now=now, limit=SWEEP_SIZE)
-            except StoreError as error:
-                logger.warning("could not look for work: %s", error)
-            else:
-                suspects = {
-                    id_: self._check(id_, *suspects.get(id_, (time.monotonic(), OVERDUE_SECONDS))) for id_ in ready
-                }
+                suspects = {id_: suspects.get(id_) or _Suspect(time.monotonic()) for id_ in ready}
+                for execution_id, suspect in suspects.items():
+                    await self._check(execution_id, suspect)
+            except (TemporalError, StoreError) as error:
+                logger.warning("could not look for lost signals: %s", message_of(error))
             await asyncio.sleep(SWEEP_SECONDS)
 
-    def _check(self, execution_id: str, since: float, patience: float) -> tuple[float, float]:
-        if time.monotonic() < since + patience:
-            return since, patience
-        self.wake([execution_id])
-        return time.monotonic(), min(patience * 4, LONGEST_PATIENCE_SECONDS)
+    async def _check(self, execution_id: str, suspect: _Suspect) -> None:
+        if time.monotonic() >= suspect.since + suspect.patience:
+            if not await self._has_turn_planned(execution_id):
+                self.wake([execution_id])
+            suspect.since, suspect.patience = time.monotonic(), min(suspect.patience * 4, LONGEST_PATIENCE_SECONDS)
+
+    async def _has_turn_planned(self, execution_id: str) -> bool:
+        """A backlog looks like lost signals in the store. Asking costs Temporal far less than a signal does."""
+        run = self._client.get_workflow_handle(self._workflow_id(execution_id))
+        try:
+            state = (await run.describe(rpc_timeout=SEND_TIMEOUT)).raw_description
+        except RPCError as error:
+            if error.status is RPCStatusCode.NOT_FOUND:
+                return False
+            raise
+        is_running = not state.workflow_execution_info.HasField("close_time")
+        return is_running and (bool(state.pending_activities) or state.HasField("pending_workflow_task"))
+
+    def _workflow_id(self, execution_id: str) -> str:
+        return f"{self._task_queue}/{execution_id}"
 
     async def _send_forever(self) -> None:
         while True:
@@ -87,7 +108,7 @@ class Signals:
             await self._client.start_workflow(
                 WORKFLOW,
                 execution_id,
-                id=f"{self._task_queue}/{execution_id}",
+                id=self._workflow_id(execution_id),
                 task_queue=self._task_queue,
                 task_timeout=SILENCE,
                 start_signal=SIGNAL,

@@ -8,12 +8,11 @@ from quoral.core.error_records import describe_error
 from quoral.core.errors import StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.runner import Runner, logger
-from quoral.dispatch.temporal_workflow import Wait
+from quoral.dispatch.temporal_workflow import HAND_OVER, Wait
 from quoral.engine.execution import Execution
 from quoral.stores.contract import Summary
 
 OVER = Wait(0, then_ends=True)
-HAND_OVER = Wait(0)
 LOOK_AGAIN = Wait(2)
 IDLE = Wait(3600, then_ends=True)
 """A wait with no timer. It is not endless, because another process may end the execution and tell nobody."""

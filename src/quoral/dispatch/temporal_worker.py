@@ -15,7 +15,7 @@ from temporalio import activity
 from temporalio.worker import Worker
 
 from quoral.dispatch.temporal_server import Server
-from quoral.dispatch.temporal_workflow import ACTIVITY, SILENCE, ExecutionWorkflow, Wait
+from quoral.dispatch.temporal_workflow import ACTIVITY, HAND_OVER, SILENCE, ExecutionWorkflow, Wait
 
 HEARTBEAT = SILENCE / 4
 TakeTurn = Callable[[str, bool], Coroutine[Any, Any, Wait]]
@@ -55,8 +55,10 @@ class WorkerThread:
             activities=[self._turn],
             build_id="quoral",  # The default reads and hashes every loaded module.
             max_concurrent_activities=self._room,
-            # A cached workflow's tasks would first wait for this worker, even after it has died.
-            max_cached_workflows=0,
+            # A busy worker that took more would let them time out, and be busier still with their repeats.
+            max_concurrent_workflow_tasks=4,
+            # This is how long a workflow's next task waits for the worker that has it cached, which may be dead.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
             disable_eager_activity_execution=True,
             max_heartbeat_throttle_interval=HEARTBEAT,
             graceful_shutdown_timeout=timedelta(days=1),  # The app decides when to interrupt.
@@ -75,5 +77,7 @@ class WorkerThread:
             while not (await asyncio.wait([turn], timeout=HEARTBEAT.total_seconds()))[0]:
                 activity.heartbeat()
             return turn.result()
+        except asyncio.CancelledError:
+            return HAND_OVER  # Temporal has given the turn to another worker. An error would only log a traceback.
         finally:
             turn.cancel()

@@ -17,8 +17,8 @@ SIGNAL = "wake"
 
 SILENCE = timedelta(seconds=3)
 """How long a worker may be silent before its task goes to another."""
-TURNS_PER_RUN = 8
-"""Workers keep no workflow in memory, so each task replays the run's history, which this keeps short."""
+TURNS_PER_RUN = 16
+"""Keeps the history short, because a worker replays it whenever the workflow is not in its cache."""
 _LONGEST_TURN = timedelta(days=365)
 _RETRY_AT_ONCE = RetryPolicy(initial_interval=timedelta(milliseconds=100), backoff_coefficient=1)
 
@@ -30,6 +30,9 @@ class Wait:
     seconds: float
     then_ends: bool = False
     """Whether the workflow completes after the wait. A later signal starts a new run."""
+
+
+HAND_OVER = Wait(0)
 
 
 @workflow.defn(name=WORKFLOW, sandboxed=False)

@@ -61,15 +61,12 @@ def for_post(messages: Sequence[Message]) -> Iterator[Operation]:
 
 
 def for_hold(id_: str, epoch: int, key: str, wanted: Units, lines: Sequence[Line], ticket: int) -> Iterator[Operation]:
-    """They answer with the position of the first line that does not fit, or with the number of lines."""
     yield op.Fence(id_, epoch, None)
     yield op.Free(id_, key)
     for position, line in enumerate(lines):
-        bounds = (None if bound is None or bound > _MAX_INTEGER else bound for bound in bounds_of(line.limit))
-        yield op.HoldLine(
-            line.pool, id_, epoch, key, position, line.lapses, wanted.picos, wanted.tokens, wanted.calls, *bounds
-        )
-    yield op.CountLines(id_, key, ticket)
+        picos, tokens, calls = (None if (bound or 0) > _MAX_INTEGER else bound for bound in bounds_of(line.limit))
+        amount = wanted.picos, wanted.tokens, wanted.calls
+        yield op.HoldLine(line.pool, id_, epoch, key, position, line.lapses, *amount, picos, tokens, calls, ticket)
     yield op.FreePartialHold(id_, key, len(lines))
 
 

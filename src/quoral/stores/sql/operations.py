@@ -24,6 +24,7 @@ _NUMBER = "(SELECT number FROM executions WHERE id = :id)"
 _TAKE = "UPDATE executions SET owner = :owner, epoch = epoch + 1, ticket = :ticket, is_ready = FALSE, wake_at = NULL"
 _TAKEN = ("id, epoch", "executions WHERE owner = :owner AND ticket = :ticket")
 _LINES_HELD = "(SELECT coalesce(max(line + 1), 0) FROM holds WHERE execution_id = :id AND key = :key)"
+_OTHER_HOLDS = "FROM holds WHERE pool = :pool AND NOT (execution_id = :id AND key = :key)"
 _TREE = (
     "SELECT {0} FROM executions WHERE id = :id "
     "UNION ALL SELECT {0} FROM executions WHERE root_id = :id AND parent_id IS NOT NULL"
@@ -211,7 +212,10 @@ class SweepInbox(OnExecution, frozen=True):
 
 
 class HoldLine(OnPool, frozen=True):
-    """Holds the amount on one line, if it fits and all the lines before it are held."""
+    """Holds the amount on one line, if it fits and all the lines before it are held.
+
+    The first line that does not fit answers with what is spent on it, and what live and dead owners hold.
+    """
 
     id: str
     epoch: int
@@ -224,6 +228,7 @@ class HoldLine(OnPool, frozen=True):
     max_picos: int | None
     max_tokens: int | None
     max_calls: int | None
+    ticket: int
 
     statements = (
         f"""INSERT INTO holds SELECT :id, :key, :pool, :line, :epoch, :picos, :tokens, :calls
@@ -233,21 +238,18 @@ class HoldLine(OnPool, frozen=True):
                 OR coalesce(sum(calls), 0) + :calls > :max_calls, FALSE)
             FROM (
                 SELECT picos, tokens, calls FROM spend WHERE pool = :pool
-                UNION ALL SELECT picos, tokens, calls FROM holds
-                WHERE pool = :pool AND NOT (execution_id = :id AND key = :key) AND (NOT :lapses OR {IS_LIVE_HOLD})
+                UNION ALL SELECT picos, tokens, calls {_OTHER_HOLDS} AND (NOT :lapses OR {IS_LIVE_HOLD})
             ) AS used)
         ON CONFLICT (execution_id, key, pool) DO UPDATE SET line = :line""",
     )
-
-
-class CountLines(OnExecution, frozen=True):
-    """Answers with how many lines a hold has got."""
-
-    key: str
-    ticket: int
-
-    statements = ()
-    answer = (_LINES_HELD, "(SELECT 1) AS once")
+    answer = (
+        ":line, kind, sum(picos), sum(tokens), sum(calls)",
+        f"""(
+            SELECT 'spent' AS kind, 0 AS picos, 0 AS tokens, 0 AS calls
+            UNION ALL SELECT 'spent', picos, tokens, calls FROM spend WHERE pool = :pool
+            UNION ALL SELECT CASE WHEN {IS_LIVE_HOLD} THEN 'live' ELSE 'dead' END, picos, tokens, calls {_OTHER_HOLDS}
+        ) AS used WHERE :line = {_LINES_HELD} GROUP BY kind""",
+    )
 
 
 class FreePartialHold(OnExecution, frozen=True):

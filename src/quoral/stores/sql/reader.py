@@ -8,14 +8,12 @@ from msgspec import DecodeError, Raw
 from msgspec.json import Decoder, encode
 
 from quoral.core.errors import StoreError
-from quoral.core.money import Line
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
-from quoral.journal.index import NO_UNITS, Units
+from quoral.journal.index import Units
 from quoral.stores.contract import Flow, Message, Store, StoredPause, Summary
-from quoral.stores.limits import Standing
 from quoral.stores.refusals import not_open
-from quoral.stores.sql.conditions import HAS_WORK_LEFT, IS_HELD, IS_LIVE_HOLD, MAY_BE_TAKEN, ready_numbers
+from quoral.stores.sql.conditions import HAS_WORK_LEFT, IS_HELD, MAY_BE_TAKEN, ready_numbers
 from quoral.stores.sql.database import Database, Row
 
 _STATUS = f"CASE WHEN status = 'running' AND NOT {IS_HELD} THEN 'interrupted' ELSE status END"
@@ -45,12 +43,6 @@ _READY = f"SELECT id FROM executions WHERE number [in {ready_numbers()}] ORDER B
 _NEXT_WAKE = """
     SELECT wake_at FROM executions WHERE wake_at IS NOT NULL AND workflow [in [items :workflows]]
     ORDER BY wake_at LIMIT 1"""
-_STANDING = f"""
-    SELECT kind, sum(picos), sum(tokens), sum(calls) FROM (
-        SELECT 'spent' AS kind, picos, tokens, calls FROM spend WHERE pool = :pool
-        UNION ALL SELECT CASE WHEN {IS_LIVE_HOLD} THEN 'live' ELSE 'dead' END, picos, tokens, calls
-        FROM holds WHERE pool = :pool
-    ) AS used GROUP BY kind"""
 _PRUNABLE = f"""
     WITH trees AS (
         SELECT root_id, max(CASE WHEN parent_id IS NULL THEN map_id END) AS map_id,
@@ -149,11 +141,6 @@ class SqlReader(Store):
     async def _mail_of(self, recipients: str, **parameters: object) -> list[Message]:
         rows = await self._fetch(_MAIL.format(recipients), **parameters)
         return [Message(to, key, self._decode(b"[%b]" % event, to)[0], bool(wakes)) for to, key, event, wakes in rows]
-
-    async def _standing(self, line: Line) -> Standing:
-        used = {kind: Units(*map(int, units)) for kind, *units in await self._fetch(_STANDING, pool=line.pool)}
-        gone = used.get("spent", NO_UNITS) + (NO_UNITS if line.lapses else used.get("dead", NO_UNITS))
-        return Standing(gone, used.get("live", NO_UNITS), "live" in used)
 
     async def _prunable(self, before: float, workflow: str | None) -> Sequence[Row]:
         return await self._fetch(_PRUNABLE, before=before, workflow=workflow)

@@ -10,9 +10,9 @@ from msgspec import EncodeError
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, Line, Refusal
 from quoral.journal.events import PauseAnswered
-from quoral.journal.index import Units
+from quoral.journal.index import NO_UNITS, Units
 from quoral.stores.contract import Claim, Message, Topic, Write
-from quoral.stores.limits import refusal_for, wait_for
+from quoral.stores.limits import Standing, refusal_for, wait_for
 from quoral.stores.refusals import execution_exists, lease_lost, not_open, pause_closed
 from quoral.stores.sql import changes
 from quoral.stores.sql import operations as op
@@ -84,8 +84,7 @@ class SqlStore(SqlReader):
         self, workflows: Collection[str], *, now: float, limit: int, root_id: str | None = None
     ) -> list[Claim]:
         # Most calls find nothing, which a read can tell without a commit.
-        ready = await self.list_ready(workflows, now=now, limit=limit, root_id=root_id)
-        if not ready:
+        if not await self.list_ready(workflows, now=now, limit=1, root_id=root_id):
             return []
         ticket = next(self._tickets)
         return await self._take(op.TakeReady(json_list(workflows), now, limit, root_id, ticket), ticket)
@@ -110,16 +109,16 @@ class SqlStore(SqlReader):
         wanted = Units.of(amount)
         while True:
             ticket = next(self._tickets)
+            holding = changes.for_hold(execution_id, epoch, key, wanted, lines, ticket)
             try:
-                [[held]] = await self._commit(
-                    changes.for_hold(execution_id, epoch, key, wanted, lines, ticket), ticket=ticket
-                )
+                rows = await self._commit(holding, ticket=ticket)
             except GuardError:
                 raise lease_lost(execution_id) from None
-            if held == len(lines):
+            if not rows:
                 return None
-            # If there is no refusal after all, room was freed after the commit.
-            if refusal := refusal_for(lines[held], await self._standing(lines[held]), wanted):
+            # If there is no refusal after all, room was freed between the attempt and its answer.
+            line = lines[rows[0][0]]
+            if refusal := refusal_for(line, _standing(line, rows), wanted):
                 return refusal
 
     async def pace(self, pool: str, amount: float, per_minute: float, *, now: float) -> float:
@@ -191,3 +190,9 @@ class SqlStore(SqlReader):
             job.done(not_open(self.address))
         else:
             self._committer.submit(job)
+
+
+def _standing(line: Line, rows: Sequence[Row]) -> Standing:
+    used = {kind: Units(*map(int, units)) for _, kind, *units in rows}
+    gone = used["spent"] + (NO_UNITS if line.lapses else used.get("dead", NO_UNITS))
+    return Standing(gone, used.get("live", NO_UNITS), "live" in used)
