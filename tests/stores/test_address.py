@@ -23,9 +23,9 @@ def test_the_default_is_the_environments_store_and_then_a_file_here(tmp_path, mo
 @pytest.mark.parametrize(
     ("address", "shown"),
     [
-        ("postgresql://me:hunter2@db:5432/app?sslmode=require", "postgresql://me@db:5432/app"),
+        ("postgresql://me:hunter2@db:5432/app?sslmode=require", "postgresql://me@db:5432/app?sslmode=require"),
         ("postgres://db,[::1]:6432/app?password=hunter2&schema=runs", "postgres://db,[::1]:6432/app?schema=runs"),
-        ("postgresql://me:hunter2%2F%40@/app?host=/tmp", "postgresql://me@/app"),
+        ("postgresql://me:hunter2%2F%40@/app?host=/tmp", "postgresql://me@/app?host=/tmp"),
         ("postgresql://", "postgresql://"),
     ],
 )

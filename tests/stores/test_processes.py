@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
+from quoral.stores.address import store_at
 from tests.support.writes import eventually
 
 pytestmark = pytest.mark.parametrize(
@@ -68,6 +70,13 @@ async def test_a_lease_outlives_a_blocked_event_loop_but_not_a_frozen_process(st
     owner.send_signal(signal.SIGCONT)
     assert ask(owner) == "LeaseLostError"
     assert await store.read("a") == claim.events
+
+
+async def test_asking_whether_a_store_exists_does_not_create_it(address, new_owner):
+    unopened = store_at(address, lease=timedelta(seconds=30))
+    assert [await unopened.exists(), await unopened.exists()] == [False, False]
+    await new_owner()
+    assert await unopened.exists()
 
 
 async def test_many_owners_can_create_the_store_at_once(new_owner):

@@ -29,6 +29,9 @@ class MemoryStore(Store):
         self._owner: Owner | None = None
         self._watchers = Watchers()
 
+    async def exists(self) -> bool:
+        return True
+
     async def open(self) -> None:
         if self._owner is None:
             self._owner = Owner()

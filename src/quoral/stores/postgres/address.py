@@ -2,7 +2,7 @@
 
 import os
 import re
-from urllib.parse import parse_qsl, unquote, urlencode
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from quoral.core.errors import ConfigurationError
 from quoral.core.redaction import MASK, keep_secret
@@ -28,13 +28,13 @@ class PostgresAddress:
                 "Percent-encode any of / ? # @ & [ ] in a name or password, or set PGPASSWORD instead"
             )
         options = dict(parse_qsl(found["query"] or ""))
+        public = {name: value for name, value in options.items() if "password" not in name.lower()}
         self.schema = options.pop("schema", DEFAULT_SCHEMA)
         if not re.fullmatch(r"(?!pg_)[a-z_][a-z0-9_]{0,62}", self.schema):
             raise ConfigurationError("schema= takes up to 63 lower-case letters, digits and underscores")
-        self.dsn = found.string[: found.end("place")] + (f"?{urlencode(options)}" if options else "")
+        self.dsn = found.string[: found.end("place")] + _query(options)
         user = f"{found['user']}@" if found["user"] else ""
-        schema = "" if self.schema == DEFAULT_SCHEMA else f"?schema={self.schema}"
-        self.shown = f"{found['scheme']}{user}{found['place']}{schema}"
+        self.shown = f"{found['scheme']}{user}{found['place']}{_query(public)}"
         password = found["password"] or ""
         given = (password, unquote(password), options.get("password"), options.get("sslpassword"))
         self._secrets = [secret for secret in (*given, os.environ.get("PGPASSWORD")) if secret]
@@ -45,3 +45,7 @@ class PostgresAddress:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return text
+
+
+def _query(options: dict[str, str]) -> str:
+    return f"?{urlencode(options, safe='/', quote_via=quote)}" if options else ""

@@ -10,8 +10,9 @@ from msgspec.json import decode
 
 from quoral.stores.postgres import function
 from quoral.stores.postgres.address import PostgresAddress
-from quoral.stores.postgres.connections import Connections, explain
+from quoral.stores.postgres.connections import Connections, connect, explain
 from quoral.stores.postgres.keeper import Keeper
+from quoral.stores.postgres.schema import format_of
 from quoral.stores.sql.database import PARAMETER, Committed, Database, Row, expand
 from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.thread import Notify
@@ -35,6 +36,16 @@ class PostgresDatabase(Database):
         self._lease = lease.total_seconds()
         self._batches = count(1)
         self._commits: set[asyncio.Task[None]] = set()
+
+    async def exists(self) -> bool:
+        try:
+            connection = await connect(self._address)
+            try:
+                return await format_of(connection, self._address) > 0
+            finally:
+                connection.terminate()
+        except Exception as error:
+            raise explain(error, self._address) from None
 
     async def open(self, owner: int, notify: Notify) -> None:
         self._owner = owner

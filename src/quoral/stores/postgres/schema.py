@@ -15,7 +15,7 @@ _BOOKKEEPING = """
 
 
 async def prepare(connection: Connection, address: PostgresAddress) -> None:
-    if not migration_from(await _format(connection, address), address.shown):
+    if not migration_from(await format_of(connection, address), address.shown):
         return
     async with connection.transaction():
         await connection.execute(
@@ -24,7 +24,7 @@ async def prepare(connection: Connection, address: PostgresAddress) -> None:
         # IF NOT EXISTS would ask for the right to create schemas even when an administrator has made this one.
         if not await connection.fetchval("SELECT count(*) FROM pg_namespace WHERE nspname = $1", address.schema):
             await connection.execute(f'CREATE SCHEMA "{address.schema}"')
-        found = await _format(connection, address)
+        found = await format_of(connection, address)
         statements = [expand(statement, MACROS) for statement in migration_from(found, address.shown)]
         first = [] if found else [_BOOKKEEPING]
         await connection.execute(
@@ -32,7 +32,7 @@ async def prepare(connection: Connection, address: PostgresAddress) -> None:
         )
 
 
-async def _format(connection: Connection, address: PostgresAddress) -> int:
+async def format_of(connection: Connection, address: PostgresAddress) -> int:
     tables = [name for (name,) in await connection.fetch(_TABLES, address.schema)]
     if not tables:
         return 0

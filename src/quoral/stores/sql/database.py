@@ -48,6 +48,9 @@ class Database(ABC):
     address: str
 
     @abstractmethod
+    async def exists(self) -> bool: ...
+
+    @abstractmethod
     async def open(self, owner: int, notify: Notify) -> None:
         """Keep the lease of `owner` until `close`, and call `notify` on the event loop for what others do."""
 

@@ -34,6 +34,9 @@ class SqlStore(SqlReader):
         self._tickets = count(1)
         self._saved_flows: set[str] = set()
 
+    async def exists(self) -> bool:
+        return await self._database.exists()
+
     async def open(self) -> None:
         if self._owner is None:
             owner = int.from_bytes(os.urandom(7)) + 1

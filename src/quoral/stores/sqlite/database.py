@@ -1,6 +1,7 @@
 """A SQLite file in WAL mode, with one writer thread and readers that never wait for it."""
 
 import asyncio
+import os
 import sqlite3
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,9 @@ class SqliteDatabase(Database):
         self._path = path
         self._lease = lease.total_seconds()
         self._idle: list[sqlite3.Connection] = []
+
+    async def exists(self) -> bool:
+        return os.path.exists(self._path)
 
     async def open(self, owner: int, notify: Notify) -> None:
         self._writer = Writer(self._path, self.address, owner, self._lease, notify)
