@@ -1,3 +1,4 @@
+from datetime import date
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -75,6 +76,7 @@ class Odd(BaseModel):
         (str, {"": "12"}, "12"),
         (int, {"": " 12 "}, 12),
         (float, {"": "1e3"}, 1000.0),
+        (date, {"": "2030-01-31"}, "2030-01-31"),
         (int | None, {"": ""}, None),
         (Level, {"": "junior"}, "junior"),
         (Literal[1, "1b", None], {"": "1"}, 1),
@@ -106,7 +108,8 @@ def test_an_untouched_form_gives_the_defaults_and_a_cleared_field_does_not():
 
 
 @pytest.mark.parametrize(
-    ("annotation", "text"), [(bool, None), (str, " "), (int, "1.5"), (float, "nan"), (dict, "{"), (list, "[" * 100_000)]
+    ("annotation", "text"),
+    [(bool, None), (str, " "), (int, "1.5"), (date, "tomorrow"), (float, "nan"), (dict, "{"), (list, "[" * 100_000)],
 )
 def test_what_cannot_be_read_is_refused(annotation, text):
     with pytest.raises(InputError):

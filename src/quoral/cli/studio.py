@@ -25,16 +25,19 @@ def studio(
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
         raise ConfigurationError(f"the studio needs {', '.join(missing)}: install Quoral with its extra 'studio'")
     from quoral.app.app import App
-    from quoral.studio.server import Studio, collect_garbage_rarely, listen
+    from quoral.studio.server import Studio, listen
 
     async def serve() -> None:
         with listen(port) as listener:
             async with App(store=find_store(store)) as app:
                 server = Studio(app, listener)
-                collect_garbage_rarely()
                 say(f"serving {app.store.address} until Ctrl-C, at:")
                 print(server.address, flush=True)
-                await server.serve()
+                collector = asyncio.create_task(server.collect_garbage_between_requests())
+                try:
+                    await server.serve()
+                finally:
+                    collector.cancel()
 
     with suppress(KeyboardInterrupt):
         asyncio.run(serve())

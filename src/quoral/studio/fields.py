@@ -33,6 +33,7 @@ class Field(Struct, frozen=True):
     label: str = ""
     description: str = ""
     hint: str = ""
+    format: str = ""
     key: str = ""
     """The property that it fills in the object around it."""
     default: Any = UNSET
@@ -107,7 +108,7 @@ class _Builder:
         if kind == "string":
             hints += [_FORMATS.get(schema["format"]) or schema["format"]] if "format" in schema else []
             is_long = "format" not in schema and schema.get("maxLength", 1000) > 200
-            return Field("text", name, hint=", ".join(hints), is_long=is_long)
+            return Field("text", name, hint=", ".join(hints), format=schema.get("format", ""), is_long=is_long)
         if kind in ("integer", "number"):
             return Field(kind, name, hint=", ".join([_LABELS[kind].lower(), *hints]))
         if kind == "object" and schema.get("properties") and depth < _MAX_DEPTH:

@@ -1,13 +1,19 @@
 """A form for an answer, and what has been typed into it. The app, not the form, checks the answer's schema."""
 
 from collections.abc import Iterable
+from datetime import date, datetime, time, timedelta
 from math import isfinite
 from typing import Any
+from uuid import UUID
 
 from msgspec import UNSET, json
+from pydantic import TypeAdapter, ValidationError
 
 from quoral.core.errors import InputError
 from quoral.studio.fields import Field, Schema, field_for
+
+_FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
+"""A schema's check lets any text through for these, and the question would then be asked all over again."""
 
 
 class Form:
@@ -58,6 +64,8 @@ class Form:
             return self._blank(field)
         try:
             return _parse(field, self.text(field))
+        except ValidationError:
+            return self._refuse(field, f"Enter a valid {field.format}.")
         except (ValueError, RecursionError) as error:
             expected = {"integer": "Enter a whole number.", "number": "Enter a number."}
             return self._refuse(field, expected.get(field.kind, f"{error}."))
@@ -104,6 +112,8 @@ def _parse(field: Field, text: str) -> Any:
             return [line for line in text.split("\n") if line.strip()]
         case "json":
             return json.decode(text)
+        case "text" if field.format in _FORMATS:
+            TypeAdapter(_FORMATS[field.format]).validate_python(text)
     return text
 
 

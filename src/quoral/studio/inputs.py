@@ -49,6 +49,8 @@ class Sources:
     def _joined(self, launch: Launch) -> Input:
         if launch.error_record is not None:
             return Input(launch.path, launch.error_record.message, "its error")
+        if launch.join == "vote" and launch.answers:
+            return Input(launch.path, launch.answers[0].output, "the winning answer")
         answers, note = self._own_items(launch.path, launch.answers)
         if isinstance(answers, Branch):
             return Input(launch.path, answers.output, note)

@@ -1,5 +1,6 @@
 """Serves the studio on loopback."""
 
+import asyncio
 import errno
 import gc
 import secrets
@@ -12,6 +13,9 @@ from quoral.core.errors import ConfigurationError
 from quoral.studio.site import make_site
 
 HOST = "127.0.0.1"
+_QUIET_SECONDS = 0.2
+_GARBAGE_WHEN_QUIET = 20_000
+_GARBAGE_AT_MOST = 2_000_000
 
 
 def listen(port: int) -> socket.socket:
@@ -21,12 +25,6 @@ def listen(port: int) -> socket.socket:
     except OSError as error:
         cause = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
         raise ConfigurationError(f"port {port} {cause}; choose another with --port, or --port 0 for any") from None
-
-
-def collect_garbage_rarely() -> None:
-    """A large journal folds into objects by the hundred thousand, which the default would scan again and again."""
-    gc.freeze()
-    gc.set_threshold(200_000, 1, 1)
 
 
 class Studio:
@@ -54,3 +52,22 @@ class Studio:
 
     def stop(self) -> None:
         self._server.should_exit = True
+
+    async def collect_garbage_between_requests(self) -> None:
+        """Take over from Python's collector until cancelled. For a process that is nothing but the studio.
+
+        A wide execution folds into objects by the hundred thousand, and scanning them as they are made would
+        double the time that its page takes.
+        """
+        state = self._server.server_state
+        gc.freeze()
+        gc.disable()
+        try:
+            while True:
+                answered = state.total_requests
+                await asyncio.sleep(_QUIET_SECONDS)
+                is_quiet = not state.tasks and state.total_requests == answered
+                if gc.get_count()[0] > (_GARBAGE_WHEN_QUIET if is_quiet else _GARBAGE_AT_MOST):
+                    gc.collect()
+        finally:
+            gc.enable()

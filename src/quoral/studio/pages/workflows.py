@@ -23,18 +23,20 @@ async def names(visit: Visit) -> Response:
 async def statistics(visit: Visit) -> Response:
     name, store = visit.needed("name"), visit.store
     latest = await store.summaries(workflow=name, with_children=True, limit=WINDOW_EXECUTIONS)
-    if not latest:
-        raise NotFoundError(f"no workflow named {name!r} has an execution")
     figures, window, events = Statistics(), list[Summary](), 0
     for summary in latest:
         journals = await read_tree(store, summary.id, await store.read(summary.id))
         events += sum(map(len, journals.values()))
+        if not journals[summary.id]:  # Pruned since it was listed.
+            continue
         if window and events > WINDOW_EVENTS:
             break
         window.append(summary)
         figures.add(Result(summary.id, journals))
         if events > WINDOW_EVENTS:
             break
+    if not window:
+        raise NotFoundError(f"no workflow named {name!r} has an execution")
     return visit.render(
         "workflow.html",
         name=name,
