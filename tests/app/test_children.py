@@ -137,13 +137,13 @@ async def test_at_max_depth_a_model_router_is_not_offered_the_route_that_recurse
     assert ["deeper" in f"{each.instructions}{each.schema}" for each in model.requests] == [True, True, False]
 
 
-def delegating(placement, **options):
+def delegating(placement):
     """Every agent hands its work to five more for as long as it is allowed to."""
     plan = Agent("plan", input=Doc, output=Split | Score, settings={"max_tokens": 50})
     split = step("split", Split, gives=list[Doc], does=lambda split: [Doc()] * split.parts)
     total = step("total", list[Score], gives=Score, does=lambda scores: Score(score=sum(s.score for s in scores)))
     deeper = case_of(Split).to(split).for_each(ThisWorkflow, placement=placement).join().to(total).finish(Score)
-    flow = Workflow("flow", start(Doc).to(plan).switch(deeper, case_of(Score).finish(Score)), max_depth=3, **options)
+    flow = Workflow("flow", start(Doc).to(plan).switch(deeper, case_of(Score).finish(Score)), max_depth=3)
     return flow, ScriptedModel(
         {plan: lambda request: Reply(Split(parts=5) if "parts" in str(request.schema) else Score())}
     )

@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 from contextlib import aclosing
 
@@ -179,3 +180,31 @@ async def test_an_outage_stops_the_map_and_loses_no_input(site, is_voted):
     async with site.app(model=healthy) as app:
         assert outputs(await collect(app.map(flow, range(50), id="m"))) == {f"m:{n}": n for n in range(50)}
     assert min(request.input for request in healthy.requests) == 4
+
+
+async def test_leaving_the_app_interrupts_the_map(site):
+    flow = doubling(site, is_gated=True)
+    async with site.app() as app:
+        reading = asyncio.create_task(collect(app.map(flow, range(9), id="m", max_concurrency=2)))
+        await site.clock.idle()
+    assert [result.status for result in (await reading).values()] == ["interrupted"] * 2
+
+
+async def test_two_apps_that_run_one_map_share_the_work(site):
+    flow = doubling(site, takes=1)
+    async with site.app() as one, site.app() as other:
+        both = await asyncio.gather(
+            *(collect(app.map(flow, range(9), id="m", max_concurrency=3)) for app in (one, other))
+        )
+    assert outputs(both[0]) == outputs(both[1]) == {f"m:{n}": 2 * n for n in range(9)}
+    assert site.runs["double"] == 9
+
+
+@pytest.mark.parametrize("placement", ["same_instance", "any_instance"])
+async def test_the_children_of_a_map_share_its_budget_and_its_outage(site, placement):
+    flow = Workflow("flow", start(int).to(labelling, placement=placement).finish(int))
+    async with site.app(model=ScriptedModel({label: Reply(status=503)})) as app:
+        results = await collect(app.map(flow, range(6), id="m", max_concurrency=2, budget=Budget(calls=4)))
+    assert {result.status for result in results.values()} == {"interrupted"}
+    async with site.app(model=ScriptedModel({label: 1})) as app:
+        assert len(outputs(await collect(app.map(flow, range(6), id="m", budget=Budget(calls=4))))) == 4

@@ -13,16 +13,20 @@ from quoral import (
     Question,
     QuestionExpiredError,
     QuorumNotReachedError,
+    Result,
     Workflow,
     arbiter,
+    group,
     hours,
     minutes,
     seconds,
     start,
     to,
 )
+from quoral.engine.execution import Execution
+from quoral.engine.frame import Frame
 from quoral.testing import Reply, ScriptedModel
-from tests.support.flows import Doc, Note, Risk, Score, step
+from tests.support.flows import Doc, Note, Risk, Score
 from tests.support.sites import states
 
 rate = Question("rate", input=Doc, output=Score)
@@ -264,26 +268,57 @@ async def test_a_deadline_in_the_parent_refuses_a_late_answer_in_the_child(site,
     assert (result.output, result.children[0].status) == ([Score()], "cancelled")
 
 
-async def test_a_paused_execution_holds_no_task_and_no_memory(site):
-    class Held(BaseModel):
-        pass
+@pytest.mark.parametrize("placement", [None, "same_instance", "any_instance"])
+async def test_answers_to_all_the_pauses_of_a_tree_at_once_all_arrive(site, placement):
+    launch = start(list[Doc]).for_each(rating if placement else rate, placement=placement)
+    flow = Workflow("flow", launch.join().finish(list[Score]), max_concurrent_executions=2)
+    async with site.app() as one, site.app(workflows=[flow]) as other:
+        pauses = (await one.execute(flow, [Doc()] * 8, id="x")).pauses
+        answers = (answer((one, other)[n % 2], pause, Score(score=n)) for n, pause in enumerate(pauses))
+        await asyncio.gather(*answers)
+        assert [each.score for each in (await one.get("x")).output] == list(range(8))
 
-    flow = Workflow(
-        "flow", start(Doc).to(step("hold", gives=Held, does=Held)).parallel(rating, ann).join().finish(Held)
-    )
+
+async def test_a_quorum_absorbs_an_expiry_and_asks_the_next_person(site):
+    timed = Question("timed", input=Doc, output=Score, expires=hours(1))
+    flow = Workflow("flow", start(Doc).parallel(timed, bob).join_quorum(min=1, launch="as_needed").finish(Score))
     async with site.app() as app:
+        assert [pause.name for pause in (await app.execute(flow, Doc(), id="x")).pauses] == ["timed"]
+        await site.clock.advance(hours(1))
+        (pause,) = (await app.execute(flow, Doc(), id="x")).pauses
+        assert states(await answer(app, pause, Score())) == ["skipped", "counted"]
 
-        async def count_after_pausing(count):
-            for _ in range(count):
-                assert (await (await app.start(flow, Doc())).result()).status == "paused"
-            await site.clock.idle()
-            gc.collect()
-            live = sum(
-                type(each).__module__.startswith("quoral.engine") or type(each) is Held
-                for each in gc.get_objects()
-                if isinstance(type(each).__module__, str)
-            )
-            return len(asyncio.all_tasks()), live
 
-        assert await count_after_pausing(1) == await count_after_pausing(20)
+async def test_a_hedge_asks_the_next_person_when_the_first_is_slow(site):
+    launch = start(Doc).parallel(ann, bob).join_quorum(min=1, launch="as_needed", hedge_after=hours(1))
+    flow = Workflow("flow", launch.finish(Score))
+    async with site.app() as app:
+        assert len((await app.execute(flow, Doc(), id="x")).pauses) == 1
+        await site.clock.advance(hours(1))
+        assert [pause.name for pause in (await app.execute(flow, Doc(), id="x")).pauses] == ["ann", "bob"]
+
+
+async def test_a_complete_group_waits_for_a_person_in_a_higher_one_until_the_deadline(site):
+    quick = site.step("quick", output=Note)
+    groups = group(ann).priority(1).finish(Score), group(quick).priority(2).finish(Note)
+    flow = Workflow("flow", start(Doc).parallel(ann, quick).join_quorum_groups(*groups, deadline=hours(1)))
+    async with site.app() as app:
+        answered, ignored = [await app.execute(flow, Doc()) for _ in range(2)]
+        assert (await answer(app, answered.pauses[0], Score())).output == Score()
+        await site.clock.advance(hours(1))
+        assert (await app.execute(flow, Doc(), id=ignored.id)).output == Note()
+
+
+async def test_a_paused_execution_holds_no_task_and_no_memory(site):
+    flow = Workflow("flow", start(Doc).parallel(rating, ann).join().finish(Doc))
+
+    async def held_after_pausing(count):
+        for _ in range(count):
+            assert (await (await app.start(flow, Doc())).result()).status == "paused"
+        await site.clock.idle()
+        gc.collect()
+        return len(asyncio.all_tasks()), sum(type(each) in (Execution, Frame, Result) for each in gc.get_objects())
+
+    async with site.app() as app:
+        assert await held_after_pausing(1) == await held_after_pausing(20)
         assert len(await app.pauses()) == 42

@@ -133,3 +133,16 @@ async def test_serving_nothing_is_refused(site):
     async with site.app() as app:
         with pytest.raises(ConfigurationError, match="workflows="):
             await app.serve()
+
+
+@pytest.mark.parametrize("placement", ["same_instance", "any_instance"])
+async def test_a_worker_ends_a_quorum_of_paused_children_at_its_deadline(site, placement):
+    child = Workflow("child", start(Doc).to(rate).finish(Score))
+    launch = start(Doc).parallel(child.times(2), placement=placement).join_quorum(min=1, max=2, deadline=hours(1))
+    flow = Workflow("flow", launch.finish(list[Score]))
+    async with site.app() as app:
+        _, pause = (await app.execute(flow, Doc(), id="x")).pauses
+        await (await app.resume(pause.id, Score())).result()
+    async with serving(site, flow) as worker:
+        result = await settled(worker, "x")
+        assert (result.output, result.duration, await worker.pauses()) == ([Score()], hours(1), [])

@@ -1,4 +1,28 @@
 from .clock import VirtualClock
+from .exploring import Exploration, ScheduleError, explore, explore_sync
+from .order import InOrder, OrderError, Turn
+from .runner import StepRun, run_arbiter, run_arbiter_sync, run_step, run_step_sync
+from .schedules import Schedule
 from .script import CallTool, Reply, ScriptedModel, ScriptedRequest, ScriptError
 
-__all__ = ["CallTool", "Reply", "ScriptError", "ScriptedModel", "ScriptedRequest", "VirtualClock"]
+__all__ = [
+    "CallTool",
+    "Exploration",
+    "InOrder",
+    "OrderError",
+    "Reply",
+    "Schedule",
+    "ScheduleError",
+    "ScriptError",
+    "ScriptedModel",
+    "ScriptedRequest",
+    "StepRun",
+    "Turn",
+    "VirtualClock",
+    "explore",
+    "explore_sync",
+    "run_arbiter",
+    "run_arbiter_sync",
+    "run_step",
+    "run_step_sync",
+]

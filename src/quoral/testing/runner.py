@@ -1,0 +1,233 @@
+"""Runs one step or one arbiter by itself."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
+
+from quoral.analysis.annotations import MISSING, need_of, signature_of
+from quoral.analysis.workflow import Workflow
+from quoral.app.app import App
+from quoral.core.clock import Clock
+from quoral.core.codec import CodecError, codec_for
+from quoral.core.context import StepInfo
+from quoral.core.errors import ArbiterError, InvalidOutputError, UsageError
+from quoral.core.runtime import Input, StepRuntime
+from quoral.core.values import Reject, Veto
+from quoral.engine.services import Interceptor
+from quoral.engine.threads import Threads
+from quoral.flow.agents import Agent, ModelArbiter, PydanticAgent
+from quoral.flow.arbiters import Arbiter, FunctionArbiter, Verdict, marked_methods
+from quoral.flow.paths import start
+from quoral.flow.steps import Action, CodeStep
+from quoral.models.service import Models
+from quoral.testing.arguments import Values, fits
+from quoral.testing.clock import VirtualClock
+from quoral.testing.offline import blocking, model_or_silence
+
+T = TypeVar("T", default=Any)
+
+
+class Options(TypedDict, total=False):
+    arguments: Mapping[str, object]
+    """Values by parameter name, for those that a type cannot tell apart."""
+    deps: Any
+    state: Any
+    """The step works on a copy."""
+    model: Any
+    clock: Clock
+    """By default a virtual one that jumps."""
+    copy_number: int
+    item_index: int
+
+
+@dataclass(frozen=True)
+class StepRun(Generic[T]):
+    output: T
+    state: Any = None
+    """As the step left it."""
+    notes: Mapping[str, object] = field(default_factory=dict)
+    """What it gave `context.meta`."""
+
+
+class _Context:
+    execution_id = "test"
+    depth = 1
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.step = StepInfo(name, name, options.get("copy_number", 1), options.get("item_index"))
+        self.idempotency_key = f"test-{name}-{self.step.copy_number}-{self.step.item_index}"
+        self.clock = options.get("clock") or VirtualClock(autojump=True)
+        self.deps = options.get("deps")
+        self.own_state = deepcopy(options.get("state"))
+        self.notes: dict[str, object] = {}
+
+    @property
+    def state(self) -> Any:
+        if self.own_state is None:
+            raise UsageError(f"{self.step.name} uses the state: pass one with state=")
+        return self.own_state
+
+    def meta(self, **notes: object) -> None:
+        self.notes.update(notes)
+
+
+@overload
+async def run_step(step: CodeStep[..., Awaitable[T]], /, *values: object, **options: Unpack[Options]) -> StepRun[T]: ...
+@overload
+async def run_step(step: CodeStep[..., T], /, *values: object, **options: Unpack[Options]) -> StepRun[T]: ...
+@overload
+async def run_step(step: object, /, *values: object, **options: Unpack[Options]) -> StepRun[Any]: ...
+async def run_step(step: object, /, *values: object, **options: Unpack[Options]) -> StepRun[Any]:
+    """Run an action, a code router or an agent on `values`, which bind by type in any order."""
+    _check_options(options)
+    if isinstance(step, Agent | PydanticAgent):
+        return await _run_agent(step, values, options)
+    if not isinstance(step, CodeStep) or isinstance(step, FunctionArbiter):
+        other = "App.execute runs a workflow or a question, and run_arbiter an arbiter"
+        raise TypeError(f"run_step takes an action, a code router or an agent, not {step!r}; {other}")
+    signature, context = signature_of(step.function, step.local_names), _Context(step.name, options)
+    arguments = Values(step.name, values, options.get("arguments", {})).bind(signature.parameters, context)
+    output = await _call(step.function, *arguments)
+    if isinstance(step, Action) and signature.returns is not MISSING:
+        try:
+            output = codec_for(signature.returns).encode(output)[2]
+        except CodecError as error:
+            raise InvalidOutputError(f"{step.name} failed: {error}", step=step.name) from None
+    return StepRun(output, context.own_state, context.notes)
+
+
+async def run_arbiter(
+    arbiter: object, answer: object, /, *values: object, of: object = None, **options: Unpack[Options]
+) -> Verdict:
+    """What `arbiter` says of `answer`. `of` is the step that gave it, if the arbiter tells steps apart."""
+    _check_options(options)
+    if isinstance(arbiter, ModelArbiter):
+        return await _ask_model(arbiter, answer, values, of, options)
+    judge = arbiter() if isinstance(arbiter, type) and issubclass(arbiter, Arbiter) else arbiter
+    name = getattr(judge, "name", type(judge).__name__)
+    if isinstance(judge, FunctionArbiter):
+        branch, function, names = _name(of or "answer"), judge.function, judge.local_names
+    elif isinstance(judge, Arbiter):
+        methods = [(mark.step, (method, mark.local_names)) for mark, method in marked_methods(judge)]
+        branch, (function, names) = _entry_for(name, methods, of)
+    else:
+        raise TypeError(f"run_arbiter takes an @arbiter function, an Arbiter or a ModelArbiter, not {arbiter!r}")
+    parameters = signature_of(function, names).parameters
+    if not parameters or parameters[0].need is None or not fits(answer, parameters[0].need):
+        raise UsageError(f"{name} does not take a {type(answer).__name__} as the answer")
+    named = {**options.get("arguments", {}), parameters[0].declaration.name: answer}
+    verdict = await _call(function, *Values(name, values, named).bind(parameters, _Context(branch, options)))
+    if not isinstance(verdict, bool | Reject | Veto):
+        raise ArbiterError(f"{name} returned {type(verdict).__name__}, not a bool, Reject or Veto", arbiter=name)
+    return verdict
+
+
+run_step_sync: Callable[..., StepRun[Any]] = blocking(run_step)
+run_arbiter_sync = blocking(run_arbiter)
+
+
+def _check_options(options: Options) -> None:
+    for name in sorted(options.keys() - Options.__optional_keys__):
+        raise TypeError(f"there is no option {name}; to pass a parameter by name, write arguments={{{name!r}: ...}}")
+
+
+async def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    threads = Threads()
+    try:
+        return await threads.call(function, args, kwargs)
+    finally:
+        threads.close()
+
+
+def _name(step: object) -> str:
+    return str(getattr(step, "name", step))
+
+
+def _entry_for(arbiter: str, entries: Sequence[tuple[object, T]], of: object) -> tuple[str, T]:
+    found = [(_name(step), entry) for step, entry in entries if of is None or _name(step) == _name(of)]
+    if len(found) != 1:
+        steps = ", ".join(_name(step) for step, _ in entries)
+        raise UsageError(f"{arbiter} judges {steps}: say which of them gave the answer with of=")
+    return found[0]
+
+
+async def _run_agent(agent: Agent | PydanticAgent, values: Sequence[object], options: Options) -> StepRun[Any]:
+    """An agent needs the engine for its records and tools, so it runs in a workflow that gives it its inputs."""
+    types = agent.inputs or tuple(map(type, values))
+    given = Values(agent.name, values, options.get("arguments", {}))
+    inputs = [(kind, given.require(need_of(f"input {number}", kind))) for number, kind in enumerate(types, 1)]
+    given.check_all_taken()
+    state = options.get("state")
+
+    async def with_state(runtime: StepRuntime, call: Callable[[], Awaitable[Any]]) -> Any:
+        nonlocal state
+        if state is None or runtime.depth > 1 or runtime.step.name != agent.name:
+            return await call()
+        for name, value in vars(options["state"]).items():
+            setattr(runtime.state, name, deepcopy(value))
+        output = await call()
+        state = deepcopy(runtime.state)
+        return output
+
+    output, notes = await _run_alone(agent, inputs, options, with_state)
+    return StepRun(output, state, notes)
+
+
+async def _ask_model(
+    arbiter: ModelArbiter, answer: object, values: Sequence[object], of: object, options: Options
+) -> Verdict:
+    """The judging takes the place of an agent's call, which lends it the engine."""
+    branch, criterion = _entry_for(arbiter.name, arbiter.criteria, of)
+    judged, *inputs = [Input(codec_for(_type_of(value)), value) for value in (answer, *values)]
+    verdicts: list[Verdict] = []
+
+    async def judge(runtime: StepRuntime, _: object) -> str:
+        models = Models(model_or_silence(options.get("model")), clock=runtime.clock)
+        runtime.clock.defer_to(models.is_busy)
+        try:
+            verdicts.append(await models.judge(arbiter, criterion, judged, inputs, runtime))
+        finally:
+            await models.aclose()
+        return ""
+
+    await _run_alone(Agent(branch, input=_Begin), [], options, judge)
+    return verdicts[0]
+
+
+def _type_of(value: Any) -> Any:
+    return list.__class_getitem__(type(value[0])) if isinstance(value, list) and value else type(value)
+
+
+@dataclass(frozen=True)
+class _Begin:
+    """An input that no step of the user's can mistake for its own."""
+
+
+async def _run_alone(
+    agent: Agent | PydanticAgent, inputs: Sequence[tuple[Any, object]], options: Options, intercept: Interceptor
+) -> tuple[Any, Mapping[str, object]]:
+    if "copy_number" in options or "item_index" in options:
+        raise UsageError("copy_number and item_index are for code; run a model step in a launch to give it either")
+    path: Any = start(_Begin)
+    for number, (kind, value) in enumerate(inputs, 1):
+        path = path.to(_giving(f"input {number}", kind, value))
+    state = options.get("state")
+    flow = Workflow(
+        "step under test", path.to(agent).finish(agent.output), state=None if state is None else type(state)
+    )
+    model, clock = model_or_silence(options.get("model")), options.get("clock") or VirtualClock(autojump=True)
+    async with App(store="memory", model=model, deps=options.get("deps"), clock=clock, intercept=intercept) as app:
+        result = await app.execute(flow, _Begin())
+    return result.output, [entry.notes for entry in result.trace if entry.name == agent.name][-1]
+
+
+def _giving(name: str, kind: Any, value: object) -> Action[[], Any]:
+    async def give() -> Any:
+        return value
+
+    give.__signature__ = inspect.Signature(return_annotation=kind)  # type: ignore[attr-defined]
+    return Action(give, name)
