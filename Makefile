@@ -40,4 +40,5 @@ test-live: $(VENV)/.dev
 	touch $@
 
 bench: .venv-bench/.ready
+	.venv-bench/bin/python -m compileall -q src
 	.venv-bench/bin/python -m benchmarks.compare

@@ -4,15 +4,19 @@ A step that must wait for a person or for a child on another worker does not blo
 `Suspended`, and later runs again from its start, finding what it had recorded.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct
 
-from quoral.core.codec import Codec
 from quoral.core.context import Context
 from quoral.core.money import Amount, Line, Refusal, Usage
+
+if TYPE_CHECKING:  # Reading a store needs this module, and should not have to load Pydantic.
+    from quoral.core.codec import Codec
 
 Placement = Literal["same_instance", "any_instance"]
 CallOutcome = Literal["answered", "failed", "cancelled", "lost"]
@@ -30,7 +34,7 @@ class Suspended(BaseException):
         """False while a child works elsewhere: the branch then keeps its slot."""
 
     @classmethod
-    def together(cls, parts: Sequence["Suspended"], wake_at: float | None = None) -> "Suspended":
+    def together(cls, parts: Sequence[Suspended], wake_at: float | None = None) -> Suspended:
         """One suspension for concurrent work in which every part waits."""
         times = [time for time in (wake_at, *(part.wake_at for part in parts)) if time is not None]
         waits = (path for part in parts for path in part.waits)
@@ -71,7 +75,7 @@ class StepRuntime(Context[Any, Any], Protocol):
     def budgets(self) -> tuple[Line, ...]:
         """Every budget that this step spends from."""
 
-    def part(self, key: str) -> "StepRuntime":
+    def part(self, key: str) -> StepRuntime:
         """A runtime at `path/key`, for one tool call: its own records, pause, child and idempotency key.
 
         Open pauses are listed in the natural order of their paths.
