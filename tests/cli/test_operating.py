@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from quoral.app.app import DEFAULT_GRACE
 from quoral.cli.asking import interpret
 from tests.cli.commands import PATIENCE, wait_until
 from tests.cli.commands import quoral as quoral
@@ -131,6 +132,7 @@ def test_a_worker_takes_answers_and_retries_and_stops_cleanly(quoral):
     worker.terminate()
 
     assert worker.wait(PATIENCE) == 0
+    assert f"has {DEFAULT_GRACE.total_seconds():g} s to end" in worker.stderr.read()
 
 
 def test_a_stopping_worker_hands_on_what_outlasts_its_grace(quoral):
@@ -143,3 +145,11 @@ def test_a_stopping_worker_hands_on_what_outlasts_its_grace(quoral):
 
     assert worker.wait(PATIENCE) == 0
     assert statuses(quoral) == {"long": "interrupted"}
+
+
+@pytest.mark.parametrize("command", [("runs", "list"), ("runs",), ("pauses",)])
+def test_an_address_in_the_wrong_place_is_refused_without_its_password(quoral, command):
+    ran = quoral(*command, "postgresql://ada:hunter2@127.0.0.1/db")
+
+    assert ran.code == 2 and "ada" in ran.err
+    assert "hunter2" not in ran.out + ran.err

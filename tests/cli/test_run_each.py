@@ -1,10 +1,11 @@
 import json
+import signal
 from pathlib import Path
 
 import pytest
 
+from tests.cli.commands import PATIENCE, wait_until
 from tests.cli.commands import quoral as quoral
-from tests.cli.commands import wait_until
 
 EACH = ("run", "flows.py:echo", "--each", "in.jsonl")
 TO_FILE = (*EACH, "--output", "out.jsonl")
@@ -134,6 +135,17 @@ def test_one_budget_covers_the_whole_file(quoral):
     ran = quoral("run", "flows.py:panel", "--each", "in.jsonl", "--max-calls", "4", "--max-concurrency", "1")
 
     assert [row["status"] for row in ran.rows] == ["finished", "failed", "failed"]
+    assert "with a larger budget" in ran.err
+
+
+def test_the_command_that_continues_keeps_the_budget_the_pace_and_the_retry(quoral):
+    write("hang")
+    limits = "--max-concurrency 1 --max-usd 0.25 --max-tokens 900 --max-calls 0 --retry"
+    process = quoral.spawn(*TO_FILE, *limits.split())
+    wait_until(Path("hanging").exists)
+    process.send_signal(signal.SIGINT)
+
+    assert f"continue with: quoral {' '.join(TO_FILE)} {limits}\n" in process.communicate(timeout=PATIENCE)[1]
 
 
 def test_a_terminal_shows_progress(quoral):

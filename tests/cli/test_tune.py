@@ -65,8 +65,9 @@ def test_it_recommends_the_cheapest_rule_within_the_loss(tune):
 
 
 def test_it_prints_a_table_and_a_line_to_paste_and_plots_every_rule(tune, tmp_path):
-    code, output, _ = tune(text=lines(noisy(gold="a")))
+    code, output, notes = tune(text=lines(noisy(gold="a")))
     assert code == 0
+    assert "no weights, deadline or max_concurrency" in notes
     assert all(word in output for word in ("calls", "cost", "latency", "accuracy", "full vote of 21", "lead=3"))
     assert output.splitlines()[-1].strip().startswith(".join_vote(")
     image = ElementTree.parse(tmp_path / "quoral-tune.svg").getroot()

@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 from decimal import Decimal
 
 import pytest
@@ -20,6 +22,7 @@ from quoral import (
 )
 from quoral.core.money import Usage
 from quoral.journal import events as ev
+from quoral.journal.export import result_json
 from quoral.testing import Reply
 from tests.journal.viewed import SCRIPT, Score, app_with, family, fine, good, panel, reply, single, slow, spare, states
 
@@ -241,3 +244,14 @@ def test_a_very_deep_tree_can_be_read():
 
     assert (result.spend.usd, len(result.spend.by_call), result.pauses) == (2000, 2000, [])
     assert "w 0: running" in result._repr_html_()
+
+
+async def test_the_work_of_reading_a_launch_grows_no_faster_than_its_width():
+    async def calls_to_read(width):
+        wide = Workflow("wide", start(str).parallel(good.times(width)).join_quorum(min=width).finish(list[Score]))
+        stored, profile = await run(wide), cProfile.Profile()
+        for view in (result_json, str, Result._repr_html_):
+            profile.runcall(view, Result(stored.id, {stored.id: stored.events}))
+        return pstats.Stats(profile).total_calls
+
+    assert await calls_to_read(800) < 4.2 * await calls_to_read(200)

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from quoral.core.codec import CodecError
 from quoral.core.joins import JoinVote
-from quoral.rules.keys import vote_key
+from quoral.rules.keys import tally_by_key, vote_key
 
 
 class Labels(BaseModel):
@@ -47,3 +47,7 @@ def test_different_keys_stay_apart_and_only_none_abstains():
 def test_a_key_without_a_json_form_is_refused(key):
     with pytest.raises(CodecError, match="key="):
         text(key)
+
+
+def test_keys_that_python_calls_equal_keep_their_own_weights():
+    assert tally_by_key([("1", 2), ("true", 1)], {"1": 1, "true": True}) == {1: 2, "true": 1}

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Annotated, Any, TextIO, TypeVar
 
@@ -22,6 +22,7 @@ from quoral.models.service import MODEL_VARIABLE
 
 T = TypeVar("T")
 OPTIONS_NAME = "app_options"
+LINES_AT_ONCE = 32
 
 UsdOption = Annotated[str | None, typer.Option("--max-usd", metavar="AMOUNT", help="Budget in US dollars.")]
 TokensOption = Annotated[int | None, typer.Option("--max-tokens", metavar="N", min=0, help="Budget in tokens.")]
@@ -55,7 +56,15 @@ class Job(Struct, frozen=True):
         if app.store.address == "memory":
             return None
         model = ("--model", redact(self.model)) if self.model else ()
-        return command_line("run", self.target, *options, *model, store=self.store and app.store.address)
+        words = *options, *model, *_budget_options(self.budget)
+        return command_line("run", self.target, *words, store=self.store and app.store.address)
+
+
+def _budget_options(budget: Budget | None) -> Iterator[str]:
+    """A batch's rows that have yet to start know no budget but the one on the command line."""
+    for name in ("usd", "tokens", "calls"):
+        if budget is not None and (limit := getattr(budget, name)) is not None:
+            yield from (f"--max-{name}", str(limit))
 
 
 def choose_model(model: str | None) -> None:

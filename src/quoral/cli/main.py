@@ -4,13 +4,15 @@ import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from quoral.cli.output import FAILED, MISUSED, say
 from quoral.core.error_records import message_of
 from quoral.core.errors import QuoralError, UsageError
+from quoral.core.redaction import redact
 
 _COMMANDS = {
     "init": "init:init",
@@ -39,6 +41,16 @@ _GROUPS = {
 }
 
 
+class _Group(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error repeats the word that it refuses, which may be a store's address with its password."""
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:
+            error.message = redact(error.message)
+            raise
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -65,6 +77,7 @@ def _build(first: str) -> typer.Typer:
 
 def _typer(about: str) -> typer.Typer:
     return typer.Typer(
+        cls=_Group,
         help=about,
         no_args_is_help=True,
         add_completion=False,

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from quoral.cli.hosting import (
+    LINES_AT_ONCE,
     CallsOption,
     Job,
     Stopped,
@@ -43,7 +44,9 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.jsonl", help="With --each: write the rows here.")
     ] = None,
-    max_concurrency: Annotated[int, typer.Option(metavar="N", min=1, help="With --each: lines run at once.")] = 32,
+    max_concurrency: Annotated[
+        int, typer.Option(metavar="N", min=1, help="With --each: lines run at once.")
+    ] = LINES_AT_ONCE,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result, not only the output.")] = False,
 ) -> None:
     """Run a workflow. The output goes to standard output as JSON; the decision, time and cost to standard error.

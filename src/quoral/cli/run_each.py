@@ -15,10 +15,10 @@ from msgspec import Raw
 from quoral.app.batch import Keyed
 from quoral.app.inputs import parse_input
 from quoral.cli.batch_files import Line, keep_finished, read_lines
-from quoral.cli.hosting import Job
+from quoral.cli.hosting import LINES_AT_ONCE, Job
 from quoral.cli.inputs import file_errors
 from quoral.cli.output import FAILED, PAUSED, console, json_text, say
-from quoral.core.errors import InputError, UsageError
+from quoral.core.errors import BudgetExceededError, InputError, UsageError
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.export import outcome_json
 from quoral.journal.result import Result
@@ -32,8 +32,9 @@ async def run_each(job: Job, given_id: str | None, source: Path, output: Path | 
     _check_files(source, output)
     batch = _Batch(job, f"{job.workflow.name}-{source.stem}" if given_id is None else given_id, source)
     async with job.app() as app:
-        options = [*(("--output", str(output)) if output else ()), *(("--id", given_id) if given_id else ())]
-        go_on = job.command(app, "--each", str(source), *options)
+        at_once = None if max_concurrency == LINES_AT_ONCE else max_concurrency
+        options = {"--each": source, "--output": output, "--id": given_id, "--max-concurrency": at_once}
+        go_on = job.command(app, *(str(word) for pair in options.items() if pair[1] for word in pair))
         results = app.map(
             job.workflow,
             batch.inputs(),
@@ -49,7 +50,10 @@ async def run_each(job: Job, given_id: str | None, source: Path, output: Path | 
                         batch.take(result, file)
                         advance()
         except asyncio.CancelledError:
-            say(f"\ninterrupted: {batch.tally()}" + (f"\ncontinue with: {go_on}" if go_on else ""))
+            say(
+                f"\ninterrupted: {batch.tally()}"
+                + (f"\ncontinue with: {go_on}{' --retry' * job.retry}" if go_on else "")
+            )
             raise
     return batch.conclude(go_on)
 
@@ -75,6 +79,7 @@ class _Batch:
         self._in_flight: dict[str, Line] = {}
         self._began = time.time()
         self._done_before = 0
+        self._is_over_budget = False
         self._usd, self._is_estimated, self._has_unpriced, self._calls = Decimal(0), False, False, 0
         for line in read_lines(source):
             self.total += 1
@@ -121,8 +126,10 @@ class _Batch:
             self._is_estimated |= spend.is_estimated
             self._has_unpriced |= spend.usd is None
         most = 1 if status is ExecutionStatus.INTERRUPTED else _MOST_FAILURES
-        if result.error_record is not None and self.counts[status] <= most:
-            say(f"{self._source}, line {line.number}: {one_line(result.error_record.message, 400)}")
+        if (error := result.error_record) is not None:
+            self._is_over_budget |= error.find(BudgetExceededError) is not None
+            if self.counts[status] <= most:
+                say(f"{self._source}, line {line.number}: {one_line(error.message, 400)}")
         if status is not ExecutionStatus.INTERRUPTED:
             row = {"line": line.number, "input": Raw(line.text.encode()), **outcome_json(result)}
             print(json_text(row), file=file, flush=True)
@@ -140,7 +147,8 @@ class _Batch:
             say(f"{count_of(self._done_before, 'row')} came from an earlier run; to run them afresh, give a new --id")
         has_failed = bool(self.counts["failed"] or self.counts["cancelled"])
         if go_on is not None and (has_failed or self.counts["interrupted"]):
-            say(f"to run the rest{' again' * has_failed}: {go_on}{' --retry' * has_failed}")
+            how = " again, with a larger budget" if self._is_over_budget else " again" * has_failed
+            say(f"to run the rest{how}: {go_on}{' --retry' * (has_failed or self._job.retry)}")
         elif go_on is not None and self.counts["paused"]:
             say(f"answer what `quoral pauses` lists, then continue with: {go_on}")
         if has_failed or self.counts["invalid"] or self.counts["interrupted"]:

@@ -16,6 +16,7 @@ from quoral.cli.tune_plot import plot
 from quoral.cli.tune_replay import Comparison, Question, Score, Unit, compare, join_line
 from quoral.cli.tune_store import read_votes
 from quoral.core.errors import InputError, UsageError
+from quoral.journal.wording import count_of
 
 _FEW_QUESTIONS = 30
 
@@ -54,6 +55,7 @@ def tune(
         print_json({**msgspec.to_builtins(comparison), "recommended": join_line(chosen)})
     else:
         _print_report(comparison, chosen, loss)
+    say("The figures are for that line as it stands: no weights, deadline or max_concurrency.")
     if comparison.questions < _FEW_QUESTIONS:
         say(f"With fewer than {_FEW_QUESTIONS} questions, the recommendation is rough.")
     _write_plot(svg, plot(comparison, chosen, loss))
@@ -72,7 +74,8 @@ def _wide_enough(questions: list[Question], width: int) -> list[Question]:
 
 
 def _print_report(comparison: Comparison, chosen: Score, loss: float) -> None:
-    print(f"{comparison.questions:,} questions, {comparison.width:,} answers each, in {comparison.draws:,} orders\n")
+    questions, answers = count_of(comparison.questions, "question"), count_of(comparison.width, "answer")
+    print(f"{questions}, {answers} each, in {count_of(comparison.draws, 'order')}\n")
     latency = f"latency ({comparison.latency_unit})" if comparison.latency_unit else "latency"
     headers = ["rule", "calls", f"cost ({comparison.cost_unit})", latency, comparison.measure, "loss (95%)"]
     print_table(headers, [_row(comparison, score) for score in sorted(comparison.scores, key=lambda s: s.cost)])

@@ -22,13 +22,11 @@ class _Place:
 
     def __init__(self) -> None:
         self.seen = 0
-        self.is_weighted = False
         self.complete: list[tuple[str, tuple[Sample, ...]]] = []
         """The execution id and the answers of each launch that ran every branch."""
 
     def add(self, execution_id: str, launch: Launch) -> None:
         self.seen += 1
-        self.is_weighted |= "weights=" in launch.rule
         if launch.branches and all(branch.status in ("finished", "skipped") for branch in launch.branches):
             self.complete.append((execution_id, tuple(map(_sample, launch.branches))))
 
@@ -48,8 +46,6 @@ async def read_votes(
             f"Only {len(place.complete):,} of {place.seen:,} votes ran every branch. If the others stopped early, "
             f"these are the contested ones, and the figures are biased. {_HOW_TO_RECORD}."
         )
-    if place.is_weighted:
-        say("This vote has weights. The replay gives every branch the same weight.")
     if gold is None:
         return [Question(samples) for _, samples in place.complete]
     questions = [Question(samples, gold[id]) for id, samples in place.complete if id in gold]

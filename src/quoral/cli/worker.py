@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from quoral.app.app import DEFAULT_GRACE
 from quoral.cli.hosting import (
     CallsOption,
     Stopped,
@@ -30,7 +31,7 @@ def worker(
     max_executions: Annotated[int, typer.Option(metavar="N", min=1, help="How many to run at once.")] = 100,
     grace: Annotated[
         int, typer.Option(metavar="SECONDS", min=0, max=86_400, help="How long a stop waits for running work.")
-    ] = 20,
+    ] = DEFAULT_GRACE.seconds,
     temporal: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Take work from this Temporal server.")
     ] = None,

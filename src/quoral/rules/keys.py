@@ -27,11 +27,14 @@ def vote_key(join: JoinVote, answer: object) -> tuple[object, str | None]:
 
 
 def tally_by_key(tally: Iterable[tuple[str, float]], keys: Mapping[str, object]) -> dict[object, float]:
-    """A decision's tally under the keys themselves. One that cannot be hashed stays as its JSON."""
+    """A decision's tally under the keys themselves.
+
+    One that a dict cannot hold stays as its JSON: a list, say, or `True` beside `1`.
+    """
     weights: dict[object, float] = {}
     for text, weight in tally:
         try:
-            weights[keys[text]] = weight
+            weights[text if keys[text] in weights else keys[text]] = weight
         except TypeError:
             weights[text] = weight
     return weights
