@@ -38,12 +38,22 @@ def test_the_commands_work_on_postgres_and_never_show_the_password(quoral, serve
 
 
 def test_the_command_that_continues_leaves_the_password_to_the_environment(quoral, server, monkeypatch):
-    process = quoral.spawn("run", "flows.py:echo", "-i", '{"text": "hang"}', "--store", server.fresh_address())
+    address = f"{server.fresh_address()}&sslmode=disable"
+    process = quoral.spawn("run", "flows.py:echo", "-i", '{"text": "hang"}', "--store", address)
     wait_until(Path("hanging").exists)
     process.send_signal(signal.SIGINT)
     printed = process.communicate(timeout=PATIENCE)[1]
     Path("fixed").touch()
     monkeypatch.setenv("PGPASSWORD", server.password)
 
-    assert server.password not in printed
+    assert server.password not in printed and "sslmode=disable" in printed
     assert quoral(*shlex.split(printed.partition("continue with: quoral ")[2])).json == "HANG"
+
+
+@pytest.mark.parametrize("command", ["runs list", "runs cancel x", "pauses", "answer x y", "tune"])
+def test_a_mistyped_schema_is_refused_and_not_created(quoral, server, command):
+    address = server.fresh_address()
+
+    for _ in range(2):
+        ran = quoral(*command.split(), "--store", address)
+        assert ran.code == 2 and "there is no store at" in ran.err

@@ -13,7 +13,7 @@ from quoral.cli.asking import ask, hint, interpret
 from quoral.cli.inputs import given_text
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import FAILED, command_line, json_text, local_time, print_json, print_table, say
-from quoral.cli.reading import existing_store, find_store, store_option
+from quoral.cli.reading import existing_store, locate_store, store_option
 from quoral.core.errors import InputError, NotFoundError, PauseClosedError
 from quoral.journal.export import pause_json
 from quoral.journal.pauses import Pause, make_pause
@@ -63,7 +63,7 @@ def answer(
     given = given_text(text, file)
 
     async def submit() -> tuple[str, str | None]:
-        async with App(store=find_store(store)) as app:
+        async with App(store=await locate_store(store)) as app:
             row = await app.store.pause(pause_id)
             if row is None:
                 raise NotFoundError(f"no pause has the id {pause_id!r}; `quoral pauses` lists the open ones")

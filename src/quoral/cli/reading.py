@@ -17,8 +17,17 @@ _LEASE = timedelta(seconds=30)
 def find_store(address: str | None, *, or_empty: bool = False) -> Store:
     """The store, not yet open. With `or_empty`, a folder in which nothing has run yet has an empty one."""
     store = store_at(address, lease=_LEASE)
-    if not store.address.startswith(_SQLITE) or Path(store.address.removeprefix(_SQLITE)).exists():
-        return store
+    is_missing = store.address.startswith(_SQLITE) and not Path(store.address.removeprefix(_SQLITE)).exists()
+    return _instead_of(store, address, or_empty) if is_missing else store
+
+
+async def locate_store(address: str | None, *, or_empty: bool = False) -> Store:
+    """The store, not yet open. With `or_empty`, a folder in which nothing has run yet has an empty one."""
+    store = store_at(address, lease=_LEASE)
+    return store if await store.exists() else _instead_of(store, address, or_empty)
+
+
+def _instead_of(store: Store, address: str | None, or_empty: bool) -> Store:
     if address is not None or os.environ.get("QUORAL_STORE"):
         raise NotFoundError(f"there is no store at {store.address}")
     if or_empty:
@@ -28,7 +37,7 @@ def find_store(address: str | None, *, or_empty: bool = False) -> Store:
 
 @asynccontextmanager
 async def existing_store(address: str | None, *, or_empty: bool = False) -> AsyncIterator[Store]:
-    store = find_store(address, or_empty=or_empty)
+    store = await locate_store(address, or_empty=or_empty)
     await store.open()
     try:
         yield store

@@ -12,7 +12,7 @@ import typer
 from quoral.cli.inputs import file_errors
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import command_line, json_text, local_time, print_json, print_table, say
-from quoral.cli.reading import existing_store, find_store, store_option
+from quoral.cli.reading import existing_store, locate_store, store_option
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.export import archive_json, result_json
@@ -110,7 +110,7 @@ def cancel(id: IdArgument, store: StoreOption = None, as_json: JsonOption = Fals
     from quoral.app.app import App
 
     async def request() -> tuple[ExecutionStatus, ExecutionStatus]:
-        async with App(store=find_store(store)) as app:
+        async with App(store=await locate_store(store)) as app:
             before = (await app.get(id)).status
             return before, (await app.cancel(id)).status
 
@@ -126,7 +126,7 @@ def retry(id: IdArgument, store: StoreOption = None, as_json: JsonOption = False
     from quoral.app.app import App
 
     async def request() -> str | None:
-        async with App(store=find_store(store)) as app:
+        async with App(store=await locate_store(store)) as app:
             await app.retry(id)
             return store_option(app.store)
 
