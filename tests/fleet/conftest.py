@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from quoral import App
+from quoral.testing import ScriptedModel
 from tests.support.servers import Postgres, Temporal, shared
 from tests.support.workers import Workers
 from tests.support.writes import eventually
@@ -22,12 +23,12 @@ class Fleet(Workers):
         super().__init__(Path(__file__).with_name("program.py"), folder, store=self.store, temporal=temporal)
 
     def app(self, **options):
-        return App(**{"store": self.store, "temporal": self.temporal} | options)
+        return App(**{"store": self.store, "temporal": self.temporal, "model": ScriptedModel()} | options)
 
-    async def submit(self, workflow, value, id, **options):
+    async def submit(self, workflow, value, id, budget=None, **options):
         """Store an execution for the workers, as a caller does who leaves before its first step."""
         async with self.app(intercept=lambda *_: asyncio.Event().wait(), **options) as app:
-            await app.start(workflow, value, id=id)
+            await app.start(workflow, value, id=id, budget=budget)
 
     def notes(self, what):
         lines = (self.folder / "notes").read_text().split("\n")[:-1]

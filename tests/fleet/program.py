@@ -10,7 +10,9 @@ from uuid import uuid4
 from pydantic import BaseModel
 
 from quoral import (
+    Agent,
     Context,
+    ProviderLimits,
     Question,
     QuorumNotReachedError,
     ThisWorkflow,
@@ -21,12 +23,17 @@ from quoral import (
     start,
     to,
 )
+from quoral.testing import ScriptedModel
 
 BRANCHING = 8
 SLOTS = 12
 QUARTER = 170
 
-app_options = {"lease": seconds(float(os.environ["FLEET_LEASE"]))} if "FLEET_LEASE" in os.environ else {}
+
+def app_options():
+    lease = {"lease": seconds(float(os.environ["FLEET_LEASE"]))} if "FLEET_LEASE" in os.environ else {}
+    model = ScriptedModel(default=lambda _: note("called") or "yes", delay=seconds(0.2))
+    return {"model": model, "limits": {"scripted": ProviderLimits(max_concurrent_calls=1)}, **lease}
 
 
 def notes_file():
@@ -154,3 +161,5 @@ timed = Workflow(
     .on_join_error(QuorumNotReachedError, to(give_up).finish(bool, name="late"))
     .finish(bool),
 )
+oracle = Workflow("oracle", start(str).to(Agent("oracle", input=str, output=str, instructions="Answer.")).finish(str))
+poll = Workflow("poll", start(list[str]).for_each(oracle, placement="any_instance").join().finish(list[str]))

@@ -1,7 +1,8 @@
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 
+from quoral import Budget, BudgetExceededError
 from quoral.journal.events import JoinDecided
 from tests.fleet import program
 from tests.support.writes import eventually
@@ -55,3 +56,15 @@ async def test_a_trees_limit_on_concurrent_executions_holds_across_workers(fleet
     changes = sorted([(note["at"], 1) for note in begun] + [(note["at"], -1) for note in ended])
     assert max(accumulate(change for _, change in changes)) == 2
     assert len({note["pid"] for note in begun}) > 1
+
+
+async def test_a_budget_and_a_providers_limit_hold_across_workers(fleet):
+    await fleet.submit(program.poll, ["Is it so?"] * 9, "a", Budget(calls=6))
+    await fleet.add(3, "--max-executions", "1")
+    async with fleet.app() as app:
+        await eventually(lambda: app.store.summaries(status="failed"), 60)
+        assert isinstance((await app.get("a")).error, BudgetExceededError)
+    calls = fleet.notes("called")
+    assert len(calls) == 6
+    assert len({call["pid"] for call in calls}) > 1
+    assert min(later["at"] - earlier["at"] for earlier, later in pairwise(calls)) >= 0.2

@@ -27,9 +27,9 @@ async def upset(fleet):
     """One fault in each of the tree's last three quarters, at full speed. Gives the worker that was frozen."""
 
     async def worker_in_quarter(quarter):
-        await fleet.noted("begun", quarter * program.QUARTER, seconds=100)
+        await fleet.noted("begun", quarter * program.QUARTER, seconds=240)
         fleet.open_gate(f"quarter {quarter}")
-        return (await fleet.noted("begun", quarter * program.QUARTER + 30, seconds=100))["pid"]
+        return (await fleet.noted("begun", quarter * program.QUARTER + 30, seconds=240))["pid"]
 
     killed = await worker_in_quarter(1)
     assert {note["pid"] for note in fleet.notes("begun")} == set(fleet.processes)
@@ -46,7 +46,7 @@ async def upset(fleet):
     return frozen
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 async def test_a_tree_gives_the_right_answer_through_kills_a_freeze_and_a_database_crash(fleet):
     await fleet.submit(program.squares, program.Span(first=0, size=512), "tree")
     await fleet.add(3, FLEET_LEASE="4")

@@ -20,6 +20,13 @@ def test_the_default_is_the_environments_store_and_then_a_file_here(tmp_path, mo
     assert list(tmp_path.iterdir()) == []
 
 
+async def test_the_default_store_keeps_itself_out_of_version_control(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    await (store := store_at(None)).open()
+    await store.close()
+    assert (tmp_path / ".quoral" / ".gitignore").read_text() == "*\n"
+
+
 @pytest.mark.parametrize(
     ("address", "shown"),
     [

@@ -85,6 +85,21 @@ async def test_a_claim_passes_over_a_row_that_another_has_locked(store, admin):
         assert [claim.execution_id for claim in await store.claim_ready(["w"], now=0, limit=1)] == ["free"]
 
 
+async def test_an_owner_whose_lease_ran_out_does_not_rob_itself(store, admin):
+    pen = await Pen.create(store, "a")
+    await eventually(lambda: admin.fetchval("SELECT now() > pg_postmaster_start_time() + interval '3 s'"))
+    await admin.execute("UPDATE owners SET expires_at = 1")
+    assert await store.claim_ready(["w"], now=0, limit=1) == []
+    await pen.write(step())
+
+
+async def test_a_write_too_large_to_send_is_refused_alone(store, monkeypatch):
+    monkeypatch.setattr(function, "MAX_BATCH_BYTES", 10_000)
+    writes = (Pen.create(store, f"e{n}", step("x" * size)) for n, size in enumerate([1, 6000, 6000, 10_000]))
+    outcomes = await asyncio.gather(*writes, return_exceptions=True)
+    assert [isinstance(outcome, StoreError) for outcome in outcomes] == [False, False, False, True]
+
+
 async def test_a_release_is_announced_to_listeners(store, admin, schema):
     heard = asyncio.Queue()
     await admin.add_listener(schema, lambda *notice: heard.put_nowait(notice[-1]))

@@ -11,10 +11,12 @@ from typing import Any, get_args
 from msgspec.json import encode
 from msgspec.structs import astuple, fields
 
-from quoral.stores.sql.database import PARAMETER, expand
+from quoral.stores.sql.database import PARAMETER, RejectedError, expand
 from quoral.stores.sql.operations import CODES, OnExecution, OnPool, Operation
 
 CLOCK = "date_part('epoch', statement_timestamp())"
+GRACE_SECONDS = 2
+"""Long enough for a healthy owner to connect again and renew its lease."""
 AMNESTY_SECONDS = 3
 """No lease counts as expired this soon after the server starts: its owner has had no chance to renew it."""
 
@@ -29,6 +31,8 @@ MACROS = {
     "serial": "bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "bytes": "bytea",
 }
+MAX_BATCH_BYTES = 900 * 2**20
+"""The server drops a connection that sends a gigabyte at once."""
 GUARD_FAILED = "QU001"
 CALL = "SELECT pg_temp.apply($1, $2, $3, $4, $5, $6, $7)"
 
@@ -47,6 +51,8 @@ def definition(channel: str) -> str:
         INSERT INTO receipts VALUES (_owner, _batch, '[]')
         ON CONFLICT (owner) DO UPDATE SET batch = _batch, answers = '[]' WHERE receipts.batch < _batch;
         IF NOT FOUND THEN RETURN (SELECT answers FROM receipts WHERE owner = _owner); END IF;
+        -- An owner that has just thawed would otherwise find its own executions abandoned, and take them again.
+        UPDATE owners SET expires_at = {CLOCK} + {GRACE_SECONDS} WHERE id = _owner AND expires_at < {CLOCK};
         IF _pools <> '{{}}' THEN
             PERFORM pg_advisory_xact_lock(hashtext('{channel}'), hash)
             FROM (SELECT DISTINCT hashtext(pool) AS hash FROM unnest(_pools) AS pool ORDER BY 1) AS hashes;
@@ -72,6 +78,8 @@ def arguments(operations: list[Operation]) -> tuple[str, bytes, list[str], list[
             row[at] = size + 1, len(blob)
             size += len(blob)
         rows.append(row)
+    if size > MAX_BATCH_BYTES:
+        raise RejectedError(f"a write of {size:,} bytes is more than PostgreSQL takes at once")
     pools = {operation.pool for operation in operations if isinstance(operation, OnPool)}
     ids = {operation.id for operation in operations if isinstance(operation, OnExecution)}
     return encode(rows).decode(), b"".join(blobs), list(pools), list(ids)

@@ -6,19 +6,21 @@ short grace: a healthy one reconnects and renews within it, and a killed one is 
 """
 
 import asyncio
+import logging
 from contextlib import suppress
 
 from quoral.stores.postgres.address import PostgresAddress
 from quoral.stores.postgres.connections import CONNECT_SECONDS, RETRY_SECONDS, Connection, connect, explain
-from quoral.stores.postgres.function import CLOCK
+from quoral.stores.postgres.function import CLOCK, GRACE_SECONDS
 from quoral.stores.postgres.schema import prepare
 from quoral.stores.sql.thread import Notify, StoreThread
 from quoral.stores.watchers import ALL_TOPICS
 
 TICK_SECONDS = 0.5
-GRACE_SECONDS = 2
 NEWS_SECONDS = 0.02
 """News that follows other news within this time is passed on together, so a busy fleet cannot swamp a worker."""
+
+logger = logging.getLogger("quoral")
 
 _TICK = f"""
     WITH renewed AS (
@@ -43,6 +45,7 @@ class Keeper(StoreThread):
         self._lease = lease
         self._own_loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
+        self._is_connected = False
         self._news: set[str] | None = None
 
     def _work(self) -> None:
@@ -58,11 +61,16 @@ class Keeper(StoreThread):
             self._own_loop.call_soon_threadsafe(self._stopping.set)
 
     async def _keep(self) -> None:
-        await self._session()
         while not self._stopping.is_set() and not self._is_orphan():
-            with suppress(Exception):
+            try:
                 await self._session()
-            await self._rest(RETRY_SECONDS)
+            except Exception as error:
+                if not self.is_open:
+                    raise
+                if self._is_connected:
+                    logger.warning("%s; trying again", explain(error, self._address))
+                self._is_connected = False
+                await self._rest(RETRY_SECONDS)
 
     async def _session(self) -> None:
         # A renewal that a crash loses is made again at once, so it need not wait for the disk.
@@ -74,10 +82,10 @@ class Keeper(StoreThread):
             await connection.add_listener(self._address.schema, self._hear)
             await self._tick(connection)
             self._report_open()
-            with suppress(Exception):
-                while not await self._rest(min(TICK_SECONDS, self._lease / 4)) and not self._is_orphan():
-                    await self._tick(connection)
-                await self._leave(connection)
+            self._is_connected = True
+            while not await self._rest(min(TICK_SECONDS, self._lease / 4)) and not self._is_orphan():
+                await self._tick(connection)
+            await self._leave(connection)
         finally:
             connection.terminate()
 

@@ -66,7 +66,10 @@ def create_private(path: Path) -> None:
 
 
 def open_for_writing(path: Path, address: str) -> sqlite3.Connection:
+    is_new_default_folder = path.parent.name == ".quoral" and not path.parent.exists()
     create_private(path)
+    if is_new_default_folder:
+        path.with_name(".gitignore").write_text("*\n")
     connection = connect(path)
     try:
         is_behind = bool(_migration(connection, address))
