@@ -4,7 +4,20 @@ import asyncio
 
 import pytest
 
-from quoral import App, Context, Question, QuestionExpiredError, Workflow, action, seconds, start
+from quoral import (
+    App,
+    ChildFailedError,
+    Context,
+    Question,
+    QuestionExpiredError,
+    ThisWorkflow,
+    Workflow,
+    action,
+    route,
+    router,
+    seconds,
+    start,
+)
 from quoral.stores.memory.store import MemoryStore
 from quoral.testing import VirtualClock
 
@@ -66,6 +79,17 @@ def test_a_loop_that_ends_under_an_open_app_interrupts_its_steps_and_does_not_fa
     store.kill()
     app = App(store=store, clock=VirtualClock(autojump=True))
     assert app.execute_sync(workflow, 0, id="left").output == 50
+
+
+async def test_a_failure_deep_in_a_recursion_names_the_step_once():
+    @router
+    async def deeper(value: int, ctx: Context) -> str:
+        return "down" if ctx.depth < 5 else str(1 / 0)
+
+    path = start(int).route(deeper, route("down").to(ThisWorkflow), route("stop").to(sleeper("last", 1)))
+    async with App(store="memory") as app:
+        with pytest.raises(ChildFailedError, match=r"^ThisWorkflow failed: deeper failed: ZeroDivisionError"):
+            await app.execute(Workflow("deep", path.finish(int), max_depth=9), 0)
 
 
 async def test_a_worker_that_can_no_longer_claim_says_so():

@@ -240,7 +240,8 @@ def _adopt(node: StepNode, frame: Frame, finished: StepFinished, data: bytes, sp
 def _as_step_error(raised: BaseException, name: str, path: str) -> QuoralError:
     if isinstance(raised, LimitError):
         return raised
-    message = f"{name} failed: {describe_error(raised)}"
+    opening = f"{name} failed: "  # Said once, however many levels of a recursion the error has passed.
+    message = opening + describe_error(raised).removeprefix(opening)
     if isinstance(raised, StepFailedError) and not raised.path:
         raised.args, raised.step, raised.path = (message,), name, path
         return raised
