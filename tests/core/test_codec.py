@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, JsonValue, SecretStr
+from typing_extensions import TypedDict
 
 from quoral.core import codec
 from quoral.core.codec import CodecError, codec_for, type_name
@@ -36,6 +37,15 @@ class Loose(BaseModel):
     anything: Any
 
 
+class Short(TypedDict):
+    a: int
+
+
+class Tall(TypedDict):
+    a: int
+    b: int
+
+
 def round_trip(annotation, value):
     variant, data, _ = codec_for(annotation).encode(value)
     return codec_for(annotation).decode(data, variant)
@@ -50,6 +60,7 @@ def round_trip(annotation, value):
         (int | bool | str | None, None),
         (list[int] | list[str], ["1"]),
         (JsonValue, {"a": [1, None, {"b": "c"}]}),
+        (Short | Tall, {"a": 1, "b": 2}),
         (bytes, b"\xff\x00"),
         (Decimal, Decimal("0.10")),
         (datetime, datetime(2030, 1, 2, tzinfo=UTC)),
@@ -112,3 +123,12 @@ def test_outside_json_names_the_field_that_is_wrong():
 def test_types_are_named_as_they_are_written():
     assert type_name(Annotated[list[Yes | None], 1]) == "list[Yes | None]"
     assert type_name(Literal["a"]) == "Literal['a']"
+
+
+def test_a_literal_wins_over_the_wider_type_beside_it():
+    union = codec_for(Literal["done"] | str)
+    assert [union.variants[union.encode(text)[0]] for text in ("done", "other")] == [Literal["done"], str]
+
+
+def test_a_dict_becomes_the_variant_that_it_fills_best():
+    assert type(round_trip(Aliased | Loud, {"note": "x", "volume": 3})) is Loud

@@ -4,6 +4,7 @@ A union is stored with the index of its variant, so two variants of one shape st
 sorted by name, which makes the index independent of how the union was spelled.
 """
 
+from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cached_property, lru_cache
 from types import NoneType, UnionType
@@ -29,6 +30,7 @@ class Codec:
         self.name = type_name(annotation)
         self.variants = variants_of(annotation)
         self.adapters = tuple(_adapter(variant) for variant in self.variants)
+        self._literals = [index for index, variant in enumerate(self.variants) if get_origin(variant) is Literal]
 
     def encode(self, value: object) -> tuple[int, bytes, Any]:
         """Give the variant, the JSON, and the copy that was read back from it."""
@@ -80,13 +82,24 @@ class Codec:
         return any(adapter.validator.isinstance_python(value, strict=strict) for adapter in self.adapters)
 
     def _variant(self, value: object) -> int:
-        if type(value) in self.variants:
+        """The narrowest variant that holds `value` as it is, or else as Pydantic would convert it."""
+        if not self._literals and type(value) in self.variants:
             return self.variants.index(type(value))
-        for strict in (True, False):
-            for index, adapter in enumerate(self.adapters):
-                if adapter.validator.isinstance_python(value, strict=strict):
+        index = self._holding(value)
+        if index is None:
+            with suppress(ValidationError):
+                index = self._holding(self.whole.validate_python(value))
+        if index is None:
+            raise CodecError(f"expected {self.name}, got {type(value).__name__}")
+        return index
+
+    def _holding(self, value: object) -> int | None:
+        exact = [self.variants.index(type(value))] if type(value) in self.variants else []
+        for index in (*self._literals, *exact, *range(len(self.adapters))):
+            with suppress(ValidationError):
+                if self.adapters[index].validator.validate_python(value, strict=True) == value:
                     return index
-        raise CodecError(f"expected {self.name}, got {type(value).__name__}")
+        return None
 
 
 def codec_for(annotation: Any) -> Codec:
