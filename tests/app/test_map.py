@@ -168,6 +168,14 @@ async def test_one_budget_covers_the_whole_map_across_restarts(site):
     assert (len(outputs(results)), len(model.requests)) == (10, 10)
 
 
+async def test_a_rerun_that_names_no_budget_keeps_the_earlier_one(site):
+    model = ScriptedModel({label: 1})
+    async with site.app(model=model) as app:
+        await collect(app.map(labelling, range(3), id="m", budget=Budget(calls=5)))
+        await collect(app.map(labelling, range(10), id="m"))
+    assert len(model.requests) == 5
+
+
 @pytest.mark.parametrize("is_voted", [False, True])
 async def test_an_outage_stops_the_map_and_loses_no_input(site, is_voted):
     flow = Workflow("voting", start(int).parallel(label.times(3)).join_vote().finish(int)) if is_voted else labelling

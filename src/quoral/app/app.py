@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from contextlib import aclosing
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -15,7 +16,7 @@ from quoral.app.broadcast import Broadcast
 from quoral.app.handle import Handle
 from quoral.app.host import Host, Outcome
 from quoral.app.inputs import check_budget, check_id, check_workflow
-from quoral.app.opening import Request, check_unchanged, open_execution, post
+from quoral.app.opening import Request, check_unchanged, earlier_map_budget, open_execution, post
 from quoral.app.reading import pause_input, read_result
 from quoral.core.checks import check_count
 from quoral.core.clock import Clock
@@ -182,16 +183,22 @@ class App:
         host, plans, map_id = self._host, self._prepare(workflow, budget), _new_id() if id is None else id
         check_id(map_id)
 
-        async def run_one(key: str, value: InputT) -> Result[OutputT]:
+        async def run_one(shared: Budget | None, key: str, value: InputT) -> Result[OutputT]:
             row_id = f"{map_id}:{key}"
             try:
                 check_id(row_id)
-                request = Request(workflow.plan, value, row_id, False, budget, self._budget, retry, map_id)
+                request = Request(workflow.plan, value, row_id, False, shared, self._budget, retry, map_id)
                 return (await host.run(request, plans)).result
             except (InputError, ExecutionConflictError) as error:
                 return refused_result(row_id, workflow.plan, error, self.clock.time())
 
-        return run_each(inputs, run_one, max_concurrency)
+        async def results() -> AsyncGenerator[Result[OutputT], None]:
+            shared = budget or await earlier_map_budget(host.store, map_id, self._budget)
+            async with aclosing(run_each(inputs, partial(run_one, shared), max_concurrency)) as rows:
+                async for result in rows:
+                    yield result
+
+        return results()
 
     async def get(self, id: str) -> Result[Any]:
         """An execution as it stands. It does not wait, and does not raise the execution's error."""

@@ -49,6 +49,16 @@ class Request(Struct, frozen=True):
         return Terms(tuple(lines), plan.max_concurrent_executions, plan.is_spread, self.budget is not None)
 
 
+async def earlier_map_budget(store: Store, map_id: str, default: Budget | None) -> Budget | None:
+    """The budget that a map was run under, which its later rows keep by the rule of `_terms_to_go_on`."""
+    for newest in await store.summaries(map_id=map_id, limit=1):
+        terms = Records(await store.read(newest.id)).terms
+        for line in terms.budgets:
+            if line.pool == map_pool(map_id) and (terms.is_budget_given or default is None):
+                return Budget(usd=line.limit.usd, tokens=line.limit.tokens, calls=line.limit.calls)
+    return None
+
+
 def describe_start(dispatcher: Dispatcher, request: Request) -> ExecutionStarted:
     try:
         start, variant, data, _ = pick_start(request.plan, request.input)
