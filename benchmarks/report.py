@@ -30,8 +30,8 @@ def machine() -> str:
     return f"{os.cpu_count()} cores ({processor}), {platform.system()}, Python {platform.python_version()}"
 
 
-def publish(section: str, text: str) -> None:
-    """Replace what stands between the two `<!-- section -->` marks of the benchmarks page."""
-    page, mark = DOCS / "benchmarks.md", f"<!-- {section} -->"
-    before, _, after = page.read_text().split(mark)
-    page.write_text(f"{before}{mark}\n{text}\n{mark}{after}")
+def publish(section: str, text: str, page: str = "benchmarks.md") -> None:
+    """Replace what stands between the two `<!-- section -->` marks of a page."""
+    path, mark = DOCS / page, f"<!-- {section} -->"
+    before, _, after = path.read_text().split(mark)
+    path.write_text(f"{before}{mark}\n{text}\n{mark}{after}")

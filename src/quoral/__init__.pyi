@@ -46,7 +46,7 @@ from .core.values import Answer, Choice, Failure, Reject, Veto, Vote
 from .flow.agents import Agent, ModelArbiter, ModelRouter, PydanticAgent
 from .flow.arbiters import Arbiter, any_of, arbiter, on_answer
 from .flow.markers import START, From
-from .flow.paths import Flow, Path, case_of, finish, for_each, group, optional, parallel, route, start, to
+from .flow.paths import Flow, Path, case_of, finish, for_each, group, loop, optional, parallel, route, start, switch, to
 from .flow.routers import router
 from .flow.steps import Action, Question, Retry, Step, ThisWorkflow, action
 from .flow.tools import Denial, ToolError, ToolRequest, tool
@@ -145,6 +145,7 @@ __all__ = [
     "for_each",
     "group",
     "hours",
+    "loop",
     "minutes",
     "on_answer",
     "optional",
@@ -154,6 +155,7 @@ __all__ = [
     "router",
     "seconds",
     "start",
+    "switch",
     "to",
     "tool",
     "vote",

@@ -25,12 +25,19 @@ _WHY_CLOSED = {
 }
 
 
-async def open_pauses(store: Store, *, now: float, **page: Any) -> list[StoredPause]:
+async def open_pauses(
+    store: Store, *, now: float, root_id: str | None = None, after: str | None = None, limit: int | None = None
+) -> list[StoredPause]:
     """`Store.pauses`, less those under a deadline that has passed with no owner there to apply it."""
-    rows = await store.pauses(now=now, **page)
-    due = set(await store.list_ready(await store.workflows(), now=now, limit=MAX_DUE_CHECKED)) if rows else set()
+    due = set(await store.list_ready(await store.workflows(), now=now, limit=MAX_DUE_CHECKED))
     journals = _Journals(store, now)
-    return [row for row in rows if row.root_id not in due or not await journals.is_past_deadline(row)]
+    found: list[StoredPause] = []
+    while True:
+        rows = await store.pauses(now=now, root_id=root_id, after=after, limit=limit)
+        found += [row for row in rows if row.root_id not in due or not await journals.is_past_deadline(row)]
+        if limit is None or len(rows) < limit or len(found) >= limit:
+            return found[:limit]
+        after = rows[-1].id
 
 
 async def check_open(store: Store, pause: StoredPause, now: float) -> None:

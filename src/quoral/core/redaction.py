@@ -7,7 +7,7 @@ MASK = "[redacted]"
 _MIN_SECRET_CHARS = 8
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _SECRET_TEXT = re.compile(
-    r"(://[^/\s:@]{0,256}:)[^\s/]{1,256}(?=@)"
+    r"(://?[^/\s:@]{0,256}:)[^\s/]{1,256}(?=@)"
     r"|(\bBearer )[\w.~+/=-]{8,}"
     r"|(\b(?:password|api_?key)=)[^\s&]+"
     r"|\bsk-[\w*-]{8,}"

@@ -274,6 +274,10 @@ class Store(Journal, Coordination, Queries):
     """Where it is, without a password."""
 
     @abstractmethod
+    async def exists(self) -> bool:
+        """Whether the store has been created. It creates nothing, and needs no `open`."""
+
+    @abstractmethod
     async def open(self) -> None: ...
 
     @abstractmethod
