@@ -3,15 +3,15 @@
 Pydantic AI spends several times the SDK's CPU on each chunk of a stream, so while nobody listens, plain chunks are
 joined before it sees them. The SDK walks every request by its type hints to rename fields, at a cost that grows
 with the conversation, although Pydantic AI's requests need no renaming.
+
+Both are done on clients that Quoral builds, through the SDK's public `post` and `AsyncStream`.
 """
 
 from collections.abc import AsyncIterator
-from copy import copy
 from typing import Any, cast
 
 from openai import AsyncOpenAI, AsyncStream, NotGiven, Omit, RequestOptions
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from pydantic_ai.models.openai import OpenAIChatModel, OpenAIStreamedResponse
 
 from quoral.models.exchange import STREAM_IS_HEARD
 
@@ -20,42 +20,28 @@ MAX_JOINED_CHUNKS = 16
 _OPTIONS = {"extra_headers": "headers", "extra_query": "params", "extra_body": "extra_json", "timeout": "timeout"}
 
 
-class _JoiningStream(OpenAIStreamedResponse):
-    async def validate_chunks(self) -> AsyncIterator[ChatCompletionChunk]:
-        is_heard = STREAM_IS_HEARD.get()
+class _JoiningStream(AsyncStream[ChatCompletionChunk]):
+    async def __aiter__(self) -> AsyncIterator[ChatCompletionChunk]:
+        is_heard = STREAM_IS_HEARD.get(lambda: True)
         held, count = None, 0
-        async for chunk in self._chunks():
-            is_plain = not is_heard() and _is_plain(chunk)
-            if held is not None:
-                if is_plain and count < MAX_JOINED_CHUNKS and held.usage is None:
-                    _absorb(held, chunk)
-                    count += 1
-                    continue
+        try:
+            async for chunk in super().__aiter__():
+                is_plain = not is_heard() and _is_plain(chunk)
+                if held is not None:
+                    if is_plain and count < MAX_JOINED_CHUNKS and _continues(held, chunk):
+                        _absorb(held, chunk)
+                        count += 1
+                        continue
+                    yield held
+                held, count = (chunk if is_plain and chunk.choices else None), 1
+                if held is None:
+                    yield chunk
+        except Exception:
+            if held is not None:  # It is billed, however the stream ends.
                 yield held
-            held, count = (chunk if is_plain and chunk.choices else None), 1
-            if held is None:
-                yield chunk
+            raise
         if held is not None:
             yield held
-
-    async def _chunks(self) -> AsyncIterator[ChatCompletionChunk]:
-        """Past the chunk that was peeked at, the SDK's own stream: the wrapper takes a turn of the loop for each."""
-        yield await anext(self._response)
-        async for chunk in self._response.source:
-            yield chunk
-
-
-class _JoiningChatModel(OpenAIChatModel):
-    @property
-    def streamed_response_cls(self) -> type[OpenAIStreamedResponse]:
-        return _JoiningStream
-
-
-def joining(model: OpenAIChatModel) -> OpenAIChatModel:
-    """A copy of `model`, on the same connections, whose streams join their plain chunks."""
-    twin = copy(model)
-    twin.__class__ = _JoiningChatModel
-    return twin
 
 
 def post_as_given(client: AsyncOpenAI) -> None:
@@ -70,7 +56,7 @@ def post_as_given(client: AsyncOpenAI) -> None:
             options=cast(RequestOptions, {**given, "security": {"bearer_auth": True}}),
             cast_to=ChatCompletion,
             stream=bool(body.get("stream")),
-            stream_cls=AsyncStream[ChatCompletionChunk],
+            stream_cls=_JoiningStream,
         )
 
     vars(client.chat.completions)["create"] = create
@@ -78,7 +64,7 @@ def post_as_given(client: AsyncOpenAI) -> None:
 
 def _is_plain(chunk: ChatCompletionChunk) -> bool:
     """Whether it holds nothing but text, the reason for stopping, or usage."""
-    if chunk.moderation:
+    if chunk.moderation or (chunk.usage is not None and chunk.model_extra):
         return False
     if not chunk.choices:
         return chunk.usage is not None
@@ -86,7 +72,14 @@ def _is_plain(chunk: ChatCompletionChunk) -> bool:
     delta = choice.delta
     if not delta or choice.logprobs or choice.model_extra or not isinstance(delta.content, str | None):
         return False
+    if delta.content and delta.content.isspace():  # Before some models' answers, such a chunk is dropped.
+        return False
     return not (delta.tool_calls or delta.refusal or any((delta.model_extra or {}).values()))
+
+
+def _continues(held: ChatCompletionChunk, chunk: ChatCompletionChunk) -> bool:
+    """The model and the tier set the price, so a change in either must be seen."""
+    return held.usage is None and (chunk.model, chunk.service_tier) == (held.model, held.service_tier)
 
 
 def _absorb(held: ChatCompletionChunk, chunk: ChatCompletionChunk) -> None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from copy import copy
-from typing import Any, cast
 from weakref import WeakKeyDictionary, finalize
 
 from pydantic_ai import InstructionPart, ModelMessage, ModelSettings, ToolDefinition
@@ -33,7 +32,7 @@ class Preparer:
         self._takes_plain_text = False
         if f"{type(model).__module__}.".startswith(_STATELESS_MODELS):
             # These rewrite every schema on every request. A copy that remembers leaves the user's model alone.
-            self.model = _copy_of(model)
+            self.model = copy(model)
             vars(self.model)["prepare_request"] = self._prepare_once
             self._takes_plain_text = not model.profile.get("may_tokenize_special_tokens_in_content")
 
@@ -84,14 +83,6 @@ class Preparer:
                 )
             ]
         return parameters
-
-
-def _copy_of(model: Model) -> Model:
-    if type(model).__name__ != "OpenAIChatModel":
-        return copy(model)
-    from quoral.models.lean_chat import joining
-
-    return joining(cast(Any, model))
 
 
 def _takes_schema(model: Model, *, with_tools: bool) -> bool:
