@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from quoral import App, Budget, File, Price, ThisWorkflow, Workflow, minutes, seconds, start
-from quoral.core.errors import BudgetExceededError
+from quoral.core.errors import BudgetExceededError, StepFailedError
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
@@ -61,7 +61,20 @@ async def test_an_answer_cut_by_the_budgets_cap_is_a_budget_error_and_is_asked_a
 async def test_a_long_answer_that_the_budget_can_afford_is_not_lost_to_the_default_cap():
     model = ScriptedModel(default=Reply(ONE, output_tokens=6000))
     assert (await run(alone(scorer()), model, budget=Budget(usd=10))).output == ONE
-    assert [request.max_tokens for request in model.requests] == [4096, 16384]
+    assert [request.max_tokens for request in model.requests] == [4096, 16_000]
+
+
+async def test_a_cut_answer_is_not_asked_for_again_with_no_more_room_than_before():
+    model = ScriptedModel(default=Reply(ONE, output_tokens=6000), price=DIME_FOR_100)
+    with pytest.raises(BudgetExceededError, match="cut short at 256 tokens") as caught:
+        await run(alone(scorer()), model, budget=Budget(usd="0.4"))
+    assert (len(model.requests), caught.value.result.spend.usd) == (1, Decimal("0.256"))
+
+
+async def test_a_cut_answer_stays_a_budget_error_when_the_server_refuses_a_larger_cap(server):
+    server.replies = [Say("{", stop="length"), Say("max_tokens is too large", status=400)]
+    with pytest.raises(BudgetExceededError, match=r"cut short at 4,096 tokens.*max_tokens is too large"):
+        await run(alone(scorer()), MODELS["chat"], budget=Budget(usd=10))
 
 
 async def test_a_budget_in_calls_ignores_turned_away_attempts_and_sets_no_cap():
@@ -122,8 +135,18 @@ async def test_spend_stays_in_budget_against_a_provider_that_bills_all_it_can(se
     assert 20_000 < sum(billed) == caught.value.result.spend.tokens <= 30_000
 
 
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens", "n"])
+async def test_a_raw_field_that_would_defeat_the_output_cap_is_refused_under_a_budget(server, field):
+    server.replies = Say(SEVEN)
+    workflow = alone(scorer(settings={"extra_body": {field: 9000}}))
+    with pytest.raises(StepFailedError, match=f"extra_body sets '{field}'"):
+        await run(workflow, MODELS["chat"], budget=Budget(tokens=5000))
+    assert not server.requests
+    assert (await run(workflow, MODELS["chat"])).output == Score(score=7)
+
+
 async def test_a_document_reserves_the_whole_context_window(server):
-    with pytest.raises(BudgetExceededError, match="must reserve 128,016 tokens"):
+    with pytest.raises(BudgetExceededError, match=r"must reserve 128,016 tokens.*whole context window"):
         await run(
             alone(scorer(input=File), File),
             MODELS["chat"],

@@ -181,6 +181,10 @@ class Backend(ABC):
         """Whether these settings may choose a dearer service than the standard one."""
         return False
 
+    def extra_body(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The fields that go into the request as they are, over any that Quoral sets."""
+        return {}
+
     async def open(self) -> None:  # noqa: B027
         """Get ready to send on this event loop. Called before every attempt."""
 

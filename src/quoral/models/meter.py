@@ -26,6 +26,9 @@ MAX_BILLED_FAULTS = 3
 MAX_THROTTLES = 40
 """For one request, while others get through."""
 _FREE = Usage(usd=Decimal(0))
+_CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "n", "best_of")
+"""What a provider would obey in place of the output cap, or multiply it by."""
+_OWN_CAP = 'Allow more with settings={"max_tokens": ...}'
 
 
 class Meter:
@@ -78,11 +81,14 @@ class _Call:
         self._own_cap: int | None = request.brief.settings.get("max_tokens") or backend.max_tokens
         self._budgets = runtime.budgets
         self._is_capped = any(line.limit.usd is not None or line.limit.tokens is not None for line in self._budgets)
-        self._is_second_try = False
+        self._cut_at: int | None = None
+        """The default cap, once it has cut an answer short."""
         self._round = 0
         self._throttles = self._faults = self._billed_faults = 0
 
     async def run(self) -> Turn:
+        if self._is_capped:
+            _check_cap_holds(self._backend.extra_body(self._request.brief.settings))
         while True:
             bid = self._bid()
             refusal = await self._gate.enter(is_retry=bool(self._throttles or self._faults))
@@ -107,8 +113,10 @@ class _Call:
         if price is None and any(line.limit.usd is not None for line in self._budgets):
             raise unpriced(backend)
         bid = Bid(backend.model_id, size.most, price, self._own_cap)
+        if self._is_capped and size.is_unbounded:
+            bid.remark = " A document, recording, link or built-in tool reserves the model's whole context window."
         if self._is_capped and self._own_cap is None:
-            bid.choose_cap(self._budgets, thinks=size.thinks, is_second_try=self._is_second_try)
+            bid.choose_cap(self._budgets, thinks=size.thinks, cut_at=self._cut_at)
         return bid
 
     async def _attempt(self, bid: Bid) -> Turn:
@@ -197,12 +205,12 @@ class _Call:
         return turn.stop == "length" and bid.cap != self._own_cap
 
     def _allow_second_try(self, bid: Bid) -> None:
-        if bid.is_shrunk or self._is_second_try:
-            remedy = "Retry with a larger budget" if bid.is_shrunk else 'Allow more with settings={"max_tokens": ...}'
+        if bid.is_shrunk or self._cut_at is not None:
+            remedy = "Retry with a larger budget" if bid.is_shrunk else _OWN_CAP
             raise BudgetExceededError(
                 f"the answer of {bid.model} was cut short at {bid.cap:,} tokens, the budget's output cap. {remedy}"
             )
-        self._is_second_try = True
+        self._cut_at = bid.cap
 
     def _wait_after(self, fault: Fault) -> float:
         """Seconds to wait before the next attempt, besides the queue's own pause. Raises if there is none."""
@@ -217,10 +225,13 @@ class _Call:
                 return self._gate.backoff(self._faults, fault)
         raise self._failure(fault) from None
 
-    def _failure(self, fault: Fault) -> ModelError:
+    def _failure(self, fault: Fault) -> ModelError | BudgetExceededError:
         backend = self._backend
         is_shown = backend.address is None or backend.address.rstrip("/") in backend.model_id
         where = backend.model_id if is_shown else f"{backend.model_id} at {backend.address}"
+        if fault.kind == "rejected" and self._cut_at is not None:
+            cut = f"the answer of {where} was cut short at {self._cut_at:,} tokens, the budget's output cap"
+            return BudgetExceededError(redact(f"{cut}, and a larger cap was rejected ({fault}). {_OWN_CAP}"))
         if fault.kind == "rejected":
             return ModelError(redact(f"{where} rejected the request: {fault}"))
         found = {
@@ -236,6 +247,15 @@ def unpriced(backend: Backend) -> ConfigurationError:
         f"{backend.model_id} has no known price, so a budget in dollars cannot be kept. Give one with "
         f'App(prices={{"{backend.model_id}": Price(input=..., output=...)}}), or budget in tokens or calls'
     )
+
+
+def _check_cap_holds(extra_body: Mapping[str, object]) -> None:
+    for field in _CAP_FIELDS:
+        if extra_body.get(field, 1) != 1:
+            raise ConfigurationError(
+                f"extra_body sets {field!r}, which would let a call pass its budget. "
+                'Remove it; the output cap is settings={"max_tokens": ...}'
+            )
 
 
 def _account(step: Step) -> str:

@@ -71,6 +71,10 @@ class ProviderBackend(Backend):
         names = (*settings, *self._own_settings)
         return any(word in name for name in names for word in ("tier", "speed", "cache", "geo", "extra_body"))
 
+    def extra_body(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        body = settings.get("extra_body", self._own_settings.get("extra_body"))
+        return body if isinstance(body, Mapping) else {}
+
     def added_tokens(self, brief: Brief) -> int:
         # The schema may be sent twice: as the format, and in the instructions.
         return TEMPLATE_TOKENS + (SCHEMA_PROMPT_TOKENS + brief.schema_bytes if brief.tools or brief.schema_bytes else 0)

@@ -14,7 +14,8 @@ SMALLEST_CAP = 16
 """OpenAI's Responses API refuses a lower one."""
 LEAST_FIRST_CAP = 256
 MOST_FIRST_CAP = 4_096
-SECOND_CAP = 16_384
+SECOND_CAP = 16_000
+"""Four times this is the most that many of Anthropic's models accept."""
 THINKING_FACTOR = 4
 SHARES = 8
 """A first cap takes this fraction of the budget at most, so that a panel's calls fit side by side."""
@@ -24,6 +25,9 @@ class Bid:
     """The input that a request may be billed for, and its output cap, which shrinks to what a budget has left."""
 
     def __init__(self, model: str, input_tokens: int, price: Price | None, cap: int | None) -> None:
+        self.least_cap = SMALLEST_CAP
+        self.remark = ""
+        """For an error: why the bid is as large as it is."""
         self.model = model
         self.input_tokens = input_tokens
         self.price = price
@@ -36,11 +40,13 @@ class Bid:
         usd = self.price.most(self.input_tokens, output) if self.price else Decimal(0)
         return Amount(usd, self.input_tokens + output, 1)
 
-    def choose_cap(self, budgets: Sequence[Line], *, thinks: bool, is_second_try: bool) -> None:
+    def choose_cap(self, budgets: Sequence[Line], *, thinks: bool, cut_at: int | None) -> None:
         """Set a cap where the user set none: a modest one, or a large one after the modest one cut the answer."""
         factor = THINKING_FACTOR if thinks else 1
-        if is_second_try:
-            self.cap = SECOND_CAP * factor
+        if cut_at is not None:
+            # Asking again with no more room than before would only pay for the same cut answer.
+            self.cap, self.least_cap = SECOND_CAP * factor, cut_at + 1
+            self.remark = f" Its answer was cut short at {cut_at:,} tokens."
             return
         share = min(self._output_within(line.limit, MOST_FIRST_CAP * factor * SHARES) for line in budgets) // SHARES
         self.cap = max(share, LEAST_FIRST_CAP * factor)
@@ -50,7 +56,7 @@ class Bid:
         if self.cap is None or (left.calls is not None and left.calls < 1):
             return False
         affordable = self._output_within(left, self.cap)
-        if not SMALLEST_CAP <= affordable < self.cap:
+        if not self.least_cap <= affordable < self.cap:
             return False
         self.cap, self.is_shrunk = affordable, True
         return True
@@ -94,9 +100,11 @@ def _shortfall(bid: Bid, refusal: Refusal) -> str:
     limit, left = refusal.line.limit, refusal.left
     if left.calls is not None and left.calls < 1:
         found = f"the budget of {limit.calls:,} calls is used up"
-    elif left.tokens is not None and left.tokens < (tokens := bid.input_tokens + SMALLEST_CAP):
+    elif left.tokens is not None and left.tokens < (tokens := bid.input_tokens + bid.least_cap):
         found = f"it must reserve {tokens:,} tokens, and {max(left.tokens, 0):,} of {limit.tokens:,} are left"
     else:
-        usd = bid.price.most(bid.input_tokens, SMALLEST_CAP) if bid.price else Decimal(0)
+        usd = bid.price.most(bid.input_tokens, bid.least_cap) if bid.price else Decimal(0)
         found = f"it must reserve ${usd:.6f}, and ${max(left.usd or 0, 0):.6f} of ${limit.usd} is left"
-    return f"a call to {bid.model} does not fit in the budget: {found}. Retry with a larger budget to continue"
+    return (
+        f"a call to {bid.model} does not fit in the budget: {found}.{bid.remark} Retry with a larger budget to continue"
+    )

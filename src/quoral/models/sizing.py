@@ -41,6 +41,7 @@ class Size:
                     files += 1
                     # Pages and minutes are billed, and compression hides how many there are.
                     is_unbounded = is_unbounded or not file.media_type.startswith("image/")
+        self.is_unbounded = is_unbounded
         window = backend.context_window or LARGEST_WINDOW
         most_text = text + frames * FRAME_TOKENS + backend.added_tokens(request.brief)
         self.most = max(window, most_text) if is_unbounded else most_text + min(files * MAX_IMAGE_TOKENS, window)
