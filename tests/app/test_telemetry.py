@@ -7,8 +7,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
 
-from quoral import ModelArbiter, Question, StepFailedError, Telemetry, Workflow, start
+from quoral import App, ModelArbiter, Question, StepFailedError, Telemetry, Workflow, start
 from tests.journal.viewed import SCRIPT, Score, app_with, family, good, panel, single
+from tests.support.model_server import ModelServer, Say
 
 
 class Collector:
@@ -63,6 +64,19 @@ async def test_children_and_model_arbiters_nest(collector):
     child = "branch single > workflow single > invoke_workflow single > invoke_agent good > chat"
     assert calls.count(f"invoke_workflow family > launch parallel > {child}") == 2
     assert "invoke_workflow w > launch parallel > branch good > arbiter judge > chat" in calls
+
+
+async def test_a_model_named_by_its_address_keeps_its_name(collector):
+    observers = [Telemetry(tracer_provider=collector.provider)]
+    async with (
+        ModelServer(Say('{"score": 7}')) as server,
+        App(store="memory", model=f"qwen3:8b@{server.url}", observers=observers) as app,
+    ):
+        await app.execute(single, "x")
+    [call] = [span for place, span in collector.spans() if place.endswith("chat")]
+
+    assert (call.name, call.attributes["gen_ai.request.model"]) == ("chat qwen3:8b", "qwen3:8b")
+    assert "gen_ai.provider.name" not in call.attributes
 
 
 async def test_a_failure_is_an_error_that_quotes_nothing(collector):

@@ -180,10 +180,10 @@ class _ExecutionSpans:
         if check and event.account.startswith("arbiter:"):
             name = f"arbiter {event.account.removeprefix('arbiter:')}"
             self._enter(f"{above}/#{check.partition('/')[0]}", name, event.at, {})
-        provider, _, model = event.model.partition(":") if ":" in event.model else ("", "", event.model)
+        provider, model = _provider_and_model(event.model)
         attributes = {
             "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": provider or None,
+            "gen_ai.provider.name": provider,
             "gen_ai.request.model": model,
             "quoral.call.account": event.account,
         }
@@ -239,6 +239,13 @@ class _ExecutionSpans:
             # A message may quote a prompt or an answer.
             span.set_status(StatusCode.ERROR, error.message if self._include_content else error.name)
         span.end(_nanoseconds(at))
+
+
+def _provider_and_model(name: str) -> tuple[str | None, str]:
+    """From `PROVIDER:NAME`, `NAME@ADDRESS` or a bare name. A name may hold a colon, as in `qwen3:8b`."""
+    model, is_served, _ = name.partition("@http")
+    provider, has_provider, rest = name.partition(":")
+    return (provider, rest) if has_provider and not is_served else (None, model)
 
 
 def _set(span: Span, attributes: dict[str, Any]) -> None:
