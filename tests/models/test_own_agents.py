@@ -7,7 +7,7 @@ import pytest
 from pydantic_ai import BinaryContent, ModelRetry, NativeOutput, RunContext, ToolOutput
 from pydantic_ai.capabilities import ProcessEventStream
 
-from quoral import App, Budget, PydanticAgent, Workflow, seconds, start
+from quoral import App, Budget, ModelArbiter, PydanticAgent, Workflow, seconds, start
 from quoral.core.errors import BudgetExceededError, ModelError
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, calculator, run, scorer
@@ -147,3 +147,12 @@ async def test_its_mcp_server_is_opened_once_for_all_its_runs(tmp_path):
         for _ in range(2):
             assert (await app.execute(flow_of(agent), "cv")).output == Score(score=3)
     assert (tmp_path / "log").read_text().count("opened") == 1
+
+
+async def test_bare_agents_are_judged_and_weighed_by_name():
+    junior, senior = (pydantic_ai.Agent(name=name, output_type=Score) for name in ("junior", "senior"))
+    judge = ModelArbiter("judge", prompt="Judge.", criteria={"junior": "Any", "senior": "Any"})
+    launch = start(str).parallel(junior, senior).accepted_by(judge)
+    workflow = Workflow("w", launch.join_vote(key=lambda answer: answer.score, weights={"senior": 2}).finish(Score))
+    model = ScriptedModel({"junior": Score(score=1), "senior": Score(score=2), judge: True})
+    assert (await run(workflow, model)).output == Score(score=2)
