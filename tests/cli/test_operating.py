@@ -147,7 +147,7 @@ def test_a_stopping_worker_hands_on_what_outlasts_its_grace(quoral):
     assert statuses(quoral) == {"long": "interrupted"}
 
 
-@pytest.mark.parametrize("command", [("runs", "list"), ("runs",), ("pauses",)])
+@pytest.mark.parametrize("command", [("runs", "list"), ("runs",), ("pauses",), ("worker",), ("tune",)])
 def test_an_address_in_the_wrong_place_is_refused_without_its_password(quoral, command):
     ran = quoral(*command, "postgresql://ada:hunter2@127.0.0.1/db")
 

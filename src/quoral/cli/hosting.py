@@ -61,7 +61,7 @@ class Job(Struct, frozen=True):
 
 
 def _budget_options(budget: Budget | None) -> Iterator[str]:
-    """A batch's rows that have yet to start know no budget but the one on the command line."""
+    """A run that was stopped before its first row was stored has not recorded its budget."""
     for name in ("usd", "tokens", "calls"):
         if budget is not None and (limit := getattr(budget, name)) is not None:
             yield from (f"--max-{name}", str(limit))

@@ -4,7 +4,6 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from pathlib import Path
 
 from quoral.core.errors import NotFoundError
 from quoral.stores.address import DEFAULT_ADDRESS, store_at
@@ -14,20 +13,11 @@ _SQLITE = "sqlite:///"
 _LEASE = timedelta(seconds=30)
 
 
-def find_store(address: str | None, *, or_empty: bool = False) -> Store:
-    """The store, not yet open. With `or_empty`, a folder in which nothing has run yet has an empty one."""
-    store = store_at(address, lease=_LEASE)
-    is_missing = store.address.startswith(_SQLITE) and not Path(store.address.removeprefix(_SQLITE)).exists()
-    return _instead_of(store, address, or_empty) if is_missing else store
-
-
 async def locate_store(address: str | None, *, or_empty: bool = False) -> Store:
     """The store, not yet open. With `or_empty`, a folder in which nothing has run yet has an empty one."""
     store = store_at(address, lease=_LEASE)
-    return store if await store.exists() else _instead_of(store, address, or_empty)
-
-
-def _instead_of(store: Store, address: str | None, or_empty: bool) -> Store:
+    if await store.exists():
+        return store
     if address is not None or os.environ.get("QUORAL_STORE"):
         raise NotFoundError(f"there is no store at {store.address}")
     if or_empty:

@@ -9,7 +9,7 @@ import typer
 
 from quoral.cli.options import StoreOption
 from quoral.cli.output import say
-from quoral.cli.reading import find_store
+from quoral.cli.reading import locate_store
 from quoral.core.errors import ConfigurationError
 
 _NEEDED = ("jinja2", "python_multipart", "starlette", "uvicorn")
@@ -29,7 +29,7 @@ def studio(
 
     async def serve() -> None:
         with listen(port) as listener:
-            async with App(store=find_store(store)) as app:
+            async with App(store=await locate_store(store)) as app:
                 server = Studio(app, listener)
                 say(f"serving {app.store.address} until Ctrl-C, at:")
                 print(server.address, flush=True)
