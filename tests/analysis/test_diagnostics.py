@@ -1,4 +1,5 @@
 import re
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal, NewType, NoReturn
@@ -48,6 +49,13 @@ child = Workflow("child", start(Doc).to(a).finish(Score))
 two_starts = Workflow("two", start(Doc).finish(Doc), start(Score).finish(Score))
 begin = start(Doc)
 Title = NewType("Title", str)
+
+
+class HighScore(Score):
+    pass
+
+
+high = agent("high", HighScore)
 
 
 class Live:
@@ -105,6 +113,10 @@ def routed(gives, *routes):
     return begin.route(router(step("pick", Doc, gives=gives).function), *routes).finish(None)
 
 
+def labelled(output, *cases):
+    return begin.to(agent("label", output)).switch(*map(case_of, cases)).finish(None)
+
+
 def nested(depth):
     path = to(a)
     for _ in range(depth):
@@ -125,6 +137,8 @@ def unannotated(doc) -> None: ...
 def no_return(doc: Doc): ...
 @action
 def defaulted(doc: Doc, limit=3, scale: float = 1.5) -> None: ...
+@action
+def optional_high(score: HighScore | None = None) -> None: ...
 @action
 def unresolved(doc: "Nowhere") -> None: ...  # noqa: F821
 @action
@@ -427,12 +441,24 @@ CASES = [
     ),
     (
         "switch.unknown-case",
-        begin.to(agent("label", Literal["x", "y"]))
-        .switch(case_of(Literal["x"]), case_of(Literal["x", "y"]))
-        .finish(None),
-        begin.to(agent("label", Literal["x"] | Literal["y"]))
-        .switch(case_of(Literal["x"]), case_of(Literal["y"]))
-        .finish(None),
+        labelled(Literal["x", "y"], Literal["x"], Literal["y", "z"]),
+        labelled(Literal["x"] | Literal["y"], Literal["x", "y"]),
+    ),
+    ("switch.unknown-case", labelled(bool, Literal[1], bool), labelled(bool, Literal[True], Literal[False])),
+    ("switch.not-exhaustive", labelled(Way, Literal[Way.LEFT]), labelled(Way, Literal[Way.LEFT], Literal[Way.RIGHT])),
+    (
+        "switch.duplicate-case",
+        labelled(Literal["x", "y"], Literal["x"], Literal["x", "y"]),
+        labelled(Literal["x", "y"], Literal["x"], Literal["y"]),
+    ),
+    ("input.never-given", both.join().to(reads(list[Score] | None)), both.join().to(reads(list[Note] | None))),
+    ("input.never-given", begin.to(high).to(reads(Score | None)), begin.to(high).to(reads(Risk | None))),
+    ("input.never-given", begin.to(a).to(reads(HighScore | None)), begin.to(a).to(optional_high).finish(None)),
+    ("input.never-given", copies.join().to(reads(Sequence[Score] | None)), start(str).to(reads(list[str] | None))),
+    (
+        "type.ambiguous-union",
+        begin.to(agent("name", Title | str)).finish(None),
+        begin.to(agent("name", Title | int | None)).finish(None),
     ),
     ("type.unstorable", start(Live).to(a).finish(None), start(dict[str, int]).finish(None)),
     (

@@ -25,6 +25,7 @@ from quoral import (
     start,
     to,
 )
+from quoral.flow.paths import loop, switch
 from quoral.testing import ScriptedModel
 from tests.support.flows import Doc, Note, Probe, Risk, Score, after, bound, execute, fails, gives, step
 
@@ -201,3 +202,36 @@ async def test_a_retry_leaves_other_errors_alone():
     with pytest.raises(StepFailedError) as raised:
         await execute(begin.to(fails("broken", KeyError(), retry=Retry(on=ConnectionError))).finish(None))
     assert len(raised.value.result.trace) == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda path: path, lambda path: to(path).returns(Note).named("inner")])
+async def test_a_handler_after_a_sub_path_covers_all_of_its_steps(wrap):
+    steps = wrap(to(gives("risk", Risk())).to(fails("first", ValueError())).to(gives("last", Note())))
+    path = start(Doc).to(steps).returns(Note).on_error(ValueError, gives("instead", Note(note="instead")))
+    assert await bound(path, Note, Risk | None) == (Note(note="instead"), None)
+
+
+async def test_a_handler_after_a_step_does_not_cover_the_step_before_that():
+    path = start(Doc).to(fails("first", ValueError())).to(to(gives("last", Note()))).on_error(ValueError, finish(None))
+    with pytest.raises(StepFailedError, match="first"):
+        await execute(path.finish(None))
+
+
+async def test_a_branch_can_begin_with_a_loop():
+    add = step("add", int, gives=int, does=lambda number: number + 1)
+    result = await execute(start(int).parallel(loop(add, max_iterations=3), add).join().finish(list[int]), input=1)
+    assert result.output == [4, 2]
+
+
+async def test_an_item_that_its_case_leaves_alone_is_not_lost_at_the_join():
+    convert = step("convert", int, gives=Score, does=lambda number: Score(score=number))
+    items = gives("items", [Score(score=5), 7, Score(score=9)], declared=list[Score | int])
+    path = start(Doc).to(items).for_each(switch(case_of(Score), case_of(int).to(convert))).join()
+    assert [one.score for one in (await execute(path.finish(list[Score]))).output] == [5, 7, 9]
+
+
+@pytest.mark.parametrize(("value", "scores"), [(Score(score=5), [5, 2]), (7, [1, 2])])
+async def test_a_listed_branch_answers_with_the_value_that_its_case_leaves_alone(value, scores):
+    keep = switch(case_of(Score), case_of(int).to(gives("fallback", Score(score=1))))
+    path = start(Doc).to(gives("first", value, declared=Score | int)).parallel(keep, gives("other", Score(score=2)))
+    assert [one.score for one in (await execute(path.join().finish(list[Score]))).output] == scores

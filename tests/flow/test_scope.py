@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Annotated, List, NewType, Optional  # noqa: UP035
 
 import pytest
@@ -228,3 +229,11 @@ async def test_a_bare_pydantic_ai_agent_is_one_step_wherever_it_is_named():
     launch = begin.parallel(own, own, quick).join_quorum_groups(group(own, own).to(probe.step).finish(None))
     await execute(launch, model=ScriptedModel({"own": S1}))
     assert probe.runs == [([S1, S1],)]
+
+
+async def test_what_a_partial_has_filled_in_is_not_replaced_from_the_scope():
+    def label(text: str, language: str, limit: int) -> Note:
+        return Note(note=f"{text} {language} {limit}")
+
+    path = start(str).to(gives("count", 99)).to(action(partial(label, language="fr", limit=3)))
+    assert (await execute(path.finish(Note), input="text")).output == Note(note="text fr 3")

@@ -80,6 +80,37 @@ grouped = Workflow(
 routed = Workflow(
     "routed", start(Doc).route(pick, route("x").finish(Doc), route("y").parallel(optional(a)).join().finish(None))
 )
+four = Workflow(
+    "four", start(Doc).finish(Doc), start(Risk).finish(Risk), start(Score).finish(Score), start(int).finish(int)
+)
+ends = finish(Doc), finish(Risk), finish(Score), finish(int), finish(bytes)
+five_cases = Workflow(
+    "five",
+    start(Doc).switch(
+        case_of(Doc).to(ends[0]),
+        case_of(Risk).to(ends[1]),
+        case_of(Score).to(ends[2]),
+        case_of(int).to(ends[3]),
+        case_of(Literal["x"]).to(ends[4]),
+    ),
+)
+five_routes = Workflow(
+    "five",
+    start(Doc).route(
+        pick,
+        route("a").to(ends[0]),
+        route("b").to(ends[1]),
+        route("c").to(ends[2]),
+        route("d").to(ends[3]),
+        route("e").to(ends[4]),
+    ),
+)
+five_groups = Workflow(
+    "five",
+    launch.join_quorum_groups(
+        group(a).to(ends[0]), group(a).to(ends[1]), group(a).to(ends[2]), group(b).to(ends[3]), group(b).to(ends[4])
+    ),
+)
 
 
 def chain() -> Workflow[Doc, int]:
@@ -96,6 +127,10 @@ async def inferred(app: App) -> list[Workflow[Any, Any]]:
     assert_type((await app.execute(switched, Doc())).output, Score | Risk)
     assert_type((await app.execute(grouped, Doc())).output, list[Score] | Risk | int | None)
     assert_type((await app.execute(routed, Doc())).output, Doc | None)
+    assert_type((await app.execute(four, 1)).output, Doc | Risk | Score | int)
+    assert_type((await app.execute(five_cases, Doc())).output, Doc | Risk | Score | int | bytes)
+    assert_type((await app.execute(five_routes, Doc())).output, Doc | Risk | Score | int | bytes)
+    assert_type((await app.execute(five_groups, Doc())).output, Doc | Risk | Score | int | bytes)
     return [plain, starts]
 
 
@@ -107,6 +142,7 @@ async def mistakes(app: App) -> None:
     launch.join_quorum_groups(group(a).returns(Score))  # refused
     await app.execute(plain, Score())  # refused
     await app.execute(starts, Score())  # refused
+    await app.execute(four, "text")  # refused
     launch.join_quorum_groups(group(a).finish(Score)).to(count)  # refused
     launch.to(count)  # refused
     launch.accepted_by(count)  # refused

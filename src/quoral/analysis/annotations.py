@@ -14,7 +14,7 @@ from typing_inspection.typing_objects import is_typealiastype
 from quoral.core.codec import type_name, variants_of
 from quoral.core.context import Context
 from quoral.core.values import Answer
-from quoral.flow.functions import underlying
+from quoral.flow.functions import fixed_keywords, underlying
 from quoral.flow.markers import From
 
 Variants = frozenset[Any]
@@ -119,6 +119,8 @@ def signature_of(function: Callable[..., Any], local_names: Mapping[str, Any]) -
     """Raises whatever reading a string annotation raises."""
     declared = inspect.signature(function)
     named = [one for one in declared.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    fixed = fixed_keywords(function)
+    named = [one.replace(annotation=MISSING) if one.name in fixed else one for one in named]
     written = {one.name: one.annotation for one in named} | {"return": declared.return_annotation}
     holder = SimpleNamespace(__annotations__={name: hint for name, hint in written.items() if hint is not MISSING})
     module = getattr(underlying(function), "__globals__", {})

@@ -6,6 +6,7 @@ from types import NoneType
 
 from quoral.analysis import plan
 from quoral.analysis.annotations import MISSING, NONE, Need, Parameter, canonical, names_of, variants_in
+from quoral.analysis.lookalikes import Lookalikes
 from quoral.analysis.scope import UNKNOWN, Fact, Offer, Origin, Place, Producer, Scope
 from quoral.analysis.slots import Slot
 from quoral.analysis.survey import Binding, Survey
@@ -14,6 +15,7 @@ from quoral.flow.steps import Step
 
 CONTEXT_SLOT = -1
 _MOST_NAMED = 6
+_BIND_METHOD = "leave the method undecorated, and write action(instance.method)"
 
 
 def give(
@@ -31,6 +33,7 @@ def give(
         gap = "" if answer <= slot.variants else f"{name} may give {names_of(answer - slot.variants)} instead"
         scope.learn(slot, Fact(frozenset({Producer(name)}), gap))
     survey.written |= replaced
+    survey.given |= answer
     touched = replaced.union(survey.slots.watching(site))
     writes = [{slot for slot in touched if part <= slot.variants and slot.producer in (None, step)} for part in parts]
     offers = {
@@ -59,8 +62,8 @@ def bind(
         _report_doubt(survey, place, need, fact)
     elif fact.gap and not need.is_optional:
         _report_gap(survey, scope, place, need, fact)
-    elif slot.producer:
-        survey.awaited.append((slot, place))
+    elif fact.gap:
+        survey.awaited.append((need, place))
     param = plan.Param(keyword, survey.slots.number(slot), need.form, codec)
     survey.bindings[id(param)] = param, Binding(need.label, type_name(need.declared), fact)
     return param
@@ -85,7 +88,8 @@ def bind_function(
             by_keyword = True
         elif need is None:
             message = f"parameter {declaration.name} has no annotation, and parameters bind by type"
-            survey.report(place, "type.missing-annotation", message, f"write {declaration.name}: T")
+            fix = _BIND_METHOD if declaration.name == "self" else f"write {declaration.name}: T"
+            survey.report(place, "type.missing-annotation", message, fix)
         else:
             by_keyword |= declaration.kind is declaration.KEYWORD_ONLY
             params.append(bind(survey, scope, place, need, keyword=declaration.name if by_keyword else None))
@@ -106,11 +110,18 @@ def check_distinct(survey: Survey, place: Place, needs: Sequence[Need]) -> None:
 
 
 def check_awaited(survey: Survey) -> None:
-    """An optional input may be absent on one path, but a `From` that no path satisfies is a mistake."""
-    for slot, place in survey.awaited:
-        if slot.producer and slot not in survey.written:
-            message = f"From({slot.producer.name}) names a step that never gives {names_of(slot.variants)} here"
+    """An optional input may be absent on one path, or on all, but not because it names the wrong step or type."""
+    never = [(need, place) for need, place in survey.awaited if slot_of(survey, need) not in survey.written]
+    lookalikes = Lookalikes(survey.given if never else ())
+    for need, place in never:
+        name = names_of(need.variants)
+        if producer := slot_of(survey, need).producer:
+            message = f"From({producer.name}) names a step that never gives {name} here"
             survey.report_binding(place, "input.unknown-producer", message, "name the step that gives it")
+        elif alike := lookalikes.of(need.variants):
+            message = f"{need.label} would always be None: nothing gives {name}, and {type_name(alike)} binds apart"
+            fix = f"ask for {type_name(alike)}, or give the parameter a default if it is meant to be absent"
+            survey.report_binding(place, "input.never-given", message, fix)
 
 
 def what_came_last(scope: Scope) -> str:

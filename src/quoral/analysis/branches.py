@@ -35,7 +35,9 @@ class Branch:
         self.nodes = survey.read_path(self.target, self.end, place).nodes
         self.reader = survey.site()
         self.inputs: list[Need] = next(iter(survey.first_needs[first_step : first_step + 1]), [])
-        self.origins = [origin if first_site < origin.site < self.reader else NOTHING for origin in self.end.last]
+        self.origins = [
+            one if first_site < max(one.site, one.switched_at) < self.reader else NOTHING for one in self.end.last
+        ]
         for origin in self.origins:
             survey.slots.connect(origin.site, self.reader)
 
@@ -131,6 +133,8 @@ def name_of(survey: Survey, given: Any) -> str:
     for segment in reversed(target.segments()):
         if isinstance(segment, s.To):
             return name_of(survey, segment.target)
+        if isinstance(segment, s.Loop):
+            return name_of(survey, segment.body)
         if isinstance(segment, s.Joined):
             return "for_each" if segment.fanout.is_per_item else "parallel"
     return "path"

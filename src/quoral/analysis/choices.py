@@ -1,23 +1,24 @@
 """Reads switches and routers."""
 
+from collections.abc import Iterable
 from enum import Enum
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from msgspec.structs import replace
 
 from quoral.analysis import plan
 from quoral.analysis.annotations import MISSING, NONE, Variants, names_of, variants_in
 from quoral.analysis.binding import what_came_last
+from quoral.analysis.labels import case_picker, labels_of, outcomes_of
 from quoral.analysis.scope import Fact, Place, Producer, Scope, answer_of
 from quoral.analysis.slots import Slot
 from quoral.analysis.steps import bind_code, bind_inputs, unused_output
-from quoral.analysis.survey import Keys, Offering, Survey
+from quoral.analysis.survey import Binding, Keys, Offering, Survey
 from quoral.core.codec import type_name
 from quoral.core.values import Choice
 from quoral.flow import segments as s
 from quoral.flow.agents import ModelRouter
-
-_REMOVE_CASE = 'remove it, or make its type a member of the output\'s union, as in Literal["a"] | Literal["b"]'
+from quoral.flow.steps import Step
 
 
 def read_switch(survey: Survey, switch: s.Switch, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
@@ -25,44 +26,90 @@ def read_switch(survey: Survey, switch: s.Switch, key: str, scope: Scope, place:
     for origin in scope.last:
         survey.slots.connect(origin.site, reader)
     heads = [chain.head for chain in switch.cases if isinstance(chain.head, s.CaseHead)]
-    _check_cases(survey, heads, scope, place)
-    cases, ends = [], []
+    possible = {variant: outcomes_of(variant) for variant in answer_of(scope.last)}
+    _check_cases(survey, heads, possible, scope, place)
+    cases, by_label, ends = [], [], []
+    split: Variants = frozenset()
     keys = Keys()
     for head, chain in zip(heads, switch.cases, strict=True):
-        variants = variants_in(head.annotation)
-        case_key = keys.unique(names_of(variants).replace("/", "_").replace("#", "_"))
-        taken = _narrowed(survey, scope, variants, place)
+        asked = variants_in(head.annotation)
+        case_key, outcomes = _case_key(keys, asked), outcomes_of(*asked)
+        own = frozenset(variant for variant, every in possible.items() if every <= outcomes)
+        shared = frozenset(variant for variant, every in possible.items() if every & outcomes) - own
+        taken = _narrowed(survey, scope, own | shared, reader, place)
+        if shared:
+            taken.choices = scope.choices  # A model cannot be denied part of a variant.
         read = survey.read_path(chain, taken, place.at(head.location, case_key))
-        cases.append(plan.Case(case_key, (survey.slots.number(Slot(variants, reader=reader)),), read.nodes))
+        if own:
+            cases.append(plan.Case(case_key, (survey.slots.number(Slot(own, reader=reader)),), read.nodes))
+        if shared:
+            by_label.append((plan.Route(case_key, "", read.nodes), outcomes))
+            split |= shared
         ends += [taken] * read.goes_on
-    return plan.SwitchNode(key=key, cases=tuple(cases)), _meet(scope, ends, len(cases))
+    if split:
+        slot = survey.slots.number(Slot(split, reader=reader))
+        cases.append(plan.Case(_case_key(keys, split), (slot,), (_label_router(survey, slot, split, by_label, scope),)))
+    return plan.SwitchNode(key=key, cases=tuple(cases)), _meet(scope, ends, len(heads))
 
 
-def _check_cases(survey: Survey, heads: list[s.CaseHead], scope: Scope, place: Place) -> None:
-    possible = answer_of(scope.last).keys()
+def _case_key(keys: Keys, variants: Variants) -> str:
+    return keys.unique(names_of(variants).replace("/", "_").replace("#", "_"))
+
+
+def _label_router(
+    survey: Survey, slot: int, variants: Variants, routes: list[tuple[plan.Route, Variants]], scope: Scope
+) -> plan.RouteNode:
+    """Picks among the cases that share `variants`. Each route comes with its outcomes."""
+    param, step = plan.Param(None, slot), Step("by-label")
+    fact = Fact(frozenset(Producer(origin.name) for origin in scope.last))
+    survey.bindings[id(param)] = param, Binding("label", names_of(variants), fact)
+    router = plan.StepNode(
+        key=step.name,
+        kind="router",
+        name=step.name,
+        step=step,
+        params=(param,),
+        output=unused_output(list[str]),
+        function=case_picker({outcome: route.name for route, outcomes in routes for outcome in outcomes}),
+    )
+    return plan.RouteNode(key=step.name, router=router, routes=tuple(route for route, _ in routes))
+
+
+def _check_cases(
+    survey: Survey, heads: list[s.CaseHead], possible: dict[Any, Variants], scope: Scope, place: Place
+) -> None:
     if not possible:
         message = f"a switch needs one value just before it, but {what_came_last(scope)}"
         survey.report_binding(place, "switch.no-value", message, "put a step that returns a union before it")
         return
+    every = frozenset().union(*possible.values())
     covered: set[Any] = set()
     for head in heads:
-        variants, here = variants_in(head.annotation), place.at(head.location)
-        if unknown := variants - possible:
-            message = f"the case for {names_of(unknown)} can never be taken: {what_came_last(scope)}"
-            survey.report_binding(here, "switch.unknown-case", message, _REMOVE_CASE)
-        if repeated := variants & covered:
-            survey.report(here, "switch.duplicate-case", f"{names_of(repeated)} has two cases", "remove one")
-        covered |= variants
-    if missing := names_of(possible - covered):
+        outcomes, here = outcomes_of(*variants_in(head.annotation)), place.at(head.location)
+        if unknown := outcomes - every:
+            message = f"the case for {_cases_for(unknown, variants_in(head.annotation))} can never be taken"
+            fix = "remove it, or make its type a member of the output's union"
+            survey.report_binding(here, "switch.unknown-case", f"{message}: {what_came_last(scope)}", fix)
+        if repeated := _cases_for(outcomes & covered, possible):
+            survey.report(here, "switch.duplicate-case", f"{repeated} has two cases", "remove one")
+        covered |= outcomes
+    if missing := _cases_for(every - covered, possible):
         survey.report_binding(place, "switch.not-exhaustive", f"no case takes {missing}", f"add case_of({missing})")
 
 
-def _narrowed(survey: Survey, scope: Scope, variants: Variants, place: Place) -> Scope:
+def _cases_for(outcomes: Variants, variants: Iterable[Any]) -> str:
+    """Names a variant in place of all of its labels."""
+    whole = [variant for variant in variants if outcomes_of(variant) <= outcomes]
+    return names_of([*whole, *outcomes - outcomes_of(*whole)])
+
+
+def _narrowed(survey: Survey, scope: Scope, variants: Variants, site: int, place: Place) -> Scope:
     """The scope in a case: the value is now known to be one of `variants`."""
     taken = scope.fork()
     origins = [
         replace(
             origin,
+            switched_at=site,
             answer=origin.answer & variants,
             offers={v: offer for v, offer in origin.offers.items() if v in variants or v not in origin.answer},
         )
@@ -131,7 +178,7 @@ def _read_router(
 
 def _check_route_names(survey: Survey, router: str, returns: Any, routes: set[str], place: Place) -> None:
     variants = variants_in(returns)
-    named = [value for variant in variants - {str, Choice} for value in _values_of(variant)]
+    named = [value for variant in variants - {str, Choice} for value in labels_of(variant) or (variant,)]
     if not all(isinstance(value, str) for value in named):
         message = f"{router} returns {type_name(returns)}, which does not name a route"
         survey.report_binding(place, "router.return-type", message, "return a str, a Literal, a StrEnum or a Choice")
@@ -143,9 +190,3 @@ def _check_route_names(survey: Survey, router: str, returns: Any, routes: set[st
     for name in sorted(() if variants & {str, Choice} else routes - names):
         message = f"{router} never returns {name!r}, so that route can never run"
         survey.report(place, "graph.unreachable", message, "remove the route, or add its name to the return type")
-
-
-def _values_of(variant: Any) -> tuple[Any, ...]:
-    if get_origin(variant) is Literal:
-        return get_args(variant)
-    return tuple(variant) if isinstance(variant, type) and issubclass(variant, Enum) else (variant,)

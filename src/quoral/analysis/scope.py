@@ -75,6 +75,8 @@ class Origin(Struct, frozen=True):
     is_model: bool = False
     unions: dict[Variants, bool] = {}
     """Further sets of variants of which it gives at most one, each with whether it surely does."""
+    switched_at: int = -1
+    """The site of the latest switch on it. A branch whose case gives nothing new answers with it."""
 
     def covers(self, variants: Variants, producer: Step | None = None) -> bool:
         """Whether it surely gives one of `variants`."""

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from quoral.analysis import plan
 from quoral.analysis.annotations import MISSING, NONE, Need, canonical, names_of, need_of, union_of
 from quoral.analysis.binding import bind, bind_function, check_distinct, give, slot_of, what_came_last
+from quoral.analysis.lookalikes import twins_in
 from quoral.analysis.scope import Place, Scope, answer_of
 from quoral.analysis.survey import Survey
 from quoral.core.codec import Codec, codec_for, type_name
@@ -80,6 +81,9 @@ def _output_codec(survey: Survey, place: Place, node: plan.StepNode, annotation:
     else:
         needs_schema = node.kind in ("agent", "question")
         codec = survey.codec(declared_at, f"the output of {node.name}", annotation, needs_schema=needs_schema)
+    if codec and (twins := twins_in(annotation)):
+        message = f"{node.name} may give {names_of(twins)}, and a value does not show which of the two it is"
+        survey.report(declared_at, "type.ambiguous-union", message, "make each a class of its own")
     survey.is_blind |= codec is None
     return codec or codec_for(None)
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from quoral.analysis import plan
-from quoral.analysis.annotations import Signature, signature_of
+from quoral.analysis.annotations import Need, Signature, signature_of
 from quoral.analysis.scope import Fact, Origin, Place, Scope
 from quoral.analysis.slots import Slot, Slots
 from quoral.analysis.storable import why_unstorable
@@ -98,8 +98,10 @@ class Survey:
         self.first_needs: list[Any] = []
         """What each step asked for, in the order of reading."""
         self.written: set[Slot] = set()
-        self.awaited: list[tuple[Slot, Place]] = []
-        """The optional `From` slots that were read."""
+        self.given: set[Any] = set()
+        """Every variant that a start, a step or an item gives."""
+        self.awaited: list[tuple[Need, Place]] = []
+        """The inputs that may be absent."""
 
     def read_path(self, target: Any, scope: Scope, place: Place, offering: Offering | None = None) -> Read:
         """Read a step or a sub-path, and leave `scope` as it is at its end."""

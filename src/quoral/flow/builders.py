@@ -197,8 +197,8 @@ class Path(Open[HeadT, OutT], Flow[HeadT, OutT]):
     """A path that can go on."""
 
     def on_error(self, error: Catches, side_path: Target[A], /) -> Path[HeadT, OutT | A]:
-        """Take `side_path` if the step before fails with `error`, a subclass, or an error that one caused."""
-        return Path(_with_handler(self.chain, "on_error", error, side_path))
+        """Take `side_path` if the step or sub-path before fails with `error`, a subclass, or an error one caused."""
+        return Path(_with_handler(self.chain.sealed(), "on_error", error, side_path))
 
     def on_join_error(self, error: Catches, side_path: Target[A], /) -> Path[HeadT, OutT | A]:
         """Take `side_path` if the launch before fails. It can bind the answers that did finish."""

@@ -26,6 +26,12 @@ def underlying(function: Callable[..., Any]) -> Any:
     return inner if inspect.isroutine(inner) or inspect.isclass(inner) else inspect.unwrap(type(inner).__call__)
 
 
+def fixed_keywords(function: Callable[..., Any]) -> set[str]:
+    """The parameters that a partial has filled. Its signature still lists them, but they must not bind."""
+    inner = inspect.unwrap(function, stop=lambda wrapper: isinstance(wrapper, partial))
+    return {*inner.keywords, *fixed_keywords(inner.func)} if isinstance(inner, partial) else set()
+
+
 def function_name(function: Callable[..., Any]) -> str:
     if isinstance(function, partial):
         return function_name(function.func)

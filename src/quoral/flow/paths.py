@@ -19,6 +19,8 @@ _EMPTY: Path[None, Never] = Path(s.Chain())
 to = _EMPTY.to
 parallel = _EMPTY.parallel
 for_each = _EMPTY.for_each
+switch = _EMPTY.switch
+loop = _EMPTY.loop
 finish = _EMPTY.finish
 
 
@@ -57,4 +59,18 @@ def _checked_description(when: object) -> str:
     return when
 
 
-__all__ = ["Flow", "Path", "case_of", "finish", "for_each", "group", "optional", "parallel", "route", "start", "to"]
+__all__ = [
+    "Flow",
+    "Path",
+    "case_of",
+    "finish",
+    "for_each",
+    "group",
+    "loop",
+    "optional",
+    "parallel",
+    "route",
+    "start",
+    "switch",
+    "to",
+]

@@ -132,6 +132,25 @@ class Chain:
         longer.depth = max(self.depth, levels + max((chain.depth for chain in chains), default=0))
         return longer
 
+    def sealed(self) -> "Chain":
+        """With a closing sub-path of several parts made into one, a loop of one round, for a handler to cover."""
+        last, promises = self._last()
+        segment = last.segment
+        if last.previous is None or not isinstance(segment, To) or not _has_several_parts(segment.target):
+            return self
+        whole = last.previous.plus(Loop(segment.location, segment.target, None, 1), [segment.target], self.name)
+        for promise in promises:
+            whole = whole.plus(promise)
+        return whole
+
+    def _last(self) -> "tuple[Chain, list[Returns]]":
+        """The chain up to its last segment that does something, and the promises after that."""
+        last, promises = self, []
+        while last.previous and isinstance(last.segment, Returns | None):
+            promises += [last.segment] if last.segment else []
+            last = last.previous
+        return last, promises[::-1]
+
     def segments(self) -> list[Segment]:
         """In order, with each sub-path that `.to` was given written out in its place."""
         found: list[Segment] = []
@@ -145,3 +164,12 @@ class Chain:
             elif chain.segment is not None:
                 found.append(chain.segment)
         return found[::-1]
+
+
+def _has_several_parts(target: Any) -> bool:
+    while isinstance(target, Chain):
+        last, _ = target._last()
+        if last.previous and last.previous.size:
+            return True
+        target = last.segment.target if isinstance(last.segment, To) else None
+    return False
