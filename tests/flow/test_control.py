@@ -17,15 +17,16 @@ from quoral import (
     Workflow,
     case_of,
     finish,
+    loop,
     optional,
     parallel,
     route,
     router,
     seconds,
     start,
+    switch,
     to,
 )
-from quoral.flow.paths import loop, switch
 from quoral.testing import ScriptedModel
 from tests.support.flows import Doc, Note, Probe, Risk, Score, after, bound, execute, fails, gives, step
 

@@ -3,9 +3,8 @@ from typing import Literal
 
 import pytest
 
-from quoral import ThisWorkflow, Workflow, case_of, start
+from quoral import ThisWorkflow, Workflow, case_of, start, switch
 from quoral.cli.outline import outline_of
-from quoral.flow.paths import switch
 from quoral.testing import ScriptedModel
 from tests.support.flows import Doc, Score, agent, execute, gives, step
 
