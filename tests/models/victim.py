@@ -17,7 +17,7 @@ def app_on(store, url):
     return App(
         store=store,
         model=f"any@{url}",
-        lease=seconds(3),
+        lease=seconds(5),
         prices={"any": Price(input=0, output=1000)},
         limits={urlsplit(url).netloc: ProviderLimits(max_concurrent_calls=SLOTS)},
     )
