@@ -1,11 +1,12 @@
 import asyncio
+import signal
 
 import pytest
 from temporalio.client import Client, WorkflowExecutionStatus
 
 from quoral import App, ConfigurationError
 from tests.fleet import program
-from tests.support.servers import free_port
+from tests.support.servers import Temporal, free_port, shared
 from tests.support.writes import eventually
 
 pytestmark = pytest.mark.fleet
@@ -69,6 +70,25 @@ async def test_an_execution_that_was_stored_but_never_signalled_is_started(fleet
     fleet.open_gate("gate")
     await run_of("a").result()
     assert fleet.notes("holding") == [holding]
+
+
+async def test_work_goes_on_after_temporal_has_lost_everything(fleet):
+    await fleet.submit(program.held, "gate", "running")
+    await fleet.submit(program.asking, "ship it?", "paused")
+    await fleet.add(1)
+    await fleet.noted("holding")
+    async with fleet.app() as app:
+        [pause] = await eventually(app.pauses)
+        await asyncio.to_thread(shared(Temporal).stop, signal.SIGKILL)
+        await app.answer(pause.id, True)
+        await asyncio.to_thread(shared(Temporal).start)
+        fleet.open_gate("gate")
+
+        async def both_finished():
+            return len(await app.store.summaries(status="finished")) == 2
+
+        await eventually(both_finished, 90)
+    assert len(fleet.notes("prepared")) == 2
 
 
 async def test_the_address_and_namespace_come_from_temporals_own_profile(fleet, tmp_path):
