@@ -8,6 +8,7 @@ from quoral import (
     App,
     ChildFailedError,
     Context,
+    ProviderUnreachableError,
     Question,
     QuestionExpiredError,
     ThisWorkflow,
@@ -90,6 +91,25 @@ async def test_a_failure_deep_in_a_recursion_names_the_step_once():
     async with App(store="memory") as app:
         with pytest.raises(ChildFailedError, match=r"^ThisWorkflow failed: deeper failed: ZeroDivisionError"):
             await app.execute(Workflow("deep", path.finish(int), max_depth=9), 0)
+
+
+async def test_a_join_that_skips_failures_does_not_skip_an_outage_in_a_map():
+    is_down, asked = True, []
+
+    @action
+    async def ask(value: int, ctx: Context) -> int:
+        asked.append(ctx.step.copy_number)
+        if ctx.step.copy_number == 3 and is_down:
+            raise ProviderUnreachableError("down")
+        return ctx.step.copy_number
+
+    workflow = Workflow("rows", start(int).parallel(ask.times(3)).join(failures="skip").finish(list[int]))
+    async with App(store="memory") as app:
+        assert [row.status async for row in app.map(workflow, [0], id="rows")] == ["interrupted"]
+        assert (await app.execute(workflow, 0)).output == [1, 2]
+        is_down, asked[:] = False, []
+        assert [row.output async for row in app.map(workflow, [0], id="rows")] == [[1, 2, 3]]
+    assert asked == [3]
 
 
 async def test_a_worker_that_can_no_longer_claim_says_so():

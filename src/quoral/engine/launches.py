@@ -9,7 +9,7 @@ from typing import Any
 from quoral.analysis.plan import Branch, Intake, LaunchNode, Node, StepNode
 from quoral.core.codec import CodecError
 from quoral.core.error_records import describe_error, record_error
-from quoral.core.errors import ArbiterError, InvalidOutputError, LimitError, StepFailedError
+from quoral.core.errors import ArbiterError, InvalidOutputError, LimitError, ProviderUnreachableError, StepFailedError
 from quoral.core.joins import EarlyJoin, JoinAll, JoinGroups, JoinQuorum, JoinVote
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.engine.arbiters import judge
@@ -177,7 +177,7 @@ class Launch(Host):
             frame = self._new_frame(index)
             await self._run_nodes(branch.nodes, frame, prefix)
         except (StepFailedError, LimitError) as error:
-            return Outcome(error=error, is_fatal=isinstance(error, LimitError))
+            return Outcome(error=error, is_fatal=isinstance(error, LimitError) or self._is_outage_in_map(error))
         try:
             outcome = await judge(branch.checks, frame, prefix, branch.name) if branch.checks else None
             if outcome is not None:
@@ -186,6 +186,11 @@ class Launch(Host):
             return Outcome(self._key_of(index)[1]) if type(self._node.join) is JoinVote else _ACCEPTED
         except (ArbiterError, LimitError) as error:
             return Outcome(error=error, is_fatal=True)
+
+    def _is_outage_in_map(self, error: Exception) -> bool:
+        """A join that skipped these would finish every row of a map with no answers, where the map should stop."""
+        is_in_map = self._session.started.map_id is not None and type(self._node.join) is JoinAll
+        return is_in_map and record_error(error).find(ProviderUnreachableError) is not None
 
     def _key_of(self, index: int) -> tuple[object, str | None]:
         branch, join = self._branch(index), self._node.join
