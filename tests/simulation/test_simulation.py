@@ -19,7 +19,12 @@ from tests.simulation.world import World
 
 SEEDS = 700
 SWEPT_SEEDS = range(5, 100, 12)
-REGRESSIONS = {}
+REGRESSIONS = {
+    "a retry reopened a child that had finished": 328,
+    "a step that timed out left its slot twice": 934,
+    "a child crashed between its cancel request and its end": 1236,
+}
+"""A change to the simulator's random choices gives these seeds other runs: undo each fix to find its new seed."""
 
 
 def simulate(seed, crash_at=None):
