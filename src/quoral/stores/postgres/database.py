@@ -51,7 +51,7 @@ class PostgresDatabase(Database):
         self._owner = owner
         self._writer = Connections(self._address, 1, f"{_WAIT_FOR_DISK}; {function.definition(self._address.schema)}")
         # A plan outlives the small table that it was made for, so it must not depend on the table being small.
-        self._readers = Connections(self._address, READERS, enable_seqscan="off")
+        self._readers = Connections(self._address, READERS, enable_seqscan="off", plan_cache_mode="force_generic_plan")
         self._keeper = Keeper(self._address, owner, self._lease, notify)
         await self._keeper.open()
 

@@ -27,17 +27,16 @@ _SUMMARIES = f"""
 _PAUSES = """
     SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state
     FROM pauses"""
-_CHUNKS_AFTER = """
-    SELECT position, events FROM executions JOIN chunks ON execution = number
-    WHERE id = :id AND length > :after
-        AND position >= (SELECT max(position) FROM chunks WHERE execution = number AND position <= :after)
+# These use no join, for which PostgreSQL may keep a plan that suits only the small tables it first saw.
+_OF_EXECUTION = "FROM chunks WHERE execution = (SELECT number FROM executions WHERE id = :id AND length > :after)"
+_CHUNKS_AFTER = f"""
+    SELECT position, events {_OF_EXECUTION}
+        AND position >= (SELECT max(position) {_OF_EXECUTION} AND position <= :after)
     ORDER BY position"""
+_FIRST_CHUNK = f"SELECT events {_OF_EXECUTION} AND position = 0"
 _CHUNKS = """
-    SELECT id, events FROM executions JOIN chunks ON execution = number
-    WHERE id [in [items :ids]] ORDER BY number + 0, position"""
-_FIRST_CHUNK = (
-    "SELECT events FROM chunks WHERE execution = (SELECT number FROM executions WHERE id = :id) AND position = 0"
-)
+    SELECT (SELECT id FROM executions WHERE number = execution), events FROM chunks
+    WHERE execution [in SELECT number FROM executions WHERE id [in [items :ids]]] ORDER BY execution, position"""
 _MAIL = "SELECT recipient, key, event, wakes FROM inbox WHERE recipient [in {}] ORDER BY number + 0"
 _READY = f"SELECT id FROM executions WHERE number [in {ready_numbers()}] ORDER BY number"
 _NEXT_WAKE = """
@@ -74,7 +73,7 @@ class SqlReader(Store):
         return journals
 
     async def read_start(self, execution_id: str) -> ExecutionStarted | None:
-        rows = await self._fetch(_FIRST_CHUNK, id=execution_id)
+        rows = await self._fetch(_FIRST_CHUNK, id=execution_id, after=0)
         return self._decode(rows[0][0], execution_id)[0] if rows else None
 
     async def read_flow(self, digest: str) -> Flow | None:
