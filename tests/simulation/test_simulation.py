@@ -23,6 +23,7 @@ REGRESSIONS = {
     "a retry reopened a child that had finished": 328,
     "a step that timed out left its slot twice": 934,
     "a child crashed between its cancel request and its end": 1236,
+    "a cancel request crossed its own process's claim": 6210,
 }
 """A change to the simulator's random choices gives these seeds other runs: undo each fix to find its new seed."""
 

@@ -1,7 +1,6 @@
 """What the steps of a random flow do, and the checks at the moment when one starts."""
 
 import asyncio
-from collections import Counter
 from contextlib import suppress
 from contextvars import ContextVar
 from itertools import count
@@ -113,12 +112,13 @@ class Work:
         return not (process.is_dead or task.cancelling()) and row.epoch == ctx._session.log.epoch
 
     def _check_limits(self, ctx, ledger):
-        running = [(process, other) for task, (process, other) in self._running.items() if self._counts(task)]
+        # A cancellation takes a turn of the loop for each level of tasks that it passes.
+        running = [run for task, run in self._running.items() if self._counts(task) and not run[1]._frame.is_cut_off()]
         busy = {other.execution_id for process, other in running if not process.has_frozen}
         limit = self._world.workflow.plan.max_concurrent_executions
         require(len(busy) <= limit, f"{sorted(busy)} run at once, and max_concurrent_executions is {limit}")
         paths = [other.step.path for _, other in running if other.execution_id == ctx.execution_id]
-        require(Counter(paths)[ctx.step.path] == 1, f"{ctx.step.path} runs twice at once")
+        require(paths.count(ctx.step.path) <= 1, f"{ctx.step.path} runs twice at once")
         losers = tuple(f"{path}/" for path, launch in ledger.launches.items() if launch.decided)
         for path, launch in ledger.launches.items():
             below = [each for each in paths if each.startswith(f"{path}/") and not each.startswith(losers)]

@@ -66,6 +66,8 @@ class Runner:
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
         """See a cancel request through. False if the execution is another owner's, who will."""
+        if self._claims:  # One of them may be taking it, with the mail as it was before the request.
+            await asyncio.wait(self._claims)
         while not self.is_closing:
             execution = self.live.get(execution_id)
             if execution is None:

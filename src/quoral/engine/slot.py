@@ -36,6 +36,8 @@ class Slot:
         self._working += 1
         if self._is_held:
             return
+        if self._session.is_stopping:  # Nothing would give the slot back.
+            raise asyncio.CancelledError
         if self._taking is None and self._line is None and not self._gate.locked():
             self._is_held = await self._gate.acquire()
             return
