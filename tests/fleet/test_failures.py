@@ -92,6 +92,7 @@ async def test_a_frozen_worker_is_taken_over_and_fenced_out(fleet):
     fleet.open_gate(str(first["pid"]))  # The stale step returns first, so only the fence keeps its answer out.
     fleet.thaw(first["pid"])
     await fleet.noted("let go")
+    await asyncio.sleep(1)  # Time for it to act on any task that reached it while it was frozen.
     fleet.open_gate("gate")
     assert await output_of(fleet, "a") == second["pid"] != first["pid"]
 

@@ -12,6 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
+from temporalio.exceptions import TemporalError
 from temporalio.worker import Worker
 
 from quoral.dispatch.temporal_server import Server
@@ -59,6 +60,9 @@ class WorkerThread:
             max_concurrent_workflow_tasks=4,
             # This is how long a workflow's next task waits for the worker that has it cached, which may be dead.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+            # Each open poll of a frozen worker swallows one task until it times out.
+            max_concurrent_activity_task_polls=1,
+            max_concurrent_workflow_task_polls=2,
             disable_eager_activity_execution=True,
             max_heartbeat_throttle_interval=HEARTBEAT,
             graceful_shutdown_timeout=timedelta(days=1),  # The app decides when to interrupt.
@@ -71,7 +75,10 @@ class WorkerThread:
 
     @activity.defn(name=ACTIVITY)
     async def _turn(self, execution_id: str) -> Wait:
-        taking = self._take_turn(execution_id, activity.info().attempt > 1)
+        follows_timeout = activity.info().attempt > 1
+        if follows_timeout and not await _is_current():
+            return HAND_OVER
+        taking = self._take_turn(execution_id, follows_timeout)
         turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(taking, self._app_loop))
         try:
             while not (await asyncio.wait([turn], timeout=HEARTBEAT.total_seconds()))[0]:
@@ -81,3 +88,13 @@ class WorkerThread:
             return HAND_OVER  # Temporal has given the turn to another worker. An error would only log a traceback.
         finally:
             turn.cancel()
+
+
+async def _is_current() -> bool:
+    """An attempt that reached a frozen worker starts when it thaws, and must not rob the attempt that replaced it."""
+    attempt = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
+    try:
+        await attempt.heartbeat(rpc_timeout=SILENCE)
+    except TemporalError:
+        return False
+    return True
