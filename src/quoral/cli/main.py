@@ -1,109 +1,15 @@
-"""The `quoral` command. Only the module of the command that was asked for is imported."""
+"""The entry point of the `quoral` command. Its imports wait until Ctrl-C can be caught."""
 
-import io
 import sys
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Annotated, Any
 
-import typer
-from typer.core import TyperGroup
-
-from quoral.cli.output import FAILED, MISUSED, say
-from quoral.core.error_records import message_of
-from quoral.core.errors import QuoralError, UsageError
-from quoral.core.redaction import redact
-
-_COMMANDS = {
-    "init": "init:init",
-    "run": "run:run",
-    "worker": "worker:worker",
-    "pauses": "pauses:pauses",
-    "answer": "pauses:answer",
-    "check": "check:check",
-    "describe": "describe:describe",
-    "tune": "tune:tune",
-    "studio": "studio:studio",
-}
-_GROUPS = {
-    "runs": (
-        "List, read, cancel, retry, export and prune stored executions.",
-        {
-            "list": "runs:list_runs",
-            "show": "runs:show",
-            "cancel": "runs:cancel",
-            "retry": "runs:retry",
-            "export": "runs:export",
-            "prune": "runs:prune",
-        },
-    ),
-    "generate": ("Write code for a workflow.", {"arbiter": "generate:arbiter"}),
-}
-
-
-class _Group(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
-        """A usage error repeats the word that it refuses, which may be a store's address with its password."""
-        try:
-            return super().invoke(ctx)
-        except typer.TyperException as error:
-            error.message = redact(error.message)
-            raise
+_INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        _build(arguments[0] if arguments else "")(arguments, prog_name="quoral")
-    except QuoralError as error:
-        say(f"error: {message_of(error)}")
-        sys.exit(MISUSED if isinstance(error, UsageError) else FAILED)
+        from quoral.cli.commands import run_command
 
-
-def _build(first: str) -> typer.Typer:
-    is_known = first in _COMMANDS or first in _GROUPS or first == "--version"
-    app = _typer("Run LLM agents in parallel, and go on as soon as enough good answers are in.")
-    app.callback()(_options)
-    _register(app, {name: place for name, place in _COMMANDS.items() if name == first or not is_known})
-    for name, (about, commands) in _GROUPS.items():
-        if name == first or not is_known:
-            group = _typer(about)
-            _register(group, commands)
-            app.add_typer(group, name=name)
-    return app
-
-
-def _typer(about: str) -> typer.Typer:
-    return typer.Typer(
-        cls=_Group,
-        help=about,
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    )
-
-
-def _register(app: typer.Typer, commands: dict[str, str]) -> None:
-    for name, place in commands.items():
-        module, _, function = place.partition(":")
-        app.command(name)(getattr(import_module(f"quoral.cli.{module}"), function))
-
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        from importlib.metadata import version
-
-        print(f"quoral {version('quoral')}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    pass
+        run_command(sys.argv[1:] if arguments is None else arguments)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
