@@ -46,7 +46,8 @@ async def test_the_axis_reaches_a_near_deadline_and_points_to_a_far_one(deadline
     timeline = lay_out(await run(Workflow("w", flow.finish(list[Score]))))
 
     assert (timeline.seconds, timeline.rows[0].marks[1]) == (axis, Mark("deadline", deadline, is_beyond))
-    assert ("q-beyond" in timeline_html(timeline)) == is_beyond
+    assert ("q-deadline q-beyond" in timeline_html(timeline)) == is_beyond
+    assert ("deadline, beyond the right edge" in timeline_html(timeline)) == is_beyond
 
 
 async def test_children_unfold_under_their_branch():

@@ -157,3 +157,14 @@ async def test_a_retry_says_that_it_waits_for_a_worker_until_one_takes_it(client
     assert "a worker must be running" not in words(await client.get("execution?id=run"))
     refused = await client.post("retry?id=run")
     assert (refused.status_code, "nothing to retry" in words(refused)) == (400, True)
+
+
+async def test_many_counted_answers_do_not_hide_the_one_failure(client, run):
+    @action
+    async def check(word: str) -> bool:
+        if word == "word-70":
+            raise ValueError("the odd one out")
+        return True
+
+    await run(Workflow("checks", start(int).to(numbers).for_each(check).join_quorum(min=99).finish(list[bool])), 100)
+    assert "the odd one out" in words(await client.get("execution?id=run"))

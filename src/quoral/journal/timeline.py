@@ -3,6 +3,7 @@
 Times are seconds from the execution's start. Labels and details are single lines of plain text, not escaped.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from heapq import nsmallest
 from typing import Any, Literal
@@ -23,6 +24,8 @@ _MAX_STRETCH = 2
 """The axis grows at most this many times to reach a deadline. A farther one would squeeze the bars into a corner."""
 _INTEREST = {"failed": 0, "paused": 1, "running": 2, "counted": 3, "skipped": 4, "rejected": 5}
 """The branches that get a row when there are too many: these states first, in this order."""
+_SAMPLES = 3
+"""So many of each of those states come before more of any, lest a thousand answers hide the one failure."""
 
 
 class Mark(Struct, frozen=True):
@@ -162,8 +165,7 @@ class _Layout:
     def _branches(self, result: Result[Any], launch: Launch, marks: Sequence[Mark]) -> list[Row]:
         branches = launch.branches
         room = self._room(len(branches), min(self.max_branches, self.rows_left))
-        shown = nsmallest(room, branches, key=lambda branch: _INTEREST.get(branch.state, len(_INTEREST)))
-        indexes = {branch.index for branch in shown}
+        indexes = {branch.index for branch in _most_telling(branches, room)}
         rows = [self._branch(result, branches[index], marks) for index in sorted(indexes)]
         if rest := [branch for branch in branches if branch.index not in indexes]:
             label = count_of(len(rest), "more branch", "more branches")
@@ -227,6 +229,17 @@ def _end_of(result: Result[Any], now: float | None) -> float:
     last = max(member.events[-1].at for member in result.tree)
     is_going = result.status in (ExecutionStatus.RUNNING, ExecutionStatus.WAITING)
     return max(last, now) if now is not None and is_going else last
+
+
+def _most_telling(branches: Sequence[Branch], count: int) -> list[Branch]:
+    seen: Counter[str] = Counter()
+
+    def rank(branch: Branch) -> tuple[bool, int]:
+        state = branch.state
+        seen[state] += 1
+        return state not in _INTEREST or seen[state] > _SAMPLES, _INTEREST.get(state, len(_INTEREST))
+
+    return nsmallest(count, branches, key=rank)
 
 
 def _omitted(label: str, execution_id: str, path: str, detail: str = "") -> Row:

@@ -16,7 +16,12 @@ from quoral.journal.wording import format_seconds, plain
 
 STYLE = files("quoral.journal").joinpath("timeline.css").read_text(encoding="utf-8")
 _MAX_VALUE_CHARS = 20_000
-_MARK_NAMES = {"decision": "decision", "deadline": "deadline", "hedge": "overdue, so a hedge may start"}
+_MARK_NAMES = {
+    "decision": "decision",
+    "deadline": "deadline",
+    "beyond": "deadline, beyond the right edge",
+    "hedge": "overdue, so a hedge may start",
+}
 
 Link = Callable[[Row], str | None]
 
@@ -27,7 +32,8 @@ def timeline_html(timeline: Timeline, link: Link | None = None) -> str:
     axis = f'<div class="q-row q-head"><span>step</span><span class="q-axis">{ticks}</span>'
     axis += '<span>state</span><span class="q-number">time</span><span class="q-number">cost</span></div>'
     rows = "".join(_row(timeline, row, 0, link) for row in timeline.rows)
-    kinds = {mark.kind for _, row in timeline.flatten() for mark in row.marks if not mark.is_beyond}
+    marks = [mark for _, row in timeline.flatten() for mark in row.marks]
+    kinds = {"beyond" if mark.is_beyond else mark.kind for mark in marks}
     legend = "".join(
         f'<span><i class="q-mark q-{kind}"></i>{name}</span>' for kind, name in _MARK_NAMES.items() if kind in kinds
     )
