@@ -6,7 +6,7 @@ from playwright.async_api import async_playwright, expect
 
 from quoral import App, Context, Reject, Workflow, action, arbiter, seconds, start
 from quoral.studio.server import Studio, listen
-from tests.studio.samples import MARKUP, Level, Offer, Remote, confirm, marked, offer
+from tests.studio.samples import MARKUP, Level, Offer, Remote, confirm, fragile, marked, offer
 
 pytestmark = pytest.mark.browser
 
@@ -149,3 +149,11 @@ async def test_markup_stays_text_on_load_and_in_a_live_update(page, run):
         await expect(page.locator(".value pre").last).to_have_text(MARKUP)
     assert await page.locator("main :is(img, script)").count() == 0
     assert await page.evaluate("window.hacked") is None
+
+
+async def test_a_retry_made_elsewhere_shows_without_a_reload(page, run, viewer):
+    await run(fragile, "x")
+    await page.goto("execution?id=run")
+    await expect(page.get_by_role("button", name="Retry")).to_be_visible()
+    await viewer.retry("run")
+    await expect(page.get_by_text("a worker must be running")).to_be_visible()

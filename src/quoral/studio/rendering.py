@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from msgspec import json
 
+from quoral.core.statuses import ExecutionStatus
 from quoral.journal.summary import branch_note, launch_note, step_note
 from quoral.journal.timeline import Row, Timeline
 from quoral.journal.timeline_html import timeline_html
@@ -16,6 +17,7 @@ from quoral.journal.wording import count_of, format_cost, format_seconds, one_li
 from quoral.stores.contract import Summary
 
 _MOST_FIELDS = 40
+_RETRY_WATCH_MS = 3000
 
 
 def link(page: str, /, **query: object) -> str:
@@ -57,6 +59,13 @@ def _summary_cost(summary: Summary) -> str:
     return format_cost(summary.spend.usd, is_estimated=estimated, has_unpriced=unpriced)
 
 
+def _refresh(status: ExecutionStatus, milliseconds: int) -> int:
+    """How often a page updates, or 0 for never. What failed or was cancelled may yet be retried elsewhere."""
+    if status is ExecutionStatus.FINISHED:
+        return 0
+    return _RETRY_WATCH_MS if status.has_ended else milliseconds
+
+
 def _visible(value: Any) -> Any:
     """Spell out the characters that would hide or reorder stored text."""
     return plain(value.replace("\r\n", "\n")) if isinstance(value, str) and not isinstance(value, Markup) else value
@@ -84,6 +93,7 @@ TEMPLATES.filters.update(
     local_time=lambda at: f"{moment(at).astimezone():%Y-%m-%d %H:%M:%S}",
     one_line=one_line,
     percent="{:.0%}".format,
+    refresh=_refresh,
     seconds=format_seconds,
     step_note=step_note,
     summary_cost=_summary_cost,

@@ -5,6 +5,7 @@ import errno
 import gc
 import secrets
 import socket
+import time
 
 import uvicorn
 
@@ -14,8 +15,7 @@ from quoral.studio.site import make_site
 
 HOST = "127.0.0.1"
 _QUIET_SECONDS = 0.2
-_GARBAGE_WHEN_QUIET = 20_000
-_GARBAGE_AT_MOST = 2_000_000
+_MOST_SECONDS_UNCOLLECTED = 2.0
 
 
 def listen(port: int) -> socket.socket:
@@ -57,17 +57,21 @@ class Studio:
         """Take over from Python's collector until cancelled. For a process that is nothing but the studio.
 
         A wide execution folds into objects by the hundred thousand, and scanning them as they are made would
-        double the time that its page takes.
+        double the time that its page takes. Collection goes by time, because a few objects may hold megabytes.
         """
         state = self._server.server_state
         gc.freeze()
         gc.disable()
         try:
+            collected_after, clean_at = state.total_requests, time.monotonic()
             while True:
                 answered = state.total_requests
                 await asyncio.sleep(_QUIET_SECONDS)
                 is_quiet = not state.tasks and state.total_requests == answered
-                if gc.get_count()[0] > (_GARBAGE_WHEN_QUIET if is_quiet else _GARBAGE_AT_MOST):
+                is_due = is_quiet and answered != collected_after
+                if is_due or time.monotonic() - clean_at > _MOST_SECONDS_UNCOLLECTED:
                     gc.collect()
+                    collected_after, clean_at = answered, time.monotonic()
         finally:
+            gc.unfreeze()
             gc.enable()

@@ -12,6 +12,7 @@ from quoral.app.app import App
 from quoral.core.error_records import message_of
 from quoral.core.errors import NotFoundError, QuoralError, UsageError
 from quoral.journal.timeline_html import STYLE
+from quoral.studio.cancelling import Cancellations
 from quoral.studio.guard import Guard
 from quoral.studio.pages import execution, inbox, listing, step, workflows
 from quoral.studio.visit import Visit
@@ -38,6 +39,7 @@ def make_site(app: App, token: str) -> ASGIApp:
         routes=[Mount(f"/{token}", routes=routes)], exception_handlers={QuoralError: _problem, HTTPException: _problem}
     )
     site.state.app = app
+    site.state.cancellations = Cancellations(app)
     return Guard(site, token)
 
 

@@ -11,6 +11,7 @@ from quoral.app.app import App
 from quoral.app.inputs import check_id
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.stores.contract import Store, Summary
+from quoral.studio.cancelling import Cancellations
 from quoral.studio.rendering import TEMPLATES, link
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class Visit:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.app: App = request.app.state.app
+        self.cancellations: Cancellations = request.app.state.cancellations
         self.store: Store = self.app.store
         self.now = self.app.clock.time()
 

@@ -56,8 +56,9 @@ async def branches(visit: Visit) -> Response:
 
 
 async def cancel(visit: Visit) -> Response:
-    result = await visit.app.cancel(visit.needed("id"))
-    return visit.go_to("execution", id=result.id)
+    summary = await visit.summary(visit.needed("id"))
+    await visit.cancellations.begin(summary.id)
+    return visit.go_to("execution", id=summary.id)
 
 
 async def retry(visit: Visit) -> Response:

@@ -1,26 +1,21 @@
 """The open pauses, and the form that answers one."""
 
-from typing import Any
-
 from starlette.responses import Response
 
-from quoral.app.answers import open_pauses
+from quoral.app.answers import check_open, open_pauses
 from quoral.core.error_records import message_of
 from quoral.core.errors import InputError, NotFoundError, PauseClosedError
 from quoral.journal.pauses import make_pause
+from quoral.stores.contract import StoredPause
 from quoral.studio.form import Form
 from quoral.studio.visit import PAGE_SIZE, Visit
 
 
 async def pauses(visit: Visit) -> Response:
-    page: dict[str, Any] = {"now": visit.now, "root_id": visit.given("execution"), "after": visit.given("after")}
-    # Late pauses are dropped from a page, so only the store's own list tells where the next one begins.
-    stored = await visit.store.pauses(**page, limit=PAGE_SIZE + 1)
-    return visit.render(
-        "inbox.html",
-        pauses=await open_pauses(visit.store, **page, limit=PAGE_SIZE),
-        last_id=stored[PAGE_SIZE - 1].id if len(stored) > PAGE_SIZE else None,
-    )
+    root_id, after = visit.given("execution"), visit.given("after")
+    found = await open_pauses(visit.store, now=visit.now, root_id=root_id, after=after, limit=PAGE_SIZE + 1)
+    last_id = found[PAGE_SIZE - 1].id if len(found) > PAGE_SIZE else None
+    return visit.render("inbox.html", pauses=found[:PAGE_SIZE], last_id=last_id)
 
 
 async def pause(visit: Visit) -> Response:
@@ -37,6 +32,14 @@ async def pause(visit: Visit) -> Response:
             return visit.go_to("execution", id=row.root_id, done="answer")
         except (InputError, PauseClosedError) as error:
             status, problem = 422 if isinstance(error, InputError) else 409, message_of(error)
-    is_late = row.closes_at is not None and visit.now >= row.closes_at
-    state = "expired" if row.state == "open" and is_late else row.state
+    state = await _state(visit, row)
     return visit.render("pause.html", status, row=row, pause=asked, state=state, form=form, problem=problem)
+
+
+async def _state(visit: Visit, row: StoredPause) -> str:
+    """A pause whose time is up stays open in the store until an owner applies the deadline."""
+    try:
+        await check_open(visit.store, row, visit.now)
+    except PauseClosedError:
+        return "expired" if row.state == "open" else row.state
+    return row.state
