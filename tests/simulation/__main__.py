@@ -1,6 +1,7 @@
 """Runs many seeds: `python -m tests.simulation --seeds 100000 --from 0`."""
 
 import argparse
+import gc
 import logging
 import sys
 import time
@@ -38,6 +39,7 @@ def main():
     parser.add_argument("--show", action="store_true", help="print every commit of a seed that fails")
     options = parser.parse_args()
     logging.getLogger("quoral").setLevel(logging.ERROR)
+    gc.set_threshold(100_000)  # A run's objects all die together, so frequent collections find nothing.
     began, failed, commits, faults = time.monotonic(), 0, 0, 0
     for seed in range(options.first, options.first + options.seeds):
         world = World(seed, options.crash_at)
