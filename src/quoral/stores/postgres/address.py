@@ -37,7 +37,9 @@ class PostgresAddress:
         self.shown = f"{found['scheme']}{user}{found['place']}{_query(public)}"
         password = found["password"] or ""
         given = (password, unquote(password), options.get("password"), options.get("sslpassword"))
-        self._secrets = [secret for secret in (*given, os.environ.get("PGPASSWORD")) if secret]
+        # Masking a word that errors show anyway, such as the user's name, would give away that it is the password.
+        plain = f"{self.shown} password"
+        self._secrets = [secret for secret in (*given, os.environ.get("PGPASSWORD")) if secret and secret not in plain]
         for secret in self._secrets:
             keep_secret(secret)
 
