@@ -4,7 +4,7 @@ import signal
 import pytest
 from temporalio.client import Client, WorkflowExecutionStatus
 
-from quoral import App, ConfigurationError
+from quoral import ConfigurationError
 from tests.fleet import program
 from tests.support.servers import Temporal, free_port, shared
 from tests.support.writes import eventually
@@ -72,6 +72,42 @@ async def test_an_execution_that_was_stored_but_never_signalled_is_started(fleet
     assert fleet.notes("holding") == [holding]
 
 
+async def test_a_child_that_was_stored_but_never_signalled_is_started(app):
+    app._host.dispatcher.runner.on_ready = None
+    assert (await app.execute(program.delegating, "ship it?")).status == "paused"
+
+
+async def test_an_id_may_be_longer_than_temporal_allows(app):
+    async with asyncio.timeout(30):
+        assert (await app.execute(program.delegating, "ship it?", id="🙂" * 256)).status == "paused"
+
+
+async def test_a_running_step_outlasts_an_outage_of_temporal(fleet):
+    await fleet.submit(program.held, "gate", "a")
+    await fleet.add(1)
+    holding = await fleet.noted("holding")
+    server = shared(Temporal).process
+    async with fleet.app() as app:
+        server.send_signal(signal.SIGSTOP)
+        try:
+            await asyncio.sleep(11)  # The SDK gives an activity up 5 s after its heartbeat timeout.
+            fleet.open_gate("gate")
+            await eventually(lambda: app.store.summaries(status="finished"))
+        finally:
+            server.send_signal(signal.SIGCONT)
+    assert fleet.notes("holding") == [holding]
+
+
+async def test_a_worker_that_thaws_long_after_its_timeout_stops_the_stale_step(fleet):
+    await fleet.submit(program.held, "gate", "a")
+    await fleet.add(2)
+    first = await fleet.noted("holding")
+    fleet.freeze(first["pid"])
+    await asyncio.gather(fleet.noted("holding", 2), asyncio.sleep(10))
+    fleet.thaw(first["pid"])
+    assert (await fleet.noted("let go"))["pid"] == first["pid"]
+
+
 async def test_work_goes_on_after_temporal_has_lost_everything(fleet):
     await fleet.submit(program.held, "gate", "running")
     await fleet.submit(program.asking, "ship it?", "paused")
@@ -95,7 +131,7 @@ async def test_the_address_and_namespace_come_from_temporals_own_profile(fleet, 
     profile = f'[profile.default]\naddress = "{fleet.temporal}"\nnamespace = "elsewhere"\n'
     (tmp_path / "temporal.toml").write_text(profile)
     with pytest.raises(ConfigurationError, match=rf"Temporal at {fleet.temporal}.*elsewhere"):
-        await App(store="memory", temporal=True).__aenter__()
+        await fleet.app(temporal=True).__aenter__()
 
 
 async def test_an_api_key_turns_tls_on_and_stays_out_of_the_error(fleet, monkeypatch):
@@ -112,4 +148,24 @@ async def test_an_api_key_turns_tls_on_and_stays_out_of_the_error(fleet, monkeyp
 async def test_a_wrong_temporal_option_gives_one_clear_error(fleet, option):
     option = f"127.0.0.1:{free_port()}" if option == "closed port" else option
     with pytest.raises(ConfigurationError, match=r"[Tt]emporal"):
-        await App(store="memory", temporal=option).__aenter__()
+        await fleet.app(temporal=option).__aenter__()
+
+
+async def test_a_refused_connection_is_named_in_plain_words(fleet):
+    with pytest.raises(ConfigurationError, match=r"cannot be used: Connection refused$"):
+        await fleet.app(temporal=f"127.0.0.1:{free_port()}").__aenter__()
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite:///{}/runs.db"])
+async def test_a_store_that_other_machines_cannot_reach_is_refused(fleet, store):
+    with pytest.raises(ConfigurationError, match="Temporal needs a PostgreSQL store"):
+        await fleet.app(store=store.format(fleet.folder)).__aenter__()
+
+
+async def test_a_worker_says_so_when_its_task_queue_serves_another_store(app, fleet, caplog):
+    await fleet.submit(program.asking, "ship it?", "stray", store=fleet.postgres.fresh_address())
+
+    async def has_warned():
+        return "two stores share this Temporal task queue" in caplog.text
+
+    await eventually(has_warned)

@@ -21,6 +21,11 @@ def temporal_dispatcher(runner: Runner, option: object) -> Dispatcher:
         raise ConfigurationError(f"temporal= takes an address such as 'localhost:7233', or True, not {type(option)}")
     if find_spec("temporalio") is None:
         raise ConfigurationError("Temporal needs its SDK: install Quoral with its extra 'temporal'")
+    if runner.store.address.startswith(("memory", "sqlite:")):
+        raise ConfigurationError(
+            f"Temporal needs a PostgreSQL store that callers and workers share, not {runner.store.address}. "
+            "Set QUORAL_STORE, --store or App(store=) to 'postgresql://USER@HOST/DATABASE'"
+        )
     from quoral.dispatch.temporal_dispatcher import TemporalDispatcher
     from quoral.dispatch.temporal_server import Server
 

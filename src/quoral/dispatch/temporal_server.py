@@ -1,6 +1,7 @@
 """Where Temporal is. Its own profiles and `TEMPORAL_*` variables give the namespace, TLS and API key."""
 
 import asyncio
+import re
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
@@ -12,6 +13,8 @@ from quoral.core.errors import ConfigurationError
 from quoral.core.redaction import keep_secret, redact
 
 CONNECT_SECONDS = 10
+_SYSTEM_ERROR = re.compile(r'Os \{[^{}]* message: "([^"]+)" \}')
+"""The cause, deep inside the SDK's dump of a Rust error."""
 
 
 class Server:
@@ -39,4 +42,6 @@ class Server:
 
     def explain(self, error: BaseException) -> ConfigurationError:
         reason = message_of(error) or "it did not answer in time"
+        if cause := _SYSTEM_ERROR.search(reason):
+            reason = cause[1]
         return ConfigurationError(f"Temporal at {redact(self._config['target_host'])} cannot be used: {reason}")

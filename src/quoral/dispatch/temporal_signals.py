@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Collection, Iterable
 from datetime import timedelta
+from hashlib import sha256
 
 from msgspec import Struct
 from temporalio.client import Client
@@ -23,6 +24,8 @@ SWEEP_SIZE = 200
 OVERDUE_SECONDS = 2.0
 """How long an execution stays ready before a worker suspects that its signal was lost."""
 LONGEST_PATIENCE_SECONDS = 120.0
+MAX_WORKFLOW_ID_BYTES = 255
+"""The most that Temporal takes on every one of its databases."""
 
 
 class _Suspect(Struct):
@@ -88,7 +91,8 @@ class Signals:
         return is_running and (bool(state.pending_activities) or state.HasField("pending_workflow_task"))
 
     def _workflow_id(self, execution_id: str) -> str:
-        return f"{self._task_queue}/{execution_id}"
+        name = f"{self._task_queue}/{execution_id}"
+        return name if len(name.encode()) <= MAX_WORKFLOW_ID_BYTES else sha256(name.encode()).hexdigest()
 
     async def _send_forever(self) -> None:
         while True:

@@ -17,6 +17,7 @@ LOOK_AGAIN = Wait(2)
 IDLE = Wait(3600, then_ends=True)
 """A wait with no timer. It is not endless, because another process may end the execution and tell nobody."""
 LONGEST_TIMER_SECONDS = 365 * 86400
+_NOT_STORED = "execution %s is not in %s. Unless it was pruned, two stores share this Temporal task queue"
 
 
 class Turns:
@@ -45,6 +46,7 @@ class Turns:
     async def _run_once(self, execution_id: str, *, force: bool) -> Wait | None:
         summary = await self._runner.store.summary(execution_id)
         if summary is None:
+            logger.warning(_NOT_STORED, execution_id, self._runner.store.address)
             return OVER
         if wait := self._wait_for(summary, force=force):
             return wait

@@ -13,6 +13,7 @@ from typing import Any
 
 from temporalio import activity
 from temporalio.exceptions import TemporalError
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from quoral.dispatch.temporal_server import Server
@@ -76,7 +77,8 @@ class WorkerThread:
     @activity.defn(name=ACTIVITY)
     async def _turn(self, execution_id: str) -> Wait:
         follows_timeout = activity.info().attempt > 1
-        if follows_timeout and not await _is_current():
+        # An attempt that reached a frozen worker starts when it thaws, and must not rob the one that replaced it.
+        if follows_timeout and not await _is_current(if_unreachable=False):
             return HAND_OVER
         taking = self._take_turn(execution_id, follows_timeout)
         turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(taking, self._app_loop))
@@ -85,16 +87,23 @@ class WorkerThread:
                 activity.heartbeat()
             return turn.result()
         except asyncio.CancelledError:
+            # The SDK also cancels on its own when Temporal is unreachable, and then nobody has taken the turn.
+            cause = activity.cancellation_details()
+            while cause is not None and cause.timed_out and await _is_current(if_unreachable=True):
+                if (await asyncio.wait([turn], timeout=HEARTBEAT.total_seconds()))[0]:
+                    return turn.result()
             return HAND_OVER  # Temporal has given the turn to another worker. An error would only log a traceback.
         finally:
             turn.cancel()
 
 
-async def _is_current() -> bool:
-    """An attempt that reached a frozen worker starts when it thaws, and must not rob the attempt that replaced it."""
+async def _is_current(*, if_unreachable: bool) -> bool:
+    """Whether Temporal still counts on this attempt."""
     attempt = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
     try:
         await attempt.heartbeat(rpc_timeout=SILENCE)
+    except RPCError as error:
+        return if_unreachable and error.status is not RPCStatusCode.NOT_FOUND
     except TemporalError:
         return False
     return True
