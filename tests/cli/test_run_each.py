@@ -95,6 +95,36 @@ def test_after_kill_9_and_a_torn_row_a_rerun_completes_the_file_without_duplicat
     assert sorted(quoral.calls()) == ["a", "b", "c", "hang", "hang"]
 
 
+@pytest.mark.parametrize("is_rerun", [False, True])
+def test_a_second_run_cannot_write_the_same_output_file(quoral, is_rerun):
+    write("a")
+    if is_rerun:
+        quoral(*TO_FILE)
+    write("a", "hang")
+    quoral.spawn(*TO_FILE)
+    wait_until(lambda: Path("hanging").exists() and Path("out.jsonl").read_bytes().count(b"\n") == 1)
+
+    second = quoral.spawn(*TO_FILE)
+
+    assert "another run is writing out.jsonl" in second.communicate(timeout=PATIENCE)[1]
+    assert (second.returncode, written()) == (2, [(1, "A")])
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize(
+    "command", [EACH, (*EACH, "--output", "/dev/full"), ("run", "flows.py:echo", "--input", '{"text": "a"}')]
+)
+def test_a_result_that_meets_a_full_disk_names_the_command_that_continues(quoral, command):
+    write("a")
+    with Path("/dev/full").open("w") as full:
+        process = quoral.spawn(*command, stdout=full)
+
+    said = process.communicate(timeout=PATIENCE)[1]
+
+    assert "No space left on device; nothing is lost, continue with: quoral run" in said
+    assert process.returncode != 0 and "Traceback" not in said
+
+
 def test_a_failed_row_stays_single_until_a_retry_replaces_it(quoral):
     write("a", "bad")
     first, second = quoral(*TO_FILE), quoral(*TO_FILE)

@@ -4,14 +4,16 @@ A row is known by its content, not by its line, so inserting, moving or re-savin
 another input and never pays twice. The store has every result; the output file is a copy that a rerun repairs.
 """
 
+import fcntl
 import hashlib
 import json
 import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from msgspec import Struct
 
@@ -57,6 +59,29 @@ def _line(number: int, text: str, seen: Counter[str]) -> Line:
     digest = hashlib.blake2b(content.encode(), digest_size=10).hexdigest()
     seen[digest] += 1
     return Line(number, text, digest if seen[digest] == 1 else f"{digest}-{seen[digest]}")
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[TextIO]:
+    """The output file, for this run alone: two runs would each write every row."""
+    with file_errors(path, "write"):
+        file = path.open("a", encoding="utf-8")
+    try:
+        if path.is_file() and _is_taken(path, file):
+            raise UsageError(f"another run is writing {path}; wait for it, or choose another --output")
+        yield file
+    finally:
+        with suppress(OSError):  # Each row is flushed, so this could only repeat that row's error.
+            file.close()
+
+
+def _is_taken(path: Path, file: TextIO) -> bool:
+    """Lock `file` until it is closed. Another run may hold the lock, or have just put its own file at `path`."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return not os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # Some network file systems have no locks.
 
 
 def keep_finished(path: Path, batch_id: str, lines: Mapping[str, int]) -> tuple[set[str], int]:

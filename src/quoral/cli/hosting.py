@@ -5,7 +5,8 @@ import inspect
 import os
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
 from typing import Annotated, Any, TextIO, TypeVar
 
 import typer
@@ -15,7 +16,7 @@ from quoral.analysis.workflow import Workflow
 from quoral.app.app import App
 from quoral.cli.loading import load_file, split_target, user_errors
 from quoral.cli.output import command_line
-from quoral.core.errors import ConfigurationError
+from quoral.core.errors import ConfigurationError, QuoralError
 from quoral.core.money import Budget
 from quoral.core.redaction import redact
 from quoral.models.service import MODEL_VARIABLE
@@ -65,6 +66,18 @@ def _budget_options(budget: Budget | None) -> Iterator[str]:
     for name in ("usd", "tokens", "calls"):
         if budget is not None and (limit := getattr(budget, name)) is not None:
             yield from (f"--max-{name}", str(limit))
+
+
+@contextmanager
+def result_errors(output: Path | None, go_on: str | None) -> Iterator[None]:
+    """A result that cannot be written, as on a full disk, is still in the store."""
+    try:
+        yield
+    except BrokenPipeError:  # The reader has seen enough, as with `head`.
+        raise
+    except OSError as error:
+        problem = f"cannot write {output or 'standard output'}: {error.strerror or error}"
+        raise QuoralError(problem + (f"; nothing is lost, continue with: {go_on}" if go_on else "")) from None
 
 
 def choose_model(model: str | None) -> None:

@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import aclosing, contextmanager
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,9 +14,8 @@ from msgspec import Raw
 
 from quoral.app.batch import Keyed
 from quoral.app.inputs import parse_input
-from quoral.cli.batch_files import Line, keep_finished, read_lines
-from quoral.cli.hosting import LINES_AT_ONCE, Job
-from quoral.cli.inputs import file_errors
+from quoral.cli.batch_files import Line, appending, keep_finished, read_lines
+from quoral.cli.hosting import LINES_AT_ONCE, Job, result_errors
 from quoral.cli.output import FAILED, PAUSED, console, json_text, say
 from quoral.core.errors import BudgetExceededError, InputError, UsageError
 from quoral.core.statuses import ExecutionStatus
@@ -47,7 +46,8 @@ async def run_each(job: Job, given_id: str | None, source: Path, output: Path | 
             with batch.writing(output) as file, _progress(batch, file) as advance:
                 async with aclosing(results):
                     async for result in results:
-                        batch.take(result, file)
+                        with result_errors(output, go_on):
+                            batch.take(result, file)
                         advance()
         except asyncio.CancelledError:
             say(
@@ -91,13 +91,13 @@ class _Batch:
         if output is None:
             yield self._job.results
             return
-        self._kept, dropped = keep_finished(output, self.id, self._numbers)
+        if output.is_file():
+            with appending(output):  # This replaces the file, so the new one needs a lock of its own.
+                self._kept, dropped = keep_finished(output, self.id, self._numbers)
+            if dropped:
+                say(f"{count_of(dropped, 'row')} left {output}, because the input changed; the store still has them")
         self.counts["finished"] = self._done_before = len(self._kept)
-        if dropped:
-            say(f"{count_of(dropped, 'row')} left {output}, because the input changed; the store still has them")
-        with ExitStack() as stack:
-            with file_errors(output, "write"):
-                file = stack.enter_context(output.open("a", encoding="utf-8"))
+        with appending(output) as file:
             yield file
 
     def inputs(self) -> Iterator[Keyed[Any]]:

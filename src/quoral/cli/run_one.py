@@ -12,7 +12,7 @@ from quoral.app.app import App
 from quoral.app.inputs import check_id, parse_input
 from quoral.app.opening import check_unchanged
 from quoral.cli.asking import ask, hint
-from quoral.cli.hosting import Job
+from quoral.cli.hosting import Job, result_errors
 from quoral.cli.output import FAILED, PAUSED, command_line, print_json, say
 from quoral.cli.reading import store_option
 from quoral.core.codec import CodecError
@@ -50,10 +50,11 @@ async def run_one(job: Job, execution_id: str, text: str | None, *, as_json: boo
             say("\ninterrupted" + (f"; continue with: {go_on}" if go_on else ""))
             raise
         _print_progress(result)
-        if as_json:
-            print_json(result_json(result), file=job.results)
-        elif result.status is ExecutionStatus.FINISHED:
-            print_json(Raw(result.output_json), file=job.results)
+        with result_errors(None, go_on):
+            if as_json:
+                print_json(result_json(result), file=job.results)
+            elif result.status is ExecutionStatus.FINISHED:
+                print_json(Raw(result.output_json), file=job.results)
         return _conclude(result, go_on, store_option(app.store))
 
 
