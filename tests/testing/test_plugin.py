@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from quoral import Question, Workflow, hours, start
+from quoral import Agent, Question, Workflow, hours, start
 from tests.support.flows import Doc, Score
 
 PROJECT = """
@@ -84,3 +84,12 @@ async def test_a_tests_apps_share_a_store_and_a_clock(quoral_app, quoral_clock):
         assert len(await restarted.pauses()) == 1
         await quoral_clock.advance(hours(1))
         assert await restarted.pauses() == []
+
+
+def test_every_branch_of_a_quorum_makes_its_call_before_the_first_answer_decides(quoral_app, quoral_script):
+    agents = [Agent(name, input=str) for name in "abc"]
+    flow = Workflow("flow", start(str).parallel(*agents).join_quorum(min=2).finish(list[str]))
+    model = quoral_script({agent: agent.name for agent in agents})
+
+    assert quoral_app(model=model).execute_sync(flow, "hi").output == ["a", "b"]
+    assert [request.name for request in model.requests] == ["a", "b", "c"]

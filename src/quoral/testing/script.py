@@ -1,5 +1,6 @@
 """A model that answers from a script, through the same metering as a real one."""
 
+import asyncio
 import os
 import re
 import sys
@@ -235,6 +236,19 @@ class ScriptedModel(Backend):
                     yield f"{len(reply)} of the replies for {_name(key)} went unused"
             elif key not in self._used:
                 yield f"{_name(key)} never called the model"
+
+
+class TurnTakingModel(ScriptedModel):
+    """Lets the branches that started together all make their calls before any is answered, as a provider would.
+
+    An instant answer can decide a quorum before its last branch has called. A strict script would then blame that
+    branch's reply as unused, or overlook that it has none.
+    """
+
+    async def _reply_to(self, request: Request, cap: int | None) -> Reply:
+        reply = await super()._reply_to(request, cap)
+        await asyncio.sleep(0)
+        return reply
 
 
 def _name(step: object) -> object:
