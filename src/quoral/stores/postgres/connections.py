@@ -21,6 +21,8 @@ STATEMENT_SECONDS = 60.0
 OUTAGE_SECONDS = 60.0
 """How long a read or write waits for a server that has gone away."""
 RETRY_SECONDS = 0.2
+IDLE_SECONDS = 120.0
+"""Firewalls and load balancers forget a connection that is idle for a few minutes, and may tell neither end."""
 
 # A broken connection, a shutdown or start-up, a deadlock, no free connection, and a demoted primary.
 _PASSING_STATES = ("08", "57P", "40", "53300", "25006")
@@ -63,29 +65,41 @@ class Connections:
         self._setup = setup
         self._settings = settings
         self._turns = asyncio.Semaphore(size)
-        self._idle: list[Connection] = []
+        self._idle: dict[Connection, float] = {}
+        """When each was last used."""
+        self._busy: set[Connection] = set()
         self._is_closed = False
 
     async def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Run `work`, which must be safe to repeat, until it gets an answer or the outage has lasted too long."""
-        give_up_at = time.monotonic() + OUTAGE_SECONDS
+        give_up_at = None
         while True:
             try:
                 async with self._turns:
                     return await self._attempt(work)
             except Exception as error:
-                if not _may_pass(error) or self._is_closed or time.monotonic() > give_up_at:
+                give_up_at = give_up_at or time.monotonic() + OUTAGE_SECONDS
+                if not _may_pass(error) or self._is_closed or time.monotonic() >= give_up_at:
                     raise explain(error, self._address) from None
+                self._drop_idle(0)
             await asyncio.sleep(RETRY_SECONDS)
+
+    def reset(self) -> None:
+        """Replace every connection. What is in flight is sent again."""
+        self._drop_idle(0)
+        for connection in self._busy:
+            connection.terminate()
 
     async def close(self) -> None:
         self._is_closed = True
-        idle, self._idle = self._idle, []
+        idle, self._idle = self._idle, {}
         await asyncio.gather(*(connection.close(timeout=1) for connection in idle), return_exceptions=True)
 
     async def _attempt(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        self._drop_idle(IDLE_SECONDS)
         is_new = not self._idle
-        connection = await connect(self._address, **self._settings) if is_new else self._idle.pop()
+        connection = await connect(self._address, **self._settings) if is_new else self._idle.popitem()[0]
+        self._busy.add(connection)
         is_sound = False
         try:
             if is_new and self._setup:
@@ -98,9 +112,16 @@ class Connections:
             is_sound = True
             return result
         finally:
+            self._busy.remove(connection)
             if is_sound and not self._is_closed:
-                self._idle.append(connection)
+                self._idle[connection] = time.monotonic()
             else:
+                connection.terminate()
+
+    def _drop_idle(self, seconds: float) -> None:
+        for connection, used_at in tuple(self._idle.items()):
+            if time.monotonic() - used_at >= seconds:
+                del self._idle[connection]
                 connection.terminate()
 
 

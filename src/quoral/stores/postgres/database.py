@@ -52,7 +52,7 @@ class PostgresDatabase(Database):
         self._writer = Connections(self._address, 1, f"{_WAIT_FOR_DISK}; {function.definition(self._address.schema)}")
         # A plan outlives the small table that it was made for, so it must not depend on the table being small.
         self._readers = Connections(self._address, READERS, enable_seqscan="off", plan_cache_mode="force_generic_plan")
-        self._keeper = Keeper(self._address, owner, self._lease, notify)
+        self._keeper = Keeper(self._address, owner, self._lease, notify, self._reset)
         await self._keeper.open()
 
     async def close(self) -> None:
@@ -67,6 +67,11 @@ class PostgresDatabase(Database):
         text, names = _numbered(query)
         values = [parameters[name] for name in names]
         return [tuple(row) for row in await self._readers.run(lambda connection: connection.fetch(text, *values))]
+
+    def _reset(self) -> None:
+        """The keeper is the first to notice a server that has vanished without closing its connections."""
+        self._writer.reset()
+        self._readers.reset()
 
     async def _commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
         try:

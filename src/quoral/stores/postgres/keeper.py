@@ -7,6 +7,7 @@ short grace: a healthy one reconnects and renews within it, and a killed one is 
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 from quoral.stores.postgres.address import PostgresAddress
@@ -38,11 +39,14 @@ _FORGET = f"""
 
 
 class Keeper(StoreThread):
-    def __init__(self, address: PostgresAddress, owner: int, lease: float, notify: Notify) -> None:
+    def __init__(
+        self, address: PostgresAddress, owner: int, lease: float, notify: Notify, on_lost: Callable[[], None]
+    ) -> None:
         super().__init__("quoral-postgres-keeper", notify)
         self._address = address
         self._owner = owner
         self._lease = lease
+        self._on_lost = on_lost
         self._own_loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._is_connected = False
@@ -69,6 +73,7 @@ class Keeper(StoreThread):
                     raise
                 if self._is_connected:
                     logger.warning("%s; trying again", explain(error, self._address))
+                    self._on_loop(lambda _: self._on_lost(), None)
                 self._is_connected = False
                 await self._rest(RETRY_SECONDS)
 
