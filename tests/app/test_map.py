@@ -216,3 +216,10 @@ async def test_the_children_of_a_map_share_its_budget_and_its_outage(site, place
     assert {result.status for result in results.values()} == {"interrupted"}
     async with site.app(model=ScriptedModel({label: 1})) as app:
         assert len(outputs(await collect(app.map(flow, range(6), id="m", budget=Budget(calls=4))))) == 4
+
+
+async def test_a_key_that_cannot_be_an_id_fails_its_row_alone(site):
+    flow = Workflow("flow", start(Doc).to(site.step("work")).finish(Score))
+    async with site.app() as app:
+        bad, good = [result async for result in app.map(flow, [Keyed("k" * 300, Doc()), Keyed("k", Doc())])]
+    assert (type(bad.error), good.status) == (InputError, "finished")

@@ -322,3 +322,30 @@ async def test_a_paused_execution_holds_no_task_and_no_memory(site):
     async with site.app() as app:
         assert await held_after_pausing(1) == await held_after_pausing(20)
         assert len(await app.pauses()) == 42
+
+
+async def test_an_answer_that_the_store_accepts_while_the_expiry_is_being_journalled_counts(site):
+    timed = Question("timed", input=Doc, output=Score, expires=hours(1))
+    flow = Workflow("flow", start(Doc).to(timed).finish(Score))
+    async with site.app() as owner, site.app() as client:
+        (pause,) = (await owner.execute(flow, Doc(), id="x")).pauses
+        is_sent, may_arrive = asyncio.Event(), asyncio.Event()
+        post, mail = client.store.post, owner.store.mail
+
+        async def slow_post(messages):
+            is_sent.set()
+            await may_arrive.wait()
+            await post(messages)
+
+        async def mail_then_answer():
+            if answering.done():
+                return await mail()
+            may_arrive.set()
+            await answering
+            return []
+
+        client.store.post, owner.store.mail = slow_post, mail_then_answer
+        answering = asyncio.create_task(client.answer(pause.id, Score()))
+        await is_sent.wait()
+        await site.clock.sleep(hours(1))
+        assert (await owner.execute(flow, Doc(), id="x")).output == Score()

@@ -1,5 +1,6 @@
 """What a user of `App` sees when the store fails, and what is left afterwards."""
 
+import asyncio
 import os
 import resource
 import sqlite3
@@ -15,6 +16,7 @@ from quoral import (
     Context,
     InputError,
     InvalidOutputError,
+    Question,
     StepFailedError,
     StoreError,
     Workflow,
@@ -179,3 +181,32 @@ async def test_twice_the_turns_take_twice_the_bytes(tmp_path):
         return office.sql("SELECT sum(length(events)) FROM chunks")[0][0]
 
     assert 1.8 < await bytes_for(40) / await bytes_for(20) < 2.1
+
+
+async def test_a_worker_sets_a_corrupt_journal_aside_and_runs_the_others(office, caplog):
+    asking = Workflow("asking", start(str).to(Question("go", input=str, output=bool)).finish(bool))
+    async with office.app(workflows=[asking]) as app:
+        for name in ("bad", "good"):
+            await app.answer((await app.execute(asking, name, id=name)).pauses[0].id, True)
+        office.sql(
+            "UPDATE chunks SET events = x'7b' WHERE execution = (SELECT number FROM executions WHERE id = 'bad')"
+        )
+        worker = asyncio.create_task(app.serve())
+        assert (await app.handle("good").result()).output is True
+        worker.cancel()
+    assert caplog.text.count("a record of execution 'bad' cannot be read") == 1
+
+
+async def test_the_wait_for_a_lock_is_not_repeated_on_the_way_out(office, monkeypatch):
+    monkeypatch.setattr(file, "BUSY_SECONDS", 0.6)
+    with closing(file.connect(office.path)) as intruder, closing(file.connect(office.path)) as connection:
+        intruder.execute("BEGIN IMMEDIATE")
+        patience = file.Patience(connection)
+        with pytest.raises(sqlite3.OperationalError), patience:
+            connection.execute("BEGIN IMMEDIATE")
+        with patience:
+            assert connection.execute("PRAGMA busy_timeout").fetchall() == [(10,)]
+        monkeypatch.setattr(file.time, "monotonic", lambda: float("inf"))
+        with patience:
+            monkeypatch.undo()
+            assert connection.execute("PRAGMA busy_timeout").fetchall() == [(600,)]

@@ -186,7 +186,7 @@ class App:
         async def run_one(shared: Budget | None, key: str, value: InputT) -> Result[OutputT]:
             row_id = f"{map_id}:{key}"
             try:
-                check_id(row_id)
+                check_id(row_id, InputError)
                 request = Request(workflow.plan, value, row_id, False, shared, self._budget, retry, map_id)
                 return (await host.run(request, plans)).result
             except (InputError, ExecutionConflictError) as error:

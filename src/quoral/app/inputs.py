@@ -28,11 +28,11 @@ def parse_input(workflow: Workflow[Any, Any], text: str | bytes) -> Any:
     return fitting[0]
 
 
-def check_id(execution_id: object) -> None:
+def check_id(execution_id: object, refusal: type[UsageError] = UsageError) -> None:
     if not isinstance(execution_id, str):
         raise TypeError(f"an id is a string, not {execution_id!r}")
     if not 0 < len(execution_id) <= MAX_ID_CHARS or _UNFIT_FOR_ID.search(execution_id):
-        raise UsageError(f"an id has 1 to {MAX_ID_CHARS} characters and no control characters: {execution_id[:80]!r}")
+        raise refusal(f"an id has 1 to {MAX_ID_CHARS} characters and no control characters: {execution_id[:80]!r}")
 
 
 def check_budget(budget: object) -> None:

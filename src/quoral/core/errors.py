@@ -191,6 +191,13 @@ class ExecutionCancelledError(QuoralError):
     code = "cancelled"
 
 
+class RepeatedCrashError(QuoralError):
+    """Several processes in a row died while they ran the execution, so workers leave it until `retry_at`."""
+
+    code = "crashed"
+    retry_at: float = 0.0
+
+
 class StoreError(QuoralError):
     """The store could not be opened, read or written."""
 

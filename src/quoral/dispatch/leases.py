@@ -8,7 +8,7 @@ from typing import Any
 from quoral.analysis.plan import Plan
 from quoral.core.clock import Timer
 from quoral.core.error_records import describe_error
-from quoral.core.errors import LeaseLostError, StoreError
+from quoral.core.errors import LeaseLostError, RepeatedCrashError, StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher, is_at_rest, plans_below
 from quoral.dispatch.runner import RETRY_DELAY, Runner, logger
@@ -42,8 +42,8 @@ class LeaseDispatcher(Dispatcher):
             execution = taken or runner.live.get(root_id)
             if execution is not None:
                 ending = await _await_ending(execution, is_own=taken is not None)
-                was_lost = isinstance(ending.error, LeaseLostError)
-                is_left = taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not was_lost
+                goes_on = isinstance(ending.error, LeaseLostError | RepeatedCrashError)  # Only workers back off.
+                is_left = taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not goes_on
                 if is_left or (ending.stop.status.has_ended and taken is not None):
                     return ending
             if runner.is_closing:

@@ -15,6 +15,7 @@ from quoral.core.errors import (
     FlowChangedError,
     LimitError,
     ProviderUnreachableError,
+    RepeatedCrashError,
     StepFailedError,
 )
 from quoral.core.runtime import Suspended
@@ -29,6 +30,7 @@ from quoral.engine.session import Session
 from quoral.engine.slot import Slot, leave_queue
 from quoral.engine.starts import model_version
 from quoral.engine.state import State
+from quoral.engine.takeovers import FREE_DEATHS, count_deaths, crash_error
 from quoral.journal import events as ev
 from quoral.stores.contract import Flow, Message, Release, Write
 
@@ -79,6 +81,7 @@ class Execution(Session):
         records, log = self.records, self.log
         log.fold = records.apply
         last_stop, length, was_asked = records.stop, len(log.events), False
+        deaths = count_deaths(self)
         for message in mail:
             self._taken.add(message.key)
             take_message(self, message, may_retry=True)
@@ -95,8 +98,11 @@ class Execution(Session):
         if records.is_cancel_requested:
             self._cancel()
         elif plan is not None and plan.digest == self.started.flow:
-            log.add(self._continuation(plan))
-            self._interpret(plan)
+            log.add(self._continuation(plan, deaths))
+            if deaths > FREE_DEATHS:
+                self.abort(crash_error(self, deaths))
+            else:
+                self._interpret(plan)
         else:
             stop = ev.ExecutionStopped(self.clock.time(), ExecutionStatus.INTERRUPTED)
             if last_stop is None or last_stop.status is not stop.status or len(log.events) > length:
@@ -122,6 +128,8 @@ class Execution(Session):
 
     def abort(self, error: BaseException) -> None:
         stop = ev.ExecutionStopped(self.clock.time(), ExecutionStatus.INTERRUPTED)
+        if isinstance(error, RepeatedCrashError):
+            stop = replace(stop, error=record_error(error), wake_at=error.retry_at)
         if self.log.failure is None:
             self._stop_from_outside(stop, error)
             return
@@ -135,12 +143,13 @@ class Execution(Session):
         self.owner.ended(self)
         self.ending.set_result(ending)
 
-    def _continuation(self, plan: Plan) -> ev.ExecutionContinued:
+    def _continuation(self, plan: Plan, deaths: int) -> ev.ExecutionContinued:
         records, models = self.records, model_version(self.services, plan)
         return ev.ExecutionContinued(
             self.clock.time(),
             prompt_version=None if plan.prompt_version == records.prompt_version else plan.prompt_version,
             model_version=None if models == records.model_version else models,
+            deaths=deaths,
         )
 
     def _interpret(self, plan: Plan) -> None:
@@ -294,7 +303,7 @@ class Execution(Session):
     def _release_for(self, stop: ev.ExecutionStopped, error: BaseException | None) -> Release:
         if stop.status is ExecutionStatus.INTERRUPTED:
             is_clean = error is None and stop.error is None
-            return Release(is_ready=True) if is_clean else Release(wake_at=stop.at + RECHECK_AFTER)
+            return Release(is_ready=True) if is_clean else Release(wake_at=stop.wake_at or stop.at + RECHECK_AFTER)
         ancestors = self.started.ancestors
         keeps_own_timer = not ancestors or (stands_alone(ancestors) and stop.status is ExecutionStatus.WAITING)
         return Release(wake_at=stop.wake_at if keeps_own_timer else None)

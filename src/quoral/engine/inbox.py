@@ -40,7 +40,7 @@ def _take_cancel_request(session: Session, message: Message) -> None:
 def _applies(session: Session, event: ev.PathEvent) -> bool:
     if isinstance(event, ev.PauseAnswered):
         pause = session.records.pauses.get(event.path)
-        return pause is not None and pause.is_open and pause.opened.id == event.id
+        return pause is not None and pause.takes_answer and pause.opened.id == event.id
     child = session.records.children.get(event.path)
     if isinstance(event, ev.ChildReported):
         return child is not None and child.accepts(event)

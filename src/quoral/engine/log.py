@@ -67,6 +67,10 @@ class Log:
         if self._note_timer is None:
             self._note_timer = self._loop.call_later(NOTE_DELAY, self._write_notes)
 
+    def touch(self) -> int:
+        """Ask for a write, even an empty one, and give the count to `reach` for it."""
+        return self._mark()
+
     def create(self, flow: Flow) -> None:
         self._next.flow = flow
 

@@ -17,13 +17,12 @@ async def ask(frame: Frame, path: str, name: str, question: bytes, answer: Codec
     session = frame.session
     pause = session.records.pauses.get(path)
     if pause is not None and pause.is_open and _has_expired(pause.opened, session.clock.time()):
-        try:
-            await session.owner.fetch_mail()  # An answer given just in time may still be in the inbox.
-        except StoreError as error:
-            raise session.store_failed(error) from None
-        frame.check_may_start()
+        await _fetch_mail(frame)  # An answer given just in time may still be in the inbox.
         if pause.is_open:
-            session.log.add(PauseClosed(session.clock.time(), path, pause.opened.id, "expired"))
+            await session.log.reach(
+                session.log.add(PauseClosed(session.clock.time(), path, pause.opened.id, "expired"))
+            )
+            await _fetch_mail(frame)  # The store takes no more answers now, but it may have taken one since.
     session.records.news.pop(path, None)
     if pause is not None and pause.answered is not None:
         try:
@@ -41,6 +40,14 @@ async def ask(frame: Frame, path: str, name: str, question: bytes, answer: Codec
 def read_answer(answered: PauseAnswered, codec: Codec) -> Any:
     data = bytes(answered.answer)
     return codec.parse(data) if answered.variant is None else codec.decode(data, answered.variant)
+
+
+async def _fetch_mail(frame: Frame) -> None:
+    try:
+        await frame.session.owner.fetch_mail()
+    except StoreError as error:
+        raise frame.session.store_failed(error) from None
+    frame.check_may_start()
 
 
 def _has_expired(opened: PauseOpened, now: float) -> bool:

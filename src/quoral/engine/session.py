@@ -19,6 +19,9 @@ from quoral.journal.records import Records, prefixes
 from quoral.launch.driver import Driver
 from quoral.stores.contract import Message, Write
 
+TRUST_SECONDS = 1.0
+"""An owner whose latest write is older than this may have been frozen, and replaced."""
+
 
 class Session(ABC):
     plan: Plan
@@ -55,6 +58,8 @@ class Session(ABC):
         self.task: asyncio.Task[None] | None = None
         self.slot: Slot | None = None
         self.steps_since_yield = 0
+        self.trusted_until = started.at + TRUST_SECONDS
+        """From then on, work starts only after `confirm_lease`."""
         self.watchers: dict[str, Callable[[], None]] = {}
         """Who to wake on news of each pause or child."""
         self.drivers: dict[str, Driver] = {}
@@ -74,6 +79,12 @@ class Session(ABC):
     @abstractmethod
     def abort(self, error: BaseException) -> None:
         """Stop at once and leave the execution to be continued."""
+
+    async def confirm_lease(self) -> None:
+        """Make a fenced write. If it is refused, the caller is cancelled."""
+        asked_at = self.clock.time()
+        await self.log.reach(self.log.touch())
+        self.trusted_until = asked_at + TRUST_SECONDS
 
     def digest(self, *parts: object) -> str:
         """A short name that is the same whenever this execution gives the same parts."""
@@ -143,8 +154,10 @@ class Session(ABC):
 
     def _committed(self, write: Write) -> None:
         listeners = self.services.listeners
-        if listeners.is_active and write.events:
-            listeners.publish(self.id, self.root_id, write.position, write.events)
+        if write.events:
+            self.trusted_until = write.events[-1].at + TRUST_SECONDS
+            if listeners.is_active:
+                listeners.publish(self.id, self.root_id, write.position, write.events)
         for child in write.children:
             if child.id in self.unborn:
                 self.attached[child.id] = self.owner.adopt(child, self.unborn.pop(child.id))

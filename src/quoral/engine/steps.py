@@ -82,10 +82,12 @@ async def run_step(node: StepNode, frame: Frame, path: str, body: Body) -> Value
 
 
 async def ready(frame: Frame) -> None:
-    """Wait until what the frame's next piece of work depends on is on disk."""
+    """Wait until what the frame's next piece of work depends on is on disk, and that this is still the owner."""
     session = frame.session
     if frame.needs > session.log.committed:
         await session.log.reach(frame.needs)
+    if session.clock.time() > session.trusted_until:
+        await session.confirm_lease()
     session.steps_since_yield += 1
     if session.steps_since_yield > STEPS_PER_TURN and frame.has_run:
         session.steps_since_yield = 0

@@ -79,6 +79,8 @@ class ExecutionContinued(Event, frozen=True):
     terms: Terms | None = None
     prompt_version: str | None = None
     model_version: str | None = None
+    deaths: int = 0
+    """At a takeover: how many owners in a row have died without recording a result."""
 
 
 class ExecutionStopped(Event, frozen=True):

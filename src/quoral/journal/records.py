@@ -77,6 +77,11 @@ class PauseRecord:
     def is_open(self) -> bool:
         return self.answered is None and self.closed is None
 
+    @property
+    def takes_answer(self) -> bool:
+        """An answer that the store accepted came in time, even if the expiry was journalled before it was read."""
+        return self.answered is None and (self.closed is None or self.closed.reason == "expired")
+
 
 class ChildRecord:
     __slots__ = ("first_round", "is_cancelled", "is_woken", "needs_retry", "report", "started")
@@ -234,7 +239,8 @@ class Records:
         self._open(event.path)
 
     def _pause_answered(self, event: ev.PauseAnswered) -> None:
-        self.pauses[event.path].answered = event
+        pause = self.pauses[event.path]
+        pause.answered, pause.closed = event, None
         self.news.setdefault(event.path, event.at)
         self._close(event.path)
 

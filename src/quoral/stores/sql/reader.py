@@ -54,6 +54,12 @@ _PRUNABLE = f"""
         AND workflow = coalesce(:workflow, workflow)"""
 
 
+class UnreadableError(StoreError):
+    """A stored record is corrupt."""
+
+    execution_id: str
+
+
 class SqlReader(Store):
     def __init__(self, database: Database) -> None:
         self.address = database.address
@@ -158,7 +164,7 @@ class SqlReader(Store):
             return _decoder().decode(chunk)
         except (DecodeError, UnicodeError, TypeError) as error:
             reason = f"a record of execution {execution_id!r} cannot be read ({error})"
-            raise StoreError(f"the store {self.address} is corrupt: {reason}") from None
+            raise UnreadableError(f"the store {self.address} is corrupt: {reason}", execution_id=execution_id) from None
 
 
 def json_list(names: Collection[str]) -> str:

@@ -1,15 +1,16 @@
 """The store on any SQL database. Every change goes through one committer, so changes keep their order."""
 
 import asyncio
+import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from itertools import count
 
 from msgspec import EncodeError
 
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, Line, Refusal
-from quoral.journal.events import PauseAnswered
+from quoral.journal.events import Event, PauseAnswered
 from quoral.journal.index import NO_UNITS, Units
 from quoral.stores.contract import Claim, Message, Topic, Write
 from quoral.stores.limits import Standing, refusal_for, wait_for
@@ -19,11 +20,12 @@ from quoral.stores.sql import operations as op
 from quoral.stores.sql.committer import MAX_BATCH_OPERATIONS, Committer, Job
 from quoral.stores.sql.database import Database, GuardError, Row
 from quoral.stores.sql.operations import Operation
-from quoral.stores.sql.reader import SqlReader, json_list
+from quoral.stores.sql.reader import SqlReader, UnreadableError, json_list
 from quoral.stores.watchers import WORK, Topics, Watchers, topics_of, topics_of_mail
 
 GIVE_UP_RETRY_SECONDS = 1.0
 _UNSTORABLE = (EncodeError, TypeError, ValueError, OverflowError, RecursionError)
+_ReadJournals = Callable[[Collection[str]], Awaitable[dict[str, list[Event]]]]
 
 
 class SqlStore(SqlReader):
@@ -80,7 +82,7 @@ class SqlStore(SqlReader):
 
     async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
         ticket = next(self._tickets)
-        claims = await self._take(op.Take(execution_id, force, ticket), ticket)
+        claims = await self._take(op.Take(execution_id, force, ticket), ticket, self.read_many)
         return claims[0] if claims else None
 
     async def claim_ready(
@@ -90,7 +92,7 @@ class SqlStore(SqlReader):
         if not await self.list_ready(workflows, now=now, limit=1, root_id=root_id):
             return []
         ticket = next(self._tickets)
-        return await self._take(op.TakeReady(json_list(workflows), now, limit, root_id, ticket), ticket)
+        return await self._take(op.TakeReady(json_list(workflows), now, limit, root_id, ticket), ticket, self._readable)
 
     async def abandon(self, execution_id: str, epoch: int) -> None:
         try:
@@ -148,12 +150,21 @@ class SqlStore(SqlReader):
             return False
         return True
 
-    async def _take(self, taking: Operation, ticket: int) -> list[Claim]:
+    async def _readable(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
+        """A corrupt journal is left out. This owner keeps it, so that it stands in the way of no other work."""
+        while True:
+            try:
+                return await self.read_many(execution_ids)
+            except UnreadableError as error:
+                logging.getLogger("quoral").error("%s. It is set aside", error)
+                execution_ids = set(execution_ids) - {error.execution_id}
+
+    async def _take(self, taking: Operation, ticket: int, read: _ReadJournals) -> list[Claim]:
         try:
             epochs = {row[0]: row[1] for row in await self._commit([taking], ticket=ticket)}
             if not epochs:
                 return []
-            journals = await self.read_many(epochs)
+            journals = await read(epochs)
             inboxes: dict[str, list[Message]] = {execution_id: [] for execution_id in epochs}
             for message in await self._mail_of("[items :ids]", ids=json_list(epochs)):
                 inboxes[message.to].append(message)

@@ -14,6 +14,7 @@ from quoral.stores.sqlite.triggers import GUARD_FAILED, MACROS
 
 APPLICATION_ID = int.from_bytes(b"Qrl1")
 BUSY_SECONDS = 15.0
+IMPATIENT_SECONDS = 2.0
 MAX_IDLE_WAL_BYTES = 64 * 2**20
 FAILURES = (sqlite3.Error, OSError, OverflowError, UnicodeError, MemoryError)
 
@@ -56,6 +57,27 @@ def connect(path: Path, *, timeout: float | None = None) -> sqlite3.Connection:
         isolation_level=None,
         check_same_thread=False,
     )
+
+
+class Patience:
+    """Once a wait for the write lock has run out, the calls that follow on its heels do not each wait it out again."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self._returns_at: float | None = None
+
+    def __enter__(self) -> None:
+        if self._returns_at is not None and time.monotonic() > self._returns_at:
+            self._returns_at = None
+            self._wait_up_to(BUSY_SECONDS)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and is_busy(error):
+            self._returns_at = time.monotonic() + IMPATIENT_SECONDS
+            self._wait_up_to(BUSY_SECONDS / 60)
+
+    def _wait_up_to(self, seconds: float) -> None:
+        self._connection.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
 
 
 def create_private(path: Path) -> None:

@@ -14,7 +14,7 @@ from quoral.core.errors import StoreError
 from quoral.stores.sql.database import Committed, Row
 from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.thread import Notify, StoreThread
-from quoral.stores.sqlite.file import FAILURES, explain, open_for_writing
+from quoral.stores.sqlite.file import FAILURES, Patience, explain, open_for_writing
 from quoral.stores.sqlite.lease import Lease
 from quoral.stores.sqlite.triggers import Triggers
 from quoral.stores.watchers import ALL_TOPICS
@@ -28,6 +28,7 @@ POLL_SECONDS = 0.5
 class Writer(StoreThread):
     _connection: sqlite3.Connection
     _lease: Lease
+    _patience: Patience
     _triggers: Triggers
 
     def __init__(self, path: Path, address: str, owner: int, lease: float, notify: Notify) -> None:
@@ -50,6 +51,7 @@ class Writer(StoreThread):
         try:
             with closing(open_for_writing(self._path, self._address)) as self._connection:
                 self._lease = Lease(self._connection, self._path, self._owner, self._lease_seconds)
+                self._patience = Patience(self._connection)
                 self._triggers = Triggers(self._connection, self._owner)
                 self._look_around()
                 self._report_open()
@@ -72,15 +74,16 @@ class Writer(StoreThread):
 
     def _apply(self, operations: list[Operation]) -> Sequence[Row] | StoreError:
         try:
-            self._lease.renew()
-            return self._triggers.apply(operations)
+            with self._patience:
+                self._lease.renew()
+                return self._triggers.apply(operations)
         except Exception as error:
             return explain(error, self._address)
 
     def _look_around(self) -> None:
         is_poll_due, version = time.monotonic() >= self._poll_at, self._version
         # What fails here is tried again, and the next commit reports it.
-        with suppress(*FAILURES):
+        with suppress(*FAILURES), self._patience:
             [(version,)] = self._connection.execute("PRAGMA data_version")
             if self._lease.is_taken:
                 self._lease.renew()
