@@ -46,6 +46,7 @@ NO_TELEMETRY = {
     "AGENT_FRAMEWORK_USER_AGENT_DISABLED": "true",
 }
 CAP_SECONDS = 60
+LEAST_SECONDS = 4
 BUDGET_SECONDS = 6
 MIN_SAMPLES = 9
 
@@ -82,7 +83,7 @@ async def sample(case: Case, run: Run, panel_runs: int = PANEL_RUNS) -> tuple[fl
 
 
 async def measure(case: Case, pipe: Connection) -> None:
-    """Warm up once, then sample for 1 s and at least `MIN_SAMPLES` times, unless that would overrun the budget."""
+    """Warm up once, then sample for `LEAST_SECONDS` and `MIN_SAMPLES` times, within the budget."""
     peer = importlib.import_module("benchmarks.peers.peer_" + case.peer.replace("-", "_"))
     async with peer.build(case) as run:
         pipe.send("built")
@@ -110,7 +111,7 @@ async def repeat(case: Case, run: Run, pipe: Connection) -> list[tuple[float, fl
         pipe.send("sampling")
         samples.append(await sample(case, run))
         spent = time.perf_counter() - started
-        if (len(samples) >= MIN_SAMPLES and spent > 1) or spent + samples[-1][0] > BUDGET_SECONDS:
+        if (len(samples) >= MIN_SAMPLES and spent > LEAST_SECONDS) or spent + samples[-1][0] > BUDGET_SECONDS:
             return samples
 
 

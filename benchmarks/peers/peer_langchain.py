@@ -1,5 +1,6 @@
 """LangChain's `create_agent` on Chat Completions, with the provider's own JSON-schema output."""
 
+import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -16,9 +17,12 @@ def typed_call(case: Case) -> Run:
     )
     # Inside a graph, only the outer graph checkpoints, which is the quicker of LangGraph's two ways.
     agent = create_agent(model, system_prompt=INSTRUCTIONS, response_format=ProviderStrategy(Item), checkpointer=False)
+    # It would inherit the outer graph's "sync", which fails without a checkpointer.
+    options = {} if case.store == "none" else {"durability": "exit"}
+    warnings.filterwarnings("ignore", "`durability` has no effect")
 
     async def call(item: Item) -> Item:
-        state = await agent.ainvoke({"messages": [{"role": "user", "content": item.model_dump_json()}]})
+        state = await agent.ainvoke({"messages": [{"role": "user", "content": item.model_dump_json()}]}, **options)
         return state["structured_response"]
 
     return call

@@ -1,3 +1,6 @@
+import asyncio
+from contextvars import ContextVar
+
 import pytest
 from pydantic import BaseModel
 
@@ -166,3 +169,16 @@ async def test_one_budget_holds_across_a_tree_and_a_larger_one_finishes_it(site,
         result = await app.execute(flow, Doc(), id="x", budget=Budget(calls=50), retry=True)
     assert result.output == Score(score=25)
     assert len(model.requests) <= result.spend.calls <= 41
+
+
+async def test_a_child_sees_the_context_variables_of_its_own_caller(site):
+    tenant = ContextVar("tenant")
+    child = Workflow("child", start(Doc).to(site.step("read", output=str, does=lambda _: tenant.get())).finish(str))
+    flow = Workflow("flow", start(Doc).to(child).finish(str))
+
+    async def run_as(app, name):
+        tenant.set(name)
+        return (await app.execute(flow, Doc())).output
+
+    async with site.app() as app:
+        assert await asyncio.gather(*(run_as(app, name) for name in "abc")) == ["a", "b", "c"]

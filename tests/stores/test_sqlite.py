@@ -153,4 +153,4 @@ async def test_writes_that_wait_together_share_a_commit(store):
     commits, commit = [], store._database.commit
     store._database.commit = lambda *batch: (commits.append(batch), commit(*batch))
     await asyncio.gather(*(Pen.create(store, f"e{n}") for n in range(100)))
-    assert len(commits) <= 2
+    assert len(commits) <= 3

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
 from quoral.analysis.plan import Plan
 from quoral.core.errors import NotFoundError
@@ -30,7 +30,7 @@ class Dispatcher(ABC):
         """Create a root, and run it here or enqueue it. If the id is taken, its ending says so."""
 
     @abstractmethod
-    async def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Ending | None:
+    def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Awaitable[Ending | None]:
         """See that a root runs until it has ended or only pauses remain. `first` is what `begin` gave.
 
         Gives its ending if this process drove it there; otherwise the store has it. Cancelling this call

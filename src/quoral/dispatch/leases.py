@@ -1,7 +1,7 @@
 """Dispatch by the store alone: whoever claims a ready execution runs it, under its own lease."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import Any
 
@@ -26,10 +26,11 @@ class LeaseDispatcher(Dispatcher):
         execution.begin(plan)
         return execution
 
-    async def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Ending | None:
-        if not plan.is_spread:
-            return await self._follow(root_id, plan, first)
-        # The caller is a worker for its own tree, so queued children run even when nobody serves.
+    def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Awaitable[Ending | None]:
+        return (self._follow_with_crew if plan.is_spread else self._follow)(root_id, plan, first)
+
+    async def _follow_with_crew(self, root_id: str, plan: Plan, first: Execution | None) -> Ending | None:
+        """The caller is a worker for its own tree, so queued children run even when nobody serves."""
         crew = _Crew(self.runner, plans_below(plan), max(plan.max_concurrent_executions, CLAIM_BATCH), root_id)
         try:
             return await self._follow(root_id, plan, first)
@@ -41,7 +42,13 @@ class LeaseDispatcher(Dispatcher):
         while True:
             execution = taken or runner.live.get(root_id)
             if execution is not None:
-                ending = await _await_ending(execution, is_own=taken is not None)
+                try:
+                    ending = await execution.await_ending()
+                except asyncio.CancelledError:
+                    if taken is not None:
+                        execution.interrupt()
+                        await asyncio.wait([execution.ending])
+                    raise
                 goes_on = isinstance(ending.error, LeaseLostError | RepeatedCrashError)  # Only workers back off.
                 is_left = taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not goes_on
                 if is_left or (ending.stop.status.has_ended and taken is not None):
@@ -66,16 +73,6 @@ class LeaseDispatcher(Dispatcher):
                 await asyncio.wait([execution.ending for execution in crew.running], timeout=grace)
         finally:
             await crew.dismiss()
-
-
-async def _await_ending(execution: Execution, *, is_own: bool) -> Ending:
-    try:
-        return await asyncio.shield(execution.ending)
-    except asyncio.CancelledError:
-        if is_own:
-            execution.interrupt()
-            await asyncio.wait([execution.ending])
-        raise
 
 
 class _Crew:

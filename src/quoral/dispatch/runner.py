@@ -74,11 +74,11 @@ class Runner:
                 execution = await self.claim(execution_id, None)
                 if execution is None:
                     return False
-                await asyncio.shield(execution.ending)
+                await execution.await_ending()
                 return execution.log.failure is None  # It has not ended if a retry followed the request.
             if request is not None:
                 execution.deliver(request)
-            if (await asyncio.shield(execution.ending)).stop.status.has_ended:
+            if (await execution.await_ending()).stop.status.has_ended:
                 return True
         return False
 

@@ -52,7 +52,7 @@ class TemporalDispatcher(Dispatcher):
     async def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Ending | None:
         if first is None:
             await self._continue(root_id)
-        elif (ending := await asyncio.shield(first.ending)).error is not None:
+        elif (ending := await first.await_ending()).error is not None:
             return ending
         services = self.runner.services
         warn_at = services.clock.time() + UNTAKEN_SECONDS

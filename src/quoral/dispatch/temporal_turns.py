@@ -1,6 +1,5 @@
 """What a Temporal activity does: drive one execution until it ends or must wait."""
 
-import asyncio
 from collections.abc import Mapping
 
 from quoral.analysis.plan import Plan
@@ -74,7 +73,7 @@ class Turns:
         try:
             if self.is_leaving:
                 execution.interrupt()
-            ending = await asyncio.shield(execution.ending)
+            ending = await execution.await_ending()
         finally:
             self.running.discard(execution)
             if not execution.ending.done():

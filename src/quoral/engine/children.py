@@ -5,7 +5,7 @@ or leaves it to a worker and waits for its report. Each start, nudge or retry ha
 tells a report that still holds from one that crossed a nudge on its way.
 """
 
-import asyncio
+from contextvars import copy_context
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -84,7 +84,7 @@ def _create(frame: Frame, path: str, plan: Plan, start: int, value: tuple[int, b
     session.log.add(ev.ChildStarted(started.at, path, child_id, plan.name, is_queued=is_queued))
     session.log.spawn(Child(child_id, started, Flow(plan.digest, plan.shape)))
     if not is_queued:
-        session.unborn[child_id] = plan
+        session.unborn[child_id] = plan, copy_context()
 
 
 def _nudge(session: Session, path: str, child: ChildRecord, plan: Plan) -> None:
@@ -104,7 +104,7 @@ async def _drive(session: Session, path: str, plan: Plan) -> None:
         await session.log.reach(session.log.added)
         running = session.attached.get(child_id) or await session.owner.attach(child_id, plan)
         session.attached[child_id] = running
-        ending = await asyncio.shield(running.ending)
+        ending = await running.await_ending()
         session.attached.pop(child_id, None)
     except StoreError as error:
         raise session.store_failed(error) from None

@@ -51,8 +51,9 @@ class Execution(Session):
         events: list[ev.Event],
     ) -> None:
         super().__init__(services, owner, execution_id, epoch, started, events)
-        self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
-        self._taken: set[str] = set()
+        self.ending: asyncio.Future[Ending] = services.scribe.loop.create_future()
+        self._callers: list[asyncio.Future[Ending]] = []
+        self._taken: dict[str, None] = {}
         self._last_words: Ending | None = None
 
     def begin(self, plan: Plan) -> None:
@@ -83,7 +84,7 @@ class Execution(Session):
         last_stop, length, was_asked = records.stop, len(log.events), False
         deaths = count_deaths(self)
         for message in mail:
-            self._taken.add(message.key)
+            self._taken[message.key] = None
             take_message(self, message, may_retry=True)
             was_asked |= isinstance(message.event, ev.ExecutionContinued)
         if records.stop is not None and records.has_ended:
@@ -115,10 +116,17 @@ class Execution(Session):
         if not self.log.committed and self.log.failure is None:
             await asyncio.wait([asyncio.ensure_future(self.log.reach(self.log.added))])
 
+    def await_ending(self) -> "asyncio.Future[Ending]":
+        """`ending` for one caller, who may be cancelled. It wakes a turn sooner than through a shield."""
+        if self.ending.done():
+            return self.ending
+        self._callers.append(self.services.scribe.loop.create_future())
+        return self._callers[-1]
+
     def deliver(self, message: Message) -> None:
         """Take a message from the inbox. One that comes while the execution stops is left for its next owner."""
         if not self.is_stopping and message.key not in self._taken:
-            self._taken.add(message.key)
+            self._taken[message.key] = None
             take_message(self, message, may_retry=False)
             if isinstance(message.event, ev.CancelRequested):
                 self._cancel()
@@ -142,6 +150,9 @@ class Execution(Session):
     def _end(self, ending: Ending) -> None:
         self.owner.ended(self)
         self.ending.set_result(ending)
+        for caller in self._callers:
+            if not caller.done():
+                caller.set_result(ending)
 
     def _continuation(self, plan: Plan, deaths: int) -> ev.ExecutionContinued:
         records, models = self.records, model_version(self.services, plan)
@@ -156,7 +167,7 @@ class Execution(Session):
         self.plan = plan
         if plan.has_children or self.depth > 1:
             self.slot = Slot(self)
-        self.task = asyncio.get_running_loop().create_task(self._run())
+        self.task = self.services.scribe.loop.create_task(self._run())
 
     def _cancel(self) -> None:
         error = ExecutionCancelledError(f"execution {self.id} was cancelled")
@@ -177,7 +188,9 @@ class Execution(Session):
         self._drop_work()
 
     def _drop_work(self) -> None:
-        for driver in (*self.drivers.values(), *(driver for driver, _ in self.finishing.values())):
+        for driver in tuple(self.drivers.values()):
+            driver.close()
+        for driver, _ in tuple(self.finishing.values()):
             driver.close()
         if self.slot is not None:
             self.slot.close()
@@ -313,7 +326,7 @@ class Execution(Session):
         self._last_words = Ending(stop, self.log.events, self.records.round, error, release.wake_at)
         self.log.close(release)
 
-    def _committed(self, write: Write) -> None:
-        super()._committed(write)
+    def committed(self, write: Write) -> None:
+        super().committed(write)
         if write.release is not None and self._last_words is not None:
             self._end(self._last_words)

@@ -43,7 +43,7 @@ class Frame:
         self.may_cancel = False
         self.deadline: float | None = None
         """The earliest deadline of the launches above it."""
-        self.chosen: frozenset[str] = frozenset()
+        self.chosen: tuple[str, ...] = ()
         """The optional branches that the latest router asked for."""
 
     def check_may_start(self) -> None:

@@ -61,7 +61,7 @@ async def _run_compound(node: Node, frame: Frame, path: str) -> Finished | None:
         return await run_nodes(case.nodes, frame, f"{path}/{case.key}/")
     if type(node) is RouteNode:
         name, *optional = (await run_step(node.router, frame, path, partial(choose, node))).take()
-        frame.chosen = frozenset(optional)
+        frame.chosen = tuple(optional)
         route = next(route for route in node.routes if route.name == name)
         return await run_nodes(route.nodes, frame, f"{path}/{name}/")
     assert type(node) is LoopNode

@@ -96,6 +96,8 @@ class Launch(Host):
             session.finishing.setdefault(path, (driver, decided.at + self._node.join.grace))
         self._frame.needs = session.log.added
         await self._take_answers(decided)
+        if not driver.keeps_losers:
+            del self._driver, self._frames  # They lead back here, and a cycle would wait for the garbage collector.
         return decided.group
 
     def _begin(self) -> None:

@@ -13,6 +13,7 @@ from quoral.core.codec import Codec
 from quoral.core.runtime import Input, RouteOption, StepRuntime
 from quoral.core.values import Choice, Reject
 from quoral.engine.changes import Changes
+from quoral.engine.scribe import Scribe
 from quoral.engine.threads import Threads
 from quoral.flow.steps import Step
 from quoral.journal.events import Event, ExecutionStopped, Token
@@ -68,6 +69,8 @@ class Running(Protocol):
 
     ending: "asyncio.Future[Ending]"
 
+    def await_ending(self) -> "asyncio.Future[Ending]": ...
+
     def interrupt(self) -> None: ...
 
 
@@ -107,6 +110,7 @@ class Services:
         self.listeners = listeners
         self.deps = deps
         self.intercept = intercept
+        self.scribe = Scribe()
         self.threads = Threads()
         self.changes = Changes(clock)
         self.tree_gates: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()

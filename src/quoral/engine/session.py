@@ -3,7 +3,9 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from hashlib import blake2b
+from operator import attrgetter
 from typing import Any
 
 from quoral.analysis.plan import Plan
@@ -19,6 +21,7 @@ from quoral.journal.records import Records, prefixes
 from quoral.launch.driver import Driver
 from quoral.stores.contract import Message, Write
 
+_execution_of = attrgetter("execution_id")
 TRUST_SECONDS = 1.0
 """An owner whose latest write is older than this may have been frozen, and replaced."""
 
@@ -44,15 +47,11 @@ class Session(ABC):
         self.root_id = started.ancestors[0].execution_id if started.ancestors else execution_id
         self.depth = len(started.ancestors) + 1
         self.records = Records(events)
-        pools = (execution_id, *[link.execution_id for link in started.ancestors])
+        pools = (execution_id, *map(_execution_of, started.ancestors))
+        if started.map_id is not None:
+            pools += (map_pool(started.map_id),)
         self.log = Log(
-            services.store,
-            execution_id,
-            epoch,
-            events,
-            pools=pools if started.map_id is None else (*pools, map_pool(started.map_id)),
-            on_commit=self._committed,
-            on_failure=self.abort,
+            self, services.store, services.scribe, Write(execution_id, epoch, len(events), [], pools), events
         )
         self.is_stopping = False
         self.task: asyncio.Task[None] | None = None
@@ -66,8 +65,8 @@ class Session(ABC):
         """The launches that are being driven to their decision."""
         self.finishing: dict[str, tuple[Driver, float]] = {}
         """Decided launches whose losers run on, and when their grace ends."""
-        self.unborn: dict[str, Plan] = {}
-        """The plans of the children that the next commit creates for this owner."""
+        self.unborn: dict[str, tuple[Plan, Context]] = {}
+        """The children that the next commit creates for this owner, with the context variables of their step."""
         self.attached: dict[str, Running] = {}
         """The children run in this process whose ending no branch has read. None may outlive this turn."""
         self.cancel_requests: list[str] = []
@@ -152,7 +151,7 @@ class Session(ABC):
         launches = (self.records.launches.get(prefix) for prefix in prefixes(path) if len(prefix) >= len(top))
         return any(launch and launch.decided and launch.started.losers_finish for launch in launches)
 
-    def _committed(self, write: Write) -> None:
+    def committed(self, write: Write) -> None:
         listeners = self.services.listeners
         if write.events:
             self.trusted_until = write.events[-1].at + TRUST_SECONDS
@@ -160,7 +159,8 @@ class Session(ABC):
                 listeners.publish(self.id, self.root_id, write.position, write.events)
         for child in write.children:
             if child.id in self.unborn:
-                self.attached[child.id] = self.owner.adopt(child, self.unborn.pop(child.id))
+                plan, context = self.unborn.pop(child.id)
+                self.attached[child.id] = context.run(self.owner.adopt, child, plan)
         if write.messages or write.children:
             self.errands.extend(self.owner.sent(write))
 

@@ -38,19 +38,18 @@ async def run_step(node: StepNode, frame: Frame, path: str, body: Body) -> Value
             raise record.error.restore()
         attempt += session.records.failed_attempts[path]
         await session.clock.sleep(timedelta(seconds=record.retry_at - session.clock.time()))
-    log, slot = session.log, None if node.kind in ("question", "workflow") else session.slot
+    is_work = node.kind not in ("question", "workflow")
+    log, slot = session.log, session.slot if is_work else None
     while True:
         frame.check_may_start()
         context = StepContext(frame, node.name, path, attempt)
-        scope = frame.scope
-        inputs = tuple([scope[param.slot].path for param in node.params if param.slot in scope])
-        if not _is_underway(node, frame, path):
-            log.note(StepStarted(session.clock.time(), path, node.name, node.kind, inputs, attempt))
+        if is_work or not _is_underway(node, frame, path):
+            log.note(StepStarted(session.clock.time(), path, node.name, node.kind, _sources(node, frame), attempt))
         try:
             try:
                 if slot is not None:
                     await slot.enter()
-                if node.kind not in ("question", "workflow"):
+                if is_work:
                     await ready(frame)
                 if node.step.timeout is None and session.services.intercept is None:
                     output = await body(node, frame, path, context)
@@ -81,11 +80,19 @@ async def run_step(node: StepNode, frame: Frame, path: str, body: Body) -> Value
         attempt += 1
 
 
+def _sources(node: StepNode, frame: Frame) -> tuple[str, ...]:
+    sources: tuple[str, ...] = ()
+    for param in node.params:
+        if param.slot in frame.scope:
+            sources += (frame.scope[param.slot].path,)
+    return sources
+
+
 async def ready(frame: Frame) -> None:
     """Wait until what the frame's next piece of work depends on is on disk, and that this is still the owner."""
     session = frame.session
-    if frame.needs > session.log.committed:
-        await session.log.reach(frame.needs)
+    if frame.needs > session.log.committed and (written := session.log.waiter(frame.needs)) is not None:
+        await written
     if session.clock.time() > session.trusted_until:
         await session.confirm_lease()
     session.steps_since_yield += 1

@@ -13,6 +13,7 @@ import asyncio
 from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
+from math import inf
 
 from msgspec import Raw
 
@@ -43,7 +44,7 @@ class Driver:
         self._gives_verdicts = not isinstance(join, JoinAll)
         self._absorbs_failures = not isinstance(join, JoinAll) or join.skips_failures
         self._hedge_after = join.hedge_after if isinstance(join, EarlyJoin) else None
-        self._free_slots = float("inf") if max_concurrency is None else max_concurrency
+        self._free_slots = inf if max_concurrency is None else max_concurrency
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._parked: dict[int, Suspended] = {}
@@ -115,6 +116,11 @@ class Driver:
         if self._hedge_after is not None and not self.is_decided:
             for index, started_at in self._hedge_times.items():
                 self._arm_hedge(index, started_at + self._hedge_after)
+        if self._unfinished:
+            self._take_up_unfinished()
+        self._fill()
+
+    def _take_up_unfinished(self) -> None:
         paused = [event for event in self._unfinished.values() if isinstance(event, ev.BranchPaused)]
         for index, event in self._unfinished.items():
             if not isinstance(event, ev.BranchPaused):
@@ -124,7 +130,6 @@ class Driver:
             for event in sorted(paused, key=lambda event: self._host.answered_at(event.waits)):
                 self._park(event.index, Suspended(event.waits, event.wake_at))
         self._unfinished = {}
-        self._fill()
 
     async def outwait_losers(self, until: float, leave: "asyncio.Future[None]") -> None:
         """Wait until no loser runs here or their time is up, unless `leave` is done first. They are left alone."""
@@ -312,9 +317,11 @@ class Driver:
         self._host.ended(ev.BranchEnded(self._clock.time(), self._path, index, BranchStatus.CANCELLED), Outcome())
 
     def _stop_timers(self) -> None:
-        for timer in (self._deadline_timer, self._next_wave, *(timer for _, timer in self._hedges.values())):
+        for timer in (self._deadline_timer, self._next_wave):
             if timer is not None:
                 timer.cancel()
+        for _, timer in self._hedges.values():
+            timer.cancel()
         self._deadline_timer = self._next_wave = None
         self._hedges.clear()
 

@@ -9,8 +9,9 @@ from msgspec.structs import astuple
 from quoral.core.money import Line
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered, PauseOpened
 from quoral.journal.index import (
-    NO_CHANGES,
+    RUNNING,
     Changes,
+    Outcome,
     Units,
     asks_for_retry,
     changes_of,
@@ -31,8 +32,8 @@ _MAX_INTEGER = 2**63 - 1
 def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
     """The first operation is the guard, which refuses the write of a stale owner or of a taken id."""
     id_, changes = write.execution_id, changes_of(write.events)
-    operations = [_journal(write)]
-    if changes is not NO_CHANGES:
+    operations = _journal(write, changes.outcome)
+    if changes.pauses or changes.spent:
         operations += _index(id_, changes, write.pools)
     if write.consumed or (changes.outcome and changes.outcome.status.has_ended):
         operations += [*(op.Consume(id_, key) for key in write.consumed), op.SweepInbox(id_)]
@@ -40,7 +41,7 @@ def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
         operations += (op.Free(id_, key) for key in write.freed)
     if write.frees_stale_holds:
         operations.append(op.FreeStale(id_, write.epoch))
-    if write.flow or write.children:
+    if write.children or (write.flow and write.flow.digest not in saved_flows):
         flows = {flow.digest: flow for flow in (write.flow, *(child.flow for child in write.children)) if flow}
         operations += (op.SaveFlow(digest, flows[digest].shape) for digest in flows if digest not in saved_flows)
         operations += (
@@ -48,8 +49,6 @@ def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
         )
     if write.messages:
         operations += map(_send, write.messages)
-    if write.release:
-        operations.append(op.LetGo(id_, write.release.is_ready, write.release.wake_at))
     return operations
 
 
@@ -70,13 +69,25 @@ def for_hold(id_: str, epoch: int, key: str, wanted: Units, lines: Sequence[Line
     yield op.FreePartialHold(id_, key, len(lines))
 
 
-def _journal(write: Write) -> Operation:
-    id_, position, events = write.execution_id, write.position, write.events
+def _journal(write: Write, outcome: Outcome | None) -> list[Operation]:
+    """The changes to the journal and to the execution's own row."""
+    id_, position, events, release = write.execution_id, write.position, write.events, write.release
+    operations: list[Operation]
     if position == 0:
-        return _create(op.Create, id_, events, False)
-    if not events:
-        return op.Fence(id_, write.epoch, position)
-    return op.Append(id_, write.epoch, position, position + len(events), events[-1].at, encode(events))
+        operations, outcome = [_create(op.Create, id_, events, False)], None if outcome is RUNNING else outcome
+    elif not events:
+        operations = [op.Fence(id_, write.epoch, position)]
+    else:
+        appended = id_, write.epoch, position, position + len(events), events[-1].at, encode(events)
+        if outcome and release:
+            readiness = (False, None) if outcome.status.has_ended else (release.is_ready, release.wake_at)
+            return [op.AppendLast(*appended, outcome.status.value, outcome.finish, outcome.error, *readiness)]
+        operations = [op.Append(*appended)]
+    if outcome:
+        operations.append(op.SetOutcome(id_, outcome.status.value, outcome.finish, outcome.error))
+    if release:
+        operations.append(op.LetGo(id_, release.is_ready, release.wake_at))
+    return operations
 
 
 def _create(kind: type[op.CreateIfNew], id_: str, events: list[Event], is_for_queue: bool) -> Operation:
@@ -97,8 +108,6 @@ def _create(kind: type[op.CreateIfNew], id_: str, events: list[Event], is_for_qu
 
 
 def _index(id_: str, changes: Changes, pools: Sequence[str]) -> Iterator[Operation]:
-    if outcome := changes.outcome:
-        yield op.SetOutcome(id_, outcome.status.value, outcome.finish, outcome.error)
     for event in changes.pauses:
         if isinstance(event, PauseOpened):
             values = bytes(event.input), bytes(event.schema)

@@ -1,5 +1,6 @@
 """Group commit. Jobs that arrive while one commit is in flight share the next.
 
+Under load the jobs split into two even batches, so that the event loop prepares one while the other commits.
 A batch that the database rejects is halved until the job at fault stands alone, so it leaves the others be.
 """
 
@@ -17,6 +18,7 @@ from quoral.stores.sql.thread import Notify
 from quoral.stores.watchers import Topics
 
 MAX_BATCH_OPERATIONS = 1024
+MIN_SPLIT_JOBS = 16
 
 
 class Job(Struct):
@@ -69,17 +71,24 @@ class Committer:
     def _take_waiting(self) -> list[Job]:
         batch: list[Job] = []
         room, waiting = MAX_BATCH_OPERATIONS, self._waiting
-        while waiting and (not batch or len(waiting[0].operations) <= room):
+        most = max((len(waiting) + len(self._batch)) // 2, MIN_SPLIT_JOBS)
+        while waiting and len(batch) < most and (not batch or len(waiting[0].operations) <= room):
             room -= len(waiting[0].operations)
             batch.append(waiting.popleft())
         return batch
 
     def _committed(self, outcome: Sequence[Row] | StoreError) -> None:
-        batch = self._batch
+        batch, topics = self._batch, self._topics
         if isinstance(outcome, RejectedError) and len(batch) > 1:
             middle = len(batch) // 2
             self._halves += batch[middle:], batch[:middle]
-        elif isinstance(outcome, StoreError):
+            self._commit_next()
+            return
+        # With few waiting, the next commit is left until these callers have added their next jobs to it.
+        is_backlog = len(self._waiting) >= MIN_SPLIT_JOBS
+        if is_backlog:
+            self._commit_next()
+        if isinstance(outcome, StoreError):
             for job in batch:
                 _finish(job, type(outcome)(str(outcome)))
         else:
@@ -88,8 +97,9 @@ class Committer:
                 answers.setdefault(ticket, []).append(row)
             for job in batch:
                 _finish(job, answers.get(job.ticket, ()))
-            self._notify(self._topics)
-        self._commit_next()
+            self._notify(topics)
+        if not is_backlog:
+            self._commit_next()
 
 
 def _finish(job: Job, outcome: Sequence[Row] | StoreError) -> None:

@@ -21,6 +21,11 @@ from quoral.stores.sql.conditions import (
 # `owner + 0` keeps a planner on the index of ids.
 _IS_MINE = "id = :id AND epoch = :epoch AND owner + 0 = :owner"
 _NUMBER = "(SELECT number FROM executions WHERE id = :id)"
+_EXTEND = f"UPDATE executions SET length = :length, updated_at = :at{{}} WHERE {_IS_MINE} AND length = :position"
+_ADD_CHUNK = f"INSERT INTO chunks VALUES ({_NUMBER}, :position, :events)"
+_OUTCOME = "status = :status, finish = :finish, error = :error"
+_LET_GO = "owner = NULL, is_ready = (:is_ready AND {0}), wake_at = CASE WHEN {0} THEN :wake_at END"
+_FREE_ALL = "DELETE FROM holds WHERE execution_id = :id"
 _TAKE = "UPDATE executions SET owner = :owner, epoch = epoch + 1, ticket = :ticket, is_ready = FALSE, wake_at = NULL"
 _TAKEN = ("id, epoch", "executions WHERE owner = :owner AND ticket = :ticket")
 _LINES_HELD = "(SELECT coalesce(max(line + 1), 0) FROM holds WHERE execution_id = :id AND key = :key)"
@@ -96,10 +101,19 @@ class Append(OnExecution, frozen=True):
     events: bytes
 
     is_guard = True
-    statements = (
-        f"UPDATE executions SET length = :length, updated_at = :at WHERE {_IS_MINE} AND length = :position",
-        f"INSERT INTO chunks VALUES ({_NUMBER}, :position, :events)",
-    )
+    statements: ClassVar[tuple[str, ...]] = (_EXTEND.format(""), _ADD_CHUNK)
+
+
+class AppendLast(Append, frozen=True):
+    """`Append`, `SetOutcome` and `LetGo` in one change of the row, as most turns end. An ended one is never ready."""
+
+    status: str
+    finish: str | None
+    error: str | None
+    is_ready: bool
+    wake_at: float | None
+
+    statements = (_EXTEND.format(f", {_OUTCOME}, {_LET_GO.format('stands_alone')}"), _ADD_CHUNK, _FREE_ALL)
 
 
 class Fence(OnExecution, frozen=True):
@@ -115,19 +129,14 @@ class SetOutcome(OnExecution, frozen=True):
     finish: str | None
     error: str | None
 
-    statements = ("UPDATE executions SET status = :status, finish = :finish, error = :error WHERE id = :id",)
+    statements = (f"UPDATE executions SET {_OUTCOME} WHERE id = :id",)
 
 
 class LetGo(OnExecution, frozen=True):
     is_ready: bool
     wake_at: float | None
 
-    statements = (
-        f"""UPDATE executions SET owner = NULL, is_ready = (:is_ready AND {MAY_BE_TAKEN}),
-            wake_at = CASE WHEN {MAY_BE_TAKEN} THEN :wake_at END
-        WHERE id = :id""",
-        "DELETE FROM holds WHERE execution_id = :id",
-    )
+    statements = (f"UPDATE executions SET {_LET_GO.format(MAY_BE_TAKEN)} WHERE id = :id", _FREE_ALL)
 
 
 class OpenPause(OnExecution, frozen=True):
