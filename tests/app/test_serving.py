@@ -3,6 +3,8 @@ import asyncio
 import pytest
 
 from quoral import ConfigurationError, Context, Question, QuestionExpiredError, Workflow, hours, seconds, start, to
+from quoral.engine import lingering
+from quoral.journal.events import ExecutionContinued
 from tests.support.flows import Doc, Note, Score, step
 from tests.support.sites import serving, settled, until
 
@@ -146,3 +148,23 @@ async def test_a_worker_ends_a_quorum_of_paused_children_at_its_deadline(site, p
     async with serving(site, flow) as worker:
         result = await settled(worker, "x")
         assert (result.output, result.duration, await worker.pauses()) == ([Score()], hours(1), [])
+
+
+async def test_a_wide_parent_is_not_replayed_for_each_report(site, monkeypatch):
+    monkeypatch.setattr(lingering, "SECONDS_PER_EVENT", 1)
+    child = Workflow("child", start(Doc).to(site.step("work")).finish(Score))
+    flow = Workflow("flow", start(Doc).parallel(child.times(200), placement="any_instance").join().finish(list[Score]))
+    async with site.app() as app:
+        result = await app.execute(flow, Doc())
+    assert len(result.output) == 200
+    assert not any(isinstance(event, ExecutionContinued) for event in result.events)
+
+
+async def test_a_wide_parent_lets_go_when_its_children_are_slow(site):
+    child = Workflow("child", start(Doc).to(site.step("work", is_gated=True)).finish(Score))
+    flow = Workflow("flow", start(Doc).parallel(child.times(200), placement="any_instance").join().finish(list[Score]))
+    async with site.app() as app:
+        handle = await app.start(flow, Doc(), id="x")
+        await until(lambda: app.store.summary("x"), lambda row: row.status == "waiting" and not row.is_held)
+        site.gates["work"].set()
+        assert len((await handle.result()).output) == 200

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import Context
 from math import inf
 from random import Random
+from unittest.mock import patch
 
 from msgspec import json
 
@@ -12,6 +13,7 @@ from quoral import App, PauseClosedError, QuoralError, StoreError, seconds
 from quoral.app.reading import make_result
 from quoral.core.clock import resolve
 from quoral.dispatch.dispatcher import plans_below
+from quoral.engine import lingering
 from quoral.journal import events as ev
 from quoral.journal.export import archive_json
 from tests.simulation.dataflow import arriving_at
@@ -95,6 +97,8 @@ class World:
         self._everyone = []
         self._has_workers = rng.random() < 0.5
         """With workers, nobody asks twice for a run to go on, so a lost wake-up shows as a hang."""
+        self._lingering = {"MIN_EVENTS": 0, "SECONDS_PER_EVENT": 0.02} if seed % 4 == 3 else {"MIN_EVENTS": inf}
+        """These flows are too small to linger by themselves."""
         self._has_retried = False
         self._people = []
         self._answered_in_time = set()
@@ -107,7 +111,8 @@ class World:
         self.loop.call_later(TICK, self._tick)
         self.loop.create_task(self._direct(), context=Context()).add_done_callback(self.check_task)
         try:
-            self.loop.run_until_complete(self._verdict)
+            with patch.multiple(lingering, **self._lingering):
+                self.loop.run_until_complete(self._verdict)
         finally:
             resolve(self._verdict)
             for process in self._everyone:

@@ -16,6 +16,7 @@ from quoral.core.money import Line
 from quoral.core.runtime import Input, Suspended
 from quoral.core.statuses import ExecutionStatus
 from quoral.engine.frame import Frame
+from quoral.engine.lingering import Lingering
 from quoral.engine.session import Session
 from quoral.engine.starts import new_start
 from quoral.journal import events as ev
@@ -46,7 +47,8 @@ async def run_child(
         elif child.report is not None:
             raise Suspended([path], child.report.wake_at, is_paused=child.report.status is ExecutionStatus.PAUSED)
         elif is_queued:
-            raise Suspended([path], is_paused=False)
+            if not await _lingers_for_news(session, path):
+                raise Suspended([path], is_paused=False)
         else:
             await _drive(session, path, plan)
 
@@ -95,6 +97,18 @@ def _nudge(session: Session, path: str, child: ChildRecord, plan: Plan) -> None:
     session.log.send(Message(started.child_id, f"round:{started.round}", event, wakes=started.is_queued))
 
 
+async def _lingers_for_news(session: Session, path: str) -> bool:
+    assert session.slot is not None
+    session.lingering = session.lingering or Lingering(session.log.events, session.watchers)
+    if session.services.may_linger and session.lingering.pays:
+        session.slot.await_child()
+        try:
+            await session.lingering.wait(path)
+        finally:
+            session.slot.child_returned()
+    return session.has_news([path])
+
+
 async def _drive(session: Session, path: str, plan: Plan) -> None:
     """Run the child in this process until it stops, and record how."""
     child_id = session.records.children[path].started.child_id
@@ -102,6 +116,8 @@ async def _drive(session: Session, path: str, plan: Plan) -> None:
     session.slot.await_child()
     try:
         await session.log.reach(session.log.added)
+        if session.clock.time() > session.trusted_until:  # A replaced parent would take the child from its successor.
+            await session.confirm_lease()
         running = session.attached.get(child_id) or await session.owner.attach(child_id, plan)
         session.attached[child_id] = running
         ending = await running.await_ending()

@@ -145,7 +145,8 @@ class Execution(Session):
         for child in tuple(self.attached.values()):
             child.interrupt()
         if not self.ending.done():
-            self._end(Ending(stop, self.log.events, self.records.round, error))
+            wake_at = self._last_words and self._last_words.wake_at  # A write that failed may still have been stored.
+            self._end(Ending(stop, self.log.events, self.records.round, error, wake_at))
 
     def _end(self, ending: Ending) -> None:
         self.owner.ended(self)

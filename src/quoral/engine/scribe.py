@@ -1,7 +1,7 @@
 """Tells an app's logs when to write, with one callback for each turn of the event loop and one timer."""
 
 import asyncio
-from contextvars import Context
+from contextvars import copy_context
 from typing import Protocol
 
 NOTE_DELAY = 0.025
@@ -20,7 +20,8 @@ class Scribe:
         self.noted: dict[Writable, None] = {}
         self._due: list[Writable] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._context = Context()
+        self._context = copy_context()
+        """The app's, so that no execution's context variables reach another."""
 
     def write_soon(self, log: Writable) -> None:
         if not self._due:

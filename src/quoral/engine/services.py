@@ -110,6 +110,8 @@ class Services:
         self.listeners = listeners
         self.deps = deps
         self.intercept = intercept
+        self.may_linger = True
+        """False on a worker with one place, which a parent that lingered would keep from its children."""
         self.scribe = Scribe()
         self.threads = Threads()
         self.changes = Changes(clock)

@@ -13,6 +13,7 @@ from quoral.core.clock import resolve
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, Line, Refusal, Usage
 from quoral.core.runtime import CallOutcome
+from quoral.engine.lingering import Lingering
 from quoral.engine.log import Log
 from quoral.engine.services import Owner, Running, Services
 from quoral.engine.slot import Slot
@@ -56,6 +57,7 @@ class Session(ABC):
         self.is_stopping = False
         self.task: asyncio.Task[None] | None = None
         self.slot: Slot | None = None
+        self.lingering: Lingering | None = None
         self.steps_since_yield = 0
         self.trusted_until = started.at + TRUST_SECONDS
         """From then on, work starts only after `confirm_lease`."""
