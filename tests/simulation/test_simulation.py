@@ -24,6 +24,8 @@ REGRESSIONS = {
     "a step that timed out left its slot twice": 934,
     "a child crashed between its cancel request and its end": 1236,
     "a cancel request crossed its own process's claim": 6210,
+    "a replaced parent kept taking its child": 4153,
+    "a new caller did not know of its tree's timer": 4710,
 }
 """A change to the simulator's random choices gives these seeds other runs: undo each fix to find its new seed."""
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from quoral.analysis.plan import Plan
-from quoral.core.clock import Timer
 from quoral.core.error_records import describe_error
 from quoral.core.errors import LeaseLostError, RepeatedCrashError, StoreError
 from quoral.core.statuses import ExecutionStatus
@@ -84,7 +83,9 @@ class _Crew:
         self._plans = plans
         self._room = room
         self._root_id = root_id
-        self._timers: dict[str, Timer] = {}
+        self._wake_at: float | None = None
+        self._knows_wake_at = False
+        """A crew of one tree asks again only when that time has passed, or it has set a timer itself."""
         self._task = runner.chore(self._claim_forever())
 
     async def claim_until(self, stop: asyncio.Event) -> None:
@@ -104,14 +105,13 @@ class _Crew:
             execution.interrupt()
         endings: list[asyncio.Future[Any]] = [execution.ending for execution in self.running]
         await asyncio.wait([self._task, *endings])
-        for timer in self._timers.values():
-            timer.cancel()
 
     async def _claim_forever(self) -> None:
         while not self._runner.is_closing:
             try:
                 await self._claim_or_wait()
             except StoreError as error:
+                self._knows_wake_at = False
                 logger.warning("could not look for work: %s", error)
                 await asyncio.sleep(RETRY_DELAY)
 
@@ -126,17 +126,21 @@ class _Crew:
                 execution.ending.add_done_callback(partial(self._ended, execution))
             if taken:
                 return
-            if self._root_id is None:
-                until = await runner.store.next_wake(list(self._plans))
+            until = await self._next_wake()
         await changes.wait(version, until)
+
+    async def _next_wake(self) -> float | None:
+        has_passed = self._wake_at is not None and self._wake_at <= self._runner.services.clock.time()
+        if has_passed or not self._knows_wake_at:
+            self._knows_wake_at = self._root_id is not None
+            self._wake_at = await self._runner.store.next_wake(list(self._plans), self._root_id)
+        return self._wake_at
 
     def _ended(self, execution: Execution, ending: "asyncio.Future[Ending]") -> None:
         services, ended = self._runner.services, ending.result()
         del self.running[execution]
         services.changes.bump()
-        if execution.id in self._timers:
-            self._timers.pop(execution.id).cancel()
-        if self._root_id is not None and ended.wake_at is not None:  # The store's next timer may be another tree's.
-            self._timers[execution.id] = services.clock.call_at(ended.wake_at, services.changes.bump)
+        if ended.wake_at is not None:
+            self._knows_wake_at = False
         if ended.stop.status is ExecutionStatus.INTERRUPTED and ended.error is not None:
             logger.warning("execution %s was interrupted: %s", execution.id, describe_error(ended.error))

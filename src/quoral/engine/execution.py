@@ -2,35 +2,26 @@
 
 import asyncio
 from collections.abc import Iterable
-from functools import partial
 
-from msgspec import Raw
 from msgspec.structs import replace
 
 from quoral.analysis.plan import Plan
-from quoral.core.clock import resolve
 from quoral.core.error_records import record_error
 from quoral.core.errors import (
     ExecutionCancelledError,
     FlowChangedError,
-    LimitError,
     ProviderUnreachableError,
     RepeatedCrashError,
-    StepFailedError,
 )
-from quoral.core.runtime import Suspended
 from quoral.core.statuses import ExecutionStatus
-from quoral.engine.frame import Frame
 from quoral.engine.inbox import take_message
-from quoral.engine.interpreter import run_nodes
 from quoral.engine.routing import route, stands_alone
-from quoral.engine.scope import Scope, Value, put
 from quoral.engine.services import Ending, Owner, Services
 from quoral.engine.session import Session
 from quoral.engine.slot import Slot, leave_queue
 from quoral.engine.starts import model_version
-from quoral.engine.state import State
 from quoral.engine.takeovers import FREE_DEATHS, count_deaths, crash_error
+from quoral.engine.walk import walk_until_stop
 from quoral.journal import events as ev
 from quoral.stores.contract import Flow, Message, Release, Write
 
@@ -145,7 +136,8 @@ class Execution(Session):
         for child in tuple(self.attached.values()):
             child.interrupt()
         if not self.ending.done():
-            wake_at = self._last_words and self._last_words.wake_at  # A write that failed may still have been stored.
+            # A last write that failed may still have been stored.
+            wake_at = None if self._last_words is None else self._last_words.wake_at
             self._end(Ending(stop, self.log.events, self.records.round, error, wake_at))
 
     def _end(self, ending: Ending) -> None:
@@ -199,7 +191,7 @@ class Execution(Session):
     async def _run(self) -> None:
         error: BaseException | None
         try:
-            stop, error = await self._walk_until_stop()
+            stop, error = await walk_until_stop(self)
         except BaseException as crash:
             if self.is_stopping:
                 return
@@ -208,76 +200,6 @@ class Execution(Session):
             self.is_stopping = True
             self._drop_work()
             await self._close(stop, error)
-
-    async def _walk_until_stop(self) -> tuple[ev.ExecutionStopped, Exception | None]:
-        while True:
-            waits: list[Suspended] = []
-            try:
-                stop, error = await self._walk(), None
-            except Suspended as suspended:
-                waits.append(suspended)
-            except (StepFailedError, LimitError) as failure:
-                error = failure
-                stop = ev.ExecutionStopped(self.clock.time(), ExecutionStatus.FAILED, error=record_error(failure))
-            if self.finishing:
-                if waits and await self._wakes_before_losers_end(waits[0]):
-                    continue
-                waits += await self._finish_losers()
-                if not waits:
-                    stop = replace(stop, at=self.clock.time())
-            if not waits:
-                return stop, error
-            waiting, now = Suspended.together(waits), self.clock.time()
-            if not self._can_go_on(waiting):
-                status = ExecutionStatus.PAUSED if waiting.is_paused else ExecutionStatus.WAITING
-                return ev.ExecutionStopped(now, status, wake_at=waiting.wake_at), None
-            await asyncio.sleep(0)
-
-    def _can_go_on(self, waiting: Suspended) -> bool:
-        return self.has_news(waiting.waits) or (waiting.wake_at is not None and waiting.wake_at <= self.clock.time())
-
-    async def _wakes_before_losers_end(self, waiting: Suspended) -> bool:
-        """The losers keep the execution here, but its path must not wait for them."""
-        woken = asyncio.get_running_loop().create_future()
-        wake = partial(resolve, woken)
-        self.watchers.update(dict.fromkeys(waiting.waits, wake))
-        timer = None if waiting.wake_at is None else self.clock.call_at(waiting.wake_at, wake)
-        if self._can_go_on(waiting):
-            asyncio.get_running_loop().call_soon(wake)
-        try:
-            for driver, until in tuple(self.finishing.values()):
-                await driver.outwait_losers(until, woken)
-        finally:
-            for path in waiting.waits:
-                self.watchers.pop(path, None)
-            if timer is not None:
-                timer.cancel()
-        return woken.done()
-
-    async def _walk(self) -> ev.ExecutionStopped:
-        plan, started = self.plan, self.started
-        start = plan.starts[started.start]
-        scope: Scope = {}
-        put(scope, start.output, Value(start.output.codec, started.variant, bytes(started.input)))
-        frame = Frame(self, scope, None if plan.state is None else State.initial(plan.state), self.log.added)
-        finished = await run_nodes(start.nodes, frame, "")
-        assert finished is not None
-        name, output = plan.finishes[finished.index].name, Raw(finished.data)
-        return ev.ExecutionStopped(
-            self.clock.time(), ExecutionStatus.FINISHED, name, finished.index, output, finished.variant
-        )
-
-    async def _finish_losers(self) -> list[Suspended]:
-        """Wait for the losers that may finish. Gives those that work elsewhere."""
-        elsewhere = []
-        while self.finishing:
-            path, (driver, until) = next(iter(self.finishing.items()))
-            try:
-                await driver.finish_losers(until)
-            except Suspended as suspended:
-                elsewhere.append(suspended)
-            del self.finishing[path]
-        return elsewhere
 
     async def _close(self, stop: ev.ExecutionStopped, error: BaseException | None) -> None:
         log = self.log

@@ -186,8 +186,8 @@ class Coordination(ABC):
         """The ids that `claim_ready` would take."""
 
     @abstractmethod
-    async def next_wake(self, workflows: Collection[str]) -> float | None:
-        """The earliest `wake_at` among the unheld roots and queued children of `workflows`."""
+    async def next_wake(self, workflows: Collection[str], root_id: str | None = None) -> float | None:
+        """The earliest `wake_at` among the unheld roots and queued children of `workflows`, in one tree or in all."""
 
     @abstractmethod
     async def abandon(self, execution_id: str, epoch: int) -> None:

@@ -131,8 +131,9 @@ class MemoryStore(Store):
     async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
         return [row.id for row in self.database.find_ready(workflows, now, limit, None)]
 
-    async def next_wake(self, workflows: Collection[str]) -> float | None:
-        return next((row.wake_at for row in self.database.timers if row.started.workflow in workflows), None)
+    async def next_wake(self, workflows: Collection[str], root_id: str | None = None) -> float | None:
+        rows = (row for row in self.database.timers if row.started.workflow in workflows)
+        return next((row.wake_at for row in rows if root_id in (None, row.root_id)), None)
 
     async def abandon(self, execution_id: str, epoch: int) -> None:
         if row := self._held(execution_id, epoch):

@@ -41,6 +41,7 @@ _MAIL = "SELECT recipient, key, event, wakes FROM inbox WHERE recipient [in {}] 
 _READY = f"SELECT id FROM executions WHERE number [in {ready_numbers()}] ORDER BY number"
 _NEXT_WAKE = """
     SELECT wake_at FROM executions WHERE wake_at IS NOT NULL AND workflow [in [items :workflows]]
+        AND root_id = coalesce(:root_id, root_id)
     ORDER BY wake_at LIMIT 1"""
 _PRUNABLE = f"""
     WITH trees AS (
@@ -92,8 +93,8 @@ class SqlReader(Store):
         rows = await self._fetch(_READY, workflows=json_list(workflows), now=now, limit=limit, root_id=root_id)
         return [execution_id for (execution_id,) in rows]
 
-    async def next_wake(self, workflows: Collection[str]) -> float | None:
-        rows = await self._fetch(_NEXT_WAKE, workflows=json_list(workflows))
+    async def next_wake(self, workflows: Collection[str], root_id: str | None = None) -> float | None:
+        rows = await self._fetch(_NEXT_WAKE, workflows=json_list(workflows), root_id=root_id)
         return rows[0][0] if rows else None
 
     async def mail(self) -> list[Message]:
