@@ -26,6 +26,7 @@ REGRESSIONS = {
     "a cancel request crossed its own process's claim": 6210,
     "a replaced parent kept taking its child": 4153,
     "a new caller did not know of its tree's timer": 4710,
+    "a paused launch lost its deadline while the execution queued": 21810,
 }
 """A change to the simulator's random choices gives these seeds other runs: undo each fix to find its new seed."""
 

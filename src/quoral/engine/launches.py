@@ -11,6 +11,7 @@ from quoral.core.codec import CodecError
 from quoral.core.error_records import describe_error, record_error
 from quoral.core.errors import ArbiterError, InvalidOutputError, LimitError, ProviderUnreachableError, StepFailedError
 from quoral.core.joins import EarlyJoin, JoinAll, JoinGroups, JoinQuorum, JoinVote
+from quoral.core.runtime import Suspended
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.engine.arbiters import judge
 from quoral.engine.frame import Frame
@@ -84,8 +85,14 @@ class Launch(Host):
             self._recover(record)
         if self._decided is None:
             session.drivers[path] = driver
+            session.records.news.pop(path, None)
             try:
                 await driver.run(record.deadline if record else self._deadline, self._arrivals(record))
+            except Suspended as suspended:
+                if record is None or session.id not in record.waiters:
+                    raise
+                # Its deadline stands still while the execution queues, so it must look again when that ends.
+                raise Suspended([*suspended.waits, path], suspended.wake_at, is_paused=suspended.is_paused) from None
             finally:
                 del session.drivers[path]
         elif driver.keeps_losers and path not in session.finishing:

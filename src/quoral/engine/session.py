@@ -131,6 +131,8 @@ class Session(ABC):
         for path, launch in tuple(self.records.timed_above(event.path).items()):
             if path in self.drivers:
                 self.drivers[path].move_deadline(launch.deadline)
+            elif path in self.watchers and launch.deadline is not None:
+                self.watchers[path]()
         if event.path in self.watchers:  # A launch inside the parked branch must work out its deadline again.
             self.watchers[event.path]()
 

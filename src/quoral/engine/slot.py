@@ -63,11 +63,16 @@ class Slot:
     def child_returned(self) -> None:
         self._awaiting_children -= 1
 
-    def close(self) -> None:
+    def stop_queueing(self) -> None:
+        """No step wants the slot any more."""
         if self._taking is not None:
             self._taking.cancel()
             self._session.services.abandon(self._taking)
+            self._taking = None
         leave_queue(self._session)
+
+    def close(self) -> None:
+        self.stop_queueing()
         self._release()
 
     def _release_if_idle(self) -> None:

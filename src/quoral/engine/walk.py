@@ -37,6 +37,8 @@ async def walk_until_stop(session: Session) -> tuple[ev.ExecutionStopped, Except
                 stop = replace(stop, at=session.clock.time())
         if not waits:
             return stop, error
+        if session.slot is not None:
+            session.slot.stop_queueing()
         waiting, now = Suspended.together(waits), session.clock.time()
         if not _can_go_on(session, waiting):
             status = ExecutionStatus.PAUSED if waiting.is_paused else ExecutionStatus.WAITING

@@ -127,7 +127,7 @@ class Records:
         self.open_calls: dict[str, ev.CallStarted] = {}
         self.handled: set[str] = set()
         self.news: dict[str, float] = {}
-        """The pauses and children that have changed since their branch last looked, and when."""
+        """The pauses, children and timed launches that have changed since their branch last looked, and when."""
         self.own_queue: ev.QueueEntered | None = None
         self.timed: dict[str, LaunchRecord] = {}
         """The undecided launches that have a deadline."""
@@ -223,6 +223,7 @@ class Records:
     def _queue_left(self, event: ev.QueueLeft) -> None:
         if not event.path:
             self.own_queue = None
+            self.news.update(dict.fromkeys(self.timed, event.at))
         else:
             self.news.setdefault(event.path, event.at)  # A paused branch around it must work out its deadline again.
         for launch in self.timed_above(event.path).values():
