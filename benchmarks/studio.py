@@ -4,7 +4,7 @@
 
 The store holds that many small executions, and three wide ones whose branches are agents with an arbiter,
 child workflows, and open questions. The studio runs as its own process and keeps nothing between requests.
-It exits with 1 if a median is over the limit.
+It exits with 1 if a median is over the limit. Without options, it rewrites the table in the docs.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from statistics import median
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
+from benchmarks.report import duration, machine, publish, table
 from quoral import Agent, App, Question, Workflow, action, arbiter, start
 from quoral.core.errors import StoreError
 from quoral.stores.contract import Release, Store, Write
@@ -108,21 +109,21 @@ def pages(executions: int, width: int, pause_id: str) -> list[tuple[str, dict[st
     return listed
 
 
-def report(label: str, request: Callable[[], object], repeats: int) -> bool:
-    """Print one row, and give whether it is within the limit."""
+def timed(label: str, request: Callable[[], object], repeats: int) -> float:
+    """The median, in seconds."""
     times = []
     for _ in range(repeats):
         began = time.perf_counter()
         request()
-        times.append((time.perf_counter() - began) * 1000)
-    print(f"| `{label}` | {median(times):.0f} | {max(times):.0f} |", flush=True)
-    return median(times) <= LIMIT_MS
+        times.append(time.perf_counter() - began)
+    print(f"{label}: {duration(median(times))}, slowest {duration(max(times))}", flush=True)
+    return median(times)
 
 
-def measure(address: str, listed: list[tuple[str, dict[str, object]]], repeats: int) -> bool:
-    print("| Request | Median, ms | Slowest, ms |\n|---|--:|--:|")
-    listing = [QUORAL, "runs", "list", "--store", address]
-    verdicts = [report("quoral runs list", partial(subprocess.run, listing, check=True, capture_output=True), repeats)]
+def measure(address: str, listed: list[tuple[str, dict[str, object]]], repeats: int) -> dict[str, float]:
+    """For each kind of page, the median of its slowest case."""
+    listing = partial(subprocess.run, [QUORAL, "runs", "list", "--store", address], check=True, capture_output=True)
+    worst = {"quoral runs list": timed("quoral runs list", listing, repeats)}
     opener = build_opener(ProxyHandler({}))
     command = [QUORAL, "studio", "--port", "0", "--store", address]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as studio:
@@ -130,10 +131,11 @@ def measure(address: str, listed: list[tuple[str, dict[str, object]]], repeats: 
             home = studio.stdout.readline().strip()
             for page, query in listed:
                 place = f"{page}?{urlencode(query, safe='/')}".removesuffix("?")
-                verdicts.append(report(f"/{place}", lambda place=place: opener.open(home + place).read(), repeats))
+                taken = timed(f"/{place}", lambda place=place: opener.open(home + place).read(), repeats)
+                worst[f"/{page}"] = max(taken, worst.get(f"/{page}", 0))
         finally:
             studio.terminate()
-    return all(verdicts)
+    return worst
 
 
 def main() -> None:
@@ -145,9 +147,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         address = f"sqlite:///{folder}/studio.db"
         pause_id = asyncio.run(build(address, options.executions, options.branches))
-        print(f"{options.executions:,} executions, {options.branches:,} branches\n")
-        if not measure(address, pages(options.executions, options.branches, pause_id), options.repeats):
-            sys.exit(f"a median is over {LIMIT_MS} ms")
+        worst = measure(address, pages(options.executions, options.branches, pause_id), options.repeats)
+    if not sys.argv[1:]:
+        rows = ([f"`{name}`", duration(taken)] for name, taken in worst.items())
+        publish("studio", f"{table(['Request', 'Time'], rows)}\n\nMeasured on {machine()}.", page="studio.md")
+    if max(worst.values()) > LIMIT_MS / 1000:
+        sys.exit(f"a median is over {LIMIT_MS} ms")
 
 
 if __name__ == "__main__":
