@@ -11,7 +11,8 @@ from quoral.analysis.arbiters import read_arbiters
 from quoral.analysis.binding import bind, give, what_came_last
 from quoral.analysis.branches import Branch, Directory, name_of
 from quoral.analysis.intake import Counting, take_in
-from quoral.analysis.joins import check_join, counting_of, group_members, join_text, with_weights
+from quoral.analysis.joins import MAX_COPIES, check_join, counting_of, group_members, join_text, with_weights
+from quoral.analysis.layout import lay_out
 from quoral.analysis.scope import Origin, Place, Scope
 from quoral.analysis.survey import Keys, Offering, Survey
 from quoral.analysis.walk import walk
@@ -45,9 +46,11 @@ def read_launch(
     join = with_weights(survey, joined, directory, place)
     check_join(survey, join, branches, place)
     given = Yield(branches, [branch for branch, _ in listed], is_vote=isinstance(join, JoinVote))
+    planned = _plan_branches(survey, listed, needs_answers=isinstance(join, JoinVote))
     node = plan.LaunchNode(
         key=key,
-        branches=_plan_branches(survey, listed, needs_answers=isinstance(join, JoinVote)),
+        branches=planned,
+        layout=lay_out(planned if sum(branch.count for branch in planned) <= MAX_COPIES else ()),
         join=join,
         rule=join_text(join),
         intake=None,

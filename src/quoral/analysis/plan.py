@@ -194,11 +194,25 @@ class Items(Struct, frozen=True, kw_only=True):
     batch_size: int | None = None
 
 
+class Layout(Struct, frozen=True):
+    """The positions of a launch."""
+
+    kinds: tuple[int, ...]
+    """Which of the node's branches runs at each."""
+    copies: tuple[int, ...]
+    """Each one's copy number. Empty for a `for_each`."""
+    names: tuple[str, ...]
+    listed: tuple[tuple[str, int], ...]
+    """Each branch's name, and how many positions in a row it takes."""
+
+
 class LaunchNode(Node, frozen=True, kw_only=True):
     """Its `handlers` cover the launch and the join, but not the groups' paths."""
 
     branches: tuple[Branch, ...]
     """Exactly one, with `items`."""
+    layout: Layout
+    """Without the optional branches."""
     join: Join
     rule: str
     """The join as it was written."""

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from itertools import groupby
 from math import inf
 from typing import Any
 
-from quoral.analysis.plan import Branch, Intake, LaunchNode, Node, StepNode
+from quoral.analysis.layout import lay_out, lay_out_items
+from quoral.analysis.plan import Branch, Intake, Items, LaunchNode, Node, StepNode
 from quoral.core.codec import CodecError
 from quoral.core.error_records import describe_error, record_error
 from quoral.core.errors import ArbiterError, InvalidOutputError, LimitError, ProviderUnreachableError, StepFailedError
@@ -43,11 +43,13 @@ class Launch(Host):
         # Losers that finish late must still see the path as it was at the launch.
         self._scope, self._state, self._history = dict(frame.scope), frame.state, frame.history
         self._dropped = 0
-        self._items: list[Any] = []
-        self._kinds: list[int] = []
-        """For each position, which of the node's branches it runs."""
-        self._copies: list[int] = []
-        self._lay_out()
+        self._items: Sequence[Any] = ()
+        if node.items is not None:
+            self._take_items(node.items)
+            layout = lay_out_items(node.branches[0], len(self._items))
+        else:
+            layout = lay_out(node.branches, frame.chosen) if frame.chosen else node.layout
+        self._kinds, self._copies, self._listed = layout.kinds, layout.copies, layout.listed
         self._frames: dict[int, Frame] = {}
         self._needs: dict[int, int] = {}
         self._ended: dict[int, ev.BranchEnded] = {}
@@ -55,24 +57,16 @@ class Launch(Host):
         self._decided: ev.JoinDecided | None = None
         self._error: Exception | None = None
         self._deadline: float | None = None
-        rule = make_rule(node.join, [node.branches[kind].name for kind in self._kinds])
+        rule = make_rule(node.join, layout.names)
         self._driver = Driver(
             self, rule, node.join, path=path, clock=session.clock, max_concurrency=node.max_concurrency
         )
 
-    def _lay_out(self) -> None:
-        node = self._node
-        if node.items is None:
-            for kind, branch in enumerate(node.branches):
-                if not branch.is_optional or branch.name in self._frame.chosen:
-                    self._kinds += [kind] * branch.count
-                    self._copies += range(branch.first_copy, branch.first_copy + branch.count)
-            return
-        items, most, size = self._scope[node.items.source].take(), node.items.max_items, node.items.batch_size
+    def _take_items(self, wanted: Items) -> None:
+        items, most, size = self._scope[wanted.source].take(), wanted.max_items, wanted.batch_size
         if most is not None and len(items) > most:
             self._dropped, items = len(items) - most, items[:most]
         self._items = items if size is None else [items[at : at + size] for at in range(0, len(items), size)]
-        self._kinds = [0] * len(self._items)
 
     async def run(self) -> int | None:
         """Give the winning group, if there are groups. Raises the launch's error, or `Suspended`."""
@@ -112,9 +106,8 @@ class Launch(Host):
         node, log, now = self._node, self._session.log, self._session.clock.time()
         if isinstance(node.join, EarlyJoin) and node.join.deadline is not None:
             self._deadline = now + node.join.deadline
-        listed = tuple([(node.branches[kind].name, len(list(run))) for kind, run in groupby(self._kinds)])
         traits = node.items is not None, self._deadline, self._driver.keeps_losers
-        started = ev.LaunchStarted(now, self._path, _KINDS[type(node.join)], listed, node.rule, *traits)
+        started = ev.LaunchStarted(now, self._path, _KINDS[type(node.join)], self._listed, node.rule, *traits)
         if self._deadline is None:
             log.note(started)
         else:  # A crash must not start the deadline afresh.

@@ -7,6 +7,8 @@ changes its argument disturbs nobody, and a replayed path sees exactly what the 
 from collections.abc import Callable
 from typing import Any, get_args
 
+from msgspec import Struct
+
 from quoral.analysis.plan import Output
 from quoral.core.codec import Codec, codec_for
 from quoral.core.values import Answer
@@ -15,31 +17,18 @@ UNREAD: Any = object()
 """In place of a spare copy, when the value must be read from its JSON."""
 
 
-class Value:
+class Value(Struct, eq=False):
     """What one step produced."""
 
-    __slots__ = ("_spare", "codec", "copy_number", "data", "item_index", "path", "producer", "variant")
-
-    def __init__(
-        self,
-        codec: Codec,
-        variant: int,
-        data: bytes,
-        spare: Any = UNREAD,
-        producer: str = "start",
-        path: str = "",
-        copy_number: int = 1,
-        item_index: int | None = None,
-    ) -> None:
-        self.codec = codec
-        self.variant = variant
-        self.data = data
-        self._spare = spare
-        """The copy that was read back on writing, which the first reader gets."""
-        self.producer = producer
-        self.path = path
-        self.copy_number = copy_number
-        self.item_index = item_index
+    codec: Codec
+    variant: int
+    data: bytes
+    _spare: Any = UNREAD
+    """The copy that was read back on writing, which the first reader gets."""
+    producer: str = "start"
+    path: str = ""
+    copy_number: int = 1
+    item_index: int | None = None
 
     def take(self) -> Any:
         spare = self._spare

@@ -46,13 +46,13 @@ class Hold(Struct, frozen=True):
     pools: tuple[str, ...]
 
 
-class Row(Struct, eq=False):
-    """One execution."""
+class Row(Struct, eq=False, gc=False):
+    """One execution. While nobody holds it, its events are a tuple, and the garbage collector passes over it all."""
 
     id: str
     number: int
     started: ExecutionStarted
-    events: list[Event]
+    events: Sequence[Event]
     outcome: Outcome
     epoch: int = 0
     owner: Owner | None = None
@@ -121,6 +121,7 @@ class MemoryDatabase:
         if row.wake_at is not None:
             del self.timers[bisect_left(self.timers, _by_wake(row), key=_by_wake)]
         row.owner, row.is_ready, row.wake_at = owner, False, None
+        row.events = tuple(row.events) if owner is None else list(row.events)
         if owner is not None:
             owner.held[row.id] = row
         if is_ready and row.may_be_taken:

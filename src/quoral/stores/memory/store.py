@@ -78,7 +78,7 @@ class MemoryStore(Store):
             row = database.create(write.execution_id, cast(ExecutionStarted, write.events[0]), [], owner)
         elif row is None or row.owner is not owner or row.epoch != write.epoch or len(row.events) != write.position:
             return done(lease_lost(write.execution_id))
-        row.events += write.events
+        cast("list[Event]", row.events).extend(write.events)
         if (changes := changes_of(write.events)) is not NO_CHANGES:
             database.index(row, changes, write.pools)
         if write.flow is not None:
@@ -105,10 +105,10 @@ class MemoryStore(Store):
 
     async def read(self, execution_id: str, after: int = 0) -> list[Event]:
         row = self.database.rows.get(execution_id)
-        return row.events[after:] if row else []
+        return list(row.events[after:]) if row else []
 
     async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
-        return {row.id: row.events.copy() for row in map(self.database.rows.get, execution_ids) if row}
+        return {row.id: list(row.events) for row in map(self.database.rows.get, execution_ids) if row}
 
     async def read_start(self, execution_id: str) -> ExecutionStarted | None:
         row = self.database.rows.get(execution_id)
@@ -251,7 +251,7 @@ class MemoryStore(Store):
     def _take(self, row: Row) -> Claim:
         self.database.hand_over(row, self._open_owner())
         row.epoch += 1
-        return Claim(row.id, row.epoch, row.events.copy(), list(self.database.mail_of(row.id)))
+        return Claim(row.id, row.epoch, list(row.events), list(self.database.mail_of(row.id)))
 
     def _has_work_left(self, row: Row) -> bool:
         return not row.outcome.status.has_ended or row.id in self.database.inboxes or self.database.is_live(row.owner)
