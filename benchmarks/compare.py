@@ -5,6 +5,7 @@
 With WORDS, it runs only the rows whose title holds them, and writes nothing.
 """
 
+import sqlite3
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from math import log10
 from benchmarks.peers.case import CAP_SECONDS, run_case
 from benchmarks.peers.common import AGENT_CALLS, CHAIN_STEPS, PANEL_RUNS, Case
 from benchmarks.report import DOCS, duration, figure, machine, publish, table
+from tests.support.servers import Postgres, shared
 
 NAMES = {
     "pydantic-graph": "pydantic-graph",
@@ -28,7 +30,8 @@ NAMES = {
     "openai-agents": "OpenAI Agents SDK",
     "langchain": "LangChain",
 }
-PACKAGES = "pydantic-graph agent-framework-core langgraph dbos openai-agents langchain openai pydantic-ai-slim pydantic"
+PACKAGES = """pydantic-graph agent-framework-core langgraph langgraph-checkpoint-sqlite langgraph-checkpoint-postgres
+    dbos openai-agents langchain openai pydantic-ai-slim pydantic"""
 IN_MEMORY = ("pydantic-graph", "agent-framework", "langgraph")
 STORES = {"none": "In memory", "sqlite": "SQLite", "postgres": "PostgreSQL"}
 BASELINE_IMPORT = "from pydantic import BaseModel\nclass M(BaseModel):\n    x: int"
@@ -44,12 +47,12 @@ class Row:
     theirs: str
     outcome: str
     target: str
-    is_met: bool | None
+    is_met: bool
     ratio: float | None = None
     """How many times faster Quoral is, for the chart."""
 
     def cells(self) -> list[str]:
-        verdict = {True: "met", False: "**missed**", None: ""}[self.is_met]
+        verdict = "met" if self.is_met else "**missed**"
         return [self.title, self.ours, self.theirs, self.outcome, self.target, verdict]
 
 
@@ -79,7 +82,10 @@ def wall(report: dict) -> float:
 
 
 def above_sdk(workload: str, report: dict) -> float:
-    return (report["cpu_seconds"] - measured(Case("openai-sdk", workload, "none"))["cpu_seconds"]) / AGENT_CALLS
+    floor = measured(Case("openai-sdk", workload, "none"))["cpu_seconds"]
+    if report["peer"] == "quoral":
+        floor = min(floor, measured(Case("openai-post", workload, "none"))["cpu_seconds"])
+    return (report["cpu_seconds"] - floor) / AGENT_CALLS
 
 
 def handover(store: str, limit: float, title: str) -> Row:
@@ -90,7 +96,7 @@ def handover(store: str, limit: float, title: str) -> Row:
     return Row(title, duration(ours), f"plain asyncio {duration(floor)}", f"+{duration(extra)}", wanted, extra <= limit)
 
 
-def importing(code: str, limit: float | None, title: str) -> Row:
+def importing(code: str, limit: float, title: str) -> Row:
     def once(source: str) -> float:
         started = time.perf_counter()
         subprocess.run([sys.executable, "-c", source], check=True)
@@ -98,7 +104,7 @@ def importing(code: str, limit: float | None, title: str) -> Row:
 
     pairs = [(once(code), once(BASELINE_IMPORT)) for _ in range(21)]
     ours, floor = (statistics.median(times) for times in zip(*pairs, strict=True))
-    wanted, is_met = (f"within {limit:g}x", ours / floor <= limit) if limit else ("none", None)
+    wanted, is_met = f"within {limit:g}x", ours / floor <= limit
     return Row(
         title,
         duration(ours),
@@ -138,7 +144,7 @@ def rows() -> Iterator[tuple[str, Callable[[str], Row]]]:
     widest, peak = Case("quoral", "fanout", "none", 10_000), lambda report: report["first_run_peak_mib"]
     yield "Peak memory, fan-out of 10,000", partial(race, widest, IN_MEMORY, 1, peak, partial(figure, unit="MiB"))
     yield "`import quoral`", partial(importing, "import quoral", 1.5)
-    yield "Import `App`, `Workflow` and `Agent`, and define one model", partial(importing, FIRST_USE, None)
+    yield "Import `App`, `Workflow` and `Agent`, and define one model", partial(importing, FIRST_USE, 1.5)
 
 
 def chart(done: list[Row]) -> str:
@@ -153,7 +159,7 @@ def chart(done: list[Row]) -> str:
 
     parts = [f'<rect width="780" height="{height}" fill="#fff"/>']
     parts.append(
-        '<text x="12" y="24" font-weight="600">Times faster than the best peer (log scale; ticks are targets)</text>'
+        '<text x="12" y="24" font-weight="600">Times less overhead than the best peer (log; ticks are targets)</text>'
     )
     for number, row in enumerate(charted):
         y, tick, colour = 42 + step * number, x(float(row.target[:-1])), "#2f7d5b" if row.is_met else "#c2571a"
@@ -177,6 +183,9 @@ def main() -> None:
             print(" | ".join(done[-1].cells()), flush=True)
     if not words:
         versions = ", ".join(f"{package} {version(package)}" for package in PACKAGES.split())
+        server = shared(Postgres)
+        postgres = server.run(server.programs / "postgres", "--version").stdout.split()[2]
+        versions += f", SQLite {sqlite3.sqlite_version} and PostgreSQL {postgres}"
         figures = table(["Workload", "Quoral", "Peers", "Against the best", "Target", ""], map(Row.cells, done))
         publish("compare", f"{figures}\n\nMeasured on {machine()}, with {versions}.")
         (DOCS / "images" / "benchmarks.svg").write_text(chart(done))

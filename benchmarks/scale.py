@@ -1,11 +1,12 @@
 """Times large jobs at a usual size and at ten times that, each in a fresh process on SQLite.
 
-    python -m benchmarks.scale [NAME]
+    python -m benchmarks.scale [NAME [--without-gc]]
 
 Without NAME, it rewrites the table in the docs.
 """
 
 import asyncio
+import gc
 import multiprocessing
 import resource
 import statistics
@@ -63,6 +64,20 @@ async def run(store: str, workflow: Workflow, value: object, **options: object) 
 
 async def quorum(store: str, size: int) -> float:
     return await run(store, Workflow("w", each.for_each(same).join_quorum(min=size).to(total).finish(int)), size)
+
+
+async def losers(store: str, size: int) -> float:
+    started, all_started = 0, asyncio.Event()
+
+    @action
+    async def race(number: int) -> int:
+        nonlocal started
+        if (started := started + 1) == size:
+            all_started.set()
+        await (all_started if number < 2 else asyncio.Event()).wait()
+        return number
+
+    return await run(store, Workflow("w", each.for_each(race).join_quorum(min=2).to(total).finish(int)), size)
 
 
 async def vote(store: str, size: int) -> float:
@@ -149,7 +164,8 @@ async def check(store: str, size: int) -> float:
 
 
 JOBS = {
-    quorum: ("Quorum, branches", 10_000),
+    quorum: ("Quorum that counts them all, branches", 10_000),
+    losers: ("Quorum of two that cancels the rest, running branches", 10_000),
     vote: ("Vote, branches", 10_000),
     items: ("`for_each` with `max_concurrency=100`, items", 10_000),
     history: ("Loop with growing history, turns", 100),
@@ -166,6 +182,8 @@ JOBS = {
 
 def measure(job, size: int) -> tuple[float, float]:
     """Seconds, and the process's peak memory in MiB."""
+    if "--without-gc" in sys.argv:
+        gc.disable()
     with tempfile.TemporaryDirectory() as folder:
         taken = asyncio.run(job(f"sqlite:///{folder}/scale.db", size))
     return taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
@@ -198,7 +216,9 @@ def start_up() -> list[list[str]]:
         finished = 'run panel.py --id done --input {"cv":"x"}'
         once(*finished.split())
         commands = ["--help", "check panel.py", "describe panel.py", finished, "runs list", "runs show done", "pauses"]
-        commands += [f"{name} --help" for name in ("worker", "studio", "tune", "init", "answer")]
+        commands += ["runs cancel done", "runs export done", "runs prune --older-than 30d --dry-run"]
+        helped = "worker", "studio", "tune", "init", "answer", "runs retry", "generate arbiter"
+        commands += [f"{name} --help" for name in helped]
         times = {command: statistics.median(once(*command.split()) for _ in range(5)) for command in commands}
     return [[f"`quoral {command}`", duration(taken)] for command, taken in times.items()]
 
@@ -207,7 +227,7 @@ def main() -> None:
     if sys.argv[1:] == ["start_up"]:
         print(table(["Command", "Time"], start_up()))
         return
-    rows = [row(job) for job in JOBS if sys.argv[1:] in ([], [job.__name__])]
+    rows = [row(job) for job in JOBS if sys.argv[1:2] in ([], [job.__name__])]
     if not sys.argv[1:]:
         sizes = table(["Job, and what is counted", "Usual size", "Ten times", "Time grew"], rows)
         publish("scale", f"{sizes}\n\n{table(['Command', 'Time'], start_up())}\n\nMeasured on {machine()}.")

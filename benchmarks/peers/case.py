@@ -92,6 +92,7 @@ async def measure(case: Case, pipe: Connection) -> None:
         # A wide fan-out may fit in the budget only once; that first pass is then the only sample.
         samples = [first] if case.n and first[0] > BUDGET_SECONDS else await repeat(case, run, pipe)
         report: dict[str, Any] = {
+            "peer": case.peer,
             "samples": len(samples),
             "seconds": statistics.median(wall for wall, _ in samples),
             "cpu_seconds": statistics.median(cpu for _, cpu in samples),

@@ -3,7 +3,6 @@ import asyncio
 import pytest
 
 from quoral import ConfigurationError, Context, Question, QuestionExpiredError, Workflow, hours, seconds, start, to
-from quoral.engine import lingering
 from quoral.journal.events import ExecutionContinued
 from tests.support.flows import Doc, Note, Score, step
 from tests.support.sites import serving, settled, until
@@ -150,8 +149,7 @@ async def test_a_worker_ends_a_quorum_of_paused_children_at_its_deadline(site, p
         assert (result.output, result.duration, await worker.pauses()) == ([Score()], hours(1), [])
 
 
-async def test_a_wide_parent_is_not_replayed_for_each_report(site, monkeypatch):
-    monkeypatch.setattr(lingering, "SECONDS_PER_EVENT", 1)
+async def test_a_wide_parent_is_not_replayed_for_each_report(site):
     child = Workflow("child", start(Doc).to(site.step("work")).finish(Score))
     flow = Workflow("flow", start(Doc).parallel(child.times(200), placement="any_instance").join().finish(list[Score]))
     async with site.app() as app:
@@ -168,3 +166,13 @@ async def test_a_wide_parent_lets_go_when_its_children_are_slow(site):
         await until(lambda: app.store.summary("x"), lambda row: row.status == "waiting" and not row.is_held)
         site.gates["work"].set()
         assert len((await handle.result()).output) == 200
+
+
+async def test_wide_parents_leave_places_for_their_children(site):
+    leaf = Workflow("leaf", start(Doc).to(site.step("work")).finish(Score))
+    launch = start(Doc).parallel(leaf.times(80), placement="any_instance")
+    parent = Workflow("parent", launch.join_quorum(min=80, deadline=seconds(0.01)).to(site.step("sum")).finish(Score))
+    path = start(Doc).parallel(parent.times(4), placement="any_instance").join().finish(list[Score])
+    async with site.app() as app:
+        assert len((await app.execute(Workflow("flow", path, max_concurrent_executions=1), Doc())).output) == 4
+    assert site.elapsed == 0

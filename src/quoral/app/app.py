@@ -273,7 +273,7 @@ class App:
             raise ConfigurationError("there is nothing to serve: name the workflows with App(workflows=[...])")
         for plan in self._served.values():
             self._check_models(plan, has_money_budget=False)
-        self._host.services.may_linger = max_executions > 1
+        self._host.services.lounge.worker_places = max_executions
         await self._host.dispatcher.serve(
             self._served, max_executions=max_executions, stop=stop or asyncio.Event(), grace=grace.total_seconds()
         )

@@ -99,8 +99,10 @@ def _nudge(session: Session, path: str, child: ChildRecord, plan: Plan) -> None:
 
 async def _lingers_for_news(session: Session, path: str) -> bool:
     assert session.slot is not None
-    session.lingering = session.lingering or Lingering(session.log.events, session.watchers)
-    if session.services.may_linger and session.lingering.pays:
+    if session.lingering is None:
+        lounge = session.services.lounge
+        session.lingering = Lingering(lounge, session.clock, session.root_id, session.log.events, session.watchers)
+    if session.lingering.pays:
         session.slot.await_child()
         try:
             await session.lingering.wait(path)

@@ -13,6 +13,7 @@ from quoral.core.codec import Codec
 from quoral.core.runtime import Input, RouteOption, StepRuntime
 from quoral.core.values import Choice, Reject
 from quoral.engine.changes import Changes
+from quoral.engine.lingering import Lounge
 from quoral.engine.scribe import Scribe
 from quoral.engine.threads import Threads
 from quoral.flow.steps import Step
@@ -110,8 +111,7 @@ class Services:
         self.listeners = listeners
         self.deps = deps
         self.intercept = intercept
-        self.may_linger = True
-        """False on a worker with one place, which a parent that lingered would keep from its children."""
+        self.lounge = Lounge()
         self.scribe = Scribe()
         self.threads = Threads()
         self.changes = Changes(clock)
