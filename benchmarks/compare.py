@@ -36,8 +36,21 @@ IN_MEMORY = ("pydantic-graph", "agent-framework", "langgraph")
 STORES = {"none": "In memory", "sqlite": "SQLite", "postgres": "PostgreSQL"}
 BASELINE_IMPORT = "from pydantic import BaseModel\nclass M(BaseModel):\n    x: int"
 FIRST_USE = f"from quoral import Agent, App, Workflow, action, start\n{BASELINE_IMPORT}"
+CALLERS = ("quoral", "openai-post", "openai-sdk", "openai-agents", "langchain")
+CALL_ROUNDS = 3
 
-measured = cache(run_case)
+
+@cache
+def measured(case: Case) -> dict | None:
+    return measured_in_turns(case.workload)[case.peer] if case.workload.startswith("call") else run_case(case)
+
+
+@cache
+def measured_in_turns(workload: str) -> dict[str, dict]:
+    """A difference of two times doubles the noise, so the callers take turns, and each one's median round counts."""
+    rounds = [[run_case(Case(peer, workload, "none")) for peer in CALLERS] for _ in range(CALL_ROUNDS)]
+    by_peer = (sorted(reports, key=lambda report: report["cpu_seconds"]) for reports in zip(*rounds, strict=True))
+    return {reports[0]["peer"]: reports[CALL_ROUNDS // 2] for reports in by_peer}
 
 
 @dataclass(frozen=True)
