@@ -11,6 +11,7 @@ from quoral.core.errors import LeaseLostError, StoreError
 from quoral.engine.execution import Execution
 from quoral.engine.services import Services
 from quoral.journal.events import CancelRequested, Event, ExecutionStarted
+from quoral.journal.index import is_queued
 from quoral.stores.contract import Child, Claim, ExecutionExistsError, Message, Topic, Write
 
 RETRY_DELAY = 0.5
@@ -98,7 +99,7 @@ class Runner:
         raise asyncio.CancelledError
 
     def sent(self, write: Write) -> Sequence["asyncio.Future[Any]"]:
-        self.announce(write.messages, [child.id for child in write.children if child.started.ancestors[-1].is_queued])
+        self.announce(write.messages, [child.id for child in write.children if is_queued(child.started)])
         cancels = [message for message in write.messages if isinstance(message.event, CancelRequested)]
         return [self.chore(self._cancel_child(message)) for message in cancels]
 

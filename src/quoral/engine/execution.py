@@ -15,7 +15,7 @@ from quoral.core.errors import (
 )
 from quoral.core.statuses import ExecutionStatus
 from quoral.engine.inbox import take_message
-from quoral.engine.routing import route, stands_alone
+from quoral.engine.routing import route
 from quoral.engine.services import Ending, Owner, Services
 from quoral.engine.session import Session
 from quoral.engine.slot import Slot, leave_queue
@@ -23,6 +23,7 @@ from quoral.engine.starts import model_version
 from quoral.engine.takeovers import FREE_DEATHS, count_deaths, crash_error
 from quoral.engine.walk import walk_until_stop
 from quoral.journal import events as ev
+from quoral.journal.index import stands_alone
 from quoral.stores.contract import Flow, Message, Release, Write
 
 CALL_GRACE = 0.5
@@ -44,7 +45,7 @@ class Execution(Session):
         super().__init__(services, owner, execution_id, epoch, started, events)
         self.ending: asyncio.Future[Ending] = services.scribe.loop.create_future()
         self._callers: list[asyncio.Future[Ending]] = []
-        self._taken: dict[str, None] = {}
+        self._taken: set[str] = set()
         self._last_words: Ending | None = None
 
     def begin(self, plan: Plan) -> None:
@@ -75,7 +76,7 @@ class Execution(Session):
         last_stop, length, was_asked = records.stop, len(log.events), False
         deaths = count_deaths(self)
         for message in mail:
-            self._taken[message.key] = None
+            self._taken.add(message.key)
             take_message(self, message, may_retry=True)
             was_asked |= isinstance(message.event, ev.ExecutionContinued)
         if records.stop is not None and records.has_ended:
@@ -117,7 +118,7 @@ class Execution(Session):
     def deliver(self, message: Message) -> None:
         """Take a message from the inbox. One that comes while the execution stops is left for its next owner."""
         if not self.is_stopping and message.key not in self._taken:
-            self._taken[message.key] = None
+            self._taken.add(message.key)
             take_message(self, message, may_retry=False)
             if isinstance(message.event, ev.CancelRequested):
                 self._cancel()

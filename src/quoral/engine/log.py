@@ -9,13 +9,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
+from quoral.core.clock import resolve
 from quoral.core.errors import StoreError
 from quoral.engine.scribe import Scribe
 from quoral.journal.events import Event
 from quoral.stores.contract import Child, Flow, Journal, Message, Release, Write
 
 T = TypeVar("T")
-_NO_EVENTS: list[Event] = []
 
 
 class Author(Protocol):
@@ -141,7 +141,7 @@ class Log:
         write = self._sent = self._next
         write.events = self.events[write.position :]
         self._sent_count = self.added
-        self._next = Write(write.execution_id, write.epoch, len(self.events), _NO_EVENTS, write.pools)
+        self._next = Write(write.execution_id, write.epoch, len(self.events), [], write.pools)
         self._journal.append(write, self._written)
 
     def _written(self, error: StoreError | None) -> None:
@@ -159,8 +159,8 @@ class Log:
             for waiter, wanted in waiters.items():
                 if wanted > count:
                     self._waiters[waiter] = wanted
-                elif not waiter.done():
-                    waiter.set_result(None)
+                else:
+                    resolve(waiter)
         if self.added > count:
             self._write()
 

@@ -9,12 +9,8 @@ from collections.abc import Sequence
 from uuid import uuid4
 
 from quoral.journal.events import CancelRequested, ChildWoken, Event, Link
+from quoral.journal.index import stands_alone
 from quoral.stores.contract import Message
-
-
-def stands_alone(ancestors: Sequence[Link]) -> bool:
-    """Whether a worker may take the execution that has these ancestors, rather than its parent running it."""
-    return not ancestors or ancestors[-1].is_queued
 
 
 def route(to: str, ancestors: Sequence[Link], event: Event, *, from_root: bool) -> list[Message]:

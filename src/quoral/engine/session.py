@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from hashlib import blake2b
-from operator import attrgetter
 from typing import Any
 
 from quoral.analysis.plan import Plan
@@ -18,11 +17,11 @@ from quoral.engine.log import Log
 from quoral.engine.services import Owner, Running, Services
 from quoral.engine.slot import Slot
 from quoral.journal import events as ev
+from quoral.journal.index import root_of
 from quoral.journal.records import Records, prefixes
 from quoral.launch.driver import Driver
 from quoral.stores.contract import Message, Write
 
-_execution_of = attrgetter("execution_id")
 TRUST_SECONDS = 1.0
 """An owner whose latest write is older than this may have been frozen, and replaced."""
 
@@ -45,10 +44,10 @@ class Session(ABC):
         self.clock = services.clock
         self.id = execution_id
         self.started = started
-        self.root_id = started.ancestors[0].execution_id if started.ancestors else execution_id
+        self.root_id = root_of(execution_id, started)
         self.depth = len(started.ancestors) + 1
         self.records = Records(events)
-        pools = (execution_id, *map(_execution_of, started.ancestors))
+        pools = (execution_id, *[link.execution_id for link in started.ancestors])
         if started.map_id is not None:
             pools += (map_pool(started.map_id),)
         self.log = Log(

@@ -3,7 +3,7 @@
 Stores count money in whole picodollars, which databases add exactly. A finer amount is rounded up.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from math import ceil
 from typing import Literal
@@ -18,6 +18,7 @@ from quoral.journal.events import (
     ExecutionContinued,
     ExecutionStarted,
     ExecutionStopped,
+    Link,
     PauseAnswered,
     PauseClosed,
     PauseOpened,
@@ -124,9 +125,9 @@ def is_queued(started: ExecutionStarted) -> bool:
     return bool(started.ancestors) and started.ancestors[-1].is_queued
 
 
-def stands_alone(started: ExecutionStarted) -> bool:
-    """Whether workers take it up by themselves, as they do a root or a queued child."""
-    return not started.ancestors or started.ancestors[-1].is_queued
+def stands_alone(ancestors: Sequence[Link]) -> bool:
+    """Whether workers take up the execution below `ancestors` by themselves, as they do a root or a queued child."""
+    return not ancestors or ancestors[-1].is_queued
 
 
 def asks_for_retry(event: Event) -> bool:

@@ -66,7 +66,7 @@ class Row(Struct, eq=False, gc=False):
     @property
     def may_be_taken(self) -> bool:
         """Whether a worker would take it without a message."""
-        return stands_alone(self.started) and not self.outcome.status.has_ended
+        return stands_alone(self.started.ancestors) and not self.outcome.status.has_ended
 
 
 class MemoryDatabase:

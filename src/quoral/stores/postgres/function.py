@@ -5,14 +5,13 @@ locks pools and then executions, each in sorted order, so that batches do not de
 of each owner's last batch, which makes it safe to send a batch again when its answer was lost.
 """
 
-from collections.abc import Iterator
 from typing import Any, get_args
 
 from msgspec.json import encode
 from msgspec.structs import astuple, fields
 
 from quoral.stores.sql.database import PARAMETER, RejectedError, expand
-from quoral.stores.sql.operations import CODES, OnExecution, OnPool, Operation
+from quoral.stores.sql.operations import CODES, OnExecution, OnPool, Operation, body_of
 
 CLOCK = "date_part('epoch', statement_timestamp())"
 GRACE_SECONDS = 2
@@ -36,6 +35,9 @@ MAX_BATCH_BYTES = 900 * 2**20
 GUARD_FAILED = "QU001"
 CALL = "SELECT pg_temp.apply($1, $2, $3, $4, $5, $6, $7)"
 
+_GUARD = f"IF NOT FOUND THEN RAISE 'a stale write was refused' USING ERRCODE = '{GUARD_FAILED}'; END IF"
+_ANSWER = """FOR _answer IN SELECT jsonb_build_array(:ticket, {}) FROM {}
+    LOOP _answers := array_append(_answers, _answer); END LOOP"""
 _TYPES = {str: "text", int: "bigint", float: "double precision", bool: "boolean"}
 _BLOBS = {kind: [at for at, field in enumerate(fields(kind), 1) if field.type is bytes] for kind in CODES}
 
@@ -87,20 +89,11 @@ def arguments(operations: list[Operation]) -> tuple[str, bytes, list[str], list[
 
 def _body(kind: type[Operation]) -> str:
     values = {field.name: _value(at, field.type) for at, field in enumerate(fields(kind), 1)} | {"owner": "_owner"}
-    return PARAMETER.sub(lambda found: values[found[1]], expand("; ".join(_statements(kind)), MACROS)) + ";"
+    body = expand(body_of(kind, guard=_GUARD, answer=_ANSWER), MACROS)
+    return PARAMETER.sub(lambda found: values[found[1]], body) + ";"
 
 
 def _value(at: int, annotation: type) -> str:
     if annotation is bytes:
         return f"substring(_blobs FROM (_op -> {at} -> 0)::integer FOR (_op -> {at} -> 1)::integer)"
     return f"(_op ->> {at})::{_TYPES[(get_args(annotation) or (annotation,))[0]]}"
-
-
-def _statements(kind: type[Operation]) -> Iterator[str]:
-    yield from kind.statements[:1]
-    if kind.is_guard:
-        yield f"IF NOT FOUND THEN RAISE 'a stale write was refused' USING ERRCODE = '{GUARD_FAILED}'; END IF"
-    yield from kind.statements[1:]
-    if kind.answer:
-        rows = "SELECT jsonb_build_array(:ticket, {}) FROM {}".format(*kind.answer)
-        yield f"FOR _answer IN {rows} LOOP _answers := array_append(_answers, _answer); END LOOP"

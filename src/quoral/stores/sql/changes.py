@@ -98,7 +98,7 @@ def _create(kind: type[op.CreateIfNew], id_: str, events: list[Event], is_for_qu
         parent_of(started),
         started.map_id,
         started.workflow,
-        stands_alone(started),
+        stands_alone(started.ancestors),
         is_for_queue,
         started.at,
         events[-1].at,

@@ -349,6 +349,13 @@ class DeleteEmptyMap(Operation, frozen=True):
     )
 
 
+def body_of(kind: type[Operation], *, guard: str, answer: str) -> str:
+    """Its statements in a database's own words: `guard` fails if no row changed, and `answer` takes two `{}`."""
+    first, *rest = kind.statements
+    answers = [answer.format(*kind.answer)] if kind.answer else []
+    return "; ".join([first, *([guard] if kind.is_guard else []), *rest, *answers])
+
+
 def _kinds(base: type[Operation]) -> list[type[Operation]]:
     below = [kind for subclass in base.__subclasses__() for kind in _kinds(subclass)]
     return [base, *below] if hasattr(base, "statements") else below

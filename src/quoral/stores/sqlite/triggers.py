@@ -6,13 +6,12 @@ lock unless an operation answers.
 """
 
 import sqlite3
-from collections.abc import Iterator
 from functools import cache
 
 from msgspec.structs import astuple
 
 from quoral.stores.sql.database import PARAMETER, Row, expand
-from quoral.stores.sql.operations import CODES, Operation
+from quoral.stores.sql.operations import CODES, Operation, body_of
 
 MACROS = {
     "now": "((julianday('now') - 2440587.5) * 86400)",
@@ -26,6 +25,8 @@ MACROS = {
 }
 GUARD_FAILED = "a guard changed no row"
 
+_GUARD = f"SELECT RAISE(ABORT, '{GUARD_FAILED}') WHERE changes() = 0"
+_ANSWER = "SELECT answer(:ticket, {}) FROM {}"
 _WIDTH = 1 + max(len(kind.__struct_fields__) for kind in CODES)
 _MAX_ROWS = 1024
 _PADDING = {kind: (0,) * (_WIDTH - 1 - len(kind.__struct_fields__)) for kind in CODES}
@@ -70,14 +71,5 @@ def _insert_of(rows: int) -> str:
 def _trigger(kind: type[Operation], code: int, owner: int) -> str:
     values = {name: f"NEW.c{position}" for position, name in enumerate(kind.__struct_fields__, 1)}
     values["owner"] = str(owner)
-    body = PARAMETER.sub(lambda found: values[found[1]], expand(";".join(_statements(kind)), MACROS))
+    body = PARAMETER.sub(lambda found: values[found[1]], expand(body_of(kind, guard=_GUARD, answer=_ANSWER), MACROS))
     return f"CREATE TEMP TRIGGER on_{code} INSTEAD OF INSERT ON operations WHEN NEW.c0 = {code} BEGIN {body}; END;"
-
-
-def _statements(kind: type[Operation]) -> Iterator[str]:
-    yield from kind.statements[:1]
-    if kind.is_guard:
-        yield f"SELECT RAISE(ABORT, '{GUARD_FAILED}') WHERE changes() = 0"
-    yield from kind.statements[1:]
-    if kind.answer:
-        yield "SELECT answer(:ticket, {}) FROM {}".format(*kind.answer)
