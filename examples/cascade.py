@@ -14,8 +14,8 @@ class Invoice(BaseModel):
 
 
 INSTRUCTIONS = "Read the amount of each line, and the total, from the invoice."
-cheap = Agent("cheap", input=str, output=Invoice, instructions=INSTRUCTIONS, model="openai:gpt-5-nano")
-strong = Agent("strong", input=str, output=Invoice, instructions=INSTRUCTIONS, model="openai:gpt-5")
+cheap = Agent("cheap", input=str, output=Invoice, instructions=INSTRUCTIONS, model="openai:gpt-6-luna")
+strong = Agent("strong", input=str, output=Invoice, instructions=INSTRUCTIONS, model="openai:gpt-6.1-sol")
 
 
 @arbiter

@@ -24,10 +24,10 @@ def juror(name: str, model: str) -> Agent:
     return Agent(name, input=Claim, output=Finding, instructions=instructions, model=model)
 
 
-nano = juror("nano", "openai:gpt-5-nano")
-mini = juror("mini", "openai:gpt-5-mini")
+small = juror("small", "openai:gpt-6-luna")
+medium = juror("medium", "openai:gpt-6.1-terra")
 haiku = juror("haiku", "anthropic:claude-haiku-4-5")
-large = juror("large", "openai:gpt-5")
+large = juror("large", "openai:gpt-6.1-sol")
 
 
 def verdict_of(finding: Finding) -> str | None:
@@ -42,7 +42,7 @@ def report(vote: Vote[Finding]) -> str:
 jury = Workflow(
     "jury",
     start(Claim)
-    .parallel(nano, mini, haiku, large)
+    .parallel(small, medium, haiku, large)
     .join_vote(key=verdict_of, weights={large: 2}, deadline=seconds(60))
     .to(report)
     .finish(str),
@@ -50,8 +50,8 @@ jury = Workflow(
 
 script = ScriptedModel(
     {
-        nano: Finding(reason="The figures are hard to compare.", verdict="unsure"),
-        mini: Finding(reason="Sales rose by a fifth; they did not double.", verdict="unsupported"),
+        small: Finding(reason="The figures are hard to compare.", verdict="unsure"),
+        medium: Finding(reason="Sales rose by a fifth; they did not double.", verdict="unsupported"),
         haiku: Finding(reason="Both speak of rising sales.", verdict="supported"),
         large: Finding(reason="From 100 to 120 is not a doubling.", verdict="unsupported"),
     }

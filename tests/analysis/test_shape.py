@@ -99,7 +99,7 @@ def test_a_changed_prompt_changes_the_prompt_version_and_not_the_shape(text):
 
 
 def test_a_changed_model_changes_neither():
-    old, new = prompted(), prompted(model="openai:gpt-5-mini")
+    old, new = prompted(), prompted(model="openai:gpt-6.1-terra")
     assert (old.prompt_version, old.digest) == (new.prompt_version, new.digest)
 
 

@@ -17,7 +17,7 @@ from quoral import *
 class Score(BaseModel):
     score: int
 
-legal = Agent("legal", input=str, output=list[Literal["ok", "no"]] | None, model="openai:gpt-5-mini")
+legal = Agent("legal", input=str, output=list[Literal["ok", "no"]] | None, model="openai:gpt-6.1-terra")
 critic = Agent('critic "<b>"', input=str, output=Score)
 judge = ModelArbiter("judge", prompt="Judge.", criteria={legal: "Cites law", critic: "Is specific"})
 
@@ -81,9 +81,12 @@ def test_check_models_names_each_use_that_could_not_run(quoral):
     report = json.loads(quoral("check", "panel.py", "--models", "--json").stdout)
     assert [one["code"] for one in report["diagnostics"]] == ["model.unusable"] * 3
     assert "OPENAI_API_KEY" in report["diagnostics"][0]["message"]
-    ready = quoral("check", "panel.py", "--models", "--model", "openai:gpt-5", OPENAI_API_KEY="unused")
+    ready = quoral("check", "panel.py", "--models", "--model", "openai:gpt-6.1-sol", OPENAI_API_KEY="unused")
     assert ready.returncode == 0
-    assert "  agents.legal: openai:gpt-5-mini\n" in ready.stdout and "  arbiters.judge: openai:gpt-5\n" in ready.stdout
+    assert (
+        "  agents.legal: openai:gpt-6.1-terra\n" in ready.stdout
+        and "  arbiters.judge: openai:gpt-6.1-sol\n" in ready.stdout
+    )
 
 
 def test_describe_prints_the_join_as_written_and_each_producer_with_its_counts(quoral):

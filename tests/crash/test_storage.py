@@ -23,7 +23,7 @@ from quoral import (
     action,
     start,
 )
-from quoral.journal.events import FORMAT_VERSION
+from quoral.journal.format import FORMAT_VERSION
 from quoral.stores.sqlite import file
 from quoral.testing import CallTool, ScriptedModel
 

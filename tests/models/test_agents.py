@@ -260,7 +260,7 @@ def test_a_scripted_run_loads_no_model_library():
 import sys
 from quoral import Agent, App, Workflow, start
 from quoral.testing import ScriptedModel
-flow = Workflow("w", start(str).to(Agent("a", input=str, output=int, model="openai:gpt-5-mini")).finish(int))
+flow = Workflow("w", start(str).to(Agent("a", input=str, output=int, model="openai:gpt-6.1-terra")).finish(int))
 assert App(store="memory", model=ScriptedModel({"a": 1})).execute_sync(flow, "x").output == 1
 assert not {"pydantic_ai", "openai", "genai_prices"} & set(sys.modules)
 """

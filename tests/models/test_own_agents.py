@@ -107,7 +107,7 @@ async def test_a_denied_call_does_not_run():
     ],
 )
 async def test_a_script_answers_for_it_whatever_its_output(output_type, answer):
-    agent = own("openai:gpt-5-mini", output_type=output_type, defer_model_check=True)
+    agent = own("openai:gpt-6.1-terra", output_type=output_type, defer_model_check=True)
     model = ScriptedModel({"own": Reply(answer, delay=seconds(5))})
     result = await run(alone(PydanticAgent(agent, input=str)), model)
     assert (result.output, result.duration) == (answer, seconds(5))

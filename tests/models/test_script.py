@@ -51,7 +51,7 @@ async def test_a_reply_function_sees_its_request_and_delays_set_the_order():
 
 async def test_a_script_stands_in_for_a_steps_own_model_without_a_key(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    agent = scorer(model="openai:gpt-5-mini")
+    agent = scorer(model="openai:gpt-6.1-terra")
     model = ScriptedModel({agent: {"score": 3}})
     assert (await run(alone(agent), model)).output == Score(score=3)
     model.verify()
@@ -61,6 +61,6 @@ def test_a_script_gives_way_to_a_configured_model_and_says_when_it_does_not(monk
     model = ScriptedModel()
     assert model.unless_configured() is model
     assert "scripted" in capsys.readouterr().err
-    monkeypatch.setenv("QUORAL_MODEL", "openai:gpt-5-mini")
-    assert model.unless_configured() == "openai:gpt-5-mini"
+    monkeypatch.setenv("QUORAL_MODEL", "openai:gpt-6.1-terra")
+    assert model.unless_configured() == "openai:gpt-6.1-terra"
     assert not capsys.readouterr().err

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from quoral.core.errors import StoreError
-from quoral.journal.events import FORMAT_VERSION, StepNoted
+from quoral.journal.events import StepNoted
+from quoral.journal.format import FORMAT_VERSION
 from quoral.stores.sql import schema
 from quoral.stores.sqlite import file
 from tests.support.writes import Pen, started, step

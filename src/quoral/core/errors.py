@@ -125,6 +125,12 @@ class ProviderUnreachableError(ModelError):
     code = "step.model.unreachable"
 
 
+class ProviderAccessError(ProviderUnreachableError):
+    """No request to the model can work: the key is bad, the credit is used up, or the model is unknown."""
+
+    code = "step.model.access"
+
+
 class QuorumNotReachedError(StepFailedError):
     """A quorum, every group, or a vote can no longer be met."""
 

@@ -46,6 +46,8 @@ class Input(Struct, frozen=True):
 
     codec: Codec
     value: Any
+    producer: str = ""
+    """The name of the step or launch that gave it."""
 
 
 class RouteOption(Struct, frozen=True):
@@ -126,7 +128,7 @@ class StepRuntime(Context[Any, Any], Protocol):
     async def pace(self, pool: str, amount: float, per_minute: float) -> float:
         """Book `amount` (or refund it, if negative) on a rate shared across processes; gives the seconds to wait."""
 
-    def begin_call(self, key: str, *, account: str, model: str, estimate: Usage) -> None:
+    def begin_call(self, key: str, *, account: str, model: str, estimate: Usage, provider: str, address: str) -> None:
         """Journal a request before it is sent. If it never ends, as after a crash, it costs `estimate`."""
 
     def end_call(self, key: str, outcome: CallOutcome, usage: Usage) -> None:

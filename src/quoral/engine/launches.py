@@ -17,7 +17,7 @@ from quoral.engine.arbiters import judge
 from quoral.engine.frame import Frame
 from quoral.engine.intake import Ballots, failures_of, merge_into, take_in
 from quoral.engine.pauses import read_answer
-from quoral.engine.scope import Joined, Made, Value, put
+from quoral.engine.scope import Made, Value, put
 from quoral.journal import events as ev
 from quoral.journal.records import LaunchRecord
 from quoral.launch.driver import Driver
@@ -161,7 +161,7 @@ class Launch(Host):
             return frame
         frame.copy_number, frame.item_index = parent.copy_number, index
         source = self._scope[items.source]
-        producer = source.path.rpartition("/")[2] if isinstance(source, Joined) else source.producer
+        producer = source.producer
         try:
             item = items.output.codec.encode(self._items[index])
         except CodecError as error:

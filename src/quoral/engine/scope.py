@@ -59,11 +59,15 @@ class Joined:
         self.path = path
         self.items: list[Held] = []
 
+    @property
+    def producer(self) -> str:
+        return self.path.rpartition("/")[2]
+
     def take(self) -> list[Any]:
         return [item.take() for item in self.items]
 
     def answer(self) -> Answer[Any]:
-        return Answer(self.take(), self.path.rpartition("/")[2])
+        return Answer(self.take(), self.producer)
 
     def answers(self) -> list[Answer[Any]]:
         return [item.answer() for item in self.items]

@@ -226,12 +226,12 @@ class StepContext:
         except StoreError as error:
             raise self._session.store_failed(error) from None
 
-    def begin_call(self, key: str, *, account: str, model: str, estimate: Usage) -> None:
+    def begin_call(self, key: str, *, account: str, model: str, estimate: Usage, provider: str, address: str) -> None:
         self._check()
         whole = self._whole or self
         whole._calls += (key,)
         whole._needs = self._session.log.add(
-            ev.CallStarted(self.clock.time(), self._path, key, account, model, estimate)
+            ev.CallStarted(self.clock.time(), self._path, key, account, model, estimate, provider, address)
         )
 
     def end_call(self, key: str, outcome: CallOutcome, usage: Usage) -> None:

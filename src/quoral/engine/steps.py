@@ -130,7 +130,11 @@ def bind(params: Sequence[Param], scope: Scope, context: StepContext) -> tuple[l
 
 
 def model_inputs(params: Sequence[Param], scope: Scope) -> list[Input]:
-    return [Input(param.codec, _argument(param, scope)) for param in params if param.codec is not None]
+    return [
+        Input(param.codec, _argument(param, scope), scope[param.slot].producer if param.slot in scope else "")
+        for param in params
+        if param.codec is not None
+    ]
 
 
 def _argument(param: Param, scope: Scope) -> Any:

@@ -134,7 +134,7 @@ def check_model(model: Any) -> Any:
     if model is None or isinstance(model, str) or hasattr(model, "model_id"):
         return model
     raise TypeError(
-        f'model takes a name such as "openai:gpt-5-mini" or a Pydantic AI model, not a {type(model).__name__}'
+        f'model takes a name such as "openai:gpt-6.1-terra" or a Pydantic AI model, not a {type(model).__name__}'
     )
 
 

@@ -16,7 +16,6 @@ from quoral.core.money import Line, Usage
 from quoral.core.runtime import CallOutcome, PartKind
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 
-FORMAT_VERSION = 1
 NOTHING = Raw(b"null")
 
 StepKind = Literal["action", "agent", "question", "workflow", "router", "until"]
@@ -292,6 +291,10 @@ class CallStarted(PathEvent, frozen=True):
     """The agent's name, `arbiter:<name>` or `router:<name>`."""
     model: str
     estimate: Usage
+    provider: str = ""
+    """Pydantic AI's name for it."""
+    address: str = ""
+    """The server's base URL."""
 
 
 class CallEnded(PathEvent, frozen=True):

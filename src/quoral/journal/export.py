@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from quoral.core.error_records import ErrorRecord
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.events import FORMAT_VERSION
+from quoral.journal.format import FORMAT_VERSION
 from quoral.journal.launches import Branch, Launch
 from quoral.journal.pauses import Pause
 from quoral.journal.result import Result

@@ -22,7 +22,7 @@ from quoral.models.provider import ProviderBackend, candidates_of
 KEY_VARIABLE = "QUORAL_MODEL_API_KEY"
 _AT_ADDRESS = re.compile(r"(?P<name>.+?)@(?P<address>https?://.*)")
 _NAME_HINT = (
-    "Write PROVIDER:NAME, such as openai:gpt-5-mini, or NAME@http://HOST:PORT/v1 for an OpenAI-compatible server"
+    "Write PROVIDER:NAME, such as openai:gpt-6.1-terra, or NAME@http://HOST:PORT/v1 for an OpenAI-compatible server"
 )
 _TAKES_CLIENT = ("openai:", "openai-chat:", "openai-responses:", "anthropic:")
 _EXTRA = re.compile(r"pydantic-ai-slim\[[\w,-]+\]")

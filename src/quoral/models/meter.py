@@ -9,7 +9,13 @@ from decimal import Decimal
 from urllib.parse import urlsplit
 
 from quoral.core.clock import Clock
-from quoral.core.errors import BudgetExceededError, ConfigurationError, ModelError, ProviderUnreachableError
+from quoral.core.errors import (
+    BudgetExceededError,
+    ConfigurationError,
+    ModelError,
+    ProviderAccessError,
+    ProviderUnreachableError,
+)
 from quoral.core.money import Usage
 from quoral.core.providers import ProviderLimits
 from quoral.core.redaction import redact
@@ -150,7 +156,14 @@ class _Call:
         if self._is_capped:
             usd = bid.amount.usd if bid.price else None
             expected = Usage(bid.input_tokens, bid.cap or 0, usd=usd, is_estimated=True)
-        self._runtime.begin_call(key, account=_account(self._request.step), model=bid.model, estimate=expected)
+        self._runtime.begin_call(
+            key,
+            account=_account(self._request.step),
+            model=bid.model,
+            estimate=expected,
+            provider=self._backend.provider,
+            address=self._backend.address or "",
+        )
 
     async def _keep_pace(self, expected: Usage) -> None:
         gate, wait = self._gate, 0.0
@@ -239,7 +252,8 @@ class _Call:
             "throttled": "is still over its rate limit after repeated pauses",
             "transient": f"gave no answer in {self._faults} attempt{'s' * (self._faults != 1)}",
         }
-        return ProviderUnreachableError(redact(f"{where} {found[fault.kind]}: {fault}"))
+        kind = ProviderAccessError if fault.kind == "barred" else ProviderUnreachableError
+        return kind(redact(f"{where} {found[fault.kind]}: {fault}"))
 
 
 def unpriced(backend: Backend) -> ConfigurationError:

@@ -131,7 +131,7 @@ class Models:
         if model is None:
             raise ConfigurationError(
                 f"{step.name} has no model. Set {MODEL_VARIABLE}, or pass --model or App(model=...), with a name "
-                "such as openai:gpt-5-mini, or NAME@http://HOST:PORT/v1 for an OpenAI-compatible server"
+                "such as openai:gpt-6.1-terra, or NAME@http://HOST:PORT/v1 for an OpenAI-compatible server"
             )
         return self._backend(model)
 

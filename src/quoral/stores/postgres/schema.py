@@ -1,6 +1,6 @@
 """Creates or migrates the store's own schema, safely when many workers start at once."""
 
-from quoral.journal.events import FORMAT_VERSION
+from quoral.journal.format import FORMAT_VERSION
 from quoral.stores.postgres.address import PostgresAddress
 from quoral.stores.postgres.connections import Connection
 from quoral.stores.postgres.function import MACROS

@@ -9,7 +9,7 @@ has not expired. `is_ready` and `wake_at` are set only on released executions th
 """
 
 from quoral.core.errors import StoreError
-from quoral.journal.events import FORMAT_VERSION
+from quoral.journal.format import FORMAT_VERSION
 
 _FORMAT_1 = (
     "CREATE TABLE owners (id bigint PRIMARY KEY, expires_at double precision NOT NULL)",

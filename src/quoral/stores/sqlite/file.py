@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from quoral.core.errors import StoreError
-from quoral.journal.events import FORMAT_VERSION
+from quoral.journal.format import FORMAT_VERSION
 from quoral.stores.sql.database import GuardError, RejectedError, expand
 from quoral.stores.sql.schema import foreign, migration_from
 from quoral.stores.sqlite.triggers import GUARD_FAILED, MACROS
