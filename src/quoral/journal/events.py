@@ -248,6 +248,10 @@ class PauseOpened(PathEvent, frozen=True):
     expires_at: float | None = None
     closes_at: float | None = None
     """When an answer is too late: the expiry, or an earlier deadline above the pause."""
+    refused_answer: Raw = NOTHING
+    """When the question is asked again: the answer that its validator refused."""
+    refusal: str | None = None
+    """Why that answer was refused."""
 
 
 class PauseAnswered(PathEvent, frozen=True):
