@@ -4,9 +4,9 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
+from quoral.core.stored import plain_value
 from quoral.journal import events
 from quoral.journal.events import Event
 from quoral.journal.paths import nearest
@@ -31,7 +31,7 @@ class Attempt(Struct, eq=False, gc=False):
         return isinstance(self.ended, events.StepFinished) and not is_choice and self.ended.output != events.NOTHING
 
     def output(self) -> Any:
-        return msgspec.json.decode(self.ended.output) if isinstance(self.ended, events.StepFinished) else None
+        return plain_value(self.ended.output) if isinstance(self.ended, events.StepFinished) else None
 
 
 class Opening(Struct, eq=False):

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import msgspec
 from msgspec import Raw, Struct
 
+from quoral.core.stored import plain_value
 from quoral.journal.events import PauseOpened
 from quoral.journal.times import moment, moment_or_none
 
@@ -77,7 +78,7 @@ def make_pause(row: PauseRow, pause_input: PauseInput | None = None) -> Pause:
     return Pause(
         id=row.id,
         name=row.name,
-        input=msgspec.json.decode(data) if pause_input is None else pause_input(row.workflow, row.name, data),
+        input=plain_value(data) if pause_input is None else pause_input(row.workflow, row.name, data),
         schema=msgspec.json.decode(row.schema),
         opened_at=moment(row.opened_at),
         expires_at=moment_or_none(row.closes_at),

@@ -1,0 +1,73 @@
+"""The two forms in which a value is stored, and how to read either as plain JSON without its type.
+
+The plain form is the JSON that Pydantic writes. The exact form holds what that JSON would lose. It is a tree in
+which lists, dicts and JSON's scalars are themselves, and anything else is an object whose key `$` names its kind:
+
+    {"$": "date", "value": "2027-03-01"}        {"$": "model Ticket", "text": "hi", "$unset": ["id"]}
+
+A dict key that is not text, or that begins with `$`, is written as `$` and the key's own tree as JSON.
+
+The tree is stored in an envelope whose first key is spelled with an escape that Pydantic never writes. So no plain
+value, of any format version, can be mistaken for an envelope.
+"""
+
+from typing import Any
+
+from msgspec import Raw, json
+
+TAG = "$"
+HEADER = frozenset({TAG, "$unset", "$hidden"})
+"""The keys that describe an object. All its other keys are members."""
+
+_OPENING = b'{"\\u0024exact":'
+_KINDS_WITH_MEMBERS = frozenset({"", "model", "dataclass", "Counter", "OrderedDict", "defaultdict"})
+
+
+def is_exact(data: bytes) -> bool:
+    return data.startswith(_OPENING)
+
+
+def to_envelope(tree: Any, given: str | None = None) -> bytes:
+    """`given` is a digest of the data that the value was made from."""
+    return b"".join((_OPENING, json.encode(tree), b',"given":' + json.encode(given) if given else b"", b"}"))
+
+
+def from_envelope(data: bytes) -> tuple[Any, str | None]:
+    envelope = json.decode(data)
+    return envelope["$exact"], envelope.get("given")
+
+
+def plain_json(data: bytes | Raw) -> bytes:
+    """A stored value as ordinary JSON, under its fields' names and without private or excluded fields."""
+    data = bytes(data)
+    return json.encode(plain_value(data)) if is_exact(data) else data
+
+
+def plain_value(data: bytes | Raw) -> Any:
+    """`plain_json`, decoded."""
+    data = bytes(data)
+    return _untagged(from_envelope(data)[0]) if is_exact(data) else json.decode(data)
+
+
+def plain_key(key: str) -> str:
+    """A member's key as plain JSON spells it."""
+    if not key.startswith(TAG):
+        return key
+    plain = _untagged(json.decode(key[1:]))
+    return plain if isinstance(plain, str) else json.encode(plain).decode()
+
+
+def tag_of(tree: Any) -> str:
+    return tree.get(TAG, "") if isinstance(tree, dict) else ""
+
+
+def _untagged(tree: Any) -> Any:
+    if isinstance(tree, list):
+        return [_untagged(item) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    kind = tag_of(tree).partition(" ")[0]
+    if kind not in _KINDS_WITH_MEMBERS:
+        return _untagged(tree["root" if kind == "root" else "value"])
+    left_out = HEADER.union(tree.get("$hidden", ()))
+    return {plain_key(key): _untagged(member) for key, member in tree.items() if key not in left_out}
