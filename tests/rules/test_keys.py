@@ -1,3 +1,4 @@
+import json
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -6,7 +7,9 @@ from pydantic import BaseModel
 
 from quoral.core.codec import CodecError
 from quoral.core.joins import JoinVote
-from quoral.rules.keys import tally_by_key, vote_key
+from quoral.rules.keys import recorded_key, recorded_tally, tally_by_key, vote_key
+from quoral.rules.make import make_rule
+from quoral.rules.shortfall import explain_shortfall
 
 
 class Labels(BaseModel):
@@ -51,3 +54,35 @@ def test_a_key_without_a_json_form_is_refused(key):
 
 def test_keys_that_python_calls_equal_keep_their_own_weights():
     assert tally_by_key([("1", 2), ("true", 1)], {"1": 1, "true": True}) == {1: 2, "true": 1}
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("A", "\n\nA \n"), ("caf\u00e9", "cafe\u0301"), (["A", {"é": "B"}], [" A", {"e\u0301": "B\u00a0"}])],
+)
+def test_outer_whitespace_and_unicode_form_do_not_split_a_vote(one, other):
+    assert text(one) == text(other) == recorded_key(json.dumps(other))
+
+
+def test_case_inner_whitespace_and_superscripts_are_part_of_what_was_said():
+    assert len({text(key) for key in ["a b", "A b", "a  b", "x2", "x²"]}) == 5
+
+
+def test_a_key_is_given_as_it_is_compared():
+    assert [vote_key(JoinVote(), key)[0] for key in ("A\n", (" A", 1))] == ["A", ("A", 1)]
+
+
+def test_a_tally_recorded_with_several_spellings_is_merged_behind_its_winner():
+    assert recorded_tally([('"A\\n"', 2), ('"B"', 1), ('"A"', 1)]) == (('"A"', 3), ('"B"', 1))
+
+
+@pytest.mark.parametrize(("keys", "is_advised"), [("abc", True), ("aab", False), (["a", None, None], False)])
+def test_a_vote_in_which_no_two_answers_are_equal_suggests_a_key(keys, is_advised):
+    join = JoinVote(agree=3, launch="all")
+    rule = make_rule(join, [""] * 4)
+    for index, key in enumerate([*keys, None]):
+        if rule.decision is None:
+            rule.started(index)
+            rule.accepted(index, key)
+
+    assert ("no two answers are equal, so pass key=" in explain_shortfall(join, rule.decision, 4)) == is_advised

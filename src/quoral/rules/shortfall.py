@@ -20,7 +20,8 @@ def explain_shortfall(join: Join, decision: Decision, width: int) -> str:
     if isinstance(join, JoinGroups):
         return f"no group is complete, and {cause} ({counted})"
     if isinstance(join, JoinVote):
-        return f"the vote needs {describe_threshold(join)}, but {cause} ({counted}{_standings(decision)})"
+        standings = f"{counted}{_standings(decision)}"
+        return f"the vote needs {describe_threshold(join)}, but {cause} ({standings}){_advice(join, decision)}"
     return f"the join needs every answer, but {cause} ({counted})"
 
 
@@ -39,3 +40,12 @@ def _standings(decision: Decision) -> str:
     ]
     abstained = [f"{decision.abstained} abstained"] if decision.abstained else []
     return "".join(f", {part}" for part in top + abstained)
+
+
+def _advice(join: JoinVote, decision: Decision) -> str:
+    voters = len(decision.answers) - decision.abstained
+    if decision.reason == "fault" or voters < 2 or len(decision.tally) < voters:
+        return ""
+    if join.key is None:
+        return "; no two answers are equal, so pass key= to vote on the part that should agree"
+    return "; no two answers are equal in their keys, so check that key= gives only the part that should agree"
