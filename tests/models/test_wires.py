@@ -16,7 +16,13 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from quoral import App, Budget, File, Price, ProviderLimits, Workflow, action, minutes, seconds, start, tool
-from quoral.core.errors import ConfigurationError, ModelError, ProviderUnreachableError, StepTimeoutError
+from quoral.core.errors import (
+    ConfigurationError,
+    ModelError,
+    ProviderAccessError,
+    ProviderUnreachableError,
+    StepTimeoutError,
+)
 from quoral.models.tariffs import Tariff
 from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import KEY, MODELS, ModelServer, Say
@@ -235,9 +241,9 @@ async def test_the_sdk_of_a_users_model_does_not_retry_either(server):
     ("say", "kind"),
     [
         (Say("too long", status=400), ModelError),
-        (Say("no such model", status=404), ProviderUnreachableError),
-        (Say("bad key", status=401), ProviderUnreachableError),
-        (Say("no credit", status=429, error_code="insufficient_quota"), ProviderUnreachableError),
+        (Say("no such model", status=404), ProviderAccessError),
+        (Say("bad key", status=401), ProviderAccessError),
+        (Say("no credit", status=429, error_code="insufficient_quota"), ProviderAccessError),
     ],
 )
 async def test_an_error_that_waiting_cannot_cure_is_not_retried(server, say, kind):

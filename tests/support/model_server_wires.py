@@ -10,7 +10,32 @@ def _pieces(text):
     return [text[at : at + 4] for at in range(0, len(text), 4)]
 
 
+def _calls(say, prefix):
+    """(id, name, arguments) for each tool call."""
+    ids = say.call_ids or [f"{prefix}_{next(_ids)}" for _ in say.calls]
+    return [(id, *call) for id, call in zip(ids, say.calls, strict=True)]
+
+
+_OPENAI_CODES = {429: "rate_limit_exceeded", 503: "server_is_overloaded", 529: "server_is_overloaded"}
+
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+
+
 class Chat:
+    def error_event(self, status):
+        return {"error": {"message": "Overloaded", "code": _OPENAI_CODES.get(status, "server_error")}}
+
+    def holds_text(self, event):
+        return event != "[DONE]" and any(choice["delta"].get("content") for choice in event["choices"])
+
     def error(self, say):
         return {"error": {"message": say.text, "type": say.error_code or "error", "code": say.error_code}}
 
@@ -21,7 +46,8 @@ class Chat:
 
     def events(self, say, model):
         deltas = [{"role": "assistant"}, *({self._field(say): piece} for piece in _pieces(say.text))]
-        deltas += ({"tool_calls": [{"index": at, **call}]} for at, call in enumerate(self._calls(say)))
+        for at, call in enumerate(self._calls(say)):
+            deltas.append({"tool_calls": [{"index": at if say.call_index is None else say.call_index, **call}]})
         for delta in deltas:
             yield self._envelope("chat.completion.chunk", model, [{"index": 0, "delta": delta}])
         last = {"index": 0, "delta": {}, "finish_reason": self._finish(say)}
@@ -37,19 +63,19 @@ class Chat:
         return "refusal" if say.stop == "refused" else "content"
 
     def _finish(self, say):
-        return "length" if say.stop == "length" else "tool_calls" if say.calls else "stop"
+        return say.finish or ("length" if say.stop == "length" else "tool_calls" if say.calls else "stop")
 
     def _calls(self, say):
         return [
-            {"id": f"call_{next(_ids)}", "type": "function", "function": {"name": name, "arguments": json.dumps(args)}}
-            for name, args in say.calls
+            {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(args)}}
+            for id, name, args in _calls(say, "call")
         ]
 
     def _usage(self, say):
         usage = {
             "prompt_tokens": say.input_tokens,
             "completion_tokens": say.output_tokens,
-            "total_tokens": say.input_tokens + say.output_tokens,
+            "total_tokens": say.input_tokens + say.output_tokens + say.reasoning_tokens,
             "prompt_tokens_details": {"cached_tokens": say.cached_tokens},
         }
         return usage if say.has_usage else None
@@ -57,6 +83,12 @@ class Chat:
 
 class Responses:
     error = Chat.error
+
+    def error_event(self, status):
+        return {"type": "error", **Chat().error_event(status)["error"]}
+
+    def holds_text(self, event):
+        return event["type"] == "response.output_text.delta"
 
     def whole(self, say, model):
         usage = {
@@ -66,14 +98,14 @@ class Responses:
             "input_tokens_details": {"cached_tokens": say.cached_tokens},
             "output_tokens_details": {"reasoning_tokens": 0},
         }
-        is_cut = say.stop == "length"
+        reason = say.finish or ("max_output_tokens" if say.stop == "length" else None)
         return {
             "id": f"resp_{next(_ids)}",
             "object": "response",
             "created_at": 1,
             "model": model,
-            "status": "incomplete" if is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "status": "incomplete" if reason else "completed",
+            "incomplete_details": {"reason": reason} if reason else None,
             "output": list(self._items(say)),
             "usage": usage if say.has_usage else None,
         }
@@ -100,22 +132,27 @@ class Responses:
             content = [{"type": "refusal", "refusal": say.text} if say.stop == "refused" else part]
             message = {"type": "message", "role": "assistant", "status": "completed", "content": content}
             yield {"id": f"msg_{next(_ids)}", **message}
-        for name, args in say.calls:
-            ids = {"id": f"fc_{next(_ids)}", "call_id": f"call_{next(_ids)}"}
+        for id, name, args in _calls(say, "call"):
+            ids = {"id": f"fc_{next(_ids)}", "call_id": id}
             yield {"type": "function_call", "name": name, "arguments": json.dumps(args), **ids}
 
 
 class Anthropic:
     def error(self, say):
-        kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 529: "overloaded_error"}
-        other = "api_error" if say.status >= 500 else "invalid_request_error"
-        return {"type": "error", "error": {"type": kinds.get(say.status, other), "message": say.text}}
+        return self.error_event(say.status, say.text)
+
+    def error_event(self, status, message="Overloaded"):
+        other = "api_error" if status >= 500 else "invalid_request_error"
+        return {"type": "error", "error": {"type": _ANTHROPIC_ERRORS.get(status, other), "message": message}}
+
+    def holds_text(self, event):
+        return event["type"] == "content_block_delta"
 
     def whole(self, say, model):
         blocks = [{"type": "thinking", "thinking": "Hmm.", "signature": say.signature}] if say.signature else []
         blocks += [{"type": "text", "text": say.text}] if say.text else []
         blocks += (
-            {"type": "tool_use", "id": f"toolu_{next(_ids)}", "name": name, "input": args} for name, args in say.calls
+            {"type": "tool_use", "id": id, "name": name, "input": args} for id, name, args in _calls(say, "toolu")
         )
         stop = {"length": "max_tokens", "refused": "refusal"}.get(say.stop, "tool_use" if say.calls else "end_turn")
         usage = {
@@ -124,7 +161,7 @@ class Anthropic:
             "output_tokens": say.output_tokens,
         }
         message = {"id": f"msg_{next(_ids)}", "type": "message", "role": "assistant", "model": model}
-        return message | {"content": blocks, "stop_reason": stop, "usage": usage}
+        return message | {"content": blocks, "stop_reason": say.finish or stop, "usage": usage}
 
     def events(self, say, model):
         whole = self.whole(say, model)
