@@ -41,7 +41,7 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     files: tuple[File, ...] = ()
-    stop: Literal["done", "length", "refused"] = "done"
+    stop: Literal["done", "length", "refused", "paused", "broken"] = "done"
     native: Raw = NOTHING
     """Pydantic AI's own form, kept when the provider needs more than the above to go on, such as signed thinking."""
 
