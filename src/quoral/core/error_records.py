@@ -9,7 +9,8 @@ from pathlib import PurePath
 from msgspec import Struct
 
 from quoral.core.errors import QuoralError, RecordedError
-from quoral.core.redaction import redact
+from quoral.core.redaction import is_secret_name, redact
+from quoral.core.tracebacks import user_traceback
 
 MAX_CAUSES = 8
 MAX_MESSAGE_CHARS = 10_000
@@ -18,12 +19,14 @@ Detail = str | int | float | bool | None
 
 
 class ErrorRecord(Struct, frozen=True, omit_defaults=True):
-    """An error's class and bases (its own class first), message, scalar attributes and cause."""
+    """An error's class and bases (its own class first), message, scalar attributes, cause and traceback."""
 
     classes: tuple[str, ...]
     message: str
     details: dict[str, Detail] = {}
     cause: "ErrorRecord | None" = None
+    traceback: str = ""
+    """The user's own frames as Python prints them, without variables. Empty if there were none."""
 
     @property
     def name(self) -> str:
@@ -39,6 +42,14 @@ class ErrorRecord(Struct, frozen=True, omit_defaults=True):
         """The first of this error and its causes that is a `kind`."""
         wanted = _class_name(kind)
         return next((link for link in self.chain() if wanted in link.classes), None)
+
+    def format_traceback(self) -> str:
+        """Each error of the chain that has frames, the first cause first, as Python prints them. It may be empty."""
+        links = [link for link in self.chain() if link.traceback]
+        return "\n\nThat caused:\n\n".join(
+            f"Traceback (most recent call last):\n{link.traceback}\n{link.name}: {link.message}".removesuffix(": ")
+            for link in reversed(links)
+        )
 
     def restore(self) -> Exception:
         """Rebuild the error as the nearest class that is already loaded. No constructor runs."""
@@ -56,6 +67,8 @@ class ErrorRecord(Struct, frozen=True, omit_defaults=True):
         error.args = (self.message if is_exact else f"{self.name}: {self.message}",)
         vars(error).update(self.details)
         vars(error)["_quoral_record"] = self
+        if self.traceback and not isinstance(error, QuoralError):
+            vars(error)["__notes__"] = [f"It was raised at:\n{self.traceback}"]
         if self.cause is not None:
             BaseException.__setattr__(error, "__cause__", self.cause._restore(loaded))
         return error
@@ -76,6 +89,7 @@ def record_error(error: BaseException, *, causes: int = MAX_CAUSES) -> ErrorReco
             if _is_detail(name, value)
         },
         record_error(cause, causes=causes - 1) if cause is not None and causes else None,
+        _clean(frames) if (frames := user_traceback(error)) else "",
     )
 
 
@@ -98,7 +112,8 @@ def describe_error(error: BaseException) -> str:
 
 
 def _is_detail(name: str, value: object) -> bool:
-    if name.startswith("_") or any(word in name.lower() for word in ("key", "secret", "password", "token")):
+    has_secret_word = any(word in name.lower() for word in ("key", "secret", "password", "token"))
+    if name.startswith("_") or has_secret_word or is_secret_name(name):
         return False
     return value is None or type(value) in (str, float, bool) or (type(value) is int and abs(value) < 2**63)
 

@@ -1,17 +1,46 @@
-"""Keeps keys and passwords out of anything that is stored, logged or shown."""
+"""Keeps keys and passwords out of anything that is stored, logged or shown.
+
+A secret is found by its value (it was given in code or is in the environment), by its shape, or by the name that it
+follows. Names such as `password` and `x-api-key` always mean a secret. Names such as `key` and `token` are ordinary
+words too, so their value is masked only in a URL's query or when it looks generated. Every pass is linear in the text.
+"""
 
 import os
 import re
+from typing import Any
 
 MASK = "[redacted]"
 _MIN_SECRET_CHARS = 8
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
-_SECRET_TEXT = re.compile(
-    r"(://?[^/\s:@]{0,256}:)[^\s/]{1,256}(?=@)"
-    r"|(\bBearer )[\w.~+/=-]{8,}"
-    r"|(\b(?:password|api_?key)=)[^\s&]+"
-    r"|\bsk-[\w*-]{8,}"
+_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE)$")
+_SECRET_SHAPE = re.compile(
+    r"(://?[^/\s:@]{0,256}+:)[^\s/]{1,256}(?=@)"
+    r"|(://)[\w-]{20,256}+(?=@)"
+    r"|(\b[Bb]earer )(?![a-z]{1,15}\b(?![~+/=-]|\.\w))[\w.~+/=-]{8,}"
+    r"|\b(?:sk-[\w*-]{8,}|(?:AIza|gh[pousr]_|github_pat_|glpat-|gsk_|xox[abprs]-|[sr]k_live_)[\w-]{16,})"
+    r"|\b(?:hf_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16}\b)"
+    r"|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
 )
+_NAME = re.compile(
+    r"(?<![\w-])(?P<name>[\w-]++)(?: provided)?"
+    r"(?:(?P<assigns>\\{0,3}[\"']?\]? {0,8}(?:=>|=(?!=)|:(?!:|//)) {0,8}|%3[Dd]|>)|\\{0,3}[\"'], ?(?=b?\\{0,3}[\"'])| )"
+)
+_ALWAYS_SECRET = re.compile(
+    r"(?:pass(?:word|wd|phrase)|pwd|authorization|cookie|.secret"
+    r"|(?:api|access|account|app|auth|client|encryption|license|master|private|secret|signing|subscription)key"
+    r"|(?:access|api|auth|bearer|bot|id|private|refresh|security|session)token)$"
+)
+_OFTEN_SECRET = re.compile(r"(?:key|token|secret|credentials?|signature|sessionid)$|^(?:auth|sig|pass|jwt)$")
+_NEVER_SECRET = re.compile(r"(?:cache|foreign|idempotency|partition|primary|public|sort|vote)key$")
+_QUOTED = re.compile(
+    r"""b?(?:\\{1,3}["']((?:(?!\\{1,3}["']).)*+)|"((?:\\.|[^"\n])*+)|'((?:\\.|[^'\n])*+))|\{([^}\n"']*+)"""
+)
+_IN_QUERY = re.compile(r"[^\s&\"'<>]*")
+_IN_CONNECTION_STRING = re.compile(r"[^;\n]*")
+_HEADER = re.compile(r"[^\n\"']*")
+_WORD = re.compile(r"(?:(?!</)\S)*")
+_GENERATED = re.compile(r"""(?:b?\\{0,3}["'])?(?:(?=[\w.~+/=%-]{0,63}\d)[\w.~+/=%-]{8}|[A-Za-z+/=-]{20})""")
+_NO_VALUE = frozenset({"", "None", "null", "true", "false", "True", "False"})
 _known: set[str] = set()
 
 
@@ -21,10 +50,67 @@ def keep_secret(secret: str) -> None:
         _known.add(secret)
 
 
+def is_secret_name(name: str) -> bool:
+    """Whether a field, header or variable with this name may hold a secret."""
+    letters = _letters(name)
+    return bool(_ALWAYS_SECRET.search(letters) or (_OFTEN_SECRET.search(letters) and not _NEVER_SECRET.search(letters)))
+
+
 def redact(text: str) -> str:
-    """Mask known keys, secret environment values, passwords in addresses, and text shaped like a key."""
-    from_environment = (os.environ[name] for name in os.environ if _SECRET_NAME.search(name))
-    for secret in (*_known, *from_environment):
+    """Mask known keys, secret environment values, text shaped like a key, and values that have a secret's name."""
+    from_environment = (os.environ.get(name, "") for name in os.environ if _SECRET_VARIABLE.search(name))
+    for secret in sorted((*_known, *from_environment), key=len, reverse=True):
         if len(secret) >= _MIN_SECRET_CHARS:
             text = text.replace(secret, MASK)
-    return _SECRET_TEXT.sub(lambda found: (found[1] or found[2] or found[3] or "") + MASK, text)
+    return _mask_named(_SECRET_SHAPE.sub(lambda found: (found[1] or found[2] or found[3] or "") + MASK, text))
+
+
+def redact_json(value: Any, name: str = "") -> Any:
+    """`redact` for every string in a JSON value. A string is also masked for the name of its field."""
+    if isinstance(value, dict):
+        return {field: redact_json(inner, field) for field, inner in value.items()}
+    if isinstance(value, list):
+        return [redact_json(inner, name) for inner in value]
+    if not isinstance(value, str):
+        return value
+    is_secret = is_secret_name(name) and (_ALWAYS_SECRET.search(_letters(name)) or _GENERATED.match(value))
+    return MASK if is_secret else redact(value)
+
+
+def _letters(name: str) -> str:
+    """The end of a name, the same for `api_key`, `API-Key` and `apiKey`."""
+    return name[-32:].lower().replace("_", "").replace("-", "")
+
+
+def _mask_named(text: str) -> str:
+    parts, copied, position = [], 0, 0
+    while found := _NAME.search(text, position):
+        position = found.end()
+        if is_secret_name(found["name"]) and (span := _secret_after(found)):
+            position = max(position, span[1])
+            if text[span[0] : span[1]] not in _NO_VALUE:
+                parts += [text[copied : span[0]], MASK]
+                copied = span[1]
+    return "".join([*parts, text[copied:]])
+
+
+def _secret_after(found: re.Match[str]) -> tuple[int, int] | None:
+    """Where the value after a name is, if it is a secret. A value that is scanned to its end is always given."""
+    text, start, name = found.string, found.end(), _letters(found["name"])
+    before = text[found.start() - 1 : found.start()]
+    is_in_query = before in ("?", "&") and found["assigns"] == "="
+    is_assigned = found["assigns"] not in (None, ">") or (found["assigns"] == ">" and before == "<")
+    is_certain = _ALWAYS_SECRET.search(name) and (is_assigned or found["name"].startswith("--"))
+    if not (is_in_query or is_certain or _GENERATED.match(text, start)):
+        return None
+    if quoted := _QUOTED.match(text, start):
+        return quoted.span(quoted.lastindex or 0)
+    if is_in_query:
+        form = _IN_QUERY
+    elif is_certain and name.endswith(("authorization", "cookie")):
+        form = _HEADER
+    else:
+        form = _IN_CONNECTION_STRING if before == ";" else _WORD
+    value = form.match(text, start)
+    assert value is not None
+    return start, start + len(value[0].rstrip(",.;)}\"'") or value[0])

@@ -1,0 +1,103 @@
+import time
+
+import pytest
+from msgspec import json
+
+from quoral.core.error_records import record_error
+from quoral.core.redaction import redact, redact_json
+
+SECRET = "Vb7" + "xQ2m" * 5
+FORMS = [
+    "Client error '403 Forbidden' for url 'https://host/v1/models?key=@&alt=json'",
+    "GET /feed?page=2&access_token=@",
+    "https://host/blob?sv=2020&sig=@",
+    "https://host/o?X-Amz-Signature=@",
+    "next=%2Fv1%3Fapi_key%3D@",
+    "https://@@host/repo.git",
+    "headers={'x-api-key': '@', 'accept': '*/*'}",
+    '{"client_secret":"@"}',
+    r'"{\"apiKey\": \"@\"}"',
+    "[(b'x-goog-api-key', b'@')]",
+    "X-Auth-Token: @",
+    "Ocp-Apim-Subscription-Key: @",
+    "Authorization: Basic @",
+    "authorization: Token @",
+    "Cookie: theme=dark; sid=@",
+    "Server=db;User Id=app;Password=two words @;Encrypt=true",
+    "Driver=x;PWD={a;@}",
+    "AccountName=a;AccountKey=@==;",
+    "AWS_SECRET_ACCESS_KEY=@",
+    "Settings(db_password='it is @')",
+    "password = @",
+    "Command '['tool', '--token', '@']' returned 1",
+    "tool --password @",
+    "<password>@</password>",
+    "Incorrect API key provided: @.",
+    "invalid token @",
+    "rejected AIza@",
+    "eyJhbGciOiJI.eyJzdWIiOiIx.@",
+    "-----BEGIN RSA PRIVATE KEY-----\n@\n-----END RSA PRIVATE KEY-----",
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_secret_is_masked_in_a_message_a_cause_and_a_detail(form):
+    text = form.replace("@", SECRET, 1)
+    error = RuntimeError(text)
+    error.request, error.authorization, error.__cause__ = text, SECRET, OSError(text)
+    assert SECRET[:8].encode() not in json.encode(record_error(error))
+    assert redact(redact(text)) == redact(text)
+
+
+@pytest.mark.parametrize("text", ["password=cat", "?key=cat", "{'api_key': 'cat'}", "--password cat"])
+def test_a_short_secret_is_masked_where_the_name_leaves_no_doubt(text):
+    assert redact(text) == text.replace("cat", "[redacted]")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "max_tokens=4096000000, input_tokens: 12345678",
+        "KeyError: 'customer_12345678'",
+        "Unexpected token: } in line 3",
+        "The key: brevity. The secret is practice, and the password was wrong.",
+        "sorted(rows, key=len)",
+        "idempotency_key=0123456789abcdef",
+        "api_key=None",
+        "the bearer certificate expired",
+        "https://host:8000/v1?page=2",
+    ],
+)
+def test_ordinary_text_is_left_alone(text):
+    assert redact(text) == text
+
+
+def test_a_field_is_masked_for_its_name():
+    notes = {"headers": {"X-Api-Key": "cat"}, "token": SECRET, "key": "billing", "tokens": 5}
+    assert redact_json(notes) == {**notes, "headers": {"X-Api-Key": "[redacted]"}, "token": "[redacted]"}
+
+
+@pytest.mark.parametrize(
+    "unit", ["a", "key=", "key ", "key='", "pwd={", "pwd=)", ";pwd=)", "?key=.", "://a:", "eyJ-", "Bearer ", "\\", " "]
+)
+def test_masking_takes_linear_time(unit):
+    began = time.process_time()
+    redact(unit * (100_000 // len(unit)))
+    assert time.process_time() - began < 1
+
+
+def test_a_traceback_has_the_users_frames_and_no_secret_or_variable():
+    def connect(password):
+        json.decode(b"{")
+
+    def step():
+        customer = "Ada" + "Lovelace"
+        connect(password="written-in-the-source") or customer
+
+    with pytest.raises(ValueError) as caught:
+        step()
+    shown = record_error(caught.value).format_traceback()
+    assert [line.rpartition(" ")[2] for line in shown.splitlines() if "File" in line][1:] == ["step", "connect"]
+    assert 'connect(password="[redacted]")' in shown
+    assert "AdaLovelace" not in shown
+    assert "in connect" in record_error(caught.value).restore().__notes__[0]
