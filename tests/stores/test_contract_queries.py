@@ -4,6 +4,7 @@ from msgspec import Raw
 
 from quoral.core.money import Amount, Limit, Line
 from quoral.journal.events import ExecutionContinued, PauseAnswered, PauseClosed
+from quoral.journal.index import map_pool
 from quoral.stores.contract import Message, Release, StoredPause
 from tests.support.writes import Pen, call, child, question, started, stopped
 
@@ -84,9 +85,28 @@ async def test_prune_deletes_whole_ended_trees_and_spares_the_rest(store):
 
 async def test_a_maps_spend_lasts_until_its_last_row_is_pruned(store):
     for n, at in enumerate((3.0, 30.0)):
-        await ended(store, f"m:{n}", call("0.5"), at=at, start=started(map_id="m"), pools=(f"m:{n}", "m"))
-    pen, line = await Pen.create(store, "a"), Line("m", Limit(usd=Decimal(1)))
+        await ended(store, f"m:{n}", call("0.5"), at=at, start=started(map_id="m"), pools=(f"m:{n}", map_pool("m")))
+    pen, line = await Pen.create(store, "m", call("2")), Line(map_pool("m"), Limit(usd=Decimal(1)))
     assert await store.prune(before=10.0) == 1
     assert await pen.reserve("k", Amount(Decimal("0.1")), line)
     assert await store.prune(before=40.0) == 1
     assert await pen.reserve("k", Amount(Decimal(1)), line) is None
+    assert (await store.summary("m")).spend.usd == 2
+
+
+async def test_a_maps_pauses_are_those_of_its_rows_and_their_children(store):
+    await Pen.create(store, "m:0", question("z"), start=started(map_id="m"), children=[child("c", "m:0")])
+    await Pen.create(store, "n:0", question("y"), start=started(map_id="n"))
+    await Pen.create(store, "m", question("x"))
+    await Pen(store, "c", position=1).write(question("w"))
+    assert ids(await store.pauses(now=0, map_id="m")) == ["z", "w"]
+    assert ids(await store.pauses(now=0, map_id="m", after="z", limit=1)) == ["w"]
+    assert await store.pauses(now=0, map_id="unknown") == []
+
+
+async def test_a_pause_shows_the_answer_that_was_last_refused(store):
+    pen = await Pen.create(store, "a", question("p"))
+    for refused in ({"refused_answer": Raw(b'"x"'), "refusal": "not a \0 number"}, {}):
+        await pen.write(asked := question("p", **refused))
+        [pause] = await store.pauses(now=0)
+        assert (pause.refused_answer, pause.refusal) == (asked.refused_answer, asked.refusal)

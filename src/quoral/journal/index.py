@@ -26,6 +26,7 @@ from quoral.journal.events import (
 
 PICOS_PER_USD = 10**12
 MAX_ERROR_CHARS = 300
+MAP_POOL_PREFIX = "map\t"
 
 PauseEvent = PauseOpened | PauseAnswered | PauseClosed
 _INDEXED = frozenset(
@@ -111,6 +112,11 @@ def changes_of(events: list[Event]) -> Changes:
 
 def state_after(event: PauseAnswered | PauseClosed) -> Literal["answered", "expired", "withdrawn", "invalid"]:
     return event.reason if isinstance(event, PauseClosed) else "answered"
+
+
+def map_pool(map_id: str) -> str:
+    """The pool that all the executions of a map spend from. No execution's id can be the same."""
+    return f"{MAP_POOL_PREFIX}{map_id}"
 
 
 def root_of(execution_id: str, started: ExecutionStarted) -> str:

@@ -24,7 +24,7 @@ from msgspec import Raw, Struct
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, Line, Refusal
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.events import Event, ExecutionStarted
+from quoral.journal.events import NOTHING, Event, ExecutionStarted
 
 Topic = Literal["mail", "work"]
 """`mail`: a message was sent. `work`: a child was queued, or an execution or a hold was released."""
@@ -137,6 +137,10 @@ class StoredPause(Struct, frozen=True, kw_only=True):
     opened_at: float
     closes_at: float | None
     state: Literal["open", "answered", "expired", "withdrawn", "invalid"]
+    refused_answer: Raw = NOTHING
+    """When the question is asked again: the answer that its validator refused."""
+    refusal: str | None = None
+    """Why that answer was refused."""
 
 
 class ExecutionExistsError(StoreError):
@@ -257,9 +261,18 @@ class Queries(ABC):
 
     @abstractmethod
     async def pauses(
-        self, *, now: float, root_id: str | None = None, after: str | None = None, limit: int | None = None
+        self,
+        *,
+        now: float,
+        root_id: str | None = None,
+        map_id: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[StoredPause]:
-        """The pauses that can be answered at `now`, oldest first. `after` is the id that ended the previous page."""
+        """The pauses that can be answered at `now`, oldest first. `after` is the id that ended the previous page.
+
+        `root_id` keeps those of one tree, and `map_id` those of one map's rows and their descendants.
+        """
 
     @abstractmethod
     async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:

@@ -175,6 +175,8 @@ class MemoryDatabase:
             opened_at=event.at,
             closes_at=event.closes_at,
             state="open",
+            refused_answer=event.refused_answer,
+            refusal=event.refusal,
         )
 
     def mail_of(self, execution_id: str) -> Iterator[Message]:

@@ -10,7 +10,7 @@ from quoral.core.errors import StoreError
 from quoral.core.money import Amount, Line, Refusal
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered
-from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, parent_of
+from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, map_pool, parent_of
 from quoral.stores.contract import Claim, Flow, Message, Store, StoredPause, Summary, Topic, Write
 from quoral.stores.limits import refusal_for, wait_for
 from quoral.stores.memory.database import Hold, MemoryDatabase, Owner, Row
@@ -213,11 +213,19 @@ class MemoryStore(Store):
         return self.database.pauses.get(pause_id)
 
     async def pauses(
-        self, *, now: float, root_id: str | None = None, after: str | None = None, limit: int | None = None
+        self,
+        *,
+        now: float,
+        root_id: str | None = None,
+        map_id: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[StoredPause]:
         ids = self.database.pauses if root_id is None else self.database.pauses_by_root.get(root_id, ())
         pauses = map(self.database.pauses.__getitem__, _after(ids, after))
-        return list(islice((pause for pause in pauses if _is_open(pause, now)), limit))
+        rows = self.database.rows
+        wanted = (one for one in pauses if _is_open(one, now) and map_id in (None, rows[one.root_id].started.map_id))
+        return list(islice(wanted, limit))
 
     async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
         database, rows = self.database, list(self.database.rows.values())
@@ -236,7 +244,7 @@ class MemoryStore(Store):
             for row in (row for row in rows if row.root_id in roots):
                 database.delete(row)
             for map_id in filter(None, set(roots.values()) - {row.started.map_id for row in database.rows.values()}):
-                database.spend.pop(map_id, None)
+                database.spend.pop(map_pool(map_id), None)
         return len(roots)
 
     def _open_owner(self) -> Owner:

@@ -110,7 +110,7 @@ def _create(kind: type[op.CreateIfNew], id_: str, events: list[Event], is_for_qu
 def _index(id_: str, changes: Changes, pools: Sequence[str]) -> Iterator[Operation]:
     for event in changes.pauses:
         if isinstance(event, PauseOpened):
-            values = bytes(event.input), bytes(event.schema)
+            values = bytes(event.input), bytes(event.schema), bytes(event.refused_answer), encode(event.refusal)
             yield op.OpenPause(id_, event.id, event.path, event.name, event.at, event.closes_at, *values)
         else:
             yield op.ClosePause(id_, event.id, state_after(event))

@@ -147,14 +147,19 @@ class OpenPause(OnExecution, frozen=True):
     closes_at: float | None
     input: bytes
     schema: bytes
+    refused_answer: bytes
+    refusal: bytes
 
     statements = (
         """INSERT INTO pauses (
-            id, execution_id, root_id, workflow, path, name, state, opened_at, closes_at, input, answer_schema)
-        SELECT :pause_id, id, root_id, workflow, :path, :name, 'open', :at, :closes_at, :input, :schema
+            id, execution_id, root_id, workflow, path, name, state, opened_at, closes_at, input, answer_schema,
+            refused_answer, refusal)
+        SELECT :pause_id, id, root_id, workflow, :path, :name, 'open', :at, :closes_at, :input, :schema,
+            :refused_answer, :refusal
         FROM executions WHERE id = :id
         ON CONFLICT (id) DO UPDATE SET path = :path, name = :name, state = 'open', opened_at = :at,
-            closes_at = :closes_at, input = :input, answer_schema = :schema""",
+            closes_at = :closes_at, input = :input, answer_schema = :schema,
+            refused_answer = :refused_answer, refusal = :refusal""",
     )
 
 
@@ -343,9 +348,10 @@ class DeleteTree(OnExecution, frozen=True):
 
 class DeleteEmptyMap(Operation, frozen=True):
     map_id: str
+    pool: str
 
     statements = (
-        "DELETE FROM spend WHERE pool = :map_id AND NOT EXISTS (SELECT 1 FROM executions WHERE map_id = :map_id)",
+        "DELETE FROM spend WHERE pool = :pool AND NOT EXISTS (SELECT 1 FROM executions WHERE map_id = :map_id)",
     )
 
 

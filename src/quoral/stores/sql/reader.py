@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from msgspec import DecodeError, Raw
-from msgspec.json import Decoder, encode
+from msgspec.json import Decoder, decode, encode
 
 from quoral.core.errors import StoreError
 from quoral.core.statuses import ExecutionStatus
@@ -25,7 +25,8 @@ _SUMMARIES = f"""
         wake_at, {_SPENT}
     FROM executions"""
 _PAUSES = """
-    SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state
+    SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state,
+        refused_answer, refusal
     FROM pauses"""
 # These use no join, for which PostgreSQL may keep a plan that suits only the small tables it first saw.
 _OF_EXECUTION = "FROM chunks WHERE execution = (SELECT number FROM executions WHERE id = :id AND length > :after)"
@@ -132,10 +133,17 @@ class SqlReader(Store):
         return _pause(rows[0]) if rows else None
 
     async def pauses(
-        self, *, now: float, root_id: str | None = None, after: str | None = None, limit: int | None = None
+        self,
+        *,
+        now: float,
+        root_id: str | None = None,
+        map_id: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[StoredPause]:
         where, given = _filters(
             root_id=("root_id = :root_id", root_id),
+            map_id=("(SELECT map_id FROM executions WHERE id = pauses.root_id) = :map_id", map_id),
             after=("number > (SELECT number FROM pauses WHERE id = :after)", after),
         )
         query = (
@@ -210,4 +218,5 @@ def _summary(row: Row) -> Summary:
 def _pause(row: Row) -> StoredPause:
     fields = dict(zip(StoredPause.__struct_fields__, row, strict=True))
     fields.update(input=Raw(fields["input"]), schema=Raw(fields["schema"]))
+    fields.update(refused_answer=Raw(fields["refused_answer"] or b"null"), refusal=decode(fields["refusal"] or b"null"))
     return StoredPause(**fields)

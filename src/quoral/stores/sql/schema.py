@@ -10,6 +10,7 @@ has not expired. `is_ready` and `wake_at` are set only on released executions th
 
 from quoral.core.errors import StoreError
 from quoral.journal.format import FORMAT_VERSION
+from quoral.journal.index import MAP_POOL_PREFIX
 
 _FORMAT_1 = (
     "CREATE TABLE owners (id bigint PRIMARY KEY, expires_at double precision NOT NULL)",
@@ -49,7 +50,16 @@ _FORMAT_1 = (
     "CREATE TABLE rates (pool text PRIMARY KEY, level double precision NOT NULL, at double precision NOT NULL)",
 )
 
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_FORMAT_1,)
+_FORMAT_2 = (
+    # Both hold JSON, and are NULL in a pause that was opened in format 1.
+    "ALTER TABLE pauses ADD COLUMN refused_answer [bytes]",
+    "ALTER TABLE pauses ADD COLUMN refusal [bytes]",
+    # Format 1 kept the spend of a map that was pruned.
+    f"""DELETE FROM spend WHERE pool LIKE '{MAP_POOL_PREFIX}%'
+        AND NOT EXISTS (SELECT 1 FROM executions WHERE map_id = substr(pool, {len(MAP_POOL_PREFIX) + 1}))""",
+)
+
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_FORMAT_1, _FORMAT_2)
 """For each format, the statements that make it from the one before. Format 0 is an empty database."""
 
 

@@ -11,7 +11,7 @@ from msgspec import EncodeError
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, Line, Refusal
 from quoral.journal.events import Event, PauseAnswered
-from quoral.journal.index import NO_UNITS, Units
+from quoral.journal.index import NO_UNITS, Units, map_pool
 from quoral.stores.contract import Claim, Message, Topic, Write
 from quoral.stores.limits import Standing, refusal_for, wait_for
 from quoral.stores.refusals import execution_exists, lease_lost, not_open, pause_closed
@@ -140,7 +140,7 @@ class SqlStore(SqlReader):
             page = trees[first : first + MAX_BATCH_OPERATIONS]
             deleted += sum(await asyncio.gather(*(self._delete_tree(root_id, before) for root_id, _ in page)))
             if maps := {map_id for _, map_id in page if map_id is not None}:
-                await self._commit(map(op.DeleteEmptyMap, maps))
+                await self._commit(op.DeleteEmptyMap(map_id, map_pool(map_id)) for map_id in maps)
         return deleted
 
     async def _delete_tree(self, root_id: str, before: float) -> bool:
