@@ -36,7 +36,7 @@ IN_MEMORY = ("pydantic-graph", "agent-framework", "langgraph")
 STORES = {"none": "In memory", "sqlite": "SQLite", "postgres": "PostgreSQL"}
 BASELINE_IMPORT = "from pydantic import BaseModel\nclass M(BaseModel):\n    x: int"
 FIRST_USE = f"from quoral import Agent, App, Workflow, action, start\n{BASELINE_IMPORT}"
-CALLERS = ("quoral", "openai-post", "openai-sdk", "openai-agents", "langchain")
+CALLERS = ("quoral", "openai-sdk", "openai-agents", "langchain")
 CALL_ROUNDS = 3
 
 
@@ -96,8 +96,6 @@ def wall(report: dict) -> float:
 
 def above_sdk(workload: str, report: dict) -> float:
     floor = measured(Case("openai-sdk", workload, "none"))["cpu_seconds"]
-    if report["peer"] == "quoral":
-        floor = min(floor, measured(Case("openai-post", workload, "none"))["cpu_seconds"])
     return (report["cpu_seconds"] - floor) / AGENT_CALLS
 
 

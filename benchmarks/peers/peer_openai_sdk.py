@@ -1,6 +1,6 @@
 """The bare OpenAI SDK: the floor of a typed call. The schema is built once, and the answer is validated."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from openai import AsyncOpenAI
@@ -11,9 +11,8 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "Item", "schema": Item.
 
 
 @asynccontextmanager
-async def build(case: Case, prepare: Callable[[AsyncOpenAI], None] = lambda _: None) -> AsyncIterator[Run]:
+async def build(case: Case) -> AsyncIterator[Run]:
     async with AsyncOpenAI(base_url=case.model_url, api_key="unused") as client:
-        prepare(client)
 
         async def call(item: Item) -> Item:
             messages = [

@@ -45,10 +45,6 @@ def connect(given: str | Model, prices: Mapping[str, Price]) -> ProviderBackend:
                 keep_secret(secret)
         if isinstance(given, str) and hasattr(client, "max_retries"):
             client.max_retries = 0  # type: ignore[union-attr]
-    if isinstance(given, str) and type(model).__name__ == "OpenAIChatModel":
-        from quoral.models.lean_chat import post_as_given
-
-        post_as_given(cast(Any, model).client)
     kind = DecisionBackend if isinstance(model, DecisionModel) else ProviderBackend
     return kind(model, redact(given if isinstance(given, str) else model.model_id), prices, clients)
 
@@ -96,6 +92,7 @@ def _served(name: str, address: str, client: httpx2.AsyncClient) -> Model:
         # Local servers hold the model to the schema without showing it, and many know only `max_tokens`.
         native_output_requires_schema_in_instructions=True,
         openai_chat_supports_max_completion_tokens=False,
+        openai_chat_completion_tokens_omit_reasoning=True,
     )
     key = os.environ.get(KEY_VARIABLE, "").strip()
     host = f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname
