@@ -150,3 +150,34 @@ async def test_each_chunk_of_two_streaming_copies_names_its_branch_copy_and_atte
     [(index, copy, _)] = [label for label, text in texts.items() if text.startswith("lost words")]
     assert index == copy - 1
     assert texts[index, copy, 2] == texts[1 - index, 3 - copy, 1] == "all the words"
+
+
+async def test_one_429_beside_a_slow_call_does_not_hold_the_retry_back():
+    slow, quick = scorer("slow"), scorer("quick")
+    flow = Workflow("w", start(str).parallel(slow, quick).join_quorum(min=1).finish(Score))
+    script = {slow: Reply(ONE, delay=seconds(300)), quick: [Reply(status=429, delay=seconds(1)), ONE]}
+    assert (await run(flow, ScriptedModel(script))).duration < seconds(3)
+
+
+async def test_a_retry_that_turns_out_slow_does_not_hold_the_next_call_back():
+    def reply(count, now):
+        return Reply(status=429) if count == 1 else Reply(ONE, delay=seconds(300 if count == 2 else 1))
+
+    provider = Timed(reply)
+    await provider.run(3, max_concurrent_calls=2)
+    assert provider.times[-1] < 5
+
+
+async def test_a_provider_that_takes_one_slow_call_at_a_time_serves_them_all():
+    free_at = 0
+
+    def reply(count, now):
+        nonlocal free_at
+        if now < free_at:
+            return Reply(status=429)
+        free_at = now + 500
+        return Reply(ONE, delay=seconds(500))
+
+    provider = Timed(reply)
+    assert len((await provider.run(4)).output) == 4
+    assert len(provider.times) < 60
