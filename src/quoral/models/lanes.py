@@ -10,6 +10,8 @@ from urllib.request import getproxies
 
 import httpx2
 
+from quoral.models.bodies import limit_body
+
 _TIMEOUT = httpx2.Timeout(None, connect=5)
 """The meter bounds each attempt as a whole."""
 
@@ -18,7 +20,10 @@ def new_client() -> httpx2.AsyncClient:
     # HTTPX2 applies the environment's proxies only to transports that it builds itself.
     transport = None if getproxies().keys() & {"http", "https", "all"} else _Lanes()
     return httpx2.AsyncClient(
-        timeout=_TIMEOUT, limits=httpx2.Limits(max_keepalive_connections=100), transport=transport
+        timeout=_TIMEOUT,
+        limits=httpx2.Limits(max_keepalive_connections=100),
+        transport=transport,
+        event_hooks={"response": [limit_body]},
     )
 
 
