@@ -1,6 +1,7 @@
 """A limit on what is read of a response. The SDKs set none, so a body without end would fill the memory."""
 
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 
 import httpx2
 
@@ -32,20 +33,26 @@ class _LimitedBody(httpx2.AsyncByteStream):
     def __init__(self, sent: httpx2.Response, limit: int) -> None:
         self._sent = sent
         self._limit = limit
+        self._events = self._read()
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        # OpenAI's SDK asks a second time, to read to the end so that the connection can be used again.
+        return self._events
+
+    async def _read(self) -> AsyncIterator[bytes]:
         # An event is held until it is whole, because the SDKs copy all of it again for each piece that arrives.
         total, held = 0, bytearray()
-        async for chunk in self._sent.aiter_bytes():
-            total += len(chunk)
-            held += chunk
-            if total > self._limit:
-                raise ResponseTooLarge(self._limit)
-            if len(held) > MAX_BODY_BYTES:
-                raise ResponseTooLarge(MAX_BODY_BYTES)
-            if any(held.find(end, -len(chunk) - len(end)) >= 0 for end in _EVENT_ENDS):
-                whole, held = bytes(held), bytearray()
-                yield whole
+        async with aclosing(self._sent.aiter_bytes()) as chunks:
+            async for chunk in chunks:
+                total += len(chunk)
+                held += chunk
+                if total > self._limit:
+                    raise ResponseTooLarge(self._limit)
+                if len(held) > MAX_BODY_BYTES:
+                    raise ResponseTooLarge(MAX_BODY_BYTES)
+                if any(held.find(end, -len(chunk) - len(end)) >= 0 for end in _EVENT_ENDS):
+                    whole, held = bytes(held), bytearray()
+                    yield whole
         if held:
             yield bytes(held)
 
