@@ -109,7 +109,7 @@ class ModelArbiter(Step):
         if not isinstance(criteria, Mapping):
             raise TypeError(f'criteria maps each step to its criterion, as in {{skills: "..."}}, not {criteria!r}')
         self.prompt = _text("prompt", prompt)
-        self.criteria = tuple((step, _text("a criterion", text)) for step, text in criteria.items())
+        self.criteria = tuple((step, _criterion(step, text)) for step, text in criteria.items())
         self.model = check_model(model)
         self.settings = _settings(settings)
 
@@ -155,6 +155,13 @@ def _text(option: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{option} must be text, not {value!r}")
     return value
+
+
+def _criterion(step: Any, text: object) -> str:
+    criterion = _text("a criterion", text)
+    if not criterion.strip():
+        raise ValueError(f"the criterion for {getattr(step, 'name', step)} is empty; say what its answer must meet")
+    return criterion
 
 
 def _hook(option: str, hook: Callable[..., Any] | None) -> Callable[..., Any] | None:

@@ -4,11 +4,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from quoral.flow.tools import ANSWER_TOOL
-from quoral.models.exchange import Backend, Message, Prompt, Request, ToolResult, Turn
-from quoral.models.forms import Misfit
+from quoral.models.exchange import Backend, Message, Request, ToolResult, Turn
+from quoral.models.forms import Misfit, Repair
 from quoral.models.transcript import Transcript
 
 MAX_QUOTED_CHARS = 300
+MAX_CONTINUATIONS = 10
+"""Of one turn that the provider pauses while it runs its built-in tools."""
 
 
 async def converse(
@@ -23,13 +25,14 @@ async def converse(
 ) -> Any:
     """What `read` makes of the first turn for which it raises no `Misfit`. Repairs do not count as turns."""
     messages = request.messages = list(request.messages)
-    repairs = 0
+    repairs = turns = 0
     while True:
-        turn = await transcript.next_turn(backend, request)
+        turn = await _next_turn(transcript, backend, request, messages)
+        turns += 1
         _check_is_whole(turn, backend, transcript)
         messages.append(turn)
         if use_tools and any(call.name != ANSWER_TOOL for call in turn.calls):
-            if transcript.turns - repairs >= max_turns:
+            if turns - repairs >= max_turns:
                 raise transcript.abandon(f"{backend.model_id} was still calling tools after max_turns={max_turns}")
             messages.extend(await use_tools(turn))
             continue
@@ -47,6 +50,20 @@ async def converse(
         messages.extend(_ask_for_repair(turn, problem))
 
 
+async def _next_turn(transcript: Transcript, backend: Backend, request: Request, messages: list[Message]) -> Turn:
+    """A paused turn is sent back to be continued, and the turn that follows includes it."""
+    turn = await transcript.next_turn(backend, request)
+    continuations = 0
+    while turn.stop == "paused":
+        if continuations == MAX_CONTINUATIONS:
+            raise transcript.abandon(f"{backend.model_id} had not ended its turn after {continuations} continuations")
+        continuations += 1
+        messages.append(turn)
+        turn = await transcript.next_turn(backend, request)
+        messages.pop()
+    return turn
+
+
 def _check_is_whole(turn: Turn, backend: Backend, transcript: Transcript) -> None:
     if turn.stop == "refused":
         reason = f": {turn.text[:MAX_QUOTED_CHARS]!r}" if turn.text else ""
@@ -60,4 +77,4 @@ def _check_is_whole(turn: Turn, backend: Backend, transcript: Transcript) -> Non
 
 def _ask_for_repair(turn: Turn, problem: str) -> Sequence[Message]:
     text = f"That answer cannot be used: {problem}. Give the whole answer again, corrected."
-    return [ToolResult(call.id, call.name, text, is_error=True) for call in turn.calls] or [Prompt(text)]
+    return [ToolResult(call.id, call.name, text, is_error=True) for call in turn.calls] or [Repair(text)]

@@ -5,8 +5,10 @@ named beside its value, which keeps two variants of one shape apart.
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from types import NoneType
+from typing import Any, TypeVar
 
 from msgspec import DecodeError, Raw, Struct, json
 from pydantic import TypeAdapter, ValidationError
@@ -14,14 +16,19 @@ from pydantic import TypeAdapter, ValidationError
 from quoral.core.codec import Codec, CodecError, explain, type_name
 from quoral.core.files import File
 from quoral.flow.tools import ANSWER_TOOL
-from quoral.models.exchange import Turn
+from quoral.models.exchange import Prompt, Turn
 
-_FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
+T = TypeVar("T")
+
 _read_object = json.Decoder(dict[str, Raw]).decode
 
 
 class Misfit(ValueError):
     """What a model wrote does not fit. The message is for the model to read."""
+
+
+class Repair(Prompt, frozen=True):
+    """The message that sends back an answer which came as text."""
 
 
 class _Tagged(Struct):
@@ -101,6 +108,7 @@ class OutputForm:
         is_plain = self.is_file or _underlying(codec.annotation) is str
         self._json = None if is_plain else JsonForm(codec, "answer", withheld)
         self.schema = self._json.schema if self._json else None
+        self._offered = [variant for index, variant in enumerate(codec.variants) if index not in withheld]
 
     def read(self, turn: Turn) -> Any:
         """The answer in `turn`. Raises `Misfit`."""
@@ -108,11 +116,18 @@ class OutputForm:
             if not turn.files:
                 raise Misfit("it holds no image")
             return turn.files[-1]
-        if self._json:
-            return self._json.read(answer_text(turn))
-        if not turn.text.strip():
-            raise Misfit("it holds no text")
-        return turn.text
+        if self._json is None:
+            _check_calls_no_tool(turn)
+            if not turn.text.strip():
+                raise Misfit("it holds no text")
+            return turn.text
+        if not turn.calls and "{" not in turn.text:
+            # As in Pydantic AI, prose is the `str` of a union and silence is its `None`.
+            if not turn.text.strip() and NoneType in self._offered:
+                return None
+            if turn.text.strip() and str in self._offered:
+                return turn.text
+        return read_json(turn, self._json.read)
 
     def write(self, value: object) -> Turn:
         if self._json:
@@ -121,11 +136,41 @@ class OutputForm:
         return Turn(files=(plain,)) if self.is_file else Turn(plain)
 
 
-def answer_text(turn: Turn) -> str:
-    """The JSON of a typed answer, from the answer tool or the text, where models like to fence it."""
-    text = next((call.arguments for call in turn.calls if call.name == ANSWER_TOOL), turn.text)
-    fenced = _FENCED.fullmatch(text)
-    return fenced[1] if fenced else text
+def read_json(turn: Turn, read: Callable[[str], T]) -> T:
+    """What `read` makes of the first answer in `turn` that fits, by the answer tool or as text. Raises `Misfit`."""
+    answers = [call.arguments for call in turn.calls if call.name == ANSWER_TOOL]
+    if not answers:
+        _check_calls_no_tool(turn)
+        return read(json_in(turn.text))
+    for answer in answers[:-1]:
+        with suppress(Misfit):
+            return read(answer)
+    return read(answers[-1])
+
+
+def json_in(text: str) -> str:
+    """The one JSON object in `text`, without a fence or a sentence beside it. If there is not just one, `text`."""
+    start, end = text.find("{"), text.rfind("}") + 1
+    if start == 0 and end == len(text):
+        return text
+    if start >= 0 and not text[:start].rstrip().endswith("[") and is_json_object(text[start:end]):
+        return text[start:end]
+    pieces = text.split("```", 3)
+    return pieces[1].removeprefix("json") if len(pieces) == 3 else text
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        _read_object(text)
+    except (DecodeError, RecursionError, UnicodeError):
+        return False
+    return True
+
+
+def _check_calls_no_tool(turn: Turn) -> None:
+    """Text beside a call announces the call, and is no answer."""
+    if turn.calls:
+        raise Misfit(f"there is no tool {turn.calls[0].name!r}")
 
 
 def object_schema(properties: dict[str, Any]) -> dict[str, Any]:

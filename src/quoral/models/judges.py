@@ -11,7 +11,7 @@ from quoral.core.values import Choice, Reject
 from quoral.flow.agents import ModelArbiter, ModelRouter
 from quoral.models.dialogue import converse
 from quoral.models.exchange import Backend, Brief, Prompt, Request, Turn
-from quoral.models.forms import Misfit, answer_text, object_schema
+from quoral.models.forms import Misfit, object_schema, read_json
 from quoral.models.prompts import judged_prompt, prompt_of
 from quoral.models.transcript import Transcript
 
@@ -118,11 +118,11 @@ def _open(
 
 
 async def _read_verdict(turn: Turn) -> Verdict:
-    return _decode(turn, Verdict)
+    return read_json(turn, partial(_decode, Verdict))
 
 
 async def _read_choice(options: Sequence[RouteOption], turn: Turn) -> Choice:
-    chosen = _decode(turn, _Route)
+    chosen = read_json(turn, partial(_decode, _Route))
     option = next((option for option in options if option.name == chosen.route), None)
     if option is None:
         raise Misfit(f"the route must be one of {', '.join(option.name for option in options)}")
@@ -132,8 +132,8 @@ async def _read_choice(options: Sequence[RouteOption], turn: Turn) -> Choice:
     return Choice(option.name, tuple(name for name in offered if name in chosen.optional))
 
 
-def _decode(turn: Turn, kind: type[T]) -> T:
+def _decode(kind: type[T], text: str) -> T:
     try:
-        return json.decode(answer_text(turn), type=kind)
+        return json.decode(text, type=kind)
     except (DecodeError, RecursionError) as error:
         raise Misfit(str(error)) from None

@@ -1,65 +1,61 @@
 """A request as Pydantic AI's messages and parameters, with the work that does not change done once for each brief."""
 
 import re
-from collections.abc import Sequence
-from copy import copy
-from weakref import WeakKeyDictionary, finalize
+from collections.abc import Awaitable, Callable, Sequence
+from weakref import WeakKeyDictionary
 
-from pydantic_ai import InstructionPart, ModelMessage, ModelSettings, ToolDefinition
+from pydantic_ai import InstructionPart, ModelMessage, ModelResponse, ToolDefinition
+from pydantic_ai.exceptions import ModelAPIError
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 
 from quoral.flow.tools import ANSWER_TOOL
 from quoral.models.exchange import Brief, Prompt, Request
+from quoral.models.forms import Repair
+from quoral.models.output_modes import after_refusal, answers_by_tool, with_output_mode
 from quoral.models.translation import to_messages
 
-_MIXES_SCHEMA_AND_TOOLS = ("openai", "azure", "anthropic")
-"""Elsewhere a schema may keep the model from calling any tool."""
-_STATELESS_MODELS = ("pydantic_ai.models.openai.", "pydantic_ai.models.anthropic.")
+_PLAIN_TEXT_MODELS = ("pydantic_ai.models.openai.", "pydantic_ai.models.anthropic.")
 _MAY_OPEN_TAG = re.compile(r"[<&]|\\u")
 
-Prepared = tuple[ModelSettings | None, ModelRequestParameters]
+Send = Callable[[list[ModelMessage], ModelRequestParameters], Awaitable[ModelResponse]]
 
 
 class Preparer:
     def __init__(self, model: Model, candidates: Sequence[Model]) -> None:
         self.model = model
-        """The model to send to."""
         self._candidates = candidates
         self._parameters: WeakKeyDictionary[Brief, ModelRequestParameters] = WeakKeyDictionary()
-        self._prepared: dict[int, tuple[ModelSettings | None, Prepared] | None] = {}
-        self._prepare_request = model.prepare_request
-        self._takes_plain_text = False
-        if f"{type(model).__module__}.".startswith(_STATELESS_MODELS):
-            # These rewrite every schema on every request. A copy that remembers leaves the user's model alone.
-            self.model = copy(model)
-            vars(self.model)["prepare_request"] = self._prepare_once
-            self._takes_plain_text = not model.profile.get("may_tokenize_special_tokens_in_content")
+        self._takes_plain_text = f"{type(model).__module__}.".startswith(_PLAIN_TEXT_MODELS) and not model.profile.get(
+            "may_tokenize_special_tokens_in_content"
+        )
+
+    async def send(self, request: Request, send: Send) -> ModelResponse:
+        """The response of `send`. If the server refuses the output mode, another is tried, and kept for the brief."""
+        messages, parameters = request.native or self.prepare(request)
+        while True:
+            try:
+                return await send(messages, parameters)
+            except ModelAPIError as error:
+                if (other := after_refusal(parameters, error)) is None:
+                    raise
+            parameters = other
+            if request.native is None:
+                self._parameters[request.brief] = other
 
     def prepare(self, request: Request) -> tuple[list[ModelMessage], ModelRequestParameters]:
         brief = request.brief
         parameters = self._parameters.get(brief)
         if parameters is None:
             parameters = self._parameters[brief] = self._describe(brief)
-            self._prepared[id(parameters)] = None
-            finalize(parameters, self._prepared.pop, id(parameters))
-        messages = to_messages(request.messages)
+        said = request.messages
+        if any(isinstance(each, Repair) for each in said) and answers_by_tool(parameters, brief, self.model):
+            hint = f" Give it by calling the tool {ANSWER_TOOL}."
+            said = [Prompt(each.text + hint) if isinstance(each, Repair) else each for each in said]
+        messages = to_messages(said)
         if self._takes_plain_text and _is_plain_text(request):
             return messages, parameters
         return self.model.prepare_messages(messages, parameters), parameters
-
-    def _prepare_once(
-        self, model_settings: ModelSettings | None, model_request_parameters: ModelRequestParameters
-    ) -> Prepared:
-        key = id(model_request_parameters)
-        if key not in self._prepared:
-            return self._prepare_request(model_settings, model_request_parameters)
-        known = self._prepared[key]
-        if known is None or known[0] != model_settings:
-            known = copy(model_settings), self._prepare_request(model_settings, model_request_parameters)
-            self._prepared[key] = known
-        settings, parameters = known[1]
-        return copy(settings), parameters
 
     def _describe(self, brief: Brief) -> ModelRequestParameters:
         parameters = ModelRequestParameters(
@@ -72,22 +68,14 @@ class Preparer:
         )
         if (schema := brief.form.schema) is None:
             return parameters
+        parameters.output_mode = "auto"
         parameters.output_object = OutputObjectDefinition(schema, name=brief.form.name)
-        if all(_takes_schema(each, with_tools=bool(brief.tools)) for each in self._candidates):
-            parameters.output_mode = "native"
-        else:
-            parameters.output_mode = "auto"
-            parameters.output_tools = [
-                ToolDefinition(
-                    name=ANSWER_TOOL, description="Give your answer.", parameters_json_schema=schema, kind="output"
-                )
-            ]
-        return parameters
-
-
-def _takes_schema(model: Model, *, with_tools: bool) -> bool:
-    has_it = model.profile.get("supports_json_schema_output", False)
-    return has_it and (not with_tools or model.system in _MIXES_SCHEMA_AND_TOOLS)
+        parameters.output_tools = [
+            ToolDefinition(
+                name=ANSWER_TOOL, description="Give your answer.", parameters_json_schema=schema, kind="output"
+            )
+        ]
+        return with_output_mode(parameters, brief, self._candidates)
 
 
 def _is_plain_text(request: Request) -> bool:

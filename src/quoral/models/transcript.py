@@ -2,7 +2,7 @@
 
 The keys are `prompt`, `turn.G.N`, `repair.G.N` and `tool.G.N.I/result`, for call I of turn N. G is the
 generation. When the recorded turns themselves lead to failure, `abandoned.G` ends their generation, so that a
-retry asks afresh.
+retry asks afresh. After a request that was too large, the prompt is made afresh too, as `prompt.G`.
 """
 
 from msgspec import Struct, json
@@ -13,6 +13,8 @@ from quoral.models.exchange import Backend, Prompt, Request, ToolResult, Turn
 from quoral.models.meter import Meter
 
 SHOWN_CHARS = 4_000
+MAX_BROKEN_TURNS = 3
+"""Responses to one request that end abnormally. Each is billed."""
 
 
 class PromptRecord(Struct, frozen=True, omit_defaults=True):
@@ -27,8 +29,10 @@ class PromptRecord(Struct, frozen=True, omit_defaults=True):
     """Whether a hook wrote `text`, which is then whole."""
 
 
-class Note(Struct, frozen=True):
+class Note(Struct, frozen=True, omit_defaults=True):
     text: str
+    is_too_large: bool = False
+    """Whether it ends a generation whose request was too large."""
 
 
 _read_prompt = json.Decoder(PromptRecord).decode
@@ -43,31 +47,29 @@ class Transcript:
         self.turns = 0
         self._meter = meter
         self._generation = 1
-        while runtime.recorded(f"abandoned.{self._generation}") is not None:
+        self._prompt_key = "prompt"
+        while (note := runtime.recorded(f"abandoned.{self._generation}")) is not None:
             self._generation += 1
+            if _read_note(note).is_too_large:
+                self._prompt_key = f"prompt.{self._generation}"
 
     def recorded_prompt(self) -> PromptRecord | None:
-        data = self.runtime.recorded("prompt")
+        data = self.runtime.recorded(self._prompt_key)
         return None if data is None else _read_prompt(data)
 
     def record_prompt(self, prompt: Prompt, instructions: str, *, history: int = 0, is_rewritten: bool = False) -> None:
         """Journal the prompt, unless an earlier run of the step did."""
-        if self.runtime.recorded("prompt") is None:
+        if self.runtime.recorded(self._prompt_key) is None:
             text = prompt.text if is_rewritten else shorten(prompt.text)
             files = tuple(file.name or file.media_type for file in prompt.files)
             record = PromptRecord(text, shorten(instructions), files, history, is_rewritten)
-            self.runtime.record("prompt", "prompt", json.encode(record))
+            self.runtime.record(self._prompt_key, "prompt", json.encode(record))
 
     async def next_turn(self, backend: Backend, request: Request) -> Turn:
         """The recorded turn, or else the model's response to `request`."""
         key = f"turn.{self._generation}.{self.turns + 1}"
         data = self.runtime.recorded(key)
-        if data is not None:
-            turn = _read_turn(data)
-        else:
-            turn = await self._meter.ask(
-                backend, request, self.runtime, lambda turn: self.runtime.record(key, "turn", json.encode(turn))
-            )
+        turn = await self._ask(backend, request, key) if data is None else _read_turn(data)
         self.turns += 1
         return turn
 
@@ -83,10 +85,24 @@ class Transcript:
         """The runtime of one tool call of the latest turn."""
         return self.runtime.part(f"{self._key('tool')}.{position + 1}")
 
-    def abandon(self, reason: str) -> ModelError:
+    def abandon(self, reason: str, *, is_too_large: bool = False) -> ModelError:
         """End this generation, and give the error to raise."""
-        self.runtime.record(f"abandoned.{self._generation}", "note", json.encode(Note(reason)))
+        self.runtime.record(f"abandoned.{self._generation}", "note", json.encode(Note(reason, is_too_large)))
         return ModelError(reason)
+
+    async def _ask(self, backend: Backend, request: Request, key: str) -> Turn:
+        def keep(turn: Turn) -> None:
+            if turn.stop != "broken":
+                self.runtime.record(key, "turn", json.encode(turn))
+
+        for _ in range(MAX_BROKEN_TURNS):
+            turn = await self._meter.ask(backend, request, self.runtime, keep)
+            if turn.stop != "broken":
+                return turn
+        # The provider does answer, so the fault is this request's, and no reason to stop others.
+        raise ModelError(
+            f"{backend.model_id} broke off its answer {MAX_BROKEN_TURNS} times, last with the reason {turn.text[:80]!r}"
+        )
 
     def _key(self, kind: str) -> str:
         return f"{kind}.{self._generation}.{self.turns}"

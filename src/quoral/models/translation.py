@@ -13,6 +13,7 @@ from pydantic_ai import (
     ModelRequestPart,
     ModelResponse,
     ModelResponsePart,
+    NativeToolCallPart,
     TextPart,
     ToolCallPart,
     ToolReturnPart,
@@ -39,7 +40,7 @@ def to_messages(messages: Sequence[Message]) -> list[ModelMessage]:
             content = with_files(message.content, message.files)
             outcome: Any = "failed" if message.is_error else "success"
             parts.append(ToolReturnPart(message.name, content, message.id, outcome=outcome))
-    return [*translated, ModelRequest(parts)]
+    return [*translated, ModelRequest(parts)] if parts else translated
 
 
 def to_response(turn: Turn) -> ModelResponse:
@@ -52,7 +53,7 @@ def to_response(turn: Turn) -> ModelResponse:
 
 
 def to_turn(response: ModelResponse, *, keeps_native: bool = False) -> Turn:
-    text, calls, files, is_plain = "", [], [], True
+    text, narration, calls, files, is_plain = "", "", [], [], True
     for part in response.parts:
         if isinstance(part, TextPart):
             text += part.content
@@ -64,13 +65,17 @@ def to_turn(response: ModelResponse, *, keeps_native: bool = False) -> Turn:
             files.append(to_file(part.content))
         else:
             is_plain = False
-    native = NOTHING
-    if keeps_native or (calls and not is_plain):
+            if isinstance(part, NativeToolCallPart):
+                text, narration = "", text or narration
+    if not calls:
+        text = text or narration  # Gemini lists its searches after the answer that they ground.
+    native, is_paused = NOTHING, response.state == "suspended"
+    if keeps_native or is_paused or (calls and not is_plain):
         native = Raw(ModelMessagesTypeAdapter.dump_json([response], exclude_none=True))
     if response.finish_reason == "content_filter":
         text = text or str((response.provider_details or {}).get("refusal", ""))
     stop = _STOPS.get(response.finish_reason, "done")
-    return Turn(well_formed(text), tuple(calls), tuple(files), stop, native)
+    return Turn(well_formed(text), tuple(calls), tuple(files), "paused" if is_paused else stop, native)
 
 
 def from_messages(messages: Sequence[ModelMessage]) -> Iterator[Message]:
