@@ -62,7 +62,7 @@ class StepNode(Node, frozen=True, kw_only=True):
     name: str
     step: Step
     params: tuple[Param, ...]
-    """A question and a child have exactly one."""
+    """A child has exactly one."""
     output: Output
     function: Callable[..., Any] | None = None
     """Set when the step is code: an action, a code router or `until`."""
@@ -71,6 +71,8 @@ class StepNode(Node, frozen=True, kw_only=True):
     placement: Placement = "same_instance"
     child_start: int = 0
     """Which of the child's paths the parameter starts."""
+    shown: Codec | None = None
+    """Of what a question shows: its input, or a tuple of several."""
 
 
 class FinishNode(Node, frozen=True, kw_only=True):

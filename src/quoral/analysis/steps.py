@@ -1,7 +1,7 @@
 """Reads one step: binds its inputs and puts its output into the scope."""
 
 from collections.abc import Sequence
-from types import NoneType
+from types import GenericAlias, NoneType
 from typing import Any, Never, NoReturn
 
 from msgspec.structs import replace
@@ -29,7 +29,10 @@ def read_step(
         node, annotation = _read_agent(survey, node, step, scope, place), step.output
     elif isinstance(step, Question):
         survey.can_wait = True
-        node = replace(node, kind="question", params=bind_inputs(survey, scope, place, [step.input]))
+        params = bind_inputs(survey, scope, place, step.inputs)
+        types = tuple(param.codec.annotation for param in params if param.codec)
+        shown = codec_for(types[0] if len(types) == 1 else GenericAlias(tuple, types))
+        node = replace(node, kind="question", params=params, shown=shown)
         annotation = step.output
     elif isinstance(step, CodeStep):
         params, annotation = bind_code(survey, scope, place, step)

@@ -18,6 +18,10 @@ class Clock:
         """Seconds since the Unix epoch."""
         return time.time()
 
+    def monotonic(self) -> float:
+        """Seconds since some fixed moment. Unlike `time()`, it never jumps."""
+        return time.monotonic()
+
     def now(self) -> datetime:
         return datetime.fromtimestamp(self.time(), UTC)
 

@@ -183,6 +183,8 @@ class BudgetExceededError(LimitError):
     """A model call does not fit in what is left of a budget."""
 
     code = "limit.budget"
+    pool: str | None = None
+    """Whose budget it is: the id of an execution, or the pool of a batch."""
 
 
 class DepthLimitExceededError(LimitError):

@@ -41,14 +41,9 @@ async def _check(check: Check, frame: Frame, path: str, branch: str) -> ArbiterC
     frame.check_may_start()
     started_at = session.clock.time()
     try:
-        try:
-            if session.slot is not None:
-                await session.slot.enter()
+        async with session.share(path):
             await ready(frame)
             verdict = await _ask(check, frame, StepContext(frame, branch, path))
-        finally:
-            if session.slot is not None:
-                session.slot.leave()
         if not isinstance(verdict, bool | Reject | Veto):
             raise TypeError(f"it returned {type(verdict).__name__}, not a bool, Reject or Veto")
     except (Exception, SystemExit, asyncio.CancelledError) as error:

@@ -103,11 +103,8 @@ async def _lingers_for_news(session: Session, path: str) -> bool:
         lounge = session.services.lounge
         session.lingering = Lingering(lounge, session.clock, session.root_id, session.log.events, session.watchers)
     if session.lingering.pays:
-        session.slot.await_child()
-        try:
+        with session.slot.awaiting_child():
             await session.lingering.wait(path)
-        finally:
-            session.slot.child_returned()
     return session.has_news([path])
 
 
@@ -115,19 +112,18 @@ async def _drive(session: Session, path: str, plan: Plan) -> None:
     """Run the child in this process until it stops, and record how."""
     child_id = session.records.children[path].started.child_id
     assert session.slot is not None
-    session.slot.await_child()
     try:
-        await session.log.reach(session.log.added)
-        if session.clock.time() > session.trusted_until:  # A replaced parent would take the child from its successor.
-            await session.confirm_lease()
-        running = session.attached.get(child_id) or await session.owner.attach(child_id, plan)
-        session.attached[child_id] = running
-        ending = await running.await_ending()
-        session.attached.pop(child_id, None)
+        with session.slot.awaiting_child():
+            await session.log.reach(session.log.added)
+            # A replaced parent would take the child from its successor.
+            if session.clock.time() > session.trusted_until:
+                await session.confirm_lease()
+            running = session.attached.get(child_id) or await session.owner.attach(child_id, plan)
+            session.attached[child_id] = running
+            ending = await running.await_ending()
+            session.attached.pop(child_id, None)
     except StoreError as error:
         raise session.store_failed(error) from None
-    finally:
-        session.slot.child_returned()
     if ending.stop.status is ExecutionStatus.INTERRUPTED:
         if ending.error is not None and not isinstance(ending.error, LeaseLostError):
             session.abort(ending.error)

@@ -18,7 +18,7 @@ from quoral.engine.inbox import take_message
 from quoral.engine.routing import route
 from quoral.engine.services import Ending, Owner, Services
 from quoral.engine.session import Session
-from quoral.engine.slot import Slot, leave_queue
+from quoral.engine.slot import Slot
 from quoral.engine.starts import model_version
 from quoral.engine.takeovers import FREE_DEATHS, count_deaths, crash_error
 from quoral.engine.walk import walk_until_stop
@@ -52,9 +52,6 @@ class Execution(Session):
         """Run an execution that has no events yet, or only its start."""
         if not self.log.events:
             self._create(plan)
-        # Only what can wait, call a model or queue ever reads its own new records back.
-        if plan.can_wait or plan.model_steps or self.depth > 1:
-            self.log.fold = self.records.apply
         self._interpret(plan)
 
     def enqueue(self, plan: Plan) -> None:
@@ -67,14 +64,14 @@ class Execution(Session):
     def _create(self, plan: Plan) -> None:
         self.log.create(Flow(plan.digest, plan.shape))
         self.log.add(self.started)
-        self.records.apply(self.started)
 
     def resume(self, plan: Plan | None, mail: Iterable[Message]) -> None:
         """Go on from the records. Without the workflow's code, it can only journal its mail or be cancelled."""
         records, log = self.records, self.log
-        log.fold = records.apply
         last_stop, length, was_asked = records.stop, len(log.events), False
         deaths = count_deaths(self)
+        if (records.children or records.own_queue) and not records.has_ended:
+            self.track_queue_time()
         for message in mail:
             self._taken.add(message.key)
             take_message(self, message, may_retry=True)
@@ -87,7 +84,6 @@ class Execution(Session):
         for key in tuple(records.open_calls):
             self.end_call(key, "lost")
         log.free_stale_holds()
-        leave_queue(self)
         if records.is_cancel_requested:
             self._cancel()
         elif plan is not None and plan.digest == self.started.flow:
@@ -160,7 +156,7 @@ class Execution(Session):
     def _interpret(self, plan: Plan) -> None:
         self.plan = plan
         if plan.has_children or self.depth > 1:
-            self.slot = Slot(self)
+            self.slot = Slot(self, self.track_queue_time())
         self.task = self.services.scribe.loop.create_task(self._run())
 
     def _cancel(self) -> None:

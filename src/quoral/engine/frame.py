@@ -2,6 +2,7 @@
 
 import asyncio
 
+from quoral.analysis.plan import Branch
 from quoral.engine.scope import Scope
 from quoral.engine.session import Session
 from quoral.engine.state import State
@@ -13,12 +14,14 @@ History = tuple["History", bytes] | None
 
 class Frame:
     __slots__ = (
+        "branch",
         "chosen",
         "copy_number",
         "deadline",
         "driver",
         "has_run",
         "history",
+        "index",
         "item_index",
         "may_cancel",
         "needs",
@@ -38,6 +41,9 @@ class Frame:
         self.history: History = None
         self.parent: Frame | None = None
         self.driver: Driver | None = None
+        self.branch: Branch | None = None
+        self.index = 0
+        """Its position in the launch that `driver` drives."""
         self.copy_number = 1
         self.item_index: int | None = None
         self.may_cancel = False
@@ -50,7 +56,7 @@ class Frame:
         """Raise `CancelledError` if this frame has lost, even if its task has not been told yet."""
         frame: Frame | None = self
         while frame is not None and (driver := frame.driver) is not None:
-            if driver.stops_branches:
+            if driver.stops_branches or frame.index in driver.cancelled:
                 raise asyncio.CancelledError
             frame = None if driver.is_decided else frame.parent
         if self.session.is_stopping:
@@ -60,7 +66,7 @@ class Frame:
         """Whether it has been cancelled, so that whatever it still returns must be ignored."""
         frame: Frame | None = self
         while frame is not None and (driver := frame.driver) is not None:
-            if driver.is_closed:
+            if driver.is_closed or frame.index in driver.cancelled:
                 return True
             frame = None if driver.is_decided and driver.keeps_losers else frame.parent
         return self.session.is_stopping

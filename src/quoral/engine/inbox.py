@@ -22,8 +22,6 @@ def take_message(session: Session, message: Message, *, may_retry: bool) -> None
             session.log.add(replace(event, is_retry=is_retry))
     elif records.has_ended:
         return
-    elif isinstance(event, ev.QueueEntered | ev.QueueLeft):
-        session.take_queue_news(event)
     elif isinstance(event, ev.PathEvent) and _applies(session, event):
         session.log.add(event)
         if event.path in session.watchers:
@@ -44,4 +42,6 @@ def _applies(session: Session, event: ev.PathEvent) -> bool:
     child = session.records.children.get(event.path)
     if isinstance(event, ev.ChildReported):
         return child is not None and child.accepts(event)
+    if isinstance(event, ev.QueueEntered | ev.QueueLeft):
+        return child is not None
     return child is not None and not child.is_cancelled

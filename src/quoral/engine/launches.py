@@ -5,25 +5,28 @@ from collections.abc import Awaitable, Callable, Sequence
 from math import inf
 from typing import Any
 
+from msgspec.structs import replace
+
 from quoral.analysis.layout import lay_out, lay_out_items
 from quoral.analysis.plan import Branch, Intake, Items, LaunchNode, Node, StepNode
 from quoral.core.codec import CodecError
-from quoral.core.error_records import describe_error, record_error
-from quoral.core.errors import ArbiterError, InvalidOutputError, LimitError, ProviderUnreachableError, StepFailedError
+from quoral.core.error_records import ErrorRecord, describe_error, record_error
+from quoral.core.errors import ArbiterError, BudgetExceededError, InvalidOutputError, LimitError, ProviderAccessError, ProviderUnreachableError, StepFailedError
 from quoral.core.joins import EarlyJoin, JoinAll, JoinGroups, JoinQuorum, JoinVote
 from quoral.core.runtime import Suspended
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.engine.arbiters import judge
 from quoral.engine.frame import Frame
 from quoral.engine.intake import Ballots, failures_of, merge_into, take_in
-from quoral.engine.pauses import read_answer
+from quoral.engine.pauses import close_pauses
 from quoral.engine.scope import Made, Value, put
 from quoral.journal import events as ev
 from quoral.journal.records import LaunchRecord
+from quoral.journal.wording import format_seconds
 from quoral.launch.driver import Driver
 from quoral.launch.host import Host, Outcome
 from quoral.rules.keys import vote_key
-from quoral.rules.make import make_rule
+from quoral.rules.make import answer_bounds, make_rule
 from quoral.rules.rule import Decision
 
 RunNodes = Callable[[Sequence[Node], Frame, str], Awaitable[Any]]
@@ -33,6 +36,8 @@ _KINDS: dict[type, ev.JoinKind] = {JoinAll: "all", JoinQuorum: "quorum", JoinGro
 
 
 class Launch(Host):
+    _record: LaunchRecord
+
     def __init__(self, node: LaunchNode, frame: Frame, path: str, run_nodes: RunNodes) -> None:
         super().__init__()
         self._node = node
@@ -56,7 +61,10 @@ class Launch(Host):
         """The branches that ended before the decision, in that order."""
         self._decided: ev.JoinDecided | None = None
         self._error: Exception | None = None
-        self._deadline: float | None = None
+        self._names = layout.names
+        self._surplus: list[int] = []
+        self._taken_up_at: dict[int, float] = {}
+        self._last_answered: asyncio.Task[Any] | None = None
         rule = make_rule(node.join, layout.names)
         self._driver = Driver(
             self, rule, node.join, path=path, clock=session.clock, max_concurrency=node.max_concurrency
@@ -71,22 +79,13 @@ class Launch(Host):
     async def run(self) -> int | None:
         """Give the winning group, if there are groups. Raises the launch's error, or `Suspended`."""
         session, driver, path = self._session, self._driver, self._path
-        record = session.records.launches.get(path)
-        if record is None or path in session.records.reopened:
+        if path not in session.records.launches or path in session.records.reopened:
             self._begin()
-            record = session.records.launches.get(path)
-        if record is not None:
-            self._recover(record)
+        self._recover(session.records.launches[path])
         if self._decided is None:
             session.drivers[path] = driver
-            session.records.news.pop(path, None)
             try:
-                await driver.run(record.deadline if record else self._deadline, self._arrivals(record))
-            except Suspended as suspended:
-                if record is None or session.id not in record.waiters:
-                    raise
-                # Its deadline stands still while the execution queues, so it must look again when that ends.
-                raise Suspended([*suspended.waits, path], suspended.wake_at, is_paused=suspended.is_paused) from None
+                await driver.run(self._record.started.deadline)
             finally:
                 del session.drivers[path]
         elif driver.keeps_losers and path not in session.finishing:
@@ -94,7 +93,11 @@ class Launch(Host):
         decided = self._decided
         assert decided is not None
         if isinstance(self._node.join, EarlyJoin) and driver.keeps_losers:
-            session.finishing.setdefault(path, (driver, decided.at + self._node.join.grace))
+            until = decided.at + self._node.join.grace
+            if self._hands_over_votes(decided):
+                await driver.finish_losers(until)
+            else:
+                session.finishing.setdefault(path, (driver, until))
         self._frame.needs = session.log.added
         await self._take_answers(decided)
         if not driver.keeps_losers:
@@ -104,11 +107,22 @@ class Launch(Host):
     def _begin(self) -> None:
         self._frame.check_may_start()
         node, log, now = self._node, self._session.log, self._session.clock.time()
-        if isinstance(node.join, EarlyJoin) and node.join.deadline is not None:
-            self._deadline = now + node.join.deadline
-        traits = node.items is not None, self._deadline, self._driver.keeps_losers
-        started = ev.LaunchStarted(now, self._path, _KINDS[type(node.join)], self._listed, node.rule, *traits)
-        if self._deadline is None:
+        duration = node.join.deadline if isinstance(node.join, EarlyJoin) else None
+        is_watched = duration is not None or self._session.plan.can_wait
+        fewest, enough = answer_bounds(node.join, self._names) if is_watched else (None, None)
+        started = ev.LaunchStarted(
+            at=now,
+            path=self._path,
+            join=_KINDS[type(node.join)],
+            branches=self._listed,
+            rule=node.rule,
+            is_per_item=node.items is not None,
+            deadline=None if duration is None else now + duration,
+            losers_finish=self._driver.keeps_losers,
+            fewest=fewest,
+            enough=enough,
+        )
+        if duration is None:
             log.note(started)
         else:  # A crash must not start the deadline afresh.
             self._frame.needs = log.add(started)
@@ -116,30 +130,47 @@ class Launch(Host):
             log.note(ev.LaunchItemsTruncated(now, self._path, node.items.max_items, self._dropped))
 
     def _recover(self, record: LaunchRecord) -> None:
-        self._deadline = record.started.deadline
+        self._record = record
         for event in record.history[: record.decided_after]:
             if isinstance(event, ev.BranchEnded):
                 self._ended[event.index] = event
                 super().ended(event, _ACCEPTED)
+        ended = (event for event in record.history if isinstance(event, ev.BranchEnded))
+        self._surplus = [event.index for event in ended if event.verdict is BranchVerdict.SURPLUS]
         self._decided = record.decided
         self._driver.recover(record.history, is_decided=record.decided is not None)
 
-    def _arrivals(self, record: LaunchRecord | None) -> list[tuple[float, int]]:
-        """The branches that are one question or child, which gave its answer while no owner was looking."""
-        if record is None or not record.history:
-            return []
-        records, arrivals = self._session.records, []
-        for index in {event.index for event in record.history}.difference(self._ended):
-            branch = self._branch(index)
-            if len(branch.nodes) > 1 or branch.checks or not isinstance(branch.nodes[0], StepNode):
-                continue
-            path = f"{self._path}/{index}/{branch.nodes[0].key}"
-            pause, child = records.pauses.get(path), records.children.get(path)
-            if pause and pause.answered and _is_valid(branch.nodes[0], pause.answered):
-                arrivals.append((pause.answered.at, index))
-            elif child and child.report and child.report.status == "finished":
-                arrivals.append((child.report.at, index))
-        return sorted(arrival for arrival in arrivals if record.deadline is None or arrival[0] < record.deadline)
+    def _hands_over_votes(self, decided: ev.JoinDecided) -> bool:
+        """Whether a side path takes over an undecided vote, and so must see every answer that was paid for."""
+        is_undecided = not decided.is_reached and decided.reason != "fault"
+        return is_undecided and type(self._node.join) is JoinVote and self._node.partial is not None
+
+    def given_at(self, index: int) -> float | None:
+        branch, records = self._branch(index), self._session.records
+        path = f"{self._path}/{index}/{branch.nodes[-1].key}"
+        pause, child = records.pauses.get(path), records.children.get(path)
+        if pause is not None and pause.answered is not None:
+            return pause.answered.at
+        if child is not None and child.report is not None and child.report.status == "finished" and not branch.checks:
+            return child.report.at
+        return None
+
+    def deadline_of(self, index: int | None) -> float:
+        deadline, join = self._record.deadline_of(index), self._node.join
+        if index is None or not self._session.plan.can_wait or (self.given_at(index) or inf) >= deadline:
+            return deadline
+        # The answer came in time. Only an arbiter that hangs can still keep it from counting.
+        assert isinstance(join, EarlyJoin)
+        return max(deadline, self._taken_up_at.get(index, inf) + join.grace) if self._branch(index).checks else inf
+
+    def is_asking(self, index: int) -> bool:
+        records = self._session.records
+        below = records.open_below(f"{self._path}/{index}")
+        return any(path in records.pauses or records.children[path].is_paused for path in below)
+
+    async def close_questions(self, indexes: Sequence[int]) -> None:
+        below = self._session.records.open_below
+        await close_pauses(self._frame, [path for at in indexes for path in below(f"{self._path}/{at}")], "withdrawn")
 
     def _branch(self, index: int) -> Branch:
         return self._node.branches[self._kinds[index]]
@@ -152,10 +183,11 @@ class Launch(Host):
         state = None if self._state is None else self._state.fork()
         frame = Frame(self._session, self._scope.copy(), state, self._needs.pop(index, 0))
         frame.parent, frame.driver, frame.history = parent, self._driver, self._history
+        frame.branch, frame.index = self._branch(index), index
         frame.may_cancel = parent.may_cancel or (len(self._kinds) > 1 and not _waits_for_all(self._node))
         frame.deadline = parent.deadline
-        if self._deadline is not None:
-            frame.may_cancel, frame.deadline = True, min(self._deadline, parent.deadline or self._deadline)
+        if self._record.started.deadline is not None:
+            frame.may_cancel, frame.deadline = True, min(self._record.deadline_of(index), parent.deadline or inf)
         if items is None:
             frame.copy_number, frame.item_index = self._copies[index], parent.item_index
             return frame
@@ -172,14 +204,29 @@ class Launch(Host):
     def prepare(self, index: int) -> None:
         # A branch that takes over a slot waits for the record of the one that freed it.
         self._needs[index] = self._session.log.added if self._ended else self._frame.needs
+        if self._session.records.pauses:
+            self._taken_up_at[index] = self._session.clock.time()
 
-    async def run_branch(self, index: int) -> Outcome:
+    def run_branch(self, index: int) -> Awaitable[Outcome]:
+        return self._run_in_answer_order(index) if self._session.plan.can_wait else self._run_branch(index)
+
+    async def _run_in_answer_order(self, index: int) -> Outcome:
+        """Answers that were given count in that order, however long their arbiters take."""
+        earlier = None
+        if self.given_at(index) is not None:
+            earlier, self._last_answered = self._last_answered, asyncio.current_task()
+        outcome = await self._run_branch(index)
+        if earlier is not None and not earlier.done():
+            await asyncio.wait([earlier])
+        return outcome if self._branch(index).checks else replace(outcome, given_at=self.given_at(index))
+
+    async def _run_branch(self, index: int) -> Outcome:
         branch, prefix = self._node.branches[self._kinds[index]], f"{self._path}/{index}/"
         try:
             frame = self._new_frame(index)
             await self._run_nodes(branch.nodes, frame, prefix)
         except (StepFailedError, LimitError) as error:
-            return Outcome(error=error, is_fatal=isinstance(error, LimitError) or self._is_outage_in_map(error))
+            return Outcome(error=error, is_fatal=self._is_fatal(error))
         try:
             outcome = await judge(branch.checks, frame, prefix, branch.name) if branch.checks else None
             if outcome is not None:
@@ -189,10 +236,14 @@ class Launch(Host):
         except (ArbiterError, LimitError) as error:
             return Outcome(error=error, is_fatal=True)
 
-    def _is_outage_in_map(self, error: Exception) -> bool:
-        """A join that skipped these would finish every row of a map with no answers, where the map should stop."""
-        is_in_map = self._session.started.map_id is not None and type(self._node.join) is JoinAll
-        return is_in_map and record_error(error).find(ProviderUnreachableError) is not None
+    def _is_fatal(self, error: Exception) -> bool:
+        if isinstance(error, BudgetExceededError) and error.pool is not None:  # A child's own ends only that child.
+            return any(line.pool == error.pool for line in self._session.records.terms.budgets)
+        return isinstance(error, LimitError) or (type(self._node.join) is JoinAll and self.is_outage(record_error(error)))
+
+    def is_outage(self, error: ErrorRecord) -> bool:
+        is_in_batch = self._session.started.map_id is not None
+        return super().is_outage(error) or (is_in_batch and error.find(ProviderUnreachableError) is not None)
 
     def _key_of(self, index: int) -> tuple[object, str | None]:
         branch, join = self._branch(index), self._node.join
@@ -213,17 +264,29 @@ class Launch(Host):
             self._ended[event.index] = event
             if outcome is not _ACCEPTED:
                 super().ended(event, outcome)
-        if event.status is BranchStatus.CANCELLED:
+        if event.verdict is BranchVerdict.SURPLUS:
+            self._surplus.append(event.index)
+        elif event.status is BranchStatus.CANCELLED:
             self._session.withdraw(f"{self._path}/{event.index}")
 
     def decided(self, decision: Decision) -> None:
         super().decided(decision)
-        join, session = self._node.join, self._session
+        assert self.decision is not None
+        join, session, decision = self._node.join, self._session, self.decision
         if not decision.is_reached:
-            where = {"step": self._node.key, "path": self._path}
+            decision = replace(decision, reason="fault", answers=self._counted()) if self.outage() else decision
+            moved = self._record.queued_for
             self._error = self.failure(
-                join, decision, width=len(self._kinds), counted=self._driver.rule.counted, **where
+                join,
+                decision,
+                width=len(self._kinds),
+                counted=self._driver.rule.counted,
+                remark=f"; time in the tree's queue moved the deadline by up to {format_seconds(moved)}" * (moved > 0),
+                step=self._node.key,
+                path=self._path,
             )
+        elif self.failures:
+            self._warn_of_access()
         won = join.groups[decision.group] if isinstance(join, JoinGroups) and decision.group is not None else None
         self._decided = ev.JoinDecided(
             session.clock.time(),
@@ -240,6 +303,16 @@ class Launch(Host):
         )
         session.log.add(self._decided)
         session.withdraw(self._path, spares_losers=True)
+
+    def _counted(self) -> tuple[int, ...]:
+        return tuple(index for index, event in self._ended.items() if event.verdict is BranchVerdict.COUNTED)
+
+    def _warn_of_access(self) -> None:
+        for event, _ in self.failures:
+            if event.error is not None and (refusal := event.error.find(ProviderAccessError)) is not None:
+                step = f"{self._session.plan.name} went on without {self.name_of(event.index)}"
+                self._session.services.warn_once((self._session.plan.name, self._node.key), f"{step}: {refusal.message}")
+                return
 
     def has_news(self, waits: Sequence[str]) -> bool:
         return self._session.has_news(waits)
@@ -265,7 +338,7 @@ class Launch(Host):
             answers = sorted([index for index, event in self._ended.items() if event.error is None])
         if decided.error is not None:
             if node.partial is not None:
-                await self._enter(node.partial, answers)
+                await self._enter(node.partial, [*answers, *self._surplus * self._hands_over_votes(decided)])
             raise self._error or decided.error.restore()
         intake = node.intake if decided.group is None else node.groups[decided.group].intake
         assert intake is not None
@@ -313,11 +386,3 @@ class Launch(Host):
 def _waits_for_all(node: LaunchNode) -> bool:
     """Only a join that skips failures is sure to let every branch end."""
     return isinstance(node.join, JoinAll) and node.join.skips_failures
-
-
-def _is_valid(node: StepNode, answered: ev.PauseAnswered) -> bool:
-    try:
-        read_answer(answered, node.output.codec)
-    except CodecError:
-        return False
-    return True

@@ -1,40 +1,79 @@
 """A pause: opened once, then answered, expired or withdrawn."""
 
+from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Raw, json
 
+from quoral.analysis.plan import StepNode
 from quoral.core.codec import Codec, CodecError
+from quoral.core.error_records import message_of
 from quoral.core.errors import QuestionExpiredError, StoreError
 from quoral.core.runtime import Suspended
 from quoral.engine.frame import Frame
-from quoral.journal.events import PauseAnswered, PauseClosed, PauseOpened
+from quoral.journal.events import NOTHING, PauseAnswered, PauseClosed, PauseOpened
 
 
-async def ask(frame: Frame, path: str, name: str, question: bytes, answer: Codec, expires: timedelta | None) -> Any:
-    """The answer to the pause at `path`. Raises `Suspended` until there is one."""
+async def ask(
+    frame: Frame,
+    path: str,
+    name: str,
+    question: bytes,
+    answer: Codec,
+    expires: timedelta | None,
+    node: StepNode | None = None,
+) -> Any:
+    """The answer to the pause at `path`, which is `node` or a tool's approval. Raises `Suspended` until there is one."""
     session = frame.session
     pause = session.records.pauses.get(path)
     if pause is not None and pause.is_open and _has_expired(pause.opened, session.clock.time()):
         await _fetch_mail(frame)  # An answer given just in time may still be in the inbox.
-        if pause.is_open:
-            await session.log.reach(
-                session.log.add(PauseClosed(session.clock.time(), path, pause.opened.id, "expired"))
-            )
-            await _fetch_mail(frame)  # The store takes no more answers now, but it may have taken one since.
+        await close_pauses(frame, [path], "expired")
     session.records.news.pop(path, None)
+    refused_answer, refusal = NOTHING, None
     if pause is not None and pause.answered is not None:
         try:
             return read_answer(pause.answered, answer)
-        except CodecError:  # A process without the code could check only the schema. Ask again.
+        except CodecError as error:  # A process without the code could check only the schema. Ask again.
+            refused_answer, refusal = pause.answered.answer, message_of(error)
             session.log.add(PauseClosed(session.clock.time(), path, pause.opened.id, "invalid"))
     if pause is not None and pause.closed is not None and pause.closed.reason == "expired":
         raise QuestionExpiredError(f"nobody answered within {expires}")
-    opened = (
-        pause.opened if pause is not None and pause.is_open else _open(frame, path, name, question, answer, expires)
+    if pause is not None and pause.is_open:
+        raise Suspended([path], pause.opened.expires_at)
+    frame.check_may_start()
+    now, branch = session.clock.time(), frame.branch
+    expires_at = None if expires is None else now + expires.total_seconds()
+    # In a tree, time in the queue can move a deadline, so only the owner can tell that it has passed.
+    deadline = frame.deadline if session.slot is None else None
+    nodes = () if branch is None else branch.nodes
+    opened = PauseOpened(
+        at=now,
+        path=path,
+        id=f"pause-{session.digest(path, len(session.log.events))}",
+        name=name,
+        input=Raw(question),
+        schema=Raw(json.encode(answer.schema)),
+        expires_at=expires_at,
+        closes_at=min((time for time in (expires_at, deadline) if time is not None), default=None),
+        refused_answer=refused_answer,
+        refusal=refusal,
+        is_required=any(each is node and not each.handlers for each in nodes),
+        is_final=branch is not None and branch.nodes[-1] is node and not branch.checks,
     )
-    raise Suspended([path], opened.expires_at)
+    session.log.add(opened)
+    raise Suspended([path], expires_at)
+
+
+async def close_pauses(frame: Frame, paths: Iterable[str], reason: Literal["expired", "withdrawn"]) -> None:
+    """Close the open pauses among `paths`, then journal the answers that the store accepted before that."""
+    log, pauses, now = frame.session.log, frame.session.records.pauses, frame.session.clock.time()
+    for path in paths:
+        if path in pauses and pauses[path].is_open:
+            log.add(PauseClosed(now, path, pauses[path].opened.id, reason))
+    await log.reach(log.added)
+    await _fetch_mail(frame)
 
 
 def read_answer(answered: PauseAnswered, codec: Codec) -> Any:
@@ -52,18 +91,3 @@ async def _fetch_mail(frame: Frame) -> None:
 
 def _has_expired(opened: PauseOpened, now: float) -> bool:
     return opened.expires_at is not None and now >= opened.expires_at
-
-
-def _open(frame: Frame, path: str, name: str, question: bytes, answer: Codec, expires: timedelta | None) -> PauseOpened:
-    frame.check_may_start()
-    session = frame.session
-    now = session.clock.time()
-    expires_at = None if expires is None else now + expires.total_seconds()
-    # In a tree, time in the queue can move a deadline, so only the owner can tell that it has passed.
-    deadline = frame.deadline if session.slot is None else None
-    closes_at = min((time for time in (expires_at, deadline) if time is not None), default=None)
-    pause_id = f"pause-{session.digest(path, len(session.log.events))}"
-    schema = Raw(json.encode(answer.schema))
-    opened = PauseOpened(now, path, pause_id, name, Raw(question), schema, expires_at, closes_at)
-    session.log.add(opened)
-    return opened

@@ -1,7 +1,8 @@
 """What the executions of one app share, and what the engine asks of the layers beside and above it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import logging
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -118,6 +119,12 @@ class Services:
         self.tree_gates: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self.stragglers: set[asyncio.Task[Any]] = set()
         """Tasks that were cancelled and have not stopped yet."""
+        self._warned: set[Hashable] = set()
+
+    def warn_once(self, topic: Hashable, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logging.getLogger("quoral").warning("%s", message)
 
     def abandon(self, task: "asyncio.Task[Any]") -> None:
         if not task.done():

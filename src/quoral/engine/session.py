@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import Context
 from hashlib import blake2b
 from typing import Any
@@ -14,8 +15,9 @@ from quoral.core.money import Amount, Line, Refusal, Usage
 from quoral.core.runtime import CallOutcome
 from quoral.engine.lingering import Lingering
 from quoral.engine.log import Log
+from quoral.engine.queue_time import QueueTime
 from quoral.engine.services import Owner, Running, Services
-from quoral.engine.slot import Slot
+from quoral.engine.slot import Share, Slot
 from quoral.journal import events as ev
 from quoral.journal.index import root_of
 from quoral.journal.records import Records, prefixes
@@ -75,6 +77,8 @@ class Session(ABC):
         self.calls_ended: asyncio.Future[None] | None = None
         self.holds: set[str] = set()
         self._keys = 0
+        self._queue_time: QueueTime | None = None
+        self.log.fold = self.records.apply
 
     @abstractmethod
     def abort(self, error: BaseException) -> None:
@@ -125,15 +129,27 @@ class Session(ABC):
     def has_news(self, waits: Sequence[str]) -> bool:
         return not self.records.news.keys().isdisjoint(waits)
 
-    def take_queue_news(self, event: ev.QueueEntered | ev.QueueLeft) -> None:
-        self.log.add(event)
-        for path, launch in tuple(self.records.timed_above(event.path).items()):
-            if path in self.drivers:
-                self.drivers[path].move_deadline(launch.deadline)
-            elif path in self.watchers and launch.deadline is not None:
-                self.watchers[path]()
-        if event.path in self.watchers:  # A launch inside the parked branch must work out its deadline again.
-            self.watchers[event.path]()
+    def track_queue_time(self) -> QueueTime:
+        if self._queue_time is None:
+            self._queue_time = tracker = QueueTime(
+                self.id, self.started.ancestors, self.records, self.log, self.clock.time(), self._deadline_resumed
+            )
+            records = self.records
+
+            def fold(event: ev.Event) -> None:
+                records.apply(event)
+                tracker.follow(event)
+
+            self.log.fold = fold
+        return self._queue_time
+
+    def _deadline_resumed(self, path: str, index: int | None) -> None:
+        if path in self.drivers:
+            self.services.scribe.loop.call_soon(self.drivers[path].deadline_moved, index)
+
+    def share(self, path: str) -> AbstractAsyncContextManager[None]:
+        """The use of the execution's slot by the work at `path`."""
+        return nullcontext() if self.slot is None else Share(self.slot, path)
 
     def withdraw(self, path: str, *, spares_losers: bool = False) -> None:
         """Close the pauses and cancel the children at or below `path`."""
@@ -144,8 +160,7 @@ class Session(ABC):
                 self.log.add(ev.PauseClosed(now, below, pause.opened.id, "withdrawn"))
             if child is None or (child.report is not None and child.report.status.has_ended):
                 continue
-            is_paused = child.report is not None and child.report.status == "paused"
-            if is_paused or not (spares_losers and self._may_finish(below, path)):
+            if child.is_paused or not (spares_losers and self._may_finish(below, path)):
                 self.log.add(ev.ChildCancelled(now, below))
                 key = f"cancel:{child.started.round}"
                 self.log.send(Message(child.started.child_id, key, ev.CancelRequested(now)))

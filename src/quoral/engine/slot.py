@@ -6,20 +6,51 @@ semaphore; a tree that spreads over processes also takes a hold in the store.
 """
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, Limit, Line
-from quoral.engine.routing import route
-from quoral.journal.events import QueueEntered, QueueLeft
+from quoral.engine.queue_time import QueueTime
 
 if TYPE_CHECKING:
     from quoral.engine.session import Session
 
 
+class Share:
+    """One step's use of the slot, as an `async with` block. A step gives it back while it waits for a child."""
+
+    __slots__ = ("_is_over", "_slot", "path")
+
+    def __init__(self, slot: "Slot", path: str) -> None:
+        self.path = path
+        self._slot = slot
+        self._is_over = False
+
+    async def __aenter__(self) -> None:
+        await self.take()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._is_over = True
+        self.give_back()
+
+    async def take(self) -> None:
+        if not self._is_over:
+            try:
+                await self._slot.join(self)
+            except BaseException:
+                self.give_back()
+                raise
+
+    def give_back(self) -> None:
+        self._slot.leave(self)
+
+
 class Slot:
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: "Session", queue_time: QueueTime) -> None:
         self._session = session
+        self._queue_time = queue_time
         terms = session.records.terms
         gates = session.services.tree_gates
         self._gate = gates.setdefault(session.root_id, asyncio.Semaphore(terms.max_concurrent_executions))
@@ -28,12 +59,13 @@ class Slot:
         self._hold: str | None = None
         self._is_held = False
         self._taking: asyncio.Task[None] | None = None
-        self._working = 0
+        self._shares: dict[Share, None] = {}
+        self._is_queueing = False
         self._awaiting_children = 0
 
-    async def enter(self) -> None:
-        """A step is about to run. `leave` must follow, even if this is cancelled."""
-        self._working += 1
+    async def join(self, share: Share) -> None:
+        self._shares[share] = None
+        self._queue_time.update(share, share.path, self._is_queueing, self._session.clock.time())
         if self._is_held:
             return
         if self._session.is_stopping:  # Nothing would give the slot back.
@@ -48,20 +80,20 @@ class Slot:
             if self._session.is_stopping:
                 raise asyncio.CancelledError
 
-    def enter_to_unwind(self) -> None:
-        """A cancelled step that had given up its share is about to `leave` again."""
-        self._working += 1
+    def leave(self, share: Share) -> None:
+        if share in self._shares:
+            del self._shares[share]
+            self._queue_time.update(share, share.path, None, self._session.clock.time())
+            self._release_if_idle()
 
-    def leave(self) -> None:
-        self._working -= 1
-        self._release_if_idle()
-
-    def await_child(self) -> None:
+    @contextmanager
+    def awaiting_child(self) -> Iterator[None]:
         self._awaiting_children += 1
         self._release_if_idle()
-
-    def child_returned(self) -> None:
-        self._awaiting_children -= 1
+        try:
+            yield
+        finally:
+            self._awaiting_children -= 1
 
     def stop_queueing(self) -> None:
         """No step wants the slot any more."""
@@ -69,14 +101,14 @@ class Slot:
             self._taking.cancel()
             self._session.services.abandon(self._taking)
             self._taking = None
-        leave_queue(self._session)
+        self._set_queueing(False)
 
     def close(self) -> None:
         self.stop_queueing()
         self._release()
 
     def _release_if_idle(self) -> None:
-        if self._working == 0 and self._awaiting_children:
+        if not self._shares and self._awaiting_children:
             self._release()
 
     def _release(self) -> None:
@@ -88,8 +120,7 @@ class Slot:
 
     async def _take(self) -> None:
         session = self._session
-        if self._gate.locked():
-            _announce(session, QueueEntered)
+        self._set_queueing(self._gate.locked())
         await self._gate.acquire()
         try:
             if self._line is not None:
@@ -102,7 +133,7 @@ class Slot:
             self._gate.release()
             raise
         self._taking, self._is_held = None, True
-        leave_queue(session)
+        self._set_queueing(False)
         self._release_if_idle()
 
     async def _take_hold(self, line: Line) -> str:
@@ -113,23 +144,11 @@ class Slot:
             version = changes.version
             if await session.reserve(key, Amount(calls=1), [line]) is None:
                 return key
-            if session.records.own_queue is None:
-                _announce(session, QueueEntered)
+            self._set_queueing(True)
             await changes.wait(version)
 
-
-def leave_queue(session: "Session") -> None:
-    """Let the deadlines run again, if this execution had stopped them."""
-    if session.records.own_queue is not None:
-        _announce(session, QueueLeft)
-
-
-def _announce(session: "Session", kind: type[QueueEntered | QueueLeft]) -> None:
-    now, ancestors = session.clock.time(), session.started.ancestors
-    session.take_queue_news(kind(now, "", session.id))
-    for depth, link in enumerate(ancestors):
-        if link.has_deadline:
-            for message in route(
-                link.execution_id, ancestors[:depth], kind(now, link.path, session.id), from_root=False
-            ):
-                session.log.send(message)
+    def _set_queueing(self, is_queueing: bool) -> None:
+        if is_queueing != self._is_queueing:
+            self._is_queueing = is_queueing
+            for share in tuple(self._shares):
+                self._queue_time.update(share, share.path, is_queueing, self._session.clock.time())

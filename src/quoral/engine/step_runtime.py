@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +19,7 @@ from quoral.core.redaction import redact
 from quoral.core.runtime import CallOutcome, Input, PartKind, Placement
 from quoral.engine import children, pauses
 from quoral.engine.frame import Frame, turns_since
+from quoral.engine.slot import Share
 from quoral.engine.starts import input_codec, pick_start
 from quoral.engine.state import Draft
 from quoral.flow.steps import ThisWorkflow
@@ -34,6 +36,7 @@ class StepContext:
     _whole: "StepContext | None" = None
     _draft: Draft | None = None
     _notes: dict[str, Any] | None = None
+    _share: AbstractAsyncContextManager[None] | None = None
     _needs = 0
     _awaited_children = 0
     _seen_changes = 0
@@ -145,14 +148,13 @@ class StepContext:
             raise asyncio.CancelledError
 
     async def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        slot = self._session.slot
-        try:
-            if slot is not None:  # A sibling tool that waits for a child has given up the step's share.
-                await slot.enter()
+        async with self._session.share(self._path):  # A sibling tool that waits for a child gives back the step's.
             return await self._session.services.threads.call(function, args, kwargs)
-        finally:
-            if slot is not None:
-                slot.leave()
+
+    def take_share(self) -> AbstractAsyncContextManager[None]:
+        """The step's use of the execution's slot, for as long as it runs."""
+        self._share = self._session.share(self._path)
+        return self._share
 
     async def ask(self, name: str, question: Input, answer: Codec, expires: timedelta | None = None) -> Any:
         self._check()
@@ -168,32 +170,22 @@ class StepContext:
 
     async def run_child(self, workflow: Any, value: object, placement: Placement = "same_instance") -> Input:
         self._check()
-        plan, whole, slot = self.plan_of(workflow), self._whole or self, self._session.slot
+        plan, whole = self.plan_of(workflow), self._whole or self
         start, variant, data, _ = pick_start(plan, value)
-        assert slot is not None
+        share, is_queued = whole._share, placement == "any_instance"
+        assert isinstance(share, Share)
         whole._awaited_children += 1
-        if whole._awaited_children == 1:
-            slot.leave()
+        share.give_back()
         is_cancelled = False
         try:
-            is_queued = placement == "any_instance"
             return await children.run_child(self._frame, self._path, plan, start, (variant, data), is_queued)
         except asyncio.CancelledError:
             is_cancelled = True
             raise
         finally:
             whole._awaited_children -= 1
-            if whole._awaited_children == 0 and not whole.is_abandoned:
-                if is_cancelled:
-                    slot.enter_to_unwind()
-                else:
-                    await slot.enter()
-
-    def abandon(self) -> None:
-        """The attempt is over, though its code has yet to stop."""
-        self.is_abandoned = True
-        if self._awaited_children and self._session.slot is not None:
-            self._session.slot.enter_to_unwind()
+            if whole._awaited_children == 0 and not is_cancelled:
+                await share.take()
 
     def history(self) -> list[bytes]:
         return turns_since(self._frame.history)

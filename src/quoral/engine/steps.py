@@ -39,25 +39,23 @@ async def run_step(node: StepNode, frame: Frame, path: str, body: Body) -> Value
         attempt += session.records.failed_attempts[path]
         await session.clock.sleep(timedelta(seconds=record.retry_at - session.clock.time()))
     is_work = node.kind not in ("question", "workflow")
-    log, slot = session.log, session.slot if is_work else None
+    log = session.log
+    is_plain = is_work and session.slot is None and node.step.timeout is None and session.services.intercept is None
     while True:
         frame.check_may_start()
         context = StepContext(frame, node.name, path, attempt)
         if is_work or not _is_underway(node, frame, path):
             log.note(StepStarted(session.clock.time(), path, node.name, node.kind, _sources(node, frame), attempt))
         try:
-            try:
-                if slot is not None:
-                    await slot.enter()
-                if is_work:
+            if is_plain:
+                await ready(frame)
+                output = await body(node, frame, path, context)
+            elif is_work:
+                async with context.take_share():
                     await ready(frame)
-                if node.step.timeout is None and session.services.intercept is None:
-                    output = await body(node, frame, path, context)
-                else:
                     output = await _supervise(node, frame, path, context, body)
-            finally:
-                if slot is not None:
-                    slot.leave()
+            else:
+                output = await _supervise(node, frame, path, context, body)
             if frame.is_cut_off():
                 raise asyncio.CancelledError
             return _finish(node, frame, path, context, output)
@@ -158,9 +156,10 @@ def _call_agent(node: StepNode, frame: Frame, path: str, context: StepContext) -
 
 
 def _ask(node: StepNode, frame: Frame, path: str, context: StepContext) -> Awaitable[Any]:
-    question, (shown,) = node.step, model_inputs(node.params, frame.scope)
-    assert isinstance(question, Question)
-    return pauses.ask(frame, path, node.name, shown.codec.encode(shown.value)[1], node.output.codec, question.expires)
+    question, values = node.step, [given.value for given in model_inputs(node.params, frame.scope)]
+    assert isinstance(question, Question) and node.shown is not None
+    shown = node.shown.encode(values[0] if len(values) == 1 else tuple(values))[1]
+    return pauses.ask(frame, path, node.name, shown, node.output.codec, question.expires, node)
 
 
 async def _run_child(node: StepNode, frame: Frame, path: str, context: StepContext) -> Any:
@@ -215,7 +214,7 @@ async def _supervise(node: StepNode, frame: Frame, path: str, context: StepConte
     finally:
         timer.cancel()
         if not task.done():
-            context.abandon()
+            context.is_abandoned = True
             task.cancel()
             services.abandon(task)
     if context.is_abandoned:

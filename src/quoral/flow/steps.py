@@ -147,12 +147,19 @@ def action(
 
 
 class Question(Step):
-    """A step that a person answers. Its branch pauses until `app.resume`, or until it `expires`."""
+    """A step that a person answers. Its branch pauses until `app.resume`, or until it `expires`.
+
+    Args:
+        name: What pauses and records call it.
+        input: The type of what the person sees, or a tuple of types. With several, `pause.input` is a tuple.
+        output: The type of the answer.
+        expires: How long the question stays open. After that the step fails with `QuestionExpiredError`.
+    """
 
     def __init__(self, name: str, *, input: Any, output: Any, expires: timedelta | None = None) -> None:
         super().__init__(name)
         check_duration("expires", expires)
-        self.input = input
+        self.inputs = input_types(input)
         self.output = output
         self.expires = expires
 

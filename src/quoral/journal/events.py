@@ -162,6 +162,10 @@ class LaunchStarted(PathEvent, frozen=True):
     is_per_item: bool = False
     deadline: float | None = None
     losers_finish: bool = False
+    fewest: int | None = None
+    """No fewer counted answers could meet the join. Set if the launch can wait or has a deadline; not in format 1."""
+    enough: int | None = None
+    """This many counted answers decide it, whatever they say."""
 
 
 class LaunchItemsTruncated(PathEvent, frozen=True):
@@ -230,13 +234,24 @@ class JoinDecided(PathEvent, frozen=True):
 
 
 class QueueEntered(PathEvent, frozen=True):
-    """`waiter`, this execution (path `""`) or a descendant, waits for a slot. Deadlines above it stand still."""
+    """All the work of `waiter`, this execution (path `""`) or its child at `path`, waits in the tree's queue."""
 
     waiter: str
 
 
 class QueueLeft(PathEvent, frozen=True):
     waiter: str
+
+
+class DeadlineStopped(PathEvent, frozen=True):
+    """All the work of one branch of the launch at `path` waits in the tree's queue, so its deadline stands still."""
+
+    index: int | None = None
+    """`None` for the branches that have not started, whose deadline stands still while all the others queue."""
+
+
+class DeadlineResumed(PathEvent, frozen=True):
+    index: int | None = None
 
 
 class PauseOpened(PathEvent, frozen=True):
@@ -252,6 +267,10 @@ class PauseOpened(PathEvent, frozen=True):
     """When the question is asked again: the answer that its validator refused."""
     refusal: str | None = None
     """Why that answer was refused."""
+    is_required: bool = False
+    """Whether its branch fails if it expires."""
+    is_final: bool = False
+    """Whether its answer is its branch's, with no arbiter to pass."""
 
 
 class PauseAnswered(PathEvent, frozen=True):
@@ -341,6 +360,8 @@ StoredEvent = (
     | JoinDecided
     | QueueEntered
     | QueueLeft
+    | DeadlineStopped
+    | DeadlineResumed
     | PauseOpened
     | PauseAnswered
     | PauseClosed

@@ -5,6 +5,7 @@ sealed when later work was built on it: a side path handled it, or a join above 
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from math import inf
 from typing import Any
 
 from quoral.core.statuses import BranchStatus, ExecutionStatus
@@ -20,9 +21,26 @@ def prefixes(path: str) -> Iterator[str]:
 
 
 class LaunchRecord:
-    """A launch's events in order, and its deadline as time in the tree's queue has moved it."""
+    """A launch's events in order, and the deadline of each branch.
 
-    __slots__ = ("decided", "decided_after", "history", "queued_for", "queued_since", "started", "waiters")
+    A branch's deadline stands still while the branch waits in the tree's queue, and from a person's answer until an
+    owner takes the branch up again. The index `None` stands for the branches that have not started.
+    """
+
+    __slots__ = (
+        "_deadline",
+        "_moved",
+        "_paused",
+        "_stopped_at",
+        "_waiters",
+        "_waiting_since",
+        "decided",
+        "decided_after",
+        "history",
+        "queued",
+        "queued_for",
+        "started",
+    )
 
     def __init__(self, started: ev.LaunchStarted) -> None:
         self.started = started
@@ -30,36 +48,75 @@ class LaunchRecord:
         self.decided: ev.JoinDecided | None = None
         self.decided_after: int | None = None
         """How many of `history` came before the decision."""
-        self.waiters: set[str] = set()
-        self.queued_since = 0.0
+        self.queued: set[int | None] = set()
+        """The branches whose deadline stands still because of the tree's queue."""
         self.queued_for = 0.0
+        """The most by which the queue has moved a branch's deadline."""
+        self._deadline = inf if started.deadline is None else started.deadline
+        self._moved: dict[int | None, float] = {}
+        self._stopped_at: dict[int | None, float] = {}
+        self._paused: set[int] = set()
+        self._waiters: set[str] = set()
+        self._waiting_since = 0.0
 
-    @property
-    def deadline(self) -> float | None:
-        """`None` when there is none, and while it stands still."""
-        if self.started.deadline is None or self.waiters:
-            return None
-        return self.started.deadline + self.queued_for
+    def deadline_of(self, index: int | None) -> float:
+        """Infinite if there is none, and while it stands still."""
+        return inf if index in self._stopped_at else self._deadline + self._moved.get(index, 0.0)
 
-    def enter_queue(self, waiter: str, at: float) -> None:
-        if not self.waiters:
-            if self.decided or self.deadline is None or at >= self.deadline:
-                return
-            self.queued_since = max(at, self.started.at)
-        self.waiters.add(waiter)
+    def add(self, event: ev.BranchEvent) -> None:
+        self.history.append(event)
+        if self._deadline == inf:
+            return
+        if type(event) is ev.BranchPaused:
+            self._paused.add(event.index)
+        elif type(event) is ev.BranchStarted and event.index in self._paused:
+            self._paused.remove(event.index)
+            self._resume(event.index, event.at)
+        elif type(event) is ev.BranchStarted and (moved := self._moved_by(None, event.at)):
+            self._moved[event.index] = moved
 
-    def leave_queue(self, waiter: str, at: float) -> None:
-        if waiter in self.waiters:
-            self.waiters.remove(waiter)
-            if not self.waiters:
-                self.queued_for += max(at - self.queued_since, 0.0)
+    def enter_queue(self, index: int | None, at: float) -> None:
+        self.queued.add(index)
+        self._stop(index, at)
+
+    def leave_queue(self, index: int | None, at: float) -> None:
+        self.queued.discard(index)
+        self._resume(index, at)
+        self.queued_for = max(self.queued_for, self._moved.get(index, 0.0))
+
+    def take_answer(self, index: int, at: float) -> None:
+        if index in self._paused:
+            self._stop(index, at)
+
+    def take_format_1_queueing(self, event: ev.QueueEntered | ev.QueueLeft) -> None:
+        """In format 1, any wait in the queue moved the deadline of every branch."""
+        if type(event) is ev.QueueEntered:
+            self._waiting_since = self._waiting_since if self._waiters else event.at
+            self._waiters.add(event.waiter)
+        elif event.waiter in self._waiters:
+            self._waiters.remove(event.waiter)
+            if not self._waiters and self._waiting_since < self._deadline:
+                self._deadline += event.at - self._waiting_since
+                self.queued_for += event.at - self._waiting_since
+
+    def _stop(self, index: int | None, at: float) -> None:
+        if at < self.deadline_of(index):
+            self._stopped_at.setdefault(index, max(at, self.started.at))
+
+    def _resume(self, index: int | None, at: float) -> None:
+        if index in self._stopped_at:
+            self._moved[index] = self._moved_by(index, at)
+            del self._stopped_at[index]
+
+    def _moved_by(self, index: int | None, at: float) -> float:
+        return self._moved.get(index, 0.0) + max(at - self._stopped_at.get(index, at), 0.0)
 
     def reopen(self) -> None:
-        """Keep only the branches that answered before the decision. The deadline is set afresh on restart."""
+        """Keep only the branches that were judged before the decision. The deadline is set afresh on restart."""
         kept = {
             event.index
             for event in self.history[: self.decided_after]
-            if type(event) is ev.BranchEnded and event.status is BranchStatus.FINISHED
+            if type(event) is ev.BranchEnded and event.status is BranchStatus.FINISHED and event.verdict != "surplus"
         }
         self.history = [event for event in self.history if event.index in kept and type(event) is not ev.BranchHedged]
         self.decided = self.decided_after = None
@@ -79,12 +136,12 @@ class PauseRecord:
 
     @property
     def takes_answer(self) -> bool:
-        """An answer that the store accepted came in time, even if the expiry was journalled before it was read."""
-        return self.answered is None and (self.closed is None or self.closed.reason == "expired")
+        """An answer that the store accepted came in time, even if the pause was closed before it was read."""
+        return self.answered is None and (self.closed is None or self.closed.reason != "invalid")
 
 
 class ChildRecord:
-    __slots__ = ("first_round", "is_cancelled", "is_woken", "needs_retry", "report", "started")
+    __slots__ = ("first_round", "is_cancelled", "is_in_queue", "is_woken", "needs_retry", "report", "started")
 
     def __init__(self, started: ev.ChildStarted) -> None:
         self.started = started
@@ -94,6 +151,16 @@ class ChildRecord:
         self.is_woken = False
         self.is_cancelled = False
         self.needs_retry = False
+        self.is_in_queue = False
+
+    @property
+    def is_paused(self) -> bool:
+        return self.report is not None and self.report.status is ExecutionStatus.PAUSED
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it works, or wants to."""
+        return not self.is_cancelled and (self.report is None or self.report.status is ExecutionStatus.WAITING)
 
     def accepts(self, reported: ev.ChildReported) -> bool:
         """Whether a report is news. A pause is not, if the child has been told to go on since."""
@@ -127,7 +194,7 @@ class Records:
         self.open_calls: dict[str, ev.CallStarted] = {}
         self.handled: set[str] = set()
         self.news: dict[str, float] = {}
-        """The pauses, children and timed launches that have changed since their branch last looked, and when."""
+        """The pauses and children that have changed since their branch last looked, and when."""
         self.own_queue: ev.QueueEntered | None = None
         self.timed: dict[str, LaunchRecord] = {}
         """The undecided launches that have a deadline."""
@@ -200,11 +267,9 @@ class Records:
             self.reopened.discard(event.path)
         if event.deadline is not None:
             self.timed[event.path] = launch
-            if self.own_queue is not None:
-                launch.enter_queue(self.own_queue.waiter, event.at)
 
     def _branch_event(self, event: ev.BranchEvent) -> None:
-        self.launches[event.path].history.append(event)
+        self.launches[event.path].add(event)
         if type(event) is ev.BranchPaused:
             for path in event.waits:
                 self.news.pop(path, None)
@@ -214,26 +279,35 @@ class Records:
         launch.decided, launch.decided_after = event, len(launch.history)
         self.timed.pop(event.path, None)
 
-    def _queue_entered(self, event: ev.QueueEntered) -> None:
+    def _queue_changed(self, event: ev.QueueEntered | ev.QueueLeft) -> None:
         if not event.path:
-            self.own_queue = event
-        for launch in self.timed_above(event.path).values():
-            launch.enter_queue(event.waiter, event.at)
-
-    def _queue_left(self, event: ev.QueueLeft) -> None:
-        if not event.path:
-            self.own_queue = None
-            self.news.update(dict.fromkeys(self.timed, event.at))
+            self.own_queue = event if type(event) is ev.QueueEntered else None
         else:
-            self.news.setdefault(event.path, event.at)  # A paused branch around it must work out its deadline again.
-        for launch in self.timed_above(event.path).values():
-            launch.leave_queue(event.waiter, event.at)
+            self.children[event.path].is_in_queue = type(event) is ev.QueueEntered
+            if type(event) is ev.QueueLeft:  # A waiting branch around it must work out its deadline again.
+                self.news.setdefault(event.path, event.at)
+        for launch in [each for each, _ in self.timed_above(event.path)] if event.path else self.timed.values():
+            if launch.started.fewest is None:
+                launch.take_format_1_queueing(event)
 
-    def timed_above(self, path: str) -> dict[str, LaunchRecord]:
-        """The launches whose deadline stands still while the child at `path`, or the execution itself, queues."""
-        if not path:
-            return self.timed
-        return {prefix: self.timed[prefix] for prefix in prefixes(path) if prefix in self.timed}
+    def _deadline_stopped(self, event: ev.DeadlineStopped) -> None:
+        self.launches[event.path].enter_queue(event.index, event.at)
+
+    def _deadline_resumed(self, event: ev.DeadlineResumed) -> None:
+        self.launches[event.path].leave_queue(event.index, event.at)
+
+    def branches_above(self, path: str) -> Iterator[tuple[LaunchRecord, int]]:
+        """The launch and position of each branch that holds `path`, innermost first."""
+        while path:
+            path, _, segment = path.rpartition("/")
+            if path in self.launches:
+                yield self.launches[path], int(segment)
+
+    def timed_above(self, path: str) -> list[tuple[LaunchRecord, int]]:
+        """Those of `branches_above` whose launch is undecided and has a deadline."""
+        if not self.timed:
+            return []
+        return [(launch, index) for launch, index in self.branches_above(path) if launch.started.path in self.timed]
 
     def _pause_opened(self, event: ev.PauseOpened) -> None:
         self.pauses[event.path] = PauseRecord(event)
@@ -242,6 +316,7 @@ class Records:
     def _pause_answered(self, event: ev.PauseAnswered) -> None:
         pause = self.pauses[event.path]
         pause.answered, pause.closed = event, None
+        self._take_answer(event)
         self.news.setdefault(event.path, event.at)
         self._close(event.path)
 
@@ -254,7 +329,7 @@ class Records:
         earlier = self.children.get(event.path)
         child = self.children[event.path] = ChildRecord(event)
         if earlier is not None and not event.is_retry:
-            child.first_round = earlier.first_round
+            child.first_round, child.is_in_queue = earlier.first_round, earlier.is_in_queue
         self._open(event.path)
 
     def _child_reported(self, event: ev.ChildReported) -> None:
@@ -265,7 +340,13 @@ class Records:
 
     def _child_woken(self, event: ev.ChildWoken) -> None:
         self.children[event.path].is_woken = True
+        if self.children[event.path].is_paused:
+            self._take_answer(event)
         self.news.setdefault(event.path, event.at)
+
+    def _take_answer(self, event: ev.PathEvent) -> None:
+        for launch, index in self.timed_above(event.path):
+            launch.take_answer(index, event.at)
 
     def _child_cancelled(self, event: ev.ChildCancelled) -> None:
         self.children[event.path].is_cancelled = True
@@ -327,8 +408,10 @@ _FOLDS: dict[type[ev.Event], Callable[[Records, Any], None]] = {
     ev.BranchPaused: Records._branch_event,
     ev.BranchEnded: Records._branch_event,
     ev.JoinDecided: Records._join_decided,
-    ev.QueueEntered: Records._queue_entered,
-    ev.QueueLeft: Records._queue_left,
+    ev.QueueEntered: Records._queue_changed,
+    ev.QueueLeft: Records._queue_changed,
+    ev.DeadlineStopped: Records._deadline_stopped,
+    ev.DeadlineResumed: Records._deadline_resumed,
     ev.PauseOpened: Records._pause_opened,
     ev.PauseAnswered: Records._pause_answered,
     ev.PauseClosed: Records._pause_closed,

@@ -7,6 +7,9 @@ branch keeps its slot only while a child of it works elsewhere. When no branch c
 
 The decision is recorded in the same step as the answer that made it. The losers are cancelled one turn of
 the event loop later, so an answer that arrives in the same instant is `surplus`, not lost.
+
+A branch that misses its own deadline is cancelled, and the rule is not told. The rule hears of the deadline once no
+branch has any time left, so every answer that was given in time is counted first.
 """
 
 import asyncio
@@ -22,6 +25,7 @@ from quoral.core.joins import EarlyJoin, Join, JoinAll
 from quoral.core.runtime import Suspended
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.journal import events as ev
+from quoral.launch.deadline import Deadline, SteadyClock
 from quoral.launch.host import Host, Outcome
 from quoral.rules.rule import Rule
 
@@ -38,9 +42,13 @@ class Driver:
         """Whether the branches that are left have been cancelled."""
         self.keeps_losers = isinstance(join, EarlyJoin) and join.losers == "finish"
         self.is_decided = False
+        self.cancelled: set[int] = set()
+        """The branches that were cancelled one by one, for missing their own deadline."""
         self._host = host
         self._path = path
         self._clock = clock
+        self._steady = SteadyClock(clock)
+        self._grace = join.grace if isinstance(join, EarlyJoin) else 0.0
         self._gives_verdicts = not isinstance(join, JoinAll)
         self._absorbs_failures = not isinstance(join, JoinAll) or join.skips_failures
         self._hedge_after = join.hedge_after if isinstance(join, EarlyJoin) else None
@@ -52,8 +60,11 @@ class Driver:
         """Branches that the rule has started before, and that need a slot again."""
         self._wake_timers: dict[int, Timer] = {}
         self._hedges: dict[int, tuple[float, Timer]] = {}
-        self._deadline: float | None = None
-        self._deadline_timer: Timer | None = None
+        self._deadline: Deadline | None = None
+        self._unheard: dict[int, None] = {}
+        """Late branches with an open question, whose answer may be waiting in the inbox."""
+        self._heard: set[int] = set()
+        self._grace_timers: list[Timer] = []
         self._next_wave: asyncio.Handle | None = None
         self._signal: asyncio.Future[None] | None = None
         self._crash: BaseException | None = None
@@ -84,25 +95,30 @@ class Driver:
                 self._hedge_times.pop(event.index, None)
                 if not is_decided and self.rule.decision is None:
                     self._feed(event)
+        self._free_slots -= sum(isinstance(event, ev.BranchStarted) for event in self._unfinished.values())
 
-    async def run(self, deadline: float | None, arrivals: Sequence[tuple[float, int]] = ()) -> None:
-        """Drive the launch to its decision, or raise `Suspended`.
-
-        `arrivals` are unfinished branches whose end is already on record, with its time: they are judged by it.
-        """
+    async def run(self, deadline: float | None) -> None:
+        """Drive the launch to its decision, or raise `Suspended`."""
         try:
-            self._deadline = deadline
             self._conclude()
-            for at, index in arrivals:
-                if not self.is_decided:
-                    del self._unfinished[index]
-                    self._hedge_times.pop(index, None)
-                    self._arrive(index, await self._host.run_branch(index), at)
-            self.move_deadline(deadline)
+            if deadline is not None and not self.is_decided:
+                self._deadline = Deadline(
+                    self._steady,
+                    deadline,
+                    deadline_of=self._host.deadline_of,
+                    unfinished=self._all_unfinished,
+                    on_late=self._stop_late,
+                )
+            if self._unfinished and not self.is_decided and self._take_up_answered():
+                await asyncio.sleep(0)  # They may decide the launch before anything else is paid for.
+            if self._deadline is not None:
+                self._deadline.check()
             self.restart_unfinished()
             while not self.is_decided:
-                if not await self._progress():
-                    raise self._suspension()
+                if self._unheard:
+                    await self._hear_out()
+                elif not await self._progress():
+                    raise self._suspension(self._deadline.next_time if self._deadline else inf)
         except BaseException:
             self.close()
             raise
@@ -120,21 +136,34 @@ class Driver:
             self._take_up_unfinished()
         self._fill()
 
+    def _take_up_answered(self) -> bool:
+        """Go on with the branches whose answer was given while no owner was looking, in the order of the answers."""
+        answered = sorted((at, index) for index in self._unfinished if (at := self._host.given_at(index)) is not None)
+        for _, index in answered:
+            if self.is_decided or index not in self._unfinished:
+                continue
+            self._hedge_times.pop(index, None)
+            if isinstance(self._unfinished.pop(index), ev.BranchPaused):
+                self._waiting.append(index)
+                self._start_waiting()
+            else:
+                self._spawn(index)
+        return bool(answered)
+
     def _take_up_unfinished(self) -> None:
-        paused = [event for event in self._unfinished.values() if isinstance(event, ev.BranchPaused)]
-        for index, event in self._unfinished.items():
+        unfinished, self._unfinished = self._unfinished, {}
+        paused = [event for event in unfinished.values() if isinstance(event, ev.BranchPaused)]
+        for index, event in unfinished.items():
             if not isinstance(event, ev.BranchPaused):
-                self._free_slots -= 1
                 self._spawn(index)
         if not self.is_decided:
             for event in sorted(paused, key=lambda event: self._host.answered_at(event.waits)):
                 self._park(event.index, Suspended(event.waits, event.wake_at))
-        self._unfinished = {}
 
     async def outwait_losers(self, until: float, leave: "asyncio.Future[None]") -> None:
         """Wait until no loser runs here or their time is up, unless `leave` is done first. They are left alone."""
         leave.add_done_callback(lambda _: self._notify())
-        timer = self._clock.call_at(until, self._end_grace)
+        timer = self._steady.call_at(until, self._end_grace)
         try:
             while not leave.done() and await self._progress():
                 pass
@@ -143,28 +172,20 @@ class Driver:
 
     async def finish_losers(self, until: float) -> None:
         """Wait for the losers that may finish, then cancel what is left. Raises `Suspended` for those elsewhere."""
-        self._deadline = until
-        self._deadline_timer = self._clock.call_at(until, self._end_grace)
+        self._grace_timers.append(self._steady.call_at(until, self._end_grace))
         try:
-            while self._clock.time() < until and await self._progress():
+            while self._steady.time() < until and await self._progress():
                 pass
-            if self._parked and self._clock.time() < until:
-                raise self._suspension()
+            if self._parked and self._steady.time() < until:
+                raise self._suspension(until)
             self._end_grace()
         finally:
             self.close()
 
-    def move_deadline(self, deadline: float | None) -> None:
-        """Set when the launch expires; `None` stops the clock."""
-        if self.is_decided or self.is_closed:
-            return
-        if self._deadline_timer is not None:
-            self._deadline_timer.cancel()
-        self._deadline, self._deadline_timer = deadline, None
-        if deadline is not None and self._clock.time() >= deadline:
-            self._expire()
-        elif deadline is not None:
-            self._deadline_timer = self._clock.call_at(deadline, self._expire)
+    def deadline_moved(self, index: int | None) -> None:
+        """The deadline of a branch no longer stands still."""
+        if self._deadline is not None:
+            self._deadline.refresh(index)
 
     def close(self) -> None:
         """Cancel every branch that is left, without waiting for it."""
@@ -192,34 +213,38 @@ class Driver:
         if self._signal is not None:
             resolve(self._signal)
 
-    def _suspension(self) -> Suspended:
-        times = [time for time, _ in self._hedges.values()]
-        if self._deadline is not None:
-            times.append(self._deadline)
-        return Suspended.together(list(self._parked.values()), min(times, default=None))
+    def _suspension(self, latest: float) -> Suspended:
+        wake_at = min([latest, *(time for time, _ in self._hedges.values())])
+        return Suspended.together(list(self._parked.values()), None if wake_at == inf else wake_at)
 
     def _fill(self) -> None:
         if self.is_decided or self.is_closed or self._next_wave is not None:
             return
+        if self._deadline is not None:
+            self._deadline.check()
         for _ in range(STARTS_PER_TURN):
-            if self._free_slots <= 0:
-                return
-            now, is_hedge = self._clock.time(), False
-            if self._deadline is not None and now >= self._deadline:
-                self._expire()
+            if self._free_slots <= 0 or self.is_decided:
                 return
             if self._waiting:
-                index = self._waiting.popleft()
-            elif (wanted := self.rule.wanted()) is not None:
-                index, is_hedge = wanted, self.rule.started(wanted)
-                if self._hedge_after is not None:
-                    self._arm_hedge(index, now + self._hedge_after)
-            else:
+                self._start_waiting()
+                continue
+            index = self.rule.wanted()
+            if index is None or (self._deadline is not None and not self._deadline.has_time(None)):
                 return
-            self._free_slots -= 1
-            self._host.note(ev.BranchStarted(now, self._path, index, is_hedge))
-            self._spawn(index)
+            is_hedge = self.rule.started(index)
+            if self._hedge_after is not None:
+                self._arm_hedge(index, self._clock.time() + self._hedge_after)
+            self._start(index, is_hedge=is_hedge)
         self._next_wave = self._loop.call_soon(self._start_wave)
+
+    def _start_waiting(self) -> None:
+        if self._free_slots > 0:
+            self._start(self._waiting.popleft(), is_hedge=False)
+
+    def _start(self, index: int, *, is_hedge: bool) -> None:
+        self._free_slots -= 1
+        self._host.note(ev.BranchStarted(self._clock.time(), self._path, index, is_hedge))
+        self._spawn(index)
 
     def _start_wave(self) -> None:
         self._next_wave = None
@@ -230,24 +255,29 @@ class Driver:
     def _spawn(self, index: int) -> None:
         self._host.prepare(index)
         self._tasks[index] = self._loop.create_task(self._run_branch(index), context=self._host.context())
+        if self._deadline is not None and self._deadline.has_passed:
+            if not self.rule.has_unstarted:
+                self._deadline.forget(None)
+            self._deadline.review([index])
 
     async def _run_branch(self, index: int) -> None:
         try:
             try:
                 outcome = await self._host.run_branch(index)
             except Suspended as suspended:
-                if not self.is_closed:
+                if not self.is_closed and index not in self.cancelled:
                     del self._tasks[index]
                     self._suspend(index, suspended)
             else:
-                if not self.is_closed:
+                if not self.is_closed and index not in self.cancelled:
                     del self._tasks[index]
                     self._free_slots += 1
-                    self._arrive(index, outcome, self._clock.time())
+                    self._arrive(index, outcome)
             self._fill()
         except BaseException as error:
             self._tasks.pop(index, None)
-            if not (self.is_closed or (self.is_decided and isinstance(error, asyncio.CancelledError))):
+            has_lost = self.is_decided and isinstance(error, asyncio.CancelledError)
+            if not (self.is_closed or has_lost or index in self.cancelled):
                 self._crash = error
                 self._notify()
             if isinstance(error, KeyboardInterrupt | GeneratorExit):
@@ -255,22 +285,29 @@ class Driver:
         if not self._tasks:
             self._notify()
 
-    def _arrive(self, index: int, outcome: Outcome, at: float) -> None:
-        if self._hedges and index in self._hedges:
-            self._hedges.pop(index)[1].cancel()
-        if self._deadline is not None and at >= self._deadline:
-            self._expire()
-        ended = self._judge(index, outcome, at)
+    def _arrive(self, index: int, outcome: Outcome) -> None:
+        self._drop_hedge(index)
+        is_late = False
+        if (deadline := self._deadline) is not None:
+            is_late = not deadline.has_time(index)
+            deadline.forget(index)
+            self._unheard.pop(index, None)
+            if is_late:
+                deadline.check()
+                self._expire_if_used_up()
+        ended = self._judge(index, outcome, is_late or self.is_decided)
         self._host.ended(ended, outcome)
         if not self.is_decided:
             self._feed(ended)
             if self.rule.decision is not None:
                 self._conclude()
+            elif deadline is not None:
+                self._expire_if_used_up()
 
-    def _judge(self, index: int, outcome: Outcome, at: float) -> ev.BranchEnded:
-        path, finished = self._path, BranchStatus.FINISHED
+    def _judge(self, index: int, outcome: Outcome, is_late: bool) -> ev.BranchEnded:
+        path, finished, at = self._path, BranchStatus.FINISHED, outcome.given_at or self._clock.time()
         if outcome.error is not None:
-            is_absorbed = self.is_decided or (self._absorbs_failures and not outcome.is_fatal)
+            is_absorbed = not outcome.is_fatal and (self._absorbs_failures or is_late)
             status = BranchStatus.SKIPPED if is_absorbed else BranchStatus.FAILED
             return ev.BranchEnded(at, path, index, status, error=outcome.record)
         if not self._gives_verdicts:
@@ -279,7 +316,7 @@ class Driver:
             why = (outcome.rejected_by, outcome.reason, outcome.is_veto)
             return ev.BranchEnded(at, path, index, finished, BranchVerdict.REJECTED, None, *why)
         key = ev.NOTHING if outcome.key is None else Raw(outcome.key.encode())
-        if self.is_decided:
+        if is_late:
             return ev.BranchEnded(at, path, index, finished, BranchVerdict.SURPLUS, key=key)
         return ev.BranchEnded(at, path, index, finished, BranchVerdict.COUNTED, self.rule.counted + 1, key=key)
 
@@ -288,11 +325,71 @@ class Driver:
             self.rule.faulted()
         elif ended.status is BranchStatus.SKIPPED or ended.rejected_by:
             self.rule.dropped(ended.index)
-        else:
+        elif ended.status is BranchStatus.FINISHED and ended.verdict is not BranchVerdict.SURPLUS:
             self.rule.accepted(ended.index, None if ended.key is ev.NOTHING else bytes(ended.key).decode())
 
-    def _expire(self) -> None:
+    def _all_unfinished(self) -> list[int | None]:
+        started = (*self._tasks, *self._parked, *self._waiting, *self._unfinished)
+        return [*started, None] if self.rule.has_unstarted else [*started]
+
+    def _stop_late(self, indexes: list[int | None]) -> None:
+        late = []
+        for index in indexes:
+            if index is not None and index not in self._heard and self._host.is_asking(index):
+                self._unheard[index] = None
+                self._notify()
+            elif index is not None:
+                late.append(index)
+        self._expire_if_used_up()
+        if self.is_decided:
+            return
+        for index in late:
+            if self.keeps_losers and self._is_working(index):
+                until = self._host.deadline_of(index) + self._grace
+                self._grace_timers.append(self._steady.call_at(until, partial(self._cancel_now, index)))
+            else:
+                self._cancel(index)
+        if late and self._next_wave is None:
+            self._next_wave = self._loop.call_soon(self._start_wave)
+
+    async def _hear_out(self) -> None:
+        assert self._deadline is not None
+        deadline, indexes = self._deadline, list(self._unheard)
+        await self._host.close_questions(indexes)
+        self._heard.update(indexes)
         if not self.is_decided:
+            unfinished = [index for index in indexes if index in self._unheard]
+            self._unheard = {index: None for index in self._unheard if index not in self._heard}
+            deadline.review(unfinished)
+
+    def _is_working(self, index: int) -> bool:
+        parked = self._parked.get(index)
+        is_recovered = isinstance(self._unfinished.get(index), ev.BranchStarted)
+        return index in self._tasks or is_recovered or (parked is not None and not parked.is_paused)
+
+    def _cancel_now(self, index: int) -> None:
+        if self._is_working(index):
+            self._cancel(index)
+            self._fill()
+            self._notify()
+
+    def _cancel(self, index: int) -> None:
+        self.cancelled.add(index)
+        self._free_slots += self._is_working(index)
+        self._drop_hedge(index)
+        self._hedge_times.pop(index, None)
+        if index in self._tasks:
+            task = self._tasks.pop(index)
+            task.cancel()
+            self._host.abandon(task)
+        elif index in self._parked:
+            self._unpark(index)
+        elif self._unfinished.pop(index, None) is None:
+            self._waiting.remove(index)
+        self._give_up(index)
+
+    def _expire_if_used_up(self) -> None:
+        if self._deadline is not None and self._deadline.is_used_up and not self._unheard:
             self.rule.expired()
             self._conclude()
 
@@ -317,13 +414,19 @@ class Driver:
         self._host.ended(ev.BranchEnded(self._clock.time(), self._path, index, BranchStatus.CANCELLED), Outcome())
 
     def _stop_timers(self) -> None:
-        for timer in (self._deadline_timer, self._next_wave):
+        if self._deadline is not None:
+            self._deadline.close()
+        for timer in (self._next_wave, *self._grace_timers):
             if timer is not None:
                 timer.cancel()
         for _, timer in self._hedges.values():
             timer.cancel()
-        self._deadline_timer = self._next_wave = None
+        self._deadline = self._next_wave = None
         self._hedges.clear()
+
+    def _drop_hedge(self, index: int) -> None:
+        if index in self._hedges:
+            self._hedges.pop(index)[1].cancel()
 
     def _arm_hedge(self, index: int, when: float) -> None:
         if when <= self._clock.time():
@@ -353,6 +456,9 @@ class Driver:
                 now = self._clock.time()
                 self._host.note(ev.BranchPaused(now, self._path, index, suspended.waits, suspended.wake_at))
             self._park(index, suspended)
+            if self._deadline is not None and index in self._parked:
+                self._heard.discard(index)
+                self._deadline.review([index])
 
     def _park(self, index: int, suspended: Suspended) -> None:
         is_due = suspended.wake_at is not None and suspended.wake_at <= self._clock.time()

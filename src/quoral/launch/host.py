@@ -2,14 +2,15 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context, copy_context
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from quoral.core.error_records import ErrorRecord, describe_error, record_error
-from quoral.core.errors import ProviderUnreachableError, QuorumNotReachedError, VetoError
+from quoral.core.errors import ProviderAccessError, ProviderUnreachableError, QuorumNotReachedError, VetoError
 from quoral.core.joins import Join, JoinQuorum
 from quoral.core.statuses import BranchStatus
 from quoral.journal.events import BranchEnded, BranchEvent
@@ -28,6 +29,8 @@ class Outcome(Struct, frozen=True):
     error: Exception | None = None
     is_fatal: bool = False
     """Whether the error fails the launch even under a join that absorbs failures."""
+    given_at: float | None = None
+    """When a person or a child gave the answer, which may be long before an owner looked."""
 
     @property
     def record(self) -> ErrorRecord | None:
@@ -44,7 +47,7 @@ class Host(ABC):
         self._context = copy_context()
 
     @abstractmethod
-    async def run_branch(self, index: int) -> Outcome:
+    def run_branch(self, index: int) -> Awaitable[Outcome]:
         """Run the branch and its arbiters. May raise `Suspended`."""
 
     @abstractmethod
@@ -63,7 +66,8 @@ class Host(ABC):
             self.failures.append((event, outcome.error))
 
     def decided(self, decision: Decision) -> None:
-        self.decision = decision
+        is_hiding = decision.is_plurality and self.outage() is not None
+        self.decision = replace(decision, is_reached=False, is_plurality=False) if is_hiding else decision
 
     def prepare(self, index: int) -> None:  # noqa: B027
         """The branch is about to get a task."""
@@ -78,10 +82,34 @@ class Host(ABC):
         """When the first news of `waits` came, so that paused branches go on in the order of their answers."""
         return inf
 
+    def given_at(self, index: int) -> float | None:
+        """When a person or a child gave the branch's own answer, if one has."""
+        return None
+
+    def deadline_of(self, index: int | None) -> float:
+        """The deadline of a branch, or with `None` of those that have not started, if it is later than the launch's."""
+        return -inf
+
+    def is_asking(self, index: int) -> bool:
+        """Whether a person could be answering a question of the branch right now."""
+        return False
+
+    async def close_questions(self, indexes: Sequence[int]) -> None:  # noqa: B027
+        """Take no more answers for these branches, and record those that were accepted."""
+
+    def is_outage(self, error: ErrorRecord) -> bool:
+        """Whether a branch's error says nothing about the input, so that no fallback may hide it."""
+        return error.find(ProviderAccessError) is not None
+
+    def outage(self) -> Exception | None:
+        """The first such error before the decision."""
+        found = (each for each in self.failures if each[0].error and self.is_outage(each[0].error))
+        return next((_error_of(*each) for each in found), None)
+
     def watch(self, waits: Sequence[str], wake: Callable[[], None] | None) -> None:  # noqa: B027
         """Call `wake` on news of any of `waits`; `None` stops that."""
 
-    def failure(self, join: Join, decision: Decision, *, width: int, counted: int, **where: str) -> Exception:
+    def failure(self, join: Join, decision: Decision, *, width: int, counted: int, remark: str = "", **where: str) -> Exception:
         """The error of a launch that was not reached."""
         for event, raised in self.failures:
             if event.is_veto:
@@ -90,7 +118,9 @@ class Host(ABC):
                 return VetoError(message, arbiter=arbiter, reason=reason, counted=counted, **where)
             if event.status is BranchStatus.FAILED:
                 return _error_of(event, raised)
-        message = explain_shortfall(join, decision, width)
+        if (outage := self.outage()) is not None:
+            return outage
+        message = explain_shortfall(join, decision, width) + remark
         least = join.min if isinstance(join, JoinQuorum) else None
         if not self.failures:
             return QuorumNotReachedError(message, min=least, counted=counted, **where)

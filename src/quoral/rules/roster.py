@@ -30,6 +30,10 @@ class Roster(Rule):
         self._owed: set[int] = set()
         """The overdue branches that have yet to start their hedge."""
 
+    @property
+    def has_unstarted(self) -> bool:
+        return self._loads[WAITING] > 0
+
     def wanted(self) -> int | None:
         if self.decision is not None:
             return None

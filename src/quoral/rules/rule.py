@@ -32,6 +32,11 @@ class Rule(ABC):
     counted: int
     """How many answers were accepted, which is also the latest one's sequence number."""
 
+    @property
+    @abstractmethod
+    def has_unstarted(self) -> bool:
+        """Whether any branch has yet to start."""
+
     @abstractmethod
     def wanted(self) -> int | None:
         """The branch to start now, given a free slot. Asking changes nothing that a later answer depends on."""

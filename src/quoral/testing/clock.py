@@ -61,6 +61,9 @@ class VirtualClock(Clock):
     def time(self) -> float:
         return self._time
 
+    def monotonic(self) -> float:
+        return self._time
+
     def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
         if when <= self._time:
             return asyncio.get_running_loop().call_soon(callback)

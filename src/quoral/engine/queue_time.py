@@ -1,0 +1,95 @@
+"""Stops the deadline of a branch while all of its work waits in the tree's queue.
+
+A piece of *work* is a step of this execution or one of its children, and it either runs or queues. A branch whose work
+all queues gets that time back. One that has anything running does not, so hung children cannot hold up a deadline by
+keeping their siblings in the queue. An execution tells its parent the same of itself as a whole.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+
+from quoral.engine.log import Log
+from quoral.engine.routing import route
+from quoral.journal import events as ev
+from quoral.journal.records import Records
+
+_Holder = tuple[str, int | None]
+"""A launch's path, with one of its branches or with `None` for all of them. An empty path is the execution."""
+_EXECUTION: _Holder = ("", None)
+_CHILD_EVENTS = frozenset((ev.ChildStarted, ev.ChildReported, ev.ChildCancelled, ev.QueueEntered, ev.QueueLeft))
+
+
+class QueueTime:
+    def __init__(
+        self,
+        execution_id: str,
+        ancestors: Sequence[ev.Link],
+        records: Records,
+        log: Log,
+        now: float,
+        on_resumed: Callable[[str, int | None], None],
+    ) -> None:
+        self._execution_id = execution_id
+        self._ancestors = ancestors
+        self._records = records
+        self._log = log
+        self._on_resumed = on_resumed
+        self._work: dict[Hashable, tuple[bool, list[_Holder]]] = {}
+        self._counts = {False: Counter[_Holder](), True: Counter[_Holder]()}
+        """How much work runs, and how much queues."""
+        self._changed_at: dict[_Holder, float] = {}
+        for path, child in records.children.items():
+            if child.is_active:
+                self._count(path, path, child.is_in_queue)
+        stopped = [(path, index) for path, launch in records.timed.items() for index in launch.queued]
+        for holder in (_EXECUTION, *stopped):  # The steps that queued under an earlier owner are gone.
+            self._settle(holder, now)
+
+    def follow(self, event: ev.Event) -> None:
+        """Take note of an event that the journal has just been given."""
+        if type(event) in _CHILD_EVENTS and isinstance(event, ev.PathEvent) and event.path:
+            child = self._records.children[event.path]
+            self.update(event.path, event.path, child.is_in_queue if child.is_active else None, event.at)
+
+    def update(self, work: Hashable, path: str, is_queued: bool | None, at: float) -> None:
+        """Say whether the work at `path` queues or runs, or with `None` that it is over."""
+        for holder in self._count(work, path, is_queued):
+            self._settle(holder, at)
+
+    def _count(self, work: Hashable, path: str, is_queued: bool | None) -> list[_Holder]:
+        if work in self._work:
+            was_queued, holders = self._work.pop(work)
+            self._counts[was_queued].subtract(holders)
+        elif is_queued is None:
+            return []
+        else:
+            above = self._records.timed_above(path)
+            holders = [_EXECUTION, *((each.started.path, key) for each, index in above for key in (index, None))]
+        if is_queued is not None:
+            self._work[work] = is_queued, holders
+            self._counts[is_queued].update(holders)
+        return holders
+
+    def _settle(self, holder: _Holder, at: float) -> None:
+        path, index = holder
+        launch = self._records.timed.get(path)
+        if path and launch is None:
+            return
+        # Children's messages may overtake each other.
+        at = self._changed_at[holder] = max(at, self._changed_at.get(holder, at))
+        is_queued = self._counts[True][holder] > 0 and self._counts[False][holder] == 0
+        if launch is None:
+            if is_queued != (self._records.own_queue is not None):
+                self._announce(ev.QueueEntered if is_queued else ev.QueueLeft, at)
+        elif is_queued and index not in launch.queued:
+            self._log.add(ev.DeadlineStopped(at, path, index))
+        elif not is_queued and index in launch.queued:
+            self._log.add(ev.DeadlineResumed(at, path, index))
+            self._on_resumed(path, index)
+
+    def _announce(self, kind: type[ev.QueueEntered | ev.QueueLeft], at: float) -> None:
+        self._log.add(kind(at, "", self._execution_id))
+        if any(link.has_deadline for link in self._ancestors):
+            *above, parent = self._ancestors
+            for message in route(parent.execution_id, above, kind(at, parent.path, self._execution_id), from_root=False):
+                self._log.send(message)
