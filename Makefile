@@ -24,6 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/pytest -m pyright
 
 test-browser: $(VENV)/.dev
 	$(BIN)/pytest -m browser
@@ -32,6 +33,7 @@ test-fleet: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" scripts/test-fleet
 
 test-live: $(VENV)/.dev
+	scripts/install-live
 	$(BIN)/pytest -m live
 
 .venv-bench/.ready: pyproject.toml benchmarks/requirements.txt

@@ -10,6 +10,7 @@ from quoral import (
     Workflow,
     action,
     hours,
+    parallel,
     seconds,
     start,
     to,
@@ -126,15 +127,47 @@ async def test_time_in_the_queue_moves_a_deadline_and_is_journalled(site, placem
 
 
 @PLACEMENTS
-async def test_a_moved_deadline_still_ends_the_launch(site, placement):
+async def test_the_queue_moves_no_deadline_of_a_branch_that_was_not_in_it(site, placement):
     flow = queued_quorum(site, placement, Question("rate", input=Doc, output=Score), min=4)
     async with site.app() as app:
-        await app.execute(flow, Doc(), id="x")
-        assert site.elapsed == 12
-        assert len((await app.execute(flow, Doc(), id="x")).pauses) == 1
-        await site.clock.advance(seconds(1))
+        with pytest.raises(
+            QuorumNotReachedError, match=r"3 of 4 counted.*queue moved the deadline by up to 8 s"
+        ) as raised:
+            await app.execute(flow, Doc())
+    assert site.elapsed == 12
+    assert raised.value.result.launches[0].branches[3].duration == seconds(5)
+
+
+@PLACEMENTS
+@pytest.mark.parametrize(("losers", "elapsed"), [("cancel", 60), ("finish", 62 + 2)])
+async def test_hung_children_give_up_their_slots_at_their_own_deadline(site, placement, losers, elapsed):
+    hung, quick = of("hung", site.step("hang", is_gated=True)), of("quick", site.step("work", takes=1))
+    launch = start(Doc).parallel(hung.times(11), quick, placement=placement)
+    options = {"losers": losers, "grace": seconds(2)} if losers == "finish" else {}
+    path = launch.join_quorum(min=1, max=5, deadline=seconds(30), **options).finish(list[Score])
+    async with site.app() as app:
+        result = await app.execute(Workflow("flow", path), Doc())
+    assert (states(result), site.elapsed) == (["cancelled"] * 11 + ["counted"], elapsed)
+
+
+@PLACEMENTS
+async def test_hung_grandchildren_cannot_hold_a_deadline_by_keeping_others_in_the_queue(site, placement):
+    hung = of("hung", site.step("hang", is_gated=True))
+    middle = Workflow("middle", start(Doc).parallel(hung.times(3), placement=placement).join().finish(list[Score]))
+    path = start(Doc).parallel(middle, placement=placement).join_quorum(min=1, deadline=seconds(30)).finish(Doc)
+    async with site.app() as app:
         with pytest.raises(QuorumNotReachedError, match="deadline"):
-            await app.execute(flow, Doc(), id="x")
+            await app.execute(Workflow("flow", path, max_concurrent_executions=2), Doc())
+    assert site.elapsed == 30
+
+
+async def test_a_branch_that_starts_in_place_of_a_queued_one_has_that_time_too(site):
+    busy, flaky = of("busy", site.step("block", takes=100)), of("flaky", site.step("work", takes=1, fails=1))
+    cascade = parallel(flaky.times(2)).join_quorum(min=1, launch="as_needed", deadline=seconds(5), hedge_after=hours(1))
+    path = start(Doc).parallel(busy, cascade).join().finish(Doc)
+    async with site.app() as app:
+        result = await app.execute(Workflow("flow", path, max_concurrent_executions=1), Doc())
+    assert (states(result, 1), site.elapsed) == (["skipped", "counted"], 102)
 
 
 @PLACEMENTS

@@ -90,5 +90,5 @@ class Loop(asyncio.BaseEventLoop):
 
 class LoopClock(Clock):
     def __init__(self, loop):
-        self.time = loop.time
+        self.time = self.monotonic = loop.time
         self.call_at = loop.call_at

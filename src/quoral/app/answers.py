@@ -1,5 +1,6 @@
 """Checks an answer to a pause, with the question's own type if its code is here and by its stored schema if not."""
 
+from math import inf
 from typing import Any
 
 from msgspec import Raw, json
@@ -9,8 +10,8 @@ from quoral.analysis.plan import Plan
 from quoral.app.reading import question_in
 from quoral.core.codec import MAX_VALUE_BYTES, CodecError
 from quoral.core.errors import InputError, PauseClosedError
-from quoral.journal.events import PauseAnswered
-from quoral.journal.records import Records
+from quoral.journal.events import BranchEnded, PauseAnswered
+from quoral.journal.records import LaunchRecord, Records
 from quoral.stores.contract import Store, StoredPause
 
 MAX_DUE_CHECKED = 1000
@@ -21,20 +22,20 @@ _WHY_CLOSED = {
     "expired": "it has expired",
     "withdrawn": "it was withdrawn",
     "invalid": "its answer was not valid, and it has been asked again under a new id",
-    "open": "its time is up",
+    "open": "its time is up, or its launch no longer needs it",
 }
 
 
 async def open_pauses(
     store: Store, *, now: float, root_id: str | None = None, after: str | None = None, limit: int | None = None
 ) -> list[StoredPause]:
-    """`Store.pauses`, less those under a deadline that has passed with no owner there to apply it."""
+    """`Store.pauses`, less those whose launch is over, with no owner there to see it."""
     due = set(await store.list_ready(await store.workflows(), now=now, limit=MAX_DUE_CHECKED))
-    journals = _Journals(store, now)
+    journals = _Journals(store, now, trusts_answers=True)
     found: list[StoredPause] = []
     while True:
         rows = await store.pauses(now=now, root_id=root_id, after=after, limit=limit)
-        found += [row for row in rows if row.root_id not in due or not await journals.is_past_deadline(row)]
+        found += [row for row in rows if row.root_id not in due or not await journals.is_moot(row)]
         if limit is None or len(rows) < limit or len(found) >= limit:
             return found[:limit]
         after = rows[-1].id
@@ -43,26 +44,59 @@ async def open_pauses(
 async def check_open(store: Store, pause: StoredPause, now: float) -> None:
     """Refuse a late answer, even if no owner has applied the deadline yet."""
     is_late = pause.closes_at is not None and now >= pause.closes_at
-    if pause.state != "open" or is_late or await _Journals(store, now).is_past_deadline(pause):
+    if pause.state != "open" or is_late or await _Journals(store, now, trusts_answers=False).is_moot(pause):
         raise PauseClosedError(f"pause {pause.id} ({pause.name}) takes no answer: {_WHY_CLOSED[pause.state]}")
 
 
 class _Journals:
-    """In a tree, queue time moves deadlines, so `closes_at` leaves them out and the journals must say."""
+    """Says what an owner would find: a deadline has passed, or answers and expiries have settled a launch."""
 
-    def __init__(self, store: Store, now: float) -> None:
+    def __init__(self, store: Store, now: float, *, trusts_answers: bool) -> None:
+        self._trusts_answers = trusts_answers
+        """Whether answers that no owner has read settle a launch. A validator may still refuse one of them."""
         self._store = store
         self._now = now
         self._records: dict[str, Records] = {}
+        self._settled: dict[tuple[str, str], bool] = {}
 
-    async def is_past_deadline(self, pause: StoredPause) -> bool:
+    async def is_moot(self, pause: StoredPause) -> bool:
         started = await self._store.read_start(pause.execution_id)
-        above = [(link.execution_id, link.path) for link in started.ancestors if link.has_deadline] if started else []
+        above = [(link.execution_id, link.path) for link in started.ancestors if link.may_cancel] if started else []
         for execution_id, path in (*above, (pause.execution_id, pause.path)):
-            launches = (await self._read(execution_id)).timed_above(path).values()
-            if any(launch.deadline is not None and self._now >= launch.deadline for launch in launches):
-                return True
+            records = await self._read(execution_id)
+            for launch, index in records.branches_above(path):
+                if launch.decided is not None:
+                    continue
+                key = execution_id, launch.started.path
+                if key not in self._settled:
+                    self._settled[key] = await self._is_settled(pause.root_id, records, launch)
+                if self._settled[key] or self._now >= launch.deadline_of(index):
+                    return True
         return False
+
+    async def _is_settled(self, root_id: str, records: Records, launch: LaunchRecord) -> bool:
+        started = launch.started
+        if not started.fewest:
+            return False
+        ended = [event for event in launch.history if isinstance(event, BranchEnded)]
+        counted = sum(event.verdict == "counted" for event in ended)
+        lost = {event.index for event in ended if event.status != "finished" or event.rejected_by}
+        asked = [records.pauses[path].opened for path in records.open_below(started.path) if path in records.pauses]
+        if any(opened.expires_at or (opened.is_final and started.enough) for opened in asked):
+            still_open = await self._open_ids(root_id)
+            for opened in (each for each in asked if each.id not in still_open):
+                own, index = next(records.branches_above(opened.path))
+                has_expired = self._now >= (opened.expires_at or inf)
+                row = await self._store.pause(opened.id) if own is launch and has_expired else None
+                if row is not None and row.state != "answered":
+                    lost.update([index] * opened.is_required)
+                elif own is launch:
+                    counted += opened.is_final and self._trusts_answers
+        width = sum(copies for _, copies in started.branches)
+        return counted >= (started.enough or inf) or width - len(lost) < started.fewest
+
+    async def _open_ids(self, root_id: str) -> set[str]:
+        return {row.id for row in await self._store.pauses(now=self._now, root_id=root_id)}
 
     async def _read(self, execution_id: str) -> Records:
         """Nothing for an execution whose owner is there to apply its deadlines."""

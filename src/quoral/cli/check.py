@@ -7,6 +7,7 @@ import typer
 from msgspec import Struct
 
 from quoral.analysis.calls import WorstCase, worst_case
+from quoral.analysis.unread import unread_questions
 from quoral.analysis.workflow import Workflow
 from quoral.cli.loading import load_workflows
 from quoral.cli.options import JsonOption, ModelOption, TargetArgument
@@ -15,6 +16,7 @@ from quoral.cli.output import FAILED, print_json
 from quoral.core.clock import Clock
 from quoral.core.error_records import message_of
 from quoral.core.errors import Diagnostic, FlowError, UsageError
+from quoral.dispatch.dispatcher import plans_below
 from quoral.journal.wording import count_of, plain
 from quoral.models.service import Models
 
@@ -41,15 +43,17 @@ def check(
     except FlowError as error:
         workflows, problems = [], list(error.diagnostics)
     checked = [Checked(workflow.name, worst_case(workflow.plan)) for workflow in workflows]
+    plans = {name: plan for workflow in workflows for name, plan in plans_below(workflow.plan).items()}
+    warnings = [warning for plan in plans.values() for warning in unread_questions(plan)]
     for workflow, summary in zip(workflows, checked, strict=True):
         if style:
             problems += workflow.analysis.style
         if models:
             summary.models = asyncio.run(_check_models(workflow, model, problems))
     if as_json:
-        print_json({"ok": not problems, "workflows": checked, "diagnostics": problems})
+        print_json({"ok": not problems, "workflows": checked, "diagnostics": problems, "warnings": warnings})
     else:
-        _print(checked, problems)
+        _print(checked, problems, warnings)
     if problems:
         raise typer.Exit(FAILED)
 
@@ -77,9 +81,10 @@ async def _check_models(
     return {use: models.name_of(step) for use, step in uses.items()}
 
 
-def _print(checked: list[Checked], problems: list[Diagnostic]) -> None:
-    lines = list(map(str, problems))
+def _print(checked: list[Checked], problems: list[Diagnostic], warnings: list[Diagnostic]) -> None:
+    lines = [*map(str, problems), *(f"warning: {warning}" for warning in warnings)]
     for summary in checked:
         lines.append(f"{summary.name}: {worst_case_text(summary.worst_case)}")
         lines += [f"  {use}: {name or 'no model'}" for use, name in summary.models.items()]
-    print(plain("\n".join([*lines, count_of(len(problems), "problem") if problems else "no problems"])))
+    verdict = count_of(len(problems), "problem") if problems else "no problems"
+    print(plain("\n".join([*lines, f"{verdict}, {count_of(len(warnings), 'warning')}" if warnings else verdict])))

@@ -119,6 +119,12 @@ class ModelError(StepFailedError):
     code = "step.model"
 
 
+class ContextOverflowError(ModelError):
+    """The request is too large for the model's context window, or for the account's rate limit."""
+
+    code = "step.model.overflow"
+
+
 class ProviderUnreachableError(ModelError):
     """The provider could not be reached, or kept failing, through every retry."""
 

@@ -8,12 +8,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from quoral.analysis.layout import lay_out, lay_out_items
-from quoral.analysis.plan import Branch, Intake, Items, LaunchNode, Node, StepNode
+from quoral.analysis.plan import Branch, Intake, Items, LaunchNode, Node
 from quoral.core.codec import CodecError
 from quoral.core.error_records import ErrorRecord, describe_error, record_error
-from quoral.core.errors import ArbiterError, BudgetExceededError, InvalidOutputError, LimitError, ProviderAccessError, ProviderUnreachableError, StepFailedError
+from quoral.core.errors import (
+    ArbiterError,
+    BudgetExceededError,
+    InvalidOutputError,
+    LimitError,
+    ProviderAccessError,
+    ProviderUnreachableError,
+    StepFailedError,
+)
 from quoral.core.joins import EarlyJoin, JoinAll, JoinGroups, JoinQuorum, JoinVote
-from quoral.core.runtime import Suspended
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.engine.arbiters import judge
 from quoral.engine.frame import Frame
@@ -25,7 +32,7 @@ from quoral.journal.records import LaunchRecord
 from quoral.journal.wording import format_seconds
 from quoral.launch.driver import Driver
 from quoral.launch.host import Host, Outcome
-from quoral.rules.keys import vote_key
+from quoral.rules.keys import recorded_key, recorded_tally, vote_key
 from quoral.rules.make import answer_bounds, make_rule
 from quoral.rules.rule import Decision
 
@@ -239,7 +246,9 @@ class Launch(Host):
     def _is_fatal(self, error: Exception) -> bool:
         if isinstance(error, BudgetExceededError) and error.pool is not None:  # A child's own ends only that child.
             return any(line.pool == error.pool for line in self._session.records.terms.budgets)
-        return isinstance(error, LimitError) or (type(self._node.join) is JoinAll and self.is_outage(record_error(error)))
+        return isinstance(error, LimitError) or (
+            type(self._node.join) is JoinAll and self.is_outage(record_error(error))
+        )
 
     def is_outage(self, error: ErrorRecord) -> bool:
         is_in_batch = self._session.started.map_id is not None
@@ -311,7 +320,9 @@ class Launch(Host):
         for event, _ in self.failures:
             if event.error is not None and (refusal := event.error.find(ProviderAccessError)) is not None:
                 step = f"{self._session.plan.name} went on without {self.name_of(event.index)}"
-                self._session.services.warn_once((self._session.plan.name, self._node.key), f"{step}: {refusal.message}")
+                self._session.services.warn_once(
+                    (self._session.plan.name, self._node.key), f"{step}: {refusal.message}"
+                )
                 return
 
     def has_news(self, waits: Sequence[str]) -> bool:
@@ -373,14 +384,16 @@ class Launch(Host):
 
     async def _ballots(self, decided: ev.JoinDecided) -> Ballots:
         counted = [event for event in self._ended.values() if event.verdict is BranchVerdict.COUNTED]
-        voters = {bytes(event.key).decode(): event.index for event in counted if event.key is not ev.NOTHING}
+        voters = {recorded_key(bytes(event.key)): event.index for event in counted if event.key is not ev.NOTHING}
         await self._replay(list(voters.values()))
         winner = decided.answers[0]
         slot = self._branch(winner).answer
         assert slot is not None
         keys = {text: self._key_of(index)[0] for text, index in voters.items()}
         abstained = sum(event.key is ev.NOTHING for event in counted)
-        return Ballots(self._frames[winner].scope[slot], keys, decided.tally, abstained, decided.is_plurality)
+        return Ballots(
+            self._frames[winner].scope[slot], keys, recorded_tally(decided.tally), abstained, decided.is_plurality
+        )
 
 
 def _waits_for_all(node: LaunchNode) -> bool:

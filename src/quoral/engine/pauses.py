@@ -24,7 +24,7 @@ async def ask(
     expires: timedelta | None,
     node: StepNode | None = None,
 ) -> Any:
-    """The answer to the pause at `path`, which is `node` or a tool's approval. Raises `Suspended` until there is one."""
+    """The answer to the pause at `path`, of `node` or of a tool. Raises `Suspended` until there is one."""
     session = frame.session
     pause = session.records.pauses.get(path)
     if pause is not None and pause.is_open and _has_expired(pause.opened, session.clock.time()):

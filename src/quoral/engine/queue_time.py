@@ -44,6 +44,7 @@ class QueueTime:
         stopped = [(path, index) for path, launch in records.timed.items() for index in launch.queued]
         for holder in (_EXECUTION, *stopped):  # The steps that queued under an earlier owner are gone.
             self._settle(holder, now)
+        self._changed_at.clear()  # The inbox may hold news from before now.
 
     def follow(self, event: ev.Event) -> None:
         """Take note of an event that the journal has just been given."""
@@ -91,5 +92,7 @@ class QueueTime:
         self._log.add(kind(at, "", self._execution_id))
         if any(link.has_deadline for link in self._ancestors):
             *above, parent = self._ancestors
-            for message in route(parent.execution_id, above, kind(at, parent.path, self._execution_id), from_root=False):
+            for message in route(
+                parent.execution_id, above, kind(at, parent.path, self._execution_id), from_root=False
+            ):
                 self._log.send(message)

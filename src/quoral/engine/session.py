@@ -19,7 +19,7 @@ from quoral.engine.queue_time import QueueTime
 from quoral.engine.services import Owner, Running, Services
 from quoral.engine.slot import Share, Slot
 from quoral.journal import events as ev
-from quoral.journal.index import root_of
+from quoral.journal.index import map_pool, root_of
 from quoral.journal.records import Records, prefixes
 from quoral.launch.driver import Driver
 from quoral.stores.contract import Message, Write
@@ -181,8 +181,3 @@ class Session(ABC):
                 self.attached[child.id] = context.run(self.owner.adopt, child, plan)
         if write.messages or write.children:
             self.errands.extend(self.owner.sent(write))
-
-
-def map_pool(map_id: str) -> str:
-    """The pool that all the executions of a map spend from. No execution's id can be the same."""
-    return f"map\t{map_id}"

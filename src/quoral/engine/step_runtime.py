@@ -15,7 +15,7 @@ from quoral.core.codec import Codec
 from quoral.core.context import StepInfo
 from quoral.core.errors import StoreError, UsageError
 from quoral.core.money import Amount, Line, Refusal, Usage
-from quoral.core.redaction import redact
+from quoral.core.redaction import redact_json
 from quoral.core.runtime import CallOutcome, Input, PartKind, Placement
 from quoral.engine import children, pauses
 from quoral.engine.frame import Frame, turns_since
@@ -80,7 +80,7 @@ class StepContext:
     def meta(self, **notes: object) -> None:
         whole = self._whole or self
         stored = json.decode(to_json(notes, fallback=repr, inf_nan_mode="strings", bytes_mode="base64"))
-        whole._notes = {**(whole._notes or {}), **{name: _redacted(note) for name, note in stored.items()}}
+        whole._notes = {**(whole._notes or {}), **redact_json(stored)}
 
     def write_notes(self) -> None:
         """Journal what `meta` was given. It is kept until now because a plain function calls it from a thread."""
@@ -235,11 +235,3 @@ class StepContext:
         place = frame.copy_number, frame.item_index, attempt
         token = ev.Token(self.clock.time(), self._path, self._name, text, call, *place)
         session.services.listeners.token(session.id, session.root_id, token)
-
-
-def _redacted(note: Any) -> Any:
-    if isinstance(note, dict):
-        return {name: _redacted(inner) for name, inner in note.items()}
-    if isinstance(note, list):
-        return [_redacted(inner) for inner in note]
-    return redact(note) if isinstance(note, str) else note

@@ -146,6 +146,13 @@ def action(
     return decorate if function is None else decorate(function)
 
 
+def input_types(given: Any) -> tuple[Any, ...]:
+    """The types that an `input=` option names."""
+    if isinstance(given, list) or given == ():
+        raise TypeError(f"input takes one type or a tuple of types, not {given!r}")
+    return given if isinstance(given, tuple) else (given,)
+
+
 class Question(Step):
     """A step that a person answers. Its branch pauses until `app.resume`, or until it `expires`.
 

@@ -4,7 +4,8 @@ An execution is a list of these. `at` is seconds since the Unix epoch on the app
 stable step path: the keys of the nodes above it joined by `/`, where a launch adds the branch's
 position (`parallel/2/fit`), a loop its round from 1, and a switch or router its case. The path of a group
 or an error handler is beside its node, not below it: `parallel#group1/review`.
-A `Raw` field holds a user's value as JSON, and `variant` says which member of a union it is.
+A `Raw` field holds a user's value in one of the forms of `core.stored`, and `variant` says which member of a
+union it is.
 """
 
 from typing import Any, Literal
@@ -93,6 +94,8 @@ class ExecutionStopped(Event, frozen=True):
     variant: int = 0
     error: ErrorRecord | None = None
     wake_at: float | None = None
+    state: Raw = NOTHING
+    """The state at the finish."""
 
 
 class CancelRequested(Event, frozen=True):

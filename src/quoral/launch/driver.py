@@ -14,11 +14,12 @@ branch has any time left, so every answer that was given in time is counted firs
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from math import inf
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from quoral.core.clock import Clock, Timer, resolve
 from quoral.core.joins import EarlyJoin, Join, JoinAll
@@ -27,6 +28,7 @@ from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.journal import events as ev
 from quoral.launch.deadline import Deadline, SteadyClock
 from quoral.launch.host import Host, Outcome
+from quoral.rules.keys import recorded_key
 from quoral.rules.rule import Rule
 
 STARTS_PER_TURN = 256
@@ -81,20 +83,21 @@ class Driver:
         self.is_decided = is_decided
         for event in history:
             if isinstance(event, ev.BranchStarted):
-                if event.index not in self._unfinished and not is_decided:
+                if event.index not in self._unfinished and not is_decided and self.rule.decision is None:
                     self.rule.started(event.index)
                     self._hedge_times[event.index] = event.at
                 self._unfinished[event.index] = event
             elif isinstance(event, ev.BranchPaused):
                 self._unfinished[event.index] = event
-            elif isinstance(event, ev.BranchHedged) and not is_decided:
+            elif isinstance(event, ev.BranchHedged) and not is_decided and self.rule.decision is None:
                 del self._hedge_times[event.index]
                 self.rule.overdue(event.index)
             elif isinstance(event, ev.BranchEnded):
                 self._unfinished.pop(event.index, None)
                 self._hedge_times.pop(event.index, None)
                 if not is_decided and self.rule.decision is None:
-                    self._feed(event)
+                    key = event.key if event.key is ev.NOTHING else Raw(recorded_key(bytes(event.key)).encode())
+                    self._feed(replace(event, key=key))
         self._free_slots -= sum(isinstance(event, ev.BranchStarted) for event in self._unfinished.values())
 
     async def run(self, deadline: float | None) -> None:

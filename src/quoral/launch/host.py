@@ -109,7 +109,9 @@ class Host(ABC):
     def watch(self, waits: Sequence[str], wake: Callable[[], None] | None) -> None:  # noqa: B027
         """Call `wake` on news of any of `waits`; `None` stops that."""
 
-    def failure(self, join: Join, decision: Decision, *, width: int, counted: int, remark: str = "", **where: str) -> Exception:
+    def failure(
+        self, join: Join, decision: Decision, *, width: int, counted: int, remark: str = "", **where: str
+    ) -> Exception:
         """The error of a launch that was not reached."""
         for event, raised in self.failures:
             if event.is_veto:
