@@ -22,6 +22,7 @@ from quoral.journal.events import PauseAnswered
 from quoral.stores.contract import Message
 from tests.support.sites import states
 
+MINUTE = minutes(1)
 ann, bob, cy = signers = [Question(name, input=str, output=int) for name in ("ann", "bob", "cy")]
 
 
@@ -43,7 +44,7 @@ def quorum(*branches, check=None, output=int, **join):
     return Workflow("flow", launch.join_quorum(deadline=hours(1), **join).finish(list[output]))
 
 
-async def answer_then_leave(site, flow, *answers, after=minutes(1)):
+async def answer_then_leave(site, flow, *answers, after=MINUTE):
     async with site.app() as app:
         pauses = (await app.execute(flow, "refund", id="x")).pauses
         await site.clock.advance(after)

@@ -163,11 +163,13 @@ async def test_hung_grandchildren_cannot_hold_a_deadline_by_keeping_others_in_th
 
 async def test_a_branch_that_starts_in_place_of_a_queued_one_has_that_time_too(site):
     busy, flaky = of("busy", site.step("block", takes=100)), of("flaky", site.step("work", takes=1, fails=1))
-    cascade = parallel(flaky.times(2)).join_quorum(min=1, launch="as_needed", deadline=seconds(5), hedge_after=hours(1))
+    cascade = parallel(flaky.times(3)).join_quorum(
+        min=1, launch="as_needed", deadline=seconds(5), hedge_after=seconds(4)
+    )
     path = start(Doc).parallel(busy, cascade).join().finish(Doc)
     async with site.app() as app:
         result = await app.execute(Workflow("flow", path, max_concurrent_executions=1), Doc())
-    assert (states(result, 1), site.elapsed) == (["skipped", "counted"], 102)
+    assert (states(result, 1), site.elapsed) == (["skipped", "counted", "cancelled"], 102)
 
 
 @PLACEMENTS

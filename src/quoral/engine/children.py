@@ -87,6 +87,8 @@ def _create(frame: Frame, path: str, plan: Plan, start: int, value: tuple[int, b
     session.log.spawn(Child(child_id, started, Flow(plan.digest, plan.shape)))
     if not is_queued:
         session.unborn[child_id] = plan, copy_context()
+    elif any(each.has_deadline for each in started.ancestors):  # It queues until a worker takes it.
+        session.log.add(ev.QueueEntered(started.at, path, child_id))
 
 
 def _nudge(session: Session, path: str, child: ChildRecord, plan: Plan) -> None:

@@ -23,7 +23,7 @@ from quoral.engine.starts import model_version
 from quoral.engine.takeovers import FREE_DEATHS, count_deaths, crash_error
 from quoral.engine.walk import walk_until_stop
 from quoral.journal import events as ev
-from quoral.journal.index import stands_alone
+from quoral.journal.index import is_queued, stands_alone
 from quoral.stores.contract import Flow, Message, Release, Write
 
 CALL_GRACE = 0.5
@@ -70,6 +70,8 @@ class Execution(Session):
         records, log = self.records, self.log
         last_stop, length, was_asked = records.stop, len(log.events), False
         deaths = count_deaths(self)
+        if length == 1 and is_queued(self.started) and any(link.has_deadline for link in self.started.ancestors):
+            log.add(ev.QueueEntered(self.started.at, "", self.id))  # As its parent recorded when it queued it.
         if (records.children or records.own_queue) and not records.has_ended:
             self.track_queue_time()
         for message in mail:
