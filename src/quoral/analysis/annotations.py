@@ -3,10 +3,11 @@
 A *variant* is one member of a union in canonical form, so that two spellings of a type are equal.
 """
 
+import ast
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import NoneType, SimpleNamespace, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from msgspec import Struct
 from typing_inspection.typing_objects import is_typealiastype
@@ -14,12 +15,12 @@ from typing_inspection.typing_objects import is_typealiastype
 from quoral.core.codec import type_name, variants_of
 from quoral.core.context import Context
 from quoral.core.values import Answer
-from quoral.flow.functions import fixed_keywords, underlying
+from quoral.flow.functions import MISSING as MISSING
+from quoral.flow.functions import fixed_keywords, resolve
 from quoral.flow.markers import From
 
 Variants = frozenset[Any]
 NONE: Variants = frozenset({NoneType})
-MISSING: Any = inspect.Parameter.empty
 
 
 class Need(Struct, frozen=True):
@@ -118,18 +119,45 @@ def need_of(label: str, annotation: Any) -> Need:
 def signature_of(function: Callable[..., Any], local_names: Mapping[str, Any]) -> Signature:
     """Raises whatever reading a string annotation raises."""
     declared = inspect.signature(function)
-    named = [one for one in declared.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-    fixed = fixed_keywords(function)
-    named = [one.replace(annotation=MISSING) if one.name in fixed else one for one in named]
-    written = {one.name: one.annotation for one in named} | {"return": declared.return_annotation}
-    holder = SimpleNamespace(__annotations__={name: hint for name, hint in written.items() if hint is not MISSING})
-    module = getattr(underlying(function), "__globals__", {})
-    hints = get_type_hints(holder, module, dict(local_names), include_extras=True)
     parameters = (
-        Parameter(one, need_of(f"parameter {one.name}", hints[one.name]) if one.name in hints else None)
-        for one in named
+        Parameter(one, parameter_need(function, one, local_names)) for one in named_parameters(function, declared)
     )
-    return Signature(tuple(parameters), hints.get("return", MISSING))
+    return Signature(tuple(parameters), resolve(function, declared.return_annotation, local_names))
+
+
+def named_parameters(function: Callable[..., Any], declared: inspect.Signature) -> list[inspect.Parameter]:
+    """Those of `declared` that have a name. One that a partial has filled loses its annotation."""
+    fixed = fixed_keywords(function)
+    named = (one for one in declared.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
+    return [one.replace(annotation=MISSING) if one.name in fixed else one for one in named]
+
+
+def parameter_need(
+    function: Callable[..., Any], parameter: inspect.Parameter, local_names: Mapping[str, Any]
+) -> Need | None:
+    """`None` if it has no annotation. The arguments of `Context[...]` are for type checkers, and need not resolve."""
+    written = parameter.annotation
+    if written is MISSING:
+        return None
+    try:
+        hint = resolve(function, written, local_names)
+    except Exception:
+        hint = resolve(function, _without_arguments(written), local_names)
+        if need_of("", hint).form != "context":
+            raise
+    return need_of(f"parameter {parameter.name}", hint)
+
+
+def _without_arguments(written: Any) -> Any:
+    """`Context` for `Context[Deps]`, with or without `| None`."""
+    if not isinstance(written, str):
+        generic = get_args(written)[0] if get_origin(written) in (Union, UnionType) else written
+        return get_origin(generic) or generic
+    node = ast.parse(written, mode="eval").body
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return _without_arguments(node.value)
+    node = node.left if isinstance(node, ast.BinOp) else node
+    return ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
 
 
 def _split_marker(annotation: Any) -> tuple[Any, Any]:

@@ -56,7 +56,11 @@ def _prompt_of(step: Any) -> Any:
     if isinstance(step, ModelArbiter):
         return [step.prompt, [criterion for _, criterion in step.criteria]]
     if isinstance(step, PydanticAgent):
-        parts = [*getattr(step.agent, "_system_prompts", ()), *getattr(step.agent, "_instructions", ())]
+        agent = step.agent
+        while hasattr(agent, "wrapped"):
+            agent = agent.wrapped
+        # Pydantic AI has no public way to read these. If it renames them, this must fail and not skip them.
+        parts = [*agent._system_prompts, *agent._instructions]
         return [text for part in parts if isinstance(text := getattr(part, "instruction", part), str)]
     return getattr(step, "instructions", None) or getattr(step, "prompt", "")
 

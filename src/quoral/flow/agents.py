@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from inspect import isroutine
-from typing import Any, Literal, Union, get_type_hints
+from inspect import isroutine, signature
+from typing import Any, Literal, Union
 
 from quoral.core.checks import check_count
 from quoral.core.runtime import Placement
+from quoral.flow.functions import MISSING, local_names, resolve
 from quoral.flow.steps import Retry, Step
 from quoral.flow.tools import Tool, tool
 
@@ -18,6 +19,27 @@ class Agent(Step):
     Each hook takes one value, and the `Context` if it annotates a parameter so. Returning `None` changes nothing.
     `before_prompt(prompt)` may return another prompt. `after_response(answer)` may return another answer, or
     `Reject(reason)` to send it back for repair. `on_error(error)` may return a substitute answer.
+
+    Args:
+        name: The step's name.
+        input: One type or a tuple of types, bound from the scope.
+        output: The type of the answer.
+        instructions: The system prompt.
+        model: A model's name or a Pydantic AI model. By default, the app's.
+        tools: Functions, workflows and Pydantic AI toolsets that the model may call.
+        settings: Pydantic AI's `ModelSettings`.
+        history: `True` to read and add to the shared conversation, `"read"` only to read it.
+        max_turns: The most responses that a conversation with tools may take, besides repairs.
+        max_repairs: How often an invalid answer is sent back.
+        before_prompt: A hook on the user message.
+        after_response: A hook on the validated answer.
+        on_error: A hook on the error that would fail the step.
+        timeout: The longest that one attempt may take.
+        retry: When to run a failed step again.
+
+    Raises:
+        TypeError: An option is of the wrong type.
+        ValueError: An option is out of range, or two tools have one name.
     """
 
     def __init__(
@@ -54,6 +76,9 @@ class Agent(Step):
         self.before_prompt = _hook("before_prompt", before_prompt)
         self.after_response = _hook("after_response", after_response)
         self.on_error = _hook("on_error", on_error)
+        hooks = filter(None, (before_prompt, after_response, on_error))
+        self.local_names = {name: value for hook in hooks for name, value in local_names(hook).items()}
+        """What the hooks' string annotations may mention, besides their modules' names."""
 
     @property
     def children(self) -> tuple[tuple[Any, Placement], ...]:
@@ -67,7 +92,20 @@ class Agent(Step):
 
 
 class PydanticAgent(Step):
-    """A `pydantic_ai.Agent` as a step. A flow wraps a bare one in this by itself."""
+    """A `pydantic_ai.Agent` as a step. A flow wraps a bare one in this by itself.
+
+    Args:
+        agent: The agent.
+        name: The step's name. By default, the agent's.
+        input: One type or a tuple of types. By default, the value produced just before it.
+        output: The type of the answer. By default, what the agent's `output_type` gives.
+        max_calls: The most requests in one attempt.
+        timeout: The longest that one attempt may take.
+        retry: When to run a failed step again.
+
+    Raises:
+        TypeError: `agent` is not such an agent, or its output function has no return annotation.
+    """
 
     def __init__(
         self,
@@ -92,7 +130,19 @@ class PydanticAgent(Step):
 
 
 class ModelArbiter(Step):
-    """A model that says whether an answer counts, by the criterion of the step that gave it."""
+    """A model that says whether an answer counts, by the criterion of the step that gave it.
+
+    Args:
+        name: The arbiter's name.
+        prompt: Its instructions for every answer.
+        criteria: For each step of the launch, what its answer must meet.
+        model: A model's name or a Pydantic AI model. By default, the app's.
+        settings: Pydantic AI's `ModelSettings`.
+
+    Raises:
+        TypeError: An option is of the wrong type.
+        ValueError: A criterion is empty.
+    """
 
     max_calls = 1
 
@@ -115,7 +165,18 @@ class ModelArbiter(Step):
 
 
 class ModelRouter(Step):
-    """A model that picks a route by the routes' descriptions."""
+    """A model that picks a route by the routes' descriptions.
+
+    Args:
+        name: The router's name.
+        input: One type or a tuple of types, bound from the scope.
+        prompt: Instructions that come before the list of routes.
+        model: A model's name or a Pydantic AI model. By default, the app's.
+        settings: Pydantic AI's `ModelSettings`.
+
+    Raises:
+        TypeError: An option is of the wrong type.
+    """
 
     max_calls = 3
 
@@ -200,7 +261,7 @@ def _answer_type(spec: Any) -> Any:
                 return _answer_type(getattr(spec, field))
     if not isroutine(spec):
         return spec
-    hints = get_type_hints(spec, include_extras=True)
-    if "return" not in hints:
+    returns = resolve(spec, signature(spec).return_annotation, local_names(spec))
+    if returns is MISSING:
         raise TypeError(f"annotate what {spec.__name__} returns, or write PydanticAgent(agent, output=...)")
-    return hints["return"]
+    return returns

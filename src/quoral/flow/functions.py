@@ -3,10 +3,12 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import FrameType
-from typing import Any
+from types import FrameType, SimpleNamespace
+from typing import Any, get_type_hints
+
+MISSING: Any = inspect.Parameter.empty
 
 
 def is_annotation(given: object) -> bool:
@@ -36,6 +38,15 @@ def function_name(function: Callable[..., Any]) -> str:
     if isinstance(function, partial):
         return function_name(function.func)
     return getattr(function, "__name__", type(function).__name__)
+
+
+def resolve(function: Callable[..., Any], written: Any, local_names: Mapping[str, Any]) -> Any:
+    """One annotation of `function`, with its strings read. Raises whatever reading them raises."""
+    if written is MISSING:
+        return MISSING
+    module = getattr(underlying(function), "__globals__", {})
+    holder = SimpleNamespace(__annotations__={"hint": written})
+    return get_type_hints(holder, module, dict(local_names), include_extras=True)["hint"]
 
 
 def local_names(function: Callable[..., Any]) -> dict[str, Any]:

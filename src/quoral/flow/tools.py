@@ -1,7 +1,7 @@
 """What an agent may call: functions, workflows and Pydantic AI toolsets, as data."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from inspect import getdoc
@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from quoral.core.runtime import Placement
+from quoral.flow.functions import local_names
 from quoral.flow.steps import Action, ChildStep, Step, ThisWorkflow
 
 ANSWER_TOOL = "final_answer"
@@ -47,6 +48,8 @@ class Tool(Struct, frozen=True, kw_only=True, eq=False):
     description: str = ""
     needs_approval: bool | Callable[[ToolRequest], Any] = False
     placement: Placement = "same_instance"
+    local_names: Mapping[str, Any] = {}
+    """What a function's string annotations may mention, besides its module's names."""
 
 
 def tool(
@@ -58,9 +61,22 @@ def tool(
     needs_approval: bool | Callable[[ToolRequest], Any] = False,
     placement: Placement = "same_instance",
 ) -> Tool:
-    """A typed function, a workflow, `ThisWorkflow` or a Pydantic AI toolset, with options, for `Agent(tools=)`."""
+    """A typed function, a workflow, `ThisWorkflow` or a Pydantic AI toolset, with options, for `Agent(tools=)`.
+
+    Args:
+        target: What the model may call.
+        name: What the model calls it. By default, its own name.
+        description: What the model is told of it. By default, a function's docstring.
+        needs_approval: Whether each call waits for a person, or a function of the `ToolRequest` that says so.
+        placement: For a workflow, `"any_instance"` lets any worker run it.
+
+    Raises:
+        TypeError: `target` cannot be a tool, or `needs_approval` is of another type.
+        ValueError: The name is not one that providers take, or an option does not apply to `target`.
+    """
+    names = None
     if isinstance(target, Action):
-        target, name = target.function, name or _fit_name(target.name)
+        target, name, names = target.function, name or _fit_name(target.name), target.local_names
     kind = _kind_of(target)
     if not isinstance(needs_approval, bool) and not callable(needs_approval):
         raise TypeError(f"needs_approval takes True, False or a function of a ToolRequest, not {needs_approval!r}")
@@ -84,6 +100,7 @@ def tool(
         description=default_description if description is None else description,
         needs_approval=needs_approval,
         placement=placement,
+        local_names=names or (local_names(target) if kind == "function" else {}),
     )
 
 

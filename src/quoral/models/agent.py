@@ -48,9 +48,10 @@ class ReadyAgent:
     """All that can be worked out about an agent before it runs. It does not keep the agent alive."""
 
     def __init__(self, agent: Agent) -> None:
-        self.before_prompt = agent.before_prompt and Hook("before_prompt", agent.before_prompt)
-        self.after_response = agent.after_response and Hook("after_response", agent.after_response)
-        self.on_error = agent.on_error and Hook("on_error", agent.on_error)
+        names = agent.local_names
+        self.before_prompt = agent.before_prompt and Hook("before_prompt", agent.before_prompt, names)
+        self.after_response = agent.after_response and Hook("after_response", agent.after_response, names)
+        self.on_error = agent.on_error and Hook("on_error", agent.on_error, names)
         self._functions = {tool.name: function_tool(tool) for tool in agent.tools if tool.kind == "function"}
         self._offers: dict[object, Offer] = {}
 

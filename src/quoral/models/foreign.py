@@ -7,6 +7,7 @@ results are recorded. When the step runs again, so does the agent, from its star
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Union
 
 import pydantic_ai
@@ -14,6 +15,7 @@ from pydantic_ai import (
     AbstractToolset,
     DeferredToolRequests,
     DeferredToolResults,
+    FunctionToolset,
     ModelMessage,
     ModelResponse,
     ModelSettings,
@@ -33,15 +35,15 @@ from quoral.core.codec import Codec
 from quoral.core.error_records import message_of
 from quoral.core.runtime import Input, StepRuntime, Suspended
 from quoral.flow.agents import PydanticAgent
-from quoral.flow.tools import ToolError, ToolRequest
-from quoral.models.exchange import Backend, Request
-from quoral.models.foreign_forms import brief_of, has_unseen_input, outcome_of, result_of
+from quoral.flow.tools import ToolError
+from quoral.models.exchange import Backend, Request, ToolCall, ToolResult
+from quoral.models.foreign_forms import brief_of, has_unseen_input, outcome_of, result_of, with_bare_answer
 from quoral.models.meter import Meter
 from quoral.models.prompts import prompt_of
 from quoral.models.provider import ProviderBackend
-from quoral.models.tools import get_approval
-from quoral.models.transcript import Transcript, record_result, recorded_result
-from quoral.models.translation import from_messages, to_response, with_files
+from quoral.models.tools import get_approval, settle_call
+from quoral.models.transcript import Transcript
+from quoral.models.translation import from_messages, to_call, with_files
 
 # The banner also starts Pydantic AI's version check, and a step must neither print nor call out.
 pydantic_ai.BANNER_ENABLED = False
@@ -112,31 +114,31 @@ class ForeignRun:
             is_open_ended=has_unseen_input(messages, given),
         )
         with self._on_the_loop():
-            return to_response(await transcript.next_turn(backend, request))
+            return with_bare_answer(await transcript.next_turn(backend, request), given)
 
-    async def call_tool(self, context: RunContext[Any], tool: ToolsetTool[Any], call: Callable[[], Any]) -> Any:
-        part = self._part(context, context.tool_call_id)
-        if part is None:  # Called by another tool, whose own result is recorded.
-            return await call()
-        result = recorded_result(part)
-        if result is None:
-            await part.durable()
+    async def call_tool(self, context: RunContext[Any], invoke: Callable[[], Any], *, is_async: bool) -> Any:
+        found = self._find(context, context.tool_call_id)
+        if found is None:  # Called by another tool, whose own result is recorded.
+            return await invoke()
+        part, call = found
+
+        async def run(_: bool) -> ToolResult:
             try:
-                with self._on_the_loop() if _is_async_function(tool) else nullcontext():
-                    outcome = await call()
+                with self._on_the_loop() if is_async else nullcontext():
+                    outcome = await invoke()
             except (ModelRetry, ToolFailed) as error:
                 outcome = error
-            result = result_of(context.tool_call_id or "", tool.tool_def.name, outcome)
-            record_result(part, result)
-        return outcome_of(result)
+            return result_of(call.id, call.name, outcome)
+
+        return outcome_of(await settle_call(part, call, run))
 
     async def approve(self, context: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
         results, waiting = DeferredToolResults(), []
         for call in requests.approvals:
-            if (part := self._part(context, call.tool_call_id)) is None:
+            if (found := self._find(context, call.tool_call_id)) is None:
                 continue
             try:
-                await get_approval(part, ToolRequest(self._step.name, call.tool_name, call.args_as_dict()))
+                await get_approval(*found)
                 results.approvals[call.tool_call_id] = True
             except ToolError as denial:
                 results.approvals[call.tool_call_id] = ToolDenied(str(denial))
@@ -153,10 +155,13 @@ class ForeignRun:
             return TestModel(profile={"supports_json_schema_output": True, "supports_image_output": True})
         return None if isinstance(self._step.model, Model) else self._backend.model
 
-    def _part(self, context: RunContext[Any], call_id: str | None) -> StepRuntime | None:
+    def _find(self, context: RunContext[Any], call_id: str | None) -> tuple[StepRuntime, ToolCall] | None:
+        """The call of the latest turn that has this id, with its runtime."""
         latest = next(message for message in reversed(context.messages) if isinstance(message, ModelResponse))
-        ids = [call.tool_call_id for call in latest.tool_calls]
-        return self._transcript.tool_part(ids.index(call_id)) if call_id in ids else None
+        for position, call in enumerate(latest.tool_calls):
+            if call.tool_call_id == call_id:
+                return self._transcript.tool_part(position), to_call(call)
+        return None
 
     @contextmanager
     def _on_the_loop(self) -> Iterator[None]:
@@ -170,9 +175,14 @@ class ForeignRun:
             self._meter.busy += not self._holds
 
 
-def _is_async_function(tool: object) -> bool:
-    source = getattr(tool, "source_tool", None)
-    return getattr(tool, "is_async", False) if source is None else _is_async_function(source)
+def _is_async_function(toolset: AbstractToolset[Any], tool: ToolsetTool[Any]) -> bool:
+    """A wrapper may rename a tool, so its function is found by the validator of its arguments."""
+    leaves: list[AbstractToolset[Any]] = []
+    toolset.apply(leaves.append)
+    tools = (each for leaf in leaves if isinstance(leaf, FunctionToolset) for each in leaf.tools.values())
+    return any(
+        each.function_schema.validator is tool.args_validator and each.function_schema.is_async for each in tools
+    )
 
 
 class _MeteredModel(WrapperModel):
@@ -207,7 +217,8 @@ class _RecordedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        return await self.run.call_tool(ctx, tool, lambda: self.wrapped.call_tool(name, tool_args, ctx, tool))
+        invoke = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
+        return await self.run.call_tool(ctx, invoke, is_async=_is_async_function(self.wrapped, tool))
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The requests and tool results of a user's Pydantic AI agent, in the forms that Quoral meters and records."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 from uuid import uuid4
@@ -11,7 +12,9 @@ from pydantic_ai import (
     FileUrl,
     InstructionPart,
     ModelMessage,
+    ModelResponse,
     ModelSettings,
+    TextPart,
     ToolDefinition,
     ToolReturn,
     ToolReturnPart,
@@ -23,9 +26,10 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_core import to_json
 
 from quoral.models.exchange import NOTHING, Brief, Prompt, ToolCall, ToolResult, ToolSpec, Turn
+from quoral.models.forms import is_json_object, json_in
 from quoral.models.tools import check_size
 from quoral.models.transcript import shorten
-from quoral.models.translation import from_return
+from quoral.models.translation import from_return, to_response
 
 _RETRY = Raw(b'"retry"')
 
@@ -76,17 +80,34 @@ def has_unseen_input(messages: Sequence[ModelMessage], parameters: ModelRequestP
     return False
 
 
+def with_bare_answer(turn: Turn, parameters: ModelRequestParameters) -> ModelResponse:
+    """The response of `turn`. Where JSON text is expected, it is without any sentence beside the JSON."""
+    response = to_response(turn)
+    if parameters.output_object is None or turn.calls or turn.stop != "done":
+        return response
+    answer = json_in(turn.text)
+    if answer == turn.text or not is_json_object(answer):
+        return response
+    others = [part for part in response.parts if not isinstance(part, TextPart)]
+    return replace(response, parts=[*others, TextPart(answer)])
+
+
 def result_of(call_id: str, name: str, outcome: object) -> ToolResult:
     """The record of what a tool returned, or of the error that it raised for the model to read."""
     if isinstance(outcome, ModelRetry | ToolFailed):
         native = _RETRY if isinstance(outcome, ModelRetry) else NOTHING
         return ToolResult(call_id, name, outcome.message, is_error=True, native=native)
-    returned = outcome if isinstance(outcome, ToolReturn) else ToolReturn(outcome)
-    shown = from_return(ToolReturnPart(name, returned.return_value, call_id))
-    check_size(name, Prompt(shown.content, shown.files))
+    shown = shown_return(name, outcome)
     if isinstance(outcome, str):
-        return shown
-    return ToolResult(call_id, name, shorten(shown.content), native=Raw(_returns().dump_json([returned])))
+        return ToolResult(call_id, name, shown.text)
+    returned = outcome if isinstance(outcome, ToolReturn) else ToolReturn(outcome)
+    return ToolResult(call_id, name, shorten(shown.text), native=Raw(_returns().dump_json([returned])))
+
+
+def shown_return(name: str, returned: object) -> Prompt:
+    """What a model reads of the value that a Pydantic AI tool returned."""
+    shown = from_return(ToolReturnPart(name, returned.return_value if isinstance(returned, ToolReturn) else returned))
+    return check_size(name, Prompt(shown.content, shown.files))
 
 
 def outcome_of(result: ToolResult) -> Any:

@@ -1,10 +1,14 @@
 """Values as text for a model to read. Files travel beside the text, which mentions them."""
 
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec import Raw, json
+from pydantic import ValidationError
 from pydantic_core import to_json
 
+from quoral.core.codec import Codec
 from quoral.core.files import Attachments, File
 from quoral.core.runtime import Input
 from quoral.models.exchange import Prompt
@@ -27,8 +31,8 @@ def judged_prompt(answer: Input, inputs: Sequence[Input]) -> Prompt:
     return Prompt(json.encode(fields).decode(), tuple(attachments.files))
 
 
-def describe_value(value: object) -> Prompt:
-    """A value of no declared type, such as a tool's result."""
+def describe_value(value: object, declared: Codec | None) -> Prompt:
+    """A tool's result, converted to its `declared` type as an action's is. One that does not fit is shown as it is."""
     attachments = Attachments()
 
     def mention(unknown: object) -> str:
@@ -36,15 +40,32 @@ def describe_value(value: object) -> Prompt:
             raise TypeError(f"a {type(unknown).__name__} has no JSON form")
         return attachments.mention(unknown)
 
+    if declared is not None:
+        with suppress(ValidationError):
+            value = declared.whole.serializer.to_python(
+                declared.whole.validate_python(value),
+                mode="json",
+                by_alias=True,
+                context=attachments,
+                fallback=mention,
+                warnings=False,
+                polymorphic_serialization=True,
+            )
     data = to_json(value, context=attachments, fallback=mention, bytes_mode="base64", inf_nan_mode="strings")
     return Prompt(_as_text(data), tuple(attachments.files))
 
 
 def _by_type(inputs: Sequence[Input], attachments: Attachments) -> dict[str, Raw]:
+    """Inputs that share a type are told apart by the steps that gave them, or else by position."""
+    types = [given.codec.name.removesuffix(" | None") for given in inputs]
+    of_type = Counter(types)
+    from_step = Counter((name, given.producer) for name, given in zip(types, inputs, strict=True))
     fields: dict[str, Raw] = {}
-    for position, given in enumerate(inputs, 1):
-        name = given.codec.name.removesuffix(" | None")
-        fields[f"{name} (input {position})" if name in fields else name] = Raw(_dump(given, attachments))
+    for position, (name, given) in enumerate(zip(types, inputs, strict=True), 1):
+        notes = [f"from {given.producer}"] if given.producer else []
+        if not notes or from_step[name, given.producer] > 1:
+            notes.append(f"input {position}")
+        fields[name if of_type[name] == 1 else f"{name} ({', '.join(notes)})"] = Raw(_dump(given, attachments))
     return fields
 
 

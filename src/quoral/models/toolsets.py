@@ -13,21 +13,20 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_ai import AbstractToolset, ModelRetry, RunContext, RunUsage, ToolReturn, ToolReturnPart
+from pydantic_ai import AbstractToolset, ModelRetry, RunContext, RunUsage
 from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.toolsets import ToolsetTool
-from pydantic_core import to_jsonable_python
 
 from quoral.core.codec import explain
 from quoral.core.error_records import describe_error
 from quoral.core.runtime import StepRuntime
-from quoral.flow.tools import Tool, ToolError, ToolRequest
+from quoral.flow.tools import Tool, ToolError
 from quoral.models.exchange import Prompt, ToolSpec
+from quoral.models.foreign_forms import shown_return
 from quoral.models.forms import Misfit
 from quoral.models.meter import Meter
-from quoral.models.tools import ReadyTool, check_size, get_approval
-from quoral.models.translation import from_return
+from quoral.models.tools import ApprovalNeeded, ReadyTool
 
 
 class _Session:
@@ -120,28 +119,21 @@ class Sessions:
             except ValidationError as error:
                 raise Misfit(explain(error)) from None
 
-        async def run(part: StepRuntime, arguments: Any) -> Prompt:
-            async def call(*, is_approved: bool) -> Any:
-                here = replace(
-                    context, tool_name=name, tool_call_id=part.idempotency_key, tool_call_approved=is_approved
-                )
-                with self._meter.waiting_outside():
-                    return await toolset.call_tool(name, arguments, here, listed)
-
+        async def run(part: StepRuntime, arguments: Any, is_approved: bool) -> Prompt:
+            here = replace(context, tool_name=name, tool_call_id=part.idempotency_key, tool_call_approved=is_approved)
             try:
-                try:
-                    value = await call(is_approved=False)
-                except ApprovalRequired:
-                    await get_approval(part, ToolRequest(part.step.name, name, to_jsonable_python(arguments)))
-                    await part.durable()
-                    value = await call(is_approved=True)
+                with self._meter.waiting_outside():
+                    return shown_return(name, await toolset.call_tool(name, arguments, here, listed))
+            except ApprovalRequired:
+                if is_approved:
+                    raise
+                raise ApprovalNeeded from None
             except (ModelRetry, ToolFailed) as error:
                 raise ToolError(error.message) from None
-            result = from_return(ToolReturnPart(name, value.return_value if isinstance(value, ToolReturn) else value))
-            return check_size(name, Prompt(result.content, result.files))
 
         spec = ToolSpec(name, definition.description or "", definition.parameters_json_schema)
-        return ReadyTool(spec, read, run, definition.kind == "unapproved" or tool.needs_approval)
+        needs_approval = definition.kind == "unapproved" or tool.needs_approval
+        return ReadyTool(spec, read, run, needs_approval, definition.sequential)
 
 
 def _servers_in(toolset: AbstractToolset[Any]) -> list[Any]:

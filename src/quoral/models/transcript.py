@@ -7,7 +7,7 @@ retry asks afresh. After a request that was too large, the prompt is made afresh
 
 from msgspec import Struct, json
 
-from quoral.core.errors import ModelError
+from quoral.core.errors import ContextOverflowError, ModelError
 from quoral.core.runtime import StepRuntime
 from quoral.models.exchange import Backend, Prompt, Request, ToolResult, Turn
 from quoral.models.meter import Meter
@@ -96,7 +96,11 @@ class Transcript:
                 self.runtime.record(key, "turn", json.encode(turn))
 
         for _ in range(MAX_BROKEN_TURNS):
-            turn = await self._meter.ask(backend, request, self.runtime, keep)
+            try:
+                turn = await self._meter.ask(backend, request, self.runtime, keep)
+            except ContextOverflowError as error:
+                self.abandon(str(error), is_too_large=True)
+                raise
             if turn.stop != "broken":
                 return turn
         # The provider does answer, so the fault is this request's, and no reason to stop others.

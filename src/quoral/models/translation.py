@@ -58,8 +58,7 @@ def to_turn(response: ModelResponse, *, keeps_native: bool = False) -> Turn:
         if isinstance(part, TextPart):
             text += part.content
         elif isinstance(part, ToolCallPart):
-            arguments = part.args if isinstance(part.args, str) else to_json(part.args or {}).decode()
-            calls.append(ToolCall(part.tool_call_id, part.tool_name, well_formed(arguments) or "{}"))
+            calls.append(to_call(part))
             is_plain = is_plain and not part.id and not part.provider_details
         elif isinstance(part, FilePart):
             files.append(to_file(part.content))
@@ -76,6 +75,11 @@ def to_turn(response: ModelResponse, *, keeps_native: bool = False) -> Turn:
         text = text or str((response.provider_details or {}).get("refusal", ""))
     stop = _STOPS.get(response.finish_reason, "done")
     return Turn(well_formed(text), tuple(calls), tuple(files), "paused" if is_paused else stop, native)
+
+
+def to_call(part: ToolCallPart) -> ToolCall:
+    arguments = part.args if isinstance(part.args, str) else to_json(part.args or {}).decode()
+    return ToolCall(part.tool_call_id, part.tool_name, well_formed(arguments).strip() or "{}")
 
 
 def from_messages(messages: Sequence[ModelMessage]) -> Iterator[Message]:
