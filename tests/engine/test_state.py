@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from quoral.core.codec import CodecError, codec_for
 from quoral.core.errors import StateConflictError
 from quoral.core.reducer import Reducer
+from quoral.core.stored import plain_value, to_envelope
 from quoral.engine.state import State
 
 
@@ -297,7 +298,7 @@ def test_a_patch_holds_only_the_change(review):
     draft = large.open()
     draft.value.notes = [*draft.value.notes, "y"]
     draft.value.findings["7"] = "y"
-    assert json.loads(draft.changes()) == [["set", ["findings", "7"], "y"], ["append", ["notes"], ["y"]]]
+    assert plain_value(draft.changes()) == [["set", ["findings", "7"], "y"], ["append", ["notes"], ["y"]]]
 
 
 def test_ten_thousand_branches_merge():
@@ -305,7 +306,7 @@ def test_ten_thousand_branches_merge():
 
     def branch(number):
         patch = [["set", ["findings", str(number)], "x"], ["append", ["notes"], [str(number)]], ["set", ["count"], 11]]
-        return str(number), state.fork().apply(json.dumps(patch).encode())
+        return str(number), state.fork().apply(to_envelope(patch))
 
     merged = read(state.merge([branch(number) for number in range(10_000)]))
     assert merged.notes == list(merged.findings) == [str(number) for number in range(10_000)]

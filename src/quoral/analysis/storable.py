@@ -1,13 +1,18 @@
 """Finds the types of which no value could be written to the journal and read back."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from quoral.core.codec import codec_for
+from quoral.core.exact_writer import SECRETS
+from quoral.core.schemas import Schema, children_of
 
 _HOLDERS = frozenset(
-    {"definitions", "model", "model-field", "dataclass", "dataclass-field", "typed-dict-field", "list", "dict"}
+    {
+        *("model", "model-fields", "model-field", "dataclass", "dataclass-args", "dataclass-field"),
+        *("typed-dict", "typed-dict-field", "list", "dict", "tuple", "set", "frozenset", "definitions"),
+    }
 )
+_LIVE = {"callable": "a function", "generator": "an iterator", "is-subclass": "a class"}
 
 
 def why_unstorable(annotation: Any, *, needs_schema: bool) -> str | None:
@@ -18,16 +23,41 @@ def why_unstorable(annotation: Any, *, needs_schema: bool) -> str | None:
             _ = codec.schema
     except Exception as error:
         return str(error).partition("\n")[0].partition(". ")[0]
-    live = (name for adapter in codec.adapters if (name := _live_object_in(adapter.core_schema)))
-    return next((f"it holds an instance of {name}" for name in live), None)
+    return next(filter(None, (_Search(each.core_schema).reason for each in codec.adapters)), None)
 
 
-def _live_object_in(schema: Mapping[str, Any]) -> str | None:
-    """Looks under no validator, which might build the object from JSON, and in no field that may be left out."""
-    if schema["type"] in ("is-instance", "callable"):
-        return str(getattr(schema.get("cls"), "__name__", "function"))
-    fields = () if schema["type"] == "dataclass" else schema.get("fields", ())
-    parts = list(fields.values() if isinstance(fields, dict) else fields)
-    if schema["type"] in _HOLDERS:
-        parts += [schema[key] for key in ("schema", "items_schema", "values_schema") if key in schema]
-    return next(filter(None, map(_live_object_in, parts)), None)
+class _Search:
+    """Looks for a secret anywhere, and for a live object where there must be one.
+
+    It trusts a serializer of the user's own to reveal a secret, and a validator to build an object from JSON.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        self._definitions = {each["ref"]: each for each in schema.get("definitions", ())}
+        self._visited: set[tuple[str, bool]] = set()
+        self.reason = self._look(schema["schema"] if self._definitions else schema, (), True)
+
+    def _look(self, schema: Schema, path: tuple[str, ...], is_required: bool) -> str | None:
+        kind, where = schema.get("type"), f"its field {'.'.join(path)}" if path else "it"
+        if kind == "definition-ref":
+            if (schema["schema_ref"], is_required) in self._visited:
+                return None
+            self._visited.add((schema["schema_ref"], is_required))
+            return self._look(self._definitions[schema["schema_ref"]], path, is_required)
+        if kind == "is-instance" and isinstance(cls := schema["cls"], type) and issubclass(cls, SECRETS):
+            return f"{where} holds a {cls.__name__}, and a secret is never stored"
+        if is_required and kind == "is-instance":
+            return f"{where} holds an instance of {getattr(schema['cls'], '__name__', schema['cls'])}"
+        if is_required and kind in _LIVE:
+            return f"{where} holds {_LIVE[kind]}"
+        if _has_user_serializer(schema):
+            return None
+        for name, child in children_of(schema):
+            if reason := self._look(child, (*path, name) if name else path, is_required and kind in _HOLDERS):
+                return reason
+        return None
+
+
+def _has_user_serializer(schema: Schema) -> bool:
+    function = schema.get("serialization", {}).get("function")
+    return function is not None and not str(getattr(function, "__module__", "")).startswith("pydantic")

@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from quoral.analysis.workflow import Workflow
-from quoral.core.codec import CodecError
+from quoral.core.codec import Codec, CodecError, Validated
 from quoral.core.errors import InputError, UsageError
+from quoral.core.given import digest_json
 from quoral.core.money import Budget
 
 MAX_ID_CHARS = 256
@@ -13,19 +14,24 @@ _UNFIT_FOR_ID = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def parse_input(workflow: Workflow[Any, Any], text: str | bytes) -> Any:
-    """JSON from outside as an input of `workflow`. It must fit exactly one of the starts."""
-    fitting, problems = [], []
+    """JSON from outside as an input of `workflow`. It must fit exactly one of the starts.
+
+    The result is only for passing to `App.execute` and its like, which then run no validator a second time.
+    """
+    fitting: list[tuple[Codec, Any]] = []
+    problems = []
     for start in workflow.plan.starts:
         try:
-            fitting.append(start.output.codec.parse(text))
+            fitting.append((start.output.codec, start.output.codec.parse(text)))
         except CodecError as error:
             problems.append(str(error))
     if len(fitting) > 1:
-        names = " and ".join(type(value).__name__ for value in fitting)
+        names = " and ".join(type(value).__name__ for _, value in fitting)
         raise InputError(f"the input fits more than one start of {workflow.name}: {names}")
     if not fitting:
         raise InputError(f"the input does not fit {workflow.name}: {'; or '.join(problems)}")
-    return fitting[0]
+    codec, value = fitting[0]
+    return Validated(value, (codec,), digest_json(text)) if codec.traits.may_vary else value
 
 
 def check_id(execution_id: object, refusal: type[UsageError] = UsageError) -> None:

@@ -5,14 +5,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from msgspec import json
+from msgspec import Struct
 
 from quoral.analysis.plan import Plan, StepNode
 from quoral.analysis.walk import all_nodes
-from quoral.core.codec import CodecError
+from quoral.core.codec import Codec, CodecError, codec_for
 from quoral.core.errors import FlowChangedError, NotFoundError
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.events import ChildStarted, Event, ExecutionStarted, ExecutionStopped
+from quoral.core.stored import plain_json, plain_value
+from quoral.journal.events import NOTHING, ChildStarted, Event, ExecutionStarted, ExecutionStopped
 from quoral.journal.result import Result
 from quoral.stores.contract import Store
 
@@ -46,26 +47,46 @@ def make_result(
     started = journals[execution_id][0]
     assert isinstance(started, ExecutionStarted)
     plan = plans.get(started.workflow)
-    decode = None if plan is None else partial(_decode_output, plan, started)
-    return Result(execution_id, journals, decode=decode, status=status, pause_input=partial(pause_input, plans))
+    types = None if plan is None else _PlanTypes(plan, plan.digest == started.flow)
+    return Result(execution_id, journals, types=types, status=status, pause_input=partial(pause_input, plans))
 
 
-def _decode_output(plan: Plan, started: ExecutionStarted, stop: ExecutionStopped) -> Any:
-    if plan.digest == started.flow:
-        return plan.finishes[stop.finish_index].codec.decode(bytes(stop.output), stop.variant)
-    try:
-        return plan.output.parse(bytes(stop.output))
-    except CodecError as error:
-        raise FlowChangedError(f"{plan.name} has changed, and the stored output no longer fits it: {error}") from None
+class _PlanTypes(Struct, frozen=True):
+    plan: Plan
+    is_unchanged: bool
+
+    def output(self, stop: ExecutionStopped) -> Any:
+        if self.is_unchanged:
+            return self.plan.finishes[stop.finish_index].codec.decode(bytes(stop.output), stop.variant)
+        return self._recall("output", self.plan.output, bytes(stop.output))
+
+    def output_json(self, stop: ExecutionStopped) -> bytes:
+        codec = self.plan.finishes[stop.finish_index].codec if self.is_unchanged else self.plan.output
+        try:
+            return codec.dump(self.output(stop))
+        except (CodecError, FlowChangedError):
+            return plain_json(stop.output)
+
+    def state(self, stop: ExecutionStopped) -> Any:
+        if self.plan.state is None or stop.state == NOTHING:
+            return plain_value(stop.state)
+        return self._recall("state", codec_for(self.plan.state), bytes(stop.state))
+
+    def _recall(self, what: str, codec: Codec, data: bytes) -> Any:
+        try:
+            return codec.decode(data) if self.is_unchanged else codec.recall(data)
+        except CodecError as error:
+            message = f"{self.plan.name} has changed, and the stored {what} no longer fits it: {error}"
+            raise FlowChangedError(message) from None
 
 
 def pause_input(plans: Mapping[str, Plan], workflow: str, name: str, data: bytes) -> Any:
     """What a pause shows: typed if it is a question of a known workflow that still fits, else plain JSON."""
     node = question_in(plans[workflow], name) if workflow in plans else None
-    if node is not None and node.params[0].codec is not None:
+    if node is not None and node.shown is not None:
         with suppress(CodecError):
-            return node.params[0].codec.parse(data)
-    return json.decode(data)
+            return node.shown.recall(data)
+    return plain_value(data)
 
 
 def question_in(plan: Plan, name: str) -> StepNode | None:

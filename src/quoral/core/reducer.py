@@ -11,7 +11,14 @@ class Reducer:
     `function(so_far, contribution)` for each of the others, in listed order. A contribution is what the
     function would have to be given to turn the value at the launch into the branch's: 1 for `count += 1`
     under `operator.add`, whatever the count was, and the value itself under `max`. To find it the join calls
-    the function on trial values too, so it must have no side effects.
+    the function on parts of the branch's value too, so it must have no side effects. If the function cannot lead to
+    what a branch left in the field, the join fails with `StateConflictError`.
+
+    Args:
+        function: Takes the value so far and one contribution, and gives the next value.
+
+    Raises:
+        TypeError: `function` is not callable.
     """
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:

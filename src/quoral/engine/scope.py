@@ -10,7 +10,7 @@ from typing import Any, get_args
 from msgspec import Struct
 
 from quoral.analysis.plan import Output
-from quoral.core.codec import Codec, codec_for
+from quoral.core.codec import Codec, Validated, codec_for
 from quoral.core.values import Answer
 
 UNREAD: Any = object()
@@ -30,6 +30,10 @@ class Value(Struct, eq=False):
     copy_number: int = 1
     item_index: int | None = None
 
+    @property
+    def codecs(self) -> tuple[Codec, ...]:
+        return (self.codec,)
+
     def take(self) -> Any:
         spare = self._spare
         if spare is UNREAD:
@@ -46,18 +50,26 @@ class Value(Struct, eq=False):
     def split(self) -> "list[Value]":
         """Each item of this list as a value of its own."""
         codec = codec_for(get_args(self.codec.variants[self.variant])[0])
-        items = map(codec.encode, self.take())
+        items = (codec.encode(codec.validated(item)) for item in self.take())
         return [Value(codec, *item, self.producer, self.path, self.copy_number, self.item_index) for item in items]
 
 
 class Joined:
     """The list that a join made of its branches' values."""
 
-    __slots__ = ("items", "path")
+    __slots__ = ("_codecs", "items", "path")
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.items: list[Held] = []
+        self._codecs: tuple[Codec, ...] | None = None
+
+    @property
+    def codecs(self) -> tuple[Codec, ...]:
+        """Those of its items, which are all there before anything reads it."""
+        if self._codecs is None:
+            self._codecs = tuple({codec for item in self.items for codec in item.codecs})
+        return self._codecs
 
     @property
     def producer(self) -> str:
@@ -98,4 +110,9 @@ def encoded(held: Held | None, codec: Codec) -> tuple[int, bytes]:
     """`held` as a value of `codec`, reusing its JSON when that is what it already is."""
     if type(held) is Value and held.codec is codec:
         return held.variant, held.data
-    return codec.encode(None if held is None else held.take())[:2]
+    return codec.encode(None if held is None else validated(held, held.take()))[:2]
+
+
+def validated(held: Held, value: Any) -> Validated:
+    """`value`, which is what `held` holds or a part of it, marked with the types that have validated it."""
+    return Validated(value, held.codecs)

@@ -5,7 +5,8 @@ from typing import Any
 from msgspec import Raw
 
 from quoral.analysis.plan import Plan
-from quoral.core.codec import Codec, CodecError, codec_for
+from quoral.core.codec import Codec, CodecError, Validated, codec_for
+from quoral.core.given import digest_given, is_same_input
 from quoral.engine.services import Services
 from quoral.journal.events import ExecutionStarted, Link, Terms
 
@@ -21,16 +22,32 @@ def input_codec(plan: Plan) -> Codec:
 def pick_start(plan: Plan, value: Any) -> tuple[int, int, bytes, Any]:
     """The path that the type of `value` picks, then `value` as `Codec.encode` gives it. Raises `CodecError`."""
     if len(plan.starts) == 1:
-        return 0, *plan.starts[0].output.codec.encode(value)
+        return 0, *_encode_input(plan.starts[0].output.codec, value)
     codecs = [start.output.codec for start in plan.starts]
-    fitting = [index for index, codec in enumerate(codecs) if type(value) in codec.variants]
+    whole, value = value, value.value if type(value) is Validated else value
+    fitting = [index for index, codec in enumerate(codecs) if whole is not value and codec in whole.codecs]
+    fitting = fitting or [index for index, codec in enumerate(codecs) if type(value) in codec.variants]
     for strict in (True, False):
         fitting = fitting or [i for i, codec in enumerate(codecs) if codec.fits(value, strict=strict)]
     if len(fitting) != 1:
         names = ", ".join(codecs[index].name for index in fitting or range(len(codecs)))
         problem = "fits more than one of" if fitting else "is none of"
         raise CodecError(f"this {type(value).__name__} {problem} the types that start the workflow: {names}")
-    return fitting[0], *codecs[fitting[0]].encode(value)
+    return fitting[0], *_encode_input(codecs[fitting[0]], whole)
+
+
+def _encode_input(codec: Codec, value: Any) -> tuple[int, bytes, Any]:
+    if not codec.traits.may_vary:
+        return codec.encode(value)
+    return codec.encode(value, given=value.given or "" if type(value) is Validated else digest_given(codec, value))
+
+
+def same_input(plan: Plan, stored: ExecutionStarted, wanted: ExecutionStarted) -> bool:
+    """Whether the caller gave the same data both times, whatever the type then filled in."""
+    if stored.flow == plan.digest and (stored.start, stored.variant) != (wanted.start, wanted.variant):
+        return False
+    codec = plan.starts[wanted.start].output.codec
+    return is_same_input(codec, bytes(stored.input), bytes(wanted.input), wanted.variant)
 
 
 def model_version(services: Services, plan: Plan) -> str:

@@ -1,20 +1,21 @@
 """The typed state of a workflow.
 
-A `State` is an immutable JSON tree. A step works on a `Draft`, its own typed copy, and what it wrote goes to
-the journal as a patch. A branch begins with `fork`, from when on the state also logs where it was written,
-which is what lets `merge` tell a conflict from two independent changes.
+A `State` is an immutable tree in the exact form of `core.stored`. A step works on a `Draft`, its own typed copy,
+and what it wrote goes to the journal as a patch. A branch begins with `fork`, from when on the state also logs where
+it was written, which is what lets `merge` tell a conflict from two independent changes.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic_core import from_json, to_json
-
 from quoral.core.codec import Codec, CodecError, codec_for
 from quoral.core.errors import StateConflictError
+from quoral.core.stored import from_envelope, is_exact, to_envelope
+from quoral.engine.state_checks import check_writes, checked_tree, validates_assignments
 from quoral.engine.state_diff import diff
 from quoral.engine.state_merge import Writer, claims_of, merge
 from quoral.engine.state_patch import Edit, apply_edits
+from quoral.engine.state_upgrade import upgraded
 from quoral.engine.state_watch import watch
 
 _Log = tuple[Sequence[Edit], "_Log"] | tuple[()]
@@ -22,10 +23,10 @@ _Log = tuple[Sequence[Edit], "_Log"] | tuple[()]
 
 
 class State:
-    __slots__ = ("_codec", "_log", "_tree")
+    __slots__ = ("_log", "_tree", "codec")
 
     def __init__(self, codec: Codec, tree: Any, log: _Log | None) -> None:
-        self._codec = codec
+        self.codec = codec
         self._tree = tree
         self._log = log
         """`None` outside a branch, where no merge will read it."""
@@ -34,19 +35,27 @@ class State:
     def initial(cls, state_type: type) -> "State":
         """The type's defaults. Raises `CodecError` if they cannot be stored."""
         codec = codec_for(state_type)
-        return cls(codec, from_json(codec.encode(state_type())[1]), None)
+        return cls(codec, checked_tree(codec, state_type()), None)
 
     def open(self, patch: bytes | None = None) -> "Draft":
         """A copy to change. `patch` is what an interrupted run of the same step had already written."""
-        edits = [] if patch is None else from_json(patch)
-        return Draft(self._codec, apply_edits(self._tree, edits), edits)
+        edits = [] if patch is None else self._read(patch)
+        return Draft(self.codec, apply_edits(self._tree, edits), edits)
 
     def apply(self, patch: bytes) -> "State":
-        edits = from_json(patch)
+        edits = self._read(patch)
         return self._after(edits, apply_edits(self._tree, edits))
 
+    def as_patch(self) -> bytes:
+        """The patch that makes any state of its type this one."""
+        return to_envelope([("load", (), self._tree)])
+
+    def stored(self) -> bytes:
+        """As a value that its codec decodes."""
+        return to_envelope(self._tree)
+
     def fork(self) -> "State":
-        return State(self._codec, self._tree, ())
+        return State(self.codec, self._tree, ())
 
     def merge(self, branches: Sequence[tuple[str, "State"]]) -> "State":
         """Take in the changes of forks of this state, given with their names in listed order."""
@@ -54,16 +63,22 @@ class State:
         if not changed:
             return self
         writers = [Writer(name, claims_of(edits), tree) for name, edits, tree in changed]
-        tree = merge(self._tree, writers, self._codec.annotation)
+        tree = merge(self._tree, writers, self.codec, self.codec.annotation)
+        edits = [edit for _, edits, _ in changed for edit in edits]
         if len(writers) > 1:
             try:
-                self._codec.decode(to_json(tree))
+                self.codec.check(self.codec.from_tree(tree))
+                check_writes(self.codec, tree, edits)
             except CodecError as error:
                 raise StateConflictError(f"the branches' changes to the state do not fit together: {error}") from None
-        return self._after([edit for _, edits, _ in changed for edit in edits], tree)
+        return self._after(edits, tree)
+
+    def _read(self, patch: bytes) -> list[Edit]:
+        edits: list[Edit] = from_envelope(patch)[0] if is_exact(patch) else upgraded(self.codec, self._tree, patch)
+        return edits
 
     def _after(self, edits: Sequence[Edit], tree: Any) -> "State":
-        return State(self._codec, tree, None if self._log is None else (edits, self._log))
+        return State(self.codec, tree, None if self._log is None else (edits, self._log))
 
     def _edits(self) -> list[Edit]:
         """All since the fork, in no particular order."""
@@ -82,12 +97,16 @@ class Draft:
 
     def __init__(self, codec: Codec, tree: Any, resumed: list[Edit]) -> None:
         self._codec = codec
-        self._tree = tree
         self._resumed = resumed
-        self.value, self._watch = watch(codec.decode(to_json(tree)))
+        value = codec.from_tree(tree)
+        # Written anew, since a class may have another module's name in the process that wrote the tree.
+        self._tree = codec.to_tree(value, keeps_unset=False)
+        self.value, self._watch = watch(value)
 
     def changes(self) -> bytes | None:
         """All that was written since `open`, as a patch. Raises `CodecError` if the value cannot be stored."""
-        tree = from_json(self._codec.encode(self.value)[1])
-        edits = [*self._resumed, *diff(self._tree, tree, self.value, self._watch)]
-        return to_json(edits) if edits else None
+        tree = checked_tree(self._codec, self.value)
+        edits = list(diff(self._tree, tree, self.value, self._watch))
+        if edits and not validates_assignments(self._codec):
+            check_writes(self._codec, tree, edits)
+        return to_envelope([*self._resumed, *edits]) if edits or self._resumed else None

@@ -1,6 +1,6 @@
 """Turns what a step did to its copy of the state into edits.
 
-It walks the JSON before and after beside the live value, whose watch says what was assigned. A container that
+It walks the tree before and after beside the live value, whose watch says what was assigned. A container that
 was changed in place gives edits for its changed members only. An assigned dict writes each of its leaves; an
 assigned model, dataclass or list is one leaf, unless the list was built by adding to the old one.
 """
@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 from pydantic_core import to_json
 
+from quoral.core.stored import HEADER, TAG, tag_of
 from quoral.engine.state_patch import ABSENT, Edit, child_of
 from quoral.engine.state_watch import Watch, members_of
 
@@ -44,31 +45,40 @@ def diff(old: Any, new: Any, live: Any, watch: Watch | None) -> Iterator[Edit]:
 
 
 def _edits(spot: _Spot) -> Iterator[Edit]:
-    """A type with a serializer of its own may not look like its JSON, and is then one leaf."""
-    if isinstance(spot.new, list) and (spot.is_vacant or isinstance(spot.old, list)):
-        if isinstance(spot.live, set | frozenset):
-            return _set_edits(spot)
-        if isinstance(spot.live, list) and len(spot.live) == len(spot.new):
+    """What is stored as its own JSON does not look like its live value, and is one leaf."""
+    new, live = spot.new, spot.live
+    if isinstance(new, list) and (spot.is_vacant or isinstance(spot.old, list)):
+        if isinstance(live, list) and len(live) == len(new):
             return _list_edits(spot)
-    elif isinstance(spot.new, dict) and (spot.is_vacant or isinstance(spot.old, dict)):
-        if isinstance(spot.live, dict) and len(spot.live) == len(spot.new):
+    elif isinstance(new, dict) and (spot.is_vacant or (isinstance(spot.old, dict) and tag_of(spot.old) == tag_of(new))):
+        kind = tag_of(new).partition(" ")[0]
+        if kind in ("set", "frozenset"):
+            return _set_edits(spot)
+        if isinstance(live, dict) and kind not in ("json", "field") and len(live) == len(new) - bool(kind):
             return _dict_edits(spot)
-        members = members_of(spot.live)
-        if members and spot.is_in_place and not spot.is_vacant and spot.old.keys() == spot.new.keys() <= members.keys():
-            return (edit for name in spot.new for edit in _edits(spot.below(name, name, members[name])))
-    return iter([("set", spot.path, spot.new)] if spot.is_assigned or spot.old != spot.new else [])
+        is_instance = kind in ("model", "root", "dataclass")
+        if is_instance and spot.is_in_place and not spot.is_vacant and spot.old.keys() == new.keys():
+            return _instance_edits(spot)
+    return iter([("set", spot.path, new)] if spot.is_assigned or spot.old != new else [])
+
+
+def _instance_edits(spot: _Spot) -> Iterator[Edit]:
+    members = {**(getattr(spot.live, "__pydantic_private__", None) or {}), **(members_of(spot.live) or {})}
+    for name in spot.new:
+        if name not in HEADER:
+            yield from _edits(spot.below(name, name, members.get(name)))
 
 
 def _dict_edits(spot: _Spot) -> Iterator[Edit]:
     old = {} if spot.is_vacant else spot.old
     if spot.is_vacant:
-        yield "open", spot.path, None
-    elif spot.is_assigned and not spot.is_in_place and not spot.new:
-        yield "set", spot.path, {}
+        yield "open", spot.path, {TAG: spot.new[TAG]} if TAG in spot.new else None
+    elif spot.is_assigned and not spot.is_in_place and not spot.live:
+        yield "set", spot.path, spot.new
         return
     yield from (("delete", (*spot.path, key), None) for key in old if key not in spot.new)
     unpassed = iter(old)
-    for key, (live_key, live) in zip(spot.new, spot.live.items(), strict=True):
+    for key, (live_key, live) in zip((key for key in spot.new if key != TAG), spot.live.items(), strict=True):
         below = spot.below(key, live_key, live)
         if key not in unpassed and key in old:
             # The key has moved, and a dict keeps its order.
@@ -105,10 +115,12 @@ def _extends_old(spot: _Spot, kept: int) -> bool:
 
 
 def _set_edits(spot: _Spot) -> Iterator[Edit]:
-    """A set is stored as a list in any order, and adding to it is an append."""
-    old = set() if spot.is_vacant else set(map(to_json, spot.old))
-    new = {to_json(item): item for item in spot.new}
+    """A set's items are stored as a list, and adding to it is an append."""
+    old = set() if spot.is_vacant else set(map(to_json, spot.old["value"]))
+    new = {to_json(item): item for item in spot.new["value"]}
     if (spot.is_assigned and not spot.is_in_place) or not old <= new.keys():
         yield "set", spot.path, spot.new
     elif spot.is_vacant or len(new) > len(old):
-        yield "append", spot.path, [item for text, item in new.items() if text not in old]
+        if spot.is_vacant:
+            yield "open", spot.path, {TAG: spot.new[TAG]}
+        yield "append", (*spot.path, "value"), [item for text, item in new.items() if text not in old]

@@ -10,7 +10,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from quoral.core.codec import Codec
 from quoral.core.errors import StateConflictError
+from quoral.core.stored import TAG, plain_key, tag_of
 from quoral.engine.state_patch import ABSENT, Edit, Path, child_of
 from quoral.engine.state_reduce import annotation_below, reduce_writes, reducer_of
 
@@ -32,35 +34,41 @@ class Writer(Struct):
 
 def claims_of(edits: Iterable[Edit]) -> Claim:
     root = Claim()
-    for verb, path, _ in edits:
+    for verb, path, value in edits:
         claim = root
         for key in path:
             claim = claim.below.setdefault(key, Claim())
-        claim.is_overwritten |= verb in ("set", "delete")
+        claim.is_overwritten |= verb in ("set", "delete") or (verb == "claim" and value)
     return root
 
 
-def merge(base: Any, writers: Sequence[Writer], annotation: Any, path: Path = ()) -> Any:
+def merge(base: Any, writers: Sequence[Writer], codec: Codec, annotation: Any, path: Path = ()) -> Any:
     """The merged value of the place at `path`, which was `base` at the launch."""
     if len(writers) == 1:
         return writers[0].value
     reducer = reducer_of(annotation)
     if reducer is not None and all(writer.value is not ABSENT for writer in writers):
         try:
-            return reduce_writes(reducer, annotation, base, [writer.value for writer in writers])
+            return reduce_writes(reducer, codec, annotation, base, [writer.value for writer in writers])
         except Exception as error:
             raise StateConflictError(f"{reducer!r} could not combine the writes to {_spell(path)}: {error}") from error
     first = writers[0]
     for writer in writers[1:]:
-        if first.claim.is_overwritten or writer.claim.is_overwritten or type(writer.value) is not type(first.value):
+        if first.claim.is_overwritten or writer.claim.is_overwritten or _kind(writer.value) != _kind(first.value):
             raise _conflict(first, writer, path)
     merged = base.copy() if type(base) is type(first.value) else type(first.value)()
+    if tag := tag_of(first.value):
+        merged[TAG] = tag
     kept = len(merged)
     for key, rivals in _by_key(writers, kept).items():
-        merged[key] = merge(child_of(base, key), rivals, annotation_below(annotation, key), (*path, key))
+        merged[key] = merge(child_of(base, key), rivals, codec, annotation_below(annotation, key), (*path, key))
     if isinstance(merged, list):
         return merged + [item for writer in writers for item in writer.value[kept:]]
     return {key: value for key, value in merged.items() if value is not ABSENT}
+
+
+def _kind(tree: Any) -> tuple[type, str]:
+    return type(tree), tag_of(tree).partition(" ")[0]
 
 
 def _by_key(writers: Sequence[Writer], kept: int) -> dict[str | int, list[Writer]]:
@@ -84,4 +92,5 @@ def _conflict(first: Writer, second: Writer, path: Path) -> StateConflictError:
 
 
 def _spell(path: Path) -> str:
-    return "state" + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in path)
+    keys = (plain_key(key) if isinstance(key, str) else key for key in path)
+    return "state" + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)

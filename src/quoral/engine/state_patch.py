@@ -1,14 +1,15 @@
-"""The stored form of a change to the state: a JSON list of edits, each `[verb, path, value]`.
+"""The stored form of a change to the state: a list of edits to its exact tree, each `[verb, path, value]`.
 
-`set` and `delete` overwrite what is at the path. `append` adds items to a list and `open` makes a dict;
-both leave room for other branches, and create the container if there is none.
+`set` and `delete` overwrite what is at the path. `append` adds items to a list and `open` makes an object with the
+given header; both leave room for other branches, and create the container if there is none. `load` replaces the
+whole tree without claiming any of it, and `claim` claims a place without changing it.
 """
 
 from collections.abc import Sequence
 from typing import Any, Final, Literal
 
 Path = Sequence[str | int]
-Edit = tuple[Literal["set", "delete", "append", "open"], Path, Any]
+Edit = tuple[Literal["set", "delete", "append", "open", "load", "claim"], Path, Any]
 
 ABSENT: Final[Any] = object()
 """In place of the value of a key that a dict does not have."""
@@ -33,16 +34,18 @@ def apply_edits(tree: Any, edits: Sequence[Edit]) -> Any:
         return child
 
     for verb, path, value in edits:
+        if verb == "claim":
+            continue
         parent: Any = root
         key: str | int = 0
         for step in path:
             parent, key = own(parent, key, {}), step
-        if verb == "set":
+        if verb in ("set", "load"):
             parent[key] = value
         elif verb == "delete":
-            del parent[key]
+            parent.pop(key, None)
         elif verb == "append":
             own(parent, key, []).extend(value)
         else:
-            own(parent, key, {})
+            own(parent, key, {}).update(value or {})
     return root[0]

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Raw
 from msgspec.structs import asdict
-from pydantic_core import to_jsonable_python
 
+from quoral.core.codec import untyped_json
 from quoral.core.error_records import ErrorRecord
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.format import FORMAT_VERSION
@@ -53,7 +53,7 @@ def archive_json(result: Result[Any]) -> dict[str, Any]:
 
 
 def pause_json(pause: Pause) -> dict[str, Any]:
-    return {**asdict(pause), "input": to_jsonable_python(pause.input, by_alias=False, bytes_mode="base64")}
+    return {**asdict(pause), "input": Raw(untyped_json(pause.input))}
 
 
 def _launch(launch: Launch) -> dict[str, Any]:

@@ -29,6 +29,10 @@ class Pause(Struct, frozen=True, kw_only=True):
     execution_id: str
     workflow: str
     path: str
+    refused_answer: Any = None
+    """When the question is asked again: the answer that its validator refused, as plain JSON."""
+    refusal: str | None = None
+    """Why that answer was refused."""
 
 
 class PauseRow(Protocol):
@@ -52,6 +56,10 @@ class PauseRow(Protocol):
     def opened_at(self) -> float: ...
     @property
     def closes_at(self) -> float | None: ...
+    @property
+    def refused_answer(self) -> Raw: ...
+    @property
+    def refusal(self) -> str | None: ...
 
 
 class OpenPause(Struct, frozen=True):
@@ -66,11 +74,14 @@ class OpenPause(Struct, frozen=True):
     schema: Raw
     opened_at: float
     closes_at: float | None
+    refused_answer: Raw
+    refusal: str | None
 
     @classmethod
     def of(cls, execution_id: str, workflow: str, opened: PauseOpened) -> "OpenPause":
         asked = opened.path, opened.name, opened.input, opened.schema
-        return cls(opened.id, execution_id, workflow, *asked, opened.at, opened.closes_at or opened.expires_at)
+        times = opened.at, opened.closes_at or opened.expires_at
+        return cls(opened.id, execution_id, workflow, *asked, *times, opened.refused_answer, opened.refusal)
 
 
 def make_pause(row: PauseRow, pause_input: PauseInput | None = None) -> Pause:
@@ -85,4 +96,6 @@ def make_pause(row: PauseRow, pause_input: PauseInput | None = None) -> Pause:
         execution_id=row.execution_id,
         workflow=row.workflow,
         path=row.path,
+        refused_answer=plain_value(row.refused_answer),
+        refusal=row.refusal,
     )

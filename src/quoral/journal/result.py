@@ -1,15 +1,15 @@
 """What an execution did. Making a `Result`, and reading its status and output, folds nothing."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Generic, cast
+from typing import Any, Generic, Protocol, cast
 
-import msgspec
 from typing_extensions import TypeVar
 
 from quoral.core.error_records import ErrorRecord, record_error
 from quoral.core.errors import ExecutionCancelledError, NotFinishedError, QuoralError
 from quoral.core.statuses import ExecutionStatus
+from quoral.core.stored import plain_json, plain_value
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, ExecutionStopped
 from quoral.journal.index import is_queued
 from quoral.journal.launches import Launch, launches_of
@@ -24,6 +24,14 @@ from quoral.journal.trace import TraceEntry, trace_of
 OutputT = TypeVar("OutputT", default=Any, covariant=True)
 
 
+class Types(Protocol):
+    """Reads what a finished execution stored, with the types of its workflow."""
+
+    def output(self, stop: ExecutionStopped) -> Any: ...
+    def output_json(self, stop: ExecutionStopped) -> bytes: ...
+    def state(self, stop: ExecutionStopped) -> Any: ...
+
+
 class Result(Timed, Generic[OutputT]):
     """An execution as it stood when it was read. `journals` holds its events and its descendants'."""
 
@@ -32,13 +40,13 @@ class Result(Timed, Generic[OutputT]):
         id: str,
         journals: Mapping[str, Sequence[Event]],
         *,
-        decode: Callable[[ExecutionStopped], Any] | None = None,
+        types: Types | None = None,
         status: ExecutionStatus | None = None,
         pause_input: PauseInput | None = None,
     ) -> None:
         self.id = id
         self._journals = journals
-        self._decode = decode
+        self._types = types
         self._status = status
         self._pause_input = pause_input
 
@@ -54,7 +62,7 @@ class Result(Timed, Generic[OutputT]):
     @property
     def input(self) -> Any:
         """As plain JSON."""
-        return msgspec.json.decode(self._started.input)
+        return plain_value(self._started.input)
 
     @property
     def status(self) -> ExecutionStatus:
@@ -74,12 +82,22 @@ class Result(Timed, Generic[OutputT]):
     def output(self) -> OutputT:
         """Raises `NotFinishedError` unless the status is `finished`."""
         stop = self._finished()
-        return cast(OutputT, msgspec.json.decode(stop.output) if self._decode is None else self._decode(stop))
+        return cast(OutputT, plain_value(stop.output) if self._types is None else self._types.output(stop))
 
     @property
     def output_json(self) -> bytes:
-        """The output as it is stored."""
-        return bytes(self._finished().output)
+        """The output as its type writes it, with aliases and computed fields; plain JSON without the code."""
+        stop = self._finished()
+        return plain_json(stop.output) if self._types is None else self._types.output_json(stop)
+
+    @cached_property
+    def state(self) -> Any:
+        """The state at the finish: typed if the app has the workflow's code, else plain JSON. `None` if it has none.
+
+        Raises `NotFinishedError` unless the status is `finished`.
+        """
+        stop = self._finished("final state")
+        return plain_value(stop.state) if self._types is None else self._types.state(stop)
 
     @property
     def error_record(self) -> ErrorRecord | None:
@@ -189,10 +207,10 @@ class Result(Timed, Generic[OutputT]):
                 break
         return None
 
-    def _finished(self) -> ExecutionStopped:
+    def _finished(self, wanted: str = "output") -> ExecutionStopped:
         stop = self._stop()
         if stop is None or stop.status != ExecutionStatus.FINISHED:
-            raise NotFinishedError(f"execution {self.id} has no output, because {self._hindrance()}") from self.error
+            raise NotFinishedError(f"execution {self.id} has no {wanted}, because {self._hindrance()}") from self.error
         return stop
 
     def _child(self, child_id: str) -> "Result[Any]":
