@@ -153,10 +153,13 @@ def test_a_utf16_file_is_refused_with_the_cause(quoral):
     assert ran.code == 2 and "save it as UTF-8" in ran.err
 
 
-def test_an_indented_json_array_is_refused_before_any_of_it_runs(quoral):
-    Path("in.jsonl").write_text('[\n  {"text": "a"},\n  {"text": "b"}\n]')
+def test_a_json_array_has_the_same_rows_as_its_lines(quoral):
+    write("a", "b")
+    quoral(*TO_FILE)
+    Path("in.jsonl").write_text('[\n  {"text": "b"},\n  {"text": "a"}\n]')
 
-    assert "one whole value a line" in quoral(*EACH).err and not quoral.calls()
+    assert quoral(*TO_FILE).code == 0
+    assert written() == [(1, "B"), (2, "A")] and len(quoral.calls()) == 2
 
 
 def test_one_budget_covers_the_whole_file(quoral):

@@ -1,14 +1,19 @@
 """JSON from an option, a file or standard input."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from quoral.core.errors import InputError, UsageError
+from quoral.tables.cells import DecimalMark
+from quoral.tables.files import TEXT_ENCODING
+from quoral.tables.files import file_errors as file_errors
 
-TEXT_ENCODING = "utf-8-sig"
-"""UTF-8, with or without the mark that Windows editors put first."""
+DecimalOption = Annotated[
+    DecimalMark | None, typer.Option(help="With --each: the decimal mark, where the file's numbers do not show it.")
+]
 
 
 def given_text(inline: str | None, file: Path | None) -> str | None:
@@ -23,14 +28,6 @@ def given_text(inline: str | None, file: Path | None) -> str | None:
     if sys.stdin is None or (file is None and sys.stdin.isatty()):
         return None
     return _decode(sys.stdin.buffer.read(), "standard input").strip() or None
-
-
-@contextmanager
-def file_errors(path: Path, verb: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"cannot {verb} {path}: {error.strerror or error}") from None
 
 
 def _decode(data: bytes, source: str) -> str:

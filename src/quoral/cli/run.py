@@ -19,7 +19,7 @@ from quoral.cli.hosting import (
     choose_model,
     run_until_signal,
 )
-from quoral.cli.inputs import given_text
+from quoral.cli.inputs import DecimalOption, given_text
 from quoral.cli.loading import load_workflow
 from quoral.cli.options import ModelOption, StoreOption, TargetArgument
 from quoral.core.errors import UsageError
@@ -40,12 +40,17 @@ def run(
     max_usd: UsdOption = None,
     max_tokens: TokensOption = None,
     max_calls: CallsOption = None,
-    each: Annotated[Path | None, typer.Option(metavar="FILE.jsonl", help="Run once for each line of JSON.")] = None,
+    each: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Run once for each row of CSV, TSV, JSON Lines or a JSON array.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(metavar="COLUMN", help="With --each: the column that names a row.")] = None,
+    decimal: DecimalOption = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE.jsonl", help="With --each: write the rows here.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="With --each: write the rows to a .csv, .tsv or .jsonl."),
     ] = None,
     max_concurrency: Annotated[
-        int, typer.Option(metavar="N", min=1, help="With --each: lines run at once.")
+        int, typer.Option(metavar="N", min=1, help="With --each: rows run at once.")
     ] = LINES_AT_ONCE,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result, not only the output.")] = False,
 ) -> None:
@@ -55,6 +60,8 @@ def run(
     """
     if each is None and output is not None:
         raise UsageError("--output goes with --each; to keep a single output, redirect it with > FILE")
+    if each is None and (key is not None or decimal is not None):
+        raise UsageError("--key and --decimal go with --each")
     if each is None and retry and id is None:
         raise UsageError("--retry needs the --id of the execution that failed")
     if each is not None and (input is not None or input_file is not None):
@@ -69,9 +76,12 @@ def run(
             execution_id = os.urandom(10).hex() if id is None else id
             work = run_one(job, execution_id, given_text(input, input_file), as_json=as_json)
         else:
-            from quoral.cli.run_each import run_each
+            from quoral.cli.run_each import EachOptions, run_each
 
-            work = run_each(job, id, each, output, max_concurrency)
+            options = EachOptions(
+                source=each, output=output, id=id, key=key, decimal=decimal, max_concurrency=max_concurrency
+            )
+            work = run_each(job, options)
         try:
             code = run_until_signal(work)
         except Stopped as stopped:

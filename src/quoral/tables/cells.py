@@ -1,0 +1,153 @@
+"""A cell's text as the JSON value that its column's type asks for. Nothing is converted by how it looks."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+from quoral.tables.notations import date_readings, number_readings
+from quoral.tables.schemas import Schema
+
+T = TypeVar("T")
+DecimalMark = Literal["point", "comma"]
+
+YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
+_PLAIN_INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
+_PLAIN_FRACTION = re.compile(r"-?[0-9]{1,17}\.(?:[0-9]{1,2}|[0-9]{4,17})")
+_LEADING_ZERO = re.compile(r"\+|-?0[0-9]")
+_WANTED = {
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "yes or no",
+    "array": 'a JSON list, such as ["a", "b"]',
+    "object": "a JSON object",
+    "date": "a date, such as 2024-01-31",
+}
+
+
+class CellError(ValueError):
+    """A cell does not fit its column's type."""
+
+
+class AmbiguousCellError(CellError):
+    """A cell has two readings, and nothing else in its file says which is meant."""
+
+
+class CellType:
+    """What a column takes, from the options of its JSON schema."""
+
+    def __init__(self, options: Sequence[Schema]) -> None:
+        self.choices = [
+            choice for one in options for choice in one.get("enum", [one["const"]] if "const" in one else [])
+        ]
+        open_ended = [one for one in options if "enum" not in one and "const" not in one]
+        self.kinds = {_kind(one) for one in open_ended} - {"null"}
+        self.is_nullable = None in self.choices or any(one.get("type") == "null" for one in options)
+        self.is_numeric = not self.kinds.isdisjoint(("integer", "number"))
+        self.is_text = self.kinds == {"string"} and not self.choices
+
+    def readings(self, cell: str) -> Mapping[str, object]:
+        """Its readings as a number or a date, by convention."""
+        return (self.numbers(cell) if self.is_numeric else {}) or (date_readings(cell) if "date" in self.kinds else {})
+
+    def numbers(self, cell: str) -> Mapping[str, Decimal]:
+        """Its readings as a number of this type."""
+        readings = number_readings(cell)
+        return readings if "number" in self.kinds else {mark: n for mark, n in readings.items() if n == int(n)}
+
+
+class CellReader:
+    """Converts the cells of one file. A cell with two readings follows those that have only one.
+
+    `cells` gives all of the file's typed cells, and is called only when that matters. `decimal` settles the mark.
+    """
+
+    def __init__(
+        self, cells: Callable[[], Iterable[tuple[str, CellType]]], separator: str, decimal: DecimalMark | None = None
+    ) -> None:
+        self._cells = cells
+        self._decimal = decimal
+        self._usual_mark: DecimalMark = "comma" if separator == ";" else "point"
+
+    @property
+    def decimal_mark(self) -> DecimalMark:
+        """The mark that the program which saved the file expects to read."""
+        if self._decimal is None and self._usual_mark == "comma" and "point" in self._conventions:
+            return "point"
+        return self._decimal or self._usual_mark
+
+    def value(self, cell: str, type: CellType) -> Any:
+        """Convert a cell that is not blank. Raises `CellError`."""
+        text = cell.strip()
+        if type.is_text:
+            return cell if "\n" in text else text  # The first of several lines keeps its indent.
+        if type.choices and len(chosen := _chosen(text, type.choices)) == 1:
+            return chosen[0]
+        if type.is_numeric and (number := self._number(text, type)) is not None:
+            return number
+        if "boolean" in type.kinds and (truth := {**YES_OR_NO, "1": True, "0": False}.get(text.lower())) is not None:
+            return truth
+        if "date" in type.kinds and (readings := date_readings(text)):
+            return self._pick(text, readings, "write the dates as in 2024-01-31")
+        if ("array" in type.kinds and text[0] == "[") or ("object" in type.kinds and text[0] == "{"):
+            try:
+                return json.loads(text, parse_constant=str)
+            except (ValueError, RecursionError):
+                pass
+        if "string" in type.kinds:
+            return text
+        wanted = [*sorted(_WANTED.get(kind, kind) for kind in type.kinds), *map(str, type.choices)]
+        raise CellError(f"{text[:40]!r} is not {' or '.join(wanted)}")
+
+    def _number(self, text: str, type: CellType) -> int | float | str | None:
+        if _PLAIN_INTEGER.fullmatch(text):
+            return int(text)
+        may_be_text = "string" in type.kinds
+        if "number" in type.kinds and not may_be_text and _PLAIN_FRACTION.fullmatch(text):
+            return float(text)
+        readings = {} if may_be_text and _LEADING_ZERO.match(text) else type.numbers(text)
+        if self._decimal is not None:
+            readings = {mark: number for mark, number in readings.items() if mark == self._decimal}
+        elif self._usual_mark == "point" and "," not in text and "." in text and "comma" not in self._conventions:
+            readings = {mark: number for mark, number in readings.items() if mark == "point"}
+        if not readings:
+            return None
+        number = self._pick(text, readings, "say which decimal mark the file has, with --decimal point or comma")
+        if "number" not in type.kinds or number.as_tuple().exponent == 0:
+            return int(number)
+        # A `Decimal` takes its digits as text, which keeps those that a float would lose.
+        return str(number) if may_be_text and repr(float(number)) != str(number) else float(number)
+
+    def _pick(self, text: str, readings: Mapping[str, T], fix: str) -> T:
+        values = list(dict.fromkeys(readings.values()))
+        if len(values) > 1:
+            followed = [value for convention, value in readings.items() if convention in self._conventions]
+            if len(followed) != 1:
+                raise AmbiguousCellError(f"{text!r} may mean {values[0]} or {values[1]}; {fix}")
+            return followed[0]
+        return values[0]
+
+    @cached_property
+    def _conventions(self) -> set[str]:
+        """Those that some cell of the file cannot be read without."""
+        found: set[str] = set()
+        for cell, type in self._cells():
+            if not type.is_text and not cell.isdigit():
+                readings = number_readings(cell.strip()) if type.is_numeric else type.readings(cell.strip())
+                if len(readings) > 1 and "," in cell:  # In a column of whole numbers, 1,200 is not 1.2.
+                    readings = type.readings(cell.strip())
+                if len(readings) == 1:
+                    found.update(readings)
+        return found
+
+
+def _kind(option: Schema) -> str:
+    return "date" if option.get("format") in ("date", "date-time") else str(option.get("type", "string"))
+
+
+def _chosen(text: str, choices: list[Any]) -> list[Any]:
+    spelled = [(choice if isinstance(choice, str) else json.dumps(choice), choice) for choice in choices]
+    exact = [choice for name, choice in spelled if name == text]
+    return exact[:1] or list(dict.fromkeys(choice for name, choice in spelled if name.casefold() == text.casefold()))

@@ -1,0 +1,120 @@
+"""Splits a CSV or TSV file into records, and finds its separator and its header."""
+
+import csv
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from statistics import median_low
+
+from msgspec import Struct
+
+from quoral.core.codec import MAX_VALUE_BYTES
+from quoral.core.errors import InputError
+from quoral.tables.files import is_utf8, lines_of
+from quoral.tables.schemas import fold
+
+_ROWS_SEARCHED = 50
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')
+Record = tuple[int, list[str]]
+
+
+class BrokenRecordError(InputError):
+    """A quote is out of place. `is_cut_short` says that the file ended inside a quoted cell."""
+
+    is_cut_short = False
+
+
+class Header(Struct, frozen=True):
+    """The record that names the columns."""
+
+    separator: str
+    number: int = 0
+    """0 in a file that has only blank rows."""
+    names: Sequence[str] = ()
+    rows_above: int = 0
+    """How many records with some text it stands below."""
+
+
+def records(path: Path, separator: str, *, as_written: bool = False) -> Iterator[Record]:
+    """The records that are not blank, each with its row number. Raises `InputError`.
+
+    Spaces after a separator are dropped, unless `as_written`.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_VALUE_BYTES))
+    number = 0
+    reader = csv.reader(_lines(path), delimiter=separator, skipinitialspace=not as_written, strict=True)
+    try:
+        for number, cells in enumerate(reader, 1):
+            if any(map(str.strip, cells)):
+                yield number, cells
+    except csv.Error as error:
+        is_cut_short = "end of data" in str(error)
+        cause = "a quoted cell is never closed" if is_cut_short else f"a quoted cell is broken ({error})"
+        broken = BrokenRecordError(f'{path}, row {number + 1}: {cause}; write a quote inside such a cell as ""')
+        broken.is_cut_short = is_cut_short
+        raise broken from None
+
+
+def find_header(path: Path, wanted: Collection[str]) -> Header:
+    """The first row that has the most of the `wanted` names, or else the first that is as wide as the table."""
+    named = _SEPARATOR_LINE.fullmatch(next(lines_of(path), ""))
+    separators = named[1] if named else "\t,;" if path.suffix.lower() in (".tsv", ".tab") else ",;\t|"
+    folded, candidates = set(map(fold, wanted)), []
+    for separator in separators:
+        sample = [record for record in _sample(path, separator) if not (named and record[0] == 1)]
+        if sample:
+            candidates.append(_best(separator, sample, folded))
+    if not candidates:
+        list(islice(records(path, separators[0]), 1))  # If the first record is broken, that is the cause.
+        return Header(separators[0])
+    header = max(candidates, key=lambda candidate: candidate[0])[1]
+    if len(header.names) == 1:
+        # One column shows no separator, so it is one that no cell is split by.
+        whole = (separator for separator in separators if _splits_nothing(path, separator, header.number))
+        return Header(next(whole, header.separator), header.number, header.names, header.rows_above)
+    return header
+
+
+def width_of(cells: Sequence[str]) -> int:
+    """How many cells there are up to the last that is not blank."""
+    return next((at for at in range(len(cells), 0, -1) if cells[at - 1].strip()), 0)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    for number, line in enumerate(lines_of(path), 1):
+        if not line.isascii() and not is_utf8(line):
+            raise InputError(f'{path} is not UTF-8 text (see line {number}); save it as UTF-8, in Excel "CSV UTF-8"')
+        yield line
+
+
+def _sample(path: Path, separator: str) -> list[Record]:
+    sample: list[Record] = []
+    with suppress(BrokenRecordError):  # The wrong separator puts quotes out of place.
+        sample.extend(islice(records(path, separator), _ROWS_SEARCHED))
+    return sample
+
+
+def _best(separator: str, sample: list[Record], wanted: set[str]) -> tuple[tuple[int, ...], Header]:
+    """The header under one separator, and how well it fits: by the names that it has, then by its shape."""
+    usual = median_low(width_of(cells) for _, cells in sample)
+
+    def fit(cells: list[str]) -> tuple[int, bool]:
+        matches = len(wanted.intersection(fold(cell) for cell in cells if len(cell) < 200))
+        return matches, width_of(cells) >= (min(usual, 2) if matches else usual)
+
+    above = max(range(len(sample)), key=lambda at: fit(sample[at][1]))
+    number, names = sample[above]
+    alike = sum(len(cells) == len(names) for _, cells in sample[above:])
+    # Without a name to go by, commas in a few cells of one column must not pass for a table under a title.
+    is_table = width_of(names) > 1 and (not above or alike == len(sample) - above)
+    score = fit(names)[0], is_table, alike if is_table else -above, width_of(names)
+    return score, Header(separator, number, names, above)
+
+
+def _splits_nothing(path: Path, separator: str, header_number: int) -> bool:
+    try:
+        return all(len(cells) == 1 for number, cells in records(path, separator) if number >= header_number)
+    except BrokenRecordError:
+        return False

@@ -1,0 +1,94 @@
+"""JSON Lines, and files that are one JSON array."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from quoral.core.errors import InputError
+from quoral.tables.files import is_utf8, lines_of
+from quoral.tables.table import VALUE_COLUMN, Row, Table
+
+
+class JsonTable(Table):
+    """`takes_lists` says whether a file whose only line is a list may be one row."""
+
+    def __init__(self, path: Path, *, takes_lists: bool) -> None:
+        super().__init__(path)
+        first, *more = [*islice(filter(None, map(str.strip, lines_of(path))), 2)] or [""]
+        if first.startswith("["):
+            is_one_row = takes_lists and path.suffix.lower() != ".json"
+            is_spread = more and not is_json(first) and not (takes_lists and more[0][0] == "[" and is_json(more[0]))
+            if is_spread or not (more or is_one_row):
+                self.unit = "item"
+        elif first == "{" or (first.startswith("{") and first.endswith("[")):
+            raise InputError(
+                f"{path} is a JSON object spread over many lines; write one whole value a line, or one JSON array"
+            )
+
+    def rows(self) -> Iterator[Row]:
+        for number, line in enumerate(self._items() if self.unit == "item" else lines_of(self.path), 1):
+            if text := line.strip():
+                yield _row(number, text)
+
+    @cached_property
+    def columns(self) -> Sequence[str]:
+        return list({name: None for row in self.rows() for name in _by_column(row)})
+
+    def cells(self, row: Row) -> Sequence[object]:
+        return list(map(_by_column(row).get, self.columns))
+
+    def _items(self) -> Iterator[str]:
+        text = "".join(lines_of(self.path))
+        if not is_utf8(text):
+            raise InputError(f"{self.path} is not UTF-8 text; save it as UTF-8")
+        try:
+            items = msgspec.json.decode(text, type=list[msgspec.Raw])
+        except (msgspec.DecodeError, RecursionError):
+            raise InputError(f"{self.path} starts as a JSON array, but {_fault(text)}") from None
+        return (bytes(item).decode() for item in items)
+
+
+def is_json(text: str) -> bool:
+    """Whether `text` is one whole JSON value."""
+    return not _row(0, text).problem
+
+
+def _by_column(row: Row) -> dict[str, object]:
+    return row.value if isinstance(row.value, dict) else {} if row.problem else {VALUE_COLUMN: row.value}
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
+def _row(number: int, text: str) -> Row:
+    if not is_utf8(text):
+        return Row(number, problem="not UTF-8 text; save the file as UTF-8")
+    try:
+        return Row(number, _DECODER.decode(text), text=text)
+    except json.JSONDecodeError as error:
+        return Row(number, problem=f"not JSON: {error.msg.lower()} at column {error.colno}")
+    except ValueError:
+        return Row(number, problem="a number is NaN, infinite or too long")
+    except RecursionError:
+        return Row(number, problem="the JSON is nested too deeply")
+
+
+def _fault(text: str) -> str:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return f"is not JSON: {error.msg.lower()} at line {error.lineno}, column {error.colno}"
+    except (ValueError, RecursionError):
+        pass
+    return "has NaN, an infinite number or too deep a nesting"
