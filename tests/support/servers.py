@@ -1,4 +1,4 @@
-"""A private PostgreSQL server and a Temporal dev server on loopback, for the fleet tests and the benchmark."""
+"""Private PostgreSQL, PgBouncer and Temporal servers on loopback, for the fleet tests and the benchmark."""
 
 import atexit
 import os
@@ -104,6 +104,35 @@ class Postgres(Server):
     def fresh_address(self):
         """The address of a store that nothing has used."""
         return f"{self.address}?schema=store_{secrets.token_hex(6)}"
+
+
+class PgBouncer(Server):
+    """In front of the shared PostgreSQL. Each of its databases is named for its pool mode."""
+
+    stop_signal = signal.SIGTERM
+
+    def set_up(self):
+        self.program = find_program("pgbouncer", "/usr/sbin")
+        self.postgres = shared(Postgres)
+        self.user = self.postgres.user
+        target = f"host=127.0.0.1 port={self.postgres.port} dbname=postgres"
+        databases = [f"{mode} = {target} pool_mode={mode}" for mode in ("session", "transaction", "statement")]
+        settings = ["listen_addr = 127.0.0.1", f"listen_port = {self.port}", "unix_socket_dir ="]
+        settings += ["auth_type = scram-sha-256", "auth_file = users"]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(["[databases]", *databases, "[pgbouncer]", *settings, ""]))
+        (self.folder / "users").write_text(f'"tester" "{self.postgres.password}"\n')
+        if self.user:
+            for path in (self.folder, *self.folder.iterdir()):
+                os.chown(path, self.user["user"], self.user["group"])
+
+    def command(self):
+        return [self.program, "pgbouncer.ini"]
+
+    def health_check(self):
+        return [self.postgres.programs / "pg_isready", "-h", "127.0.0.1", "-p", str(self.port), "-d", "session"]
+
+    def fresh_address(self, mode):
+        return self.postgres.fresh_address().replace(f":{self.postgres.port}/postgres", f":{self.port}/{mode}")
 
 
 class Temporal(Server):

@@ -140,9 +140,13 @@ def asks_for_retry(event: Event) -> bool:
     return type(event) is ExecutionContinued and event.is_retry
 
 
+def error_line(text: str) -> str:
+    """As much of an error as the index keeps. PostgreSQL's text cannot hold a NUL."""
+    return text[:MAX_ERROR_CHARS].replace("\0", "\ufffd")
+
+
 def _outcome_of(stop: ExecutionStopped) -> Outcome:
     if stop.error is None:
         return Outcome(stop.status, stop.finish)
     line = f"{stop.error.name}: {stop.error.message}" if stop.error.message else stop.error.name
-    # PostgreSQL's text cannot hold a NUL.
-    return Outcome(stop.status, stop.finish, line[:MAX_ERROR_CHARS].replace("\0", "\ufffd"))
+    return Outcome(stop.status, stop.finish, error_line(line))

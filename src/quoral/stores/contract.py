@@ -12,6 +12,9 @@ An execution is *ready* when no live owner holds it, and one of these is true:
 
 An ended execution keeps only the messages that ask for a retry, and any that arrived after one.
 
+An execution whose journal or inbox turns out to be corrupt when it is claimed is *set aside*: it is `interrupted`
+with that error, and is not ready again until it gets a new message.
+
 Every failure is a `StoreError` whose message names the cause and holds no password.
 """
 
@@ -147,6 +150,16 @@ class ExecutionExistsError(StoreError):
     """A write at position 0 named an id that is taken."""
 
 
+class CorruptError(StoreError):
+    """A record in an execution's journal or inbox cannot be read."""
+
+    execution_id: str
+
+
+class StoreGoneError(StoreError):
+    """The store's files were deleted or replaced while it was open, so trying again will not help."""
+
+
 class Journal(ABC):
     @abstractmethod
     def append(self, write: Write, done: Callable[[StoreError | None], None]) -> None:
@@ -190,12 +203,24 @@ class Coordination(ABC):
         """The ids that `claim_ready` would take."""
 
     @abstractmethod
+    async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
+        """The ids of the executions that are ready because their owner is dead, oldest first."""
+
+    @abstractmethod
     async def next_wake(self, workflows: Collection[str], root_id: str | None = None) -> float | None:
         """The earliest `wake_at` among the unheld roots and queued children of `workflows`, in one tree or in all."""
 
     @abstractmethod
     async def abandon(self, execution_id: str, epoch: int) -> None:
         """Give up an execution that could not be written, as if this owner had died. Nothing at another epoch."""
+
+    @abstractmethod
+    async def salvage(self, execution_id: str) -> None:
+        """Make an execution and its descendants readable enough to be cancelled.
+
+        Corrupt messages are deleted. A corrupt journal is replaced by one that can never run, unless the execution
+        has finished or failed; its records stay in the store until it is pruned.
+        """
 
     @abstractmethod
     async def post(self, messages: Sequence[Message]) -> None:
@@ -207,7 +232,7 @@ class Coordination(ABC):
 
     @abstractmethod
     async def mail(self) -> list[Message]:
-        """The messages of every execution that this owner holds, oldest first."""
+        """The messages of every execution that this owner holds, oldest first, without corrupt ones."""
 
     @abstractmethod
     async def reserve(
@@ -291,11 +316,16 @@ class Store(Journal, Coordination, Queries):
         """Whether the store has been created. It creates nothing, and needs no `open`."""
 
     @abstractmethod
-    async def open(self) -> None: ...
+    async def open(self) -> None:
+        """Become a new owner. In a forked child, a store that the parent opened refuses all else until then."""
 
     @abstractmethod
     async def close(self) -> None:
         """Finish the writes in flight and stop being an owner. It may be opened again, on any event loop."""
+
+    @abstractmethod
+    def give_up_if_unreachable(self) -> None:
+        """If the server is away, fail the calls that wait for it, and all later ones until it is back."""
 
     @abstractmethod
     def is_busy(self) -> bool:

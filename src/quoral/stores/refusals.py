@@ -16,5 +16,12 @@ def pause_closed(pause_id: str) -> PauseClosedError:
     return PauseClosedError(f"pause {pause_id!r} is not open: it was answered, has expired or was withdrawn")
 
 
+def inherited(address: str) -> StoreError:
+    return StoreError(
+        f"the store {address} was opened before this process was forked, and its connections are the parent's. "
+        "Open the App after the fork"
+    )
+
+
 def not_open(address: str) -> StoreError:
     return StoreError(f"the store {address} is not open")

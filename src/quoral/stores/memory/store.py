@@ -1,5 +1,6 @@
 """One owner of a `MemoryDatabase`. It starts no task, and no call of it ever waits."""
 
+import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
 from itertools import dropwhile, islice
@@ -28,11 +29,15 @@ class MemoryStore(Store):
         self._lease = lease.total_seconds()
         self._owner: Owner | None = None
         self._watchers = Watchers()
+        self._pid = os.getpid()
 
     async def exists(self) -> bool:
         return True
 
     async def open(self) -> None:
+        if self._pid != os.getpid():  # A forked child has a copy of the database, without the parent's tasks.
+            self._pid = os.getpid()
+            self.kill()
         if self._owner is None:
             self._owner = Owner()
             self.database.owners.append(self._owner)
@@ -43,6 +48,9 @@ class MemoryStore(Store):
 
     def is_busy(self) -> bool:
         return False
+
+    def give_up_if_unreachable(self) -> None:
+        """There is no server to wait for."""
 
     def kill(self) -> None:
         """Stop being an owner at once, as when a process dies."""
@@ -131,6 +139,10 @@ class MemoryStore(Store):
     async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
         return [row.id for row in self.database.find_ready(workflows, now, limit, None)]
 
+    async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
+        ready = self.database.find_ready(workflows, -inf, len(self.database.rows), None)
+        return [row.id for row in ready if row.owner is not None and row.may_be_taken][:limit]
+
     async def next_wake(self, workflows: Collection[str], root_id: str | None = None) -> float | None:
         rows = (row for row in self.database.timers if row.started.workflow in workflows)
         return next((row.wake_at for row in rows if root_id in (None, row.root_id)), None)
@@ -139,6 +151,9 @@ class MemoryStore(Store):
         if row := self._held(execution_id, epoch):
             self.database.hand_over(row, self.database.nobody)
             self.database.notify(WORK)
+
+    async def salvage(self, execution_id: str) -> None:
+        """Events are kept as objects, so none is ever corrupt."""
 
     async def post(self, messages: Sequence[Message]) -> None:
         database = self.database

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeAlias, TypeVar
 
 import asyncpg
@@ -10,6 +11,7 @@ import asyncpg
 from quoral.core.error_records import describe_error
 from quoral.core.errors import StoreError
 from quoral.stores.postgres.address import PostgresAddress
+from quoral.stores.postgres.forks import ForkSafeConnection
 from quoral.stores.postgres.function import GUARD_FAILED
 from quoral.stores.sql.database import GuardError, RejectedError
 
@@ -32,15 +34,50 @@ _REJECTED_STATES = ("22", "23", "54")
 
 
 async def connect(address: PostgresAddress, **settings: str) -> Connection:
+    """Poolers refuse or drop settings that come with the login, so they are made afterwards."""
     settings |= {
-        "application_name": "quoral",
         "search_path": f'"{address.schema}"',
         "default_transaction_isolation": "read committed",
         "idle_in_transaction_session_timeout": "10s",
         "jit": "off",
     }
+    calls = ", ".join(f"set_config('{name}', '{value}', FALSE)" for name, value in settings.items())
+    connection = await _log_in(address)
+    try:
+        await connection.execute(f"SELECT {calls}", timeout=CONNECT_SECONDS)
+    except BaseException:
+        connection.terminate()
+        raise
+    return connection
+
+
+async def check_pooler(address: PostgresAddress) -> None:
+    """Refuse a pooler that shares server processes between clients. The check leaves nothing behind in them."""
+    async with AsyncExitStack() as stack:
+        stack.callback((first := await _log_in(address, statement_cache_size=0)).terminate)
+        if (pid := await _server_process(first)) == first.get_server_pid():
+            return  # A pooler makes up the process id that it gives at login.
+        stack.callback((second := await _log_in(address, statement_cache_size=0)).terminate)
+        seen = [(client is first, await _server_process(client) == pid) for client in (first, second) * 3]
+    if any(is_first != has_first_process for is_first, has_first_process in seen):
+        raise StoreError(
+            f"the store {address.shown} is behind a pooler in transaction mode (or statement mode), and Quoral needs "
+            "session mode. Set PgBouncer's pool_mode = session for this database, or connect to PostgreSQL directly"
+        )
+
+
+async def _server_process(connection: Connection) -> int:
+    return int(await connection.fetchval("SELECT pg_backend_pid()", timeout=CONNECT_SECONDS))
+
+
+async def _log_in(address: PostgresAddress, **options: Any) -> Connection:
     return await asyncpg.connect(
-        address.dsn, timeout=CONNECT_SECONDS, command_timeout=STATEMENT_SECONDS, server_settings=settings
+        address.dsn,
+        timeout=CONNECT_SECONDS,
+        command_timeout=STATEMENT_SECONDS,
+        connection_class=ForkSafeConnection,
+        server_settings={"application_name": "quoral"},
+        **options,
     )
 
 
@@ -69,9 +106,31 @@ class Connections:
         """When each was last used."""
         self._busy: set[Connection] = set()
         self._is_closed = False
+        self._waits: set[asyncio.Timeout] = set()
+        self._has_given_up = False
 
     async def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Run `work`, which must be safe to repeat, until it gets an answer or the outage has lasted too long."""
+        if not self._has_given_up:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as wait:
+                    self._waits.add(wait)
+                    try:
+                        return await self._keep_trying(work)
+                    finally:
+                        self._waits.discard(wait)
+        raise StoreError(f"the store {self._address.shown} cannot be reached, and this process has stopped waiting")
+
+    def give_up(self) -> None:
+        """Fail what is in flight, and all that comes before `resume`."""
+        self._has_given_up = True
+        while self._waits:
+            self._waits.pop().reschedule(0)
+
+    def resume(self) -> None:
+        self._has_given_up = False
+
+    async def _keep_trying(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         give_up_at = None
         while True:
             try:

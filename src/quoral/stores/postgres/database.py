@@ -10,7 +10,7 @@ from msgspec.json import decode
 
 from quoral.stores.postgres import function
 from quoral.stores.postgres.address import PostgresAddress
-from quoral.stores.postgres.connections import Connections, connect, explain
+from quoral.stores.postgres.connections import Connections, check_pooler, connect, explain
 from quoral.stores.postgres.keeper import Keeper
 from quoral.stores.postgres.schema import format_of
 from quoral.stores.sql.database import PARAMETER, Committed, Database, Row, expand
@@ -39,6 +39,7 @@ class PostgresDatabase(Database):
 
     async def exists(self) -> bool:
         try:
+            await check_pooler(self._address)
             connection = await connect(self._address)
             try:
                 return await format_of(connection, self._address) > 0
@@ -52,11 +53,23 @@ class PostgresDatabase(Database):
         self._writer = Connections(self._address, 1, f"{_WAIT_FOR_DISK}; {function.definition(self._address.schema)}")
         # A plan outlives the small table that it was made for, so it must not depend on the table being small.
         self._readers = Connections(self._address, READERS, enable_seqscan="off", plan_cache_mode="force_generic_plan")
-        self._keeper = Keeper(self._address, owner, self._lease, notify, self._reset)
+
+        def heard_from_server(topics: Topics) -> None:
+            if self._keeper.is_server_answering:
+                self._writer.resume()
+                self._readers.resume()
+            notify(topics)
+
+        self._keeper = Keeper(self._address, owner, self._lease, heard_from_server, self._reset)
         await self._keeper.open()
 
     async def close(self) -> None:
         await asyncio.gather(self._keeper.close(), self._writer.close(), self._readers.close())
+
+    def give_up_if_unreachable(self) -> None:
+        if not self._keeper.is_server_answering:
+            self._writer.give_up()
+            self._readers.give_up()
 
     def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
         task = asyncio.get_running_loop().create_task(self._commit(operations, topics, done))

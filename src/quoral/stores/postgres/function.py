@@ -45,7 +45,7 @@ _BLOBS = {kind: [at for at, field in enumerate(fields(kind), 1) if field.type is
 def definition(channel: str) -> str:
     cases = "\n".join(f"WHEN {code} THEN {_body(kind)}" for kind, code in CODES.items())
     return f"""
-    CREATE FUNCTION pg_temp.apply(
+    CREATE OR REPLACE FUNCTION pg_temp.apply(
         _owner bigint, _batch bigint, _news text, _operations jsonb, _blobs bytea, _pools text[], _ids text[]
     ) RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $body$
     DECLARE _op jsonb; _answer jsonb; _answers jsonb[] := '{{}}';

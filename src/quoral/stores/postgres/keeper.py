@@ -7,11 +7,19 @@ short grace: a healthy one reconnects and renews within it, and a killed one is 
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from quoral.stores.postgres.address import PostgresAddress
-from quoral.stores.postgres.connections import CONNECT_SECONDS, RETRY_SECONDS, Connection, connect, explain
+from quoral.stores.postgres.connections import (
+    CONNECT_SECONDS,
+    RETRY_SECONDS,
+    Connection,
+    check_pooler,
+    connect,
+    explain,
+)
 from quoral.stores.postgres.function import CLOCK, GRACE_SECONDS
 from quoral.stores.postgres.schema import prepare
 from quoral.stores.sql.thread import Notify, StoreThread
@@ -20,6 +28,8 @@ from quoral.stores.watchers import ALL_TOPICS
 TICK_SECONDS = 0.5
 NEWS_SECONDS = 0.02
 """News that follows other news within this time is passed on together, so a busy fleet cannot swamp a worker."""
+SILENCE_SECONDS = 2.0
+"""A server that has not answered for this long counts as away."""
 
 logger = logging.getLogger("quoral")
 
@@ -51,18 +61,31 @@ class Keeper(StoreThread):
         self._stopping = asyncio.Event()
         self._is_connected = False
         self._news: set[str] | None = None
+        self._answered_at = time.monotonic()
+
+    @property
+    def is_server_answering(self) -> bool:
+        return time.monotonic() - self._answered_at < SILENCE_SECONDS
 
     def _work(self) -> None:
         try:
-            self._own_loop.run_until_complete(self._keep())
+            with asyncio.Runner(loop_factory=lambda: self._own_loop) as runner:
+                runner.run(self._keep_until_stopped())
         except Exception as error:
             raise explain(error, self._address) from None
-        finally:
-            self._own_loop.close()
 
     def _ask_to_stop(self) -> None:
         with suppress(RuntimeError):
             self._own_loop.call_soon_threadsafe(self._stopping.set)
+
+    async def _keep_until_stopped(self) -> None:
+        """A stop does not wait for a server that is away. The lease then runs out by itself."""
+        keeping, stopped = asyncio.create_task(self._keep()), asyncio.create_task(self._stopping.wait())
+        await asyncio.wait([keeping, stopped], return_when=asyncio.FIRST_COMPLETED)
+        if keeping.done() or self.is_server_answering:
+            await asyncio.wait([keeping], timeout=2 * SILENCE_SECONDS)
+        if keeping.done():
+            keeping.result()
 
     async def _keep(self) -> None:
         while not self._stopping.is_set() and not self._is_orphan():
@@ -78,6 +101,8 @@ class Keeper(StoreThread):
                 await self._rest(RETRY_SECONDS)
 
     async def _session(self) -> None:
+        if not self.is_open:
+            await check_pooler(self._address)
         # A renewal that a crash loses is made again at once, so it need not wait for the disk.
         connection = await connect(self._address, synchronous_commit="off")
         try:
@@ -96,6 +121,7 @@ class Keeper(StoreThread):
 
     async def _tick(self, connection: Connection) -> None:
         await connection.execute(_TICK, self._owner, self._lease, timeout=CONNECT_SECONDS)
+        self._answered_at = time.monotonic()
         self._tell(ALL_TOPICS)
 
     async def _leave(self, connection: Connection) -> None:

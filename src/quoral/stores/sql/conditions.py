@@ -6,6 +6,7 @@ NOBODY = 0
 IS_HELD = f"coalesce(owner, {NOBODY}) IN (SELECT id FROM owners WHERE expires_at > [now])"
 HAS_ENDED = "status IN ('finished', 'failed', 'cancelled')"
 MAY_BE_TAKEN = f"(stands_alone AND NOT {HAS_ENDED})"
+IS_ABANDONED = f"owner IS NOT NULL AND {MAY_BE_TAKEN} AND NOT {IS_HELD}"
 IS_LIVE_HOLD = f"EXISTS (SELECT 1 FROM executions WHERE id = holds.execution_id AND epoch = holds.epoch AND {IS_HELD})"
 HAS_WORK_LEFT = f"(NOT {HAS_ENDED} OR {IS_HELD} OR id IN (SELECT recipient FROM inbox))"
 
@@ -18,7 +19,7 @@ def ready_numbers(lock: str = "") -> str:
     ways = {
         "is_ready": "number",
         "wake_at <= :now": "number + 0",
-        f"owner IS NOT NULL AND {MAY_BE_TAKEN} AND NOT {IS_HELD}": "number + 0",
+        IS_ABANDONED: "number + 0",
         f"id [in SELECT recipient FROM inbox WHERE wakes] AND NOT {IS_HELD}": "number + 0",
     }
     wanted = "workflow [in [items :workflows]] AND root_id = coalesce(:root_id, root_id)"

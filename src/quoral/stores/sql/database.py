@@ -58,6 +58,9 @@ class Database(ABC):
     async def close(self) -> None: ...
 
     @abstractmethod
+    def give_up_if_unreachable(self) -> None: ...
+
+    @abstractmethod
     def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
         """Apply all of the operations, once and in order, or none. Only one commit is in flight at a time.
 

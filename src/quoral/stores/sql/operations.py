@@ -330,6 +330,37 @@ class AbandonTaken(Operation, frozen=True):
     statements = (f"UPDATE executions SET owner = {NOBODY} WHERE owner = :owner AND ticket = :ticket",)
 
 
+class SetAside(OnExecution, frozen=True):
+    """Let go of a corrupt execution so that no worker takes it again."""
+
+    epoch: int
+    error: str
+
+    is_guard = True
+    statements = (
+        f"""UPDATE executions SET owner = NULL, error = CASE WHEN {HAS_ENDED} THEN error ELSE :error END,
+            status = CASE WHEN {HAS_ENDED} THEN status ELSE 'interrupted' END WHERE {_IS_MINE}""",
+        "UPDATE inbox SET wakes = FALSE WHERE recipient = :id",
+    )
+
+
+class ReplaceJournal(OnExecution, frozen=True):
+    """Fences out whoever holds the execution."""
+
+    length: int
+    events: bytes
+
+    statements = (
+        """UPDATE executions SET length = :length, owner = NULL, epoch = epoch + 1, is_ready = FALSE, wake_at = NULL
+        WHERE id = :id""",
+        f"""INSERT INTO chunks SELECT -execution, position, events FROM chunks WHERE execution = {_NUMBER}
+        ON CONFLICT DO NOTHING""",
+        f"DELETE FROM chunks WHERE execution = {_NUMBER}",
+        "INSERT INTO chunks SELECT number, 0, :events FROM executions WHERE id = :id",
+        "UPDATE pauses SET state = 'withdrawn' WHERE execution_id = :id AND state = 'open'",
+    )
+
+
 class DeleteTree(OnExecution, frozen=True):
     before: float
 
@@ -339,6 +370,7 @@ class DeleteTree(OnExecution, frozen=True):
             SELECT 1 FROM executions
             WHERE number [in {_TREE.format("number")}] AND (updated_at >= :before OR {HAS_WORK_LEFT}))""",
         f"DELETE FROM chunks WHERE execution [in {_TREE.format('number')}]",
+        f"DELETE FROM chunks WHERE execution [in {_TREE.format('-number')}]",
         f"DELETE FROM spend WHERE pool [in {_TREE.format('id')}]",
         f"DELETE FROM holds WHERE execution_id [in {_TREE.format('id')}]",
         "DELETE FROM pauses WHERE root_id = :id",

@@ -1,20 +1,24 @@
 """The half of the SQL store that only reads."""
 
+import logging
+import os
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
-from msgspec import DecodeError, Raw
+from msgspec import DecodeError, Raw, Struct
 from msgspec.json import Decoder, decode, encode
 
 from quoral.core.errors import StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
 from quoral.journal.index import Units
-from quoral.stores.contract import Flow, Message, Store, StoredPause, Summary
-from quoral.stores.refusals import not_open
-from quoral.stores.sql.conditions import HAS_WORK_LEFT, IS_HELD, MAY_BE_TAKEN, ready_numbers
+from quoral.stores.contract import CorruptError, Flow, Message, Store, StoredPause, Summary
+from quoral.stores.refusals import inherited, not_open
+from quoral.stores.sql.conditions import HAS_WORK_LEFT, IS_ABANDONED, IS_HELD, MAY_BE_TAKEN, ready_numbers
 from quoral.stores.sql.database import Database, Row
+
+logger = logging.getLogger("quoral")
 
 _STATUS = f"CASE WHEN status = 'running' AND NOT {IS_HELD} THEN 'interrupted' ELSE status END"
 _SPENT = ", ".join(f"(SELECT sum({unit}) FROM spend WHERE pool = executions.id)" for unit in Units.__struct_fields__)
@@ -28,17 +32,22 @@ _PAUSES = """
     SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state,
         refused_answer, refusal
     FROM pauses"""
+# A damaged SQLite record may be text that is not UTF-8, so each is cast to bytes.
+_EVENTS = "CAST(events AS [bytes])"
 # These use no join, for which PostgreSQL may keep a plan that suits only the small tables it first saw.
 _OF_EXECUTION = "FROM chunks WHERE execution = (SELECT number FROM executions WHERE id = :id AND length > :after)"
 _CHUNKS_AFTER = f"""
-    SELECT position, events {_OF_EXECUTION}
+    SELECT position, {_EVENTS} {_OF_EXECUTION}
         AND position >= (SELECT max(position) {_OF_EXECUTION} AND position <= :after)
     ORDER BY position"""
-_FIRST_CHUNK = f"SELECT events {_OF_EXECUTION} AND position = 0"
-_CHUNKS = """
-    SELECT (SELECT id FROM executions WHERE number = execution), events FROM chunks
+_FIRST_CHUNK = f"SELECT position, {_EVENTS} {_OF_EXECUTION} AND position = 0"
+_CHUNKS = f"""
+    SELECT (SELECT id FROM executions WHERE number = execution), position, {_EVENTS} FROM chunks
     WHERE execution [in SELECT number FROM executions WHERE id [in [items :ids]]] ORDER BY execution, position"""
-_MAIL = "SELECT recipient, key, event, wakes FROM inbox WHERE recipient [in {}] ORDER BY number + 0"
+_MAIL = "SELECT recipient, key, CAST(event AS [bytes]), wakes FROM inbox WHERE recipient [in {}] ORDER BY number + 0"
+_ABANDONED = f"""
+    SELECT id FROM executions WHERE {IS_ABANDONED} AND workflow [in [items :workflows]]
+    ORDER BY number + 0 LIMIT :limit"""
 _READY = f"SELECT id FROM executions WHERE number [in {ready_numbers()}] ORDER BY number"
 _NEXT_WAKE = """
     SELECT wake_at FROM executions WHERE wake_at IS NOT NULL AND workflow [in [items :workflows]]
@@ -56,10 +65,10 @@ _PRUNABLE = f"""
         AND workflow = coalesce(:workflow, workflow)"""
 
 
-class UnreadableError(StoreError):
-    """A stored record is corrupt."""
-
-    execution_id: str
+class Mail(Struct, frozen=True):
+    messages: list[Message]
+    corrupt: dict[tuple[str, str], CorruptError]
+    """By recipient and key."""
 
 
 class SqlReader(Store):
@@ -67,22 +76,22 @@ class SqlReader(Store):
         self.address = database.address
         self._database = database
         self._owner: int | None = None
+        self._pid = os.getpid()
+        """The process that opened it."""
         self._reads = 0
+        self._corrupt_mail: set[tuple[str, str]] = set()
 
     async def read(self, execution_id: str, after: int = 0) -> list[Event]:
         rows = await self._fetch(_CHUNKS_AFTER, id=execution_id, after=after)
-        events = [event for _, chunk in rows for event in self._decode(chunk, execution_id)]
-        return events[after - rows[0][0] :] if rows else []
+        first = rows[0][0] if rows and after else 0
+        return self._join(rows, execution_id, first)[after - first :]
 
     async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
-        journals: dict[str, list[Event]] = {}
-        for execution_id, chunk in await self._fetch(_CHUNKS, ids=json_list(execution_ids)):
-            journals.setdefault(execution_id, []).extend(self._decode(chunk, execution_id))
-        return journals
+        return {id_: self._join(chunks, id_) for id_, chunks in (await self._chunks_of(execution_ids)).items()}
 
     async def read_start(self, execution_id: str) -> ExecutionStarted | None:
         rows = await self._fetch(_FIRST_CHUNK, id=execution_id, after=0)
-        return self._decode(rows[0][0], execution_id)[0] if rows else None
+        return cast(ExecutionStarted, self._join(rows, execution_id)[0]) if rows else None
 
     async def read_flow(self, digest: str) -> Flow | None:
         rows = await self._fetch("SELECT shape FROM flows WHERE digest = :digest", digest=digest)
@@ -94,12 +103,19 @@ class SqlReader(Store):
         rows = await self._fetch(_READY, workflows=json_list(workflows), now=now, limit=limit, root_id=root_id)
         return [execution_id for (execution_id,) in rows]
 
+    async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
+        return [id_ for (id_,) in await self._fetch(_ABANDONED, workflows=json_list(workflows), limit=limit)]
+
     async def next_wake(self, workflows: Collection[str], root_id: str | None = None) -> float | None:
         rows = await self._fetch(_NEXT_WAKE, workflows=json_list(workflows), root_id=root_id)
         return rows[0][0] if rows else None
 
     async def mail(self) -> list[Message]:
-        return await self._mail_of("SELECT id FROM executions WHERE owner = :owner", owner=self._owner)
+        mail = await self._mail_of("SELECT id FROM executions WHERE owner = :owner", owner=self._owner)
+        for new in mail.corrupt.keys() - self._corrupt_mail:
+            logger.error("%s", mail.corrupt[new])
+        self._corrupt_mail = set(mail.corrupt)
+        return mail.messages
 
     async def summary(self, execution_id: str) -> Summary | None:
         rows = await self._fetch(f"{_SUMMARIES} WHERE id = :id", id=execution_id)
@@ -152,28 +168,72 @@ class SqlReader(Store):
         rows = await self._fetch(query, now=now, limit=2**62 if limit is None else limit, **given)
         return [_pause(row) for row in rows]
 
-    async def _mail_of(self, recipients: str, **parameters: object) -> list[Message]:
-        rows = await self._fetch(_MAIL.format(recipients), **parameters)
-        return [Message(to, key, self._decode(b"[%b]" % event, to)[0], bool(wakes)) for to, key, event, wakes in rows]
+    async def _mail_of(self, recipients: str, **parameters: object) -> Mail:
+        mail = Mail([], {})
+        for to, key, data, wakes in await self._fetch(_MAIL.format(recipients), **parameters):
+            try:
+                mail.messages.append(Message(to, key, self._decode(b"[%b]" % data, to)[0], bool(wakes)))
+            except CorruptError as error:
+                mail.corrupt[to, key] = error
+        return mail
+
+    async def _chunks_of(self, execution_ids: Collection[str]) -> dict[str, list[Row]]:
+        chunks: dict[str, list[Row]] = {}
+        for row in await self._fetch(_CHUNKS, ids=json_list(execution_ids)):
+            chunks.setdefault(row[0], []).append(row[1:])
+        return chunks
+
+    async def _children_in(self, root_id: str) -> dict[str | None, list[Summary]]:
+        """The executions below a root, by their parent's id."""
+        children: dict[str | None, list[Summary]] = {}
+        query = f"{_SUMMARIES} WHERE root_id = :id AND parent_id IS NOT NULL ORDER BY number + 0"
+        for summary in map(_summary, await self._fetch(query, id=root_id)):
+            children.setdefault(summary.parent_id, []).append(summary)
+        return children
 
     async def _prunable(self, before: float, workflow: str | None) -> Sequence[Row]:
         return await self._fetch(_PRUNABLE, before=before, workflow=workflow)
 
     async def _fetch(self, query: str, **parameters: object) -> Sequence[Row]:
-        if self._owner is None:
-            raise not_open(self.address)
+        if error := self._unusable():
+            raise error
         self._reads += 1
         try:
             return await self._database.fetch(query, **parameters)
         finally:
             self._reads -= 1
 
+    def _unusable(self) -> StoreError | None:
+        if self._owner is None:
+            return not_open(self.address)
+        return None if self._pid == os.getpid() else inherited(self.address)
+
+    def _join(self, chunks: Sequence[Row], execution_id: str, first: int = 0) -> list[Event]:
+        """The events of chunks that should follow each other from the position `first`."""
+        events: list[Event] = []
+        for position, chunk in chunks:
+            if position != first + len(events):
+                raise self._corrupt(execution_id, "it is missing")
+            events += self._decode(chunk, execution_id)
+        if events and not first and not isinstance(events[0], ExecutionStarted):
+            raise self._corrupt(execution_id, "the journal has no start")
+        return events
+
     def _decode(self, chunk: bytes, execution_id: str) -> list[Any]:
         try:
-            return _decoder().decode(chunk)
-        except (DecodeError, UnicodeError, TypeError) as error:
-            reason = f"a record of execution {execution_id!r} cannot be read ({error})"
-            raise UnreadableError(f"the store {self.address} is corrupt: {reason}", execution_id=execution_id) from None
+            events = _decoder().decode(chunk)
+        except (DecodeError, UnicodeError, RecursionError) as error:
+            raise self._corrupt(execution_id, error) from None
+        if not events:
+            raise self._corrupt(execution_id, "it is empty")
+        return events
+
+    def _corrupt(self, execution_id: str, cause: object) -> CorruptError:
+        return CorruptError(
+            f"the store {self.address} is corrupt: a record of execution {execution_id!r} cannot be read ({cause}). "
+            "Restore a backup, or cancel that execution and prune it",
+            execution_id=execution_id,
+        )
 
 
 def json_list(names: Collection[str]) -> str:

@@ -1,7 +1,8 @@
 """The tables. With the events, this file is the stored format.
 
 `chunks` is the journal: one row for each write, holding its events as a JSON array. The rest is either an
-index that the same transaction keeps, or coordination.
+index that the same transaction keeps, or coordination. The chunks of a corrupt journal that was replaced are kept
+under the negative of their execution's number.
 
 An execution's `owner` is NULL once it is released, and otherwise counts only while that row of `owners`
 has not expired. `is_ready` and `wake_at` are set only on released executions that workers may take.

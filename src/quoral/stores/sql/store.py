@@ -1,31 +1,34 @@
 """The store on any SQL database. Every change goes through one committer, so changes keep their order."""
 
 import asyncio
-import logging
 import os
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from itertools import count
 
 from msgspec import EncodeError
+from msgspec.json import encode
 
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, Line, Refusal
+from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, PauseAnswered
-from quoral.journal.index import NO_UNITS, Units, map_pool
-from quoral.stores.contract import Claim, Message, Topic, Write
+from quoral.journal.index import NO_UNITS, Units, error_line, map_pool
+from quoral.stores.contract import Claim, CorruptError, Message, Topic, Write
 from quoral.stores.limits import Standing, refusal_for, wait_for
-from quoral.stores.refusals import execution_exists, lease_lost, not_open, pause_closed
+from quoral.stores.refusals import execution_exists, lease_lost, pause_closed
 from quoral.stores.sql import changes
 from quoral.stores.sql import operations as op
 from quoral.stores.sql.committer import MAX_BATCH_OPERATIONS, Committer, Job
 from quoral.stores.sql.database import Database, GuardError, Row
 from quoral.stores.sql.operations import Operation
-from quoral.stores.sql.reader import SqlReader, UnreadableError, json_list
+from quoral.stores.sql.reader import SqlReader, json_list, logger
+from quoral.stores.sql.salvage import stand_in
 from quoral.stores.watchers import WORK, Topics, Watchers, topics_of, topics_of_mail
 
 GIVE_UP_RETRY_SECONDS = 1.0
 _UNSTORABLE = (EncodeError, TypeError, ValueError, OverflowError, RecursionError)
-_ReadJournals = Callable[[Collection[str]], Awaitable[dict[str, list[Event]]]]
+_HAVE_A_RESULT = (ExecutionStatus.FINISHED, ExecutionStatus.FAILED)
 
 
 class SqlStore(SqlReader):
@@ -40,14 +43,16 @@ class SqlStore(SqlReader):
         return await self._database.exists()
 
     async def open(self) -> None:
+        self._forget_parent()
         if self._owner is None:
             owner = int.from_bytes(os.urandom(7)) + 1
             self._saved_flows.clear()
             self._committer = Committer(self._database, self._watchers.notify)
             await self._database.open(owner, self._watchers.notify)
-            self._owner = owner
+            self._owner, self._pid = owner, os.getpid()
 
     async def close(self) -> None:
+        self._forget_parent()
         if self._owner is None:
             return
         self._owner = None
@@ -56,6 +61,10 @@ class SqlStore(SqlReader):
             await self._committer.drain()
         finally:
             await self._database.close()
+
+    def give_up_if_unreachable(self) -> None:
+        if not self._unusable():
+            self._database.give_up_if_unreachable()
 
     def is_busy(self) -> bool:
         return self._committer.is_busy or self._reads > 0
@@ -82,7 +91,9 @@ class SqlStore(SqlReader):
 
     async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
         ticket = next(self._tickets)
-        claims = await self._take(op.Take(execution_id, force, ticket), ticket, self.read_many)
+        claims, errors = await self._take(op.Take(execution_id, force, ticket), ticket)
+        if errors:
+            raise errors[0]
         return claims[0] if claims else None
 
     async def claim_ready(
@@ -92,7 +103,10 @@ class SqlStore(SqlReader):
         if not await self.list_ready(workflows, now=now, limit=1, root_id=root_id):
             return []
         ticket = next(self._tickets)
-        return await self._take(op.TakeReady(json_list(workflows), now, limit, root_id, ticket), ticket, self._readable)
+        claims, errors = await self._take(op.TakeReady(json_list(workflows), now, limit, root_id, ticket), ticket)
+        for error in errors:
+            logger.error("%s. It is set aside", error)
+        return claims
 
     async def abandon(self, execution_id: str, epoch: int) -> None:
         try:
@@ -100,6 +114,21 @@ class SqlStore(SqlReader):
         except StoreError:
             self._give_up(op.Abandon(execution_id, epoch), self._owner)
             raise
+
+    async def salvage(self, execution_id: str) -> None:
+        if (top := await self.summary(execution_id)) is None:
+            return
+        children, level = await self._children_in(top.root_id), [top]
+        while level:
+            ids = [row.id for row in level]
+            if corrupt := (await self._mail_of("[items :ids]", ids=json_list(ids))).corrupt:
+                await self._commit(op.Consume(to, key) for to, key in corrupt)
+            _, errors = await self._journals_of(ids)
+            for row in level:
+                if row.id in errors and row.status not in _HAVE_A_RESULT:
+                    events = await stand_in(self, row, children.get(row.id, []), errors[row.id])
+                    await self._commit([op.ReplaceJournal(row.id, len(events), encode(events))], WORK)
+            level = [child for row in level for child in children.get(row.id, ())]
 
     async def post(self, messages: Sequence[Message]) -> None:
         try:
@@ -143,6 +172,13 @@ class SqlStore(SqlReader):
                 await self._commit(op.DeleteEmptyMap(map_id, map_pool(map_id)) for map_id in maps)
         return deleted
 
+    def _forget_parent(self) -> None:
+        """In a forked child, the lease, the connections and all that was in flight remain the parent's."""
+        if self._pid != os.getpid():
+            self._pid, self._owner, self._reads = os.getpid(), None, 0
+            self._watchers = Watchers()
+            self._committer = Committer(self._database, self._watchers.notify)
+
     async def _delete_tree(self, root_id: str, before: float) -> bool:
         try:
             await self._commit([op.DeleteTree(root_id, before)])
@@ -150,28 +186,37 @@ class SqlStore(SqlReader):
             return False
         return True
 
-    async def _readable(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
-        """A corrupt journal is left out. This owner keeps it, so that it stands in the way of no other work."""
-        while True:
-            try:
-                return await self.read_many(execution_ids)
-            except UnreadableError as error:
-                logging.getLogger("quoral").error("%s. It is set aside", error)
-                execution_ids = set(execution_ids) - {error.execution_id}
-
-    async def _take(self, taking: Operation, ticket: int, read: _ReadJournals) -> list[Claim]:
+    async def _take(self, taking: Operation, ticket: int) -> tuple[list[Claim], list[CorruptError]]:
+        """The claims, and why each of the other executions that it took was set aside."""
         try:
             epochs = {row[0]: row[1] for row in await self._commit([taking], ticket=ticket)}
             if not epochs:
-                return []
-            journals = await read(epochs)
-            inboxes: dict[str, list[Message]] = {execution_id: [] for execution_id in epochs}
-            for message in await self._mail_of("[items :ids]", ids=json_list(epochs)):
-                inboxes[message.to].append(message)
+                return [], []
+            journals, errors = await self._journals_of(epochs)
+            mail = await self._mail_of("[items :ids]", ids=json_list(epochs))
+            errors |= {error.execution_id: error for error in mail.corrupt.values()}
+            for id_, error in errors.items():
+                with suppress(GuardError):
+                    await self._commit([op.SetAside(id_, epochs[id_], error_line(str(error)))], WORK)
         except BaseException:
             self._give_up(op.AbandonTaken(ticket), self._owner)
             raise
-        return [Claim(id_, epochs[id_], events, inboxes[id_]) for id_, events in journals.items()]
+        claims = {id_: Claim(id_, epochs[id_], events, []) for id_, events in journals.items()}
+        for message in mail.messages:
+            if message.to in claims:
+                claims[message.to].mail.append(message)
+        return [claim for id_, claim in claims.items() if id_ not in errors], list(errors.values())
+
+    async def _journals_of(self, ids: Collection[str]) -> tuple[dict[str, list[Event]], dict[str, CorruptError]]:
+        """Each of these executions, which exist, has either a journal or an error."""
+        chunks, journals = await self._chunks_of(ids), {}
+        errors = {id_: self._corrupt(id_, "it is missing") for id_ in ids if id_ not in chunks}
+        for id_, rows in chunks.items():
+            try:
+                journals[id_] = self._join(rows, id_)
+            except CorruptError as error:
+                errors[id_] = error
+        return journals, errors
 
     def _give_up(self, operation: Operation, owner: int | None) -> None:
         """Keep trying while this owner lives, because nobody else can take what it holds."""
@@ -180,7 +225,7 @@ class SqlStore(SqlReader):
             if type(outcome) is StoreError:
                 asyncio.get_running_loop().call_later(GIVE_UP_RETRY_SECONDS, self._give_up, operation, owner)
 
-        if owner is not None and owner == self._owner:
+        if owner == self._owner and not self._unusable():
             self._committer.submit(Job([operation], WORK, committed))
 
     async def _commit(self, operations: Iterable[Operation], topics: Topics = (), *, ticket: int = 0) -> Sequence[Row]:
@@ -200,8 +245,8 @@ class SqlStore(SqlReader):
         return outcome
 
     def _submit(self, job: Job) -> None:
-        if self._owner is None:
-            job.done(not_open(self.address))
+        if error := self._unusable():
+            job.done(error)
         else:
             self._committer.submit(job)
 

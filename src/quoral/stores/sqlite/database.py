@@ -9,10 +9,12 @@ from datetime import timedelta
 from functools import cache
 from pathlib import Path
 
+from quoral.stores.refusals import inherited
 from quoral.stores.sql.database import Committed, Database, Row, expand
 from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.thread import Notify
 from quoral.stores.sqlite.file import FAILURES, connect, explain
+from quoral.stores.sqlite.forks import fork_guard
 from quoral.stores.sqlite.triggers import MACROS
 from quoral.stores.sqlite.writer import Writer
 from quoral.stores.watchers import Topics
@@ -34,6 +36,9 @@ class SqliteDatabase(Database):
         return os.path.exists(self._path)
 
     async def open(self, owner: int, notify: Notify) -> None:
+        if fork_guard.has_inherited_connections():
+            raise inherited(self.address)
+        self._idle = []
         self._writer = Writer(self._path, self.address, owner, self._lease, notify)
         self._readers = ThreadPoolExecutor(READERS, "quoral-sqlite-reader")
         await self._writer.open()
@@ -45,19 +50,30 @@ class SqliteDatabase(Database):
         finally:
             await self._writer.close()
 
+    def give_up_if_unreachable(self) -> None:
+        """There is no server to wait for."""
+
     def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
-        self._writer.commit(operations, done)
+        # The files are looked at on the event loop, where it does not cost the writer a wait for the GIL.
+        identity = self._writer.identity
+        if error := identity.error():
+            asyncio.get_running_loop().call_soon(done, error)
+        else:
+            self._writer.commit(operations, lambda outcome: done(identity.error() or outcome))
 
     async def fetch(self, query: str, **parameters: object) -> Sequence[Row]:
+        if error := self._writer.identity.error():
+            raise error
         return await asyncio.get_running_loop().run_in_executor(self._readers, self._read, query, parameters)
 
     def _read(self, query: str, parameters: Mapping[str, object]) -> Sequence[Row]:
         try:
-            connection = self._borrow()
-            try:
-                return connection.execute(_expanded(query), parameters).fetchall()
-            finally:
-                self._idle.append(connection)
+            with fork_guard:
+                connection = self._borrow()
+                try:
+                    return connection.execute(_expanded(query), parameters).fetchall()
+                finally:
+                    self._idle.append(connection)
         except FAILURES as error:
             raise explain(error, self.address) from None
 
@@ -69,8 +85,9 @@ class SqliteDatabase(Database):
 
     def _close_readers(self) -> None:
         self._readers.shutdown()
-        while self._idle:
-            self._idle.pop().close()
+        with fork_guard:
+            while self._idle:
+                self._idle.pop().close()
 
 
 @cache

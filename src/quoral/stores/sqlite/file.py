@@ -10,6 +10,7 @@ from quoral.core.errors import StoreError
 from quoral.journal.format import FORMAT_VERSION
 from quoral.stores.sql.database import GuardError, RejectedError, expand
 from quoral.stores.sql.schema import foreign, migration_from
+from quoral.stores.sqlite.forks import TrackedConnection, fork_guard
 from quoral.stores.sqlite.triggers import GUARD_FAILED, MACROS
 
 APPLICATION_ID = int.from_bytes(b"Qrl1")
@@ -49,14 +50,17 @@ def is_busy(error: Exception) -> bool:
 
 
 def connect(path: Path, *, timeout: float | None = None) -> sqlite3.Connection:
-    """A connection to a file that exists, in which each statement commits by itself."""
-    return sqlite3.connect(
+    """A connection to a file that exists, in which each statement commits by itself. Use it inside `fork_guard`."""
+    connection = sqlite3.connect(
         f"{path.as_uri()}?mode=rw",
         uri=True,
         timeout=BUSY_SECONDS if timeout is None else timeout,
         isolation_level=None,
         check_same_thread=False,
+        factory=TrackedConnection,
     )
+    fork_guard.track(connection)
+    return connection
 
 
 class Patience:

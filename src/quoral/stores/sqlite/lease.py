@@ -46,7 +46,7 @@ class Lease:
         self._connection.execute(_RENEW, (self._owner, self._seconds))
         self._renew_at = now + self._seconds / RENEWALS_PER_LEASE
 
-    def bury_the_dead(self) -> None:
+    def remove_dead_owners(self) -> None:
         for owner, is_current in self._connection.execute(_OTHERS, (self._owner,)).fetchall():
             file = self._lock_file(owner)
             if _is_unlocked(file) or not (is_current or file.exists()):

@@ -36,6 +36,9 @@ class Triggers:
     def __init__(self, connection: sqlite3.Connection, owner: int) -> None:
         self._connection = connection
         self._answers: list[Row] = []
+        fitting = connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // _WIDTH
+        self._max_rows = min(_MAX_ROWS, 1 << (fitting.bit_length() - 1))
+        """A power of two, because `_insert` rounds up to one."""
         connection.create_function("answer", -1, lambda *row: self._answers.append(row))
         columns = ", ".join(f"0 AS c{position}" for position in range(_WIDTH))
         triggers = "".join(_trigger(kind, code, owner) for kind, code in CODES.items())
@@ -43,13 +46,13 @@ class Triggers:
 
     def apply(self, operations: list[Operation]) -> list[Row]:
         self._answers = []
-        if len(operations) <= _MAX_ROWS:
+        if len(operations) <= self._max_rows:
             self._insert(operations)
         else:
             with self._connection:
                 self._connection.execute("BEGIN IMMEDIATE")
-                for first in range(0, len(operations), _MAX_ROWS):
-                    self._insert(operations[first : first + _MAX_ROWS])
+                for first in range(0, len(operations), self._max_rows):
+                    self._insert(operations[first : first + self._max_rows])
         return self._answers
 
     def _insert(self, operations: list[Operation]) -> None:

@@ -6,7 +6,7 @@ The lease therefore outlives a blocked event loop, but not a frozen process.
 import sqlite3
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -15,6 +15,8 @@ from quoral.stores.sql.database import Committed, Row
 from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.thread import Notify, StoreThread
 from quoral.stores.sqlite.file import FAILURES, Patience, explain, open_for_writing
+from quoral.stores.sqlite.forks import fork_guard
+from quoral.stores.sqlite.identity import Identity
 from quoral.stores.sqlite.lease import Lease
 from quoral.stores.sqlite.triggers import Triggers
 from quoral.stores.watchers import ALL_TOPICS
@@ -26,6 +28,7 @@ POLL_SECONDS = 0.5
 
 
 class Writer(StoreThread):
+    identity: Identity
     _connection: sqlite3.Connection
     _lease: Lease
     _patience: Patience
@@ -39,6 +42,7 @@ class Writer(StoreThread):
         self._lease_seconds = lease
         self._batches: SimpleQueue[tuple[list[Operation], Committed] | None] = SimpleQueue()
         self._version: object = None
+        self._is_gone = False
         self._look_at = self._poll_at = 0.0
 
     def commit(self, operations: list[Operation], done: Committed) -> None:
@@ -49,18 +53,38 @@ class Writer(StoreThread):
 
     def _work(self) -> None:
         try:
-            with closing(open_for_writing(self._path, self._address)) as self._connection:
-                self._lease = Lease(self._connection, self._path, self._owner, self._lease_seconds)
-                self._patience = Patience(self._connection)
-                self._triggers = Triggers(self._connection, self._owner)
-                self._look_around()
-                self._report_open()
-                while self._commit_next() and not self._is_orphan():
-                    if time.monotonic() >= self._look_at:
-                        self._look_around()
-                self._lease.end()
+            with fork_guard:
+                self._connection = open_for_writing(self._path, self._address)
+            try:
+                self._serve()
+            finally:
+                with fork_guard:
+                    self._connection.close()
         except FAILURES as error:
             raise explain(error, self._address) from None
+
+    def _serve(self) -> None:
+        with fork_guard:
+            self._lease = Lease(self._connection, self._path, self._owner, self._lease_seconds)
+            self._patience = Patience(self._connection)
+            self._triggers = Triggers(self._connection, self._owner)
+            self.identity = Identity(self._path, self._address)
+        self._look_around()
+        self._report_open()
+        while self._commit_next() and not self._is_orphan():
+            if time.monotonic() >= self._look_at:
+                self._look_around()
+        with fork_guard:
+            self._lease.end()
+            self._is_gone = False
+            self._check_files()
+
+    def _check_files(self) -> None:
+        """Once the file has gone, empty the WAL into it: SQLite would apply what is left to the next file there."""
+        was_gone, self._is_gone = self._is_gone, self.identity.error() is not None
+        if self._is_gone and not was_gone:
+            with suppress(*FAILURES):
+                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def _commit_next(self) -> bool:
         """False once the store is closing."""
@@ -74,7 +98,7 @@ class Writer(StoreThread):
 
     def _apply(self, operations: list[Operation]) -> Sequence[Row] | StoreError:
         try:
-            with self._patience:
+            with fork_guard, self._patience:
                 self._lease.renew()
                 return self._triggers.apply(operations)
         except Exception as error:
@@ -83,12 +107,15 @@ class Writer(StoreThread):
     def _look_around(self) -> None:
         is_poll_due, version = time.monotonic() >= self._poll_at, self._version
         # What fails here is tried again, and the next commit reports it.
-        with suppress(*FAILURES), self._patience:
-            [(version,)] = self._connection.execute("PRAGMA data_version")
-            if self._lease.is_taken:
-                self._lease.renew()
+        with fork_guard, suppress(*FAILURES), self._patience:
             if is_poll_due:
-                self._lease.bury_the_dead()
+                self._check_files()
+            if not self._is_gone:
+                [(version,)] = self._connection.execute("PRAGMA data_version")
+                if self._lease.is_taken:
+                    self._lease.renew()
+                if is_poll_due:
+                    self._lease.remove_dead_owners()
         self._look_at = time.monotonic() + LOOK_SECONDS
         if is_poll_due:
             self._poll_at = time.monotonic() + POLL_SECONDS
