@@ -1,13 +1,18 @@
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.semconv._incubating.attributes.gen_ai_attributes import GenAiProviderNameValues
 from opentelemetry.trace import StatusCode
 
-from quoral import App, ModelArbiter, Question, StepFailedError, Telemetry, Workflow, start
+from quoral import Agent, App, ModelArbiter, Question, StepFailedError, Telemetry, ToolError, Workflow, start, tool
+from quoral.app.span_attributes import call_attributes
+from quoral.core.money import Usage
+from quoral.journal.events import CallStarted
 from tests.journal.viewed import SCRIPT, Score, app_with, family, good, panel, single
 from tests.support.model_server import ModelServer, Say
 
@@ -76,7 +81,81 @@ async def test_a_model_named_by_its_address_keeps_its_name(collector):
     [call] = [span for place, span in collector.spans() if place.endswith("chat")]
 
     assert (call.name, call.attributes["gen_ai.request.model"]) == ("chat qwen3:8b", "qwen3:8b")
-    assert "gen_ai.provider.name" not in call.attributes
+    assert call.attributes["gen_ai.provider.name"] == "openai"
+    assert f"{call.attributes['server.address']}:{call.attributes['server.port']}" == server.host
+
+
+@pytest.mark.parametrize(
+    ("model", "provider", "expected"),
+    [
+        ("openai-chat:m", "openai", "openai"),
+        ("azure:m", "azure", "azure.ai.openai"),
+        ("bedrock:m", "bedrock", "aws.bedrock"),
+        ("google:m", "google", "gcp.gemini"),
+        ("google-cloud:m", "google-cloud", "gcp.vertex_ai"),
+        ("mistral:m", "mistral", "mistral_ai"),
+        ("xai:m", "xai", "x_ai"),
+    ],
+)
+def test_a_provider_has_its_name_in_the_semantic_conventions(model, provider, expected):
+    attributes = call_attributes(CallStarted(0, "a", "key", "a", model, Usage(), provider, "https://models.test/v1"))
+
+    assert attributes["gen_ai.provider.name"] == expected and expected in {
+        each.value for each in GenAiProviderNameValues
+    }
+    assert [attributes[name] for name in ("gen_ai.request.model", "server.address", "server.port")] == [
+        "m",
+        "models.test",
+        443,
+    ]
+
+
+async def traced(collector, tools, *replies, **options):
+    """The spans of an agent that gets these replies, by their place below it."""
+    agent = Agent("a", input=str, tools=tools, **options)
+    observers = [Telemetry(tracer_provider=collector.provider)]
+    async with (
+        ModelServer(list(replies)) as server,
+        App(store="memory", model=f"m@{server.url}", observers=observers) as app,
+    ):
+        with suppress(StepFailedError):
+            await app.execute(Workflow("w", start(str).to(agent).finish(agent.output)), "x")
+    return {place.removeprefix("invoke_workflow w > invoke_agent a > "): span for place, span in collector.spans()}
+
+
+async def test_each_tool_call_has_a_span_that_quotes_nothing_and_the_answer_has_none(collector):
+    def find(name: str) -> str:
+        return "a secret result"
+
+    def refuse() -> str:
+        raise ToolError("a secret reason")
+
+    calls = [("find", {"name": "a secret argument"}), ("refuse", {}), ("child", {"input": 1})]
+    child = Workflow("child", start(int).finish(int))
+    replies = Say(calls=calls, call_ids=("c1", "c2", "c3")), Say(calls=[("final_answer", {"score": 7})])
+    spans = await traced(collector, [find, refuse, tool(child, description="Echo.")], *replies, output=Score)
+    found = spans["execute_tool find"]
+
+    assert sorted(place for place in spans if "execute_tool" in place) == [
+        "execute_tool child",
+        "execute_tool child > invoke_workflow child",
+        "execute_tool find",
+        "execute_tool refuse",
+    ]
+    assert (found.attributes["gen_ai.tool.name"], found.attributes["gen_ai.tool.call.id"]) == ("find", "c1")
+    assert found.start_time < found.end_time and found.status.status_code is StatusCode.UNSET
+    assert spans["execute_tool refuse"].status.status_code is StatusCode.ERROR
+    assert not any("secret" in span.to_json() for span in spans.values())
+
+
+@pytest.mark.parametrize(("needs_approval", "status"), [(False, "failed"), (True, "paused")])
+async def test_a_tool_call_without_a_result_says_why(collector, needs_approval, status):
+    def crash() -> str:
+        raise KeyError("gone")
+
+    spans = await traced(collector, [tool(crash, needs_approval=needs_approval)], Say(calls=[("crash", {})]))
+
+    assert spans["execute_tool crash"].attributes["quoral.status"] == status
 
 
 async def test_a_failure_is_an_error_that_quotes_nothing(collector):

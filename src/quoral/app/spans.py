@@ -8,28 +8,35 @@ goes on, because the process that continues it may be another one.
 from collections import OrderedDict
 from typing import Any
 
+from msgspec import json
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
+from quoral.app.span_attributes import call_attributes
 from quoral.core.error_records import ErrorRecord
+from quoral.flow.tools import ANSWER_TOOL
 from quoral.journal import events
 from quoral.journal.paths import nearest
 from quoral.journal.records import prefixes
 from quoral.journal.stream import StreamEvent
+from quoral.models.exchange import ToolCall, ToolResult, Turn
 
 _MAX_REMEMBERED = 10_000
 
 
 class _Open:
-    __slots__ = ("below", "has_stragglers", "parent", "path", "span")
+    __slots__ = ("below", "has_stragglers", "parent", "path", "span", "tool_calls", "turn_at")
 
-    def __init__(self, path: str, span: Span, parent: "_Open | None") -> None:
+    def __init__(self, path: str, span: Span, parent: "_Open | None", at: float) -> None:
         self.path = path
         self.span = span
         self.parent = parent
         self.below: dict[str, _Open] = {}
         self.has_stragglers = False
+        self.tool_calls: dict[str, ToolCall] = {}
+        """By path, those of an agent's latest turn that have no span yet. A call that gives the answer gets none."""
+        self.turn_at = at
 
 
 class Spans:
@@ -53,7 +60,7 @@ class Spans:
         if isinstance(event, events.ExecutionStopped):
             self._executions.pop(item.execution_id).stop(event)
         elif isinstance(event, events.ChildStarted):
-            self._nest(event.child_id, spans.around(event.path).span)
+            self._nest(event.child_id, spans.parent_of_child(event.path))
         elif isinstance(event, events.PathEvent):
             spans.record(item, event)
 
@@ -76,10 +83,17 @@ class _ExecutionSpans:
             "quoral.execution.id": first.execution_id,
         }
         span = self._start(f"invoke_workflow {first.workflow}", parent, first.data.at, attributes)
-        self._top = _Open("", span, None)
+        self._top = _Open("", span, None, first.data.at)
 
     def around(self, path: str) -> _Open:
         return nearest(self._open, path) or self._top
+
+    def parent_of_child(self, path: str) -> Span:
+        """A child workflow may be a tool."""
+        above = self.around(path)
+        if call := nearest({each: each for each in above.tool_calls}, path):
+            return self._enter_tool(above, call, above.tool_calls.pop(call)).span
+        return above.span
 
     def stop(self, event: events.ExecutionStopped) -> None:
         cut_off = "cancelled" if event.status.has_ended else event.status.value
@@ -98,6 +112,7 @@ class _ExecutionSpans:
             case events.StepFinished():
                 self._close(event.path, event.at, "finished")
             case events.StepFailed():
+                self._end_tools(event.path, event.at, "failed", event.error)
                 self._close(event.path, event.at, "failed", event.error)
             case events.LaunchStarted():
                 self._enter_branch(item)
@@ -119,9 +134,41 @@ class _ExecutionSpans:
                 self._start_call(event)
             case events.CallEnded():
                 self._end_call(event)
-            case events.PartRecorded() if self._include_content:
-                content = {"quoral.content": bytes(event.data).decode()}
-                self.around(event.path).span.add_event(f"quoral.{event.kind}", content, _nanoseconds(event.at))
+            case events.PartRecorded():
+                self._note_part(event)
+
+    def _note_part(self, event: events.PartRecorded) -> None:
+        above, _, key = event.path.rpartition("/")
+        place = self.around(event.path)
+        if event.kind == "turn":
+            prefix = f"{above}/tool{key.removeprefix('turn')}"
+            calls = enumerate(json.decode(event.data, type=Turn).calls, 1)
+            place.tool_calls = {f"{prefix}.{number}": call for number, call in calls if call.name != ANSWER_TOOL}
+            place.turn_at = event.at
+        if self._include_content:
+            content = {"quoral.content": bytes(event.data).decode()}
+            place.span.add_event(f"quoral.{event.kind}", content, _nanoseconds(event.at))
+        if event.kind == "tool" and (result := json.decode(event.data, type=ToolResult)).name != ANSWER_TOOL:
+            place.tool_calls.pop(above, None)
+            span = self._enter_tool(place, above, result).span
+            if result.is_error:
+                span.set_attribute("error.type", "ToolError")
+                span.set_status(StatusCode.ERROR)
+            self._close(above, event.at, "failed" if result.is_error else "finished")
+
+    def _enter_tool(self, agent: _Open, path: str, call: ToolCall | ToolResult) -> _Open:
+        attributes = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": call.name,
+            "gen_ai.tool.call.id": call.id,
+        }
+        return self._enter(path, f"execute_tool {call.name}", agent.turn_at, attributes)
+
+    def _end_tools(self, path: str, at: float, status: str, error: ErrorRecord | None = None) -> None:
+        """End the calls that the agent at `path` has no result for."""
+        if (agent := self._open.get(path)) is not None:
+            while agent.tool_calls:
+                self._close(self._enter_tool(agent, *agent.tool_calls.popitem()).path, at, status, error)
 
     def _start_step(self, event: events.StepStarted) -> None:
         self._close(event.path, event.at, "interrupted", cut_off="interrupted")
@@ -180,15 +227,9 @@ class _ExecutionSpans:
         if check and event.account.startswith("arbiter:"):
             name = f"arbiter {event.account.removeprefix('arbiter:')}"
             self._enter(f"{above}/#{check.partition('/')[0]}", name, event.at, {})
-        provider, model = _provider_and_model(event.model)
-        attributes = {
-            "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": provider,
-            "gen_ai.request.model": model,
-            "quoral.call.account": event.account,
-        }
-        parent = self.around(event.path).span
-        self._calls[event.key] = self._start(f"chat {model}", parent, event.at, attributes, SpanKind.CLIENT)
+        attributes, parent = call_attributes(event), self.around(event.path).span
+        name = f"chat {attributes['gen_ai.request.model']}"
+        self._calls[event.key] = self._start(name, parent, event.at, attributes, SpanKind.CLIENT)
 
     def _end_call(self, event: events.CallEnded) -> None:
         if (span := self._calls.pop(event.key, None)) is None:
@@ -212,12 +253,14 @@ class _ExecutionSpans:
         if path not in self._open:
             parent = self.around(path)
             span = self._start(name, parent.span, at, {"quoral.path": path, **attributes})
-            self._open[path] = parent.below[path] = _Open(path, span, parent)
+            self._open[path] = parent.below[path] = _Open(path, span, parent, at)
         return self._open[path]
 
     def _close(
         self, path: str, at: float, status: str, error: ErrorRecord | None = None, *, cut_off: str = "cancelled"
     ) -> None:
+        if status != "finished":
+            self._end_tools(path, at, cut_off)
         if (place := self._open.pop(path, None)) is None:
             return
         for below in list(place.below):
@@ -239,13 +282,6 @@ class _ExecutionSpans:
             # A message may quote a prompt or an answer.
             span.set_status(StatusCode.ERROR, error.message if self._include_content else error.name)
         span.end(_nanoseconds(at))
-
-
-def _provider_and_model(name: str) -> tuple[str | None, str]:
-    """From `PROVIDER:NAME`, `NAME@ADDRESS` or a bare name. A name may hold a colon, as in `qwen3:8b`."""
-    model, is_served, _ = name.partition("@http")
-    provider, has_provider, rest = name.partition(":")
-    return (provider, rest) if has_provider and not is_served else (None, model)
 
 
 def _set(span: Span, attributes: dict[str, Any]) -> None:
