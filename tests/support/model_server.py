@@ -18,6 +18,7 @@ MODELS = {
     "responses": "openai:gpt-4o-mini",
     "anthropic": "anthropic:claude-haiku-4-5",
 }
+_PATHS = {"/chat/completions": "chat", "/responses": "responses", "/messages": "anthropic", "/converse": "bedrock"}
 
 
 @dataclass
@@ -178,7 +179,7 @@ async def _read(reader, closed):
     first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
     headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
     body = json.loads(await reader.readexactly(int(headers["content-length"])))
-    wire = "chat" if "/chat/completions" in first else "responses" if "/responses" in first else "anthropic"
+    wire = next(wire for path, wire in _PATHS.items() if path in first)
     return Seen(wire, body, headers, time.monotonic(), closed)
 
 

@@ -16,6 +16,8 @@ class Refusal(Exception):
 
 def check(server, seen):
     """Raise `Refusal` if the real server would."""
+    if seen.wire == "bedrock":
+        return
     _require(seen.body.get("model"), "you must provide a model parameter")
     _check_size(server, seen)
     {"chat": _check_chat, "responses": _check_responses, "anthropic": _check_anthropic}[seen.wire](seen.body)

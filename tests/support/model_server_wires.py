@@ -183,4 +183,11 @@ class Anthropic:
         yield {"type": "message_stop"}
 
 
-WIRES = {"chat": Chat(), "responses": Responses(), "anthropic": Anthropic()}
+class Bedrock:
+    """Errors only."""
+
+    def error(self, say):
+        return {"message": say.text}
+
+
+WIRES = {"chat": Chat(), "responses": Responses(), "anthropic": Anthropic(), "bedrock": Bedrock()}

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
 from typing import Any, cast
 from urllib.parse import urlsplit
 
@@ -24,11 +25,17 @@ _AT_ADDRESS = re.compile(r"(?P<name>.+?)@(?P<address>https?://.*)")
 _NAME_HINT = (
     "Write PROVIDER:NAME, such as openai:gpt-6.1-terra, or NAME@http://HOST:PORT/v1 for an OpenAI-compatible server"
 )
-_TAKES_CLIENT = ("openai:", "openai-chat:", "openai-responses:", "anthropic:")
+_TAKES_CLIENT = (
+    *("alibaba", "anthropic", "azure", "cerebras", "deepseek", "fireworks", "litellm", "moonshotai", "nebius"),
+    *("ollama", "openai", "openai-chat", "openai-responses", "openrouter", "together", "vercel", "vllm", "zai"),
+)
+"""Providers on OpenAI's or Anthropic's SDK, which can use Quoral's HTTP client."""
+_BOTOCORE_RETRY_EVENT = "needs-retry.bedrock-runtime"
 _EXTRA = re.compile(r"pydantic-ai-slim\[[\w,-]+\]")
 
 
-def connect(given: str | Model, prices: Mapping[str, Price]) -> ProviderBackend:
+def connect(given: str | Model, prices: Mapping[str, Price], cleanup: AsyncExitStack) -> ProviderBackend:
+    """`cleanup` undoes what was changed on the client of a model that the user built."""
     clients: list[httpx2.AsyncClient] = []
 
     def own_client() -> httpx2.AsyncClient:
@@ -45,8 +52,20 @@ def connect(given: str | Model, prices: Mapping[str, Price]) -> ProviderBackend:
                 keep_secret(secret)
         if isinstance(given, str) and hasattr(client, "max_retries"):
             client.max_retries = 0  # type: ignore[union-attr]
+        if type(client).__module__ == "botocore.client":
+            _stop_botocore_retries(client, cleanup)
     kind = DecisionBackend if isinstance(model, DecisionModel) else ProviderBackend
     return kind(model, redact(given if isinstance(given, str) else model.model_id), prices, clients)
+
+
+def _stop_botocore_retries(client: Any, cleanup: AsyncExitStack) -> None:
+    """It has no setting for one request, but obeys the first handler that answers whether to retry."""
+
+    def never(**_: object) -> bool:
+        return False
+
+    client.meta.events.register_first(_BOTOCORE_RETRY_EVENT, never)
+    cleanup.callback(client.meta.events.unregister, _BOTOCORE_RETRY_EVENT, never)
 
 
 def _build(name: str, own_client: Callable[[], httpx2.AsyncClient]) -> Model:
@@ -56,7 +75,7 @@ def _build(name: str, own_client: Callable[[], httpx2.AsyncClient]) -> Model:
     try:
         if served := _AT_ADDRESS.fullmatch(name):
             return _served(served["name"], served["address"], own_client())
-        if name.startswith(_TAKES_CLIENT):
+        if name.partition(":")[0] in _TAKES_CLIENT and ":" in name:
             return infer_model(name, lambda kind: cast(Any, infer_provider_class(kind))(http_client=own_client()))
         return infer_model(name)
     except ImportError as error:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -22,6 +22,7 @@ from quoral.flow.steps import Step
 from quoral.flow.tools import Tool
 from quoral.models import judges
 from quoral.models.agent import AgentRun, ReadyAgent
+from quoral.models.backends import Backends
 from quoral.models.exchange import Backend, Brief
 from quoral.models.meter import Meter, unpriced
 from quoral.models.tools import ReadyTool
@@ -53,7 +54,7 @@ class Models:
                 raise ConfigurationError(f'limits are set for a provider, such as "openai", or HOST:PORT; not {name!r}')
         self._agents: WeakKeyDictionary[Agent, ReadyAgent] = WeakKeyDictionary()
         self._briefs: WeakKeyDictionary[Step, dict[Hashable, Brief]] = WeakKeyDictionary()
-        self._backends: dict[str | int, Backend] = {}
+        self._backends = Backends(self._prices)
         self._meter = Meter(clock, self._limits)
         self._sessions: Sessions | None = None
 
@@ -83,28 +84,29 @@ class Models:
         withheld: frozenset[int],
         runtime: StepRuntime,
     ) -> object:
-        backend, transcript = self._backend_of(step), Transcript(runtime, self._meter)
+        backend, transcript = await self._open_backend(step), Transcript(runtime, self._meter)
         if isinstance(step, Agent):
             run = AgentRun(step, self._ready(step), backend, transcript)
             return await run.answer(inputs, output, withheld, self._open_toolset)
         from quoral.models.foreign import ForeignRun
 
         await self._open_sessions().open_servers(step.agent.toolsets)
-        return await ForeignRun(step, backend, self._backend, transcript, self._meter).answer(inputs, output, withheld)
+        backend_of = partial(self._backends.of, user=transcript)
+        return await ForeignRun(step, backend, backend_of, transcript, self._meter).answer(inputs, output, withheld)
 
     async def judge(
         self, arbiter: ModelArbiter, criterion: str, answer: Input, inputs: Sequence[Input], runtime: StepRuntime
     ) -> bool | Reject:
         brief = self._brief(arbiter, criterion, judges.arbiter_brief)
-        transcript = Transcript(runtime, self._meter)
-        return await judges.judge(arbiter, criterion, brief, [answer, *inputs], self._backend_of(arbiter), transcript)
+        backend, transcript = await self._open_backend(arbiter), Transcript(runtime, self._meter)
+        return await judges.judge(arbiter, criterion, brief, [answer, *inputs], backend, transcript)
 
     async def choose(
         self, router: ModelRouter, inputs: Sequence[Input], options: Sequence[RouteOption], runtime: StepRuntime
     ) -> Choice:
         brief = self._brief(router, tuple(options), judges.router_brief)
-        transcript = Transcript(runtime, self._meter)
-        return await judges.choose(router, options, brief, inputs, self._backend_of(router), transcript)
+        backend, transcript = await self._open_backend(router), Transcript(runtime, self._meter)
+        return await judges.choose(router, options, brief, inputs, backend, transcript)
 
     def is_busy(self) -> bool:
         """Whether a call waits on the network or on an MCP server."""
@@ -113,10 +115,9 @@ class Models:
     async def aclose(self) -> None:
         """Close connections and MCP sessions. They open again when needed, on any event loop."""
         backends, sessions = self._backends, self._sessions
-        self._backends, self._sessions, self._meter = {}, None, Meter(self._clock, self._limits)
+        self._backends, self._sessions, self._meter = Backends(self._prices), None, Meter(self._clock, self._limits)
         async with AsyncExitStack() as stack:
-            for backend in backends.values():
-                stack.push_async_callback(backend.close)
+            stack.push_async_callback(backends.aclose)
             if sessions is not None:
                 stack.push_async_callback(sessions.close)
 
@@ -133,17 +134,11 @@ class Models:
                 f"{step.name} has no model. Set {MODEL_VARIABLE}, or pass --model or App(model=...), with a name "
                 "such as openai:gpt-6.1-terra, or NAME@http://HOST:PORT/v1 for an OpenAI-compatible server"
             )
-        return self._backend(model)
+        return self._backends.of(model, self if model is self._default else step)
 
-    def _backend(self, model: Any) -> Backend:
-        if isinstance(model, Backend):
-            return model
-        key = model if isinstance(model, str) else id(model)
-        if key not in self._backends:
-            from quoral.models.connect import connect
-
-            self._backends[key] = connect(model, self._prices)
-        return self._backends[key]
+    async def _open_backend(self, step: Step) -> Backend:
+        await self._backends.close_unused()
+        return self._backend_of(step)
 
     def _ready(self, agent: Agent) -> ReadyAgent:
         if agent not in self._agents:
