@@ -59,11 +59,16 @@ class ProviderLimits(Struct, frozen=True, kw_only=True):
     """For a request that meets server or transport errors, including the first."""
     timeout: timedelta = timedelta(minutes=10)
     """For each attempt."""
+    stall_timeout: timedelta | None = None
+    """The longest silence in a stream; half of `timeout` if unset. A model may think for longer before it answers."""
     max_retry_after: timedelta = timedelta(minutes=2)
     """The longest `Retry-After` that is honoured in full."""
+    bills_cancelled_calls: bool | None = None
+    """Whether the provider finishes and bills a call whose stream was closed. Unset, its address decides."""
 
     def __post_init__(self) -> None:
         for count in ("max_concurrent_calls", "requests_per_minute", "tokens_per_minute", "attempts"):
             check_count(f"ProviderLimits({count}=)", getattr(self, count))
         check_duration("ProviderLimits(timeout=)", self.timeout)
+        check_duration("ProviderLimits(stall_timeout=)", self.stall_timeout)
         check_duration("ProviderLimits(max_retry_after=)", self.max_retry_after)

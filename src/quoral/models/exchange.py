@@ -3,22 +3,22 @@
 `Turn` and `ToolResult` are also what the journal holds, so a change to them changes the stored format.
 """
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, Literal, Protocol
 
 from msgspec import Raw, Struct, json
 
+from quoral.core.codec import MAX_VALUE_BYTES
 from quoral.core.context import Context
 from quoral.core.files import File
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.flow.steps import Step
+from quoral.models.retries import Fault as Fault
 
 NOTHING = Raw(b"null")
-STREAM_IS_HEARD: ContextVar[Callable[[], bool]] = ContextVar("stream_is_heard")
-"""Whether anyone listens to the stream that this task reads, for code that Pydantic AI calls on its behalf."""
 
 
 class Prompt(Struct, frozen=True):
@@ -87,8 +87,10 @@ class Brief:
         self.form = form
         self.settings = settings
         self.tools = tools
-        self.schema_bytes = len(json.encode(form.schema)) if form.schema else 0
-        self.size = len(instructions.encode()) + self.schema_bytes + (len(json.encode(tools)) if tools else 0)
+        schema = json.encode(form.schema) if form.schema else b""
+        self.schema_bytes = len(schema)
+        self.definitions = schema + (json.encode(tools) if tools else b"")
+        """The schema and the tools, as JSON."""
 
 
 class Request(Struct, kw_only=True):
@@ -109,44 +111,29 @@ class Request(Struct, kw_only=True):
 class Progress:
     """What has arrived of a response, which is all there is to go by if it is cut off."""
 
-    __slots__ = ("input_tokens", "is_heard", "is_streamed", "on_text", "output_bytes")
+    __slots__ = ("has_answer", "heard_at", "input_tokens", "is_streamed", "on_text", "output_bytes")
 
-    def __init__(self, on_text: Callable[[str], None], *, is_streamed: bool, is_heard: Callable[[], bool]) -> None:
+    def __init__(self, on_text: Callable[[str], None], *, is_streamed: bool) -> None:
         self.on_text = on_text
         self.is_streamed = is_streamed
-        self.is_heard = is_heard
         self.input_tokens = 0
         self.output_bytes = 0
+        self.has_answer = False
+        self.heard_at = 0.0
+        """When the last event arrived, on the event loop's clock."""
+
+    def note_event(self) -> None:
+        self.heard_at = asyncio.get_running_loop().time()
 
     def add(self, text: str, *, is_answer: bool = True) -> None:
+        """Count a piece of output. Raises `Fault` once there is more than can be stored."""
         text = well_formed(text)
         self.output_bytes += len(text.encode())
+        if self.output_bytes > MAX_VALUE_BYTES:
+            raise Fault("rejected", f"its response is over the limit of {MAX_VALUE_BYTES:,} bytes", is_billed=True)
         if is_answer and text:
+            self.has_answer = True
             self.on_text(text)
-
-
-FaultKind = Literal["throttled", "transient", "barred", "rejected"]
-
-
-class Fault(Exception):
-    """An attempt failed. `barred` means that no request can work (a bad key); `rejected`, that this one cannot."""
-
-    def __init__(self, kind: FaultKind, message: str, *, retry_after: float | None = None, is_billed: bool = False):
-        super().__init__(message)
-        self.kind = kind
-        self.retry_after = retry_after
-        self.is_billed = is_billed
-
-    @classmethod
-    def of_status(cls, status: int, detail: str, retry_after: float | None) -> "Fault":
-        kind: FaultKind = "rejected"
-        if status == 429:
-            kind = "throttled"
-        elif status >= 500 or status in (408, 409):
-            kind = "transient"
-        elif status in (401, 402, 404):
-            kind = "barred"
-        return cls(kind, f"HTTP {status}: {detail}" if detail else f"HTTP {status}", retry_after=retry_after)
 
 
 class Backend(ABC):
@@ -160,6 +147,16 @@ class Backend(ABC):
     context_window: int | None = None
     max_tokens: int | None = None
     """An output cap that the model's own settings carry."""
+    output_limit: int | None = None
+    """The largest cap that the model accepts, if that is known before it is asked."""
+    has_fallbacks = False
+    can_stream = True
+    stops_on_close = True
+    """Whether closing a stream ends its bill."""
+    counts_cap = False
+    """Whether the output cap counts towards the provider's tokens per minute."""
+    cap_field: str | None = None
+    """The name to send the cap under, once the server has refused the usual one."""
 
     @abstractmethod
     def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
@@ -176,6 +173,17 @@ class Backend(ABC):
     def thinks(self, settings: Mapping[str, Any]) -> bool:
         """Whether it may spend output tokens that a stream does not show."""
         return False
+
+    def thinking_budget(self, settings: Mapping[str, Any]) -> int:
+        """The output tokens that are set aside for thinking, which the cap must exceed."""
+        return 0
+
+    def is_open_ended(self, settings: Mapping[str, Any]) -> bool:
+        """Whether the provider may add input of its own, such as the results of a built-in tool."""
+        return False
+
+    def check(self, settings: Mapping[str, Any]) -> None:  # noqa: B027
+        """Raise `ConfigurationError` for a setting that cannot be honoured."""
 
     def is_premium(self, settings: Mapping[str, Any]) -> bool:
         """Whether these settings may choose a dearer service than the standard one."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import Any, cast
 
 from httpx2 import AsyncClient
@@ -14,26 +15,34 @@ from pydantic_ai import (
     PartStartEvent,
     TextPart,
 )
+from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 
+from quoral.core.errors import ConfigurationError
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.core.redaction import redact
-from quoral.models.exchange import STREAM_IS_HEARD, Backend, Brief, Fault, Progress, Request, Turn
+from quoral.models import billing
+from quoral.models.exchange import Backend, Brief, Progress, Request, Turn
 from quoral.models.faults import PROVIDER_ERRORS, fault_of
 from quoral.models.preparation import Preparer
+from quoral.models.replies import StreamedCalls, read_reply
+from quoral.models.retries import Fault
 from quoral.models.tariffs import Tariff, dearest_of, own_price
-from quoral.models.translation import to_turn
 
 TEMPLATE_TOKENS = 128
 """For a chat template's preamble."""
 SCHEMA_PROMPT_TOKENS = 768
 """For the system prompt that a provider adds to explain tools or JSON output."""
+_THINKING_SETTINGS = ("thinking", "thinking_config", "_reasoning", "reasoning_effort")
 _NO_THINKING = (False, "none", {"type": "disabled"})
+_DEADLINES = frozenset({"request_timeout", "first_event_timeout"})
+"""Pydantic AI enforces these around a model's request, not inside it."""
 
 
 class ProviderBackend(Backend):
@@ -52,7 +61,12 @@ class ProviderBackend(Backend):
         self._own_settings = {key: value for each in candidates for key, value in (each.settings or {}).items()}
         self.max_tokens = cast(int | None, self._own_settings.get("max_tokens"))
         self._tariffs = [Tariff(each, own_price(prices, name, each.model_id, each.model_name)) for each in candidates]
-        self._can_stream = all(map(_can_stream, candidates))
+        self.can_stream = all(map(_can_stream, candidates))
+        self.has_fallbacks = len(candidates) > 1
+        self.stops_on_close = all(_stops_on_close(each) for each in candidates)
+        self.counts_cap = any(billing.counts_cap(each.system, each.base_url) for each in candidates)
+        limits = (cast(int | None, each.profile.get("anthropic_max_output_tokens")) for each in candidates)
+        self.output_limit = min(filter(None, limits), default=None)
         self._no_retries = {"max_retries": 0} if any(map(_retries, candidates)) else {}
         self._preparer = Preparer(model, candidates)
         self._is_open = False
@@ -64,8 +78,26 @@ class ProviderBackend(Backend):
 
     def thinks(self, settings: Mapping[str, Any]) -> bool:
         given = {**self._own_settings, **settings}
-        asked = [value for name, value in given.items() if name.endswith(("thinking", "reasoning_effort"))]
+        asked = [value for name, value in given.items() if name.endswith(_THINKING_SETTINGS)]
         return any(value not in _NO_THINKING for value in asked) if asked else self._thinks_by_default
+
+    def thinking_budget(self, settings: Mapping[str, Any]) -> int:
+        given = {**self._own_settings, **settings}
+        if (stated := billing.thinking_budget(given)) or not any(map(_has_thinking_budget, self._candidates)):
+            return stated
+        return ANTHROPIC_THINKING_BUDGET_MAP.get(given.get("thinking", False), 0)
+
+    def is_open_ended(self, settings: Mapping[str, Any]) -> bool:
+        return billing.adds_input(self.model_id, {**self._own_settings, **settings}, self.extra_body(settings))
+
+    def check(self, settings: Mapping[str, Any]) -> None:
+        for name, value in {**self._own_settings, **settings, **self.extra_body(settings)}.items():
+            if value and name.endswith("background"):
+                raise ConfigurationError(
+                    f"{self.model_id} has the setting {name!r}, but a response that runs in the background goes on, "
+                    "and is billed, after its call is cancelled or lost. Remove it; for a slow model, raise "
+                    "ProviderLimits(timeout=...)"
+                )
 
     def is_premium(self, settings: Mapping[str, Any]) -> bool:
         names = (*settings, *self._own_settings)
@@ -95,7 +127,10 @@ class ProviderBackend(Backend):
 
     async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[Turn, Usage | None]:
         settings = cast(ModelSettings, {**request.brief.settings, **self._no_retries})
-        if cap is not None:
+        if cap is not None and self.cap_field:
+            settings.pop("max_tokens", None)
+            settings["extra_body"] = {**self.extra_body(settings), self.cap_field: cap}
+        elif cap is not None:
             settings["max_tokens"] = cap
         try:
             response = await self._respond(request, settings, progress)
@@ -108,10 +143,10 @@ class ProviderBackend(Backend):
                 raise
             # The SDKs do not validate responses, so JSON of the wrong shape fails wherever it is first used.
             raise fault_of(error) from None
-        if response.finish_reason == "error":
-            raise Fault("transient", "the provider reported an error in place of an answer", is_billed=True)
-        turn = to_turn(response, keeps_native=request.native is not None)
+        turn = read_reply(response, request)
         used = response.usage
+        if (reasoning := used.details.get("reasoning_tokens", 0)) > used.output_tokens > 0:
+            used.output_tokens += reasoning  # A part cannot exceed the whole, so this server counts them apart.
         if used.unmeasured_requests or not (used.input_tokens or used.output_tokens):
             if not progress.output_bytes:
                 progress.add(turn.text + "".join(call.arguments for call in turn.calls), is_answer=False)
@@ -119,11 +154,26 @@ class ProviderBackend(Backend):
         return turn, Usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, self._cost(response))
 
     async def _respond(self, request: Request, settings: ModelSettings, progress: Progress) -> ModelResponse:
-        messages, parameters = request.native or self._preparer.prepare(request)
-        if progress.is_streamed and self._can_stream:
-            return await self._stream(messages, settings, parameters, progress)
-        progress.is_streamed = False
-        return await self._preparer.model.request(messages, settings, parameters)
+        return await self._preparer.send(request, partial(self._request, settings=settings, progress=progress))
+
+    async def _request(
+        self,
+        messages: list[ModelMessage],
+        parameters: ModelRequestParameters,
+        *,
+        settings: ModelSettings,
+        progress: Progress,
+    ) -> ModelResponse:
+        given = {*self._own_settings, *settings}
+        has_deadline = not _DEADLINES.isdisjoint(given)
+        progress.is_streamed = self.can_stream and (progress.is_streamed or "first_event_timeout" in given)
+        if progress.is_streamed:
+            return await self._stream(messages, settings, parameters, progress, has_deadline=has_deadline)
+        if has_deadline:
+            return await model_request(
+                self.model, messages, model_settings=settings, model_request_parameters=parameters, instrument=False
+            )
+        return await self.model.request(messages, settings, parameters)
 
     async def _stream(
         self,
@@ -131,13 +181,23 @@ class ProviderBackend(Backend):
         settings: ModelSettings,
         parameters: ModelRequestParameters,
         progress: Progress,
+        *,
+        has_deadline: bool,
     ) -> ModelResponse:
         answer_tools = {tool.name for tool in parameters.output_tools}
         answer_parts: set[int] = set()
-        STREAM_IS_HEARD.set(progress.is_heard)
-        async with self._preparer.model.request_stream(messages, settings, parameters) as stream:
+        calls = StreamedCalls()
+        if has_deadline:
+            opening = model_request_stream(
+                self.model, messages, model_settings=settings, model_request_parameters=parameters, instrument=False
+            )
+        else:
+            opening = self.model.request_stream(messages, settings, parameters)
+        async with opening as stream:
             try:
                 async for event in stream:
+                    progress.note_event()
+                    calls.see(event)
                     if isinstance(event, PartStartEvent):
                         part = event.part
                         if isinstance(part, TextPart) or getattr(part, "tool_name", None) in answer_tools:
@@ -151,7 +211,7 @@ class ProviderBackend(Backend):
                         progress.add(piece, is_answer=event.index in answer_parts)
             finally:
                 progress.input_tokens = stream.usage.input_tokens
-            response = stream.get()
+            response = calls.separate(stream.get())
         if self.address and _ended_early(response):
             raise Fault("transient", "the stream ended before the answer did", is_billed=True)
         return response
@@ -174,6 +234,16 @@ def candidates_of(model: Model) -> list[Model]:
 
 def _thinks(model: Model) -> bool:
     return bool(model.profile.get("thinking_always_enabled") or model.profile.get("thinking_enabled_by_default"))
+
+
+def _has_thinking_budget(model: Model) -> bool:
+    """Whether the `thinking` setting becomes a number of tokens."""
+    return "claude" in model.model_name and not model.profile.get("anthropic_supports_adaptive_thinking")
+
+
+def _stops_on_close(model: Model) -> bool:
+    is_in_process = model.provider is None and model.base_url is None
+    return is_in_process or billing.stops_on_close(model.system, model.base_url)
 
 
 def _can_stream(model: Model) -> bool:

@@ -1,110 +1,153 @@
 """Holding the most that a request can cost before it is sent."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from decimal import Decimal
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from quoral.core.errors import BudgetExceededError
 from quoral.core.money import Amount, Limit, Line, Refusal
-from quoral.core.providers import MILLION, Price
 from quoral.core.runtime import StepRuntime
-
-SMALLEST_CAP = 16
-"""OpenAI's Responses API refuses a lower one."""
-LEAST_FIRST_CAP = 256
-MOST_FIRST_CAP = 4_096
-SECOND_CAP = 16_000
-"""Four times this is the most that many of Anthropic's models accept."""
-THINKING_FACTOR = 4
-SHARES = 8
-"""A first cap takes this fraction of the budget at most, so that a panel's calls fit side by side."""
+from quoral.models.caps import OPEN_PART, Bid
 
 
-class Bid:
-    """The input that a request may be billed for, and its output cap, which shrinks to what a budget has left."""
+class _Pool:
+    """One line as this process sees it. Only the store's answer to a reservation is binding."""
 
-    def __init__(self, model: str, input_tokens: int, price: Price | None, cap: int | None) -> None:
-        self.least_cap = SMALLEST_CAP
-        self.remark = ""
-        """For an error: why the bid is as large as it is."""
-        self.model = model
-        self.input_tokens = input_tokens
-        self.price = price
-        self.cap = cap
-        self.is_shrunk = False
+    def __init__(self, line: Line) -> None:
+        self.line = line
+        self.left = line.limit
+        """When it was last read."""
+        self.held = Amount()
+        self.asking = 0
+        self.queue = asyncio.Lock()
 
     @property
-    def amount(self) -> Amount:
-        output = self.cap or 0
-        usd = self.price.most(self.input_tokens, output) if self.price else Decimal(0)
-        return Amount(usd, self.input_tokens + output, 1)
+    def is_money(self) -> bool:
+        return self.line.limit.usd is not None or self.line.limit.tokens is not None
 
-    def choose_cap(self, budgets: Sequence[Line], *, thinks: bool, cut_at: int | None) -> None:
-        """Set a cap where the user set none: a modest one, or a large one after the modest one cut the answer."""
-        factor = THINKING_FACTOR if thinks else 1
-        if cut_at is not None:
-            # Asking again with no more room than before would only pay for the same cut answer.
-            self.cap, self.least_cap = SECOND_CAP * factor, cut_at + 1
-            self.remark = f" Its answer was cut short at {cut_at:,} tokens."
-            return
-        share = min(self._output_within(line.limit, MOST_FIRST_CAP * factor * SHARES) for line in budgets) // SHARES
-        self.cap = max(share, LEAST_FIRST_CAP * factor)
+    def lowered(self) -> Line:
+        """The line with a limit that leaves all but `OPEN_PART` of what is left unreserved."""
+        limit, left, closed = self.line.limit, self.left, 1 - OPEN_PART
+        usd = None if limit.usd is None else limit.usd - (left.usd or 0) * closed
+        tokens = None if limit.tokens is None else limit.tokens - int((left.tokens or 0) * closed)
+        return replace(self.line, limit=Limit(usd, tokens, limit.calls))
 
-    def shrink_to(self, left: Limit) -> bool:
-        """Lower the cap so that the bid fits in `left`. Gives whether that changed anything."""
-        if self.cap is None or (left.calls is not None and left.calls < 1):
-            return False
-        affordable = self._output_within(left, self.cap)
-        if not self.least_cap <= affordable < self.cap:
-            return False
-        self.cap, self.is_shrunk = affordable, True
-        return True
+    def add(self, amount: Amount, sign: int) -> None:
+        self.held = Amount(self.held.usd + sign * amount.usd, self.held.tokens + sign * amount.tokens)
 
-    def _output_within(self, limit: Limit, most: int) -> int:
-        if limit.tokens is not None:
-            most = min(most, limit.tokens - self.input_tokens)
-        if limit.usd is not None and self.price and self.price.output:
-            most = min(most, int((limit.usd - self.price.most(self.input_tokens, 0)) * MILLION // self.price.output))
-        return most
+    async def read(self, key: str, runtime: StepRuntime) -> None:
+        """A store says what is left when it refuses, so this asks for more than the limit."""
+        limit = self.line.limit
+        too_much = Amount((limit.usd or Decimal(0)) + 1, (limit.tokens or 0) + 1)
+        if refusal := await runtime.reserve(key, too_much, (self.line,)):
+            self.left = refusal.left
 
 
 class Reservations:
     """Requests that must wait line up for each pool, and only the first of them asks the store again."""
 
     def __init__(self) -> None:
-        self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._pools: WeakValueDictionary[Line, _Pool] = WeakValueDictionary()
 
-    async def hold(self, key: str, bid: Bid, lines: Sequence[Line], runtime: StepRuntime) -> None:
-        """Hold the bid on all `lines`, waiting while other holds are open. Raises `BudgetExceededError`."""
-        refusal = await _attempt(key, bid, lines, runtime)
+    @asynccontextmanager
+    async def hold(self, key: str, bid: Bid, lines: Sequence[Line], runtime: StepRuntime) -> AsyncIterator[None]:
+        """Size the bid and hold it on all `lines`, waiting while other holds are open.
+
+        The body frees the hold by ending its call. Raises `BudgetExceededError`.
+        """
+        claim = _Claim(key, bid, [self._pools.setdefault(line, _Pool(line)) for line in lines], runtime)
+        try:
+            await claim.make()
+            yield
+        except BaseException:
+            runtime.release(key)  # In case the call never began.
+            raise
+        finally:
+            claim.withdraw()
+
+
+class _Claim:
+    def __init__(self, key: str, bid: Bid, pools: Sequence[_Pool], runtime: StepRuntime) -> None:
+        self._key = key
+        self._bid = bid
+        self._pools = pools
+        self._budgets = [pool for pool in pools if pool.is_money]
+        self._runtime = runtime
+        self._counted: Amount | None = None
+        """What is counted as held in the pools. Until then the claim is counted as asking."""
+        for pool in pools:
+            pool.asking += 1
+
+    async def make(self) -> None:
+        if self._budgets:
+            await asyncio.sleep(0)  # Branches that started together all ask before the first takes its share.
+        self._fit()
+        refusal = await self._reserve(is_lowered=True)
         while refusal is not None:
-            pool = refusal.line.pool
-            async with self._queues.setdefault(pool, asyncio.Lock()):
-                while (refusal := await _attempt(key, bid, lines, runtime)) and refusal.line.pool == pool:
-                    await runtime.hold_freed()
+            name = refusal.line.pool
+            async with next(pool for pool in self._pools if pool.line.pool == name).queue:
+                while (refusal := await self._try_again()) and refusal.line.pool == name:
+                    await self._runtime.hold_freed()
 
+    def withdraw(self) -> None:
+        self._count(None)
+        for pool in self._pools:
+            pool.asking -= 1
 
-async def _attempt(key: str, bid: Bid, lines: Sequence[Line], runtime: StepRuntime) -> Refusal | None:
-    """A refusal that waiting may cure, or `None` once the bid is held."""
-    while (refusal := await runtime.reserve(key, bid.amount, lines)) is not None:
-        if bid.shrink_to(refusal.left):
-            continue
-        if refusal.may_free or refusal.line.lapses:
-            return refusal
-        raise BudgetExceededError(_shortfall(bid, refusal))
-    return None
+    async def _try_again(self) -> Refusal | None:
+        """A refusal that waiting may cure, or `None` once the bid is held."""
+        for pool in self._budgets:
+            await pool.read(self._key, self._runtime)
+        while True:
+            fits = self._fit()
+            refusal = await self._reserve(is_lowered=True)
+            if refusal is None or refusal.may_free or refusal.line.lapses:
+                return refusal
+            # No other call is open, so this one may take all that is left.
+            refusal = await self._reserve(is_lowered=False)
+            if refusal is None or refusal.may_free or refusal.line.lapses:
+                return refusal
+            pool = next(pool for pool in self._pools if pool.line.pool == refusal.line.pool)
+            if not fits or refusal.left.calls == 0 or refusal.left == pool.left:
+                raise BudgetExceededError(_shortfall(self._bid, refusal), pool=refusal.line.pool)
+            pool.left = refusal.left
+
+    def _fit(self) -> bool:
+        return self._bid.fit([(pool.left, pool.held, pool.asking) for pool in self._budgets])
+
+    async def _reserve(self, *, is_lowered: bool) -> Refusal | None:
+        is_lowered = is_lowered and self._bid.own_cap is None
+        lines = [pool.lowered() if is_lowered and pool.is_money else pool.line for pool in self._pools]
+        amount = self._bid.amount
+        self._count(amount)
+        refusal = await self._runtime.reserve(self._key, amount, lines)
+        if refusal is not None:
+            self._count(None)
+        return refusal
+
+    def _count(self, amount: Amount | None) -> None:
+        for pool in self._pools:
+            if self._counted is not None:
+                pool.add(self._counted, -1)
+                pool.asking += 1
+            if amount is not None:
+                pool.add(amount, 1)
+                pool.asking -= 1
+        self._counted = amount
 
 
 def _shortfall(bid: Bid, refusal: Refusal) -> str:
-    limit, left = refusal.line.limit, refusal.left
+    limit, left, least = refusal.line.limit, refusal.left, bid.amount
     if left.calls is not None and left.calls < 1:
         found = f"the budget of {limit.calls:,} calls is used up"
-    elif left.tokens is not None and left.tokens < (tokens := bid.input_tokens + bid.least_cap):
-        found = f"it must reserve {tokens:,} tokens, and {max(left.tokens, 0):,} of {limit.tokens:,} are left"
+    elif left.tokens is not None and left.tokens < least.tokens:
+        found = f"it must reserve {least.tokens:,} tokens, and {max(left.tokens, 0):,} of {limit.tokens:,} are left"
     else:
-        usd = bid.price.most(bid.input_tokens, bid.least_cap) if bid.price else Decimal(0)
-        found = f"it must reserve ${usd:.6f}, and ${max(left.usd or 0, 0):.6f} of ${limit.usd} is left"
+        found = f"it must reserve ${least.usd:.6f}, and ${max(left.usd or 0, 0):.6f} of ${limit.usd} is left"
     return (
         f"a call to {bid.model} does not fit in the budget: {found}.{bid.remark} Retry with a larger budget to continue"
     )

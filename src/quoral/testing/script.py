@@ -22,7 +22,8 @@ from quoral.core.files import File
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.flow.steps import Step
-from quoral.models.exchange import Backend, Brief, Fault, Message, Progress, Prompt, Request, ToolCall, ToolResult, Turn
+from quoral.models.exchange import Backend, Brief, Message, Progress, Prompt, Request, ToolCall, ToolResult, Turn
+from quoral.models.retries import Fault
 from quoral.models.service import MODEL_VARIABLE
 from quoral.models.sizing import BYTES_PER_TOKEN, Size
 
