@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from pydantic_ai import InlineDefsJsonSchemaTransformer, ModelSettings
 from pydantic_ai.exceptions import (
+    ModelAPIError,
     ModelFeatureUnsupportedError,
     ModelHTTPError,
     ModelSchemaTooComplexError,
@@ -33,6 +34,16 @@ class _StrictCheck(OpenAIJsonSchemaTransformer):
         if not any(keyword in schema for keyword in _TYPING_KEYWORDS):
             self.is_strict_compatible = False
         return super().transform(schema)
+
+
+def strictness(schema: dict[str, Any]) -> bool | None:
+    """`None` leaves it to Pydantic AI. OpenAI refuses a strict schema with a field of any type."""
+    check = _StrictCheck(schema)
+    try:
+        check.walk()
+    except UserError:
+        return False
+    return None if check.is_strict_compatible else False
 
 
 def with_output_mode(
@@ -82,10 +93,8 @@ def answers_by_tool(parameters: ModelRequestParameters, brief: Brief, model: Mod
 
 def _is_portable(schema: dict[str, Any]) -> bool:
     """Whether every object is closed, every field is required and typed, and nothing is recursive."""
-    strict, inlined = _StrictCheck(schema), InlineDefsJsonSchemaTransformer(schema)
     try:
-        strict.walk()
-        return strict.is_strict_compatible and "$defs" not in inlined.walk()
+        return strictness(schema) is None and "$defs" not in InlineDefsJsonSchemaTransformer(schema).walk()
     except UserError:
         return False
 
@@ -94,6 +103,6 @@ def _accepts(model: Model, brief: Brief, parameters: ModelRequestParameters) -> 
     """Pydantic AI knows each provider's limits, such as how many unions a schema may have."""
     try:
         model.prepare_request(cast(ModelSettings, brief.settings), parameters)
-    except UserError:
+    except (UserError, ModelAPIError):
         return False
     return True

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal
 from weakref import WeakKeyDictionary
 
 from pydantic_ai import InstructionPart, ModelMessage, ModelResponse, ToolDefinition
@@ -10,9 +11,9 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 
 from quoral.flow.tools import ANSWER_TOOL
-from quoral.models.exchange import Brief, Prompt, Request
+from quoral.models.exchange import Brief, Prompt, Request, ToolSpec
 from quoral.models.forms import Repair
-from quoral.models.output_modes import after_refusal, answers_by_tool, with_output_mode
+from quoral.models.output_modes import after_refusal, answers_by_tool, strictness, with_output_mode
 from quoral.models.translation import to_messages
 
 _PLAIN_TEXT_MODELS = ("pydantic_ai.models.openai.", "pydantic_ai.models.anthropic.")
@@ -59,23 +60,27 @@ class Preparer:
 
     def _describe(self, brief: Brief) -> ModelRequestParameters:
         parameters = ModelRequestParameters(
-            function_tools=[
-                ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.schema)
-                for tool in brief.tools
-            ],
+            function_tools=[_define(tool, "function") for tool in brief.tools],
             instruction_parts=[InstructionPart(brief.instructions)] if brief.instructions else None,
             allow_image_output=brief.form.is_file,
         )
         if (schema := brief.form.schema) is None:
             return parameters
         parameters.output_mode = "auto"
-        parameters.output_object = OutputObjectDefinition(schema, name=brief.form.name)
-        parameters.output_tools = [
-            ToolDefinition(
-                name=ANSWER_TOOL, description="Give your answer.", parameters_json_schema=schema, kind="output"
-            )
-        ]
+        tool = _define(ToolSpec(ANSWER_TOOL, "Give your answer.", schema), "output")
+        parameters.output_tools = [tool]
+        parameters.output_object = OutputObjectDefinition(schema, name=brief.form.name, strict=tool.strict)
         return with_output_mode(parameters, brief, self._candidates)
+
+
+def _define(tool: ToolSpec, kind: Literal["function", "output"]) -> ToolDefinition:
+    return ToolDefinition(
+        name=tool.name,
+        description=tool.description,
+        parameters_json_schema=tool.schema,
+        strict=strictness(tool.schema),
+        kind=kind,
+    )
 
 
 def _is_plain_text(request: Request) -> bool:
