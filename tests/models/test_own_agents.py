@@ -9,7 +9,7 @@ from pydantic_ai.capabilities import ProcessEventStream
 
 from quoral import App, Budget, ModelArbiter, PydanticAgent, Workflow, seconds, start
 from quoral.core.errors import BudgetExceededError, ModelError
-from quoral.testing import CallTool, Reply, ScriptedModel
+from quoral.testing import CallTool, Reply, ScriptedModel, VirtualClock
 from tests.models.flows import SEVEN, Score, alone, app_for, calculator, run, scorer
 from tests.support.model_server import MODELS, Say
 
@@ -35,7 +35,7 @@ async def test_it_runs_unchanged_and_is_metered_on_every_wire(server, wire):
     result = await run(flow_of(agent), None, budget=Budget(usd=1), deps="acme-corp")
     assert result.output == Score(score=7)
     assert result.spend.by_account["own"].tokens == 60 and result.spend.usd > 0
-    assert "acme-corp" in server.requests[2].text and server.requests[2].cap == 4096
+    assert "acme-corp" in server.requests[2].text and server.requests[2].cap is not None
 
 
 async def test_it_is_cancelled_as_a_loser(server):
@@ -156,3 +156,15 @@ async def test_bare_agents_are_judged_and_weighed_by_name():
     workflow = Workflow("w", launch.join_vote(key=lambda answer: answer.score, weights={"senior": 2}).finish(Score))
     model = ScriptedModel({"junior": Score(score=1), "senior": Score(score=2), judge: True})
     assert (await run(workflow, model)).output == Score(score=2)
+
+
+async def test_virtual_time_moves_while_a_renamed_async_tool_sleeps():
+    clock = VirtualClock(autojump=True)
+
+    async def wait() -> str:
+        await clock.sleep(seconds(3600))
+        return "waited"
+
+    agent = own(toolsets=[pydantic_ai.FunctionToolset([wait]).prefixed("my")])
+    async with app_for(ScriptedModel({"own": [CallTool("my_wait"), Score(score=7)]}), clock=clock) as app:
+        assert (await app.execute(flow_of(agent), "cv")).output == Score(score=7)

@@ -198,3 +198,38 @@ async def test_a_losing_branchs_tools_are_cancelled():
     model = ScriptedModel({"worker": calling(*[CallTool("hang")] * 2), "quick": Reply("won", delay=seconds(1))})
     assert (await run(Workflow("w", flow), model)).output == ["won"]
     assert stopped == [1, 1]
+
+
+async def test_a_sequential_tool_runs_alone_and_in_its_place():
+    log = []
+
+    async def read(name: str) -> str:
+        log.append(f"+{name}")
+        await asyncio.sleep(0)
+        log.append(f"-{name}")
+        return name
+
+    toolset = FunctionToolset([read])
+    toolset.add_function(read, name="write", sequential=True)
+    kinds = {"a": "read", "b": "read", "c": "write", "d": "write", "e": "read"}
+    calls = [CallTool(kind, name=name) for name, kind in kinds.items()]
+    assert (await run(alone(worker(toolset)), ScriptedModel(default=calling(*calls)))).output == "a | b | c | d | e"
+    assert log == ["+a", "+b", "-a", "-b", "+c", "-c", "+d", "-d", "+e", "-e"]
+
+
+async def test_the_calls_after_a_sequential_one_wait_for_its_approval():
+    ran = []
+
+    async def note(text: str) -> str:
+        ran.append(text)
+        return text
+
+    toolset = FunctionToolset([note])
+    toolset.add_function(note, name="write", sequential=True, requires_approval=True)
+    workflow = alone(worker(toolset))
+    model = ScriptedModel(default=calling(CallTool("write", text="first"), CallTool("note", text="second")))
+    async with app_for(model, workflows=[workflow]) as app:
+        [pause] = (await app.execute(workflow, "cv")).pauses
+        assert not ran
+        await (await app.resume(pause.id, True)).result()
+    assert ran == ["first", "second"]

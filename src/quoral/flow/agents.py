@@ -1,7 +1,7 @@
 """The steps that call a model, as data. No model library is loaded until one runs."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from inspect import isroutine, signature
 from typing import Any, Literal, Union
@@ -9,7 +9,7 @@ from typing import Any, Literal, Union
 from quoral.core.checks import check_count
 from quoral.core.runtime import Placement
 from quoral.flow.functions import MISSING, local_names, resolve
-from quoral.flow.steps import Retry, Step
+from quoral.flow.steps import Retry, Step, input_types
 from quoral.flow.tools import Tool, tool
 
 
@@ -64,7 +64,7 @@ class Agent(Step):
         super().__init__(name, timeout=timeout, retry=retry)
         if history is not True and history is not False and history != "read":
             raise ValueError(f'history takes True, False or "read", not {history!r}')
-        self.inputs = _inputs(input)
+        self.inputs = input_types(input)
         self.output = output
         self.instructions = _text("instructions", instructions)
         self.model = check_model(model)
@@ -122,9 +122,12 @@ class PydanticAgent(Step):
             raise TypeError(f"PydanticAgent takes a pydantic_ai.Agent, not {agent!r}")
         super().__init__(name or agent.name or "agent", timeout=timeout, retry=retry)
         self.agent = agent
-        self.inputs = None if input is None else _inputs(input)
+        self.inputs = None if input is None else input_types(input)
         """`None` means the value produced just before it."""
-        self.output = _answer_type(agent.output_type) if output is None else output
+        kinds = tuple(_kinds_of_output(agent.output_type))
+        self.output = Union[tuple(map(_answer_type, kinds))] if output is None else output  # noqa: UP007
+        self.validates_output = not any(map(isroutine, kinds)) and (output is None or (output,) == kinds)
+        """Whether the agent itself validates its answer as `output`."""
         self.model = agent.model
         self.max_calls = _bound("max_calls", max_calls)
 
@@ -184,7 +187,7 @@ class ModelRouter(Step):
         self, name: str, *, input: Any, prompt: str = "", model: Any = None, settings: Mapping[str, Any] | None = None
     ) -> None:
         super().__init__(name)
-        self.inputs = _inputs(input)
+        self.inputs = input_types(input)
         self.prompt = _text("prompt", prompt)
         self.model = check_model(model)
         self.settings = _settings(settings)
@@ -197,12 +200,6 @@ def check_model(model: Any) -> Any:
     raise TypeError(
         f'model takes a name such as "openai:gpt-6.1-terra" or a Pydantic AI model, not a {type(model).__name__}'
     )
-
-
-def _inputs(given: Any) -> tuple[Any, ...]:
-    if isinstance(given, list) or given == ():
-        raise TypeError(f"input takes one type or a tuple of types, not {given!r}")
-    return given if isinstance(given, tuple) else (given,)
 
 
 def _bound(option: str, count: int, *, least: int = 1) -> int:
@@ -249,16 +246,22 @@ def _tools(given: Sequence[Any]) -> tuple[Tool, ...]:
     return tools
 
 
-def _answer_type(spec: Any) -> Any:
-    """The annotation of what a Pydantic AI agent with this `output_type` returns."""
+def _kinds_of_output(spec: Any) -> Iterator[Any]:
+    """The types and output functions in the `output_type` of a Pydantic AI agent."""
+    is_marker = type(spec).__module__.startswith("pydantic_ai.")
+    field = next((name for name in ("output", "outputs", "output_function") if is_marker and hasattr(spec, name)), None)
     if isinstance(spec, list | tuple):
         # The step itself answers requests for approval, so they are never its output.
-        members = [each for each in spec if getattr(each, "__name__", "") != "DeferredToolRequests"]
-        return Union[tuple(map(_answer_type, members))]  # noqa: UP007
-    if type(spec).__module__.startswith("pydantic_ai."):
-        for field in ("output", "outputs", "output_function"):
-            if hasattr(spec, field):
-                return _answer_type(getattr(spec, field))
+        for member in spec:
+            if getattr(member, "__name__", "") != "DeferredToolRequests":
+                yield from _kinds_of_output(member)
+    elif field:
+        yield from _kinds_of_output(getattr(spec, field))
+    else:
+        yield spec
+
+
+def _answer_type(spec: Any) -> Any:
     if not isroutine(spec):
         return spec
     returns = resolve(spec, signature(spec).return_annotation, local_names(spec))

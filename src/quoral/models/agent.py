@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
 
 from msgspec import Struct, json
 
@@ -86,16 +85,17 @@ class AgentRun:
         self._prompt = prompt_of(inputs)
         try:
             offer = await self._add_toolsets(self._ready.offer(agent, output, withheld, runtime), open_toolset)
-            answer = await self._converse(offer, inputs)
+            answer, is_valid = await self._converse(offer, inputs)
         except (LimitError, StoreError, ExecutionCancelledError, ConfigurationError):
             raise
         except Exception as error:
             if self._ready.on_error is None or (answer := await self._ready.on_error(runtime, error)) is None:
                 raise
+            is_valid = False
         if agent.history is True:
             said = prompt_of([Input(output, answer)]).text
             runtime.add_history(json.encode(Exchange(agent.name, self._prompt.text, said)))
-        return answer
+        return output.validated(answer) if is_valid else answer
 
     async def _add_toolsets(self, offer: Offer, open_toolset: OpenToolset) -> Offer:
         listed = [await open_toolset(tool, self._runtime) for tool in self._agent.tools if tool.kind == "toolset"]
@@ -111,7 +111,7 @@ class AgentRun:
             tools[name] = tool
         return _offer(self._agent, offer.form, tools)
 
-    async def _converse(self, offer: Offer, inputs: Sequence[Input]) -> object:
+    async def _converse(self, offer: Offer, inputs: Sequence[Input]) -> tuple[object, bool]:
         agent, transcript = self._agent, self._transcript
         history = self._runtime.history() if agent.history else []
         await self._settle_prompt(len(history))
@@ -147,15 +147,16 @@ class AgentRun:
             self._prompt, self._agent.instructions, history=history, is_rewritten=self._prompt.text != prompt.text
         )
 
-    async def _read(self, form: OutputForm, turn: Turn) -> Any:
+    async def _read(self, form: OutputForm, turn: Turn) -> tuple[object, bool]:
+        """The answer, and whether it has been validated, which one that a hook put in its place has not."""
         answer = form.read(turn)
         if self._ready.after_response is None:
-            return answer
+            return answer, True
         await self._runtime.durable()
         revised = await self._ready.after_response(self._runtime, answer)
         if isinstance(revised, Reject):
             raise Misfit(revised.reason)
-        return answer if revised is None else revised
+        return (answer, True) if revised is None or revised is answer else (revised, False)
 
 
 def _offer(agent: Agent, form: OutputForm, tools: Mapping[str, ReadyTool]) -> Offer:

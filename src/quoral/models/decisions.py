@@ -7,9 +7,10 @@ from pydantic_ai import ModelResponse, ModelSettings, TextPart
 from pydantic_ai.models.decision import DecisionModel, DecisionModelSettings, DecisionRequest, NoulAnswer, NoulQuestion
 
 from quoral.flow.agents import ModelArbiter
-from quoral.models.exchange import Fault, Progress, Prompt, Request
+from quoral.models.exchange import Progress, Prompt, Request
 from quoral.models.judges import Verdict
 from quoral.models.provider import ProviderBackend
+from quoral.models.retries import Fault
 from quoral.models.translation import to_binary
 
 

@@ -1,12 +1,14 @@
 """The loop that gets a valid answer out of a model: turns, tool calls and repairs, all bounded."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from quoral.flow.tools import ANSWER_TOOL
 from quoral.models.exchange import Backend, Message, Request, ToolResult, Turn
 from quoral.models.forms import Misfit, Repair
 from quoral.models.transcript import Transcript
+
+T = TypeVar("T")
 
 MAX_QUOTED_CHARS = 300
 MAX_CONTINUATIONS = 10
@@ -17,12 +19,12 @@ async def converse(
     transcript: Transcript,
     backend: Backend,
     request: Request,
-    read: Callable[[Turn], Awaitable[Any]],
+    read: Callable[[Turn], Awaitable[T]],
     *,
     max_repairs: int,
     max_turns: int = 1,
     use_tools: Callable[[Turn], Awaitable[Sequence[ToolResult]]] | None = None,
-) -> Any:
+) -> T:
     """What `read` makes of the first turn for which it raises no `Misfit`. Repairs do not count as turns."""
     messages = request.messages = list(request.messages)
     repairs = turns = 0

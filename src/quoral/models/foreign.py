@@ -93,7 +93,7 @@ class ForeignRun:
             pass
         if self._suspended is not None:
             raise self._suspended
-        return result.output
+        return output.validated(result.output) if self._step.validates_output else result.output
 
     async def respond(
         self, model: Model, messages: list[ModelMessage], settings: ModelSettings | None, given: ModelRequestParameters

@@ -75,7 +75,7 @@ class JsonForm:
 
     def dump(self, value: object) -> str:
         """What a model would write for `value`."""
-        variant, data, _ = self._codec.encode(value)
+        variant, data = self._codec.as_given(value)
         inner: object = Raw(data)
         if self._is_union:
             inner = _Tagged(self._kinds[variant], Raw(data))
@@ -132,7 +132,7 @@ class OutputForm:
     def write(self, value: object) -> Turn:
         if self._json:
             return Turn(self._json.dump(value))
-        plain = self._codec.encode(value)[2]
+        plain = self._codec.validate(value)
         return Turn(files=(plain,)) if self.is_file else Turn(plain)
 
 

@@ -7,6 +7,7 @@ Otherwise the choice is Pydantic AI's, short of a choice that would rewrite the 
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -23,27 +24,26 @@ from pydantic_ai.profiles.openai import OpenAIJsonSchemaTransformer
 
 from quoral.models.exchange import Brief
 
-_TYPING_KEYWORDS = ("type", "$ref", "anyOf", "enum", "const")
+_TYPING_KEYWORDS = ("type", "$ref", "anyOf", "oneOf", "allOf", "enum", "const")
 _ABOUT_SCHEMA_MODE = re.compile(r"response_format|json_schema|output_config|output_format|text\.format")
 
 
 class _StrictCheck(OpenAIJsonSchemaTransformer):
-    """Pydantic AI's test for strict mode, which lets a value of any type pass."""
+    """Pydantic AI's test for strict mode. It lets a field of any type pass, and OpenAI does not."""
+
+    has_any = False
 
     def transform(self, schema: dict[str, Any]) -> dict[str, Any]:
-        if not any(keyword in schema for keyword in _TYPING_KEYWORDS):
-            self.is_strict_compatible = False
+        self.has_any |= not any(keyword in schema for keyword in _TYPING_KEYWORDS)
         return super().transform(schema)
 
 
 def strictness(schema: dict[str, Any]) -> bool | None:
-    """`None` leaves it to Pydantic AI. OpenAI refuses a strict schema with a field of any type."""
+    """`False` for a schema with a field of any type. Otherwise `None`, which leaves it to Pydantic AI."""
     check = _StrictCheck(schema)
-    try:
+    with suppress(UserError):
         check.walk()
-    except UserError:
-        return False
-    return None if check.is_strict_compatible else False
+    return False if check.has_any else None
 
 
 def with_output_mode(
@@ -93,8 +93,11 @@ def answers_by_tool(parameters: ModelRequestParameters, brief: Brief, model: Mod
 
 def _is_portable(schema: dict[str, Any]) -> bool:
     """Whether every object is closed, every field is required and typed, and nothing is recursive."""
+    check = _StrictCheck(schema)
     try:
-        return strictness(schema) is None and "$defs" not in InlineDefsJsonSchemaTransformer(schema).walk()
+        check.walk()
+        is_strict = check.is_strict_compatible and not check.has_any
+        return is_strict and "$defs" not in InlineDefsJsonSchemaTransformer(schema).walk()
     except UserError:
         return False
 

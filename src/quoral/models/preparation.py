@@ -24,7 +24,7 @@ Send = Callable[[list[ModelMessage], ModelRequestParameters], Awaitable[ModelRes
 
 class Preparer:
     def __init__(self, model: Model, candidates: Sequence[Model]) -> None:
-        self.model = model
+        self._model = model
         self._candidates = candidates
         self._parameters: WeakKeyDictionary[Brief, ModelRequestParameters] = WeakKeyDictionary()
         self._takes_plain_text = f"{type(model).__module__}.".startswith(_PLAIN_TEXT_MODELS) and not model.profile.get(
@@ -33,7 +33,7 @@ class Preparer:
 
     async def send(self, request: Request, send: Send) -> ModelResponse:
         """The response of `send`. If the server refuses the output mode, another is tried, and kept for the brief."""
-        messages, parameters = request.native or self.prepare(request)
+        messages, parameters = request.native or self._prepare(request)
         while True:
             try:
                 return await send(messages, parameters)
@@ -44,19 +44,19 @@ class Preparer:
             if request.native is None:
                 self._parameters[request.brief] = other
 
-    def prepare(self, request: Request) -> tuple[list[ModelMessage], ModelRequestParameters]:
+    def _prepare(self, request: Request) -> tuple[list[ModelMessage], ModelRequestParameters]:
         brief = request.brief
         parameters = self._parameters.get(brief)
         if parameters is None:
             parameters = self._parameters[brief] = self._describe(brief)
         said = request.messages
-        if any(isinstance(each, Repair) for each in said) and answers_by_tool(parameters, brief, self.model):
+        if any(isinstance(each, Repair) for each in said) and answers_by_tool(parameters, brief, self._model):
             hint = f" Give it by calling the tool {ANSWER_TOOL}."
             said = [Prompt(each.text + hint) if isinstance(each, Repair) else each for each in said]
         messages = to_messages(said)
         if self._takes_plain_text and _is_plain_text(request):
             return messages, parameters
-        return self.model.prepare_messages(messages, parameters), parameters
+        return self._model.prepare_messages(messages, parameters), parameters
 
     def _describe(self, brief: Brief) -> ModelRequestParameters:
         parameters = ModelRequestParameters(

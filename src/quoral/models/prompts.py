@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import Raw, json
-from pydantic import ValidationError
 from pydantic_core import to_json
 
-from quoral.core.codec import Codec
+from quoral.core.codec import Codec, CodecError
 from quoral.core.files import Attachments, File
 from quoral.core.runtime import Input
 from quoral.models.exchange import Prompt
@@ -41,9 +40,9 @@ def describe_value(value: object, declared: Codec | None) -> Prompt:
         return attachments.mention(unknown)
 
     if declared is not None:
-        with suppress(ValidationError):
+        with suppress(CodecError):
             value = declared.whole.serializer.to_python(
-                declared.whole.validate_python(value),
+                declared.validate(value),
                 mode="json",
                 by_alias=True,
                 context=attachments,
@@ -72,7 +71,7 @@ def _by_type(inputs: Sequence[Input], attachments: Attachments) -> dict[str, Raw
 def _dump(given: Input, attachments: Attachments) -> bytes:
     if given.value is None:
         return b"null"
-    return given.codec.whole.serializer.to_json(given.value, context=attachments, warnings=False)
+    return given.codec.dump(given.value, by_alias=None, context=attachments)
 
 
 def _as_text(data: bytes) -> str:

@@ -49,7 +49,7 @@ def workflow_tool(tool: Tool, input: Codec) -> ReadyTool:
     form = JsonForm(input, "input")
 
     async def run(part: StepRuntime, value: object, is_approved: bool) -> Prompt:
-        return prompt_of([await part.run_child(tool.target, value, tool.placement)])
+        return prompt_of([await part.run_child(tool.target, input.validated(value), tool.placement)])
 
     return ReadyTool(ToolSpec(tool.name, tool.description, form.schema), form.read, run, tool.needs_approval)
 
