@@ -6,6 +6,7 @@ from math import inf
 
 from msgspec import Raw, json
 
+from quoral import ProviderAccessError
 from quoral.analysis.plan import LaunchNode, LoopNode
 from quoral.journal import events as ev
 from tests.simulation.joins import decide
@@ -46,19 +47,40 @@ class LaunchLedger:
         self.starts = {}
         self.hedged = set()
         self.decided = None
-        self._queued = {}
-        self._queued_for = 0
+        self.surplus = []
+        self.paused = set()
+        self.moved = Counter()
+        """The seconds that each branch has been given back."""
+        self.stopped = {}
+        self.answered = set()
+        """The branches whose own answer a person or a child gave in time."""
+
+    def deadline_of(self, index):
+        return (
+            inf if self.started.deadline is None or index in self.stopped else self.started.deadline + self.moved[index]
+        )
 
     @property
     def latest_deadline(self):
-        """Time in the tree's queue moves the deadline. Waits that overlap are added here, so this is a bound."""
-        return inf if self.started.deadline is None or self._queued else self.started.deadline + self._queued_for
+        latest = max(map(self.deadline_of, (None, *self.starts)))
+        return latest + self.node.join.grace if self.answered else latest
 
-    def queue(self, event):
-        if type(event) is ev.QueueEntered:
-            self._queued.setdefault(event.waiter, event.at)
-        else:
-            self._queued_for += event.at - self._queued.pop(event.waiter, self.started.at)
+    def stop_clock(self, index, at):
+        if at < self.deadline_of(index):
+            self.stopped.setdefault(index, at)
+
+    def start_clock(self, index, at):
+        self.moved[index] += max(at - self.stopped.pop(index, at), 0)
+
+    def take_answer(self, event):
+        index, _, rest = event.path.removeprefix(f"{self.started.path}/").partition("/")
+        listed = [each for each in self.node.branches for _ in range(99 if self.node.items else each.count)]
+        branch = listed[int(index)]
+        if type(event) is not ev.ChildReported and int(index) in self.paused:
+            self.stop_clock(int(index), event.at)
+        is_own = type(event) is ev.PauseAnswered or (type(event) is ev.ChildReported and not branch.checks)
+        if is_own and rest == branch.nodes[-1].key and event.at < self.deadline_of(int(index)):
+            self.answered.add(int(index))
 
     def add(self, event):
         require(event.index not in self.gone, f"{event} follows the end of its branch")
@@ -66,7 +88,12 @@ class LaunchLedger:
             require(self.decided is None and self.outcome() is None, f"{event} follows the decision")
             if event.index not in self.starts:
                 self._check_needed(event)
+                require(event.at < self.deadline_of(None), f"{event} comes after the deadline")
                 self.starts[event.index] = event.at
+                self.moved[event.index] = self.moved[None] + event.at - self.stopped.get(None, event.at)
+            elif event.index in self.paused:
+                self.paused.remove(event.index)
+                self.start_clock(event.index, event.at)
             self.running.add(event.index)
             require(len(self.running) <= (self.node.max_concurrency or 99), f"{event} passes max_concurrency")
         elif type(event) is ev.BranchHedged:
@@ -75,6 +102,7 @@ class LaunchLedger:
             self.hedged.add(event.index)
         else:
             self.running.discard(event.index)
+            self.paused.add(event.index)
         if type(event) is ev.BranchEnded:
             self.gone.add(event.index)
             self._check_end(event)
@@ -92,15 +120,27 @@ class LaunchLedger:
             require(settled is None, f"{event} was not needed")
 
     def _check_end(self, event):
+        self.surplus += [event.index] * (event.verdict == "surplus")
         if self.decided is not None:
             require(event.sequence is None, f"{event} counts after the decision")
             return
         require(self.outcome() is None, f"{event} was taken, although the launch was already settled")
+        is_late = event.at >= self.deadline_of(event.index)
+        if event.status == "cancelled" or event.verdict == "surplus":
+            require(is_late, f"{event} had time left")
+            self._check_not_lost(event.index, event)
+            return
         if event.verdict == "counted":
             sequence = sum(each.verdict == "counted" for each in self.ended) + 1
             require(event.sequence == sequence, f"{event} should have the sequence number {sequence}")
-            require(event.at < self.latest_deadline, f"{event} counts too late")
+            require(not is_late or event.index in self.answered, f"{event} counts too late")
         self.ended.append(event)
+
+    def _check_not_lost(self, index, event):
+        """Only an arbiter that outlasts the grace can keep an answer that was given in time from counting."""
+        is_judged = any(branch.checks for branch in self.node.branches)
+        has_waited = is_judged and event.at >= self.starts[index] + self.node.join.grace
+        require(index not in self.answered or has_waited, f"{event} loses the answer of branch {index}")
 
     def outcome(self, is_expired=False):
         return decide(self.node.join, self.names, self.ended, is_expired=is_expired)
@@ -109,9 +149,21 @@ class LaunchLedger:
         require(self.decided is None, f"{event} is a second decision")
         is_expired = event.reason == "deadline"
         require(not is_expired or event.at >= self.started.deadline, f"{event} comes before the deadline")
+        for index in self.starts.keys() - self.gone if is_expired else ():
+            require(event.at >= self.deadline_of(index), f"{event} comes before the deadline of branch {index}")
+            self._check_not_lost(index, event)
         require(not is_expired or self.outcome() is None, f"{event} waited for the deadline needlessly")
         answers = self.answers if self.started.join == "all" else list(event.answers)
         expected = self.outcome(is_expired)
+        if event.reason == "fault" and any(each.error and each.error.find(ProviderAccessError) for each in self.ended):
+            expected = (
+                False,
+                [each.index for each in self.ended if each.status == "finished" and not each.rejected_by],
+                None,
+            )
+        elif event.is_plurality or (event.is_reached and self.started.join == "all"):
+            refused = [each for each in self.ended if each.error and each.error.find(ProviderAccessError)]
+            require(not refused, f"{event} hides {refused}")
         if expected and self.started.join == "all":
             expected = expected[0], sorted(expected[1]), None
         require((event.is_reached, answers, event.group) == expected, f"{event} should be {expected}")
@@ -121,7 +173,8 @@ class LaunchLedger:
     def answers(self):
         if self.started.join == "all":
             return sorted(event.index for event in self.ended if event.status == "finished")
-        return self.decided.answers
+        is_handed_over = self.started.join == "vote" and not self.decided.is_reached and self.decided.reason != "fault"
+        return [*self.decided.answers, *self.surplus * is_handed_over]
 
 
 class Ledger:
@@ -138,12 +191,15 @@ class Ledger:
         """What a person or a child gave for each step."""
         self.retries = 0
         self.stop = None
-        self._own_queue = None
+        self.working = set()
+        """The children that are neither queued, paused nor over, as far as this execution has heard."""
+        self._queued = set()
 
     def add(self, event):
         has_ended = self.stop is not None and self.stop.status.has_ended
         is_retry = type(event) is ev.ExecutionContinued and event.is_retry
         require(not has_ended or (is_retry and self.stop.status != "finished"), f"{event} follows {self.stop}")
+        self._follow_children(event)
         match event:
             case ev.BranchEvent():
                 self.launches[event.path].add(event)
@@ -160,8 +216,13 @@ class Ledger:
                 self._start_launch(event)
             case ev.JoinDecided():
                 self.launches[event.path].decide(event)
-            case ev.QueueEntered() | ev.QueueLeft():
-                self._queue(event)
+            case ev.DeadlineStopped():
+                below = event.path if event.index is None else f"{event.path}/{event.index}"
+                busy = [path for path in self.working - self._queued if path.startswith(f"{below}/")]
+                require(not busy, f"{event} comes while {busy} work")
+                self.launches[event.path].stop_clock(event.index, event.at)
+            case ev.DeadlineResumed():
+                self.launches[event.path].start_clock(event.index, event.at)
             case ev.ErrorHandled():
                 self.handled.add(event.path)
             case ev.PauseAnswered():
@@ -184,12 +245,25 @@ class Ledger:
         reached = (at for at, launch in self.launches.items() if launch.decided and launch.decided.is_reached)
         return path in self.handled or any(path.startswith(f"{above}/") for above in (*reached, *self.handled))
 
-    def _queue(self, event):
-        if not event.path:
-            self._own_queue = event if type(event) is ev.QueueEntered else None
-        for path, launch in self.launches.items():
-            if not event.path or event.path.startswith(f"{path}/"):
-                launch.queue(event)
+    def _follow_children(self, event):
+        is_answer = type(event) is ev.PauseAnswered
+        match event:
+            case ev.ChildStarted():
+                self.working.add(event.path)
+            case ev.ChildCancelled():
+                self.working.discard(event.path)
+            case ev.ChildReported() if event.stop.status != "waiting":
+                self.working.discard(event.path)
+                is_answer = event.stop.status == "finished"
+            case ev.ChildWoken():
+                is_answer = event.path not in self.working
+            case ev.QueueEntered():
+                self._queued.add(event.path)
+            case ev.QueueLeft():
+                self._queued.discard(event.path)
+        for path, launch in self.launches.items() if is_answer else ():
+            if event.path.startswith(f"{path}/") and launch.decided is None:
+                launch.take_answer(event)
 
     def _end_step(self, event):
         require(not self.is_settled(event.path), f"{event} is a second result")
@@ -205,6 +279,4 @@ class Ledger:
             is_final = earlier.decided is not None and earlier.decided.is_reached
             is_reopened = earlier.retries < self.retries and not is_final and event.path not in self.handled
             require(is_reopened, f"{event} starts the launch again")
-        launch = self.launches[event.path] = LaunchLedger(event, _node_at(self.plan, event.path), earlier, self.retries)
-        if self._own_queue is not None:
-            launch.queue(self._own_queue)
+        self.launches[event.path] = LaunchLedger(event, _node_at(self.plan, event.path), earlier, self.retries)

@@ -70,7 +70,7 @@ def test_every_guarantee_holds_on_random_flows_under_random_faults():
     wanted = (
         *("crash", "freeze", "error", "retry", "all", "quorum", "groups", "vote", "veto", "surplus", "deadline"),
         *("expired", "withdrawn", "paused", "waiting", "interrupted", "cancelled", "failed", "finished"),
-        *(ev.BranchHedged, ev.ChildCancelled, ev.ChildWoken, ev.QueueEntered, ev.ErrorHandled, ev.CallStarted),
+        *(ev.BranchHedged, ev.ChildCancelled, ev.ChildWoken, ev.DeadlineResumed, ev.ErrorHandled, ev.CallStarted),
     )
     assert [trait for trait in wanted if seen[trait] < 5] == [], "the seeds no longer reach these"
 

@@ -25,6 +25,8 @@ class Work:
         self._failure_odds = rng.choice((0, 0.05, 0.2))
         self._stubborn_odds = rng.choice((0, 0, 0.2))
         self._durations = DURATIONS[: rng.choice((2, 7, 10, 10))]
+        self._refusals = rng.choice((0, 0, 2))
+        """How many more times the provider may refuse the key."""
         self._numbers = count(100)
         self._running = {}
         self._keys = {}
@@ -42,6 +44,9 @@ class Work:
 
         async def reply(request):
             answer = await self.run(_STEP.get(), request.input, "second turn" if request.tool_results else "turn")
+            if self._refusals and self._rng.random() < 0.3:
+                self._refusals -= 1
+                return Reply(status=401)
             if request.tools and not request.tool_results:
                 return Reply(calls=[CallTool(name, input=request.input) for name in request.tools])
             return answer
@@ -114,7 +119,11 @@ class Work:
     def _check_limits(self, ctx, ledger):
         # A cancellation takes a turn of the loop for each level of tasks that it passes.
         running = [run for task, run in self._running.items() if self._counts(task) and not run[1]._frame.is_cut_off()]
-        busy = {other.execution_id for process, other in running if not process.has_frozen}
+        busy = {
+            other.execution_id
+            for process, other in running
+            if not process.has_frozen and other._session.root_id == ctx._session.root_id
+        }
         limit = self._world.workflow.plan.max_concurrent_executions
         require(len(busy) <= limit, f"{sorted(busy)} run at once, and max_concurrent_executions is {limit}")
         paths = [other.step.path for _, other in running if other.execution_id == ctx.execution_id]

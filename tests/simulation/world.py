@@ -1,21 +1,23 @@
 """One seeded run: processes that share a database, the people who use them, and the checks on what is stored."""
 
 import asyncio
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from contextvars import Context
+from functools import partial
 from math import inf
 from random import Random
 from unittest.mock import patch
 
 from msgspec import json
 
-from quoral import App, PauseClosedError, QuoralError, StoreError, seconds
+from quoral import App, Budget, PauseClosedError, QuoralError, StoreError, seconds
 from quoral.app.reading import make_result
 from quoral.core.clock import resolve
 from quoral.dispatch.dispatcher import plans_below
 from quoral.engine import lingering
 from quoral.journal import events as ev
 from quoral.journal.export import archive_json
+from quoral.journal.index import map_pool
 from tests.simulation.dataflow import arriving_at
 from tests.simulation.faults import Faults
 from tests.simulation.flows import MAX_DEPTH, random_workflow
@@ -24,7 +26,7 @@ from tests.simulation.loop import PROCESS, START, Loop, LoopClock, Violation, re
 from tests.simulation.store import Database, FaultyStore
 from tests.simulation.work import Work
 
-ROOT = "run"
+BATCH_CALLS = 6
 SEEDS_PER_FLOW = 10
 PATIENCE = 5000
 """Virtual seconds, far more than the longest flow needs."""
@@ -88,6 +90,8 @@ class World:
         self.database = Database(self.clock)
         self.workflow = random_workflow(seed // SEEDS_PER_FLOW)
         self.plans = plans_below(self.workflow.plan)
+        self.is_batch = seed % 5 == 4
+        self.roots = ["run:0", "run:1", "run:2"] if self.is_batch else ["run"]
         self.faults = Faults(seed, crash_at)
         self.work = Work(self, seed)
         self.ledgers = {}
@@ -158,7 +162,7 @@ class World:
         self.history.append((self.loop.now, write))
         with self.checking():
             if write.position == 0:
-                self.ledgers[ROOT] = Ledger(write.events[0], self.workflow.plan)
+                self.ledgers[write.execution_id] = Ledger(write.events[0], self.workflow.plan)
             ledger = self.ledgers[write.execution_id]
             for event in write.events:
                 ledger.add(event)
@@ -175,8 +179,16 @@ class World:
                 self._meanwhile(self._answer(event.id, True if is_approval else self.work.number()))
         elif type(event) is ev.PauseClosed:
             require(event.reason == "withdrawn" or event.id not in self._answered_in_time, f"{event} loses an answer")
-        elif type(event) is ev.JoinDecided and execution_id == ROOT and "/" not in event.path and self._is_attended():
+        elif (
+            type(event) is ev.JoinDecided
+            and execution_id in self.roots
+            and "/" not in event.path
+            and self._is_attended()
+        ):
             require(event.at < ledger.launches[event.path].latest_deadline + MAX_DELAY, f"{event} is overdue")
+        elif type(event) is ev.CallEnded and self.is_batch:
+            spent = self.database.spend.get(map_pool("run"))
+            require(spent is None or spent.calls <= BATCH_CALLS, f"{event} passes the budget of the batch")
         elif type(event) is ev.ChildReported and event.stop.status == "finished":
             path_of = (each for each in self.ledgers.values() if each.started.ancestors)
             child = next(each for each in path_of if _link(each) == (execution_id, event.path))
@@ -186,7 +198,7 @@ class World:
                 expected = arriving_at(ledger, None)
                 output = json.decode(event.output) if event.status == "finished" else None
                 require(output == (expected and expected[0]), f"{event} should give {expected}")
-            if execution_id == ROOT:
+            if execution_id in self.roots:
                 self._root_stopped.set()
 
     def _is_attended(self):
@@ -228,11 +240,12 @@ class World:
     async def _cancel(self):
         await asyncio.sleep(self.rng.randrange(40) / 4)
         if self.ledgers:
-            target = self.rng.choice((ROOT, *self.ledgers))
+            target = self.rng.choice((next(iter(self.ledgers)), *self.ledgers))
             outcome = await self._call(lambda app: app.cancel(target))
             require(not isinstance(outcome, Exception), repr(outcome))
-            if target == ROOT and not self._has_retried:
-                require(all(row.outcome.status.has_ended for row in self.database.rows.values()), "cancel left work")
+            if target in self.roots and not self._has_retried and not self.ledgers[target].retries:
+                tree = (row for row in self.database.rows.values() if row.root_id == target)
+                require(all(row.outcome.status.has_ended for row in tree), "cancel left work")
 
     async def _redeploy(self):
         await asyncio.sleep(self.rng.randrange(40) / 4)
@@ -249,37 +262,62 @@ class World:
                 self._meanwhile(meddle())
         await self._see_through(retry=False)
         for _ in range(rng.choice((0, 1, 2))):
-            if self._status() in ("failed", "cancelled"):
+            if self._unsuccessful():
                 await self._see_through(retry=True)
         await self._wind_down()
         resolve(self._verdict)
 
-    def _status(self):
-        stop = self.ledgers[ROOT].stop if self.ledgers else None
+    def _status(self, root):
+        stop = self.ledgers[root].stop if root in self.ledgers else None
         return stop and stop.status
+
+    def _unsuccessful(self):
+        return [root for root in self.roots if self._status(root) in ("failed", "cancelled")]
+
+    async def _run(self, app, retry):
+        if not self.is_batch:
+            return [await app.execute(self.workflow, 1, id="run", retry=retry)]
+        budget = Budget(calls=BATCH_CALLS)
+        rows = app.map(self.workflow, [1, 2, 3], id="run", max_concurrency=2, budget=budget, retry=retry)
+        async with aclosing(rows):
+            results = [result async for result in rows]
+        ids, is_whole = sorted(result.id for result in results), all(each.status != "interrupted" for each in results)
+        require(ids == (self.roots if is_whole else self.roots[: len(ids)]), f"the batch gave the rows {ids}")
+        return results
 
     async def _execute(self, retry=False):
         patience = self.rng.choice((None, None, None, 0, 2))
-        outcome = await self._call(lambda app: app.execute(self.workflow, 1, id=ROOT, retry=retry), patience=patience)
-        result = outcome.result if isinstance(outcome, Exception) else outcome
-        require(result is not None, f"execute raised {outcome!r}")
-        require(result.status != "finished" or result.output == json.decode(self.ledgers[ROOT].stop.output), "output")
-        if self.rng.random() < 0.1:
-            _look_at(result)
+        outcome = await self._call(lambda app: self._run(app, retry), patience=patience)
+        for result in [outcome.result] if isinstance(outcome, Exception) else outcome:
+            require(result is not None, f"execute raised {outcome!r}")
+            if result.status == "finished":
+                require(result.output == json.decode(self.ledgers[result.id].stop.output), "output")
+            if self.rng.random() < 0.1:
+                _look_at(result)
 
     async def _see_through(self, *, retry):
-        retries, self._has_retried = self.ledgers[ROOT].retries if retry else -1, retry
+        retries = {root: self.ledgers[root].retries for root in self._unsuccessful() if retry}
+        self._has_retried = retry
         if retry and self._has_workers:
-            await self._call(lambda app: app.retry(ROOT))
+            for root in retries:
+                await self._call(partial(App.retry, id=root))
         else:
             await self._execute(retry)
-        while not (self._status() and self._status().has_ended and self.ledgers[ROOT].retries > retries):
-            if self._has_workers:
+
+        def is_over(root):
+            return (
+                self._status(root)
+                and self._status(root).has_ended
+                and self.ledgers[root].retries > retries.get(root, -1)
+            )
+
+        while not all(map(is_over, self.roots)):
+            if self._has_workers and self.ledgers.keys() >= set(self.roots):
                 self._root_stopped.clear()
                 await self._root_stopped.wait()
             else:
                 await asyncio.sleep(self.rng.choice((1, 4, 10)))
-                await self._execute()
+                await self._execute(any(self.ledgers[root].retries == count for root, count in retries.items()))
 
     async def _wind_down(self):
         """With the faults over, a worker has time to tidy up. Then nothing may be left."""
@@ -295,7 +333,7 @@ class World:
         require(all(pause.state != "open" for pause in database.pauses.values()), "a pause is left open")
         require(not database.holds and not database.inboxes, f"{database.holds} and {database.inboxes} are left")
         if self.rng.random() < 0.3:
-            _look_at(make_result(ROOT, {row.id: row.events for row in database.rows.values()}, self.plans))
+            _look_at(make_result(self.roots[0], {row.id: row.events for row in database.rows.values()}, self.plans))
         for process in self.processes:
             process.stop.set()
         await asyncio.wait([process.gone for process in self._everyone])

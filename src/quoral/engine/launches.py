@@ -26,7 +26,7 @@ from quoral.engine.arbiters import judge
 from quoral.engine.frame import Frame
 from quoral.engine.intake import Ballots, failures_of, merge_into, take_in
 from quoral.engine.pauses import close_pauses
-from quoral.engine.scope import Made, Value, put
+from quoral.engine.scope import Made, Value, put, validated
 from quoral.journal import events as ev
 from quoral.journal.records import LaunchRecord
 from quoral.journal.wording import format_seconds
@@ -202,7 +202,7 @@ class Launch(Host):
         source = self._scope[items.source]
         producer = source.producer
         try:
-            item = items.output.codec.encode(self._items[index])
+            item = items.output.codec.encode(validated(source, self._items[index]))
         except CodecError as error:
             raise InvalidOutputError(f"item {index}: {error}", step=producer, path=self._path) from None
         put(frame.scope, items.output, Value(items.output.codec, *item, producer, source.path, 1, index))

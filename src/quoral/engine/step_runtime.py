@@ -159,7 +159,12 @@ class StepContext:
     async def ask(self, name: str, question: Input, answer: Codec, expires: timedelta | None = None) -> Any:
         self._check()
         return await pauses.ask(
-            self._frame, self._path, name, question.codec.encode(question.value)[1], answer, expires
+            self._frame,
+            self._path,
+            name,
+            question.codec.encode(question.codec.validated(question.value))[1],
+            answer,
+            expires,
         )
 
     def input_of(self, workflow: Any) -> Codec:

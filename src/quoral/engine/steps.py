@@ -158,7 +158,7 @@ def _call_agent(node: StepNode, frame: Frame, path: str, context: StepContext) -
 def _ask(node: StepNode, frame: Frame, path: str, context: StepContext) -> Awaitable[Any]:
     question, values = node.step, [given.value for given in model_inputs(node.params, frame.scope)]
     assert isinstance(question, Question) and node.shown is not None
-    shown = node.shown.encode(values[0] if len(values) == 1 else tuple(values))[1]
+    shown = node.shown.encode(node.shown.validated(values[0] if len(values) == 1 else tuple(values)))[1]
     return pauses.ask(frame, path, node.name, shown, node.output.codec, question.expires, node)
 
 
@@ -226,6 +226,8 @@ async def _supervise(node: StepNode, frame: Frame, path: str, context: StepConte
 
 
 def _finish(node: StepNode, frame: Frame, path: str, context: StepContext, output: Any) -> Value:
+    if node.kind in ("question", "workflow"):
+        output = node.output.codec.validated(output)
     try:
         variant, data, copy = node.output.codec.encode(output)
         changes = None if frame.state is None else context.state_changes()

@@ -15,7 +15,7 @@ from quoral.engine.frame import Frame
 from quoral.engine.interpreter import run_nodes
 from quoral.engine.scope import Scope, Value, put
 from quoral.engine.session import Session
-from quoral.engine.state import State
+from quoral.engine.state_start import initial_state
 from quoral.journal import events as ev
 
 
@@ -74,12 +74,13 @@ async def _walk(session: Session) -> ev.ExecutionStopped:
     start = plan.starts[started.start]
     scope: Scope = {}
     put(scope, start.output, Value(start.output.codec, started.variant, bytes(started.input)))
-    frame = Frame(session, scope, None if plan.state is None else State.initial(plan.state), session.log.added)
+    frame = Frame(session, scope, initial_state(session), session.log.added)
     finished = await run_nodes(start.nodes, frame, "")
     assert finished is not None
     name, output = plan.finishes[finished.index].name, Raw(finished.data)
+    state = ev.NOTHING if frame.state is None else Raw(frame.state.stored())
     return ev.ExecutionStopped(
-        session.clock.time(), ExecutionStatus.FINISHED, name, finished.index, output, finished.variant
+        session.clock.time(), ExecutionStatus.FINISHED, name, finished.index, output, finished.variant, state=state
     )
 
 

@@ -66,7 +66,8 @@ class Driver:
         self._unheard: dict[int, None] = {}
         """Late branches with an open question, whose answer may be waiting in the inbox."""
         self._heard: set[int] = set()
-        self._grace_timers: list[Timer] = []
+        self._graces: dict[int, tuple[float, Timer]] = {}
+        """When each late branch that may finish is cancelled after all."""
         self._next_wave: asyncio.Handle | None = None
         self._signal: asyncio.Future[None] | None = None
         self._crash: BaseException | None = None
@@ -175,7 +176,7 @@ class Driver:
 
     async def finish_losers(self, until: float) -> None:
         """Wait for the losers that may finish, then cancel what is left. Raises `Suspended` for those elsewhere."""
-        self._grace_timers.append(self._steady.call_at(until, self._end_grace))
+        timer = self._steady.call_at(until, self._end_grace)
         try:
             while self._steady.time() < until and await self._progress():
                 pass
@@ -183,6 +184,7 @@ class Driver:
                 raise self._suspension(until)
             self._end_grace()
         finally:
+            timer.cancel()
             self.close()
 
     def deadline_moved(self, index: int | None) -> None:
@@ -217,7 +219,7 @@ class Driver:
             resolve(self._signal)
 
     def _suspension(self, latest: float) -> Suspended:
-        wake_at = min([latest, *(time for time, _ in self._hedges.values())])
+        wake_at = min([latest, *(time for time, _ in (*self._hedges.values(), *self._graces.values()))])
         return Suspended.together(list(self._parked.values()), None if wake_at == inf else wake_at)
 
     def _fill(self) -> None:
@@ -289,7 +291,7 @@ class Driver:
             self._notify()
 
     def _arrive(self, index: int, outcome: Outcome) -> None:
-        self._drop_hedge(index)
+        self._drop_timers(index)
         is_late = False
         if (deadline := self._deadline) is not None:
             is_late = not deadline.has_time(index)
@@ -349,7 +351,9 @@ class Driver:
         for index in late:
             if self.keeps_losers and self._is_working(index):
                 until = self._host.deadline_of(index) + self._grace
-                self._grace_timers.append(self._steady.call_at(until, partial(self._cancel_now, index)))
+                self._drop_timers(index)
+                self._hedge_times.pop(index, None)
+                self._graces[index] = until, self._steady.call_at(until, partial(self._cancel_now, index))
             else:
                 self._cancel(index)
         if late and self._next_wave is None:
@@ -371,15 +375,14 @@ class Driver:
         return index in self._tasks or is_recovered or (parked is not None and not parked.is_paused)
 
     def _cancel_now(self, index: int) -> None:
-        if self._is_working(index):
-            self._cancel(index)
-            self._fill()
-            self._notify()
+        self._cancel(index)
+        self._fill()
+        self._notify()
 
     def _cancel(self, index: int) -> None:
         self.cancelled.add(index)
         self._free_slots += self._is_working(index)
-        self._drop_hedge(index)
+        self._drop_timers(index)
         self._hedge_times.pop(index, None)
         if index in self._tasks:
             task = self._tasks.pop(index)
@@ -419,17 +422,16 @@ class Driver:
     def _stop_timers(self) -> None:
         if self._deadline is not None:
             self._deadline.close()
-        for timer in (self._next_wave, *self._grace_timers):
-            if timer is not None:
-                timer.cancel()
-        for _, timer in self._hedges.values():
-            timer.cancel()
+        if self._next_wave is not None:
+            self._next_wave.cancel()
+        for index in (*self._hedges, *self._graces):
+            self._drop_timers(index)
         self._deadline = self._next_wave = None
-        self._hedges.clear()
 
-    def _drop_hedge(self, index: int) -> None:
-        if index in self._hedges:
-            self._hedges.pop(index)[1].cancel()
+    def _drop_timers(self, index: int) -> None:
+        for timers in (self._hedges, self._graces):
+            if index in timers:
+                timers.pop(index)[1].cancel()
 
     def _arm_hedge(self, index: int, when: float) -> None:
         if when <= self._clock.time():
