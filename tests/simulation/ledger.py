@@ -63,7 +63,7 @@ class LaunchLedger:
     @property
     def latest_deadline(self):
         latest = max(map(self.deadline_of, (None, *self.starts)))
-        return latest + self.node.join.grace if self.answered else latest
+        return latest + self.node.join.grace if self.answered and latest < inf else latest
 
     def stop_clock(self, index, at):
         if at < self.deadline_of(index):

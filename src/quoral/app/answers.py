@@ -27,14 +27,20 @@ _WHY_CLOSED = {
 
 
 async def open_pauses(
-    store: Store, *, now: float, root_id: str | None = None, after: str | None = None, limit: int | None = None
+    store: Store,
+    *,
+    now: float,
+    root_id: str | None = None,
+    map_id: str | None = None,
+    after: str | None = None,
+    limit: int | None = None,
 ) -> list[StoredPause]:
     """`Store.pauses`, less those whose launch is over, with no owner there to see it."""
     due = set(await store.list_ready(await store.workflows(), now=now, limit=MAX_DUE_CHECKED))
     journals = _Journals(store, now, trusts_answers=True)
     found: list[StoredPause] = []
     while True:
-        rows = await store.pauses(now=now, root_id=root_id, after=after, limit=limit)
+        rows = await store.pauses(now=now, root_id=root_id, map_id=map_id, after=after, limit=limit)
         found += [row for row in rows if row.root_id not in due or not await journals.is_moot(row)]
         if limit is None or len(rows) < limit or len(found) >= limit:
             return found[:limit]
