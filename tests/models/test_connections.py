@@ -48,6 +48,14 @@ async def test_a_provider_named_in_a_string_reads_through_the_size_limit(server,
     await backend.close()
 
 
+@pytest.mark.parametrize("timeout", [None, minutes(1)])
+async def test_reasoning_that_only_the_total_shows_is_counted_and_the_models_profile_is_kept(server, timeout):
+    server.replies = Say(SEVEN, output_tokens=10, reasoning_tokens=500)
+    for model in (MODELS["chat"], f"tiny@{server.url}"):
+        assert (await run(alone(scorer(timeout=timeout)), model)).spend.output_tokens == 510
+    assert "response_format" in server.requests[0].body
+
+
 async def test_a_model_that_no_step_uses_any_more_is_closed_and_let_go(server):
     server.replies, models = Say(SEVEN), []
     kept = alone(scorer(model=OpenAIChatModel("gpt-4o-mini")))

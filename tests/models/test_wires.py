@@ -77,7 +77,7 @@ async def test_signed_thinking_goes_back_to_the_provider_after_a_pause(server):
         [pause] = (await app.execute(workflow, "cv", budget=Budget(usd=1))).pauses
         await (await app.resume(pause.id, True)).result()
     assert "signed-by-provider" in server.requests[1].text
-    assert server.requests[0].cap == 16_384
+    assert server.requests[0].cap == 64_000
 
 
 async def test_text_that_imitates_a_system_message_is_marked_as_the_users(server):

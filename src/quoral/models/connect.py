@@ -76,7 +76,8 @@ def _build(name: str, own_client: Callable[[], httpx2.AsyncClient]) -> Model:
         if served := _AT_ADDRESS.fullmatch(name):
             return _served(served["name"], served["address"], own_client())
         if name.partition(":")[0] in _TAKES_CLIENT and ":" in name:
-            return infer_model(name, lambda kind: cast(Any, infer_provider_class(kind))(http_client=own_client()))
+            model = infer_model(name, lambda kind: cast(Any, infer_provider_class(kind))(http_client=own_client()))
+            return model if model.system == "anthropic" else _counting_all_output(model)
         return infer_model(name)
     except ImportError as error:
         extra = _EXTRA.search(str(error))
@@ -86,6 +87,17 @@ def _build(name: str, own_client: Callable[[], httpx2.AsyncClient]) -> Model:
         raise ConfigurationError(_explain(shown, redact(str(error)))) from None
     except Exception as error:  # Each provider's SDK has its own errors for missing credentials and bad addresses.
         raise ConfigurationError(f"the model {shown} cannot be set up: {redact(str(error))}") from None
+
+
+def _counting_all_output(model: Model) -> Model:
+    """Some Chat Completions servers bill reasoning tokens that they report only in the total."""
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.profiles.openai import OpenAIModelProfile
+
+    if not isinstance(model, OpenAIChatModel):
+        return model
+    profile = OpenAIModelProfile(openai_chat_completion_tokens_omit_reasoning=True)
+    return type(model)(model.model_name, provider=cast(Any, model.provider), profile=profile)
 
 
 def _explain(name: str, problem: str) -> str:

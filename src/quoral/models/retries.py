@@ -4,6 +4,7 @@ The last question decides what becomes of a batch. `ProviderUnreachableError` st
 too. Any other `ModelError` fails one row.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,11 +16,13 @@ MAX_BILLED_FAULTS = 3
 """Attempts that time out or are cut off cost money, so fewer of them are made."""
 MAX_THROTTLES = 40
 """For one request, while others get through."""
+THROTTLES_AT_THE_FRONT = 3
+"""After so many, a request goes to the back of the queue, since it may be one that the provider will never take."""
 
 FaultKind = Literal["throttled", "unavailable", "transient", "garbled", "rejected", "overflow", "barred"]
 """
 | Kind        | Example                     | Tried again | In the end                                           |
-| throttled   | 429                         | yes         | an outage                                            |
+| throttled   | 429                         | yes         | an outage, unless later requests were answered       |
 | unavailable | 529, a refused connection   | yes         | an outage                                            |
 | transient   | 500, a timeout              | yes         | an outage, unless later requests were answered       |
 | garbled     | a malformed function call   | yes         | this request fails                                   |
@@ -69,12 +72,14 @@ class Retries:
     _billed_faults: int = 0
     _round: int = 0
     _number: int = 0
-    _sent_before_first_fault: int = 0
+    _suspect_since: float = math.inf
+    """How many calls had been sent when this one began to fail. An answer to a later one shows the provider works."""
 
     async def enter(self) -> None:
         """Take a place in the queue, which `gate.leave` gives back. Raises `ModelError` if the queue gives up."""
-        if (refusal := await self.gate.enter(is_retry=bool(self._throttles or self._faults))) is not None:
-            raise self._failure(Fault("throttled", str(refusal)))
+        is_retry = bool(self._throttles or self._faults) and self._throttles < THROTTLES_AT_THE_FRONT
+        if (refusal := await self.gate.enter(is_retry=is_retry)) is not None:
+            raise self._failure(Fault("throttled", str(refusal)), is_alone=False)
 
     def note_sent(self) -> None:
         self._round, self._number = self.gate.round, self.gate.note_sent()
@@ -86,32 +91,36 @@ class Retries:
         """Seconds to wait before the next attempt, besides the queue's pause. Raises `ModelError` if there is none."""
         if fault.kind == "throttled":
             self._throttles += 1
+            if self._throttles == THROTTLES_AT_THE_FRONT:
+                self._suspect_since = self.gate.sent
             if self.gate.note_throttle(fault, self._round) and self._throttles < MAX_THROTTLES:
                 return 0
         elif fault.may_pass:
             if not self._faults:
-                self._sent_before_first_fault = self.gate.sent
+                self._suspect_since = self.gate.sent
             self._faults += 1
             self._billed_faults += fault.is_billed
             if self._faults < self.gate.limits.attempts and self._billed_faults < MAX_BILLED_FAULTS:
                 return self.gate.backoff(self._faults, fault)
-        raise self._failure(fault) from None
+        raise self._failure(fault, is_alone=self.gate.last_answered > self._suspect_since) from None
 
-    def _failure(self, fault: Fault) -> ModelError:
+    def _failure(self, fault: Fault, *, is_alone: bool) -> ModelError:
         attempts = f"{self._faults} attempt{'s' * (self._faults != 1)}"
         error: type[ModelError]
         match fault.kind:
             case "rejected":
-                error, found = ModelError, "rejected the request" if not fault.is_billed else "gave no usable answer"
+                error, found = ModelError, "gave no usable answer" if fault.is_billed else "rejected the request"
             case "overflow":
                 error, found = ContextOverflowError, "rejected the request as too large"
             case "barred":
                 error, found = ProviderAccessError, "cannot be used"
+            case "throttled" if is_alone:
+                error, found = ModelError, f"answered other requests, but put this one off {self._throttles} times"
             case "throttled":
                 error, found = ProviderUnreachableError, "is still over its rate limit after repeated pauses"
             case "garbled":
                 error, found = ModelError, f"gave no usable answer in {attempts}"
-            case "transient" if self.gate.last_answered > self._sent_before_first_fault:
+            case "transient" if is_alone:
                 error, found = ModelError, f"answered other requests, but gave this one no answer in {attempts}"
             case _:
                 error, found = ProviderUnreachableError, f"gave no answer in {attempts}"
