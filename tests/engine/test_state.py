@@ -3,19 +3,21 @@ import json
 import operator
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
+from datetime import date, timedelta
 from decimal import Decimal
 from typing import Annotated
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from quoral.core.codec import CodecError, codec_for
 from quoral.core.errors import StateConflictError
 from quoral.core.reducer import Reducer
 from quoral.core.stored import plain_value, to_envelope
 from quoral.engine.state import State
+from tests.support.values import Animal, Colour, Dog, Share
 
 
 class Task(BaseModel):
@@ -244,6 +246,14 @@ def extend(left, right):
         (list[int], extend, [1], [[1, 2], [1, 3]], [1, 2, 3]),
         (set[int], operator.or_, {1}, [{1, 2}, {1, 3}], {1, 2, 3}),
         (Counter[str], operator.add, Counter(a=5), [Counter(a=6), Counter(a=6, b=1)], Counter(a=7, b=1)),
+        (int, lambda left, right: left + right, 10, [11, 0, 12], 3),
+        (int, lambda left, right: max(left, right), 10, [3, 10, 4], 10),
+        (float, operator.add, 1e6, [0.001, 1e6 + 1], pytest.approx(1.001)),
+        (str, lambda left, right: f"{left}, {right}", "start", ["start, one", "start, two"], "start, one, two"),
+        (dict[str, int], operator.or_, {"a": 0, "b": 0}, [{"a": 1, "b": 0}, {"a": 0, "b": 2}], {"a": 1, "b": 2}),
+        (dict[str, int], lambda left, right: right, {"a": 0}, [{"a": 1}, {"b": 2}], {"b": 2}),
+        (list[int], lambda left, right: sorted({*left, *right}), [5], [[1, 5], [2, 5]], [1, 2, 5]),
+        (timedelta, operator.add, timedelta(1), [timedelta(2), timedelta(3)], timedelta(4)),
         (Totals, add_totals, Totals(calls=5, cost=1), [Totals(calls=6, cost=1.5)] * 2, Totals(calls=7, cost=2)),
     ],
 )
@@ -252,6 +262,101 @@ def test_a_reducer_counts_the_value_at_the_launch_once(kind, function, start, wr
         value: Annotated[kind, Reducer(function)] = start
 
     assert read(joined(State.initial(Reduced), *(put("value", value) for value in written))).value == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "function", "start", "written"),
+    [
+        (str, lambda left, right: f"{left}, {right}", "start", ["start, one", "start; two"]),
+        (list[int], operator.add, [1], [[1, 2], [3]]),
+        (list[int], operator.add, [1], [[3], [1, 2]]),
+        (list[int], lambda left, right: (left + right)[-3:], [1, 2, 3], [[2, 3, 4], [2, 3, 5]]),
+        (set[int], operator.or_, {1}, [{1, 2}, {3}]),
+        (float, lambda left, right: (left + right) / 2, 1, [2, 4]),
+        (int, operator.mul, 0, [2, 3]),
+    ],
+)
+def test_a_reducer_that_cannot_account_for_a_write_refuses(kind, function, start, written):
+    class Reduced(BaseModel):
+        value: Annotated[kind, Reducer(function)] = start
+
+    with pytest.raises(StateConflictError, match=r"state\.value: the function cannot lead from the value at the launch"):
+        joined(State.initial(Reduced), *(put("value", value) for value in written))
+
+
+def test_the_state_holds_any_storable_value_and_still_merges():
+    class Rich(BaseModel):
+        payload: dict = {}
+        guests: list[Animal] = []
+        shares: dict[Colour, Share] = {}
+        _log: list[bytes] = PrivateAttr(default_factory=list)
+
+    def branch(day, colour):
+        def step(state):
+            state.payload[date(2027, 1, day)] = (Decimal(day), float("inf"))
+            state.payload.setdefault("$", set()).add(colour)
+            state.payload.setdefault("counts", Counter())[day] += 1
+            state.guests.append(Dog(name="Rex", tricks=day))
+            state.shares[colour] = Share(value=80)
+            state._log.append(bytes([255, day]))
+
+        return step
+
+    expected, steps = Rich(), [branch(1, Colour.RED), branch(2, Colour.GREEN)]
+    for step in steps:
+        step(expected)
+    merged = read(joined(State.initial(Rich), *steps))
+    assert merged == expected
+    assert type(merged.payload["counts"]) is Counter
+
+
+def test_the_states_validators_refuse_a_write_and_convert_nothing_twice():
+    class Guarded(BaseModel):
+        share: float = 0
+        notes: list[str] = []
+
+        @field_validator("share")
+        @classmethod
+        def from_percent(cls, value):
+            return value / 100
+
+        @model_validator(mode="after")
+        def is_short(self):
+            if len(self.notes) > 1:
+                raise ValueError("too many notes")
+            return self
+
+    state = after(State.initial(Guarded), put("share", 0.8), add("notes", ["a"]))
+    assert read(state).share == 0.8
+    with pytest.raises(CodecError, match="too many notes"):
+        after(state, add("notes", ["b"]))
+    with pytest.raises(StateConflictError, match="too many notes"):
+        joined(State.initial(Guarded), add("notes", ["a"]), add("notes", ["b"]))
+
+
+def test_patches_of_format_1_merge_with_new_ones(review):
+    edits = [
+        ["set", ["by_number", "1"], "old"],
+        ["set", ["findings", "$"], "old"],
+        ["append", ["tags"], ["old"]],
+        ["set", ["best"], {"title": "old", "is_done": True}],
+        ["set", ["count"], 12],
+    ]
+    old = review.fork().apply(json.dumps(edits).encode())
+
+    def step(state):
+        state.by_number[2] = "new"
+        state.tags.add("new")
+        state.count += 1
+
+    merged = read(review.merge([("old", old), ("new", after(review.fork(), step))]))
+    assert (merged.by_number, merged.tags, merged.count) == ({1: "old", 2: "new"}, {"old", "new"}, 13)
+    assert (merged.best, merged.findings) == (Task(title="old", is_done=True), {"$": "old"})
+    with pytest.raises(StateConflictError, match="by_number"):
+        review.merge([("old", old), ("new", after(review.fork(), lambda state: state.by_number.update({1: "x"})))])
+    resumed = review.open(json.dumps(edits).encode())
+    step(resumed.value)
+    assert read(review.apply(resumed.changes())) == merged
 
 
 def test_a_reducer_can_cover_the_values_of_a_dict():

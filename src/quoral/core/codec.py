@@ -55,6 +55,8 @@ class Codec:
         self.adapters = tuple(_adapter(variant) for variant in self.variants)
         self.traits = Traits([adapter.core_schema for adapter in self.adapters])
         self._classes = Classes(self.traits.classes)
+        self._own_class = annotation if annotation in (str, int, bool, float, NoneType) else None
+        """A type whose instances need no validation."""
         self._literals = [index for index, variant in enumerate(self.variants) if get_origin(variant) is Literal]
 
     def encode(self, value: object, *, given: str | None = None) -> tuple[int, bytes, Any]:
@@ -202,6 +204,8 @@ class Codec:
         return any(name in place and is_equal(default, value) for name, default in self.traits.defaults)
 
     def _validate(self, value: Any) -> tuple[int, Any]:
+        if type(value) is self._own_class:
+            return 0, value
         bare = self.traits.bare_validators
         if type(value) is Validated:
             seen = [function for codec in value.codecs for function in codec.traits.bare_validators]

@@ -20,6 +20,7 @@ from quoral.core.stored import TAG
 SECRETS = (Secret, SecretBytes, SecretStr)
 DEFAULT_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, frozenset, tuple, int, float, str, bool, Counter)}
 _PLAIN = frozenset({str, int, bool, type(None)})
+_kind_of = lru_cache(maxsize=1024)(kind_of)
 
 
 class UnstorableError(ValueError):
@@ -65,7 +66,7 @@ class TreeWriter:
             return value
         if isinstance(value, list):
             return self._items(value)
-        kind = None if cls is dict else kind_of(cls)
+        kind = None if cls is dict else _kind_of(cls)
         if kind == "enum":
             return {TAG: self._tag(cls, kind), "value": self.write(value.value)}
         if kind == "namedtuple":

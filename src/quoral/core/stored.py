@@ -68,6 +68,6 @@ def _untagged(tree: Any) -> Any:
         return tree
     kind = tag_of(tree).partition(" ")[0]
     if kind not in _KINDS_WITH_MEMBERS:
-        return _untagged(tree["root" if kind == "root" else "value"])
+        return _untagged(tree.get("root" if kind == "root" else "value", []))
     left_out = HEADER.union(tree.get("$hidden", ()))
     return {plain_key(key): _untagged(member) for key, member in tree.items() if key not in left_out}

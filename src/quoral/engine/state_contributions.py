@@ -61,7 +61,11 @@ def _readings(function: Function) -> Iterator[Function]:
             raise ValueError
         return value
 
-    yield from (_difference, _changed_leaves, _changed_keys, after_separator, _ratio, whole)
+    yield from (_added, _changed_leaves, _changed_keys, after_separator, _ratio, whole)
+
+
+def _added(value: Any, start: Any) -> Any:
+    return value[len(start) :] if isinstance(value, _SEQUENCES) else _difference(value, start)
 
 
 def _difference(value: Any, start: Any) -> Any:

@@ -5,7 +5,7 @@ was changed in place gives edits for its changed members only. An assigned dict 
 assigned model, dataclass or list is one leaf, unless the list was built by adding to the old one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -40,6 +40,16 @@ class _Spot(Struct):
         return _Spot((*self.path, key), child_of(self.old, key), self.new[key], live, watch, is_assigned)
 
 
+def _member_edits(spot: _Spot, key: str | int, live_key: Any, live: Any) -> Iterable[Edit]:
+    """Most members are text or numbers that the step left alone."""
+    watch = spot.watch
+    if type(live) in (str, int, bool) and watch is not None and watch.container is spot.live:
+        is_kept = watch.members.get(live_key, ABSENT) is live
+        if is_kept and live_key not in watch.assigned:
+            return ()
+    return _edits(spot.below(key, live_key, live))
+
+
 def diff(old: Any, new: Any, live: Any, watch: Watch | None) -> Iterator[Edit]:
     return _edits(_Spot((), old, new, live, watch, False))
 
@@ -66,7 +76,7 @@ def _instance_edits(spot: _Spot) -> Iterator[Edit]:
     members = {**(getattr(spot.live, "__pydantic_private__", None) or {}), **(members_of(spot.live) or {})}
     for name in spot.new:
         if name not in HEADER:
-            yield from _edits(spot.below(name, name, members.get(name)))
+            yield from _member_edits(spot, name, name, members.get(name))
 
 
 def _dict_edits(spot: _Spot) -> Iterator[Edit]:
@@ -79,20 +89,19 @@ def _dict_edits(spot: _Spot) -> Iterator[Edit]:
     yield from (("delete", (*spot.path, key), None) for key in old if key not in spot.new)
     unpassed = iter(old)
     for key, (live_key, live) in zip((key for key in spot.new if key != TAG), spot.live.items(), strict=True):
-        below = spot.below(key, live_key, live)
         if key not in unpassed and key in old:
             # The key has moved, and a dict keeps its order.
-            yield "delete", below.path, None
-            yield "set", below.path, below.new
+            yield "delete", (*spot.path, key), None
+            yield "set", (*spot.path, key), spot.new[key]
         else:
-            yield from _edits(below)
+            yield from _member_edits(spot, key, live_key, live)
 
 
 def _list_edits(spot: _Spot) -> Iterator[Edit]:
     kept = 0 if spot.is_vacant else len(spot.old)
     if _has_items_in_place(spot, kept):
         for position in range(kept):
-            yield from _edits(spot.below(position, position, spot.live[position]))
+            yield from _member_edits(spot, position, position, spot.live[position])
     elif not _extends_old(spot, kept):
         yield "set", spot.path, spot.new
         return

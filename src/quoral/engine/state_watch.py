@@ -87,8 +87,11 @@ def members_of(value: Any) -> dict[Any, Any] | None:
     """What a list, dict, model or dataclass holds. Anything else is a leaf."""
     if isinstance(value, list):
         return dict(enumerate(value))
-    if isinstance(value, dict | BaseModel):
-        return dict(value.items() if isinstance(value, dict) else iter(value))
+    if isinstance(value, dict):
+        return dict(value)
+    if isinstance(value, BaseModel):
+        own = {name: member for name, member in value.__dict__.items() if name[0] != "_"}
+        return own | (value.__pydantic_extra__ or {})
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     return None
@@ -96,6 +99,8 @@ def members_of(value: Any) -> dict[Any, Any] | None:
 
 def watch(value: Any) -> tuple[Any, Watch | None]:
     """Take over a fresh value, and give what to hand out in its place."""
+    if type(value) in (str, int, float):
+        return value, None
     if isinstance(value, set):
         return value, Watch(value, {}, {})
     if isinstance(value, str | int | float) or (members := members_of(value)) is None:

@@ -11,6 +11,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.journal.format import FORMAT_VERSION
 from quoral.journal.launches import Branch, Launch
 from quoral.journal.pauses import Pause
+from quoral.journal.plain import plain_event
 from quoral.journal.result import Result
 from quoral.journal.spend import Spend
 from quoral.journal.trace import TraceEntry
@@ -48,7 +49,7 @@ def result_json(result: Result[Any]) -> dict[str, Any]:
 
 def archive_json(result: Result[Any]) -> dict[str, Any]:
     """With the journal of every execution in the tree."""
-    journals = {member.id: list(member.events) for member in result.tree}
+    journals = {member.id: list(map(plain_event, member.events)) for member in result.tree}
     return {**result_json(result), "format": FORMAT_VERSION, "journals": journals}
 
 

@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 from quoral.journal import events
 from quoral.journal.events import Event, JoinKind
 from quoral.journal.paths import nearest
+from quoral.journal.plain import plain_event
 from quoral.journal.records import prefixes
 from quoral.journal.roster import BranchLabel, Roster
 
@@ -64,7 +65,7 @@ class Labeller:
                 self._rosters[event.path] = Roster(event)
             case events.ExecutionStarted():
                 self._workflow = event.workflow
-        return self._label(event, self.position, self.position if cursor is None else cursor)
+        return self._label(plain_event(event), self.position, self.position if cursor is None else cursor)
 
     def token(self, token: events.Token, cursor: int) -> StreamEvent | None:
         """Label a token, unless the end of its call has overtaken it."""
