@@ -26,6 +26,7 @@ from pydantic import (
     ConfigDict,
     Field,
     HttpUrl,
+    ImportString,
     Json,
     PlainSerializer,
     PlainValidator,
@@ -74,6 +75,10 @@ class Doubled:
     def __post_init__(self):
         self.value *= 2
         self.total = self.extra = self.value + 1
+
+
+class Frozen(BaseModel, frozen=True):
+    share: Percent
 
 
 class Access(Flag):
@@ -176,6 +181,7 @@ def read_back(annotation, value):
         (list[Halved] | Halved | None, [Halved(value=4)]),
         (dict[str, Share], {"a": Share(value=80)}),
         (Doubled, Doubled(2)),
+        (frozenset[Frozen], frozenset({Frozen(share=80)})),
         (Tree, Tree(share=5, below=[Tree(share=7), Cat()])),
         (Everything, everything()),
         (Open, Open(score=math.inf, **{"$": (1,), "when": date.min})),
@@ -281,11 +287,11 @@ def test_a_data_frame_never_becomes_its_column_names():
 @pytest.mark.parametrize(
     ("item", "message"),
     [
-        (object(), "item.rows.1 is a object, which has no stored form"),
-        (np.arange(3), "item.rows.1 is a ndarray"),
-        (pd.NaT, "item.rows.1 is a NaTType"),
+        (object(), "item.rows.1 has the type object, which has no stored form"),
+        (np.arange(3), "item.rows.1 has the type ndarray"),
+        (pd.NaT, "item.rows.1 has the type NaTType"),
         (SecretStr("hunter2"), "item.rows.1 is a SecretStr, and a secret is never stored"),
-        ({object(): 1}, "item.rows.1 has a key that is a object"),
+        ({object(): 1}, "item.rows.1 has a key that has the type object"),
         ("\ud800", "item.rows.1 holds half of a surrogate pair"),
     ],
 )
@@ -317,6 +323,7 @@ def test_a_type_that_holds_a_secret_or_a_live_object_is_refused_ahead():
         pair: tuple[int, Money]
 
     assert "field item.key holds a SecretStr" in why_unstorable(Box[list[Login]], needs_schema=False)
+    assert "ImportString" in why_unstorable(list[ImportString], needs_schema=False)
     assert "SecretStr" in why_unstorable(SecretStr, needs_schema=False)
     assert "field pair holds an instance of Money" in why_unstorable(Holder, needs_schema=False)
     assert why_unstorable(Everything, needs_schema=False) is why_unstorable(Revealed, needs_schema=False) is None

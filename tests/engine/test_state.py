@@ -280,7 +280,9 @@ def test_a_reducer_that_cannot_account_for_a_write_refuses(kind, function, start
     class Reduced(BaseModel):
         value: Annotated[kind, Reducer(function)] = start
 
-    with pytest.raises(StateConflictError, match=r"state\.value: the function cannot lead from the value at the launch"):
+    with pytest.raises(
+        StateConflictError, match=r"state\.value: the function cannot lead from the value at the launch"
+    ):
         joined(State.initial(Reduced), *(put("value", value) for value in written))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from quoral.core.codec import codec_for
 from quoral.core.exact_writer import SECRETS
-from quoral.core.schemas import Schema, children_of
+from quoral.core.schemas import Schema, children_of, user_function
 
 _HOLDERS = frozenset(
     {
@@ -46,6 +46,8 @@ class _Search:
             return self._look(self._definitions[schema["schema_ref"]], path, is_required)
         if kind == "is-instance" and isinstance(cls := schema["cls"], type) and issubclass(cls, SECRETS):
             return f"{where} holds a {cls.__name__}, and a secret is never stored"
+        if _imports(schema):
+            return f"{where} holds an ImportString, and nothing that a record names is imported"
         if is_required and kind == "is-instance":
             return f"{where} holds an instance of {getattr(schema['cls'], '__name__', schema['cls'])}"
         if is_required and kind in _LIVE:
@@ -56,6 +58,11 @@ class _Search:
             if reason := self._look(child, (*path, name) if name else path, is_required and kind in _HOLDERS):
                 return reason
         return None
+
+
+def _imports(schema: Schema) -> bool:
+    function = schema["function"]["function"] if schema.get("type", "").startswith("function-") else None
+    return getattr(function, "__name__", "") == "import_string" and user_function(schema) is None
 
 
 def _has_user_serializer(schema: Schema) -> bool:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter
 from pydantic_core import from_json
 
 from quoral.core.classes import Classes, field_names, kind_of
-from quoral.core.equality import is_same
+from quoral.core.equality import is_equal, is_same
 from quoral.core.scalars import scalar_tree
 from quoral.core.stored import TAG
 
@@ -79,7 +79,7 @@ class TreeWriter:
                 if (tree := self._own_json(value)) is None:
                     raise
                 return tree
-        if isinstance(value, Mapping):
+        if isinstance(value, dict) or (isinstance(value, Mapping) and is_equal(dict(value), value)):
             return self._members(value.items(), _header_of(value))
         if isinstance(value, set | frozenset):
             items = sorted(self._items(value), key=repr)
@@ -105,7 +105,9 @@ class TreeWriter:
             return float(value)
         if (tree := scalar_tree(value)) is not None:
             return tree
-        raise UnstorableError(f"is a {type(value).__name__}, which has no stored form; convert it to plain data")
+        raise UnstorableError(
+            f"has the type {type(value).__name__}, which has no stored form; convert it to plain data"
+        )
 
     def _items(self, items: Iterable[Any]) -> list[Any]:
         trees: list[Any] = []

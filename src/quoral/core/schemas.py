@@ -1,6 +1,6 @@
 """What a type's Pydantic core schema says about storing it, and checkers for it that run none of the user's code."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -148,13 +148,22 @@ def _stripped(schema: Schema, is_deep: bool, has_limits: bool) -> Any:
         inner = schema.get("schema")
         keeps_type = inner is not None and (not is_deep or kind == "json" or _wraps_class(inner))
         return _without_code(schema["schema"], is_deep, False) if keeps_type else core_schema.any_schema()
+    if is_deep and kind in ("set", "frozenset") and "items_schema" in schema:  # A checked instance is not hashable.
+        limits = {key: schema[key] for key in ("min_length", "max_length") if key in schema and has_limits}
+        items = core_schema.list_schema(below(schema["items_schema"]), **limits)
+        as_list = core_schema.no_info_before_validator_function(list, items)
+        return core_schema.chain_schema([core_schema.is_instance_schema(set if kind == "set" else frozenset), as_list])
     if kind == "tagged-union":
         return core_schema.union_schema([below(each) for each in schema["choices"].values()])
-    copy = {key: part for key, part in schema.items() if key not in ("validation_alias", "serialization", "metadata")}
-    if kind == "typed-dict-field" and schema["schema"]["type"] == "default" and not is_deep:
-        copy["required"] = True
     if kind == "json-or-python":
         return below(schema["python_schema"])
+    return _with_children(schema, below, is_deep)
+
+
+def _with_children(schema: Schema, below: Callable[[Schema], Any], is_deep: bool) -> Any:
+    copy = {key: part for key, part in schema.items() if key not in ("validation_alias", "serialization", "metadata")}
+    if schema.get("type") == "typed-dict-field" and schema["schema"]["type"] == "default" and not is_deep:
+        copy["required"] = True
     for key in copy.keys() & _CHILD_KEYS:
         if isinstance(copy[key], list):
             copy[key] = [below(part[0] if isinstance(part, tuple) else part) for part in copy[key]]
