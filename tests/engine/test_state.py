@@ -137,6 +137,13 @@ def test_keys_appends_and_items_merge_in_listed_order(review):
     assert [task.title for task in merged.tasks] == ["a", "z"]
 
 
+def test_a_branchs_keys_merge_in_the_order_of_its_steps(review):
+    def branch(*keys):
+        return keys[0], after(review.fork(), *(lambda state, key=key: state.findings.update({key: ""}) for key in keys))
+
+    assert list(read(review.merge([branch("a"), branch("b", "c")])).findings) == ["a", "b", "c"]
+
+
 def test_adding_to_a_list_is_an_append(review):
     merged = joined(
         review, add("notes", ["a"]), lambda state: setattr(state, "notes", operator.add(state.notes, ["b"]))

@@ -81,13 +81,13 @@ class State:
         return State(self.codec, tree, None if self._log is None else (edits, self._log))
 
     def _edits(self) -> list[Edit]:
-        """All since the fork, in no particular order."""
-        found: list[Edit] = []
+        """All since the fork, the oldest first."""
+        found: list[Sequence[Edit]] = []
         log = self._log
         while log:
-            found += log[0]
+            found.append(log[0])
             log = log[1]
-        return found
+        return [edit for edits in reversed(found) for edit in edits]
 
 
 class Draft:

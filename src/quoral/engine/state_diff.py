@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from quoral.core.stored import HEADER, TAG, tag_of
 from quoral.engine.state_patch import ABSENT, Edit, child_of
-from quoral.engine.state_watch import Watch, members_of
+from quoral.engine.state_watch import SCALARS, Watch, members_of
 
 
 class _Spot(Struct):
@@ -34,20 +34,17 @@ class _Spot(Struct):
     def is_in_place(self) -> bool:
         return self.watch is not None and self.watch.container is self.live
 
+    def untouched(self, members: Iterable[tuple[Any, Any]]) -> set[Any]:
+        """The keys of the text and numbers that the step left alone, which most members are."""
+        if self.watch is None or not self.is_in_place:
+            return set()
+        held = self.watch.members
+        return {key for key, live in members if type(live) in SCALARS and held.get(key) is live} - self.watch.assigned
+
     def below(self, key: str | int, live_key: Any, live: Any) -> "_Spot":
         watch = self.watch.watches.get(live_key) if self.watch else None
         is_assigned = live_key in self.watch.assigned if self.watch and self.is_in_place else self.is_assigned
         return _Spot((*self.path, key), child_of(self.old, key), self.new[key], live, watch, is_assigned)
-
-
-def _member_edits(spot: _Spot, key: str | int, live_key: Any, live: Any) -> Iterable[Edit]:
-    """Most members are text or numbers that the step left alone."""
-    watch = spot.watch
-    if type(live) in (str, int, bool) and watch is not None and watch.container is spot.live:
-        is_kept = watch.members.get(live_key, ABSENT) is live
-        if is_kept and live_key not in watch.assigned:
-            return ()
-    return _edits(spot.below(key, live_key, live))
 
 
 def diff(old: Any, new: Any, live: Any, watch: Watch | None) -> Iterator[Edit]:
@@ -74,9 +71,10 @@ def _edits(spot: _Spot) -> Iterator[Edit]:
 
 def _instance_edits(spot: _Spot) -> Iterator[Edit]:
     members = {**(getattr(spot.live, "__pydantic_private__", None) or {}), **(members_of(spot.live) or {})}
+    skipped = spot.untouched(members.items()) | HEADER
     for name in spot.new:
-        if name not in HEADER:
-            yield from _member_edits(spot, name, name, members.get(name))
+        if name not in skipped:
+            yield from _edits(spot.below(name, name, members.get(name)))
 
 
 def _dict_edits(spot: _Spot) -> Iterator[Edit]:
@@ -87,21 +85,23 @@ def _dict_edits(spot: _Spot) -> Iterator[Edit]:
         yield "set", spot.path, spot.new
         return
     yield from (("delete", (*spot.path, key), None) for key in old if key not in spot.new)
-    unpassed = iter(old)
+    unpassed, untouched = iter(old), spot.untouched(spot.live.items())
     for key, (live_key, live) in zip((key for key in spot.new if key != TAG), spot.live.items(), strict=True):
         if key not in unpassed and key in old:
             # The key has moved, and a dict keeps its order.
             yield "delete", (*spot.path, key), None
             yield "set", (*spot.path, key), spot.new[key]
-        else:
-            yield from _member_edits(spot, key, live_key, live)
+        elif live_key not in untouched:
+            yield from _edits(spot.below(key, live_key, live))
 
 
 def _list_edits(spot: _Spot) -> Iterator[Edit]:
     kept = 0 if spot.is_vacant else len(spot.old)
     if _has_items_in_place(spot, kept):
+        untouched = spot.untouched(enumerate(spot.live))
         for position in range(kept):
-            yield from _member_edits(spot, position, position, spot.live[position])
+            if position not in untouched:
+                yield from _edits(spot.below(position, position, spot.live[position]))
     elif not _extends_old(spot, kept):
         yield "set", spot.path, spot.new
         return

@@ -13,6 +13,8 @@ from typing import Any, Self
 from msgspec import Struct
 from pydantic import BaseModel
 
+SCALARS = frozenset({str, int, float, bool})
+
 
 class Watch(Struct):
     """One container as it was handed out."""
@@ -99,15 +101,14 @@ def members_of(value: Any) -> dict[Any, Any] | None:
 
 def watch(value: Any) -> tuple[Any, Watch | None]:
     """Take over a fresh value, and give what to hand out in its place."""
-    if type(value) in (str, int, float):
-        return value, None
     if isinstance(value, set):
         return value, Watch(value, {}, {})
     if isinstance(value, str | int | float) or (members := members_of(value)) is None:
         return value, None
     watches = {}
     for key, member in members.items():
-        members[key], watches[key] = watch(member)
+        if type(member) not in SCALARS:
+            members[key], watches[key] = watch(member)
     container = _watched(value, members)
     return container, Watch(container, members, watches)
 
