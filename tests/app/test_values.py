@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from datetime import date
+from pathlib import Path
 from typing import Annotated, Any
 from uuid import UUID, uuid4
 
@@ -249,3 +250,34 @@ def test_classes_are_found_by_a_process_that_imports_what_another_ran_as_a_scrip
     (tmp_path / "kennel.py").write_text(FLOW)
     subprocess.run([sys.executable, "kennel.py"], cwd=tmp_path, check=True)
     assert subprocess.check_output([sys.executable, "-c", "import kennel"], cwd=tmp_path, text=True) == "True\n"
+
+
+COMMAND_FLOW = """
+from pydantic import BaseModel, Field, computed_field, field_validator
+from quoral import Workflow, start
+
+class Line(BaseModel):
+    tax_rate: float = Field(alias="taxRate")
+
+    @field_validator("tax_rate")
+    @classmethod
+    def from_percent(cls, rate):
+        return rate / 100
+
+    @computed_field
+    def double(self) -> float:
+        return self.tax_rate * 2
+
+flow = Workflow("w", start(Line).finish(Line))
+"""
+
+
+def test_the_command_converts_an_input_once_and_prints_the_types_own_json(tmp_path):
+    def quoral(*arguments):
+        command = [Path(sys.executable).with_name("quoral"), *arguments]
+        return json.loads(subprocess.check_output(command, cwd=tmp_path, stdin=subprocess.DEVNULL))
+
+    (tmp_path / "flow.py").write_text(COMMAND_FLOW)
+    assert quoral("run", "flow.py", "--input", '{"taxRate": 50}', "--id", "a") == {"taxRate": 0.5, "double": 1.0}
+    assert quoral("run", "flow.py", "--id", "a") == {"taxRate": 0.5, "double": 1.0}
+    assert quoral("runs", "show", "a", "--json")["output"] == {"tax_rate": 0.5}
