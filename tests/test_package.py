@@ -62,7 +62,8 @@ def clone(tmp_path):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_runs_the_example_outside_the_checkout(source, clone, tmp_path):
-    requirement = f"git+file://{clone}"
+    (command,) = re.findall(r'^pip install "(.*git\+.*?)"', (ROOT / "README.md").read_text(), re.M)
+    requirement = command.replace("$REPOSITORY_URL", clone.as_uri())
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, clone)
         (requirement,) = tmp_path.glob("*.whl")

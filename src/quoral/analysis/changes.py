@@ -17,10 +17,21 @@ def describe_changes(old_shape: bytes, new_shape: bytes) -> list[str]:
             if before == after:
                 continue
             if fact != "after":
-                changes.append(f"{place}: {fact} changed from {_show(before)} to {_show(after)}")
+                changes.append(_change(place, fact, before, after))
             elif all(key is None or f"{place.rpartition('/')[0]}/{key}" in kept for key in (before, after)):
                 changes.append(f"{place} moved from {_position(before)} to {_position(after)}")
     return changes or (["the order of the steps changed"] if old != new else [])
+
+
+def describe_version_changes(old_shape: bytes, new_shape: bytes) -> list[str]:
+    """One line for each workflow that is in both shapes with another `version`."""
+    old, new = json.decode(old_shape), json.decode(new_shape)
+    versions = ((place, old[place].get("version"), new[place].get("version")) for place in old if place in new)
+    return [_change(place, "version", before, after) for place, before, after in versions if before != after]
+
+
+def _change(place: str, fact: str, before: Any, after: Any) -> str:
+    return f"{place}: {fact} changed from {_show(before)} to {_show(after)}"
 
 
 def _only_in(these: dict[str, Any], others: dict[str, Any]) -> list[str]:
@@ -38,4 +49,4 @@ def _position(previous: str | None) -> str:
 def _show(fact: Any) -> str:
     if isinstance(fact, list):
         return f"[{', '.join(map(_show, fact))}]"
-    return "none" if fact is None else str(fact)
+    return "none" if fact in (None, "") else str(fact)

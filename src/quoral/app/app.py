@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
 from datetime import timedelta
@@ -12,12 +13,15 @@ from quoral.analysis.plan import Plan
 from quoral.analysis.workflow import Workflow
 from quoral.app.answers import answer_event, check_open, open_pauses
 from quoral.app.batch import Keyed, refused_result, run_each
+from quoral.app.blocking import as_async_event, blocking, blocking_iterator
 from quoral.app.broadcast import Broadcast
 from quoral.app.handle import Handle
 from quoral.app.host import Host, Outcome
 from quoral.app.inputs import check_budget, check_id, check_workflow
-from quoral.app.opening import Request, check_unchanged, earlier_map_budget, open_execution, post
+from quoral.app.lifetime import Lifetime
+from quoral.app.opening import Request, earlier_map_budget, open_execution, post
 from quoral.app.reading import pause_input, read_result
+from quoral.app.revisions import check_batch, check_unchanged
 from quoral.core.checks import check_count
 from quoral.core.clock import Clock
 from quoral.core.durations import check_duration, seconds
@@ -49,7 +53,19 @@ DEFAULT_GRACE = seconds(10)
 
 
 class App:
-    """Runs workflows against one store. Use it as `async with App(...) as app`."""
+    """Runs workflows against one store.
+
+    In async code, open it and await its calls:
+
+        async with App() as app:
+            result = await app.execute(workflow, input)
+
+    Elsewhere, use the blocking form of any call, from any number of threads or in a notebook:
+
+        result = App().execute_sync(workflow, input)
+
+    A blocking call opens the app for as long as it is needed. `with App() as app:` keeps it open between calls.
+    """
 
     def __init__(
         self,
@@ -67,18 +83,47 @@ class App:
         temporal: str | bool | None = None,
         intercept: Interceptor | None = None,
     ) -> None:
+        """Check the options. Nothing is opened yet.
+
+        Args:
+            store: `"memory"`, `"sqlite:///PATH"` or `"postgresql://..."`. The default is `QUORAL_STORE`, else
+                `.quoral/quoral.db`.
+            model: The model of the steps that name none: a name such as `"PROVIDER:MODEL"`, a Pydantic AI model or
+                a `ScriptedModel`. The default is `QUORAL_MODEL`.
+            workflows: What `serve` takes, and what `resume` can run besides those that this app has run.
+            deps: Anything. Steps get it as `Context.deps`, and it is never stored.
+            clock: The source of time, such as a `VirtualClock` in tests.
+            observers: Functions and instances of `Observer` that receive every event.
+            budget: The default for each tree and each batch.
+            prices: By model name, for a model whose price is unknown or different.
+            limits: Rates and concurrency, by provider or `HOST:PORT`.
+            lease: How long this process keeps its executions if it freezes.
+            temporal: The address of a Temporal server that places the work, or `True` for the configured one.
+            intercept: Wraps each run of a step, as `quoral.testing.InOrder` does.
+
+        Raises:
+            ConfigurationError: The store's address is wrong, or two workflows have one name.
+            TypeError: An option has the wrong type.
+        """
         check_duration("lease", lease)
         check_budget(budget)
         self.store = store if isinstance(store, Store) else store_at(store, lease=lease)
         self.clock = clock or Clock()
         self._budget = budget
-        self._temporal = temporal
-        self._new_models = partial(Models, model, clock=self.clock, prices=prices, limits=limits)
-        broadcast = Broadcast(self.store, tuple(observers))
-        self._new_host = partial(
-            Host, store=self.store, clock=self.clock, broadcast=broadcast, deps=deps, intercept=intercept
-        )
-        self._open: Host | None = None
+        observers = tuple(observers)
+
+        def new_host(broadcast: Broadcast) -> Host:
+            return Host(
+                store=self.store,
+                clock=self.clock,
+                models=Models(model, clock=self.clock, prices=prices, limits=limits),
+                broadcast=broadcast,
+                deps=deps,
+                intercept=intercept,
+                temporal=temporal,
+            )
+
+        self._lifetime = Lifetime(partial(Broadcast, self.store, observers), new_host)
         self._served: dict[str, Plan] = {}
         for workflow in workflows:
             check_workflow(workflow)
@@ -87,25 +132,25 @@ class App:
                     raise ConfigurationError(f"two different workflows are named {name!r}; rename one")
         self._plans = dict(self._served)
         """Every workflow that this app has been given or has run, by name."""
-        self.clock.defer_to(lambda: self._open is not None and self._open.is_busy())
+        self.clock.defer_to(lambda: (host := self._lifetime.current) is not None and host.is_busy())
 
     async def __aenter__(self) -> Self:
-        if self._open is not None:
-            raise UsageError("this App is already open")
-        self._open = self._new_host(models=self._new_models())
-        try:
-            await self._open.open(self._temporal)
-        except BaseException:
-            self._open = None
-            raise
+        """Open the app on this event loop. Raises `StoreError`, or `UsageError` if it is already open."""
+        await self._lifetime.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        assert self._open is not None
-        try:
-            await self._open.close()
-        finally:
-            self._open = None
+        """Interrupt what still runs, so that it can be continued, and close the store and the models' connections."""
+        await self._lifetime.close()
+
+    def __enter__(self) -> Self:
+        """Keep the app open between blocking calls. Raises `StoreError`, or `UsageError` inside `async with`."""
+        self._lifetime.enter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Interrupt what still runs, so that it can be continued, and close the store and the models' connections."""
+        self._lifetime.exit()
 
     async def execute(
         self,
@@ -116,28 +161,29 @@ class App:
         budget: Budget | None = None,
         retry: bool = False,
     ) -> Result[OutputT]:
-        """Run to the end, or until only pauses remain. An `id` that exists continues that execution."""
+        """Run a workflow to its end, or until only pauses remain, and give its result.
+
+        Cancelling the call interrupts the execution, which can be continued by its id.
+
+        Args:
+            workflow: What to run.
+            input: A value of a type that the workflow starts from.
+            id: Names the execution; the default is random. An id that exists continues that execution, or gives
+                its stored outcome.
+            budget: For the whole tree, in place of the workflow's and the app's.
+            retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
+
+        Raises:
+            QuoralError: What failed or cancelled the execution, such as `StepFailedError` or `BudgetExceededError`.
+                Its `result` is the whole `Result`.
+            InputError: The input does not fit the workflow.
+            ConfigurationError: A step has no usable model, or no price under a budget in money.
+            ExecutionConflictError: The id is in use with another input or workflow.
+            FlowChangedError: The id belongs to another `version`, or to an unfinished run of another flow.
+            StoreError: The store failed. Make the same call again to continue.
+        """
         plans = self._prepare(workflow, budget)
         return (await self._host.run(self._request(workflow, input, id, budget, retry), plans)).unwrap()
-
-    def execute_sync(
-        self,
-        workflow: Workflow[InputT, OutputT],
-        input: InputT,
-        *,
-        id: str | None = None,
-        budget: Budget | None = None,
-        retry: bool = False,
-    ) -> Result[OutputT]:
-        """`execute` for a script: it opens the app on an event loop of its own, and closes it again."""
-
-        async def run() -> Result[OutputT]:
-            async with self:
-                return await self.execute(workflow, input, id=id, budget=budget, retry=retry)
-
-        if asyncio._get_running_loop() is not None:
-            raise UsageError("an event loop is already running here, as in a notebook: use `await app.execute(...)`")
-        return asyncio.run(run())
 
     async def start(
         self,
@@ -148,7 +194,23 @@ class App:
         budget: Budget | None = None,
         retry: bool = False,
     ) -> Handle[OutputT]:
-        """Store the execution and run it in the background, for as long as the app is open."""
+        """Store an execution, run it in the background while the app is open, and give its `Handle`.
+
+        Args:
+            workflow: What to run.
+            input: A value of a type that the workflow starts from.
+            id: Names the execution; the default is random. An id that exists continues that execution, or gives
+                its stored outcome.
+            budget: For the whole tree, in place of the workflow's and the app's.
+            retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
+
+        Raises:
+            InputError: The input does not fit the workflow.
+            ConfigurationError: A step has no usable model, or no price under a budget in money.
+            ExecutionConflictError: The id is in use with another input or workflow.
+            FlowChangedError: The id belongs to another `version`, or to an unfinished run of another flow.
+            StoreError: The store failed. Make the same call again to continue.
+        """
         host, plans = self._host, self._prepare(workflow, budget)
         request = self._request(workflow, input, id, budget, retry)
         host.broadcast.begin(request.id)
@@ -158,12 +220,21 @@ class App:
         except BaseException:
             host.broadcast.expected.discard(request.id)
             raise
-        return self._handle(request.id, host.follow_in_background(request.id, request.plan, plans, first))
+        follower = host.follow_in_background(request.id, request.plan, plans, first, is_callers=True)
+        return self._handle(request.id, follower)
 
     def handle(self, id: str) -> Handle[Any]:
-        """A handle on any execution in the store. It waits for the execution and does not run it."""
+        """Give a `Handle` on any execution in the store. It waits for the execution and does not run it.
+
+        Args:
+            id: The execution's id. It is looked up when the handle is used.
+
+        Raises:
+            UsageError: The id is empty, too long or has a control character.
+        """
         check_id(id)
-        return self._handle(id, self._host.followers.get(id))
+        host = self._lifetime.current
+        return self._handle(id, None if host is None else host.followers.get(id))
 
     def map(
         self,
@@ -175,9 +246,22 @@ class App:
         budget: Budget | None = None,
         retry: bool = False,
     ) -> AsyncGenerator[Result[OutputT], None]:
-        """One execution for each input, under one budget. Yields each result as it ends, failures too.
+        """Run one execution for each input, and yield each result as it ends, failures too.
 
-        The executions' ids are `id:0`, `id:1` and so on, so running it again with the same `id` continues.
+        Leaving the loop interrupts the executions in flight. After an `interrupted` result, no more are started.
+
+        Args:
+            workflow: What to run.
+            inputs: Read only as there is room. `Keyed(key, value)` names an input by a key instead of its position.
+            id: Names the batch, whose executions are `id:0`, `id:1` and so on. The same id continues it.
+            max_concurrency: How many inputs run, or wait for the caller's loop, at once.
+            budget: One budget for the whole batch, across restarts.
+            retry: Whether to go on with failed inputs, also with a corrected prompt or model. Finished ones are kept.
+
+        Raises:
+            FlowChangedError: The batch has rows from another flow, `version`, prompt or model. No input was read.
+            ConfigurationError: A step has no usable model, or no price under a budget in money.
+            StoreError: The store failed. Make the same call again to continue.
         """
         check_count("max_concurrency", max_concurrency)
         host, plans, map_id = self._host, self._prepare(workflow, budget), _new_id() if id is None else id
@@ -193,6 +277,8 @@ class App:
                 return refused_result(row_id, workflow.plan, error, self.clock.time())
 
         async def results() -> AsyncGenerator[Result[OutputT], None]:
+            if id is not None:
+                await check_batch(host.store, host.models, map_id, workflow.plan, plans, retry=retry)
             shared = budget or await earlier_map_budget(host.store, map_id, self._budget)
             async with aclosing(run_each(inputs, partial(run_one, shared), max_concurrency)) as rows:
                 async for result in rows:
@@ -201,17 +287,42 @@ class App:
         return results()
 
     async def get(self, id: str) -> Result[Any]:
-        """An execution as it stands. It does not wait, and does not raise the execution's error."""
+        """Give an execution's result as it stands. It does not wait, and does not raise the execution's error.
+
+        Args:
+            id: The id of a root or a child. Its output is typed if the app knows the workflow, and plain JSON if not.
+
+        Raises:
+            NotFoundError: No execution has this id.
+        """
         check_id(id)
         return await read_result(self._host.store, id, self._plans)
 
     async def pauses(self) -> list[Pause]:
-        """The pauses that can be answered now, oldest first."""
+        """Give the pauses of all executions that can be answered now, oldest first.
+
+        Raises:
+            StoreError: The store could not be read.
+        """
         rows = await open_pauses(self._host.store, now=self.clock.time())
         return [make_pause(row, partial(pause_input, self._plans)) for row in rows]
 
     async def resume(self, pause_id: str, answer: Any) -> Handle[Any]:
-        """Record the first answer to a pause, and run on. Gives the handle of the tree's root."""
+        """Record the first answer to a pause, run on in the background, and give the `Handle` of the tree's root.
+
+        The steps that follow see none of the caller's context variables. If the app does not know the workflow,
+        this only records the answer, as `answer` does.
+
+        Args:
+            pause_id: The `id` of a `Pause`.
+            answer: A value of the question's output type, or JSON data that fits it.
+
+        Raises:
+            NotFoundError: No pause has this id.
+            InputError: The answer does not fit. The pause stays open.
+            PauseClosedError: The pause was answered, has expired or was withdrawn.
+            FlowChangedError: The workflow has changed since the execution began. Nothing is recorded.
+        """
         host, pause = self._host, await self._pause(pause_id)
         started = await self._started(pause.root_id)
         plan = self._plans.get(started.workflow)
@@ -229,7 +340,17 @@ class App:
         return self._handle(pause.root_id, host.follow_in_background(pause.root_id, plan, plans))
 
     async def answer(self, pause_id: str, answer: Any) -> None:
-        """Check and record an answer, and leave the rest to the execution's owner or a worker. It needs no code."""
+        """Check and record an answer, and leave the rest to the execution's owner or a worker. It needs no code.
+
+        Args:
+            pause_id: The `id` of a `Pause`.
+            answer: A value of the question's output type, or JSON data that fits it.
+
+        Raises:
+            NotFoundError: No pause has this id.
+            InputError: The answer does not fit. The pause stays open.
+            PauseClosedError: The pause was answered, has expired or was withdrawn.
+        """
         pause = await self._pause(pause_id)
         started, now = await self._started(pause.execution_id), self.clock.time()
         await check_open(self._host.store, pause, now)
@@ -238,7 +359,14 @@ class App:
         await post(self._host.dispatcher, pause.execution_id, started, event)
 
     async def cancel(self, id: str) -> Result[Any]:
-        """Cancel an execution and all below it, and give its result. One that has ended stays as it is."""
+        """Cancel an execution and all below it, wait until it has stopped, and give its result. It needs no code.
+
+        Args:
+            id: The id of a root or a child. One that has ended stays as it is.
+
+        Raises:
+            NotFoundError: No execution has this id.
+        """
         host, started = self._host, await self._started(id)
         await post(host.dispatcher, id, started, CancelRequested(self.clock.time()))
         await host.dispatcher.see_cancelled(id)
@@ -251,7 +379,17 @@ class App:
         return await self.get(id)
 
     async def retry(self, id: str) -> None:
-        """Ask a worker to go on with a failed, cancelled or interrupted root. It needs no code."""
+        """Ask a worker to go on with a failed, cancelled or interrupted execution. It needs no code.
+
+        To retry in this process, use `execute(..., id=id, retry=True)`.
+
+        Args:
+            id: The id of a root.
+
+        Raises:
+            NotFoundError: No execution has this id.
+            UsageError: It is a child, or there is nothing to retry.
+        """
         host, started = self._host, await self._started(id)
         if started.ancestors:
             raise UsageError(f"{id} is a child; retry its root, {started.ancestors[0].execution_id}")
@@ -261,11 +399,21 @@ class App:
         await post(host.dispatcher, id, started, ExecutionContinued(self.clock.time(), is_retry=status.has_ended))
 
     async def serve(
-        self, *, max_executions: int = 100, stop: asyncio.Event | None = None, grace: timedelta = DEFAULT_GRACE
+        self,
+        *,
+        max_executions: int = 100,
+        stop: asyncio.Event | threading.Event | None = None,
+        grace: timedelta = DEFAULT_GRACE,
     ) -> None:
-        """Take the queued children, due timers and abandoned executions of `workflows`, until cancelled.
+        """Work until stopped on the queued children, answers, due timers and abandoned executions of `workflows`.
 
-        Setting `stop` ends it gracefully: it takes no more, waits up to `grace`, and hands the rest to other workers.
+        Args:
+            max_executions: How many to run at once.
+            stop: Set it to take no more work and return. From another thread, use a `threading.Event`.
+            grace: How long running work may go on after `stop`. What is left is handed to other workers.
+
+        Raises:
+            ConfigurationError: The app has no `workflows`, or one of their steps has no usable model.
         """
         check_count("max_executions", max_executions)
         check_duration("grace", grace or None)
@@ -274,15 +422,25 @@ class App:
         for plan in self._served.values():
             self._check_models(plan, has_money_budget=False)
         self._host.services.lounge.worker_places = max_executions
-        await self._host.dispatcher.serve(
-            self._served, max_executions=max_executions, stop=stop or asyncio.Event(), grace=grace.total_seconds()
-        )
+        async with as_async_event(stop) as stopped:
+            await self._host.dispatcher.serve(
+                self._served, max_executions=max_executions, stop=stopped, grace=grace.total_seconds()
+            )
+
+    execute_sync = blocking(execute)
+    start_sync = blocking(start)
+    map_sync = blocking_iterator(map)
+    get_sync = blocking(get)
+    pauses_sync = blocking(pauses)
+    resume_sync = blocking(resume)
+    answer_sync = blocking(answer)
+    cancel_sync = blocking(cancel)
+    retry_sync = blocking(retry)
+    serve_sync = blocking(serve)
 
     @property
     def _host(self) -> Host:
-        if self._open is None or self._open.is_closing:
-            raise UsageError("the App is not open: use `async with App(...) as app:`, or `execute_sync` in a script")
-        return self._open
+        return self._lifetime.host
 
     def _prepare(self, workflow: Workflow[Any, Any], budget: Budget | None) -> dict[str, Plan]:
         """Refuse a run that cannot work before anything is stored. Gives the plans of its tree."""
@@ -309,16 +467,7 @@ class App:
         return Request(workflow.plan, input, id or _new_id(), id is None, budget, self._budget, retry)
 
     def _handle(self, id: str, follower: "asyncio.Task[Outcome] | None") -> Handle[Any]:
-        async def wait() -> Result[Any]:
-            if follower is not None and (self._open is None or not follower.done()):
-                return (await asyncio.shield(follower)).unwrap()
-            latest = await self._host.follow(id, None, self._plans)
-            earlier = None if follower is None else follower.result()
-            # Unless it has moved on since, the follower's outcome is the same, and has the error as it was raised.
-            is_same = earlier is not None and len(earlier.result.events) == len(latest.result.events)
-            return (earlier if earlier is not None and is_same else latest).unwrap()
-
-        return Handle(id, wait, self._host.broadcast.listen)
+        return Handle(id, self._lifetime, self._plans, follower)
 
     async def _started(self, id: str) -> ExecutionStarted:
         check_id(id)

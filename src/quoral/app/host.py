@@ -1,9 +1,10 @@
 """An open app: the store, engine, models and dispatcher, wired together on one event loop."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import AsyncExitStack
-from typing import Any
+from contextvars import Context
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -23,6 +24,8 @@ from quoral.engine.services import Interceptor, Services
 from quoral.journal.result import Result
 from quoral.models.service import Models
 from quoral.stores.contract import Store
+
+T = TypeVar("T")
 
 STRAGGLER_GRACE = 1.0
 """Real seconds for which a closing app waits for cancelled steps to unwind."""
@@ -55,7 +58,10 @@ class Host:
         broadcast: Broadcast,
         deps: Any,
         intercept: Interceptor | None,
+        temporal: str | bool | None,
     ) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._temporal = temporal
         self.store = store
         self.models = models
         self.broadcast = broadcast
@@ -64,13 +70,13 @@ class Host:
         )
         self.followers: dict[str, asyncio.Task[Outcome]] = {}
         """The latest background task that sees each root through."""
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self.background: set[asyncio.Task[Any]] = set()
         self._calls = 0
         """How many callers are inside `follow`."""
         self._exits = AsyncExitStack()
         self.is_closing = False
 
-    async def open(self, temporal: str | bool | None) -> None:
+    async def open(self) -> None:
         async with AsyncExitStack() as exits:
             await self.store.open()
             exits.push_async_callback(self.store.close)
@@ -78,7 +84,7 @@ class Host:
             exits.push_async_callback(self.broadcast.aclose)
             exits.push_async_callback(self.models.aclose)
             exits.push_async_callback(self._settle)
-            self.dispatcher = _dispatcher(Runner(self.services), temporal)
+            self.dispatcher = _dispatcher(Runner(self.services), self._temporal)
             exits.push_async_callback(self.dispatcher.close)
             await self.dispatcher.open()
             self._exits = exits.pop_all()
@@ -93,8 +99,8 @@ class Host:
     async def _settle(self) -> None:
         """Let the callers that were waiting read their results, and the cancelled steps unwind."""
         self.services.changes.bump()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        if self.background:
+            await asyncio.wait(self.background)
         while self._calls:
             await self.services.changes.wait(self.services.changes.version)
         if self.services.stragglers:
@@ -133,14 +139,22 @@ class Host:
                 self.services.changes.bump()
 
     def follow_in_background(
-        self, root_id: str, plan: Plan, plans: Mapping[str, Plan], first: Execution | None = None
+        self,
+        root_id: str,
+        plan: Plan,
+        plans: Mapping[str, Plan],
+        first: Execution | None = None,
+        *,
+        is_callers: bool = False,
     ) -> "asyncio.Task[Outcome]":
-        task = self.followers[root_id] = asyncio.create_task(self.follow(root_id, plan, plans, first))
-        self._tasks.add(task)
+        """Steps see the caller's context variables only if it `is_callers`: one who answers or cancels is another."""
+        work = self.follow(root_id, plan, plans, first)
+        task = self.followers[root_id] = asyncio.create_task(work) if is_callers else without_context(work)
+        self.background.add(task)
         self.broadcast.expected.add(root_id)
 
         def forget(_: object) -> None:
-            self._tasks.discard(task)
+            self.background.discard(task)
             if self.followers.get(root_id) is task:
                 del self.followers[root_id]
                 self.broadcast.expected.discard(root_id)
@@ -149,6 +163,11 @@ class Host:
 
         task.add_done_callback(forget)
         return task
+
+
+def without_context(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """Run `work` as a task that sees none of the caller's context variables."""
+    return asyncio.get_running_loop().create_task(work, name="quoral detached", context=Context())
 
 
 def _dispatcher(runner: Runner, temporal: str | bool | None) -> Dispatcher:

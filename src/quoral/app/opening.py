@@ -6,22 +6,20 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from quoral.analysis.changes import describe_changes
 from quoral.analysis.plan import Plan
+from quoral.app.revisions import check_same_version, check_unchanged
 from quoral.core.codec import CodecError
-from quoral.core.errors import ExecutionConflictError, FlowChangedError, InputError
+from quoral.core.errors import ExecutionConflictError, InputError
 from quoral.core.money import Budget, Line
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher
 from quoral.engine.execution import Execution
 from quoral.engine.routing import route
-from quoral.engine.session import map_pool
 from quoral.engine.starts import new_start, pick_start
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, Terms
+from quoral.journal.index import map_pool
 from quoral.journal.records import Records
 from quoral.stores.contract import ExecutionExistsError, Store
-
-MAX_CHANGES_SHOWN = 10
 
 
 class Request(Struct, frozen=True):
@@ -104,6 +102,8 @@ async def _reopen(dispatcher: Dispatcher, request: Request, wanted: ExecutionSta
     goes_on = is_retry or not records.has_ended
     if goes_on:
         await check_unchanged(dispatcher.runner.store, request.id, stored, plan)
+    else:
+        await check_same_version(dispatcher.runner.store, request.id, stored, plan)
     if not _has_input(stored, wanted, plan):
         raise ExecutionConflictError(f"execution {request.id!r} was started with another input; use another id")
     terms = _terms_to_go_on(records.terms, wanted.terms)
@@ -130,20 +130,6 @@ def _has_input(stored: ExecutionStarted, wanted: ExecutionStarted, plan: Plan) -
         )
     except CodecError:
         return False
-
-
-async def check_unchanged(store: Store, execution_id: str, started: ExecutionStarted, plan: Plan) -> None:
-    """Refuse to go on with a flow that differs from the one the execution began with."""
-    if started.flow == plan.digest:
-        return
-    flow = await store.read_flow(started.flow)
-    changes = [] if flow is None else describe_changes(flow.shape, plan.shape)
-    more = [f"and {len(changes) - MAX_CHANGES_SHOWN} more"] if len(changes) > MAX_CHANGES_SHOWN else []
-    shown = "; ".join(changes[:MAX_CHANGES_SHOWN] + more)
-    raise FlowChangedError(
-        f"{plan.name} has changed since execution {execution_id!r} began: {shown}. "
-        "Finish it with the earlier code, or cancel it and start anew"
-    )
 
 
 async def post(dispatcher: Dispatcher, execution_id: str, started: ExecutionStarted, event: Event) -> None:

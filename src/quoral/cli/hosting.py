@@ -24,6 +24,7 @@ from quoral.models.service import MODEL_VARIABLE
 T = TypeVar("T")
 OPTIONS_NAME = "app_options"
 LINES_AT_ONCE = 32
+_SIGNAL_POLL_SECONDS = 0.5
 
 UsdOption = Annotated[str | None, typer.Option("--max-usd", metavar="AMOUNT", help="Budget in US dollars.")]
 TokensOption = Annotated[int | None, typer.Option("--max-tokens", metavar="N", min=0, help="Budget in tokens.")]
@@ -131,20 +132,25 @@ async def _file_options(targets: Sequence[str], stack: AsyncExitStack) -> dict[s
 def run_until_signal(work: Coroutine[Any, Any, T], *, gently: Callable[[], None] | None = None) -> T:
     """Run `work`. Each SIGINT or SIGTERM takes the next step: call `gently`, cancel `work`, exit on the spot."""
     received: list[int] = []
+    names = ("SIGINT", "SIGTERM", "SIGBREAK")  # The last is Ctrl-Break, on Windows.
+    earlier = {number: signal.getsignal(number) for number in signal.Signals if number.name in names}
 
     async def guarded() -> T:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
         steps: list[Callable[[], object]] = [gently, task.cancel] if gently else [task.cancel]
 
-        def on_signal(number: int) -> None:
+        def on_signal(number: int, _: object) -> None:
             received.append(number)
-            if not steps:
+            if not steps or loop.is_closed():
                 os._exit(128 + number)
-            steps.pop(0)()
+            loop.call_soon_threadsafe(steps.pop(0))
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, on_signal, number)
-        return await task
+        for number in earlier:
+            signal.signal(number, on_signal)
+        # The system may give a signal to another thread, and Python handles it only once this one is awake.
+        while not task.done():
+            await asyncio.wait([task], timeout=_SIGNAL_POLL_SECONDS)
+        return task.result()
 
     try:
         return asyncio.run(guarded())
@@ -152,3 +158,6 @@ def run_until_signal(work: Coroutine[Any, Any, T], *, gently: Callable[[], None]
         if not received:
             raise
         raise Stopped(received[0]) from None
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

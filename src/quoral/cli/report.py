@@ -27,6 +27,7 @@ _FRAME_SECONDS = 0.1
 _REST_FACTOR = 10
 """Drawing a frame is followed by a rest this many times as long, so that watching a large run barely slows it."""
 _MAX_OUTPUT_CHARS = 4_000
+_MAX_TRACEBACKS = 3
 
 
 @asynccontextmanager
@@ -68,12 +69,26 @@ def print_details(result: Result[Any], *, everything: bool) -> None:
     ]
     if result.error is not None:
         parts += _section("error", describe_error(result.error))
+    parts += _tracebacks(result, everything=everything)
     if result.status == ExecutionStatus.FINISHED:
         output = msgspec.json.format(result.output_json).decode()
         if len(output) > _MAX_OUTPUT_CHARS and not everything:
             output = f"{output[:_MAX_OUTPUT_CHARS]}… (--all shows the rest)"
         parts += _section(f"output ({result.finish})", output)
     console().print(Group(*parts), soft_wrap=True)
+
+
+def _tracebacks(result: Result[Any], *, everything: bool) -> list[RenderableType]:
+    """Each different one once: of the execution's error, then of the failures that it went on without."""
+    failures = [(result.workflow, result.error_record)]
+    failures += [(entry.name, entry.error_record) for member in result.tree for entry in member.trace]
+    found: dict[tuple[str, ...], list[RenderableType]] = {}
+    for name, record in failures:
+        if record is not None and (frames := tuple(link.traceback for link in record.chain() if link.traceback)):
+            found.setdefault(frames, _section(f"where {name} failed", record.format_traceback()))
+    shown = list(found.values())[: None if everything else _MAX_TRACEBACKS]
+    rest = [Text(f"\nand {len(found) - len(shown)} more (--all shows them)")] if len(found) > len(shown) else []
+    return [*(part for section in shown for part in section), *rest]
 
 
 def _frame(result: Result[Any], *, max_lines: int | None = None) -> RenderableType:

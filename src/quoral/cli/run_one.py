@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from quoral.app.app import App
 from quoral.app.inputs import check_id, parse_input
-from quoral.app.opening import check_unchanged
+from quoral.app.revisions import check_unchanged
 from quoral.cli.asking import ask, hint
 from quoral.cli.hosting import Job, result_errors
 from quoral.cli.output import FAILED, PAUSED, command_line, print_json, say
@@ -133,6 +133,8 @@ def _conclude(result: Result[Any], go_on: str | None, store: str | None) -> int:
         say(f"then continue with: {go_on}")
         return PAUSED
     record = result.error_record
+    if record is not None and (traceback := record.format_traceback()):
+        say(traceback)
     say(f"error: {record.message if record else result.status}")
     if go_on is not None:
         more = " and a larger budget" if record and record.find(BudgetExceededError) else ""

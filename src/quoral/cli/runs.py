@@ -1,6 +1,7 @@
 """`quoral runs`: stored executions. None of these commands needs the workflow's code."""
 
 import asyncio
+import os
 import re
 import time
 from datetime import timedelta
@@ -100,8 +101,8 @@ def export(
         return
     if output.is_file() and not force:
         raise UsageError(f"{output} exists; add --force to replace it")
-    with file_errors(output, "write"):
-        output.write_text(text, encoding="utf-8")
+    with file_errors(output, "write"), open(output, "w", encoding="utf-8", opener=_open_private) as file:
+        file.write(text)
     say(f"wrote {output}")
 
 
@@ -160,6 +161,13 @@ def prune(
         print_json({"pruned": count, "is_dry_run": dry_run})
     else:
         print(f"{'would delete' if dry_run else 'deleted'} {count_of(count, 'execution')}")
+
+
+def _open_private(path: str, flags: int) -> int:
+    """An export holds every prompt and answer, so only its owner may read it, also where it replaces a file."""
+    if os.path.isfile(path):
+        os.chmod(path, 0o600)
+    return os.open(path, flags, 0o600)
 
 
 async def _read(address: str | None, execution_id: str) -> Result[Any]:

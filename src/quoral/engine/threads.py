@@ -1,13 +1,16 @@
 """Runs users' functions: awaited if they are async, and otherwise in a thread.
 
 The standard executor has a handful of threads, and joins them at exit, so one blocked loser could hold up its
-siblings or the process. These threads are daemons, and one whose caller has left no longer counts.
+siblings or the process. These threads are daemons, and one whose caller has left is abandoned: it no longer counts
+against its app. Python cannot stop it, and it outlives the app, so abandoned threads have a limit for the process.
 """
 
 import asyncio
 import inspect
+import os
 import threading
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
@@ -15,11 +18,60 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from quoral.core.errors import LimitError
+
 MAX_THREADS = 256
 """How many plain functions run at once in one app. More wait their turn."""
 MAX_IDLE_THREADS = 32
+MAX_ABANDONED = 512
+"""With this many abandoned threads in the process, no plain function starts until one has returned."""
+HUNG_SECONDS = 10.0
+"""Once none of them has returned for this long, plain functions fail instead of waiting."""
+_POLL_SECONDS = 0.05
 
-_Job = tuple[Callable[[], Any], "asyncio.Future[tuple[Any, BaseException | None]]"]
+
+class _Job:
+    def __init__(self, name: str, call: Callable[[], Any]) -> None:
+        self.name = name
+        self.call = call
+        self.outcome: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.get_running_loop().create_future()
+        self.has_returned = False
+
+
+class _Abandoned:
+    """The jobs that still run after their caller has left. Each change is one operation on a dict, so needs no lock."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[_Job, None] = {}
+        self._changed_at = 0.0
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._jobs.clear)
+
+    def add(self, job: _Job) -> None:
+        self._jobs[job], self._changed_at = None, time.monotonic()
+        if job.has_returned:
+            self.discard(job)
+
+    def discard(self, job: _Job) -> None:
+        if self._jobs.pop(job, False) is None:
+            self._changed_at = time.monotonic()
+
+    def is_full(self) -> bool:
+        return len(self._jobs) >= MAX_ABANDONED
+
+    def is_hung(self) -> bool:
+        return self.is_full() and time.monotonic() - self._changed_at >= HUNG_SECONDS
+
+    def describe(self) -> str:
+        counts = Counter(job.name for job in self._jobs.copy())
+        names = ", ".join(f"{count} of {name}" for name, count in counts.most_common(3))
+        return (
+            f"{counts.total()} cancelled calls of plain functions have not returned ({names}), and Python cannot stop "
+            "their threads. Give what they wait for a timeout, or make them async"
+        )
+
+
+_abandoned = _Abandoned()
 
 
 class Threads:
@@ -27,28 +79,31 @@ class Threads:
         self._awaited = 0
         self._backlog: deque[_Job] = deque()
         self._idle: list[SimpleQueue[_Job | None]] = []
+        self._poll: asyncio.TimerHandle | None = None
+        """Set while the backlog waits for an abandoned thread, which may belong to another event loop."""
         self._is_closed = False
 
     def is_busy(self) -> bool:
-        return self._awaited > 0
+        return self._awaited > 0 or self._poll is not None
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         code = getattr(function, "__code__", None)
         if (code is not None and code.co_flags & inspect.CO_COROUTINE) or _is_async(function):
             awaitable: Awaitable[Any] = function(*args, **kwargs)
             return awaitable
-        return self._call_plain(partial(copy_context().run, function, *args, **kwargs))
+        name = getattr(function, "__name__", type(function).__name__)
+        return self._call_plain(name, partial(copy_context().run, function, *args, **kwargs))
 
     def close(self) -> None:
         self._is_closed = True
         while self._idle:
             self._idle.pop().put(None)
 
-    async def _call_plain(self, call: Callable[[], Any]) -> Any:
-        job: _Job = call, asyncio.get_running_loop().create_future()
+    async def _call_plain(self, name: str, call: Callable[[], Any]) -> Any:
+        job = _Job(name, call)
         self._backlog.append(job)
         self._start_backlog()
-        value, error = await job[1]
+        value, error = await job.outcome
         if isinstance(error, StopIteration):
             raise RuntimeError("the function raised StopIteration") from error
         if error is not None:
@@ -57,31 +112,53 @@ class Threads:
 
     def _start_backlog(self) -> None:
         while self._backlog and self._awaited < MAX_THREADS:
-            job = self._backlog.popleft()
-            if job[1].cancelled():
-                continue
+            job = self._backlog[0]
+            if job.outcome.cancelled():
+                pass
+            elif not _abandoned.is_full():
+                self._start(job)
+            elif _abandoned.is_hung():
+                job.outcome.set_result((None, LimitError(f"{job.name} cannot start: {_abandoned.describe()}")))
+            else:
+                self._poll = self._poll or job.outcome.get_loop().call_later(_POLL_SECONDS, self._look_again)
+                return
+            self._backlog.popleft()
+
+    def _look_again(self) -> None:
+        self._poll = None
+        self._start_backlog()
+
+    def _start(self, job: _Job) -> None:
+        try:
             inbox = self._idle.pop() if self._idle else self._new_thread()
-            self._awaited += 1
-            job[1].add_done_callback(self._left)
-            inbox.put(job)
+        except RuntimeError as error:  # The system's own limit on threads is lower than ours.
+            job.outcome.set_result((None, LimitError(f"{job.name} cannot start: {error}")))
+            return
+        self._awaited += 1
+        job.outcome.add_done_callback(partial(self._left, job))
+        inbox.put(job)
 
     def _new_thread(self) -> "SimpleQueue[_Job | None]":
         inbox: SimpleQueue[_Job | None] = SimpleQueue()
         threading.Thread(target=self._work, args=(inbox,), name="quoral-step", daemon=True).start()
         return inbox
 
-    def _left(self, _: object) -> None:
+    def _left(self, job: _Job, _: object) -> None:
+        if job.outcome.cancelled():
+            _abandoned.add(job)
         self._awaited -= 1
         self._start_backlog()
 
     def _work(self, inbox: "SimpleQueue[_Job | None]") -> None:
         while (job := inbox.get()) is not None:
             try:
-                outcome: tuple[Any, BaseException | None] = job[0](), None
+                outcome: tuple[Any, BaseException | None] = job.call(), None
             except BaseException as error:
                 outcome = None, error
+            job.has_returned = True
+            _abandoned.discard(job)
             with suppress(RuntimeError):  # The loop has closed since.
-                job[1].get_loop().call_soon_threadsafe(self._finished, inbox, job, outcome)
+                job.outcome.get_loop().call_soon_threadsafe(self._finished, inbox, job, outcome)
                 del job, outcome
                 continue
             return
@@ -91,8 +168,8 @@ class Threads:
             inbox.put(None)
         else:
             self._idle.append(inbox)
-        if not job[1].done():
-            job[1].set_result(outcome)
+        if not job.outcome.done():
+            job.outcome.set_result(outcome)
 
 
 def _is_async(function: Callable[..., Any]) -> bool:
