@@ -4,7 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.cli.commands import PATIENCE, quoral  # noqa: F401
+from tests.cli.commands import PATIENCE
+from tests.cli.commands import quoral as quoral
 
 FLOWS = """
 from quoral import Workflow, action, start

@@ -1,9 +1,9 @@
 from datetime import date
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import BaseModel, TypeAdapter
+from pydantic import AfterValidator, BaseModel, TypeAdapter
 
 from quoral import InputError, Question, Workflow, start
 from quoral.studio.form import Form
@@ -146,6 +146,18 @@ async def test_a_refused_answer_keeps_what_was_typed_and_the_pause_open(client, 
     assert "&lt;/textarea&gt;\nmy long thoughts</textarea>" in response.text
     assert response.text.count(" checked>") == 4
     assert len(await viewer.pauses()) == 1
+
+
+async def test_a_question_asked_again_shows_the_refused_answer_and_why(client, run):
+    def check(code: str) -> str:
+        raise ValueError("no such <cost centre>")
+
+    question = Question("centre", input=str, output=Annotated[str, AfterValidator(check)])
+    flow = Workflow("booking", start(str).to(question).finish(str))
+    await send(client, (await run(flow, "Which?")).pauses[0], {"": "CC-404"})
+    page = words(await client.get("pause", params={"id": (await run(flow, "Which?")).pauses[0].id}))
+    assert "no such <cost centre>" in page
+    assert "CC-404" in page
 
 
 async def test_the_first_answer_wins(client, run):

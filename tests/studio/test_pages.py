@@ -109,7 +109,9 @@ async def test_each_attempt_of_a_step_can_be_read(client, run):
     await run(Workflow("flaky", start(str).to(flaky).finish(int)), "x")
     latest = await client.get("step?id=run&path=flaky")
     assert "Attempt 2 of 2" in words(latest)
-    assert "first try" in words(await follow(client, latest, "Earlier"))
+    earlier = words(await follow(client, latest, "Earlier"))
+    assert "first try" in earlier
+    assert "in flaky raise failures.pop()" in earlier
 
 
 async def test_long_text_is_cut_until_asked_for_but_a_question_is_whole(client, run):

@@ -1,3 +1,4 @@
+import re
 from decimal import Decimal
 
 from quoral import Workflow, start
@@ -20,6 +21,7 @@ async def test_the_page_gives_each_steps_rates_latency_and_waste(client, run):
     page = words(await client.get("workflow?name=panel"))
     assert "Over the latest 2 executions" in page
     assert "skills 2 \u2013 100% of 2 0% of 2 1.5 s 1.5 s 1.5 s $0.0056 \u2013" in page
+    assert re.search(r"growth 2 \u2013 0% of 2 \u2013 (> [\d.]+ s ){3}", page)
     assert "risks 2 \u2013 0% of 2 100% of 2 1 s 1 s 1 s $0.0028 $0.0028" in page
 
 
@@ -46,6 +48,11 @@ async def test_a_losing_child_is_wasted_whole(run):
 def test_percentiles_are_times_that_were_seen():
     assert Statistics.percentiles(range(100, 0, -1)) == [50, 90, 99]
     assert Statistics.percentiles([]) == [None] * 3
+
+
+def test_cancelled_runs_do_not_make_a_step_look_fast():
+    assert Statistics.percentiles([1], [5, 5, 5]) == [None] * 3
+    assert Statistics.percentiles([1, 9, 10], [5, 5]) == [9, 10, 10]
 
 
 async def test_the_window_is_bounded_and_stated(client, run, monkeypatch):

@@ -43,7 +43,7 @@ from quoral.journal.pauses import Pause, make_pause
 from quoral.journal.result import Result
 from quoral.models.service import Models
 from quoral.stores.address import store_at
-from quoral.stores.contract import Store, StoredPause
+from quoral.stores.contract import CorruptError, Store, StoredPause
 
 InputT = TypeVar("InputT")
 OutputT = TypeVar("OutputT")
@@ -367,16 +367,11 @@ class App:
         Raises:
             NotFoundError: No execution has this id.
         """
-        host, started = self._host, await self._started(id)
-        await post(host.dispatcher, id, started, CancelRequested(self.clock.time()))
-        await host.dispatcher.see_cancelled(id)
-        if started.ancestors:
-            root_id = started.ancestors[0].execution_id
-            root = await self._started(root_id)
-            plan = self._plans.get(root.workflow)
-            if plan is not None and plan.digest == root.flow:
-                host.follow_in_background(root_id, plan, plans_below(plan))
-        return await self.get(id)
+        try:
+            return await self._cancel(id)
+        except CorruptError:
+            await self._host.store.salvage(id)
+            return await self._cancel(id)
 
     async def retry(self, id: str) -> None:
         """Ask a worker to go on with a failed, cancelled or interrupted execution. It needs no code.
@@ -441,6 +436,18 @@ class App:
     @property
     def _host(self) -> Host:
         return self._lifetime.host
+
+    async def _cancel(self, id: str) -> Result[Any]:
+        host, started = self._host, await self._started(id)
+        await post(host.dispatcher, id, started, CancelRequested(self.clock.time()))
+        await host.dispatcher.see_cancelled(id)
+        if started.ancestors:
+            root_id = started.ancestors[0].execution_id
+            root = await self._started(root_id)
+            plan = self._plans.get(root.workflow)
+            if plan is not None and plan.digest == root.flow:
+                host.follow_in_background(root_id, plan, plans_below(plan))
+        return await self.get(id)
 
     def _prepare(self, workflow: Workflow[Any, Any], budget: Budget | None) -> dict[str, Plan]:
         """Refuse a run that cannot work before anything is stored. Gives the plans of its tree."""

@@ -132,8 +132,6 @@ class Lifetime:
     async def _open(self, *, is_async_with: bool) -> None:
         self._host, self._is_async_with = self._new_host(self._broadcast), is_async_with
         try:
-            if self._inherited:
-                await self._host.store.close()  # In a child, this only makes it forget the parent's connections.
             await self._host.open()
         except BaseException:
             self._host, self._is_async_with = None, False
@@ -162,5 +160,5 @@ class Lifetime:
                 await self.close()
 
         if (host := self.current) is not None:
-            with suppress(TimeoutError):
+            with suppress(TimeoutError, RuntimeError):  # By now, Python's thread pools refuse the last of the tidying.
                 asyncio.run_coroutine_threadsafe(close(), host.loop).result(_EXIT_SECONDS)

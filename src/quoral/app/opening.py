@@ -15,7 +15,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher
 from quoral.engine.execution import Execution
 from quoral.engine.routing import route
-from quoral.engine.starts import new_start, pick_start
+from quoral.engine.starts import new_start, pick_start, same_input
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, Terms
 from quoral.journal.index import map_pool
 from quoral.journal.records import Records
@@ -104,7 +104,7 @@ async def _reopen(dispatcher: Dispatcher, request: Request, wanted: ExecutionSta
         await check_unchanged(dispatcher.runner.store, request.id, stored, plan)
     else:
         await check_same_version(dispatcher.runner.store, request.id, stored, plan)
-    if not _has_input(stored, wanted, plan):
+    if not same_input(plan, stored, wanted):
         raise ExecutionConflictError(f"execution {request.id!r} was started with another input; use another id")
     terms = _terms_to_go_on(records.terms, wanted.terms)
     if is_retry or (goes_on and terms != records.terms):
@@ -116,20 +116,6 @@ def _terms_to_go_on(stored: Terms, wanted: Terms) -> Terms:
     if wanted.is_budget_given or (wanted.budgets and not stored.is_budget_given):
         return wanted
     return replace(wanted, budgets=stored.budgets, is_budget_given=stored.is_budget_given)
-
-
-def _has_input(stored: ExecutionStarted, wanted: ExecutionStarted, plan: Plan) -> bool:
-    if stored.flow == plan.digest and (stored.start, stored.variant) != (wanted.start, wanted.variant):
-        return False
-    if bytes(stored.input) == bytes(wanted.input):
-        return True
-    codec = plan.starts[wanted.start].output.codec
-    try:  # Sets and dicts may be written in another order.
-        return bool(
-            codec.decode(bytes(stored.input), wanted.variant) == codec.decode(bytes(wanted.input), wanted.variant)
-        )
-    except CodecError:
-        return False
 
 
 async def post(dispatcher: Dispatcher, execution_id: str, started: ExecutionStarted, event: Event) -> None:

@@ -65,7 +65,8 @@ async def _input_unasked(job: Job, app: App, execution_id: str) -> Any:
         if started is None:
             return parse_input(job.workflow, "null")
         if started.flow == plan.digest:
-            return plan.starts[started.start].output.codec.decode(bytes(started.input), started.variant)
+            codec = plan.starts[started.start].output.codec
+            return codec.validated(codec.decode(bytes(started.input), started.variant))
         await check_unchanged(app.store, execution_id, started, plan)
     except CodecError as error:
         raise InputError(str(error)) from None

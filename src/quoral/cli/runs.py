@@ -112,8 +112,9 @@ def cancel(id: IdArgument, store: StoreOption = None, as_json: JsonOption = Fals
 
     async def request() -> tuple[ExecutionStatus, ExecutionStatus]:
         async with App(store=await locate_store(store)) as app:
-            before = (await app.get(id)).status
-            return before, (await app.cancel(id)).status
+            before = await app.store.summary(id)  # The index can be read even if the journal is damaged.
+            after = (await app.cancel(id)).status
+            return after if before is None else before.status, after
 
     before, after = asyncio.run(request())
     if as_json:

@@ -9,6 +9,7 @@ from markupsafe import Markup
 from msgspec import json
 
 from quoral.core.statuses import ExecutionStatus
+from quoral.core.stored import plain_value
 from quoral.journal.summary import branch_note, launch_note, step_note
 from quoral.journal.timeline import Row, Timeline
 from quoral.journal.timeline_html import timeline_html
@@ -85,6 +86,7 @@ TEMPLATES.filters.update(
     branch_note=branch_note,
     count_of=count_of,
     decoded=json.decode,
+    plain_value=plain_value,
     draw=_draw,
     fields=_fields,
     gist=_gist,

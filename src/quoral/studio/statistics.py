@@ -7,12 +7,11 @@ vote when it voted for the winning key. Every other branch that started is a *lo
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from math import ceil
 from typing import Any
 
 from msgspec import Struct
 
-from quoral.core.statuses import BranchVerdict, ExecutionStatus
+from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 from quoral.journal.events import StepFailed, StepFinished
 from quoral.journal.launches import Launch
 from quoral.journal.outline import Attempt, Check
@@ -28,6 +27,7 @@ class _Fate(Struct, frozen=True, gc=False):
     is_wasted: bool
     """Whether it lost, or a branch around it did."""
     verdict: BranchVerdict | None
+    cancelled_at: float | None
 
 
 class _Bill:
@@ -48,7 +48,9 @@ class StepFigures:
     def __init__(self) -> None:
         self.runs = self.failures = self.contests = self.wins = self.judged = self.rejections = 0
         self.seconds: list[float] = []
-        """Of the runs that finished. One that was cut off has no latency."""
+        """Of the runs that finished."""
+        self.cut_off_after: list[float] = []
+        """The seconds that each cancelled loser had run. It would have taken longer."""
         self.on_winners = _Bill()
         """With the runs outside any contest."""
         self.on_losers = _Bill()
@@ -89,10 +91,18 @@ class Statistics:
         return _total(figures.on_losers.spend for figures in self._all())
 
     @staticmethod
-    def percentiles(seconds: Sequence[float], shares: Sequence[float] = (0.5, 0.9, 0.99)) -> list[float | None]:
-        """By nearest rank, so that each is a time that was seen."""
-        ordered = sorted(seconds)
-        return [ordered[ceil(share * len(ordered)) - 1] if ordered else None for share in shares]
+    def percentiles(seconds: Sequence[float], cut_off_after: Sequence[float] = ()) -> list[float | None]:
+        """p50, p90 and p99 by the Kaplan-Meier estimate, which is the nearest rank if no run was cut off.
+
+        Each is a time that was seen, or `None` if it lies beyond the longest run.
+        """
+        runs = sorted([(time, False) for time in seconds] + [(time, True) for time in cut_off_after])
+        curve, still_running = [], 1.0
+        for index, (time, is_cut_off) in enumerate(runs):
+            if not is_cut_off:
+                still_running *= 1 - 1 / (len(runs) - index)
+                curve.append((time, round(1 - still_running, 9)))
+        return [next((time for time, done in curve if done >= share), None) for share in (0.5, 0.9, 0.99)]
 
     def _all(self) -> list[StepFigures]:
         return [*self.steps.values(), *self.arbiters.values()]
@@ -104,6 +114,8 @@ class Statistics:
         figures.pay(fate, attempt.calls, children)
         if isinstance(ended, StepFinished):
             figures.seconds.append(ended.at - attempt.started.at)
+        elif ended is None and fate is not None and fate.cancelled_at is not None:
+            figures.cut_off_after.append(max(0.0, fate.cancelled_at - attempt.started.at))
         if fate is not None:
             figures.contests += 1
             if isinstance(ended, StepFinished):
@@ -136,7 +148,9 @@ def _fates(launches: Sequence[Launch]) -> dict[str, _Fate]:
             around, winners = nearest(fates, launch.path), _winners(launch)
             for branch in launch.branches:
                 has_won = branch.index in winners
-                fates[branch.path] = _Fate(has_won, not has_won or bool(around and around.is_wasted), branch.verdict)
+                is_wasted = not has_won or bool(around and around.is_wasted)
+                cancelled_at = branch.span[1] if branch.status is BranchStatus.CANCELLED else None
+                fates[branch.path] = _Fate(has_won, is_wasted, branch.verdict, cancelled_at)
     return fates
 
 
