@@ -147,4 +147,4 @@ async def test_an_unknown_id_or_a_bad_cursor_is_refused():
         with pytest.raises(NotFoundError):
             await collect(app.handle("nope").events())
         with pytest.raises(UsageError, match="cursor"):
-            await collect(app.handle("nope").events(after=None))
+            await collect(app.handle("nope").events(after="soon"))
