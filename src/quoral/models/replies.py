@@ -10,6 +10,7 @@ from dataclasses import replace
 from uuid import uuid4
 
 from pydantic_ai import (
+    FinishReason,
     ModelResponse,
     ModelResponsePart,
     ModelResponseStreamEvent,
@@ -30,7 +31,7 @@ _NORMAL_ENDS = frozenset(
 )
 """What servers that imitate another's API call a normal end, in words that Pydantic AI does not map for that API."""
 _BROKEN_ENDS = frozenset({"abort", "error", "other"})
-_OTHER_ENDS: dict[str, str] = {
+_OTHER_ENDS: dict[str, FinishReason] = {
     "max_tokens": "length",
     "model_length": "length",
     "content_filtered": "content_filter",
@@ -49,7 +50,7 @@ def read_reply(response: ModelResponse, request: Request) -> Turn:
     """The turn that `response` is. If it ended abnormally, a `broken` one whose text is the provider's reason."""
     said = str((response.provider_details or {}).get("finish_reason") or "")
     if response.finish_reason is None and said.lower() in _OTHER_ENDS:
-        response = replace(response, finish_reason=_OTHER_ENDS[said.lower()])  # type: ignore[arg-type]
+        response = replace(response, finish_reason=_OTHER_ENDS[said.lower()])
     is_foreign = request.native is not None
     parts = _with_distinct_ids(_without_reasoning(response.parts), request.messages)
     # A user's own agent joins the pieces of a paused turn by itself.
@@ -171,4 +172,10 @@ class StreamedCalls:
                 yield part
                 continue
             for call in self._calls[index]:
-                yield replace(part, tool_name=call.name, args="".join(call.pieces), tool_call_id=call.id or _new_id())
+                yield ToolCallPart(
+                    call.name,
+                    "".join(call.pieces),
+                    call.id or _new_id(),
+                    provider_name=part.provider_name,
+                    provider_details=part.provider_details,
+                )
