@@ -35,7 +35,7 @@ async def test_it_runs_unchanged_and_is_metered_on_every_wire(server, wire):
     result = await run(flow_of(agent), None, budget=Budget(usd=1), deps="acme-corp")
     assert result.output == Score(score=7)
     assert result.spend.by_account["own"].tokens == 60 and result.spend.usd > 0
-    assert "acme-corp" in server.requests[2].text and server.requests[2].cap is not None
+    assert "acme-corp" in server.requests[-1].text and server.requests[-1].cap >= 16_384
 
 
 async def test_it_is_cancelled_as_a_loser(server):
