@@ -170,3 +170,46 @@ def test_it_asks_which_of_several_stored_votes_is_meant(tune):
         record(name, agree=5, or_plurality=True)
     assert "--workflow 'two'" in tune()[2]
     assert json.loads(tune("--json", "--workflow", "two")[1])["questions"] == 3
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"), [("\n\nA", "A"), ("billing", "Billing"), (2.5, "2,5"), (True, "TRUE"), (["a", 1], '["a",1.0]')]
+)
+def test_a_label_matches_the_answer_that_it_spells(tune, answer, gold):
+    _, output, _ = tune("--json", text=lines([{"answers": [{"answer": answer}] * 3, "gold": gold}]))
+    assert {score["accuracy"] for score in scores(output).values()} == {100}
+
+
+def test_a_label_keeps_its_case_where_the_answers_tell_cases_apart(tune):
+    rows = [{"answers": ["CO"], "gold": "Co"}, {"answers": ["Co"], "gold": "Co"}]
+    assert scores(tune("--json", text=lines(rows))[1])["agree=1"]["accuracy"] == 50
+
+
+@pytest.mark.parametrize(
+    ("answers", "cause"),
+    [("aab", "the full vote is right on no question"), ("aaa", 'never match the recorded ones: the gold has "b"')],
+)
+def test_no_rule_is_recommended_from_no_accuracy(tune, tmp_path, answers, cause):
+    code, output, error = tune(text=lines([{"answers": list(answers), "gold": "b"}]))
+    assert (code, output) == (2, "") and cause in error and not (tmp_path / "quoral-tune.svg").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "Round one\n\nQuestion;Answer 1;Answer 2;Answer 3;Gold\nq;a;b;a;a\nr;b;;b;a\n"),
+        ("a.tsv", 'answers\tgold\n["a","b","a"]\ta\n["b",null,"b"]\ta\n'),
+        ("a.json", '[{"answers": ["a","b","a"], "gold": "a"},\n{"answers": ["b",null,"b"], "gold": "a"}]'),
+    ],
+)
+def test_every_kind_of_table_gives_the_same_figures(tune, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    rows = [{"answers": ["a", "b", "a"], "gold": "a"}, {"answers": ["b", None, "b"], "gold": "a"}]
+    assert scores(tune(name, "--json")[1]) == scores(tune("--json", text=lines(rows))[1])
+
+
+def test_gold_in_a_sheet_names_an_execution_or_its_key_and_may_be_incomplete(tune, tmp_path):
+    record("full", launch="all", losers="finish")
+    (tmp_path / "gold.csv").write_text("\ufeffID;Gold\nfull:0;Yes \n1;no\n2;\n", encoding="utf-8")
+    output = tune("--json", "--gold", "gold.csv")[1]
+    assert (json.loads(output)["questions"], scores(output)["agree=5"]["accuracy"]) == (2, 50)

@@ -1,28 +1,27 @@
 """Asks a pause's question at the prompt, field by field where the answer's type allows."""
 
-import asyncio
 import json
 import os
 import sys
+from contextlib import closing
 from typing import Any
 
 from quoral.cli.output import json_text, local_time, say
-from quoral.core.clock import resolve
 from quoral.journal.export import pause_json
 from quoral.journal.pauses import Pause
 from quoral.journal.wording import one_line
-
-_YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
-Schema = dict[str, Any]
+from quoral.tables.cells import YES_OR_NO
+from quoral.tables.schemas import Schema, options_of
 
 
 async def ask(pause: Pause) -> Any:
     """Raises `EOFError` if the user leaves the question open."""
     expiry = "" if pause.expires_at is None else f", until {local_time(pause.expires_at)}"
     say(f"\n{pause.name} asks (Ctrl-D to answer later{expiry}):")
-    question = pause_json(pause)["input"]
-    say(question if isinstance(question, str) else json_text(question, indent=2))
-    options = _options(pause.schema, pause.schema)
+    say(pause.input if isinstance(pause.input, str) else json_text(pause_json(pause)["input"], indent=2))
+    if pause.refusal is not None:
+        say(refusal_of(pause))
+    options = options_of(pause.schema)
     if len(options) > 1 or not options[0].get("properties"):
         return await _ask_value("answer", pause.schema, pause.schema, is_required=True)
     answer = {}
@@ -33,12 +32,17 @@ async def ask(pause: Pause) -> Any:
     return answer
 
 
+def refusal_of(pause: Pause) -> str:
+    """For a question that is asked again: the last answer, and why it did not count."""
+    return f"the answer {one_line(json_text(pause.refused_answer))} was refused: {one_line(pause.refusal or '', 400)}"
+
+
 def interpret(text: str, schema: Schema, root: Schema | None = None) -> Any:
     """What typed text means for `schema`: `y` for a boolean, words without quotes for a string, otherwise JSON."""
-    options = _options(schema, root or schema)
+    options = options_of(schema, root)
     kinds = {option.get("type") for option in options}
-    if "boolean" in kinds and text.lower() in _YES_OR_NO:
-        return _YES_OR_NO[text.lower()]
+    if "boolean" in kinds and text.lower() in YES_OR_NO:
+        return YES_OR_NO[text.lower()]
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -48,7 +52,7 @@ def interpret(text: str, schema: Schema, root: Schema | None = None) -> Any:
 
 
 def hint(schema: Schema, root: Schema | None = None) -> str:
-    return " or ".join(map(_hint, _options(schema, root or schema)))
+    return " or ".join(map(_hint, options_of(schema, root)))
 
 
 async def _ask_value(name: str, schema: Schema, root: Schema, *, is_required: bool) -> Any:
@@ -58,7 +62,7 @@ async def _ask_value(name: str, schema: Schema, root: Schema, *, is_required: bo
         if not text and not is_required:
             return ...
         value = interpret(text, schema, root)
-        if text and any(_may_fit(value, option) for option in _options(schema, root)):
+        if text and any(_may_fit(value, option) for option in options_of(schema, root)):
             return value
 
 
@@ -67,17 +71,6 @@ def _may_fit(value: object, option: Schema) -> bool:
     if "enum" in option:
         return value in option["enum"]
     return not isinstance(value, str) or option.get("type", "string") == "string"
-
-
-def _options(schema: Schema, root: Schema) -> list[Schema]:
-    """The members of a union, or the schema alone, with references followed."""
-
-    def follow(member: Schema) -> Schema:
-        found: Schema = root.get("$defs", {}).get(member.get("$ref", "").rpartition("/")[2], member)
-        return found
-
-    schema = follow(schema)
-    return [follow(member) for member in schema.get("anyOf") or schema.get("oneOf") or [schema]]
 
 
 def _hint(option: Schema) -> str:
@@ -91,16 +84,13 @@ def _hint(option: Schema) -> str:
 
 
 async def _read_line(prompt: str) -> str:
-    """Waits on the event loop, where Ctrl-C can end the wait, which it could not in a thread."""
+    """Reads in a daemon thread, which Ctrl-C need not wait for."""
+    from quoral.engine.threads import Threads
+
     print(prompt, end="", file=sys.stderr, flush=True)
-    loop, terminal = asyncio.get_running_loop(), sys.stdin.fileno()
-    is_typed = loop.create_future()
-    loop.add_reader(terminal, resolve, is_typed)
-    try:
-        await is_typed
-    finally:
-        loop.remove_reader(terminal)
-    if not (line := os.read(terminal, 65536)):
+    with closing(Threads()) as threads:
+        line: bytes = await threads.call(os.read, (sys.stdin.fileno(), 65536), {})
+    if not line:
         say("")
         raise EOFError
     return line.decode(errors="replace").strip()

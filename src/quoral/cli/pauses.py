@@ -9,57 +9,86 @@ from typing import Annotated
 import typer
 
 from quoral.app.answers import open_pauses
-from quoral.cli.asking import ask, hint, interpret
-from quoral.cli.inputs import given_text
+from quoral.cli.asking import ask, hint, interpret, refusal_of
+from quoral.cli.inputs import DecimalOption, given_text
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import FAILED, command_line, json_text, local_time, print_json, print_table, say
 from quoral.cli.reading import existing_store, locate_store, store_option
-from quoral.core.errors import InputError, NotFoundError, PauseClosedError
+from quoral.cli.reviews import Review, write_review
+from quoral.core.errors import InputError, NotFoundError, PauseClosedError, UsageError
 from quoral.journal.export import pause_json
 from quoral.journal.pauses import Pause, make_pause
-from quoral.journal.wording import one_line
+from quoral.journal.wording import count_of, one_line
+
+_LISTED = 100
 
 
 def pauses(
     id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only those of this execution's tree.")] = None,
-    limit: Annotated[int, typer.Option(metavar="N", min=1, max=1_000_000, help="How many to list.")] = 100,
+    batch: Annotated[str | None, typer.Option(metavar="ID", help="Only those of this batch.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.csv", help="Write a table for `answer --each`.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=1_000_000, help="How many. Default: 100; with --output, all.")
+    ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the questions and approvals that wait for an answer, oldest first."""
+    if output is not None and as_json:
+        raise UsageError("--output writes a table, so leave out --json")
+    most = limit or (_LISTED if output is None else None)
 
-    async def read() -> list[Pause]:
+    async def read() -> tuple[list[Pause], bool]:
         async with existing_store(store, or_empty=True) as opened:
             summary = None if id is None else await opened.summary(id)
             if id is not None and summary is None:
-                raise NotFoundError(f"no execution has the id {id!r}")
+                raise NotFoundError(f"no execution has the id {id!r}; for a batch, use --batch")
+            if batch is not None and not await opened.summaries(map_id=batch, limit=1):
+                raise NotFoundError(f"no batch has the id {batch!r}; `quoral run --each` prints it when it ends")
             root_id = None if summary is None else summary.root_id
-            rows = await open_pauses(opened, now=time.time(), root_id=root_id, limit=limit + 1)
-            return [make_pause(row) for row in rows]
+            rows = await open_pauses(opened, now=time.time(), root_id=root_id, map_id=batch, limit=most and most + 1)
+            found = [make_pause(row) for row in rows[:most]]
+            if output is not None:
+                await write_review(output, found, opened)
+                again = command_line("answer", "--each", str(output), store=store and store_option(opened))
+                say(f"wrote {count_of(len(found), 'pause')} to {output}; fill in the answers, then: {again}")
+            return found, len(rows) > len(found)
 
-    found = asyncio.run(read())
+    found, has_more = asyncio.run(read())
     if as_json:
-        print_json([pause_json(pause) for pause in found[:limit]])
-    elif found:
-        print_table(["PAUSE", "EXECUTION", "NAME", "EXPIRES", "ANSWER", "INPUT"], list(map(_cells, found[:limit])))
-    else:
-        say("no open pauses")
-    if len(found) > limit:
+        print_json([pause_json(pause) for pause in found])
+    elif output is None:
+        _print_pauses(found)
+    if has_more:
         say("there are more: raise --limit")
 
 
 def answer(
-    pause_id: Annotated[str, typer.Argument(metavar="PAUSE", help="From `quoral pauses`.", show_default=False)],
+    pause_id: Annotated[str | None, typer.Argument(metavar="[PAUSE]", help="From `quoral pauses`.")] = None,
     text: Annotated[
         str | None, typer.Argument(metavar="[ANSWER]", help="JSON, plain text, or y/n. Left out, it is asked for.")
     ] = None,
     file: Annotated[Path | None, typer.Option("--file", metavar="FILE", help="Read the answer from a file.")] = None,
+    each: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Give the answers in a table from `pauses --output`.")
+    ] = None,
+    decimal: DecimalOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check an answer against its type and record it. A worker, or `quoral run --id`, then goes on."""
     from quoral.app.app import App
 
+    if each is not None:
+        if pause_id is not None or file is not None:
+            raise UsageError("--each reads the pauses and their answers from its file, so it takes no others")
+        from quoral.cli.answer_each import answer_each
+
+        raise typer.Exit(asyncio.run(answer_each(Review(each, decimal), store, as_json=as_json)))
+    if pause_id is None:
+        raise UsageError("name a PAUSE from `quoral pauses`, or a file of answers with --each")
     given = given_text(text, file)
 
     async def submit() -> tuple[str, str | None]:
@@ -84,6 +113,16 @@ def answer(
         print_json({"id": pause_id, "execution_id": root_id, "state": "answered"})
     else:
         say(f"answered; without a worker, go on with: {command_line('run', 'FILE', '--id', root_id, store=address)}")
+
+
+def _print_pauses(found: list[Pause]) -> None:
+    if not found:
+        say("no open pauses")
+        return
+    print_table(["PAUSE", "EXECUTION", "NAME", "EXPIRES", "ANSWER", "INPUT"], list(map(_cells, found)))
+    for pause in found:
+        if pause.refusal is not None:
+            print(f"{pause.id} is asked again: {refusal_of(pause)}")
 
 
 def _cells(pause: Pause) -> list[str]:

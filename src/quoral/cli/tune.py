@@ -12,6 +12,7 @@ import typer
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import print_json, print_table, say
 from quoral.cli.tune_file import read_gold, read_questions
+from quoral.cli.tune_labels import match_labels
 from quoral.cli.tune_plot import plot
 from quoral.cli.tune_replay import Comparison, Question, Score, Unit, compare, join_line
 from quoral.cli.tune_store import read_votes
@@ -23,14 +24,14 @@ _FEW_QUESTIONS = 30
 
 def tune(
     file: Annotated[
-        Path | None, typer.Argument(help="A JSONL file of recorded answers. Without it, read the store.")
+        Path | None, typer.Argument(help="A table of recorded answers. Without it, read the store.")
     ] = None,
     loss: Annotated[float, typer.Option(min=0, max=100, help="The points of accuracy that you would give up.")] = 0.5,
     width: Annotated[int | None, typer.Option(min=1, help="Branches in a launch. Default: as recorded.")] = None,
     svg: Annotated[Path, typer.Option(help="Where to write the plot.")] = Path("quoral-tune.svg"),
     workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Read only this workflow's votes.")] = None,
     launch: Annotated[str | None, typer.Option(metavar="PATH", help="Read only the vote at this path.")] = None,
-    gold: Annotated[Path | None, typer.Option(help='For the store: a JSONL file of {"id", "gold"}.')] = None,
+    gold: Annotated[Path | None, typer.Option(help="For the store: a table with id and gold.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many of the store's newest executions to read.")] = 2000,
     store: StoreOption = None,
     draws: Annotated[int | None, typer.Option(min=1, help="Random orders to replay for each question.")] = None,
@@ -49,7 +50,12 @@ def tune(
     else:
         questions = read_questions(file)
     width = width or median_low(len(question.samples) for question in questions)
-    comparison = compare(_wide_enough(questions, width), width=width, draws=draws, seed=seed)
+    comparison = compare(match_labels(_wide_enough(questions, width)), width=width, draws=draws, seed=seed)
+    if not comparison.scores[0].accuracy:
+        raise InputError(
+            "the full vote is right on no question, so no rule can be recommended; "
+            "check that each gold answer stands beside its own question"
+        )
     chosen = comparison.recommend(loss)
     if as_json:
         print_json({**msgspec.to_builtins(comparison), "recommended": join_line(chosen)})

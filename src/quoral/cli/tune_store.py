@@ -5,16 +5,17 @@ from collections.abc import AsyncIterator, Mapping
 
 from quoral.cli.output import say
 from quoral.cli.reading import existing_store
-from quoral.cli.tune_file import comparable
 from quoral.cli.tune_replay import Question, Sample
 from quoral.core.errors import NotFoundError, UsageError
+from quoral.core.joins import JoinVote
 from quoral.journal.events import ChildStarted, Event
 from quoral.journal.launches import Branch, Launch
 from quoral.journal.result import Result
+from quoral.rules.keys import vote_key
 from quoral.stores.contract import Store
 
 _PAGE = 200
-_HOW_TO_RECORD = 'Record some with .join_vote(launch="all", losers="finish"), or give a JSONL file'
+_HOW_TO_RECORD = 'Record some with .join_vote(launch="all", losers="finish"), or give a file of answers'
 
 
 class _Place:
@@ -48,10 +49,32 @@ async def read_votes(
         )
     if gold is None:
         return [Question(samples) for _, samples in place.complete]
-    questions = [Question(samples, gold[id]) for id, samples in place.complete if id in gold]
+    labels = _by_execution(gold, {id for id, _ in place.complete})
+    questions = [Question(samples, labels[id]) for id, samples in place.complete if id in labels]
     if not questions:
-        raise NotFoundError("no id in the --gold file is that of an execution whose vote ran every branch")
+        raise NotFoundError(
+            "no id in the --gold file is that of an execution whose vote ran every branch, "
+            f"such as {place.complete[0][0]!r}"
+        )
+    if len(labels) < len(gold):
+        say(f"{len(gold) - len(labels):,} of {len(gold):,} labels are for no vote that was read and ran every branch.")
     return questions
+
+
+def _by_execution(gold: Mapping[str, str], ids: set[str]) -> dict[str, str]:
+    """A label names an execution by its id, or by its key in a batch."""
+    by_key = defaultdict(list)
+    for id in sorted(ids):
+        by_key[id.partition(":")[2]].append(id)
+    labels = {}
+    for name, label in gold.items():
+        found = [name] if name in ids else by_key.get(name, [])
+        if len(found) > 1:
+            raise UsageError(
+                f"the id {name!r} in the --gold file may mean {found[0]!r} or {found[1]!r}; give it in full"
+            )
+        labels.update(dict.fromkeys(found, label))
+    return labels
 
 
 async def _results(store: Store, workflow: str | None, limit: int) -> AsyncIterator[Result]:
@@ -97,5 +120,4 @@ def _sample(branch: Branch) -> Sample:
     spend, (started, ended) = branch.spend, branch.span
     seconds = None if started is None or ended is None else ended - started
     usd = None if spend.usd is None else float(spend.usd)
-    key = branch.vote if isinstance(branch.vote, str) else comparable(branch.vote)
-    return Sample(key, usd, spend.tokens, seconds, branch.name)
+    return Sample(vote_key(JoinVote(), branch.vote)[1], usd, spend.tokens, seconds, branch.name)
