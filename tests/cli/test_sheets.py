@@ -61,7 +61,7 @@ def test_a_sheet_comes_back_with_its_columns_in_its_order_and_no_formula(quoral)
     ran = quoral("run", "jury.py", *TO_SHEET[2:])
 
     rows = sheet(delimiter=";")
-    assert list(rows[0]) == ["Status", "Text", "wait", "output_text", "score", "run_status", "cost", "tally", "execution_id", "error"]
+    assert " ".join(rows[0]) == "Status Text wait output_text score run_status cost tally execution_id error"
     assert [list(row.values())[:8] for row in rows] == [
         ["'@new", "slow", "0,05", "'=slow", "0,5", "finished", "0", '{"=slow":2}'],
         ["old", "007", "", "'=007", "0,5", "finished", "0", '{"=007":2}'],

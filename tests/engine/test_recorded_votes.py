@@ -6,7 +6,11 @@ from quoral import App, Question, Vote, Workflow, action, start
 from quoral.rules import keys
 
 
-@pytest.mark.parametrize(("said", "agree", "expected"), [(["A\n", " A"], 3, 3), (["A\n", "\nA", "A\n"], 2, 3)])
+@pytest.mark.parametrize(
+    ("said", "agree", "expected"),
+    [(["A\n", " A"], 3, 3), (["A\n", " A"], 2, 2), (["A\n", "\nA", "A\n"], 2, 3)],
+    ids=["open", "won once merged", "already won"],
+)
 async def test_a_vote_recorded_with_untrimmed_keys_counts_them_as_one(monkeypatch, said, agree, expected):
     replies = iter(said)
 
@@ -18,7 +22,8 @@ async def test_a_vote_recorded_with_untrimmed_keys_counts_them_as_one(monkeypatc
     def report(vote: Vote[str]) -> str:
         return f"{vote.key!r} {vote.tally}"
 
-    launch = start(str).parallel(sample.times(len(said)), Question("ask", input=str, output=str), max_concurrency=1)
+    people = [Question(name, input=str, output=str) for name in ("ann", "bo")]
+    launch = start(str).parallel(sample.times(len(said)), *people, max_concurrency=1)
     voted = launch.join_vote(agree=agree, launch="all").to(Question("go_on", input=str, output=bool))
     workflow = Workflow("w", voted.to(report).finish(str))
     async with App(store="memory") as app:
@@ -27,6 +32,6 @@ async def test_a_vote_recorded_with_untrimmed_keys_counts_them_as_one(monkeypatc
             result = await app.execute(workflow, "q")
         while result.pauses:
             pause = result.pauses[0]
-            result = await (await app.resume(pause.id, "A" if pause.name == "ask" else True)).result()
+            result = await (await app.resume(pause.id, True if pause.name == "go_on" else "A")).result()
 
     assert result.output == f"'A' {{'A': {expected:.1f}}}"

@@ -122,7 +122,7 @@ def test_single_values_come_from_the_one_column_beside_the_key(read):
 def test_a_list_is_a_row_only_where_rows_are_lists(read):
     assert read("[1, 2]", int, "in.jsonl") == read("[\n1,\n2]", int, "in.json") == [1, 2]
     assert read("[1, 2]", list[int], "in.jsonl") == read("[[1, 2]]", list[int], "in.json") == [[1, 2]]
-    with pytest.raises(InputError, match="starts as a JSON array, but is not JSON: .* line 3"):
+    with pytest.raises(InputError, match=r"starts as a JSON array, but is not JSON: .* line 3"):
         read("[\n1,\n2 3]", int, "in.json")
 
 

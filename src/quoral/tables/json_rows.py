@@ -15,14 +15,14 @@ from quoral.tables.table import VALUE_COLUMN, Row, Table
 
 
 class JsonTable(Table):
-    """`takes_lists` says whether a file whose only line is a list may be one row."""
+    """`may_be_list` says whether a file whose only line is a list may be one row."""
 
-    def __init__(self, path: Path, *, takes_lists: bool) -> None:
+    def __init__(self, path: Path, *, may_be_list: bool) -> None:
         super().__init__(path)
         first, *more = [*islice(filter(None, map(str.strip, lines_of(path))), 2)] or [""]
         if first.startswith("["):
-            is_one_row = takes_lists and path.suffix.lower() != ".json"
-            is_spread = more and not is_json(first) and not (takes_lists and more[0][0] == "[" and is_json(more[0]))
+            is_one_row = may_be_list and path.suffix.lower() != ".json"
+            is_spread = more and not is_json(first) and not (may_be_list and more[0][0] == "[" and is_json(more[0]))
             if is_spread or not (more or is_one_row):
                 self.unit = "item"
         elif first == "{" or (first.startswith("{") and first.endswith("[")):

@@ -50,5 +50,6 @@ def read_table(
             raise InputError(f"{path} holds JSON, not a table with a header; rename it to {path.stem}.jsonl")
     elif path.suffix.lower() in _JSON_SUFFIXES or starts_as_json or is_json(first) or not fields_of(*schemas).options:
         kinds = {option.get("type", "array") for schema in schemas for option in options_of(schema)}
-        return JsonTable(path, takes_lists="array" in kinds)
+        is_no_table = kinds == {"object"} and "{" not in first and first not in ("[", "[]")
+        return JsonTable(path, may_be_list="array" in kinds or is_no_table)
     return Sheet(path, schemas, key=key, decimal=decimal, synonyms=synonyms)
