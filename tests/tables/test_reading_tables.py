@@ -110,6 +110,11 @@ def test_a_file_that_is_ambiguous_or_of_another_kind_names_the_cause(read, text,
         read(text, type)
 
 
+def test_a_stray_separator_is_noticed_when_the_last_cell_is_blank_unless_every_row_ends_so(read):
+    assert "4 cells and the header 3" in read("ref_no,amount,note\na,1,5,\nb,2,\n")[0]
+    assert read("ref_no,amount\na,1,\n") == [{"ref_no": "a", "amount": 1}]
+
+
 def test_the_decimal_mark_can_be_named(read):
     assert [read("input;x\n1.234;a\n", float, decimal=mark) for mark in ("point", "comma")] == [[1.234], [1234]]
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 from quoral.core.errors import InputError
@@ -85,7 +86,8 @@ class Sheet(Table):
     def _row(self, number: int, cells: list[str]) -> Row:
         width = len(self.columns)
         if len(cells) > width:
-            found, cells = width_of(cells), cells[:width]
+            # A stray separator shifts the cells after it, even if the one that it pushes out is blank.
+            found, cells = width_of(cells) if len(cells) == self._usual_length else len(cells), cells[:width]
             if found > width:
                 problem = (
                     f"it has {found} cells and the header {width}; put a cell that has {self.separator!r} in quotes"
@@ -105,6 +107,10 @@ class Sheet(Table):
             except CellError as error:
                 return Row(number, problem=f"column {self.columns[at]!r}: {error}", cells=cells)
         return Row(number, value if self._fields.is_object else value.popitem()[1], cells=cells)
+
+    @cached_property
+    def _usual_length(self) -> int:
+        return median_low(len(cells) for _, cells in self._records())
 
     def _typed_cells(self) -> Iterator[tuple[str, CellType]]:
         typed = [(at, type) for _, at, type in self._places if not type.is_text]
