@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from quoral import App, Budget, File, Price, ThisWorkflow, Workflow, minutes, seconds, start
+from quoral import App, Budget, Price, ThisWorkflow, Workflow, minutes, seconds, start
 from quoral.core.errors import BudgetExceededError, StepFailedError
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
@@ -38,7 +38,7 @@ async def test_the_default_cap_is_finite_and_lets_a_panel_run_side_by_side(budge
     model = ScriptedModel(default=ONE, delay=seconds(1))
     result = await run(fan_out(scorer()), model, ["x"] * 3, budget=budget)
     assert result.duration == seconds(1)
-    assert all(256 <= request.max_tokens <= 4096 for request in model.requests)
+    assert all(256 <= request.max_tokens <= 128_000 for request in model.requests)
 
 
 async def test_a_budget_smaller_than_the_default_cap_still_buys_an_answer():
@@ -58,23 +58,11 @@ async def test_an_answer_cut_by_the_budgets_cap_is_a_budget_error_and_is_asked_a
     assert result.output == "word " * 400
 
 
-async def test_a_long_answer_that_the_budget_can_afford_is_not_lost_to_the_default_cap():
-    model = ScriptedModel(default=Reply(ONE, output_tokens=6000))
-    assert (await run(alone(scorer()), model, budget=Budget(usd=10))).output == ONE
-    assert [request.max_tokens for request in model.requests] == [4096, 16_000]
-
-
 async def test_a_cut_answer_is_not_asked_for_again_with_no_more_room_than_before():
     model = ScriptedModel(default=Reply(ONE, output_tokens=6000), price=DIME_FOR_100)
     with pytest.raises(BudgetExceededError, match="cut short at 256 tokens") as caught:
         await run(alone(scorer()), model, budget=Budget(usd="0.4"))
     assert (len(model.requests), caught.value.result.spend.usd) == (1, Decimal("0.256"))
-
-
-async def test_a_cut_answer_stays_a_budget_error_when_the_server_refuses_a_larger_cap(server):
-    server.replies = [Say("{", stop="length"), Say("max_tokens is too large", status=400)]
-    with pytest.raises(BudgetExceededError, match=r"cut short at 4,096 tokens.*max_tokens is too large"):
-        await run(alone(scorer()), MODELS["chat"], budget=Budget(usd=10))
 
 
 async def test_a_budget_in_calls_ignores_turned_away_attempts_and_sets_no_cap():
@@ -143,17 +131,6 @@ async def test_a_raw_field_that_would_defeat_the_output_cap_is_refused_under_a_b
         await run(workflow, MODELS["chat"], budget=Budget(tokens=5000))
     assert not server.requests
     assert (await run(workflow, MODELS["chat"])).output == Score(score=7)
-
-
-async def test_a_document_reserves_the_whole_context_window(server):
-    with pytest.raises(BudgetExceededError, match=r"must reserve 128,016 tokens.*whole context window"):
-        await run(
-            alone(scorer(input=File), File),
-            MODELS["chat"],
-            File(b"%PDF", "application/pdf"),
-            budget=Budget(tokens=9999),
-        )
-    assert not server.requests
 
 
 async def test_an_interrupted_call_stays_charged_after_a_restart(tmp_path):

@@ -6,8 +6,8 @@ that may be reserved, and each gets at least a floor. The floor is high while no
 falls towards a multiple of the longest one as they arrive.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from quoral.core.money import Amount, Limit
@@ -15,6 +15,8 @@ from quoral.core.providers import MILLION, Price
 
 OPEN_PART = Decimal("0.5")
 """Of what a budget has left, the most that is reserved at once for caps that Quoral chose. A crash costs no more."""
+FIRST_OPEN_PART = Decimal("0.9")
+"""For the first answers of a few calls, which could not all be given their share and run side by side in less."""
 SMALLEST_CAP = 16
 """OpenAI's Responses API refuses a lower one."""
 LEAST_FIRST_CAP = 256
@@ -28,8 +30,8 @@ HEADROOM = 4
 """A cap is at least this many times the longest answer so far."""
 GROWTH = 8
 """An answer that was cut is asked for again with at least this many times the room."""
-FIRST_SHARES, FIRST_SHARES_IN_A_RACE = 8, 16
-"""A first call may reserve this fraction of what is left. Calls that race must not wait for each other."""
+FIRST_SHARES = 16
+"""However many calls there are, one whose answer is of unknown length may reserve this fraction of what is left."""
 MOST_SHARES = 200
 """With this fraction each, 100 open calls fill `OPEN_PART`."""
 MOST_SHARES_IF_CHARGED_WHOLE = 2_000
@@ -47,9 +49,20 @@ class Answers:
         self.longest = max(self.longest, output_tokens)
 
 
+@dataclass(slots=True)
+class Headroom:
+    """One budget, as this process last saw it."""
+
+    left: Limit
+    held: Amount = field(default_factory=Amount)
+    """What open calls have reserved of `left`."""
+    asking: int = 0
+    """How many calls are about to reserve."""
+
+
 @dataclass(slots=True, kw_only=True)
 class Bid:
-    """What one attempt reserves. `fit` sets `input_tokens` and `cap`."""
+    """What one attempt reserves. `fit` sets `input_tokens`, `cap` and `open_part`."""
 
     model: str
     price_at: Callable[[int], Price | None]
@@ -73,6 +86,8 @@ class Bid:
     """For an error: why the bid is as large as it is."""
     input_tokens: int = 0
     cap: int | None = None
+    open_part: Decimal = Decimal(1)
+    """The part of what is left that may be reserved, with this bid, while other calls are open."""
 
     @property
     def price(self) -> Price | None:
@@ -90,12 +105,9 @@ class Bid:
         least = max(SMALLEST_CAP, self.cut_at + 1, self.thinking_budget + 1)
         return min(least, self.own_cap or self.ceiling or least)
 
-    def fit(self, budgets: list[tuple[Limit, Amount, int]]) -> bool:
-        """Size the bid, and give whether it fits in what is left.
-
-        Each budget is what it has left, what open calls hold of that, and how many calls are asking to reserve.
-        """
-        lefts = [left for left, _, _ in budgets]
+    def fit(self, budgets: Sequence[Headroom]) -> bool:
+        """Size the bid, and give whether it fits in what is left."""
+        lefts = [budget.left for budget in budgets]
         self.input_tokens = self.most_input
         if not all(self._is_small_in(left) for left in lefts):
             self.input_tokens = self.close_input()
@@ -107,14 +119,22 @@ class Bid:
         self.cap = max(int(min(wanted, affordable)), self.least_cap)
         return self.cap <= affordable
 
-    def _chosen_cap(self, budgets: list[tuple[Limit, Amount, int]]) -> int:
+    def _chosen_cap(self, budgets: Sequence[Headroom]) -> int:
         answers, factor = self.answers, THINKING_FACTOR if self.thinks else 1
-        first = min(FIRST_CAP * factor, *(self._share(left, 1 / self._first_shares) for left, _, _ in budgets))
+        first = min(FIRST_CAP * factor, *(self._share(budget.left, 1 / FIRST_SHARES) for budget in budgets))
+        self.open_part = OPEN_PART
+        calls = max(budget.asking + budget.held.calls for budget in budgets)
+        if not answers.count and calls < FIRST_SHARES and not (self.is_charged_whole and self.is_racing):
+            # If every answer were longer than this even share, the budget would be too small whatever the caps.
+            even = float(FIRST_OPEN_PART) / max(calls, 3 if self.is_racing else 2)
+            first = max(first, min(FIRST_CAP, *(self._share(budget.left, even) for budget in budgets)))
+            if self.input_tokens == self.most_input:
+                self.open_part = FIRST_OPEN_PART
         if answers.count:
             floor = max(first / (1 + answers.count), HEADROOM * answers.longest, LEAST_LEARNED_CAP * factor)
         else:
             floor = max(first, LEAST_FIRST_CAP * factor)
-        spare = 0 if self.counts_towards_rate else min(self._spare(*budget) for budget in budgets)
+        spare = 0 if self.counts_towards_rate else min(self._spare(budget) for budget in budgets)
         cap = max(
             min(max(floor, spare), self.largest),
             min(floor, answers.longest * 2),
@@ -123,25 +143,24 @@ class Bid:
         )
         return int(min(cap, self.ceiling or cap))
 
-    def _spare(self, left: Limit, held: Amount, asking: int) -> float:
+    def _spare(self, budget: Headroom) -> float:
         """The cap that this budget can give without keeping other calls waiting."""
+        left, held = budget.left, budget.held
         if self.is_charged_whole and (self.is_racing or self.answers.count):
             return self._share(left, 1 / MOST_SHARES_IF_CHARGED_WHOLE)
         free = Limit(
             None if left.usd is None else left.usd * OPEN_PART - held.usd,
             None if left.tokens is None else int(left.tokens * OPEN_PART) - held.tokens,
         )
-        # The half leaves room for a call that comes later.
-        shares = max(asking + 0.5, FIRST_SHARES_IN_A_RACE * float(OPEN_PART) if self.is_racing else 0)
+        # Some is kept for calls that come later, and more in a race, where they must not wait.
+        shares = max(budget.asking + 0.5, FIRST_SHARES * float(OPEN_PART) if self.is_racing else 0)
         return max(self._share(free, 1 / shares), self._share(left, 1 / MOST_SHARES))
-
-    @property
-    def _first_shares(self) -> int:
-        return FIRST_SHARES_IN_A_RACE if self.is_racing else FIRST_SHARES
 
     def _is_small_in(self, left: Limit) -> bool:
         """Whether the input can be reserved at its very most without crowding out other calls."""
-        return self._output_within(left, 1 / min(self._first_shares * (1 + self.answers.count), MOST_SHARES)) >= 0
+        # Until an answer has tested the close estimate, safety comes before running side by side.
+        shares = min(FIRST_SHARES * self.answers.count, MOST_SHARES) or 2
+        return self._output_within(left, 1 / shares) >= 0
 
     def _share(self, limit: Limit, part: float) -> float:
         """The cap with which the bid takes `part` of `limit`. A long input takes at most half of that room away."""

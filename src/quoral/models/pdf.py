@@ -32,5 +32,10 @@ def most_pages(data: bytes) -> int | None:
         if room < 0 or not inflater.eof:
             return None
     objects = sum(len(_PAGE.findall(section)) for section in sections)
-    listed = max((int(count) for section in sections for count in _COUNT.findall(section)), default=0)
+    listed = max((int(n[1]) for section in sections for n in _COUNT.finditer(section) if _counts_pages(n)), default=0)
     return max(objects, listed) or len(data) // _LEAST_PAGE_BYTES + 1
+
+
+def _counts_pages(count: re.Match[bytes]) -> bool:
+    """Bookmarks have a `/Count` too, beside their `/First`."""
+    return b"/First" not in count.string[max(count.start() - 256, 0) : count.end() + 256]

@@ -11,33 +11,32 @@ from msgspec.structs import replace
 from quoral.core.errors import BudgetExceededError
 from quoral.core.money import Amount, Limit, Line, Refusal
 from quoral.core.runtime import StepRuntime
-from quoral.models.caps import OPEN_PART, Bid
+from quoral.models.caps import Bid, Headroom
 
 
-class _Pool:
+class _Pool(Headroom):
     """One line as this process sees it. Only the store's answer to a reservation is binding."""
 
     def __init__(self, line: Line) -> None:
+        super().__init__(line.limit)
         self.line = line
-        self.left = line.limit
-        """When it was last read."""
-        self.held = Amount()
-        self.asking = 0
         self.queue = asyncio.Lock()
 
     @property
     def is_money(self) -> bool:
         return self.line.limit.usd is not None or self.line.limit.tokens is not None
 
-    def lowered(self) -> Line:
-        """The line with a limit that leaves all but `OPEN_PART` of what is left unreserved."""
-        limit, left, closed = self.line.limit, self.left, 1 - OPEN_PART
+    def lowered(self, open_part: Decimal) -> Line:
+        """The line with a limit under which only `open_part` of what is left can be reserved."""
+        limit, left, closed = self.line.limit, self.left, 1 - open_part
         usd = None if limit.usd is None else limit.usd - (left.usd or 0) * closed
         tokens = None if limit.tokens is None else limit.tokens - int((left.tokens or 0) * closed)
         return replace(self.line, limit=Limit(usd, tokens, limit.calls))
 
     def add(self, amount: Amount, sign: int) -> None:
-        self.held = Amount(self.held.usd + sign * amount.usd, self.held.tokens + sign * amount.tokens)
+        held = self.held
+        self.held = Amount(held.usd + sign * amount.usd, held.tokens + sign * amount.tokens, held.calls + sign)
+        self.asking -= sign
 
     async def read(self, key: str, runtime: StepRuntime) -> None:
         """A store says what is left when it refuses, so this asks for more than the limit."""
@@ -85,7 +84,7 @@ class _Claim:
     async def make(self) -> None:
         if self._budgets:
             await asyncio.sleep(0)  # Branches that started together all ask before the first takes its share.
-        self._fit()
+        self._bid.fit(self._budgets)
         refusal = await self._reserve(is_lowered=True)
         while refusal is not None:
             name = refusal.line.pool
@@ -103,7 +102,7 @@ class _Claim:
         for pool in self._budgets:
             await pool.read(self._key, self._runtime)
         while True:
-            fits = self._fit()
+            fits = self._bid.fit(self._budgets)
             refusal = await self._reserve(is_lowered=True)
             if refusal is None or refusal.may_free or refusal.line.lapses:
                 return refusal
@@ -116,12 +115,9 @@ class _Claim:
                 raise BudgetExceededError(_shortfall(self._bid, refusal), pool=refusal.line.pool)
             pool.left = refusal.left
 
-    def _fit(self) -> bool:
-        return self._bid.fit([(pool.left, pool.held, pool.asking) for pool in self._budgets])
-
     async def _reserve(self, *, is_lowered: bool) -> Refusal | None:
-        is_lowered = is_lowered and self._bid.own_cap is None
-        lines = [pool.lowered() if is_lowered and pool.is_money else pool.line for pool in self._pools]
+        part = self._bid.open_part if is_lowered else 1
+        lines = [pool.lowered(Decimal(part)) if part < 1 and pool.is_money else pool.line for pool in self._pools]
         amount = self._bid.amount
         self._count(amount)
         refusal = await self._runtime.reserve(self._key, amount, lines)
@@ -133,10 +129,8 @@ class _Claim:
         for pool in self._pools:
             if self._counted is not None:
                 pool.add(self._counted, -1)
-                pool.asking += 1
             if amount is not None:
                 pool.add(amount, 1)
-                pool.asking -= 1
         self._counted = amount
 
 

@@ -1,0 +1,131 @@
+"""Calls that end early: when they are given up, and what they are charged."""
+
+import asyncio
+import json
+from datetime import timedelta
+from decimal import Decimal
+
+import pytest
+
+from quoral import App, Budget, Price, ProviderLimits
+from quoral.core.errors import ModelError, StepFailedError
+from quoral.models import exchange
+from quoral.models.billing import stops_on_close
+from tests.models.flows import SEVEN, Score, alone, fan_out, run, scorer
+from tests.support.model_server import MODELS, Say
+
+LARGE = Budget(tokens=1_000_000)
+MOMENT = timedelta(seconds=0.15)
+
+
+def limited(**options):
+    return dict.fromkeys(("openai", "anthropic"), ProviderLimits(**options))
+
+
+@pytest.mark.parametrize("bills_whole", [False, True])
+async def test_an_interrupted_batch_is_charged_by_what_arrived_unless_the_provider_goes_on(
+    server, tmp_path, bills_whole
+):
+    options = {
+        "store": f"sqlite:///{tmp_path}/q.db",
+        "model": f"tiny@{server.url}",
+        "prices": {"tiny": Price(input=3, output=15)},
+        "limits": {server.host: ProviderLimits(bills_cancelled_calls=bills_whole or None)},
+    }
+    workflow, items = fan_out(scorer(output=str)), ["x"] * 3
+    server.replies = Say("half an answer", cut="stall")
+    async with App(**options) as app:
+        await app.start(workflow, items, id="x", budget=Budget(usd=1))
+        await server.has_seen(3)
+    caps = sum(seen.cap for seen in server.requests)
+    server.replies = Say("done")
+    async with App(**options) as app:
+        spend = (await app.execute(workflow, items, id="x")).spend
+    assert spend.is_estimated
+    if bills_whole:
+        assert spend.output_tokens == caps + 30 and spend.usd < Decimal("0.51")
+    else:
+        assert spend.usd < Decimal("0.005")
+
+
+@pytest.mark.parametrize(
+    ("provider", "address", "stops"),
+    [
+        ("openai", "https://api.openai.com/v1/", True),
+        ("azure", "https://acme.openai.azure.com/", True),
+        ("anthropic", "https://api.anthropic.com", True),
+        ("10.0.0.7:8000", "http://10.0.0.7:8000/v1", True),
+        ("anthropic", "https://bedrock-runtime.us-east-1.amazonaws.com", False),
+        ("openai", "https://api.groq.com/openai/v1", False),
+        ("groq", "http://127.0.0.1:9000", False),
+        ("google", "https://generativelanguage.googleapis.com/", False),
+        ("mistral", "https://api.mistral.ai", False),
+        ("openrouter", "https://openrouter.ai/api/v1", False),
+        ("litellm", "http://localhost:4000", False),
+        ("llm.example.com", "https://llm.example.com/v1", False),
+    ],
+)
+def test_only_a_provider_that_is_known_to_stop_is_taken_to(provider, address, stops):
+    assert stops_on_close(provider, address) is stops
+
+
+async def test_an_overload_before_any_output_is_free_and_retried_as_often_as_a_529(server, wire):
+    server.replies = [*[Say(stream_error=529)] * 5, Say(SEVEN)]
+    spend = (await run(alone(scorer()), wire, budget=LARGE)).spend
+    assert (spend.calls, spend.tokens, spend.is_estimated) == (1, 30, False)
+
+
+async def test_an_overload_after_output_is_charged_and_tried_three_times(server, wire):
+    server.replies = Say("half an answer", stream_error=529)
+    with pytest.raises(ModelError, match="3 attempts") as caught:
+        await run(alone(scorer()), wire, budget=LARGE)
+    assert caught.value.result.spend.calls == 3
+
+
+@pytest.mark.parametrize("cut", ["stall", "drip"])
+async def test_a_stalled_stream_is_given_up_and_asked_again(server, cut):
+    server.replies = [Say(SEVEN * 3, cut=cut), Say(SEVEN)]
+    async with asyncio.timeout(20):
+        result = await run(alone(scorer()), MODELS["anthropic"], budget=LARGE, limits=limited(stall_timeout=MOMENT * 4))
+    assert result.output == Score(score=7) and result.spend.calls == 2
+
+
+async def test_a_model_may_think_in_silence_until_the_timeout_and_the_wait_is_logged(server, caplog):
+    server.replies = Say(hangs=True)
+    limits = limited(stall_timeout=MOMENT, timeout=MOMENT * 4, attempts=1)
+    with pytest.raises(ModelError, match=r"no complete response within 0\.6 s"):
+        await run(alone(scorer(settings={"thinking": "low"})), MODELS["anthropic"], budget=LARGE, limits=limits)
+    assert "scorer has waited" in caplog.text and "nothing has arrived" in caplog.text
+
+
+async def test_an_endless_answer_is_read_no_further_than_the_size_limit_on_any_client(server, monkeypatch):
+    from pydantic_ai.models import infer_model
+
+    monkeypatch.setattr(exchange, "MAX_VALUE_BYTES", 2**18)
+    choice = {"index": 0, "delta": {"content": "x" * 2**14}}
+    chunk = {"id": "chat", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]}
+    server.replies = Say("begun", cut="endless", filler=f"data: {json.dumps(chunk)}\n\n".encode())
+    with pytest.raises(ModelError, match="over the limit of 262,144 bytes"):
+        await run(alone(scorer(settings={"max_tokens": 99})), infer_model(MODELS["chat"]), budget=LARGE)
+    [seen] = server.requests
+    await seen.closed.wait()
+
+
+@pytest.mark.parametrize("budget", [None, LARGE])
+@pytest.mark.parametrize("setting", ["request_timeout", "first_event_timeout"])
+async def test_pydantic_ais_deadlines_are_enforced(server, setting, budget):
+    server.replies = Say(hangs=True)
+    with pytest.raises(ModelError, match=r"timed out after 0\.1 seconds"):
+        await run(
+            alone(scorer(settings={setting: 0.1})), MODELS["anthropic"], budget=budget, limits=limited(attempts=1)
+        )
+    server.replies = Say(SEVEN)
+    result = await run(alone(scorer(settings={setting: 60})), MODELS["anthropic"], budget=budget)
+    assert result.output == Score(score=7)
+
+
+@pytest.mark.parametrize("settings", [{"openai_background": True}, {"extra_body": {"background": True}}])
+async def test_background_mode_is_refused_before_anything_is_sent(server, settings):
+    with pytest.raises(StepFailedError, match="runs in the background"):
+        await run(alone(scorer(settings=settings)), MODELS["responses"])
+    assert not server.requests
