@@ -146,9 +146,15 @@ async def report(is_approved: bool) -> int:
     return os.getpid()
 
 
+@action
+async def invert(number: int) -> float:
+    return 1 / number
+
+
 approve = Question("approve", input=str, output=bool)
 
 held = Workflow("held", start(str).to(prepare).to(hold).finish(int))
+dividing = Workflow("dividing", start(int).to(invert).finish(float))
 blocked = Workflow("blocked", start(float).to(block).finish(int))
 race = Workflow("race", start(str).parallel(to(held, placement="any_instance"), win).join_quorum(min=1).finish(int))
 asking = Workflow("asking", start(str).to(prepare).to(approve).to(report).finish(int))

@@ -36,7 +36,7 @@ async def upset(fleet):
     fleet.kill(killed)
     await fleet.add(1, FLEET_LEASE="4")
     fleet.freeze(frozen := await worker_in_quarter(2))
-    await asyncio.sleep(6)  # Past both the lease and Temporal's heartbeat timeout.
+    await asyncio.sleep(6)  # Past the lease.
     fleet.thaw(frozen)
     killed = await worker_in_quarter(3)
     fleet.postgres.stop(signal.SIGQUIT)
@@ -84,8 +84,7 @@ async def test_a_killed_workers_step_continues_elsewhere_within_five_seconds(fle
 
 async def test_a_frozen_worker_is_taken_over_and_fenced_out(fleet):
     await fleet.submit(program.held, "gate", "a")
-    # Temporal's heartbeat must do without the lease.
-    await fleet.add(3, FLEET_LEASE="600" if fleet.temporal else "2")
+    await fleet.add(3, FLEET_LEASE="2")
     first = await fleet.noted("holding")
     fleet.freeze(first["pid"])
     second = await fleet.noted("holding", 2)
@@ -128,3 +127,28 @@ async def test_a_worker_that_is_told_to_stop_hands_its_work_over(fleet):
     fleet.open_gate("gate")
     assert await output_of(fleet, "a") == second["pid"] != first["pid"]
     assert "Traceback" not in fleet.output()
+
+
+@pytest.mark.parametrize("outage", ["stopped", "silent"])
+async def test_a_worker_keeps_to_its_grace_while_the_database_is_away(fleet, outage):
+    await fleet.submit(program.held, "gate", "a")
+    await fleet.add(1, "--grace", "1")
+    leaving = fleet.processes[(await fleet.noted("holding"))["pid"]]
+    with fleet.postgres.away(is_silent=outage == "silent"):
+        leaving.terminate()
+        assert await asyncio.to_thread(leaving.wait, 10) == 0
+    fleet.open_gate("gate")
+    await fleet.add(1)
+    assert await output_of(fleet, "a") != leaving.pid
+    assert (len(fleet.notes("prepared")), "Traceback" in fleet.output()) == (1, False)
+
+
+async def test_a_worker_logs_each_failure_with_its_traceback(fleet):
+    await fleet.submit(program.dividing, 0, "a")
+    await fleet.add(1)
+
+    async def logged():
+        return "execution a failed" in fleet.output()
+
+    await eventually(logged)
+    assert "return 1 / number" in fleet.output()

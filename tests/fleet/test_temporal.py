@@ -1,10 +1,12 @@
 import asyncio
 import signal
+from datetime import timedelta
 
 import pytest
 from temporalio.client import Client, WorkflowExecutionStatus
 
 from quoral import ConfigurationError
+from quoral.dispatch import temporal_worker, temporal_workflow
 from tests.fleet import program
 from tests.support.servers import Temporal, free_port, shared
 from tests.support.writes import eventually
@@ -82,7 +84,7 @@ async def test_an_id_may_be_longer_than_temporal_allows(app):
         assert (await app.execute(program.delegating, "ship it?", id="🙂" * 256)).status == "paused"
 
 
-async def test_a_running_step_outlasts_an_outage_of_temporal(fleet):
+async def test_a_running_execution_finishes_during_an_outage_of_temporal(fleet):
     await fleet.submit(program.held, "gate", "a")
     await fleet.add(1)
     holding = await fleet.noted("holding")
@@ -90,7 +92,6 @@ async def test_a_running_step_outlasts_an_outage_of_temporal(fleet):
     async with fleet.app() as app:
         server.send_signal(signal.SIGSTOP)
         try:
-            await asyncio.sleep(11)  # The SDK gives an activity up 5 s after its heartbeat timeout.
             fleet.open_gate("gate")
             await eventually(lambda: app.store.summaries(status="finished"))
         finally:
@@ -98,12 +99,50 @@ async def test_a_running_step_outlasts_an_outage_of_temporal(fleet):
     assert fleet.notes("holding") == [holding]
 
 
-async def test_a_worker_that_thaws_long_after_its_timeout_stops_the_stale_step(fleet):
+async def test_a_turn_that_temporal_gives_up_on_stays_with_its_live_worker(fleet, run_of, monkeypatch):
+    monkeypatch.setattr(temporal_workflow, "HEARTBEAT_TIMEOUT", timedelta(seconds=1))
+    monkeypatch.setattr(temporal_worker, "HEARTBEAT", timedelta(seconds=2.5))
+    async with fleet.app(workflows=[program.held]) as app:
+        serving = asyncio.create_task(app.serve(stop=(stop := asyncio.Event())))
+        handle = await app.start(program.held, "gate", id="a")
+        holding = await fleet.noted("holding")
+
+        async def has_been_tried_again():
+            events = (await run_of("a").fetch_history()).events
+            return any(event.activity_task_started_event_attributes.attempt > 1 for event in events)
+
+        await eventually(has_been_tried_again)
+        await asyncio.sleep(3)  # The first turn's next heartbeat is refused, and the SDK cancels it.
+        fleet.open_gate("gate")
+        await handle.result()
+        stop.set()
+        await serving
+    assert fleet.notes("holding") == [holding]
+
+
+async def test_a_short_outage_of_temporal_reruns_nothing_and_a_short_turn_sends_no_heartbeat(fleet, run_of):
     await fleet.submit(program.held, "gate", "a")
     await fleet.add(2)
+    holding = await fleet.noted("holding")
+    shared(Temporal).process.send_signal(signal.SIGSTOP)
+    try:
+        await asyncio.sleep(4)
+    finally:
+        shared(Temporal).process.send_signal(signal.SIGCONT)
+    await asyncio.sleep(1)  # Time for it to act on its timers.
+    [turn] = (await run_of("a").describe()).raw_description.pending_activities
+    assert (turn.attempt, turn.HasField("last_heartbeat_time")) == (1, False)
+    fleet.open_gate("gate")
+    await run_of("a").result()
+    assert fleet.notes("holding") == [holding]
+
+
+async def test_a_worker_that_thaws_after_a_takeover_stops_the_stale_step(fleet):
+    await fleet.submit(program.held, "gate", "a")
+    await fleet.add(2, FLEET_LEASE="3")
     first = await fleet.noted("holding")
     fleet.freeze(first["pid"])
-    await asyncio.gather(fleet.noted("holding", 2), asyncio.sleep(10))
+    await fleet.noted("holding", 2)
     fleet.thaw(first["pid"])
     assert (await fleet.noted("let go"))["pid"] == first["pid"]
 

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -100,6 +100,26 @@ class Postgres(Server):
 
     def health_check(self):
         return [self.programs / "pg_isready", "-h", "127.0.0.1", "-p", str(self.port), "-U", "tester", "-d", "postgres"]
+
+    @contextmanager
+    def away(self, *, is_silent):
+        """An outage. A silent server is frozen, so its connections stay open and nothing answers."""
+        if not is_silent:
+            self.stop()
+            try:
+                yield
+            finally:
+                self.start()
+            return
+        self.process.send_signal(signal.SIGSTOP)
+        children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
+        try:
+            for child in children:
+                os.kill(int(child), signal.SIGSTOP)
+            yield
+        finally:
+            for pid in (*children, self.process.pid):
+                os.kill(int(pid), signal.SIGCONT)
 
     def fresh_address(self):
         """The address of a store that nothing has used."""

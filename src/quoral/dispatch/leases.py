@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from quoral.analysis.plan import Plan
-from quoral.core.error_records import describe_error
 from quoral.core.errors import LeaseLostError, RepeatedCrashError, StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher, is_at_rest, plans_below
-from quoral.dispatch.runner import RETRY_DELAY, Runner, logger
+from quoral.dispatch.runner import RETRY_DELAY, Runner, log_ending, logger
 from quoral.engine.execution import Execution
 from quoral.engine.services import Ending
 from quoral.journal.events import ExecutionStarted
+from quoral.stores.contract import StoreGoneError
 
 CLAIM_BATCH = 4
 """Few at a time, so that a burst of queued children spreads over the workers."""
@@ -26,15 +26,15 @@ class LeaseDispatcher(Dispatcher):
         return execution
 
     def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Awaitable[Ending | None]:
-        return (self._follow_with_crew if plan.is_spread else self._follow)(root_id, plan, first)
+        return (self._follow_and_claim if plan.is_spread else self._follow)(root_id, plan, first)
 
-    async def _follow_with_crew(self, root_id: str, plan: Plan, first: Execution | None) -> Ending | None:
+    async def _follow_and_claim(self, root_id: str, plan: Plan, first: Execution | None) -> Ending | None:
         """The caller is a worker for its own tree, so queued children run even when nobody serves."""
-        crew = _Crew(self.runner, plans_below(plan), max(plan.max_concurrent_executions, CLAIM_BATCH), root_id)
+        claimer = _Claimer(self.runner, plans_below(plan), max(plan.max_concurrent_executions, CLAIM_BATCH), root_id)
         try:
             return await self._follow(root_id, plan, first)
         finally:
-            await crew.dismiss()
+            await claimer.stop()
 
     async def _follow(self, root_id: str, plan: Plan, taken: Execution | None) -> Ending | None:
         runner, services = self.runner, self.runner.services
@@ -65,16 +65,16 @@ class LeaseDispatcher(Dispatcher):
                 await services.changes.wait(version, None if summary.is_held else summary.wake_at)
 
     async def serve(self, plans: Mapping[str, Plan], *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
-        crew = _Crew(self.runner, plans, max_executions, None)
+        claimer = _Claimer(self.runner, plans, max_executions, None)
         try:
-            await crew.claim_until(stop)
-            if crew.running:
-                await asyncio.wait([execution.ending for execution in crew.running], timeout=grace)
+            await claimer.claim_until(stop)
+            if claimer.running:
+                await asyncio.wait([execution.ending for execution in claimer.running], timeout=grace)
         finally:
-            await crew.dismiss()
+            await claimer.stop()
 
 
-class _Crew:
+class _Claimer:
     """Claims ready executions, of one tree or of all, as long as it has room."""
 
     def __init__(self, runner: Runner, plans: Mapping[str, Plan], room: int, root_id: str | None) -> None:
@@ -83,9 +83,10 @@ class _Crew:
         self._plans = plans
         self._room = room
         self._root_id = root_id
+        self._is_worker = root_id is None
         self._wake_at: float | None = None
         self._knows_wake_at = False
-        """A crew of one tree asks again only when that time has passed, or it has set a timer itself."""
+        """A claimer of one tree asks again only when that time has passed, or it has set a timer itself."""
         self._task = runner.chore(self._claim_forever())
 
     async def claim_until(self, stop: asyncio.Event) -> None:
@@ -99,18 +100,20 @@ class _Crew:
         if not self._task.cancel() and not self._task.cancelled():
             self._task.result()
 
-    async def dismiss(self) -> None:
+    async def stop(self) -> None:
         self._task.cancel()
         for execution in self.running:
             execution.interrupt()
-        endings: list[asyncio.Future[Any]] = [execution.ending for execution in self.running]
-        await asyncio.wait([self._task, *endings])
+        ends: list[asyncio.Future[Any]] = [self._task, *(execution.ending for execution in self.running)]
+        await (self._runner.hand_over(ends) if self._is_worker else asyncio.wait(ends))
 
     async def _claim_forever(self) -> None:
         while not self._runner.is_closing:
             try:
                 await self._claim_or_wait()
             except StoreError as error:
+                if self._is_worker and isinstance(error, StoreGoneError):
+                    raise
                 self._knows_wake_at = False
                 logger.warning("could not look for work: %s", error)
                 await asyncio.sleep(RETRY_DELAY)
@@ -142,5 +145,4 @@ class _Crew:
         services.changes.bump()
         if ended.wake_at is not None:
             self._knows_wake_at = False
-        if ended.stop.status is ExecutionStatus.INTERRUPTED and ended.error is not None:
-            logger.warning("execution %s was interrupted: %s", execution.id, describe_error(ended.error))
+        log_ending(execution.id, ended, with_failures=self._is_worker)

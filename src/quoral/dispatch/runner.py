@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from quoral.analysis.plan import Plan
+from quoral.core.error_records import describe_error
 from quoral.core.errors import LeaseLostError, StoreError
+from quoral.core.statuses import ExecutionStatus
 from quoral.engine.execution import Execution
-from quoral.engine.services import Services
+from quoral.engine.services import Ending, Services
 from quoral.journal.events import CancelRequested, Event, ExecutionStarted
 from quoral.journal.index import is_queued
 from quoral.stores.contract import Child, Claim, ExecutionExistsError, Message, Topic, Write
 
 RETRY_DELAY = 0.5
 """Real seconds between tries of a background task whose store call failed."""
+LAST_WRITE_SECONDS = 0.25
+"""How often a stopping worker asks whether its last writes still have a server to go to."""
 
 T = TypeVar("T")
 logger = logging.getLogger("quoral")
@@ -32,7 +36,7 @@ class Runner:
         self._claims: set[asyncio.Task[Any]] = set()
         self._chores: set[asyncio.Task[Any]] = set()
         self._has_mail = False
-        self._postman: asyncio.Task[None] | None = None
+        self._mail_task: asyncio.Task[None] | None = None
         self._unwatch = self.store.watch(self._store_changed)
 
     async def close(self) -> None:
@@ -46,6 +50,13 @@ class Runner:
         for chore in self._chores:
             chore.cancel()
         await asyncio.gather(*self._chores, return_exceptions=True)
+
+    async def hand_over(self, work: Iterable["asyncio.Future[Any]"]) -> None:
+        """Wait for a stopping worker's last writes, unless the store is away. What they held then runs again."""
+        pending = {*work, *self._claims}
+        while pending:
+            _, pending = await asyncio.wait(pending, timeout=LAST_WRITE_SECONDS)
+            self.store.give_up_if_unreachable()
 
     def create(self, execution_id: str, started: ExecutionStarted) -> Execution:
         """A new execution, which is stored once it is begun or enqueued."""
@@ -185,13 +196,23 @@ class Runner:
 
     def _check_mail(self) -> None:
         self._has_mail = True
-        if self._postman is None or self._postman.done():
-            self._postman = self.chore(self._deliver_mail())
+        if self._mail_task is None or self._mail_task.done():
+            self._mail_task = self.chore(self._deliver_mail())
 
     async def _deliver_mail(self) -> None:
         while self._has_mail:
             self._has_mail = False
             await self._persist(self.fetch_mail)
+
+
+def log_ending(execution_id: str, ending: Ending, *, with_failures: bool) -> None:
+    """`with_failures` is for a worker, which has no caller to raise them to."""
+    status, record = ending.stop.status, ending.stop.error
+    if status is ExecutionStatus.INTERRUPTED and (cause := record or ending.error) is not None:
+        reason = describe_error(cause) if isinstance(cause, BaseException) else cause.message
+        logger.warning("execution %s was interrupted: %s", execution_id, reason)
+    elif status is ExecutionStatus.FAILED and record is not None and with_failures:
+        logger.error("execution %s failed: %s", execution_id, f"{record.message}\n{record.format_traceback()}".rstrip())
 
 
 def _interrupt_taken(task: "asyncio.Task[list[Execution]]") -> None:

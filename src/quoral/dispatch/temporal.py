@@ -3,6 +3,9 @@
 Each root and each queued child has a small Temporal workflow. A commit that makes one ready is followed by a
 signal that also starts its workflow if need be, so telling Temporal twice does no harm. If a process dies
 between the commit and the signal, the workers find the ready execution in the store and send it themselves.
+
+Only the store's lease says whether a worker is alive. When it ends, the other workers complete that worker's
+activities, so that Temporal hands out new turns.
 """
 
 import os

@@ -85,7 +85,8 @@ class TemporalDispatcher(Dispatcher):
             stopped.cancel()
             turns.interrupt()
             self._workers.discard(worker)
-            await asyncio.wait([worker.ended], timeout=CLOSE_SECONDS)
+            left = self.runner.chore(asyncio.wait([worker.ended], timeout=CLOSE_SECONDS))
+            await self.runner.hand_over([left, *(execution.ending for execution in turns.running)])
         if worker.ended.done() and (error := worker.ended.result()):
             raise self._server.explain(error)
 

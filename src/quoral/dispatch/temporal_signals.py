@@ -7,6 +7,7 @@ from datetime import timedelta
 from hashlib import sha256
 
 from msgspec import Struct
+from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import Client
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
@@ -14,12 +15,12 @@ from temporalio.service import RPCError, RPCStatusCode
 from quoral.core.error_records import message_of
 from quoral.core.errors import StoreError
 from quoral.dispatch.runner import logger
-from quoral.dispatch.temporal_workflow import SIGNAL, SILENCE, WORKFLOW
+from quoral.dispatch.temporal_workflow import HAND_OVER, SIGNAL, TASK_TIMEOUT, WORKFLOW
 from quoral.engine.services import Services
 
 SENDERS = 8
 SEND_TIMEOUT = timedelta(seconds=10)
-SWEEP_SECONDS = 1.0
+SWEEP_SECONDS = 0.5
 SWEEP_SIZE = 200
 OVERDUE_SECONDS = 2.0
 """How long an execution stays ready before a worker suspects that its signal was lost."""
@@ -29,7 +30,7 @@ MAX_WORKFLOW_ID_BYTES = 255
 
 
 class _Suspect(Struct):
-    since: float
+    check_at: float
     patience: float = OVERDUE_SECONDS
 
 
@@ -59,13 +60,16 @@ class Signals:
             await asyncio.wait([flushed, *self._senders])
 
     async def sweep_forever(self, workflows: Collection[str]) -> None:
-        """Signal what stays ready in the store although Temporal has no turn planned for it."""
+        """Get a turn for what stays ready in the store: its signal was lost, or the worker that had its turn."""
+        store = self._services.store
         suspects: dict[str, _Suspect] = {}
         while True:
             try:
-                now = self._services.clock.time()
-                ready = await self._services.store.list_ready(workflows, now=now, limit=SWEEP_SIZE)
-                suspects = {id_: suspects.get(id_) or _Suspect(time.monotonic()) for id_ in ready}
+                ready = await store.list_ready(workflows, now=self._services.clock.time(), limit=SWEEP_SIZE)
+                abandoned = await store.list_abandoned(workflows, limit=SWEEP_SIZE) if ready else []
+                overdue_at = time.monotonic() + OVERDUE_SECONDS
+                found = dict.fromkeys(ready, overdue_at) | dict.fromkeys(abandoned, 0.0)
+                suspects = {id_: suspects.get(id_) or _Suspect(check_at) for id_, check_at in found.items()}
                 for execution_id, suspect in suspects.items():
                     await self._check(execution_id, suspect)
             except (TemporalError, StoreError) as error:
@@ -73,22 +77,45 @@ class Signals:
             await asyncio.sleep(SWEEP_SECONDS)
 
     async def _check(self, execution_id: str, suspect: _Suspect) -> None:
-        if time.monotonic() >= suspect.since + suspect.patience:
-            if not await self._has_turn_planned(execution_id):
-                self.wake([execution_id])
-            suspect.since, suspect.patience = time.monotonic(), min(suspect.patience * 4, LONGEST_PATIENCE_SECONDS)
-
-    async def _has_turn_planned(self, execution_id: str) -> bool:
-        """A backlog looks like lost signals in the store. Asking costs Temporal far less than a signal does."""
-        run = self._client.get_workflow_handle(self._workflow_id(execution_id))
+        if time.monotonic() < suspect.check_at:
+            return
         try:
-            state = (await run.describe(rpc_timeout=SEND_TIMEOUT)).raw_description
+            is_queued = await self._ensure_turn(execution_id)
         except RPCError as error:
-            if error.status is RPCStatusCode.NOT_FOUND:
+            if error.status is not RPCStatusCode.NOT_FOUND:
+                raise
+            self.wake([execution_id])
+            is_queued = True
+        if is_queued:
+            suspect.patience = min(suspect.patience * 4, LONGEST_PATIENCE_SECONDS)
+        suspect.check_at = time.monotonic() + (suspect.patience if is_queued else OVERDUE_SECONDS)
+
+    async def _ensure_turn(self, execution_id: str) -> bool:
+        """False if a worker has been handed the turn, and True if it is still to come.
+
+        A backlog looks like lost signals in the store. Asking costs Temporal far less than a signal does.
+        """
+        run = self._client.get_workflow_handle(self._workflow_id(execution_id))
+        state = (await run.describe(rpc_timeout=SEND_TIMEOUT)).raw_description
+        info = state.workflow_execution_info
+        if info.HasField("close_time") or not (state.pending_activities or state.HasField("pending_workflow_task")):
+            self.wake([execution_id])
+            return True
+        for turn in state.pending_activities:
+            if turn.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
+                # A live worker would have claimed the execution by now. If it does yet, the next turn finds it held.
+                age = time.time() - turn.last_started_time.ToMilliseconds() / 1000
+                if abs(age) > OVERDUE_SECONDS and await self._is_unheld(execution_id):
+                    lost = self._client.get_async_activity_handle(
+                        workflow_id=run.id, run_id=info.execution.run_id, activity_id=turn.activity_id
+                    )
+                    await lost.complete(HAND_OVER, rpc_timeout=SEND_TIMEOUT)
                 return False
-            raise
-        is_running = not state.workflow_execution_info.HasField("close_time")
-        return is_running and (bool(state.pending_activities) or state.HasField("pending_workflow_task"))
+        return True
+
+    async def _is_unheld(self, execution_id: str) -> bool:
+        summary = await self._services.store.summary(execution_id)
+        return summary is not None and not summary.is_held
 
     def _workflow_id(self, execution_id: str) -> str:
         name = f"{self._task_queue}/{execution_id}"
@@ -107,14 +134,13 @@ class Signals:
 
     async def _send(self, execution_id: str) -> None:
         # A holder reads its own mail, and looks at the store once more after it lets go.
-        summary = await self._services.store.summary(execution_id)
-        if summary is not None and not summary.is_held:
+        if await self._is_unheld(execution_id):
             await self._client.start_workflow(
                 WORKFLOW,
                 execution_id,
                 id=self._workflow_id(execution_id),
                 task_queue=self._task_queue,
-                task_timeout=SILENCE,
+                task_timeout=TASK_TIMEOUT,
                 start_signal=SIGNAL,
                 rpc_timeout=SEND_TIMEOUT,
             )

@@ -1,21 +1,25 @@
 """What a Temporal activity does: drive one execution until it ends or must wait."""
 
+import asyncio
+import time
 from collections.abc import Mapping
 
 from quoral.analysis.plan import Plan
-from quoral.core.error_records import describe_error
 from quoral.core.errors import StoreError
-from quoral.core.statuses import ExecutionStatus
-from quoral.dispatch.runner import Runner, logger
+from quoral.dispatch.runner import Runner, log_ending, logger
 from quoral.dispatch.temporal_workflow import HAND_OVER, Wait
 from quoral.engine.execution import Execution
 from quoral.stores.contract import Summary
 
 OVER = Wait(0, then_ends=True)
 LOOK_AGAIN = Wait(2)
+HELD_ELSEWHERE = Wait(30)
+"""The holder looks at the store again when it lets go, and the workers' sweeps notice if it dies."""
 IDLE = Wait(3600, then_ends=True)
 """A wait with no timer. It is not endless, because another process may end the execution and tell nobody."""
 LONGEST_TIMER_SECONDS = 365 * 86400
+STALL_SECONDS = 1.0
+"""A process that has stood still for this long asks the store whether its executions were taken over."""
 _NOT_STORED = "execution %s is not in %s. Unless it was pruned, two stores share this Temporal task queue"
 
 
@@ -26,13 +30,12 @@ class Turns:
         self._runner = runner
         self._plans = plans
 
-    async def take(self, execution_id: str, has_timed_out: bool) -> Wait:
-        """After a turn that timed out, the next takes the execution by force, which fences the first one out."""
+    async def take(self, execution_id: str) -> Wait:
+        """It never takes an execution from a live owner, whatever Temporal thinks of the turn before."""
         try:
             while not (self.is_leaving or self._runner.is_closing):
-                if wait := await self._run_once(execution_id, force=has_timed_out):
+                if wait := await self._run_once(execution_id):
                     return wait
-                has_timed_out = False
         except StoreError as error:
             logger.warning("could not take execution %s: %s", execution_id, error)
             return LOOK_AGAIN
@@ -42,25 +45,25 @@ class Turns:
         for execution in self.running:
             execution.interrupt()
 
-    async def _run_once(self, execution_id: str, *, force: bool) -> Wait | None:
+    async def _run_once(self, execution_id: str) -> Wait | None:
         summary = await self._runner.store.summary(execution_id)
         if summary is None:
             logger.warning(_NOT_STORED, execution_id, self._runner.store.address)
             return OVER
-        if wait := self._wait_for(summary, force=force):
+        if wait := self._wait_for(summary):
             return wait
         plan = self._plans.get(summary.workflow)
         if plan is None:
             logger.warning("left execution %s to another worker: %s is not served here", summary.id, summary.workflow)
             return LOOK_AGAIN
-        if execution := await self._runner.claim(execution_id, plan, force=force):
+        if execution := await self._runner.claim(execution_id, plan):
             await self._see_through(execution)
         return None
 
-    def _wait_for(self, summary: Summary, *, force: bool) -> Wait | None:
+    def _wait_for(self, summary: Summary) -> Wait | None:
         """`None` if it should run now."""
         if summary.is_held:
-            return None if force else LOOK_AGAIN
+            return HELD_ELSEWHERE
         if summary.is_ready:
             return None
         if summary.wake_at is None:
@@ -73,10 +76,13 @@ class Turns:
         try:
             if self.is_leaving:
                 execution.interrupt()
-            ending = await execution.await_ending()
+            while not execution.ending.done():
+                due_at = time.monotonic() + STALL_SECONDS
+                await asyncio.wait([execution.ending], timeout=STALL_SECONDS)
+                if time.monotonic() > due_at + STALL_SECONDS:
+                    execution.log.touch()
         finally:
             self.running.discard(execution)
             if not execution.ending.done():
                 execution.interrupt()
-        if ending.stop.status is ExecutionStatus.INTERRUPTED and ending.error is not None:
-            logger.warning("execution %s was interrupted: %s", execution.id, describe_error(ending.error))
+        log_ending(execution.id, execution.ending.result(), with_failures=True)

@@ -1,7 +1,6 @@
 """Temporal's worker, on a thread and event loop of its own.
 
-Its heartbeats therefore go on while a step blocks the app's loop. Otherwise such a step would be taken over,
-block the next worker too, and run for ever. They stop when the process dies or freezes.
+Its heartbeats and workflow tasks therefore go on while a step blocks the app's loop.
 """
 
 import asyncio
@@ -12,16 +11,14 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
-from temporalio.exceptions import TemporalError
-from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from quoral.dispatch.temporal_server import Server
-from quoral.dispatch.temporal_workflow import ACTIVITY, HAND_OVER, SILENCE, ExecutionWorkflow, Wait
+from quoral.dispatch.temporal_workflow import ACTIVITY, HEARTBEAT_TIMEOUT, ExecutionWorkflow, Wait
 
-HEARTBEAT = SILENCE / 4
-TakeTurn = Callable[[str, bool], Coroutine[Any, Any, Wait]]
-"""Takes an execution's id, and whether its last turn timed out."""
+HEARTBEAT = HEARTBEAT_TIMEOUT / 3
+"""Each is a billed action on Temporal Cloud."""
+TakeTurn = Callable[[str], Coroutine[Any, Any, Wait]]
 
 
 class WorkerThread:
@@ -76,34 +73,15 @@ class WorkerThread:
 
     @activity.defn(name=ACTIVITY)
     async def _turn(self, execution_id: str) -> Wait:
-        follows_timeout = activity.info().attempt > 1
-        # An attempt that reached a frozen worker starts when it thaws, and must not rob the one that replaced it.
-        if follows_timeout and not await _is_current(if_unreachable=False):
-            return HAND_OVER
-        taking = self._take_turn(execution_id, follows_timeout)
-        turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(taking, self._app_loop))
+        turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._take_turn(execution_id), self._app_loop))
         try:
             while not (await asyncio.wait([turn], timeout=HEARTBEAT.total_seconds()))[0]:
                 activity.heartbeat()
             return turn.result()
         except asyncio.CancelledError:
-            # The SDK also cancels on its own when Temporal is unreachable, and then nobody has taken the turn.
-            cause = activity.cancellation_details()
-            while cause is not None and cause.timed_out and await _is_current(if_unreachable=True):
-                if (await asyncio.wait([turn], timeout=HEARTBEAT.total_seconds()))[0]:
-                    return turn.result()
-            return HAND_OVER  # Temporal has given the turn to another worker. An error would only log a traceback.
+            if activity.cancellation_details() is None:
+                raise
+            # Temporal has lost sight of the turn, as in an outage. It goes on for as long as the store lets it.
+            return await turn
         finally:
             turn.cancel()
-
-
-async def _is_current(*, if_unreachable: bool) -> bool:
-    """Whether Temporal still counts on this attempt."""
-    attempt = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
-    try:
-        await attempt.heartbeat(rpc_timeout=SILENCE)
-    except RPCError as error:
-        return if_unreachable and error.status is not RPCStatusCode.NOT_FOUND
-    except TemporalError:
-        return False
-    return True

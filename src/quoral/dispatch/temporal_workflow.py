@@ -15,8 +15,10 @@ WORKFLOW = "QuoralExecution"
 ACTIVITY = "QuoralTurn"
 SIGNAL = "wake"
 
-SILENCE = timedelta(seconds=3)
-"""How long a worker may be silent before its task goes to another."""
+TASK_TIMEOUT = timedelta(seconds=3)
+"""How long a worker may take over a workflow task before it goes to another."""
+HEARTBEAT_TIMEOUT = timedelta(minutes=3)
+"""Only tidies up. It is the store's lease that tells whether a turn's worker is alive, and far sooner."""
 TURNS_PER_RUN = 16
 """Keeps the history short, because a worker replays it whenever the workflow is not in its cache."""
 _LONGEST_TURN = timedelta(days=365)
@@ -62,7 +64,7 @@ class ExecutionWorkflow:
             execution_id,
             result_type=Wait,
             start_to_close_timeout=_LONGEST_TURN,
-            heartbeat_timeout=SILENCE,
+            heartbeat_timeout=HEARTBEAT_TIMEOUT,
             retry_policy=_RETRY_AT_ONCE,
         )
         # Signals can pile up while no worker has room.
