@@ -174,3 +174,12 @@ async def test_watchers_hear_of_their_own_and_other_owners_doings(store, other):
     await store.post([note("a", "l")])
     await asyncio.sleep(0)
     assert heard[store] == []
+
+
+async def test_only_what_a_dead_owner_held_is_listed_as_abandoned(store, other):
+    await Pen.create(store, "held")
+    await Pen.create(store, "released", release=Release(is_ready=True))
+    await Pen.create(other, "orphan", children=[child("below", "orphan")])
+    await other.close()
+    assert await store.list_abandoned(["w"], limit=5) == ["orphan"]
+    assert await store.list_abandoned(["v"], limit=5) == []

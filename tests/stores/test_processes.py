@@ -88,3 +88,15 @@ async def test_watchers_are_called_although_nothing_happens(store):
     heard = []
     store.watch(heard.append)
     await eventually(lambda: asyncio.sleep(0, heard.count("mail") > 1 and heard.count("work") > 1))
+
+
+async def test_a_forked_child_is_refused_until_it_reopens_and_nobody_loses_a_write(address, new_owner):
+    command = [sys.executable, "-W", "ignore", "-m", "tests.stores.forking_process", address]
+    ran = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=60)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    journals = await (await new_owner()).read_many(["parent", "first", "second", "lost"])
+    assert {id: len(events) for id, events in journals.items()} == {
+        "parent": 1 + int(ran.stdout),
+        "first": 2,
+        "second": 2,
+    }

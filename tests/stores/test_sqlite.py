@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import sqlite3
 import stat
 import subprocess
@@ -8,12 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from quoral import App, Workflow, start
 from quoral.core.errors import StoreError
 from quoral.journal.events import StepNoted
 from quoral.journal.format import FORMAT_VERSION
+from quoral.stores.contract import StoreGoneError
 from quoral.stores.sql import schema
 from quoral.stores.sqlite import file
-from tests.support.writes import Pen, started, step
+from tests.support.writes import Pen, child, started, step
 
 pytestmark = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
 
@@ -155,3 +158,55 @@ async def test_writes_that_wait_together_share_a_commit(store):
     store._database.commit = lambda *batch: (commits.append(batch), commit(*batch))
     await asyncio.gather(*(Pen.create(store, f"e{n}") for n in range(100)))
     assert len(commits) <= 3
+
+
+async def test_a_batch_keeps_to_the_variable_limit_of_an_old_build(new_owner, monkeypatch):
+    def connect(*arguments, real=file.connect, **options):
+        connection = real(*arguments, **options)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+        return connection
+
+    monkeypatch.setattr(file, "connect", connect)
+    store = await new_owner()
+    await Pen.create(store, "a", children=[child(f"c{n}", "a") for n in range(200)])
+    assert len(await store.summaries(with_children=True, limit=500)) == 201
+
+
+@pytest.mark.parametrize("suffix", ["", "-wal"])
+async def test_no_write_or_read_succeeds_once_a_file_is_deleted(store, path, suffix):
+    pen = await Pen.create(store, "a")
+    Path(f"{path}{suffix}").unlink()
+    for call in (pen.write(step()), store.read("a")):
+        with pytest.raises(StoreGoneError, match=rf"quoral\.db{suffix} was deleted"):
+            await call
+
+
+async def test_a_write_in_flight_fails_if_the_store_is_deleted(store, path):
+    pen = await Pen.create(store, "a")
+    with closing(sqlite3.connect(path, isolation_level=None)) as blocker:
+        blocker.execute("BEGIN EXCLUSIVE")
+        writing = asyncio.create_task(pen.write(step()))
+        await asyncio.sleep(0)
+        shutil.rmtree(path.parent)
+    with pytest.raises(StoreGoneError):
+        await writing
+    await store.close()
+    assert not path.parent.exists()
+
+
+async def test_a_backup_that_replaces_the_open_file_is_noticed_and_stays_as_it_was(stored, path, new_owner):
+    backup = Path(shutil.copy(path, path.with_name("backup")))
+    store = await new_owner()
+    pen = await Pen.create(store, "b")
+    backup.replace(path)
+    with pytest.raises(StoreGoneError, match="was replaced"):
+        await pen.write(step())
+    await store.close()
+    assert [row.id for row in await (await new_owner()).summaries()] == ["a"]
+
+
+async def test_a_worker_stops_when_its_store_is_deleted(address, path):
+    async with App(store=address, workflows=[Workflow("echo", start(str).finish(str))]) as app:
+        shutil.rmtree(path.parent)
+        with pytest.raises(StoreError, match="was deleted"):
+            await app.serve()

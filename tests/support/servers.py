@@ -10,7 +10,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -111,15 +111,17 @@ class Postgres(Server):
             finally:
                 self.start()
             return
-        self.process.send_signal(signal.SIGSTOP)
-        children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
-        try:
-            for child in children:
-                os.kill(int(child), signal.SIGSTOP)
+        query = "SELECT pid FROM pg_stat_activity WHERE application_name = 'quoral'"
+        pids = [
+            self.process.pid,
+            *map(int, self.run(self.programs / "psql", "-Atc", query, self.address).stdout.split()),
+        ]
+        with ExitStack() as frozen:
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGSTOP)
+                    frozen.callback(os.kill, pid, signal.SIGCONT)
             yield
-        finally:
-            for pid in (*children, self.process.pid):
-                os.kill(int(pid), signal.SIGCONT)
 
     def fresh_address(self):
         """The address of a store that nothing has used."""

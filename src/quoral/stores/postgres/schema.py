@@ -5,9 +5,10 @@ from quoral.stores.postgres.address import PostgresAddress
 from quoral.stores.postgres.connections import Connection
 from quoral.stores.postgres.function import MACROS
 from quoral.stores.sql.database import expand
-from quoral.stores.sql.schema import foreign, migration_from
+from quoral.stores.sql.schema import foreign, in_use, migration_from
 
 _TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = $1"
+_RUNNING_OWNERS = "SELECT count(*) FROM owners WHERE NOT pg_try_advisory_xact_lock(id)"
 _BOOKKEEPING = """
     CREATE TABLE quoral_format (version integer NOT NULL);
     INSERT INTO quoral_format VALUES (0);
@@ -26,6 +27,8 @@ async def prepare(connection: Connection, address: PostgresAddress) -> None:
             await connection.execute(f'CREATE SCHEMA "{address.schema}"')
         found = await format_of(connection, address)
         statements = [expand(statement, MACROS) for statement in migration_from(found, address.shown)]
+        if 0 < found < FORMAT_VERSION and await connection.fetchval(_RUNNING_OWNERS):
+            raise in_use(found, address.shown)
         first = [] if found else [_BOOKKEEPING]
         await connection.execute(
             ";".join([*first, *statements, f"UPDATE quoral_format SET version = {FORMAT_VERSION}"])

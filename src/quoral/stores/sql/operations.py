@@ -26,8 +26,9 @@ _ADD_CHUNK = f"INSERT INTO chunks VALUES ({_NUMBER}, :position, :events)"
 _OUTCOME = "status = :status, finish = :finish, error = :error"
 _LET_GO = "owner = NULL, is_ready = (:is_ready AND {0}), wake_at = CASE WHEN {0} THEN :wake_at END"
 _FREE_ALL = "DELETE FROM holds WHERE execution_id = :id"
-_TAKE = "UPDATE executions SET owner = :owner, epoch = epoch + 1, ticket = :ticket, is_ready = FALSE, wake_at = NULL"
-_TAKEN = ("id, epoch", "executions WHERE owner = :owner AND ticket = :ticket")
+_TAKE = """UPDATE executions
+    SET owner = :owner, epoch = epoch + 1, claim_ticket = :ticket, is_ready = FALSE, wake_at = NULL"""
+_TAKEN = ("id, epoch", "executions WHERE owner = :owner AND claim_ticket = :ticket")
 _LINES_HELD = "(SELECT coalesce(max(line + 1), 0) FROM holds WHERE execution_id = :id AND key = :key)"
 _OTHER_HOLDS = "FROM holds WHERE pool = :pool AND NOT (execution_id = :id AND key = :key)"
 _TREE = (
@@ -327,7 +328,7 @@ class Abandon(OnExecution, frozen=True):
 class AbandonTaken(Operation, frozen=True):
     ticket: int
 
-    statements = (f"UPDATE executions SET owner = {NOBODY} WHERE owner = :owner AND ticket = :ticket",)
+    statements = (f"UPDATE executions SET owner = {NOBODY} WHERE owner = :owner AND claim_ticket = :ticket",)
 
 
 class SetAside(OnExecution, frozen=True):

@@ -55,6 +55,8 @@ _FORMAT_2 = (
     # Both hold JSON, and are NULL in a pause that was opened in format 1.
     "ALTER TABLE pauses ADD COLUMN refused_answer [bytes]",
     "ALTER TABLE pauses ADD COLUMN refusal [bytes]",
+    # A process of format 1 that had the store open, but no lease yet, must not take executions that it would misread.
+    "ALTER TABLE executions RENAME COLUMN ticket TO claim_ticket",
     # Format 1 kept the spend of a map that was pruned.
     f"""DELETE FROM spend WHERE pool LIKE '{MAP_POOL_PREFIX}%'
         AND NOT EXISTS (SELECT 1 FROM executions WHERE map_id = substr(pool, {len(MAP_POOL_PREFIX) + 1}))""",
@@ -72,6 +74,13 @@ def migration_from(found: int, address: str) -> list[str]:
             f"({FORMAT_VERSION}). Upgrade Quoral"
         )
     return [statement for migration in MIGRATIONS[found:] for statement in migration]
+
+
+def in_use(found: int, address: str) -> StoreError:
+    return StoreError(
+        f"the store {address} has format {found}, and an earlier version of Quoral is using it. "
+        f"Stop those processes; this version then migrates it to format {FORMAT_VERSION}"
+    )
 
 
 def foreign(address: str) -> StoreError:

@@ -3,13 +3,13 @@
 import sqlite3
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from quoral.core.errors import StoreError
 from quoral.journal.format import FORMAT_VERSION
 from quoral.stores.sql.database import GuardError, RejectedError, expand
-from quoral.stores.sql.schema import foreign, migration_from
+from quoral.stores.sql.schema import foreign, in_use, migration_from
 from quoral.stores.sqlite.forks import TrackedConnection, fork_guard
 from quoral.stores.sqlite.triggers import GUARD_FAILED, MACROS
 
@@ -91,6 +91,19 @@ def create_private(path: Path) -> None:
         path.touch(mode=0o600, exist_ok=False)
 
 
+def owner_file(path: Path, owner: int) -> Path:
+    """The empty file that an owner keeps locked for as long as its process lives."""
+    return path.with_name(f"{path.name}-owner-{owner:x}")
+
+
+def is_unlocked(file: Path) -> bool:
+    """False also if the file cannot be opened, in which case only the lease can tell."""
+    with suppress(sqlite3.Error), closing(connect(file, timeout=0)) as probe:
+        probe.execute("PRAGMA schema_version")
+        return True
+    return False
+
+
 def open_for_writing(path: Path, address: str) -> sqlite3.Connection:
     is_new_default_folder = path.parent.name == ".quoral" and not path.parent.exists()
     create_private(path)
@@ -104,7 +117,7 @@ def open_for_writing(path: Path, address: str) -> sqlite3.Connection:
             f"PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = {MAX_IDLE_WAL_BYTES}"
         )
         if is_behind:
-            _migrate(connection, address)
+            _migrate(connection, path, address)
     except BaseException:
         connection.close()
         raise
@@ -118,9 +131,14 @@ def _migration(connection: sqlite3.Connection, address: str) -> list[str]:
     return migration_from(version, address)
 
 
-def _migrate(connection: sqlite3.Connection, address: str) -> None:
+def _migrate(connection: sqlite3.Connection, path: Path, address: str) -> None:
     with connection:
         connection.execute("BEGIN IMMEDIATE")
+        [(found,)] = connection.execute("PRAGMA user_version")
+        if 0 < found < FORMAT_VERSION:
+            files = [owner_file(path, owner) for (owner,) in connection.execute("SELECT id FROM owners")]
+            if any(file.exists() and not is_unlocked(file) for file in files):
+                raise in_use(found, address)
         for statement in _migration(connection, address):
             connection.execute(expand(statement, MACROS))
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")

@@ -7,11 +7,11 @@ between two owners in one process. Whoever finds a file unlocked removes it alon
 
 import sqlite3
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from quoral.stores.sql.database import expand
-from quoral.stores.sqlite.file import FAILURES, connect, create_private
+from quoral.stores.sqlite.file import FAILURES, connect, create_private, is_unlocked, owner_file
 from quoral.stores.sqlite.triggers import MACROS
 
 RENEWALS_PER_LEASE = 4
@@ -40,16 +40,16 @@ class Lease:
         if (now := time.time()) < self._renew_at <= now + self._seconds:
             return
         if self._lock is None:
-            create_private(self._lock_file(self._owner))
-            self._lock = connect(self._lock_file(self._owner))
+            create_private(owner_file(self._path, self._owner))
+            self._lock = connect(owner_file(self._path, self._owner))
             self._lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
         self._connection.execute(_RENEW, (self._owner, self._seconds))
         self._renew_at = now + self._seconds / RENEWALS_PER_LEASE
 
     def remove_dead_owners(self) -> None:
         for owner, is_current in self._connection.execute(_OTHERS, (self._owner,)).fetchall():
-            file = self._lock_file(owner)
-            if _is_unlocked(file) or not (is_current or file.exists()):
+            file = owner_file(self._path, owner)
+            if is_unlocked(file) or not (is_current or file.exists()):
                 self._remove(owner)
 
     def end(self) -> None:
@@ -62,15 +62,4 @@ class Lease:
 
     def _remove(self, owner: int) -> None:
         self._connection.execute("DELETE FROM owners WHERE id = ?", (owner,))
-        self._lock_file(owner).unlink(missing_ok=True)
-
-    def _lock_file(self, owner: int) -> Path:
-        return self._path.with_name(f"{self._path.name}-owner-{owner:x}")
-
-
-def _is_unlocked(file: Path) -> bool:
-    """False also if the file cannot be opened, in which case only the lease can tell."""
-    with suppress(sqlite3.Error), closing(connect(file, timeout=0)) as probe:
-        probe.execute("PRAGMA schema_version")
-        return True
-    return False
+        owner_file(self._path, owner).unlink(missing_ok=True)
