@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 from datetime import timedelta
-from itertools import count
 
 from quoral.core.errors import StoreError
 from quoral.stores.address import store_at
@@ -31,11 +30,10 @@ async def as_child(store, name, tell, hear):
 
 
 async def keep_writing(pen, stop):
-    for written in count(1):
+    while not stop.is_set():
         await pen.write(step())
-        await pen.store.read("parent", written)
-        if stop.is_set():
-            return written
+        await pen.store.read("parent", pen.position - 1)
+    return pen.position
 
 
 def main(address):
@@ -61,7 +59,7 @@ def main(address):
     print(writing.result())
     submit(store.close()).result()
     os.write(go_on, b"..")
-    sys.exit(any([os.waitpid(pid, 0)[1] for pid in children]))
+    sys.exit(sum(os.waitpid(pid, 0)[1] != 0 for pid in children))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ ITS_CHUNKS = "execution = (SELECT number FROM executions WHERE id = '{}')"
 JOURNAL_DAMAGE = {
     "all": f"UPDATE chunks SET events = 'rubbish' WHERE {ITS_CHUNKS}",
     "end": f"UPDATE chunks SET events = '[]' WHERE {ITS_CHUNKS} AND position > 0",
+    "end lost": f"DELETE FROM chunks WHERE {ITS_CHUNKS} AND position > 0",
     "start lost": f"DELETE FROM chunks WHERE {ITS_CHUNKS} AND position = 0",
 }
 DAMAGE = JOURNAL_DAMAGE | {"inbox": "UPDATE inbox SET event = 'rubbish' WHERE recipient = '{}'"}

@@ -96,7 +96,7 @@ async def test_a_forked_child_is_refused_until_it_reopens_and_nobody_loses_a_wri
     assert (ran.returncode, ran.stderr) == (0, "")
     journals = await (await new_owner()).read_many(["parent", "first", "second", "lost"])
     assert {id: len(events) for id, events in journals.items()} == {
-        "parent": 1 + int(ran.stdout),
+        "parent": int(ran.stdout),
         "first": 2,
         "second": 2,
     }

@@ -28,7 +28,7 @@ _LET_GO = "owner = NULL, is_ready = (:is_ready AND {0}), wake_at = CASE WHEN {0}
 _FREE_ALL = "DELETE FROM holds WHERE execution_id = :id"
 _TAKE = """UPDATE executions
     SET owner = :owner, epoch = epoch + 1, claim_ticket = :ticket, is_ready = FALSE, wake_at = NULL"""
-_TAKEN = ("id, epoch", "executions WHERE owner = :owner AND claim_ticket = :ticket")
+_TAKEN = ("id, epoch, number", "executions WHERE owner = :owner AND claim_ticket = :ticket")
 _LINES_HELD = "(SELECT coalesce(max(line + 1), 0) FROM holds WHERE execution_id = :id AND key = :key)"
 _OTHER_HOLDS = "FROM holds WHERE pool = :pool AND NOT (execution_id = :id AND key = :key)"
 _TREE = (

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Collection, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any, cast
 
 from msgspec import DecodeError, Raw, Struct
@@ -35,15 +36,17 @@ _PAUSES = """
 # A damaged SQLite record may be text that is not UTF-8, so each is cast to bytes.
 _EVENTS = "CAST(events AS [bytes])"
 # These use no join, for which PostgreSQL may keep a plan that suits only the small tables it first saw.
+# A journal's length comes as one more row, without events, so that a lost chunk is noticed.
 _OF_EXECUTION = "FROM chunks WHERE execution = (SELECT number FROM executions WHERE id = :id AND length > :after)"
 _CHUNKS_AFTER = f"""
     SELECT position, {_EVENTS} {_OF_EXECUTION}
         AND position >= (SELECT max(position) {_OF_EXECUTION} AND position <= :after)
-    ORDER BY position"""
-_FIRST_CHUNK = f"SELECT position, {_EVENTS} {_OF_EXECUTION} AND position = 0"
+    UNION ALL SELECT length, NULL FROM executions WHERE id = :id AND length > :after"""
+_FIRST_CHUNK = f"SELECT (SELECT {_EVENTS} {_OF_EXECUTION} AND position = 0) FROM executions WHERE id = :id"
 _CHUNKS = f"""
     SELECT (SELECT id FROM executions WHERE number = execution), position, {_EVENTS} FROM chunks
-    WHERE execution [in SELECT number FROM executions WHERE id [in [items :ids]]] ORDER BY execution, position"""
+    WHERE execution [in SELECT number FROM executions WHERE id [in [items :ids]]]
+    UNION ALL SELECT id, length, NULL FROM executions WHERE id [in [items :ids]]"""
 _MAIL = "SELECT recipient, key, CAST(event AS [bytes]), wakes FROM inbox WHERE recipient [in {}] ORDER BY number + 0"
 _ABANDONED = f"""
     SELECT id FROM executions WHERE {IS_ABANDONED} AND workflow [in [items :workflows]]
@@ -83,7 +86,7 @@ class SqlReader(Store):
 
     async def read(self, execution_id: str, after: int = 0) -> list[Event]:
         rows = await self._fetch(_CHUNKS_AFTER, id=execution_id, after=after)
-        first = rows[0][0] if rows and after else 0
+        first = min([after, *(position for position, _ in rows)])
         return self._join(rows, execution_id, first)[after - first :]
 
     async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
@@ -91,7 +94,7 @@ class SqlReader(Store):
 
     async def read_start(self, execution_id: str) -> ExecutionStarted | None:
         rows = await self._fetch(_FIRST_CHUNK, id=execution_id, after=0)
-        return cast(ExecutionStarted, self._join(rows, execution_id)[0]) if rows else None
+        return cast(ExecutionStarted, self._join([(0, rows[0][0] or b"[]")], execution_id)[0]) if rows else None
 
     async def read_flow(self, digest: str) -> Flow | None:
         rows = await self._fetch("SELECT shape FROM flows WHERE digest = :digest", digest=digest)
@@ -211,10 +214,11 @@ class SqlReader(Store):
     def _join(self, chunks: Sequence[Row], execution_id: str, first: int = 0) -> list[Event]:
         """The events of chunks that should follow each other from the position `first`."""
         events: list[Event] = []
-        for position, chunk in chunks:
+        for position, chunk in sorted(chunks, key=itemgetter(0)):
             if position != first + len(events):
                 raise self._corrupt(execution_id, "it is missing")
-            events += self._decode(chunk, execution_id)
+            if chunk is not None:
+                events += self._decode(chunk, execution_id)
         if events and not first and not isinstance(events[0], ExecutionStarted):
             raise self._corrupt(execution_id, "the journal has no start")
         return events
@@ -225,7 +229,7 @@ class SqlReader(Store):
         except (DecodeError, UnicodeError, RecursionError) as error:
             raise self._corrupt(execution_id, error) from None
         if not events:
-            raise self._corrupt(execution_id, "it is empty")
+            raise self._corrupt(execution_id, "it is empty or missing")
         return events
 
     def _corrupt(self, execution_id: str, cause: object) -> CorruptError:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import count
+from operator import itemgetter
 
 from msgspec import EncodeError
 from msgspec.json import encode
@@ -189,7 +190,8 @@ class SqlStore(SqlReader):
     async def _take(self, taking: Operation, ticket: int) -> tuple[list[Claim], list[CorruptError]]:
         """The claims, and why each of the other executions that it took was set aside."""
         try:
-            epochs = {row[0]: row[1] for row in await self._commit([taking], ticket=ticket)}
+            taken = sorted(await self._commit([taking], ticket=ticket), key=itemgetter(2))
+            epochs = {row[0]: row[1] for row in taken}
             if not epochs:
                 return [], []
             journals, errors = await self._journals_of(epochs)
@@ -208,12 +210,11 @@ class SqlStore(SqlReader):
         return [claim for id_, claim in claims.items() if id_ not in errors], list(errors.values())
 
     async def _journals_of(self, ids: Collection[str]) -> tuple[dict[str, list[Event]], dict[str, CorruptError]]:
-        """Each of these executions, which exist, has either a journal or an error."""
-        chunks, journals = await self._chunks_of(ids), {}
-        errors = {id_: self._corrupt(id_, "it is missing") for id_ in ids if id_ not in chunks}
-        for id_, rows in chunks.items():
+        """Each of these executions that exists has either a journal or an error."""
+        chunks, journals, errors = await self._chunks_of(ids), {}, {}
+        for id_ in filter(chunks.__contains__, ids):
             try:
-                journals[id_] = self._join(rows, id_)
+                journals[id_] = self._join(chunks[id_], id_)
             except CorruptError as error:
                 errors[id_] = error
         return journals, errors
