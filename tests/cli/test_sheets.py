@@ -13,6 +13,7 @@ from tests.cli.commands import wait_until
 TO_SHEET = ("run", "flows.py:echo", "--each", "in.csv", "--output", "out.csv")
 JURY = """
 import asyncio
+from decimal import Decimal
 from pydantic import BaseModel, Field
 from quoral import Context, Workflow, action, start
 
@@ -22,7 +23,7 @@ class Item(BaseModel):
 
 class Label(BaseModel):
     text: str
-    score: float
+    score: Decimal
 
 @action
 async def judge(item: Item) -> Label:

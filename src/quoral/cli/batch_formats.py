@@ -1,8 +1,10 @@
 """The rows of a batch's output, as JSON Lines and as CSV or TSV: how they are written, and read again by a rerun."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,14 @@ from quoral.core.joins import JoinVote
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.export import outcome_json
 from quoral.journal.result import Result
+from quoral.tables.cells import CellType
 from quoral.tables.files import lines_of
 from quoral.tables.headers import BrokenRecordError, find_header, records
 from quoral.tables.schemas import Schema, fields_of, fold, options_of
 from quoral.tables.table import Row, Table
 from quoral.tables.writing import free_name, unguarded
+
+_FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
 
 
 class WrittenRow(Struct, frozen=True, array_like=True):
@@ -103,6 +108,7 @@ class SheetFormat(RowFormat):
         own = [_take(name, taken, "run_") for name in own]
         outputs = [_take(name, taken, "output_") for name in [*self._fields, *["output"] * self._has_rest]]
         self._results = outputs + own
+        self._numeric = _numeric_outputs(plan, self._fields, self._has_rest)
         self._status = len(outputs)
         self._added: list[str] = []
         self._width = len(table.columns)
@@ -151,7 +157,12 @@ class SheetFormat(RowFormat):
     def _outputs(self, result: Result[Any]) -> Sequence[object]:
         output = msgspec.json.decode(result.output_json) if result.status is ExecutionStatus.FINISHED else None
         cells = [output.pop(name, None) if isinstance(output, dict) else None for name in self._fields]
-        return [*cells, None if self._fields and output == {} else output] if self._has_rest else cells
+        if self._has_rest:
+            cells.append(None if self._fields and output == {} else output)
+        for at in self._numeric:  # A `Decimal` is text in JSON, but needs the file's decimal mark like any number.
+            if isinstance(cell := cells[at], str) and _FRACTION.fullmatch(cell):
+                cells[at] = Decimal(cell)
+        return cells
 
 
 def _json_line(fields: dict[str, Any]) -> bytes:
@@ -167,6 +178,17 @@ def _output_fields(plan: Plan) -> tuple[list[str], bool]:
     fields = fields_of(schema)
     has_values = any(option.get("type") not in ("object", "null") for option in options_of(schema))
     return list(fields.options), has_values or fields.others is not None or not fields.options
+
+
+def _numeric_outputs(plan: Plan, names: list[str], has_rest: bool) -> list[int]:
+    """The positions, among the output's columns, of those whose type takes numbers."""
+    try:
+        schema = plan.output.schema
+    except PydanticUserError:
+        return []
+    fields = fields_of(schema).options
+    columns = [*(fields.get(name, []) for name in names), *[options_of(schema)] * has_rest]
+    return [at for at, options in enumerate(columns) if CellType(options).is_numeric]
 
 
 def _take(name: str, taken: set[str], prefix: str) -> str:
