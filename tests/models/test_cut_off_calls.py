@@ -6,6 +6,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 import pytest
+from pydantic_ai.models import infer_model
 
 from quoral import App, Budget, Price, ProviderLimits
 from quoral.core.errors import ModelError, StepFailedError
@@ -99,8 +100,6 @@ async def test_a_model_may_think_in_silence_until_the_timeout_and_the_wait_is_lo
 
 
 async def test_an_endless_answer_is_read_no_further_than_the_size_limit_on_any_client(server, monkeypatch):
-    from pydantic_ai.models import infer_model
-
     monkeypatch.setattr(exchange, "MAX_VALUE_BYTES", 2**18)
     choice = {"index": 0, "delta": {"content": "x" * 2**14}}
     chunk = {"id": "chat", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]}

@@ -4,6 +4,9 @@ import random
 from decimal import Decimal
 
 import pytest
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.azure import AzureProvider
 
 from quoral import Budget, BudgetExceededError, Price, ProviderLimits, Workflow, minutes, seconds, start
 from quoral.core.errors import ModelError
@@ -149,6 +152,12 @@ async def test_the_name_of_the_cap_is_learned_from_a_refusal(server, model, fiel
     assert [field in seen.body for seen in server.requests] == [False, True, True]
 
 
+async def test_a_budget_does_not_fail_a_model_that_may_not_be_streamed(server):
+    refusal = Say("Your organization must be verified to stream this model.", status=400)
+    server.replies = lambda seen: refusal if seen.body.get("stream") else Say(SEVEN)
+    assert (await run(alone(scorer()), MODELS["chat"], budget=Budget(tokens=9000))).output == Score(score=7)
+
+
 @pytest.mark.parametrize(
     ("status", "said", "lower"),
     [
@@ -174,9 +183,6 @@ def test_refusals_of_a_cap_are_told_from_other_errors(status, said, lower):
 
 
 async def test_on_azure_the_cap_is_modest_and_counts_towards_tokens_per_minute(server):
-    from pydantic_ai.models.openai import OpenAIChatModel
-    from pydantic_ai.providers.azure import AzureProvider
-
     provider = AzureProvider(azure_endpoint=f"http://{server.host}", api_version="2024-10-21", api_key="azure-key-1234")
     server.replies, limits = Say(SEVEN), {"azure": ProviderLimits(tokens_per_minute=8000)}
     model = OpenAIChatModel("gpt-4o-mini", provider=provider)
@@ -186,8 +192,6 @@ async def test_on_azure_the_cap_is_modest_and_counts_towards_tokens_per_minute(s
 
 
 async def test_a_first_choice_is_not_passed_over_because_of_the_cap(server):
-    from pydantic_ai.models.fallback import FallbackModel
-
     server.replies = Say(SEVEN)
     await run(alone(scorer()), FallbackModel(MODELS["chat"], MODELS["anthropic"]), budget=LARGE)
     assert [seen.wire for seen in server.requests] == ["chat"]

@@ -13,7 +13,7 @@ from quoral.core.runtime import StepRuntime
 from quoral.flow.steps import Step
 from quoral.models.caps import LARGEST_CAP, LARGEST_CAP_WITH_FALLBACKS, THINKING_FACTOR, Answers, Bid
 from quoral.models.exchange import Backend, Progress, Request, ToolResult, Turn
-from quoral.models.output_limits import OutputLimits, other_field
+from quoral.models.output_limits import OutputLimits, other_field, refuses_stream
 from quoral.models.retries import Fault
 from quoral.models.sizing import BYTES_PER_TOKEN, Size
 
@@ -62,7 +62,7 @@ class Allowance:
         """The exact size of the input, once an attempt has been answered."""
         self._accepted: int | None = None
         """The cap that the server's last refusal leaves."""
-        self._has_renamed_cap = False
+        self._has_renamed_cap = self._has_stopped_streaming = False
 
     def bid(self) -> Bid:
         backend, size, own = self._backend, self._size, self._own_cap
@@ -85,7 +85,10 @@ class Allowance:
         return bid
 
     def adapts_to(self, fault: Fault, bid: Bid) -> bool:
-        """Whether `fault` refused the cap or its name, and the next attempt will differ."""
+        """Whether `fault` refused the stream, the cap or its name, and the next attempt will differ."""
+        if not self._has_stopped_streaming and refuses_stream(fault):
+            self._backend.can_stream, self._has_stopped_streaming = False, True
+            return True
         if bid.cap is None:
             return False
         if not self._has_renamed_cap and (field := other_field(fault)):

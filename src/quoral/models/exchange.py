@@ -16,7 +16,7 @@ from quoral.core.files import File
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.flow.steps import Step
-from quoral.models.retries import Fault as Fault
+from quoral.models.retries import Fault
 
 NOTHING = Raw(b"null")
 

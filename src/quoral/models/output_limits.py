@@ -1,4 +1,4 @@
-"""The largest output cap that a model accepts, from its profile and from its server's refusals."""
+"""What a server's refusals say about the largest output cap, the cap's name and streaming."""
 
 import re
 
@@ -21,6 +21,8 @@ _WRONG_FIELD = re.compile(
     r"unsupported|not supported|unrecognized|unknown|not permitted|extra_forbidden", re.IGNORECASE
 )
 _FIELD = re.compile(r"max_(?:completion_)?tokens")
+
+_NO_STREAM = re.compile(r"verified to stream|treaming is not supported|not support streaming|'stream' does not")
 
 
 class OutputLimits:
@@ -71,6 +73,10 @@ def other_field(fault: Fault) -> str | None:
     if fault.kind != "rejected" or not _WRONG_FIELD.search(said) or not (refused := _FIELD.search(said)):
         return None
     return "max_completion_tokens" if refused[0] == "max_tokens" else "max_tokens"
+
+
+def refuses_stream(fault: Fault) -> bool:
+    return fault.kind == "rejected" and _NO_STREAM.search(str(fault)) is not None
 
 
 def _guess_below(cap: int) -> int | None:

@@ -18,6 +18,7 @@ from pydantic_ai import (
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models.decision import DecisionModel
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -39,6 +40,8 @@ TEMPLATE_TOKENS = 128
 """For a chat template's preamble."""
 SCHEMA_PROMPT_TOKENS = 768
 """For the system prompt that a provider adds to explain tools or JSON output."""
+DECISION_TOKENS = 1_024
+"""Reserved for the output of a decision model, which writes no text."""
 _THINKING_SETTINGS = ("thinking", "thinking_config", "_reasoning", "reasoning_effort")
 _NO_THINKING = (False, "none", {"type": "disabled"})
 _DEADLINES = frozenset({"request_timeout", "first_event_timeout"})
@@ -65,8 +68,7 @@ class ProviderBackend(Backend):
         self.has_fallbacks = len(candidates) > 1
         self.stops_on_close = all(_stops_on_close(each) for each in candidates)
         self.counts_cap = any(billing.counts_cap(each.system, each.base_url) for each in candidates)
-        limits = (cast(int | None, each.profile.get("anthropic_max_output_tokens")) for each in candidates)
-        self.output_limit = min(filter(None, limits), default=None)
+        self.output_limit = min(filter(None, map(_output_limit, candidates)), default=None)
         self._no_retries = {"max_retries": 0} if any(map(_retries, candidates)) else {}
         self._preparer = Preparer(model, candidates)
         self._is_open = False
@@ -88,7 +90,8 @@ class ProviderBackend(Backend):
         return ANTHROPIC_THINKING_BUDGET_MAP.get(given.get("thinking", False), 0)
 
     def is_open_ended(self, settings: Mapping[str, Any]) -> bool:
-        return billing.adds_input(self.model_id, {**self._own_settings, **settings}, self.extra_body(settings))
+        names = " ".join(each.model_name for each in self._candidates)
+        return billing.adds_input(names, {**self._own_settings, **settings}, self.extra_body(settings))
 
     def check(self, settings: Mapping[str, Any]) -> None:
         for name, value in {**self._own_settings, **settings, **self.extra_body(settings)}.items():
@@ -234,6 +237,12 @@ def candidates_of(model: Model) -> list[Model]:
 
 def _thinks(model: Model) -> bool:
     return bool(model.profile.get("thinking_always_enabled") or model.profile.get("thinking_enabled_by_default"))
+
+
+def _output_limit(model: Model) -> int | None:
+    if isinstance(model, DecisionModel):
+        return DECISION_TOKENS
+    return cast(int | None, model.profile.get("anthropic_max_output_tokens"))
 
 
 def _has_thinking_budget(model: Model) -> bool:
