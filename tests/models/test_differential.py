@@ -251,3 +251,15 @@ async def test_a_server_that_refuses_one_way_to_ask_is_asked_in_another(server, 
     own = pydantic_ai.Agent(name="own", output_type=output)
     async with App(store="memory", model=model) as app:
         assert (await app.execute(PLACES["alone"](own, output), "go")).output == value
+
+
+@pytest.mark.filterwarnings("ignore:`dict` fields are not supported:UserWarning")
+@pytest.mark.parametrize("kind", ["dict field", "recursive"])
+async def test_a_users_own_agent_keeps_its_output_whole_while_claude_thinks(server, kind):
+    output, value = OUTPUTS[kind]
+    server.replies = lambda seen: after_a_tool(seen, value, 0)
+    own = pydantic_ai.Agent(name="own", output_type=output, tools=[look_up], model_settings=THINKING)
+    async with App(store="memory", model=MODELS["anthropic"]) as app:
+        for place in PLACES.values():
+            assert (await app.execute(place(own, output), "go")).output == value
+    assert len(server.requests) == 4

@@ -55,15 +55,24 @@ def with_output_mode(
     is_portable = _is_portable(brief.form.schema or {})
     # With a schema, many servers constrain every token to it, and the model can then call no tool.
     if not brief.tools and all(profile.get("supports_json_schema_output") for profile in profiles):
-        # A self-hosted server compiles the schema as it is, whatever it holds.
-        takes_any = all(profile.get("native_output_requires_schema_in_instructions") for profile in profiles)
+        takes_any = all(map(_takes_any_schema, candidates))
         native = parameters.with_default_output_mode("native")
         if (is_portable or takes_any) and all(_accepts(each, brief, native) for each in candidates):
             return native
     if is_portable and "native" not in defaults:
         return parameters
-    has_tools = "prompted" not in defaults and all(profile.get("supports_tools", True) for profile in profiles)
-    return parameters.with_default_output_mode("tool" if has_tools else "prompted")
+    return parameters.with_default_output_mode("tool" if all(map(_may_answer_by_tool, candidates)) else "prompted")
+
+
+def keeping_schema_whole(parameters: ModelRequestParameters, candidates: Sequence[Model]) -> ModelRequestParameters:
+    """The `parameters` of a user's own agent. If it left the mode open, one that cannot rewrite its schema."""
+    form = parameters.output_object
+    is_open = parameters.output_tools and parameters.output_mode in ("auto", "native")
+    if not is_open or form is None or not all(map(_may_answer_by_tool, candidates)):
+        return parameters
+    if all(map(_takes_any_schema, candidates)) or _is_portable(form.json_schema):
+        return parameters
+    return replace(parameters, output_mode="tool", allow_text_output=False)
 
 
 def after_refusal(parameters: ModelRequestParameters, error: Exception) -> ModelRequestParameters | None:
@@ -89,6 +98,16 @@ def answers_by_tool(parameters: ModelRequestParameters, brief: Brief, model: Mod
     if mode == "auto":
         mode = model.prepare_request(cast(ModelSettings, brief.settings), parameters)[1].output_mode
     return mode in ("tool", "auto")
+
+
+def _may_answer_by_tool(model: Model) -> bool:
+    profile = model.profile
+    return profile.get("supports_tools", True) and profile.get("default_structured_output_mode") != "prompted"
+
+
+def _takes_any_schema(model: Model) -> bool:
+    """A self-hosted server compiles the schema as it is, and must be shown it in the prompt."""
+    return model.profile.get("native_output_requires_schema_in_instructions", False)
 
 
 def _is_portable(schema: dict[str, Any]) -> bool:

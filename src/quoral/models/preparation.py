@@ -13,7 +13,13 @@ from pydantic_ai.output import OutputObjectDefinition
 from quoral.flow.tools import ANSWER_TOOL
 from quoral.models.exchange import Brief, Prompt, Request, ToolSpec
 from quoral.models.forms import Repair
-from quoral.models.output_modes import after_refusal, answers_by_tool, strictness, with_output_mode
+from quoral.models.output_modes import (
+    after_refusal,
+    answers_by_tool,
+    keeping_schema_whole,
+    strictness,
+    with_output_mode,
+)
 from quoral.models.translation import to_messages
 
 _PLAIN_TEXT_MODELS = ("pydantic_ai.models.openai.", "pydantic_ai.models.anthropic.")
@@ -34,6 +40,8 @@ class Preparer:
     async def send(self, request: Request, send: Send) -> ModelResponse:
         """The response of `send`. If the server refuses the output mode, another is tried, and kept for the brief."""
         messages, parameters = request.native or self._prepare(request)
+        if request.native is not None:
+            parameters = keeping_schema_whole(parameters, self._candidates)
         while True:
             try:
                 return await send(messages, parameters)
