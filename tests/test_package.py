@@ -1,7 +1,6 @@
 import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 from pathlib import Path
@@ -72,7 +71,10 @@ def test_an_installed_package_runs_the_example_outside_the_checkout(source, clon
     shutil.copy(ROOT / "examples" / "panel.py", tmp_path)
 
     # `-S` leaves out the editable install; the dependencies are put back by path.
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(target), *site.getsitepackages()])}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(target), *(each for each in sys.path if each.endswith("-packages"))]),
+    }
     command = [sys.executable, "-S", target / "bin" / "quoral", "run", "panel.py", "--input", '{"cv": "Python"}']
     assert re.sub(r"\s", "", run(*command, cwd=tmp_path, env=environment)) == '{"mean":7.5}'
     shipped = {path.relative_to(target) for path in (target / "quoral").rglob("*") if path.is_file()}

@@ -186,6 +186,8 @@ try:
 except KeyboardInterrupt:
     print(app.get_sync("stopped").status)
 app.start_sync(flow, "hang", id="left")
+unfinished = app.map_sync(flow, ["a"] * 100)
+next(unfinished)
 """
     assert run_program(program, tmp_path) == ["interrupted"]
     assert App(store=f"sqlite:///{tmp_path}/q.db").get_sync("left").events[-1].status == "interrupted"

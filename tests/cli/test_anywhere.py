@@ -58,6 +58,11 @@ def test_run_and_worker_need_no_call_that_only_posix_has(quoral):
     command = [sys.executable, "-c", WITHOUT_POSIX]
     ran = subprocess.run([*command, "run", "finding.py:lenient", "--input", '"x"'], capture_output=True, text=True)
     assert (ran.returncode, ran.stdout) == (0, '["x"]\n'), ran.stderr
+    Path("in.jsonl").write_text('"x"\n')
+    each = subprocess.run(
+        [*command, "run", "finding.py:lenient", "--each", "in.jsonl", "--output", "out.jsonl"], capture_output=True
+    )
+    assert each.returncode == 0, each.stderr
     quoral.processes.append(worker := subprocess.Popen([*command, "worker", "finding.py"], stderr=subprocess.PIPE))
     assert worker.stderr.readline().startswith(b"serving")
     worker.send_signal(signal.SIGTERM)

@@ -101,3 +101,15 @@ def test_a_traceback_has_the_users_frames_and_no_secret_or_variable():
     assert 'connect(password="[redacted]")' in shown
     assert "AdaLovelace" not in shown
     assert "in connect" in record_error(caught.value).restore().__notes__[0]
+
+
+def test_installed_code_of_the_users_own_is_in_a_traceback_and_the_libraries_that_it_calls_are_not():
+    def installed(package, source, **names):
+        exec(compile(source, f"/env/site-packages/{package}/main.py", "exec"), names := {"__name__": package, **names})
+        return names["run"]
+
+    step = installed("shop", "def run(): send()", send=installed("client", "def run(): raise OSError"))
+    with pytest.raises(OSError) as caught:
+        step()
+    error = caught.value.with_traceback(caught.tb.tb_next)
+    assert record_error(error).traceback == '  File "/env/site-packages/shop/main.py", line 1, in run'

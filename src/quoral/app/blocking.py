@@ -8,6 +8,7 @@ import asyncio
 import os
 import sys
 import threading
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Generator, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
@@ -172,11 +173,12 @@ def blocking_iterator(
                     yield item
 
         items = work()
+        finish = weakref.finalize(items, caller.finish, items)  # At exit, if the caller never ends the loop.
         try:
             while (item := caller.run(lambda: anext(items, _END))) is not _END:
                 yield item
         finally:
-            caller.finish(items)
+            finish()
 
     _name_after(call, method)
     return call

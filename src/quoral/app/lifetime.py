@@ -8,8 +8,8 @@ counts as closed there, and opening it again makes a new owner.
 """
 
 import asyncio
-import atexit
 import os
+import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
@@ -38,6 +38,8 @@ class Lifetime:
         self._calls = 0
         self._lock = asyncio.Lock()
         self._closer: asyncio.Task[None] | None = None
+        self._at_exit: weakref.finalize[[], Lifetime] | None = None
+        """Unlike with `atexit`, taking this back costs the same however often the app has been opened."""
         self._pid = os.getpid()
 
     @property
@@ -76,7 +78,8 @@ class Lifetime:
                 await host.close()
             finally:
                 self._host, self._is_async_with = None, False
-                atexit.unregister(self._close_at_exit)
+                if self._at_exit is not None:
+                    self._at_exit.detach()
 
     def enter(self) -> None:
         """For `with`."""
@@ -117,7 +120,7 @@ class Lifetime:
             async with self._lock:
                 if self._host is None:
                     await without_context(self._open(is_async_with=False))
-                    atexit.register(self._close_at_exit)
+                    self._at_exit = weakref.finalize(self, self._close_at_exit)
             yield
         finally:
             self._calls -= 1

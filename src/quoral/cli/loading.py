@@ -2,7 +2,6 @@
 
 import importlib.util
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -13,6 +12,8 @@ from typing import Any
 from quoral.analysis.workflow import Workflow
 from quoral.core.error_records import describe_error
 from quoral.core.errors import FlowError, UsageError
+from quoral.core.redaction import redact
+from quoral.core.tracebacks import user_frames
 
 
 def load_workflows(target: str) -> list[Workflow[Any, Any]]:
@@ -96,15 +97,10 @@ def _execute(name: str, file: Path) -> ModuleType:
 
 def _where(error: BaseException) -> str:
     """The user's own lines that led to `error`."""
-    library = str(Path(__file__).parent.parent)
-    frames = [
-        (frame.filename, frame.lineno, frame.line)
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((library, "<", sys.prefix + "/lib", sys.base_prefix + "/lib"))
-    ]
+    frames = [(frame.filename, frame.lineno, frame.line) for frame in user_frames(error)]
     if isinstance(error, SyntaxError) and error.filename:
         frames.append((error.filename, error.lineno, error.text))
-    return "".join(f"\n  {file}:{line}: {(text or '').strip()}" for file, line, text in frames[-5:])
+    return "".join(f"\n  {file}:{line}: {redact(text or '').strip()}" for file, line, text in frames[-5:])
 
 
 def _names(workflows: list[Workflow[Any, Any]]) -> str:
