@@ -45,6 +45,8 @@ class Loop(asyncio.BaseEventLoop):
         return timer
 
     def create_task(self, coro, **options):
+        if options.get("name") == "quoral detached":  # It drops the caller's variables, and stays in its process.
+            options["context"].run(PROCESS.set, PROCESS.get())
         task = super().create_task(coro, **options)
         self.tasks.append((PROCESS.get() if options.get("context") is None else options["context"].get(PROCESS), task))
         return task
