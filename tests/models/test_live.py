@@ -109,7 +109,9 @@ async def test_an_unknown_model_is_told_from_a_bad_request(model, kind):
         await run(alone(reviewer()), f"absent@{model.partition('@')[2]}", "Fine.")
 
 
-async def test_the_panel_example_runs_unchanged_and_cuts_off_the_loser(model, tmp_path):
+async def test_the_panel_example_runs_unchanged_and_cuts_off_the_loser(model, kind, tmp_path):
+    if kind not in ("llama.cpp", "own"):
+        pytest.skip("it needs scores in range, which a small model gives only by chance, so one server is enough")
     store = f"sqlite:///{tmp_path}/q.db"
     command = [
         Path(sys.executable).with_name("quoral"),
