@@ -13,10 +13,10 @@ _MAKERS = {"gpt": "openai", "claude": "anthropic", "gemini": "google"}
 
 
 def advertised():
-    """(provider, name) for each, with one file that names it."""
+    """Each name, with or without its provider, and one file that has it."""
     folders = (path for folder in ("docs", "examples", "src") for path in (ROOT / folder).rglob("*"))
     return {
-        (found["provider"] or _MAKERS[found["family"]], found["name"]): path.relative_to(ROOT)
+        found[0]: path.relative_to(ROOT)
         for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *folders)
         if path.suffix in (".md", ".py", ".txt", ".html")
         for found in _NAME.finditer(path.read_text())
@@ -25,16 +25,18 @@ def advertised():
     }
 
 
-def deprecation(provider, name):
-    return infer_provider_class(provider).model_profile(name).get("deprecation")
+def deprecation(name):
+    found = _NAME.fullmatch(name)
+    provider = infer_provider_class(found["provider"] or _MAKERS[found["family"]])
+    return provider.model_profile(found["name"]).get("deprecation")
 
 
-@pytest.mark.parametrize(("provider", "name"), sorted(advertised()))
-def test_an_advertised_model_is_known_and_not_deprecated(provider, name):
-    assert f"{provider}:{name}" in known_model_names()
-    assert deprecation(provider, name) is None, f"{advertised()[provider, name]} names it"
+@pytest.mark.parametrize("name", sorted(advertised()))
+def test_an_advertised_model_is_known_and_not_deprecated(name):
+    assert ":" not in name or name in known_model_names()
+    assert deprecation(name) is None, f"{advertised()[name]} names it"
 
 
 def test_the_check_finds_names_and_knows_retired_ones():
-    assert {provider for provider, _ in advertised()} >= {"openai", "anthropic"}
-    assert deprecation("openai", "gpt-5-mini") and deprecation("anthropic", "claude-3-opus-20240229")
+    assert {name.partition(":")[0] for name in advertised()} >= {"openai", "anthropic"}
+    assert deprecation("gpt-5-mini") and deprecation("anthropic:claude-3-opus-20240229")

@@ -46,10 +46,9 @@ class _LimitedBody(httpx2.AsyncByteStream):
             async for chunk in chunks:
                 total += len(chunk)
                 held += chunk
-                if total > self._limit:
-                    raise ResponseTooLarge(self._limit)
-                if len(held) > MAX_BODY_BYTES:
-                    raise ResponseTooLarge(MAX_BODY_BYTES)
+                if total > self._limit or len(held) > MAX_BODY_BYTES:
+                    held.clear()  # The traceback would keep it.
+                    raise ResponseTooLarge(self._limit if total > self._limit else MAX_BODY_BYTES)
                 if any(held.find(end, -len(chunk) - len(end)) >= 0 for end in _EVENT_ENDS):
                     whole, held = bytes(held), bytearray()
                     yield whole
