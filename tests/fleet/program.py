@@ -167,5 +167,9 @@ timed = Workflow(
     .on_join_error(QuorumNotReachedError, to(give_up).finish(bool, name="late"))
     .finish(bool),
 )
+impatient = Workflow(
+    "impatient",
+    start(list[str]).for_each(held, placement="any_instance").join_quorum(min=1, deadline=seconds(1)).finish(int),
+)
 oracle = Workflow("oracle", start(str).to(Agent("oracle", input=str, output=str, instructions="Answer.")).finish(str))
 poll = Workflow("poll", start(list[str]).for_each(oracle, placement="any_instance").join().finish(list[str]))

@@ -152,3 +152,11 @@ async def test_a_worker_logs_each_failure_with_its_traceback(fleet):
 
     await eventually(logged)
     assert "return 1 / number" in fleet.output()
+
+
+async def test_a_worker_full_of_hung_children_still_applies_their_parents_deadline(fleet):
+    await fleet.submit(program.impatient, ["gate"] * 3, "a")
+    await fleet.add(1, "--max-executions", "2")
+    async with fleet.app() as app:
+        [failed] = await eventually(lambda: app.store.summaries(status="failed"))
+    assert "QuorumNotReachedError" in failed.error

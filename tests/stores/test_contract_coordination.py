@@ -183,3 +183,14 @@ async def test_only_what_a_dead_owner_held_is_listed_as_abandoned(store, other):
     await other.close()
     assert await store.list_abandoned(["w"], limit=5) == ["orphan"]
     assert await store.list_abandoned(["v"], limit=5) == []
+
+
+async def test_waiting_parents_can_be_claimed_past_all_other_ready_work(store):
+    await Pen.create(store, "new", release=Release(is_ready=True))
+    for name, status, wake_at in [("paused", "paused", 1.0), ("due", "waiting", 5.0), ("later", "waiting", 9.0)]:
+        await (await Pen.create(store, name)).stop(status, wake_at=wake_at)
+    await (await Pen.create(store, "addressed")).stop("waiting")
+    await store.post([Message("addressed", "key", CancelRequested(1.0))])
+    claims = await store.claim_ready(["w"], now=5.0, limit=9, only_waiting=True)
+    assert [claim.execution_id for claim in claims] == ["due", "addressed"]
+    assert await store.next_wake(["w"], only_waiting=True) == 9.0

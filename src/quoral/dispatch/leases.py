@@ -9,7 +9,7 @@ from quoral.analysis.plan import Plan
 from quoral.core.errors import LeaseLostError, RepeatedCrashError, StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher, is_at_rest, plans_below
-from quoral.dispatch.runner import RETRY_DELAY, Runner, log_ending, logger
+from quoral.dispatch.runner import RETRY_DELAY, SPARE_PLACES, Runner, log_ending, logger
 from quoral.engine.execution import Execution
 from quoral.engine.services import Ending
 from quoral.journal.events import ExecutionStarted
@@ -82,6 +82,7 @@ class _Claimer:
         self._runner = runner
         self._plans = plans
         self._room = room
+        self._spare = SPARE_PLACES if any(plan.is_spread for plan in plans.values()) else 0
         self._root_id = root_id
         self._is_worker = root_id is None
         self._wake_at: float | None = None
@@ -121,18 +122,20 @@ class _Claimer:
     async def _claim_or_wait(self) -> None:
         runner, changes = self._runner, self._runner.services.changes
         version, until = changes.version, None
-        if len(self.running) < self._room:
-            limit = min(self._room - len(self.running), CLAIM_BATCH)
-            taken = await runner.claim_ready(self._plans, limit, self._root_id)
+        is_full = len(self.running) >= self._room
+        if (places := self._room + (self._spare if is_full else 0) - len(self.running)) > 0:
+            taken = await runner.claim_ready(self._plans, min(places, CLAIM_BATCH), self._root_id, only_waiting=is_full)
             for execution in taken:
                 self.running[execution] = None
                 execution.ending.add_done_callback(partial(self._ended, execution))
             if taken:
                 return
-            until = await self._next_wake()
+            until = await self._next_wake(only_waiting=is_full)
         await changes.wait(version, until)
 
-    async def _next_wake(self) -> float | None:
+    async def _next_wake(self, *, only_waiting: bool) -> float | None:
+        if only_waiting:
+            return await self._runner.store.next_wake(list(self._plans), self._root_id, only_waiting=True)
         has_passed = self._wake_at is not None and self._wake_at <= self._runner.services.clock.time()
         if has_passed or not self._knows_wake_at:
             self._knows_wake_at = self._root_id is not None

@@ -14,10 +14,13 @@ from quoral.engine.execution import Execution
 from quoral.engine.services import Ending, Services
 from quoral.journal.events import CancelRequested, Event, ExecutionStarted
 from quoral.journal.index import is_queued
+from quoral.journal.wording import plain
 from quoral.stores.contract import Child, Claim, ExecutionExistsError, Message, Topic, Write
 
 RETRY_DELAY = 0.5
 """Real seconds between tries of a background task whose store call failed."""
+SPARE_PLACES = 4
+"""A full worker still takes this many waiting parents, which may have to cancel the children that fill it."""
 LAST_WRITE_SECONDS = 0.25
 """How often a stopping worker asks whether its last writes still have a server to go to."""
 
@@ -71,9 +74,13 @@ class Runner:
 
         return next(iter(await self._take(claims, lambda _: plan)), None)
 
-    async def claim_ready(self, plans: Mapping[str, Plan], limit: int, root_id: str | None = None) -> list[Execution]:
+    async def claim_ready(
+        self, plans: Mapping[str, Plan], limit: int, root_id: str | None = None, *, only_waiting: bool = False
+    ) -> list[Execution]:
         now = self.services.clock.time()
-        claims = partial(self.store.claim_ready, list(plans), now=now, limit=limit, root_id=root_id)
+        claims = partial(
+            self.store.claim_ready, list(plans), now=now, limit=limit, root_id=root_id, only_waiting=only_waiting
+        )
         return await self._take(claims, plans.get)
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
@@ -210,9 +217,10 @@ def log_ending(execution_id: str, ending: Ending, *, with_failures: bool) -> Non
     status, record = ending.stop.status, ending.stop.error
     if status is ExecutionStatus.INTERRUPTED and (cause := record or ending.error) is not None:
         reason = describe_error(cause) if isinstance(cause, BaseException) else cause.message
-        logger.warning("execution %s was interrupted: %s", execution_id, reason)
+        logger.warning("execution %s was interrupted: %s", execution_id, plain(reason))
     elif status is ExecutionStatus.FAILED and record is not None and with_failures:
-        logger.error("execution %s failed: %s", execution_id, f"{record.message}\n{record.format_traceback()}".rstrip())
+        report = f"{record.message}\n{record.format_traceback()}".rstrip()
+        logger.error("execution %s failed: %s", execution_id, plain(report))
 
 
 def _interrupt_taken(task: "asyncio.Task[list[Execution]]") -> None:

@@ -73,6 +73,7 @@ class TemporalDispatcher(Dispatcher):
         turns = Turns(self.runner, plans)
         self._workers.add(worker := WorkerThread(self._server, turns.take, max_executions))
         sweeping, stopped = self.runner.chore(self._signals.sweep_forever(list(plans))), self.runner.chore(stop.wait())
+        relieving = self.runner.chore(turns.take_waiting_parents_forever(max_executions))
         try:
             ends: list[asyncio.Future[Any]] = [stopped, worker.ended]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
@@ -81,8 +82,8 @@ class TemporalDispatcher(Dispatcher):
                 await asyncio.wait([execution.ending for execution in turns.running], timeout=grace)
         finally:
             _leave(worker, turns)
-            sweeping.cancel()
-            stopped.cancel()
+            for task in (sweeping, relieving, stopped):
+                task.cancel()
             turns.interrupt()
             self._workers.discard(worker)
             left = self.runner.chore(asyncio.wait([worker.ended], timeout=CLOSE_SECONDS))

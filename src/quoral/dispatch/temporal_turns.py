@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from quoral.analysis.plan import Plan
 from quoral.core.errors import StoreError
-from quoral.dispatch.runner import Runner, log_ending, logger
+from quoral.dispatch.runner import RETRY_DELAY, SPARE_PLACES, Runner, log_ending, logger
 from quoral.dispatch.temporal_workflow import HAND_OVER, Wait
 from quoral.engine.execution import Execution
 from quoral.stores.contract import Summary
@@ -41,6 +42,16 @@ class Turns:
             return LOOK_AGAIN
         return HAND_OVER
 
+    async def take_waiting_parents_forever(self, room: int) -> None:
+        """Temporal hands a full worker no turn, so it takes these from the store itself."""
+        while not self.is_leaving:
+            if room <= len(self.running) < room + SPARE_PLACES:
+                places = room + SPARE_PLACES - len(self.running)
+                with suppress(StoreError):  # The sweep reports it.
+                    for execution in await self._runner.claim_ready(self._plans, places, only_waiting=True):
+                        self._runner.chore(self._see_through_and_announce(execution))
+            await asyncio.sleep(RETRY_DELAY)
+
     def interrupt(self) -> None:
         for execution in self.running:
             execution.interrupt()
@@ -70,6 +81,10 @@ class Turns:
             return OVER if summary.status.has_ended else IDLE
         left = summary.wake_at - self._runner.services.clock.time()
         return Wait(min(left, LONGEST_TIMER_SECONDS)) if left > 0 else None
+
+    async def _see_through_and_announce(self, execution: Execution) -> None:
+        await self._see_through(execution)
+        self._runner.announce((), [execution.id])  # Temporal has yet to learn what it waits for next.
 
     async def _see_through(self, execution: Execution) -> None:
         self.running.add(execution)

@@ -194,9 +194,18 @@ class Coordination(ABC):
 
     @abstractmethod
     async def claim_ready(
-        self, workflows: Collection[str], *, now: float, limit: int, root_id: str | None = None
+        self,
+        workflows: Collection[str],
+        *,
+        now: float,
+        limit: int,
+        root_id: str | None = None,
+        only_waiting: bool = False,
     ) -> list[Claim]:
-        """Take up to `limit` ready executions of `workflows`, oldest first. Never one that another call takes."""
+        """Take up to `limit` ready executions of `workflows`, oldest first. Never one that another call takes.
+
+        `only_waiting` keeps to the parents that are `waiting`, and have a message or a `wake_at` that is due.
+        """
 
     @abstractmethod
     async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
@@ -207,7 +216,9 @@ class Coordination(ABC):
         """The ids of the executions that are ready because their owner is dead, oldest first."""
 
     @abstractmethod
-    async def next_wake(self, workflows: Collection[str], root_id: str | None = None) -> float | None:
+    async def next_wake(
+        self, workflows: Collection[str], root_id: str | None = None, *, only_waiting: bool = False
+    ) -> float | None:
         """The earliest `wake_at` among the unheld roots and queued children of `workflows`, in one tree or in all."""
 
     @abstractmethod

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from quoral.core.clock import Clock
 from quoral.core.money import Line
+from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, PauseOpened
 from quoral.journal.index import (
     NO_UNITS,
@@ -62,6 +63,10 @@ class Row(Struct, eq=False, gc=False):
     @property
     def root_id(self) -> str:
         return root_of(self.id, self.started)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.outcome.status is ExecutionStatus.WAITING
 
     @property
     def may_be_taken(self) -> bool:
@@ -139,12 +144,19 @@ class MemoryDatabase:
             return True
         return any(message.wakes for message in self.mail_of(row.id))
 
-    def find_ready(self, workflows: Collection[str], now: float, limit: int, root_id: str | None) -> list[Row]:
+    def find_ready(
+        self, workflows: Collection[str], now: float, limit: int, root_id: str | None, *, only_waiting: bool = False
+    ) -> list[Row]:
         orphans = (row for owner in self.owners if not self.is_live(owner) for row in owner.held.values())
         addressed = map(self.rows.__getitem__, self.inboxes)
         others = [row for rows in (orphans, addressed) for row in rows if self.is_ready(row)]
         others += takewhile(lambda row: row.wake_at is not None and row.wake_at <= now, self.timers)
-        rows = (row for row, _ in groupby(merge(self._ready, sorted(others, key=_by_age), key=_by_age)))
+        if only_waiting:
+            others = [row for row in others if row.is_waiting]
+        rows = (
+            row
+            for row, _ in groupby(merge(() if only_waiting else self._ready, sorted(others, key=_by_age), key=_by_age))
+        )
         wanted = (row for row in rows if row.started.workflow in workflows and root_id in (None, row.root_id))
         return list(islice(wanted, limit))
 

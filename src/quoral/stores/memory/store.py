@@ -132,9 +132,16 @@ class MemoryStore(Store):
         return self._take(row)
 
     async def claim_ready(
-        self, workflows: Collection[str], *, now: float, limit: int, root_id: str | None = None
+        self,
+        workflows: Collection[str],
+        *,
+        now: float,
+        limit: int,
+        root_id: str | None = None,
+        only_waiting: bool = False,
     ) -> list[Claim]:
-        return [self._take(row) for row in self.database.find_ready(workflows, now, limit, root_id)]
+        rows = self.database.find_ready(workflows, now, limit, root_id, only_waiting=only_waiting)
+        return [self._take(row) for row in rows]
 
     async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
         return [row.id for row in self.database.find_ready(workflows, now, limit, None)]
@@ -143,8 +150,14 @@ class MemoryStore(Store):
         ready = self.database.find_ready(workflows, -inf, len(self.database.rows), None)
         return [row.id for row in ready if row.owner is not None and row.may_be_taken][:limit]
 
-    async def next_wake(self, workflows: Collection[str], root_id: str | None = None) -> float | None:
-        rows = (row for row in self.database.timers if row.started.workflow in workflows)
+    async def next_wake(
+        self, workflows: Collection[str], root_id: str | None = None, *, only_waiting: bool = False
+    ) -> float | None:
+        rows = (
+            row
+            for row in self.database.timers
+            if row.started.workflow in workflows and (row.is_waiting or not only_waiting)
+        )
         return next((row.wake_at for row in rows if root_id in (None, row.root_id)), None)
 
     async def abandon(self, execution_id: str, epoch: int) -> None:

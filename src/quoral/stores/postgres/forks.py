@@ -14,7 +14,7 @@ import asyncpg
 _transports: WeakKeyDictionary[object, asyncio.Transport] = WeakKeyDictionary()
 
 
-class ForkSafeConnection(asyncpg.Connection):  # type: ignore[type-arg]
+class ForkSafeConnection(asyncpg.Connection):
     def __init__(self, protocol: Any, transport: asyncio.Transport, *rest: Any) -> None:
         super().__init__(protocol, transport, *rest)
         _transports[self] = transport

@@ -319,6 +319,10 @@ class TakeReady(Operation, frozen=True):
     answer = _TAKEN
 
 
+class TakeWaiting(TakeReady, frozen=True):
+    statements = (f"{_TAKE} WHERE number [in {ready_numbers('[skip_locked]', only_waiting=True)}]",)
+
+
 class Abandon(OnExecution, frozen=True):
     epoch: int
 

@@ -16,7 +16,7 @@ from quoral.journal.events import Event, ExecutionStarted, StoredEvent
 from quoral.journal.index import Units
 from quoral.stores.contract import CorruptError, Flow, Message, Store, StoredPause, Summary
 from quoral.stores.refusals import inherited, not_open
-from quoral.stores.sql.conditions import HAS_WORK_LEFT, IS_ABANDONED, IS_HELD, MAY_BE_TAKEN, ready_numbers
+from quoral.stores.sql.conditions import HAS_WORK_LEFT, IS_ABANDONED, IS_HELD, IS_WAITING, MAY_BE_TAKEN, ready_numbers
 from quoral.stores.sql.database import Database, Row
 
 logger = logging.getLogger("quoral")
@@ -52,9 +52,10 @@ _ABANDONED = f"""
     SELECT id FROM executions WHERE {IS_ABANDONED} AND workflow [in [items :workflows]]
     ORDER BY number + 0 LIMIT :limit"""
 _READY = f"SELECT id FROM executions WHERE number [in {ready_numbers()}] ORDER BY number"
+_READY_AND_WAITING = f"SELECT id FROM executions WHERE number [in {ready_numbers(only_waiting=True)}] ORDER BY number"
 _NEXT_WAKE = """
     SELECT wake_at FROM executions WHERE wake_at IS NOT NULL AND workflow [in [items :workflows]]
-        AND root_id = coalesce(:root_id, root_id)
+        AND root_id = coalesce(:root_id, root_id) AND {}
     ORDER BY wake_at LIMIT 1"""
 _PRUNABLE = f"""
     WITH trees AS (
@@ -101,16 +102,31 @@ class SqlReader(Store):
         return Flow(digest, rows[0][0]) if rows else None
 
     async def list_ready(
-        self, workflows: Collection[str], *, now: float, limit: int, root_id: str | None = None
+        self,
+        workflows: Collection[str],
+        *,
+        now: float,
+        limit: int,
+        root_id: str | None = None,
+        only_waiting: bool = False,
     ) -> list[str]:
-        rows = await self._fetch(_READY, workflows=json_list(workflows), now=now, limit=limit, root_id=root_id)
+        rows = await self._fetch(
+            _READY_AND_WAITING if only_waiting else _READY,
+            workflows=json_list(workflows),
+            now=now,
+            limit=limit,
+            root_id=root_id,
+        )
         return [execution_id for (execution_id,) in rows]
 
     async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
         return [id_ for (id_,) in await self._fetch(_ABANDONED, workflows=json_list(workflows), limit=limit)]
 
-    async def next_wake(self, workflows: Collection[str], root_id: str | None = None) -> float | None:
-        rows = await self._fetch(_NEXT_WAKE, workflows=json_list(workflows), root_id=root_id)
+    async def next_wake(
+        self, workflows: Collection[str], root_id: str | None = None, *, only_waiting: bool = False
+    ) -> float | None:
+        query = _NEXT_WAKE.format(IS_WAITING if only_waiting else "TRUE")
+        rows = await self._fetch(query, workflows=json_list(workflows), root_id=root_id)
         return rows[0][0] if rows else None
 
     async def mail(self) -> list[Message]:

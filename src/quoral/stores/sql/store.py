@@ -98,13 +98,20 @@ class SqlStore(SqlReader):
         return claims[0] if claims else None
 
     async def claim_ready(
-        self, workflows: Collection[str], *, now: float, limit: int, root_id: str | None = None
+        self,
+        workflows: Collection[str],
+        *,
+        now: float,
+        limit: int,
+        root_id: str | None = None,
+        only_waiting: bool = False,
     ) -> list[Claim]:
         # Most calls find nothing, which a read can tell without a commit.
-        if not await self.list_ready(workflows, now=now, limit=1, root_id=root_id):
+        if not await self.list_ready(workflows, now=now, limit=1, root_id=root_id, only_waiting=only_waiting):
             return []
         ticket = next(self._tickets)
-        claims, errors = await self._take(op.TakeReady(json_list(workflows), now, limit, root_id, ticket), ticket)
+        kind = op.TakeWaiting if only_waiting else op.TakeReady
+        claims, errors = await self._take(kind(json_list(workflows), now, limit, root_id, ticket), ticket)
         for error in errors:
             logger.error("%s. It is set aside", error)
         return claims

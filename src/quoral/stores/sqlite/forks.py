@@ -20,6 +20,8 @@ class TrackedConnection(sqlite3.Connection):
 class ForkGuard:
     """Any number of threads may be inside `with guard:`, but none twice. A fork waits until all have left."""
 
+    _pid: int
+
     def __init__(self) -> None:
         self._reset()
 
