@@ -2,6 +2,7 @@ import asyncio
 import logging
 import signal
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 
@@ -11,7 +12,7 @@ import pytest
 from quoral.core.errors import StoreError
 from quoral.stores.address import store_at
 from quoral.stores.contract import Release
-from quoral.stores.postgres import connections, function
+from quoral.stores.postgres import connections, function, keeper
 from tests.support.servers import Postgres, free_port, shared
 from tests.support.writes import Pen, call, child, eventually, started, step
 
@@ -144,3 +145,34 @@ async def test_a_failure_to_connect_names_its_cause_and_no_password(address, rig
     with pytest.raises(StoreError, match=cause) as caught:
         await store_at(address, lease=timedelta(seconds=30)).open()
     assert server.password not in "".join(traceback.format_exception(caught.value)) + caplog.text
+
+
+async def test_owners_get_time_to_renew_however_long_the_recovery_from_a_crash_took(new_owner, admin):
+    await Pen.create(first := await new_owner(), "a")
+    await first.close()
+    await admin.execute("INSERT INTO owners SELECT owner, date_part('epoch', now()) FROM executions")
+    shared(Postgres).stop(signal.SIGQUIT)
+    await asyncio.to_thread(shared(Postgres).start)
+    await asyncio.sleep(function.AMNESTY_SECONDS)  # As if it had taken no connections for this long.
+    store = await new_owner()
+    assert await store.claim("a") is None
+    assert await eventually(lambda: store.claim("a"))
+
+
+async def test_a_store_that_gave_up_on_its_server_works_again_when_it_is_back(store, monkeypatch):
+    pen = await Pen.create(store, "a")
+    store.give_up_if_unreachable()
+    await pen.write(step())
+    with shared(Postgres).away(is_silent=False), monkeypatch.context() as patch:
+        patch.setattr(keeper, "SILENCE_SECONDS", 0)
+        writing = asyncio.create_task(pen.write(step()))
+        await asyncio.sleep(0)
+        store.give_up_if_unreachable()
+        with pytest.raises(StoreError, match="stopped waiting"):
+            await writing
+
+    async def read():
+        with suppress(StoreError):
+            return await store.read("a")
+
+    assert await eventually(read) == [started(), step()]

@@ -47,6 +47,7 @@ def writers_connection(store):
 async def test_a_commit_waits_for_the_disk(store):
     settings = "SELECT * FROM pragma_journal_mode, pragma_synchronous"
     assert writers_connection(store).execute(settings).fetchall() == [("wal", 2)]
+    assert writers_connection(store).execute("PRAGMA fullfsync").fetchall() == [(1,)]
 
 
 async def test_its_files_are_private_and_only_the_database_is_left(store, path):

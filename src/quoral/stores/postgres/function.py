@@ -17,11 +17,12 @@ CLOCK = "date_part('epoch', statement_timestamp())"
 GRACE_SECONDS = 2
 """Long enough for a healthy owner to connect again and renew its lease."""
 AMNESTY_SECONDS = 3
-"""No lease counts as expired this soon after the server starts: its owner has had no chance to renew it."""
+"""No lease counts as expired this soon after the server is back: its owner has had no chance to renew it."""
+_BACK_SINCE = "(SELECT greatest(at, date_part('epoch', pg_postmaster_start_time())) FROM recovery)"
+"""NULL from a crash or failover until the first owner has connected, however long the recovery took."""
 
 MACROS = {
-    "now": f"""(SELECT CASE WHEN {CLOCK} > date_part('epoch', pg_postmaster_start_time()) + {AMNESTY_SECONDS}
-        THEN {CLOCK} ELSE 0 END)""",
+    "now": f"(SELECT CASE WHEN {CLOCK} > {_BACK_SINCE} + {AMNESTY_SECONDS} THEN {CLOCK} ELSE 0 END)",
     "least": "least({})",
     "greatest": "greatest({})",
     "in": "= ANY (ARRAY({}))",

@@ -40,6 +40,7 @@ _TICK = f"""
         SELECT id FROM owners
         WHERE CASE WHEN id <> $1 AND expires_at > {CLOCK} + {GRACE_SECONDS} THEN pg_try_advisory_xact_lock(id) END
         FOR UPDATE SKIP LOCKED)"""
+_NOTE_RECOVERY = f"INSERT INTO recovery VALUES (TRUE, {CLOCK}) ON CONFLICT DO NOTHING"
 _FORGET = f"""
     WITH forgotten AS (
         DELETE FROM owners WHERE id IN (
@@ -109,6 +110,7 @@ class Keeper(StoreThread):
             if not self.is_open:
                 await prepare(connection, self._address)
             await connection.execute("SELECT pg_advisory_lock_shared($1)", self._owner, timeout=CONNECT_SECONDS)
+            await connection.execute(_NOTE_RECOVERY, timeout=CONNECT_SECONDS)
             await connection.add_listener(self._address.schema, self._hear)
             await self._tick(connection)
             self._report_open()

@@ -9,10 +9,15 @@ from quoral.stores.sql.schema import foreign, in_use, migration_from
 
 _TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = $1"
 _RUNNING_OWNERS = "SELECT count(*) FROM owners WHERE NOT pg_try_advisory_xact_lock(id)"
-_BOOKKEEPING = """
-    CREATE TABLE quoral_format (version integer NOT NULL);
+_BOOKKEEPING = (
+    """CREATE TABLE quoral_format (version integer NOT NULL);
     INSERT INTO quoral_format VALUES (0);
-    CREATE TABLE receipts (owner bigint PRIMARY KEY, batch bigint NOT NULL, answers jsonb NOT NULL)"""
+    CREATE TABLE receipts (owner bigint PRIMARY KEY, batch bigint NOT NULL, answers jsonb NOT NULL)""",
+    # It has one row at most. A crash or a failover empties an unlogged table, which is how they are noticed.
+    """CREATE UNLOGGED TABLE recovery (is_only boolean PRIMARY KEY, at double precision NOT NULL);
+    INSERT INTO recovery VALUES (TRUE, 0)""",
+)
+"""For each format, the tables that only PostgreSQL needs."""
 
 
 async def prepare(connection: Connection, address: PostgresAddress) -> None:
@@ -29,9 +34,8 @@ async def prepare(connection: Connection, address: PostgresAddress) -> None:
         statements = [expand(statement, MACROS) for statement in migration_from(found, address.shown)]
         if 0 < found < FORMAT_VERSION and await connection.fetchval(_RUNNING_OWNERS):
             raise in_use(found, address.shown)
-        first = [] if found else [_BOOKKEEPING]
         await connection.execute(
-            ";".join([*first, *statements, f"UPDATE quoral_format SET version = {FORMAT_VERSION}"])
+            ";".join([*_BOOKKEEPING[found:], *statements, f"UPDATE quoral_format SET version = {FORMAT_VERSION}"])
         )
 
 

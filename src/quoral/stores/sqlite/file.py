@@ -28,6 +28,10 @@ _CAUSES = {
     sqlite3.SQLITE_CANTOPEN: "cannot be opened. It must be a file that this user can write, in a writable folder",
     sqlite3.SQLITE_IOERR: "cannot be read or written: the disk is full or failing",
 }
+# Without `fullfsync`, macOS leaves a commit in the drive's cache. Other systems ignore it.
+_SETTINGS = f"""
+    PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY;
+    PRAGMA journal_size_limit = {MAX_IDLE_WAL_BYTES}"""
 _IDENTITY = """
     SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
     FROM pragma_application_id, pragma_user_version"""
@@ -113,9 +117,7 @@ def open_for_writing(path: Path, address: str) -> sqlite3.Connection:
     try:
         is_behind = bool(_migration(connection, address))
         _use_wal(connection)
-        connection.executescript(
-            f"PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = {MAX_IDLE_WAL_BYTES}"
-        )
+        connection.executescript(_SETTINGS)
         if is_behind:
             _migrate(connection, path, address)
     except BaseException:
