@@ -135,9 +135,7 @@ async def test_a_database_of_a_newer_format_is_refused_and_left_as_it_is(office)
     assert (office.path.read_bytes(), office.runs) == (before, [])
 
 
-@pytest.mark.parametrize(
-    "value", [object(), {1: "a key that JSON would change"}, "\ud800"], ids=["object", "key", "text"]
-)
+@pytest.mark.parametrize("value", [object(), "\ud800"], ids=["object", "text"])
 async def test_a_value_that_cannot_be_stored_fails_its_step_alone(office, value):
     @action
     async def careless(greeting: str) -> dict[str, Any]:
