@@ -251,7 +251,7 @@ class SqlReader(Store):
     def _corrupt(self, execution_id: str, cause: object) -> CorruptError:
         return CorruptError(
             f"the store {self.address} is corrupt: a record of execution {execution_id!r} cannot be read ({cause}). "
-            "Restore a backup, or cancel that execution and prune it",
+            "Restore a backup, or cancel that execution if it has not ended, and prune it",
             execution_id=execution_id,
         )
 
