@@ -1,23 +1,20 @@
 """The options of a join, as the rules read them. Durations are in seconds here."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
 LaunchMode = Literal["all", "as_needed"]
 Losers = Literal["cancel", "finish"]
+JoinKind = Literal["all", "quorum", "groups", "vote"]
 
 
-class JoinAll(Struct, frozen=True, kw_only=True):
-    """`.join()`: wait for every branch."""
+class Join(Struct, frozen=True, kw_only=True):
+    """What the driver needs of any join. The defaults are those of one that waits for every branch."""
 
-    skips_failures: bool = False
-
-
-class EarlyJoin(Struct, frozen=True, kw_only=True):
-    """What every join that may end before its branches do has in common."""
-
+    kind: ClassVar[JoinKind]
+    skips_failures: bool = True
     deadline: float | None = None
     launch: LaunchMode = "all"
     hedge_after: float | None = None
@@ -27,7 +24,13 @@ class EarlyJoin(Struct, frozen=True, kw_only=True):
     """How long the execution waits for losers that may finish."""
 
 
-class JoinQuorum(EarlyJoin, frozen=True, kw_only=True):
+class JoinAll(Join, frozen=True, kw_only=True):
+    kind = "all"
+    skips_failures: bool = False
+
+
+class JoinQuorum(Join, frozen=True, kw_only=True):
+    kind = "quorum"
     min: int
     max: int
 
@@ -38,13 +41,15 @@ class GroupRule(Struct, frozen=True):
     priority: int | None = None
 
 
-class JoinGroups(EarlyJoin, frozen=True, kw_only=True):
+class JoinGroups(Join, frozen=True, kw_only=True):
+    kind = "groups"
     groups: tuple[GroupRule, ...]
 
 
-class JoinVote(EarlyJoin, frozen=True, kw_only=True):
+class JoinVote(Join, frozen=True, kw_only=True):
     """At most one of `agree`, `lead` and `confidence` is set; with none, a majority of the launch wins."""
 
+    kind = "vote"
     key: Callable[[Any], object] | None = None
     """Maps an answer to what it votes for; without it, the answer itself."""
     agree: float | None = None
@@ -53,6 +58,3 @@ class JoinVote(EarlyJoin, frozen=True, kw_only=True):
     weights: tuple[tuple[str, float], ...] = ()
     """By branch name. A branch that is not named weighs 1."""
     or_plurality: bool = False
-
-
-Join = JoinAll | JoinQuorum | JoinGroups | JoinVote

@@ -7,23 +7,24 @@ from typing import Any
 from quoral.analysis.plan import Check
 from quoral.core.error_records import describe_error
 from quoral.core.errors import ArbiterError, LimitError
+from quoral.core.paths import StepPath, arbiter_below
 from quoral.core.redaction import redact
 from quoral.core.values import Reject, Veto
+from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
-from quoral.engine.step_runtime import StepContext
-from quoral.engine.steps import bind, is_cancellation, model_inputs, ready
+from quoral.engine.steps import bind, model_inputs
 from quoral.journal.events import ArbiterChecked
 from quoral.launch.host import Outcome
 
 
-async def judge(chain: Sequence[Sequence[Check]], frame: Frame, prefix: str, branch: str) -> Outcome | None:
+async def judge(chain: Sequence[Sequence[Check]], frame: Frame, parent: StepPath, branch: str) -> Outcome | None:
     """The rejection, or `None` if the answer is accepted. Raises `ArbiterError`, or a limit."""
     position = 0
     for alternatives in chain:
         refusals: list[ArbiterChecked] = []
         for offset, check in enumerate(alternatives, position):
-            path = f"{prefix}#{offset}"
-            word = frame.session.records.checks.get(path) or await _check(check, frame, path, branch)
+            path = arbiter_below(parent, offset)
+            word = frame.env.replay.checks.get(path) or await _check(check, frame, path, branch)
             if word.is_accepted:
                 break
             refusals.append(word)
@@ -36,18 +37,18 @@ async def judge(chain: Sequence[Sequence[Check]], frame: Frame, prefix: str, bra
     return None
 
 
-async def _check(check: Check, frame: Frame, path: str, branch: str) -> ArbiterChecked:
-    session = frame.session
+async def _check(check: Check, frame: Frame, path: StepPath, branch: str) -> ArbiterChecked:
+    env = frame.env
     frame.check_may_start()
-    started_at = session.clock.time()
+    started_at = env.clock.time()
     try:
-        async with session.share(path):
-            await ready(frame)
+        async with env.share_permit(path):
+            await frame.wait_until_ready()
             verdict = await _ask(check, frame, StepContext(frame, branch, path))
         if not isinstance(verdict, bool | Reject | Veto):
             raise TypeError(f"it returned {type(verdict).__name__}, not a bool, Reject or Veto")
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        if is_cancellation(error, frame):
+        if frame.is_cancellation(error):
             raise asyncio.CancelledError from None
         if isinstance(error, LimitError):
             raise
@@ -57,14 +58,14 @@ async def _check(check: Check, frame: Frame, path: str, branch: str) -> ArbiterC
         raise asyncio.CancelledError
     reason = None if isinstance(verdict, bool) else redact(str(verdict.reason))
     word = ArbiterChecked(
-        session.clock.time(), path, check.name, started_at, verdict is True, reason, isinstance(verdict, Veto)
+        env.clock.time(), path, check.name, started_at, verdict is True, reason, isinstance(verdict, Veto)
     )
-    frame.needs = session.log.add(word)
+    frame.needs = env.journal.add(word)
     return word
 
 
 async def _ask(check: Check, frame: Frame, context: StepContext) -> Any:
-    services = frame.session.services
+    services = frame.env.services
     if check.function is not None:
         return await services.threads.call(check.function, *bind(check.params, frame.scope, context))
     answer, *inputs = model_inputs(check.params, frame.scope)

@@ -2,11 +2,14 @@
 
 import asyncio
 
-from quoral.analysis.plan import Branch
+from quoral.analysis.plan import Branch, Plan
+from quoral.engine.environment import Environment
 from quoral.engine.scope import Scope
-from quoral.engine.session import Session
 from quoral.engine.state import State
 from quoral.launch.driver import Driver
+
+STEPS_BETWEEN_YIELDS = 128
+"""Steps that never wait still yield to the event loop this often, so that deadlines and siblings go on."""
 
 History = tuple["History", bytes] | None
 """The conversation as a linked list, newest last, so that a branch takes it without a copy."""
@@ -14,30 +17,32 @@ History = tuple["History", bytes] | None
 
 class Frame:
     __slots__ = (
+        "_has_run",
         "branch",
         "chosen",
         "copy_number",
         "deadline",
         "driver",
-        "has_run",
+        "env",
         "history",
         "index",
         "item_index",
         "may_cancel",
         "needs",
         "parent",
+        "plan",
         "scope",
-        "session",
         "state",
     )
 
-    def __init__(self, session: Session, scope: Scope, state: State | None, needs: int) -> None:
-        self.session = session
+    def __init__(self, env: Environment, plan: Plan, scope: Scope, state: State | None, needs: int) -> None:
+        self.env = env
+        self.plan = plan
         self.scope = scope
         self.state = state
         self.needs = needs
-        """How many facts must be on disk before this frame's next step starts."""
-        self.has_run = False
+        """The writer's count that must be on disk before this frame's next step starts."""
+        self._has_run = False
         self.history: History = None
         self.parent: Frame | None = None
         self.driver: Driver | None = None
@@ -52,6 +57,31 @@ class Frame:
         self.chosen: tuple[str, ...] = ()
         """The optional branches that the latest router asked for."""
 
+    async def wait_until_ready(self) -> None:
+        """Wait until what the next piece of work depends on is on disk, and this process is sure to be the owner."""
+        env, journal = self.env, self.env.journal
+        if self.needs > journal.committed and (written := journal.written(self.needs)) is not None:
+            await written
+        if env.clock.time() > journal.trusted_until:
+            await journal.confirm_lease(env.clock)
+        if self._has_run and env.count_step() % STEPS_BETWEEN_YIELDS == 0:
+            await asyncio.sleep(0)
+        self._has_run = True
+
+    def is_cancellation(self, raised: BaseException) -> bool:
+        """Whether the engine stopped the frame, rather than the user's code failing or leaking a `CancelledError`."""
+        if self.is_cut_off():
+            return True
+        if not isinstance(raised, asyncio.CancelledError):
+            return False
+        if (task := self.env.lifecycle.task) is not None and task.cancelling():
+            return True  # The event loop is shutting down under an app that was never closed.
+        try:
+            self.check_may_start()
+        except asyncio.CancelledError:
+            return True
+        return False
+
     def check_may_start(self) -> None:
         """Raise `CancelledError` if this frame has lost, even if its task has not been told yet."""
         frame: Frame | None = self
@@ -59,7 +89,7 @@ class Frame:
             if driver.stops_branches or frame.index in driver.cancelled:
                 raise asyncio.CancelledError
             frame = None if driver.is_decided else frame.parent
-        if self.session.is_stopping:
+        if self.env.lifecycle.is_stopping:
             raise asyncio.CancelledError
 
     def is_cut_off(self) -> bool:
@@ -69,7 +99,7 @@ class Frame:
             if driver.is_closed or frame.index in driver.cancelled:
                 return True
             frame = None if driver.is_decided and driver.keeps_losers else frame.parent
-        return self.session.is_stopping
+        return self.env.lifecycle.is_stopping
 
 
 def turns_since(history: History, base: History = None) -> list[bytes]:

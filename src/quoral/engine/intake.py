@@ -7,6 +7,7 @@ from msgspec import Struct
 from quoral.analysis.plan import Give, Intake
 from quoral.core.codec import CodecError
 from quoral.core.errors import StateConflictError
+from quoral.core.paths import StepPath
 from quoral.core.values import Failure, Vote
 from quoral.engine.frame import Frame, turns_since
 from quoral.engine.scope import Held, Joined, Scope
@@ -14,7 +15,7 @@ from quoral.journal.events import BranchEnded
 from quoral.rules.keys import tally_by_key
 
 
-def take_in(scope: Scope, intake: Intake, path: str, answers: Iterable[tuple[Sequence[Give], Scope]]) -> None:
+def take_in(scope: Scope, intake: Intake, path: StepPath, answers: Iterable[tuple[Sequence[Give], Scope]]) -> None:
     """Put the answers in `scope`, given in order as what each branch gives and the scope it ended with."""
     for slot in intake.clears:
         scope.pop(slot, None)
@@ -37,7 +38,7 @@ def take_in(scope: Scope, intake: Intake, path: str, answers: Iterable[tuple[Seq
     scope.update(singles)
 
 
-def merge_into(frame: Frame, branches: Sequence[tuple[str, Frame]], *, step: str, path: str) -> None:
+def merge_into(frame: Frame, branches: Sequence[tuple[str, Frame]], *, step: str, path: StepPath) -> None:
     """Add the state changes and conversation turns of `branches`, which are in listed order, or none of them."""
     if frame.state is not None:
         try:

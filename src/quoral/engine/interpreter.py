@@ -1,34 +1,98 @@
-"""The one interpreter: walks a plan's nodes. A recorded step gives its record, so a replay is the same walk."""
+"""The one interpreter: walks a plan's nodes. A recorded step gives its record, so a replay is the same walk.
 
+A branch that can only wait raises `Suspended`, which unwinds it. When the execution's own path is suspended, it is
+walked again from its start if anything has changed, and otherwise the execution stops as paused or waiting.
+"""
+
+import asyncio
 from collections.abc import Sequence
 from functools import partial
+from math import inf
 from typing import get_args
 
-from msgspec import Struct
+from msgspec import Raw
+from msgspec.structs import replace
 
-from quoral.analysis.plan import FinishNode, LaunchNode, LoopNode, Node, RouteNode, StepNode, SwitchNode
+from quoral.analysis.plan import FinishNode, LaunchNode, LoopNode, Node, Plan, RouteNode, StepNode, SwitchNode
+from quoral.core.clock import resolve
 from quoral.core.codec import CodecError
 from quoral.core.error_records import ErrorRecord, record_error
 from quoral.core.errors import InvalidOutputError, LimitError, StepFailedError
+from quoral.core.paths import ROOT, StepPath, below, beside
+from quoral.core.runtime import Suspended
+from quoral.core.statuses import ExecutionStatus
+from quoral.engine.environment import Environment
 from quoral.engine.frame import Frame
-from quoral.engine.launches import Launch
+from quoral.engine.launch import LaunchRun
 from quoral.engine.routers import choose
-from quoral.engine.scope import Made, encoded, put
+from quoral.engine.scope import Made, Scope, Value, encoded, put
+from quoral.engine.state_start import initial_state
 from quoral.engine.steps import BODIES, call_function, run_step
-from quoral.journal.events import ErrorHandled
+from quoral.journal.events import NOTHING, ErrorHandled, ExecutionStopped
 
 
-class Finished(Struct, frozen=True):
-    """The path has reached a finish."""
+async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exception | None]:
+    """Run until the execution has ended or can only wait. Gives its stop, and its error as it was raised."""
+    while True:
+        waits: list[Suspended] = []
+        try:
+            stop, error = await _run_from_start(env, plan), None
+        except Suspended as suspended:
+            waits.append(suspended)
+        except (StepFailedError, LimitError) as failure:
+            error = failure
+            stop = ExecutionStopped(env.clock.time(), status=ExecutionStatus.FAILED, error=record_error(failure))
+        if env.launches.has_losers():
+            if waits and await _wakes_before_losers_end(env, waits[0]):
+                continue
+            waits += await env.launches.finish_losers()
+            if not waits:
+                stop = replace(stop, at=env.clock.time())
+        if not waits:
+            return stop, error
+        if env.tree is not None:
+            env.tree.permit.stop_queueing()
+        waiting = Suspended.together(waits)
+        if not _can_go_on(env, waiting):
+            status = ExecutionStatus.PAUSED if waiting.is_paused else ExecutionStatus.WAITING
+            return ExecutionStopped(env.clock.time(), status=status, wake_at=waiting.wake_at), None
+        await asyncio.sleep(0)
 
-    index: int
-    variant: int
-    data: bytes
+
+def _can_go_on(env: Environment, waiting: Suspended) -> bool:
+    return env.wakeups.changed_at(waiting.waits) < inf or (waiting.wake_at or inf) <= env.clock.time()
 
 
-async def run_nodes(nodes: Sequence[Node], frame: Frame, prefix: str) -> Finished | None:
+async def _wakes_before_losers_end(env: Environment, waiting: Suspended) -> bool:
+    """The losers keep the execution in this process, but its path must not wait for them."""
+    woken = asyncio.get_running_loop().create_future()
+    wake = partial(resolve, woken)
+    stop_watching = env.wakeups.watch(waiting.waits, wake)
+    timer = None if waiting.wake_at is None else env.clock.call_at(waiting.wake_at, wake)
+    if _can_go_on(env, waiting):
+        asyncio.get_running_loop().call_soon(wake)
+    try:
+        await env.launches.outwait_losers(woken)
+    finally:
+        stop_watching()
+        if timer is not None:
+            timer.cancel()
+    return woken.done()
+
+
+async def _run_from_start(env: Environment, plan: Plan) -> ExecutionStopped:
+    start = plan.starts[env.started.start]
+    scope: Scope = {}
+    put(scope, start.output, Value(start.output.codec, env.started.variant, bytes(env.started.input)))
+    stop = await run_nodes(start.nodes, Frame(env, plan, scope, initial_state(env, plan), env.journal.added), ROOT)
+    assert stop is not None
+    return stop
+
+
+async def run_nodes(nodes: Sequence[Node], frame: Frame, parent: StepPath) -> ExecutionStopped | None:
+    """Gives the stop if the path has reached a finish."""
     for node in nodes:
-        path = prefix + node.key
+        path = below(parent, node.key)
         group = finished = None
         before = (frame.scope.copy(), frame.state, frame.history) if node.handlers else None
         try:
@@ -36,7 +100,7 @@ async def run_nodes(nodes: Sequence[Node], frame: Frame, prefix: str) -> Finishe
                 put(frame.scope, node.output, await run_step(node, frame, path, BODIES[node.kind]))
                 continue
             if type(node) is LaunchNode:
-                won = await Launch(node, frame, path, run_nodes).run()
+                won = await LaunchRun(node, frame, path, run_nodes).run()
                 group = None if won is None else node.groups[won]
             else:
                 finished = await _run_compound(node, frame, path)
@@ -47,61 +111,70 @@ async def run_nodes(nodes: Sequence[Node], frame: Frame, prefix: str) -> Finishe
                 frame.scope, frame.state, frame.history = before
             finished = await _handle(error, node, frame, path)
         if group is not None:
-            finished = await run_nodes(group.nodes, frame, f"{path}#{group.key}/")
+            finished = await run_nodes(group.nodes, frame, beside(path, group.key))
         if finished is not None:
             return finished
     return None
 
 
-async def _run_compound(node: Node, frame: Frame, path: str) -> Finished | None:
+async def _run_compound(node: Node, frame: Frame, path: StepPath) -> ExecutionStopped | None:
     if type(node) is FinishNode:
         return _finish(node, frame, path)
     if type(node) is SwitchNode:
         case = next(case for case in node.cases if any(slot in frame.scope for slot in case.slots))
-        return await run_nodes(case.nodes, frame, f"{path}/{case.key}/")
+        return await run_nodes(case.nodes, frame, below(path, case.key))
     if type(node) is RouteNode:
         name, *optional = (await run_step(node.router, frame, path, partial(choose, node))).take()
         frame.chosen = tuple(optional)
         route = next(route for route in node.routes if route.name == name)
-        return await run_nodes(route.nodes, frame, f"{path}/{name}/")
+        return await run_nodes(route.nodes, frame, below(path, name))
     assert type(node) is LoopNode
     for number in range(1, node.max_iterations + 1):
-        prefix = f"{path}/{number}/"
-        finished = await run_nodes(node.body, frame, prefix)
+        round_path = below(path, number)
+        finished = await run_nodes(node.body, frame, round_path)
         if finished is not None:
             return finished
-        if node.until and (await run_step(node.until, frame, prefix + node.until.key, call_function)).take():
+        if node.until and (await run_step(node.until, frame, below(round_path, node.until.key), call_function)).take():
             break
     return None
 
 
-def _finish(node: FinishNode, frame: Frame, path: str) -> Finished:
-    finish = frame.session.plan.finishes[node.index]
+def _finish(node: FinishNode, frame: Frame, path: StepPath) -> ExecutionStopped:
+    finish = frame.plan.finishes[node.index]
     try:
-        return Finished(node.index, *encoded(frame.scope.get(node.slot), finish.codec))
+        variant, data = encoded(frame.scope.get(node.slot), finish.codec)
     except CodecError as error:
         raise InvalidOutputError(f"finish {finish.name}: {error}", step=finish.name, path=path) from None
+    return ExecutionStopped(
+        frame.env.clock.time(),
+        status=ExecutionStatus.FINISHED,
+        finish=finish.name,
+        finish_index=node.index,
+        output=Raw(data),
+        variant=variant,
+        state=NOTHING if frame.state is None else Raw(frame.state.stored()),
+    )
 
 
-async def _handle(error: Exception, node: Node, frame: Frame, path: str) -> Finished | None:
+async def _handle(error: Exception, node: Node, frame: Frame, path: StepPath) -> ExecutionStopped | None:
     """Run the first side path that catches `error`, or raise it.
 
     Matching and binding go by the error's record, so that a replay does just what the live run did.
     """
-    record, session = record_error(error), frame.session
+    record, env = record_error(error), frame.env
     handler = next((each for each in node.handlers if any(record.find(kind) for kind in each.catches)), None)
     if handler is None:
         raise error
-    if path not in session.records.handled:
+    if path not in env.replay.handled:
         frame.check_may_start()
-        frame.needs = session.log.add(ErrorHandled(session.clock.time(), path, record.name))
+        frame.needs = env.journal.add(ErrorHandled(env.clock.time(), path, record.name))
     for slot, kind in handler.error_slots:
         found = next(filter(None, map(record.find, get_args(kind) or (kind,))), None)
         if found is None:
             frame.scope.pop(slot, None)
         else:
             frame.scope[slot] = Made(path, partial(_link_of, error, record, found))
-    return await run_nodes(handler.nodes, frame, f"{path}#{handler.key}/")
+    return await run_nodes(handler.nodes, frame, beside(path, handler.key))
 
 
 def _link_of(error: BaseException, record: ErrorRecord, found: ErrorRecord) -> BaseException:

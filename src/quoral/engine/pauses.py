@@ -10,6 +10,7 @@ from quoral.analysis.plan import StepNode
 from quoral.core.codec import Codec, CodecError
 from quoral.core.error_records import message_of
 from quoral.core.errors import QuestionExpiredError, StoreError
+from quoral.core.paths import StepPath
 from quoral.core.runtime import Suspended
 from quoral.engine.frame import Frame
 from quoral.journal.events import NOTHING, PauseAnswered, PauseClosed, PauseOpened
@@ -17,7 +18,7 @@ from quoral.journal.events import NOTHING, PauseAnswered, PauseClosed, PauseOpen
 
 async def ask(
     frame: Frame,
-    path: str,
+    path: StepPath,
     name: str,
     question: bytes,
     answer: Codec,
@@ -25,33 +26,33 @@ async def ask(
     node: StepNode | None = None,
 ) -> Any:
     """The answer to the pause at `path`, of `node` or of a tool. Raises `Suspended` until there is one."""
-    session = frame.session
-    pause = session.records.pauses.get(path)
-    if pause is not None and pause.is_open and _has_expired(pause.opened, session.clock.time()):
+    env = frame.env
+    pause = env.replay.pauses.get(path)
+    if pause is not None and pause.is_open and _has_expired(pause.opened, env.clock.time()):
         await _fetch_mail(frame)  # An answer given just in time may still be in the inbox.
         await close_pauses(frame, [path], "expired")
-    session.records.news.pop(path, None)
+    env.wakeups.clear(path)
     refused_answer, refusal = NOTHING, None
     if pause is not None and pause.answered is not None:
         try:
             return read_answer(pause.answered, answer)
         except CodecError as error:  # A process without the code could check only the schema. Ask again.
             refused_answer, refusal = pause.answered.answer, message_of(error)
-            session.log.add(PauseClosed(session.clock.time(), path, pause.opened.id, "invalid"))
+            env.journal.add(PauseClosed(env.clock.time(), path, pause.opened.id, "invalid"))
     if pause is not None and pause.closed is not None and pause.closed.reason == "expired":
         raise QuestionExpiredError(f"nobody answered within {expires}")
     if pause is not None and pause.is_open:
         raise Suspended([path], pause.opened.expires_at)
     frame.check_may_start()
-    now, branch = session.clock.time(), frame.branch
+    now, branch = env.clock.time(), frame.branch
     expires_at = None if expires is None else now + expires.total_seconds()
     # In a tree, time in the queue can move a deadline, so only the owner can tell that it has passed.
-    deadline = frame.deadline if session.slot is None else None
+    deadline = frame.deadline if env.tree is None else None
     nodes = () if branch is None else branch.nodes
     opened = PauseOpened(
         at=now,
         path=path,
-        id=f"pause-{session.digest(path, len(session.log.events))}",
+        id=f"pause-{env.digest(path, len(env.journal.events))}",
         name=name,
         input=Raw(question),
         schema=Raw(json.encode(answer.schema)),
@@ -62,17 +63,17 @@ async def ask(
         is_required=any(each is node and not each.handlers for each in nodes),
         is_final=branch is not None and branch.nodes[-1] is node and not branch.checks,
     )
-    session.log.add(opened)
+    env.journal.add(opened)
     raise Suspended([path], expires_at)
 
 
-async def close_pauses(frame: Frame, paths: Iterable[str], reason: Literal["expired", "withdrawn"]) -> None:
+async def close_pauses(frame: Frame, paths: Iterable[StepPath], reason: Literal["expired", "withdrawn"]) -> None:
     """Close the open pauses among `paths`, then journal the answers that the store accepted before that."""
-    log, pauses, now = frame.session.log, frame.session.records.pauses, frame.session.clock.time()
+    journal, pauses, now = frame.env.journal, frame.env.replay.pauses, frame.env.clock.time()
     for path in paths:
         if path in pauses and pauses[path].is_open:
-            log.add(PauseClosed(now, path, pauses[path].opened.id, reason))
-    await log.reach(log.added)
+            journal.add(PauseClosed(now, path, pauses[path].opened.id, reason))
+    await journal.flush()
     await _fetch_mail(frame)
 
 
@@ -83,9 +84,9 @@ def read_answer(answered: PauseAnswered, codec: Codec) -> Any:
 
 async def _fetch_mail(frame: Frame) -> None:
     try:
-        await frame.session.owner.fetch_mail()
+        await frame.env.owner.fetch_mail()
     except StoreError as error:
-        raise frame.session.store_failed(error) from None
+        raise frame.env.journal.abort(error) from None
     frame.check_may_start()
 
 

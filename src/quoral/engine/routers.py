@@ -4,21 +4,22 @@ from enum import Enum
 
 from quoral.analysis.plan import RouteNode, StepNode
 from quoral.core.errors import DepthLimitExceededError, InvalidOutputError
+from quoral.core.paths import StepPath
 from quoral.core.runtime import RouteOption
 from quoral.core.values import Choice
+from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
-from quoral.engine.step_runtime import StepContext
 from quoral.engine.steps import call_function, model_inputs
 
 
-async def choose(routing: RouteNode, node: StepNode, frame: Frame, path: str, context: StepContext) -> list[str]:
+async def choose(routing: RouteNode, node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> list[str]:
     """The route's name, then those of its optional branches that should run."""
     if node.function is not None:
         choice = await call_function(node, frame, path, context)
     else:
         options = _options(routing, context)
         inputs = model_inputs(node.params, frame.scope)
-        choice = await frame.session.services.models.choose(node.step, inputs, options, context)
+        choice = await frame.env.services.models.choose(node.step, inputs, options, context)
     name, optional = (choice.route, choice.optional) if isinstance(choice, Choice) else (choice, ())
     name = name.value if isinstance(name, Enum) else name
     route = next((route for route in routing.routes if route.name == name), None)

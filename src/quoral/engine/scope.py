@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from quoral.analysis.plan import Output
 from quoral.core.codec import Codec, Validated, codec_for
+from quoral.core.paths import ROOT, StepPath, split
 from quoral.core.values import Answer
 
 UNREAD: Any = object()
@@ -26,7 +27,7 @@ class Value(Struct, eq=False):
     _spare: Any = UNREAD
     """The copy that was read back on writing, which the first reader gets."""
     producer: str = "start"
-    path: str = ""
+    path: StepPath = ROOT
     copy_number: int = 1
     item_index: int | None = None
 
@@ -59,7 +60,7 @@ class Joined:
 
     __slots__ = ("_codecs", "items", "path")
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: StepPath) -> None:
         self.path = path
         self.items: list[Held] = []
         self._codecs: tuple[Codec, ...] | None = None
@@ -73,7 +74,7 @@ class Joined:
 
     @property
     def producer(self) -> str:
-        return self.path.rpartition("/")[2]
+        return split(self.path)[1]
 
     def take(self) -> list[Any]:
         return [item.take() for item in self.items]
@@ -90,7 +91,7 @@ class Made(Joined):
 
     __slots__ = ("take",)
 
-    def __init__(self, path: str, make: Callable[[], Any]) -> None:
+    def __init__(self, path: StepPath, make: Callable[[], Any]) -> None:
         super().__init__(path)
         self.take = make  # type: ignore[method-assign]
 

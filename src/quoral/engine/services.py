@@ -3,32 +3,28 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-from msgspec import Struct
-
-from quoral.analysis.plan import Plan
 from quoral.core.clock import Clock
 from quoral.core.codec import Codec
 from quoral.core.runtime import Input, RouteOption, StepRuntime
 from quoral.core.values import Choice, Reject
-from quoral.engine.changes import Changes
-from quoral.engine.lingering import Lounge
-from quoral.engine.scribe import Scribe
 from quoral.engine.threads import Threads
+from quoral.engine.tree.keep_alive import KeepAliveLimit
+from quoral.engine.wakeups import StoreChanges
+from quoral.engine.writer import WriteScheduler
 from quoral.flow.steps import Step
-from quoral.journal.events import Event, ExecutionStopped, Token
-from quoral.stores.contract import Child, Store, Write
-
-if TYPE_CHECKING:
-    from quoral.engine.execution import Execution
+from quoral.journal.events import Event, Token
+from quoral.stores.contract import Store
 
 Interceptor = Callable[[StepRuntime, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """Wraps each run of an action, agent or router: the test kit orders and fails steps through it."""
 
 
-class Models(Protocol):
+class ModelSteps(Protocol):
+    """What `models` does for the engine. Neither package imports the other."""
+
     def version(self, steps: Iterable[Step]) -> str: ...
 
     async def answer(
@@ -45,6 +41,8 @@ class Models(Protocol):
 
 
 class Listeners(Protocol):
+    """Whoever follows executions from the layers above."""
+
     is_active: bool
 
     def publish(self, execution_id: str, root_id: str, position: int, events: list[Event]) -> None: ...
@@ -54,54 +52,13 @@ class Listeners(Protocol):
     def has_listeners(self, root_id: str) -> bool: ...
 
 
-class Ending(Struct, frozen=True):
-    """How one owner's turn at an execution ended."""
-
-    stop: ExecutionStopped
-    events: list[Event]
-    round: int
-    error: BaseException | None = None
-    """What failed the execution, as it was raised; for an interrupted one, what forced that."""
-    wake_at: float | None = None
-    """When it will be ready again without any news."""
-
-
-class Running(Protocol):
-    """An execution that this process is driving."""
-
-    ending: "asyncio.Future[Ending]"
-
-    def await_ending(self) -> "asyncio.Future[Ending]": ...
-
-    def interrupt(self) -> None: ...
-
-
-class Owner(Protocol):
-    """The process that holds the execution."""
-
-    def adopt(self, child: Child, plan: Plan) -> Running:
-        """Run a child that a commit has just created for this owner."""
-
-    async def attach(self, execution_id: str, plan: Plan) -> Running:
-        """Run a child that exists, as soon as no other owner holds it."""
-
-    def sent(self, write: Write) -> Sequence["asyncio.Future[Any]"]:
-        """Act on the messages and queued children of a commit. Gives the cancellations that are under way."""
-
-    def ended(self, execution: "Execution") -> None:
-        """Forget an execution whose turn is over, before anyone can see its ending."""
-
-    async def fetch_mail(self) -> None:
-        """Deliver the messages that are in the store now."""
-
-
 class Services:
     def __init__(
         self,
         *,
         store: Store,
         clock: Clock,
-        models: Models,
+        models: ModelSteps,
         listeners: Listeners,
         deps: Any,
         intercept: Interceptor | None,
@@ -112,11 +69,11 @@ class Services:
         self.listeners = listeners
         self.deps = deps
         self.intercept = intercept
-        self.lounge = Lounge()
-        self.scribe = Scribe()
+        self.keep_alive = KeepAliveLimit()
+        self.writes = WriteScheduler(store)
         self.threads = Threads()
-        self.changes = Changes(clock)
-        self.tree_gates: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self.changes = StoreChanges(clock)
+        self.tree_permits: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self.stragglers: set[asyncio.Task[Any]] = set()
         """Tasks that were cancelled and have not stopped yet."""
         self._warned: set[Hashable] = set()

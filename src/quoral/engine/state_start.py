@@ -2,18 +2,19 @@
 
 from msgspec import Raw
 
-from quoral.engine.session import Session
+from quoral.analysis.plan import Plan
+from quoral.engine.environment import Environment
 from quoral.engine.state import State
 from quoral.journal.events import StateSaved
 
 
-def initial_state(session: Session) -> State | None:
+def initial_state(env: Environment, plan: Plan) -> State | None:
     """Defaults that may differ each time, such as a generated id, are recorded, so that a replay has the same."""
-    if session.plan.state is None:
+    if plan.state is None:
         return None
-    state = State.initial(session.plan.state)
-    if (saved := session.records.states.get("")) is not None:
+    state = State.initial(plan.state)
+    if (saved := env.replay.states.get(ROOT)) is not None:
         return state.apply(bytes(saved.state))
     if state.codec.traits.may_vary:
-        session.log.add(StateSaved(session.clock.time(), "", Raw(state.as_patch())))
+        env.journal.add(StateSaved(env.clock.time(), ROOT, Raw(state.as_patch())))
     return state

@@ -12,47 +12,47 @@ from quoral.core.clock import resolve
 from quoral.core.codec import CodecError
 from quoral.core.error_records import describe_error, record_error
 from quoral.core.errors import InvalidOutputError, LimitError, QuoralError, StepFailedError, StepTimeoutError
+from quoral.core.paths import StepPath
 from quoral.core.runtime import Input, Suspended
-from quoral.engine import children, pauses
+from quoral.engine import pauses
+from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
 from quoral.engine.scope import UNREAD, Scope, Value, encoded
-from quoral.engine.step_runtime import StepContext
 from quoral.flow.steps import Question, Retry
 from quoral.journal.events import NOTHING, StepFailed, StepFinished, StepStarted
 
-STEPS_PER_TURN = 128
-"""Steps that never wait still let the event loop turn this often, so that deadlines and siblings go on."""
-
-Body = Callable[[StepNode, Frame, str, StepContext], Awaitable[Any]]
+Body = Callable[[StepNode, Frame, StepPath, StepContext], Awaitable[Any]]
 
 
-async def run_step(node: StepNode, frame: Frame, path: str, body: Body) -> Value:
-    session = frame.session
-    record = session.records.steps.get(path)
+async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> Value:
+    env = frame.env
+    record = env.replay.steps.get(path)
     attempt = 1
     if record is not None:
         if isinstance(record, StepFinished):
-            frame.needs = max(frame.needs, session.log.added)
+            frame.needs = max(frame.needs, env.journal.added)
             return _adopt(node, frame, record, bytes(record.output), UNREAD)
         if record.retry_at is None:
             raise record.error.restore()
-        attempt += session.records.failed_attempts[path]
-        await session.clock.sleep(timedelta(seconds=record.retry_at - session.clock.time()))
+        attempt += env.replay.failed_attempts[path]
+        await env.clock.sleep(timedelta(seconds=record.retry_at - env.clock.time()))
     is_work = node.kind not in ("question", "workflow")
-    log = session.log
-    is_plain = is_work and session.slot is None and node.step.timeout is None and session.services.intercept is None
+    journal = env.journal
+    is_plain = is_work and env.tree is None and node.step.timeout is None and env.services.intercept is None
     while True:
         frame.check_may_start()
         context = StepContext(frame, node.name, path, attempt)
         if is_work or not _is_underway(node, frame, path):
-            log.note(StepStarted(session.clock.time(), path, node.name, node.kind, _sources(node, frame), attempt))
+            journal.add_lazily(
+                StepStarted(env.clock.time(), path, node.name, node.kind, _sources(node, frame), attempt)
+            )
         try:
             if is_plain:
-                await ready(frame)
+                await frame.wait_until_ready()
                 output = await body(node, frame, path, context)
             elif is_work:
                 async with context.take_share():
-                    await ready(frame)
+                    await frame.wait_until_ready()
                     output = await _supervise(node, frame, path, context, body)
             else:
                 output = await _supervise(node, frame, path, context, body)
@@ -63,56 +63,27 @@ async def run_step(node: StepNode, frame: Frame, path: str, body: Body) -> Value
             context.write_notes()
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as raised:
-            if is_cancellation(raised, frame):
+            if frame.is_cancellation(raised):
                 raise asyncio.CancelledError from None
             context.write_notes()
             error = _as_step_error(raised, node.name, path)
         wait = _backoff(node.step.retry, error, attempt)
-        now = session.clock.time()
+        now = env.clock.time()
         if wait is None:
-            session.withdraw(path)
-        frame.needs = log.add(StepFailed(now, path, record_error(error), None if wait is None else now + wait))
+            env.withdraw(path)
+        frame.needs = journal.add(StepFailed(now, path, record_error(error), None if wait is None else now + wait))
         if wait is None:
             raise error
-        await session.clock.sleep(timedelta(seconds=wait))
+        await env.clock.sleep(timedelta(seconds=wait))
         attempt += 1
 
 
-def _sources(node: StepNode, frame: Frame) -> tuple[str, ...]:
-    sources: tuple[str, ...] = ()
+def _sources(node: StepNode, frame: Frame) -> tuple[StepPath, ...]:
+    sources: tuple[StepPath, ...] = ()
     for param in node.params:
         if param.slot in frame.scope:
             sources += (frame.scope[param.slot].path,)
     return sources
-
-
-async def ready(frame: Frame) -> None:
-    """Wait until what the frame's next piece of work depends on is on disk, and that this is still the owner."""
-    session = frame.session
-    if frame.needs > session.log.committed and (written := session.log.waiter(frame.needs)) is not None:
-        await written
-    if session.clock.time() > session.trusted_until:
-        await session.confirm_lease()
-    session.steps_since_yield += 1
-    if session.steps_since_yield > STEPS_PER_TURN and frame.has_run:
-        session.steps_since_yield = 0
-        await asyncio.sleep(0)
-    frame.has_run = True
-
-
-def is_cancellation(raised: BaseException, frame: Frame) -> bool:
-    """Whether the engine stopped the frame, rather than the user's code failing or leaking a `CancelledError`."""
-    if frame.is_cut_off():
-        return True
-    if not isinstance(raised, asyncio.CancelledError):
-        return False
-    if frame.session.task is not None and frame.session.task.cancelling():
-        return True  # The event loop is shutting down under an app that was never closed.
-    try:
-        frame.check_may_start()
-    except asyncio.CancelledError:
-        return True
-    return False
 
 
 def bind(params: Sequence[Param], scope: Scope, context: StepContext) -> tuple[list[Any], dict[str, Any]]:
@@ -144,30 +115,28 @@ def _argument(param: Param, scope: Scope) -> Any:
     return held.answer() if param.form == "answer" else held.answers()
 
 
-def call_function(node: StepNode, frame: Frame, path: str, context: StepContext) -> Awaitable[Any]:
+def call_function(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Awaitable[Any]:
     assert node.function is not None
-    return frame.session.services.threads.call(node.function, *bind(node.params, frame.scope, context))
+    return frame.env.services.threads.call(node.function, *bind(node.params, frame.scope, context))
 
 
-def _call_agent(node: StepNode, frame: Frame, path: str, context: StepContext) -> Awaitable[Any]:
+def _call_agent(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Awaitable[Any]:
     withheld = frozenset() if context.can_recurse else node.recursing
     inputs = model_inputs(node.params, frame.scope)
-    return frame.session.services.models.answer(node.step, inputs, node.output.codec, withheld, context)
+    return frame.env.services.models.answer(node.step, inputs, node.output.codec, withheld, context)
 
 
-def _ask(node: StepNode, frame: Frame, path: str, context: StepContext) -> Awaitable[Any]:
+def _ask(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Awaitable[Any]:
     question, values = node.step, [given.value for given in model_inputs(node.params, frame.scope)]
     assert isinstance(question, Question) and node.shown is not None
     shown = node.shown.encode(node.shown.validated(values[0] if len(values) == 1 else tuple(values)))[1]
     return pauses.ask(frame, path, node.name, shown, node.output.codec, question.expires, node)
 
 
-async def _run_child(node: StepNode, frame: Frame, path: str, context: StepContext) -> Any:
+async def _run_child(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Any:
     plan = context.plan_of(node.step)
     value = encoded(frame.scope.get(node.params[0].slot), plan.starts[node.child_start].output.codec)
-    return (
-        await children.run_child(frame, path, plan, node.child_start, value, node.placement == "any_instance")
-    ).value
+    return (await context.start_child(plan, node.child_start, value, node.placement)).value
 
 
 BODIES: dict[str, Body] = {
@@ -179,17 +148,17 @@ BODIES: dict[str, Body] = {
 }
 
 
-def _is_underway(node: StepNode, frame: Frame, path: str) -> bool:
+def _is_underway(node: StepNode, frame: Frame, path: StepPath) -> bool:
     """Whether the step is only looking again at the pause or child that it has already started."""
     if node.kind == "question":
-        return path in frame.session.records.pauses
-    child = frame.session.records.children.get(path) if node.kind == "workflow" else None
+        return path in frame.env.replay.pauses
+    child = frame.env.replay.children.get(path) if node.kind == "workflow" else None
     return child is not None and not child.needs_retry
 
 
-async def _supervise(node: StepNode, frame: Frame, path: str, context: StepContext, body: Body) -> Any:
+async def _supervise(node: StepNode, frame: Frame, path: StepPath, context: StepContext, body: Body) -> Any:
     """Run the body through the test kit's interceptor, and in a task of its own if it has a timeout."""
-    services, timeout = frame.session.services, node.step.timeout
+    services, timeout = frame.env.services, node.step.timeout
 
     async def run() -> Any:
         if services.intercept is None:
@@ -225,7 +194,7 @@ async def _supervise(node: StepNode, frame: Frame, path: str, context: StepConte
     return output
 
 
-def _finish(node: StepNode, frame: Frame, path: str, context: StepContext, output: Any) -> Value:
+def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext, output: Any) -> Value:
     if node.kind in ("question", "workflow"):
         output = node.output.codec.validated(output)
     try:
@@ -236,8 +205,8 @@ def _finish(node: StepNode, frame: Frame, path: str, context: StepContext, outpu
     context.write_notes()
     state = NOTHING if changes is None else Raw(changes)
     turns = NOTHING if context.turns is None else Raw(context.turns)
-    finished = StepFinished(frame.session.clock.time(), path, Raw(data), variant, state, turns)
-    frame.needs = frame.session.log.add(finished)
+    finished = StepFinished(frame.env.clock.time(), path, Raw(data), variant, state, turns)
+    frame.needs = frame.env.journal.add(finished)
     return _adopt(node, frame, finished, data, copy)
 
 
@@ -251,7 +220,7 @@ def _adopt(node: StepNode, frame: Frame, finished: StepFinished, data: bytes, sp
     return Value(codec, finished.variant, data, spare, node.name, finished.path, frame.copy_number, frame.item_index)
 
 
-def _as_step_error(raised: BaseException, name: str, path: str) -> QuoralError:
+def _as_step_error(raised: BaseException, name: str, path: StepPath) -> QuoralError:
     if isinstance(raised, LimitError):
         return raised
     opening = f"{name} failed: "  # Said once, however many levels of a recursion the error has passed.

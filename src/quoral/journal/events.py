@@ -1,9 +1,6 @@
 """The journal's events. With the stores' tables, this file is the stored format.
 
-An execution is a list of these. `at` is seconds since the Unix epoch on the app's clock. `path` is a
-stable step path: the keys of the nodes above it joined by `/`, where a launch adds the branch's
-position (`parallel/2/fit`), a loop its round from 1, and a switch or router its case. The path of a group
-or an error handler is beside its node, not below it: `parallel#group1/review`.
+An execution is a list of these. `at` is seconds since the Unix epoch on the app's clock.
 A `Raw` field holds a user's value in one of the forms of `core.stored`, and `variant` says which member of a
 union it is.
 """
@@ -13,14 +10,15 @@ from typing import Any, Literal
 from msgspec import Raw, Struct
 
 from quoral.core.error_records import ErrorRecord
+from quoral.core.joins import JoinKind
 from quoral.core.money import Line, Usage
+from quoral.core.paths import StepPath
 from quoral.core.runtime import CallOutcome, PartKind
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 
 NOTHING = Raw(b"null")
 
 StepKind = Literal["action", "agent", "question", "workflow", "router", "until"]
-JoinKind = Literal["all", "quorum", "groups", "vote"]
 
 
 def _tag(name: str) -> str:
@@ -35,7 +33,7 @@ class Link(Struct, frozen=True, omit_defaults=True):
     """One ancestor of a child, and the step in it that leads down to the child."""
 
     execution_id: str
-    path: str
+    path: StepPath
     is_queued: bool = False
     """Whether the execution started at `path` may run on any instance."""
     has_deadline: bool = False
@@ -103,7 +101,7 @@ class CancelRequested(Event, frozen=True):
 
 
 class PathEvent(Event, frozen=True):
-    path: str
+    path: StepPath
 
 
 class StepStarted(PathEvent, frozen=True):
@@ -111,7 +109,7 @@ class StepStarted(PathEvent, frozen=True):
 
     step: str
     kind: StepKind = "action"
-    inputs: tuple[str, ...] = ()
+    inputs: tuple[StepPath, ...] = ()
     """The path of the step or launch that produced each input; `""` is the execution's input."""
     attempt: int = 1
 
@@ -193,7 +191,7 @@ class BranchHedged(BranchEvent, frozen=True):
 
 
 class BranchPaused(BranchEvent, frozen=True):
-    waits: tuple[str, ...]
+    waits: tuple[StepPath, ...]
     wake_at: float | None = None
 
 

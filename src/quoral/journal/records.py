@@ -4,20 +4,13 @@ A retry is the one event that removes anything. It forgets each failure that is 
 sealed when later work was built on it: a side path handled it, or a join above it was reached without it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any
 
+from quoral.core.paths import StepPath, branches_above, prefixes
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.journal import events as ev
-
-
-def prefixes(path: str) -> Iterator[str]:
-    """`a/b/c`, `a/b`, `a`, then the execution's own path, which is empty."""
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
-    yield ""
 
 
 class LaunchRecord:
@@ -154,6 +147,10 @@ class ChildRecord:
         self.is_in_queue = False
 
     @property
+    def has_ended(self) -> bool:
+        return self.report is not None and self.report.status.has_ended
+
+    @property
     def is_paused(self) -> bool:
         return self.report is not None and self.report.status is ExecutionStatus.PAUSED
 
@@ -164,7 +161,7 @@ class ChildRecord:
 
     def accepts(self, reported: ev.ChildReported) -> bool:
         """Whether a report is news. A pause is not, if the child has been told to go on since."""
-        if self.is_cancelled or self.needs_retry or (self.report is not None and self.report.status.has_ended):
+        if self.is_cancelled or self.needs_retry or self.has_ended:
             return False
         if reported.stop.status.has_ended:
             return reported.stop.status not in _UNSUCCESSFUL or reported.round >= self.first_round
@@ -181,24 +178,22 @@ class Records:
         self.stop: ev.ExecutionStopped | None = None
         """The latest stop, until the execution is continued."""
         self.is_cancel_requested = False
-        self.steps: dict[str, ev.StepFinished | ev.StepFailed] = {}
-        self.failed_attempts: dict[str, int] = {}
-        self.parts: dict[str, ev.PartRecorded] = {}
-        self.states: dict[str, ev.StateSaved] = {}
-        self.checks: dict[str, ev.ArbiterChecked] = {}
-        self.launches: dict[str, LaunchRecord] = {}
-        self.reopened: set[str] = set()
+        self.steps: dict[StepPath, ev.StepFinished | ev.StepFailed] = {}
+        self.failed_attempts: dict[StepPath, int] = {}
+        self.parts: dict[StepPath, ev.PartRecorded] = {}
+        self.states: dict[StepPath, ev.StateSaved] = {}
+        self.checks: dict[StepPath, ev.ArbiterChecked] = {}
+        self.launches: dict[StepPath, LaunchRecord] = {}
+        self.reopened: set[StepPath] = set()
         """The launches that a retry has reopened, and that have not been started again."""
-        self.pauses: dict[str, PauseRecord] = {}
-        self.children: dict[str, ChildRecord] = {}
+        self.pauses: dict[StepPath, PauseRecord] = {}
+        self.children: dict[StepPath, ChildRecord] = {}
         self.open_calls: dict[str, ev.CallStarted] = {}
-        self.handled: set[str] = set()
-        self.news: dict[str, float] = {}
-        """The pauses and children that have changed since their branch last looked, and when."""
+        self.handled: set[StepPath] = set()
         self.own_queue: ev.QueueEntered | None = None
-        self.timed: dict[str, LaunchRecord] = {}
+        self.timed: dict[StepPath, LaunchRecord] = {}
         """The undecided launches that have a deadline."""
-        self._open_below: dict[str, dict[str, None]] = {}
+        self._open_below: dict[StepPath, dict[StepPath, None]] = {}
         for event in events:
             self.apply(event)
 
@@ -213,7 +208,7 @@ class Records:
             return self.stop.status in _UNSUCCESSFUL
         return self.is_cancel_requested
 
-    def open_below(self, path: str) -> list[str]:
+    def open_below(self, path: StepPath) -> list[StepPath]:
         """The open pauses and unfinished children at or below `path`."""
         return list(self._open_below.get(path, ()))
 
@@ -270,9 +265,6 @@ class Records:
 
     def _branch_event(self, event: ev.BranchEvent) -> None:
         self.launches[event.path].add(event)
-        if type(event) is ev.BranchPaused:
-            for path in event.waits:
-                self.news.pop(path, None)
 
     def _join_decided(self, event: ev.JoinDecided) -> None:
         launch = self.launches[event.path]
@@ -284,9 +276,9 @@ class Records:
             self.own_queue = event if type(event) is ev.QueueEntered else None
         else:
             self.children[event.path].is_in_queue = type(event) is ev.QueueEntered
-            if type(event) is ev.QueueLeft:  # A waiting branch around it must work out its deadline again.
-                self.news.setdefault(event.path, event.at)
-        for launch in [each for each, _ in self.timed_above(event.path)] if event.path else self.timed.values():
+        for launch in (
+            [each for each, _ in branches_above(self.timed, event.path)] if event.path else self.timed.values()
+        ):
             if launch.started.fewest is None:
                 launch.take_format_1_queueing(event)
 
@@ -296,19 +288,6 @@ class Records:
     def _deadline_resumed(self, event: ev.DeadlineResumed) -> None:
         self.launches[event.path].leave_queue(event.index, event.at)
 
-    def branches_above(self, path: str) -> Iterator[tuple[LaunchRecord, int]]:
-        """The launch and position of each branch that holds `path`, innermost first."""
-        while path:
-            path, _, segment = path.rpartition("/")
-            if path in self.launches:
-                yield self.launches[path], int(segment)
-
-    def timed_above(self, path: str) -> list[tuple[LaunchRecord, int]]:
-        """Those of `branches_above` whose launch is undecided and has a deadline."""
-        if not self.timed:
-            return []
-        return [(launch, index) for launch, index in self.branches_above(path) if launch.started.path in self.timed]
-
     def _pause_opened(self, event: ev.PauseOpened) -> None:
         self.pauses[event.path] = PauseRecord(event)
         self._open(event.path)
@@ -317,7 +296,6 @@ class Records:
         pause = self.pauses[event.path]
         pause.answered, pause.closed = event, None
         self._take_answer(event)
-        self.news.setdefault(event.path, event.at)
         self._close(event.path)
 
     def _pause_closed(self, event: ev.PauseClosed) -> None:
@@ -334,7 +312,6 @@ class Records:
 
     def _child_reported(self, event: ev.ChildReported) -> None:
         self.children[event.path].report = event.stop
-        self.news.setdefault(event.path, event.at)
         if event.stop.status.has_ended:
             self._close(event.path)
 
@@ -342,10 +319,9 @@ class Records:
         self.children[event.path].is_woken = True
         if self.children[event.path].is_paused:
             self._take_answer(event)
-        self.news.setdefault(event.path, event.at)
 
     def _take_answer(self, event: ev.PathEvent) -> None:
-        for launch, index in self.timed_above(event.path):
+        for launch, index in branches_above(self.timed, event.path):
             launch.take_answer(index, event.at)
 
     def _child_cancelled(self, event: ev.ChildCancelled) -> None:
@@ -358,11 +334,11 @@ class Records:
     def _call_ended(self, event: ev.CallEnded) -> None:
         self.open_calls.pop(event.key, None)
 
-    def _open(self, path: str) -> None:
+    def _open(self, path: StepPath) -> None:
         for prefix in prefixes(path):
             self._open_below.setdefault(prefix, {})[path] = None
 
-    def _close(self, path: str) -> None:
+    def _close(self, path: StepPath) -> None:
         for prefix in prefixes(path):
             self._open_below.get(prefix, {}).pop(path, None)
 
@@ -371,7 +347,7 @@ class Records:
         reached = {path for path, launch in self.launches.items() if launch.decided and launch.decided.is_reached}
         seals = self.handled | reached
 
-        def unsealed(paths: Iterable[str]) -> list[str]:
+        def unsealed(paths: Iterable[StepPath]) -> list[StepPath]:
             return [path for path in paths if seals.isdisjoint(prefixes(path))]
 
         for path in unsealed(self.failed_attempts):

@@ -8,13 +8,13 @@ from typing_extensions import TypeVar
 
 from quoral.core.error_records import ErrorRecord, record_error
 from quoral.core.errors import ExecutionCancelledError, NotFinishedError, QuoralError
+from quoral.core.paths import natural_order
 from quoral.core.statuses import ExecutionStatus
 from quoral.core.stored import plain_json, plain_value
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, ExecutionStopped
 from quoral.journal.index import is_queued
 from quoral.journal.launches import Launch, launches_of
 from quoral.journal.outline import Outline
-from quoral.journal.paths import natural_order
 from quoral.journal.pauses import OpenPause, Pause, PauseInput, make_pause
 from quoral.journal.reading import Reading
 from quoral.journal.spend import Spend

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 from typing_extensions import TypeVar
 
+from quoral.core.paths import nearest
 from quoral.journal import events
 from quoral.journal.events import Event, JoinKind
-from quoral.journal.paths import nearest
 from quoral.journal.plain import plain_event
 from quoral.journal.records import prefixes
 from quoral.journal.roster import BranchLabel, Roster

@@ -1,11 +1,11 @@
 """The one asyncio driver of a join rule: it owns the branches' tasks, the slots and the timers.
 
 A branch is in one of four places. It *waits* for a slot; it *runs* in a task; it is *parked*, with no task,
-after raising `Suspended`, and runs again from its start when there is news; or it has ended. A parked
+after raising `Suspended`, and runs again from its start when what it waits for changes; or it has ended. A parked
 branch keeps its slot only while a child of it works elsewhere. When no branch can move, the launch raises
 `Suspended` itself.
 
-The decision is recorded in the same step as the answer that made it. The losers are cancelled one turn of
+The decision is recorded in the same step as the answer that made it. The losers are cancelled one iteration of
 the event loop later, so an answer that arrives in the same instant is `surplus`, not lost.
 
 A branch that misses its own deadline is cancelled, and the rule is not told. The rule hears of the deadline once no
@@ -14,7 +14,7 @@ branch has any time left, so every answer that was given in time is counted firs
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import inf
 
@@ -22,7 +22,8 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from quoral.core.clock import Clock, Timer, resolve
-from quoral.core.joins import EarlyJoin, Join, JoinAll
+from quoral.core.joins import Join
+from quoral.core.paths import StepPath
 from quoral.core.runtime import Suspended
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.journal import events as ev
@@ -31,18 +32,18 @@ from quoral.launch.host import Host, Outcome
 from quoral.rules.keys import recorded_key
 from quoral.rules.rule import Rule
 
-STARTS_PER_TURN = 256
+STARTS_PER_WAVE = 256
 """A wide launch starts in waves, so that timers still fire and quick branches free their tasks early."""
 
 
 class Driver:
     def __init__(
-        self, host: Host, rule: Rule, join: Join, *, path: str, clock: Clock, max_concurrency: int | None
+        self, host: Host, rule: Rule, join: Join, *, path: StepPath, clock: Clock, max_concurrency: int | None
     ) -> None:
         self.rule = rule
         self.is_closed = False
         """Whether the branches that are left have been cancelled."""
-        self.keeps_losers = isinstance(join, EarlyJoin) and join.losers == "finish"
+        self.keeps_losers = join.losers == "finish"
         self.is_decided = False
         self.cancelled: set[int] = set()
         """The branches that were cancelled one by one, for missing their own deadline."""
@@ -50,16 +51,17 @@ class Driver:
         self._path = path
         self._clock = clock
         self._steady = SteadyClock(clock)
-        self._grace = join.grace if isinstance(join, EarlyJoin) else 0.0
-        self._gives_verdicts = not isinstance(join, JoinAll)
-        self._absorbs_failures = not isinstance(join, JoinAll) or join.skips_failures
-        self._hedge_after = join.hedge_after if isinstance(join, EarlyJoin) else None
+        self._grace = join.grace
+        self._gives_verdicts = join.kind != "all"
+        self._absorbs_failures = join.skips_failures
+        self._hedge_after = join.hedge_after
         self._free_slots = inf if max_concurrency is None else max_concurrency
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._parked: dict[int, Suspended] = {}
         self._waiting: deque[int] = deque()
         """Branches that the rule has started before, and that need a slot again."""
+        self._stop_watching: dict[int, Callable[[], None]] = {}
         self._wake_timers: dict[int, Timer] = {}
         self._hedges: dict[int, tuple[float, Timer]] = {}
         self._deadline: Deadline | None = None
@@ -161,7 +163,7 @@ class Driver:
             if not isinstance(event, ev.BranchPaused):
                 self._spawn(index)
         if not self.is_decided:
-            for event in sorted(paused, key=lambda event: self._host.answered_at(event.waits)):
+            for event in sorted(paused, key=lambda event: self._host.changed_at(event.waits)):
                 self._park(event.index, Suspended(event.waits, event.wake_at))
 
     async def outwait_losers(self, until: float, leave: "asyncio.Future[None]") -> None:
@@ -227,7 +229,7 @@ class Driver:
             return
         if self._deadline is not None:
             self._deadline.check()
-        for _ in range(STARTS_PER_TURN):
+        for _ in range(STARTS_PER_WAVE):
             if self._free_slots <= 0 or self.is_decided:
                 return
             if self._waiting:
@@ -453,7 +455,7 @@ class Driver:
             return
         if self.is_decided and suspended.is_paused:
             self._give_up(index)
-        elif self._host.has_news(suspended.waits):
+        elif self._host.changed_at(suspended.waits) < inf:
             self._spawn(index)
         else:
             if suspended.is_paused:
@@ -467,18 +469,18 @@ class Driver:
 
     def _park(self, index: int, suspended: Suspended) -> None:
         is_due = suspended.wake_at is not None and suspended.wake_at <= self._clock.time()
-        if is_due or self._host.has_news(suspended.waits):
+        if is_due or self._host.changed_at(suspended.waits) < inf:
             self._requeue(index, suspended)
             return
         self._parked[index] = suspended
         wake = partial(self._wake, index)
-        self._host.watch(suspended.waits, wake)
+        self._stop_watching[index] = self._host.watch(suspended.waits, wake)
         if suspended.wake_at is not None:
             self._wake_timers[index] = self._clock.call_at(suspended.wake_at, wake)
 
     def _unpark(self, index: int) -> Suspended:
         suspended = self._parked.pop(index)
-        self._host.watch(suspended.waits, None)
+        self._stop_watching.pop(index)()
         if index in self._wake_timers:
             self._wake_timers.pop(index).cancel()
         return suspended

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from quoral.core.error_records import ErrorRecord, describe_error, record_error
 from quoral.core.errors import ProviderAccessError, ProviderUnreachableError, QuorumNotReachedError, VetoError
 from quoral.core.joins import Join, JoinQuorum
+from quoral.core.paths import StepPath
 from quoral.core.statuses import BranchStatus
 from quoral.journal.events import BranchEnded, BranchEvent
 from quoral.rules.rule import Decision
@@ -75,11 +76,8 @@ class Host(ABC):
     def note(self, event: BranchEvent) -> None:  # noqa: B027
         """Record an event that nothing has to wait for."""
 
-    def has_news(self, waits: Sequence[str]) -> bool:
-        return False
-
-    def answered_at(self, waits: Sequence[str]) -> float:
-        """When the first news of `waits` came, so that paused branches go on in the order of their answers."""
+    def changed_at(self, waits: Sequence[StepPath]) -> float:
+        """When the first of the pauses and children at `waits` changed. Infinite if none has."""
         return inf
 
     def given_at(self, index: int) -> float | None:
@@ -106,8 +104,9 @@ class Host(ABC):
         found = (each for each in self.failures if each[0].error and self.is_outage(each[0].error))
         return next((_error_of(*each) for each in found), None)
 
-    def watch(self, waits: Sequence[str], wake: Callable[[], None] | None) -> None:  # noqa: B027
-        """Call `wake` on news of any of `waits`; `None` stops that."""
+    def watch(self, waits: Sequence[StepPath], wake: Callable[[], None]) -> Callable[[], None]:
+        """Call `wake` when any of `waits` changes. Gives the way to stop."""
+        raise NotImplementedError
 
     def failure(
         self, join: Join, decision: Decision, *, width: int, counted: int, remark: str = "", **where: str

@@ -14,6 +14,7 @@ from quoral.core.clock import Clock
 from quoral.core.error_records import describe_error
 from quoral.core.errors import ArbiterError, LimitError
 from quoral.core.joins import JoinQuorum, JoinVote, LaunchMode
+from quoral.core.paths import ROOT
 from quoral.core.values import Reject, Veto, Vote
 from quoral.flow.arbiters import Verdict
 from quoral.flow.join_options import early_options, quorum_join, vote_join
@@ -114,7 +115,7 @@ class _Race(Host, Generic[T]):
     async def run(self, options: RaceOptions) -> Decision:
         join, clock = self._join, options.get("clock") or Clock()
         rule = make_rule(join, self.positions)
-        driver = Driver(self, rule, join, path="", clock=clock, max_concurrency=options.get("max_concurrency"))
+        driver = Driver(self, rule, join, path=ROOT, clock=clock, max_concurrency=options.get("max_concurrency"))
         try:
             await driver.run(None if join.deadline is None else clock.time() + join.deadline)
         finally:

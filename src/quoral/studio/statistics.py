@@ -11,11 +11,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from quoral.core.paths import nearest
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 from quoral.journal.events import StepFailed, StepFinished
 from quoral.journal.launches import Launch
 from quoral.journal.outline import Attempt, Check
-from quoral.journal.paths import nearest
 from quoral.journal.result import Result
 from quoral.journal.spend import Call, Spend
 

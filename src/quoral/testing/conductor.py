@@ -9,9 +9,9 @@ from typing import Any
 from quoral.analysis.plan import Plan, StepNode
 from quoral.analysis.walk import all_nodes
 from quoral.core.errors import ModelError
+from quoral.core.paths import natural_order
 from quoral.core.runtime import StepRuntime
 from quoral.dispatch.dispatcher import plans_below
-from quoral.journal.paths import natural_order
 from quoral.stores.contract import Store
 from quoral.testing.clock import VirtualClock
 from quoral.testing.order import finish_after

@@ -7,21 +7,23 @@ from datetime import timedelta
 from typing import Any
 
 from msgspec import Raw, json
+from msgspec.structs import replace
 from pydantic_core import to_json
 
 from quoral.analysis.plan import Plan
 from quoral.core.clock import Clock
 from quoral.core.codec import Codec
 from quoral.core.context import StepInfo
-from quoral.core.errors import StoreError, UsageError
+from quoral.core.errors import DepthLimitExceededError, StoreError, UsageError
 from quoral.core.money import Amount, Line, Refusal, Usage
+from quoral.core.paths import StepPath, below
 from quoral.core.redaction import redact_json
 from quoral.core.runtime import CallOutcome, Input, PartKind, Placement
-from quoral.engine import children, pauses
+from quoral.engine import pauses
 from quoral.engine.frame import Frame, turns_since
-from quoral.engine.slot import Share
-from quoral.engine.starts import input_codec, pick_start
+from quoral.engine.starts import input_codec, new_start, pick_start
 from quoral.engine.state import Draft
+from quoral.engine.tree.permits import PermitShare
 from quoral.flow.steps import ThisWorkflow
 from quoral.journal import events as ev
 
@@ -42,9 +44,9 @@ class StepContext:
     _seen_changes = 0
     _calls: tuple[str, ...] = ()
 
-    def __init__(self, frame: Frame, name: str, path: str, attempt: int = 1) -> None:
+    def __init__(self, frame: Frame, name: str, path: StepPath, attempt: int = 1) -> None:
         self._frame = frame
-        self._session = frame.session
+        self._env = frame.env
         self._name = name
         self._path = path
         self._attempt = attempt
@@ -55,19 +57,19 @@ class StepContext:
 
     @property
     def execution_id(self) -> str:
-        return self._session.id
+        return self._env.id
 
     @property
     def depth(self) -> int:
-        return self._session.depth
+        return self._env.depth
 
     @property
     def clock(self) -> Clock:
-        return self._session.clock
+        return self._env.clock
 
     @property
     def deps(self) -> Any:
-        return self._session.services.deps
+        return self._env.services.deps
 
     @property
     def state(self) -> Any:
@@ -75,7 +77,7 @@ class StepContext:
 
     @property
     def idempotency_key(self) -> str:
-        return self._session.digest(self._path)
+        return self._env.digest(self._path)
 
     def meta(self, **notes: object) -> None:
         whole = self._whole or self
@@ -85,61 +87,61 @@ class StepContext:
     def write_notes(self) -> None:
         """Journal what `meta` was given. It is kept until now because a plain function calls it from a thread."""
         if self._notes:
-            self._session.log.note(ev.StepNoted(self.clock.time(), self._path, self._notes))
+            self._env.journal.add_lazily(ev.StepNoted(self.clock.time(), self._path, self._notes))
             self._notes = None
 
     def state_changes(self) -> bytes | None:
         """All that the step has changed in the state, in this run and in earlier ones that recorded parts."""
-        if self._draft is None and self._path not in self._session.records.states:
+        if self._draft is None and self._path not in self._env.replay.states:
             return None
         return self._open_state().changes()
 
     def _open_state(self) -> Draft:
         if self._draft is None:
             if self._frame.state is None:
-                raise UsageError(f"{self._session.plan.name} has no state: declare it with Workflow(state=...)")
-            saved = self._session.records.states.get(self._path)
+                raise UsageError(f"{self._frame.plan.name} has no state: declare it with Workflow(state=...)")
+            saved = self._env.replay.states.get(self._path)
             self._draft = self._frame.state.open(None if saved is None else bytes(saved.state))
         return self._draft
 
     @property
     def may_be_cancelled(self) -> bool:
-        return self._frame.may_cancel or any(link.may_cancel for link in self._session.started.ancestors)
+        return self._frame.may_cancel or any(link.may_cancel for link in self._env.started.ancestors)
 
     @property
     def has_listeners(self) -> bool:
-        return self._session.services.listeners.has_listeners(self._session.root_id)
+        return self._env.services.listeners.has_listeners(self._env.root_id)
 
     @property
     def can_recurse(self) -> bool:
-        return children.can_recurse(self._session)
+        return self._frame.plan.max_depth is None or self._env.depth < self._frame.plan.max_depth
 
     @property
     def budgets(self) -> tuple[Line, ...]:
-        return self._session.records.terms.budgets
+        return self._env.replay.terms.budgets
 
     def part(self, key: str) -> "StepContext":
-        part = StepContext(self._frame, self._name, f"{self._path}/{key}", self._attempt)
+        part = StepContext(self._frame, self._name, below(self._path, key), self._attempt)
         part._whole = self._whole or self
         return part
 
     def recorded(self, key: str) -> bytes | None:
-        part = self._session.records.parts.get(f"{self._path}/{key}")
+        part = self._env.replay.parts.get(below(self._path, key))
         return None if part is None else bytes(part.data)
 
     def record(self, key: str, kind: PartKind, data: bytes) -> None:
-        whole, log = self._whole or self, self._session.log
+        whole, journal = self._whole or self, self._env.journal
         if whole.is_abandoned or self._frame.is_cut_off():
             return
-        changes, saved = whole.state_changes(), self._session.records.states.get(whole._path)
+        changes, saved = whole.state_changes(), self._env.replay.states.get(whole._path)
         if changes is not None and (saved is None or bytes(saved.state) != changes):
-            log.add(ev.StateSaved(self.clock.time(), whole._path, Raw(changes)))
-        whole._needs = log.add(ev.PartRecorded(self.clock.time(), f"{self._path}/{key}", kind, Raw(data)))
+            journal.add(ev.StateSaved(self.clock.time(), whole._path, Raw(changes)))
+        whole._needs = journal.add(ev.PartRecorded(self.clock.time(), below(self._path, key), kind, Raw(data)))
 
     async def durable(self) -> None:
         whole = self._whole or self
-        if whole._needs > self._session.log.committed:
-            await self._session.log.reach(whole._needs)
+        if whole._needs > self._env.journal.committed:
+            await self._env.journal.flush(whole._needs)
         self._check()
 
     def _check(self) -> None:
@@ -148,12 +150,12 @@ class StepContext:
             raise asyncio.CancelledError
 
     async def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        async with self._session.share(self._path):  # A sibling tool that waits for a child gives back the step's.
-            return await self._session.services.threads.call(function, args, kwargs)
+        async with self._env.share_permit(self._path):  # A sibling tool that waits for a child gives back the step's.
+            return await self._env.services.threads.call(function, args, kwargs)
 
     def take_share(self) -> AbstractAsyncContextManager[None]:
         """The step's use of the execution's slot, for as long as it runs."""
-        self._share = self._session.share(self._path)
+        self._share = self._env.share_permit(self._path)
         return self._share
 
     async def ask(self, name: str, question: Input, answer: Codec, expires: timedelta | None = None) -> Any:
@@ -171,19 +173,19 @@ class StepContext:
         return input_codec(self.plan_of(workflow))
 
     def plan_of(self, workflow: Any) -> Plan:
-        return self._session.plan if workflow is ThisWorkflow else self._session.plan.children[workflow]
+        return self._frame.plan if workflow is ThisWorkflow else self._frame.plan.children[workflow]
 
     async def run_child(self, workflow: Any, value: object, placement: Placement = "same_instance") -> Input:
         self._check()
         plan, whole = self.plan_of(workflow), self._whole or self
         start, variant, data, _ = pick_start(plan, value)
-        share, is_queued = whole._share, placement == "any_instance"
-        assert isinstance(share, Share)
+        share = whole._share
+        assert isinstance(share, PermitShare)
         whole._awaited_children += 1
         share.give_back()
         is_cancelled = False
         try:
-            return await children.run_child(self._frame, self._path, plan, start, (variant, data), is_queued)
+            return await self.start_child(plan, start, (variant, data), placement)
         except asyncio.CancelledError:
             is_cancelled = True
             raise
@@ -192,6 +194,27 @@ class StepContext:
             if whole._awaited_children == 0 and not is_cancelled:
                 await share.take()
 
+    async def start_child(self, plan: Plan, start: int, value: tuple[int, bytes], placement: Placement) -> Input:
+        """Create the child at this path unless it exists, and give its output. May raise `Suspended`."""
+        env, frame, path = self._env, self._frame, self._path
+        assert env.tree is not None
+        child_id, terms = f"{env.root_id}.{env.digest(path)[:16]}", env.replay.terms
+        if plan.budget is not None and plan is not frame.plan:
+            terms = replace(terms, budgets=(*terms.budgets, Line(child_id, plan.budget.limit)))
+        if path not in env.replay.children:
+            frame.check_may_start()
+            if plan is frame.plan and not self.can_recurse:
+                raise DepthLimitExceededError(
+                    f"{plan.name} launched itself at depth {env.depth}, and its max_depth is {plan.max_depth}"
+                )
+            link = ev.Link(env.id, path, placement == "any_instance", frame.deadline is not None, frame.may_cancel)
+            ancestors, map_id = (*env.started.ancestors, link), env.started.map_id
+            started = new_start(
+                env.services, plan, start, Raw(value[1]), value[0], terms, ancestors=ancestors, map_id=map_id
+            )
+            env.tree.children.create(child_id, started, plan)
+        return await env.tree.children.output(path, plan, terms, frame.check_may_start)
+
     def history(self) -> list[bytes]:
         return turns_since(self._frame.history)
 
@@ -199,44 +222,38 @@ class StepContext:
         (self._whole or self).turns = turns
 
     def new_key(self) -> str:
-        return self._session.new_key()
+        return self._env.calls.new_key()
 
     async def reserve(self, key: str, amount: Amount, lines: Sequence[Line]) -> Refusal | None:
-        self._seen_changes = self._session.services.changes.version
-        try:
-            refusal = await self._session.reserve(key, amount, lines)
-        except StoreError as error:
-            raise self._session.store_failed(error) from None
-        if refusal is None:
-            self._session.holds.add(key)
-        return refusal
+        self._seen_changes = self._env.services.changes.version
+        return await self._env.calls.reserve(key, amount, lines)
 
     def release(self, key: str) -> None:
-        self._session.release(key)
+        self._env.calls.release(key)
 
     async def hold_freed(self) -> None:
-        await self._session.services.changes.wait(self._seen_changes)
+        await self._env.services.changes.wait(self._seen_changes)
 
     async def pace(self, pool: str, amount: float, per_minute: float) -> float:
         try:
-            return await self._session.services.store.pace(pool, amount, per_minute, now=self.clock.time())
+            return await self._env.services.store.pace(pool, amount, per_minute, now=self.clock.time())
         except StoreError as error:
-            raise self._session.store_failed(error) from None
+            raise self._env.journal.abort(error) from None
 
     def begin_call(self, key: str, *, account: str, model: str, estimate: Usage, provider: str, address: str) -> None:
         self._check()
         whole = self._whole or self
         whole._calls += (key,)
-        whole._needs = self._session.log.add(
+        whole._needs = self._env.journal.add(
             ev.CallStarted(self.clock.time(), self._path, key, account, model, estimate, provider, address)
         )
 
     def end_call(self, key: str, outcome: CallOutcome, usage: Usage) -> None:
-        self._session.end_call(key, outcome, usage)
+        self._env.calls.end(key, outcome, usage)
 
     def token(self, text: str, call: str) -> None:
-        whole, frame, session = self._whole or self, self._frame, self._session
+        whole, frame, env = self._whole or self, self._frame, self._env
         attempt = whole._calls.index(call) + 1 if call in whole._calls else 1
         place = frame.copy_number, frame.item_index, attempt
         token = ev.Token(self.clock.time(), self._path, self._name, text, call, *place)
-        session.services.listeners.token(session.id, session.root_id, token)
+        env.services.listeners.token(env.id, env.root_id, token)

@@ -8,15 +8,14 @@ keeping their siblings in the queue. An execution tells its parent the same of i
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
-from quoral.engine.log import Log
-from quoral.engine.routing import route
+from quoral.core.paths import ROOT, StepPath, branches_above
+from quoral.engine.tree.routing import route
+from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
-from quoral.journal.records import Records
 
-_Holder = tuple[str, int | None]
+_Holder = tuple[StepPath, int | None]
 """A launch's path, with one of its branches or with `None` for all of them. An empty path is the execution."""
-_EXECUTION: _Holder = ("", None)
-_CHILD_EVENTS = frozenset((ev.ChildStarted, ev.ChildReported, ev.ChildCancelled, ev.QueueEntered, ev.QueueLeft))
+_EXECUTION: _Holder = (ROOT, None)
 
 
 class QueueTime:
@@ -24,47 +23,49 @@ class QueueTime:
         self,
         execution_id: str,
         ancestors: Sequence[ev.Link],
-        records: Records,
-        log: Log,
-        now: float,
-        on_resumed: Callable[[str, int | None], None],
+        journal: JournalWriter,
+        on_resumed: Callable[[StepPath, int | None], None],
     ) -> None:
         self._execution_id = execution_id
         self._ancestors = ancestors
-        self._records = records
-        self._log = log
+        self._replay = journal.replay
+        self._journal = journal
         self._on_resumed = on_resumed
         self._work: dict[Hashable, tuple[bool, list[_Holder]]] = {}
         self._counts = {False: Counter[_Holder](), True: Counter[_Holder]()}
         """How much work runs, and how much queues."""
         self._changed_at: dict[_Holder, float] = {}
-        for path, child in records.children.items():
+        self._has_deadline_above = any(link.has_deadline for link in ancestors)
+
+    def recover(self, now: float) -> None:
+        """Go on from an earlier owner's records."""
+        if len(self._journal.events) == 1 and self._has_deadline_above and self._ancestors[-1].is_queued:
+            self._journal.add(ev.QueueEntered(now, ROOT, self._execution_id))  # It has waited for a worker.
+        for path, child in self._replay.children.items():
             if child.is_active:
                 self._count(path, path, child.is_in_queue)
-        stopped = [(path, index) for path, launch in records.timed.items() for index in launch.queued]
+        stopped = [(path, index) for path, launch in self._replay.timed.items() for index in launch.queued]
         for holder in (_EXECUTION, *stopped):  # The steps that queued under an earlier owner are gone.
             self._settle(holder, now)
         self._changed_at.clear()  # The inbox may hold news from before now.
 
-    def follow(self, event: ev.Event) -> None:
-        """Take note of an event that the journal has just been given."""
-        if type(event) in _CHILD_EVENTS and isinstance(event, ev.PathEvent) and event.path:
-            child = self._records.children[event.path]
-            self.update(event.path, event.path, child.is_in_queue if child.is_active else None, event.at)
+    def update_child(self, path: StepPath, at: float) -> None:
+        child = self._replay.children[path]
+        self.update(path, path, child.is_in_queue if child.is_active else None, at)
 
-    def update(self, work: Hashable, path: str, is_queued: bool | None, at: float) -> None:
+    def update(self, work: Hashable, path: StepPath, is_queued: bool | None, at: float) -> None:
         """Say whether the work at `path` queues or runs, or with `None` that it is over."""
         for holder in self._count(work, path, is_queued):
             self._settle(holder, at)
 
-    def _count(self, work: Hashable, path: str, is_queued: bool | None) -> list[_Holder]:
+    def _count(self, work: Hashable, path: StepPath, is_queued: bool | None) -> list[_Holder]:
         if work in self._work:
             was_queued, holders = self._work.pop(work)
             self._counts[was_queued].subtract(holders)
         elif is_queued is None:
             return []
         else:
-            above = self._records.timed_above(path)
+            above = branches_above(self._replay.timed, path)
             holders = [_EXECUTION, *((each.started.path, key) for each, index in above for key in (index, None))]
         if is_queued is not None:
             self._work[work] = is_queued, holders
@@ -73,26 +74,26 @@ class QueueTime:
 
     def _settle(self, holder: _Holder, at: float) -> None:
         path, index = holder
-        launch = self._records.timed.get(path)
+        launch = self._replay.timed.get(path)
         if path and launch is None:
             return
         # Children's messages may overtake each other.
         at = self._changed_at[holder] = max(at, self._changed_at.get(holder, at))
         is_queued = self._counts[True][holder] > 0 and self._counts[False][holder] == 0
         if launch is None:
-            if is_queued != (self._records.own_queue is not None):
+            if is_queued != (self._replay.own_queue is not None):
                 self._announce(ev.QueueEntered if is_queued else ev.QueueLeft, at)
         elif is_queued and index not in launch.queued:
-            self._log.add(ev.DeadlineStopped(at, path, index))
+            self._journal.add(ev.DeadlineStopped(at, path, index))
         elif not is_queued and index in launch.queued:
-            self._log.add(ev.DeadlineResumed(at, path, index))
+            self._journal.add(ev.DeadlineResumed(at, path, index))
             self._on_resumed(path, index)
 
     def _announce(self, kind: type[ev.QueueEntered | ev.QueueLeft], at: float) -> None:
-        self._log.add(kind(at, "", self._execution_id))
-        if any(link.has_deadline for link in self._ancestors):
+        self._journal.add(kind(at, ROOT, self._execution_id))
+        if self._has_deadline_above:
             *above, parent = self._ancestors
             for message in route(
                 parent.execution_id, above, kind(at, parent.path, self._execution_id), from_root=False
             ):
-                self._log.send(message)
+                self._journal.send(message)

@@ -20,7 +20,8 @@ from quoral.core.errors import (
     ProviderUnreachableError,
     StepFailedError,
 )
-from quoral.core.joins import EarlyJoin, JoinAll, JoinGroups, JoinQuorum, JoinVote
+from quoral.core.joins import JoinAll, JoinGroups, JoinVote
+from quoral.core.paths import StepPath, below
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.engine.arbiters import judge
 from quoral.engine.frame import Frame
@@ -36,20 +37,19 @@ from quoral.rules.keys import recorded_key, recorded_tally, vote_key
 from quoral.rules.make import answer_bounds, make_rule
 from quoral.rules.rule import Decision
 
-RunNodes = Callable[[Sequence[Node], Frame, str], Awaitable[Any]]
+RunNodes = Callable[[Sequence[Node], Frame, StepPath], Awaitable[Any]]
 
 _ACCEPTED = Outcome()
-_KINDS: dict[type, ev.JoinKind] = {JoinAll: "all", JoinQuorum: "quorum", JoinGroups: "groups", JoinVote: "vote"}
 
 
-class Launch(Host):
+class LaunchRun(Host):
     _record: LaunchRecord
 
-    def __init__(self, node: LaunchNode, frame: Frame, path: str, run_nodes: RunNodes) -> None:
+    def __init__(self, node: LaunchNode, frame: Frame, path: StepPath, run_nodes: RunNodes) -> None:
         super().__init__()
         self._node = node
         self._frame = frame
-        self._session = session = frame.session
+        self._env = env = frame.env
         self._path = path
         self._run_nodes = run_nodes
         # Losers that finish late must still see the path as it was at the launch.
@@ -73,9 +73,7 @@ class Launch(Host):
         self._taken_up_at: dict[int, float] = {}
         self._last_answered: asyncio.Task[Any] | None = None
         rule = make_rule(node.join, layout.names)
-        self._driver = Driver(
-            self, rule, node.join, path=path, clock=session.clock, max_concurrency=node.max_concurrency
-        )
+        self._driver = Driver(self, rule, node.join, path=path, clock=env.clock, max_concurrency=node.max_concurrency)
 
     def _take_items(self, wanted: Items) -> None:
         items, most, size = self._scope[wanted.source].take(), wanted.max_items, wanted.batch_size
@@ -85,27 +83,24 @@ class Launch(Host):
 
     async def run(self) -> int | None:
         """Give the winning group, if there are groups. Raises the launch's error, or `Suspended`."""
-        session, driver, path = self._session, self._driver, self._path
-        if path not in session.records.launches or path in session.records.reopened:
+        env, driver, path = self._env, self._driver, self._path
+        if path not in env.replay.launches or path in env.replay.reopened:
             self._begin()
-        self._recover(session.records.launches[path])
+        self._recover(env.replay.launches[path])
         if self._decided is None:
-            session.drivers[path] = driver
-            try:
+            with env.launches.driving(path, driver):
                 await driver.run(self._record.started.deadline)
-            finally:
-                del session.drivers[path]
-        elif driver.keeps_losers and path not in session.finishing:
+        elif driver.keeps_losers and not env.launches.has_losers(path):
             driver.restart_unfinished()
         decided = self._decided
         assert decided is not None
-        if isinstance(self._node.join, EarlyJoin) and driver.keeps_losers:
+        if driver.keeps_losers:
             until = decided.at + self._node.join.grace
             if self._hands_over_votes(decided):
                 await driver.finish_losers(until)
             else:
-                session.finishing.setdefault(path, (driver, until))
-        self._frame.needs = session.log.added
+                env.launches.let_losers_finish(path, driver, until)
+        self._frame.needs = env.journal.added
         await self._take_answers(decided)
         if not driver.keeps_losers:
             del self._driver, self._frames  # They lead back here, and a cycle would wait for the garbage collector.
@@ -113,14 +108,14 @@ class Launch(Host):
 
     def _begin(self) -> None:
         self._frame.check_may_start()
-        node, log, now = self._node, self._session.log, self._session.clock.time()
-        duration = node.join.deadline if isinstance(node.join, EarlyJoin) else None
-        is_watched = duration is not None or self._session.plan.can_wait
+        node, journal, now = self._node, self._env.journal, self._env.clock.time()
+        duration = node.join.deadline
+        is_watched = duration is not None or self._frame.plan.can_wait
         fewest, enough = answer_bounds(node.join, self._names) if is_watched else (None, None)
         started = ev.LaunchStarted(
             at=now,
             path=self._path,
-            join=_KINDS[type(node.join)],
+            join=node.join.kind,
             branches=self._listed,
             rule=node.rule,
             is_per_item=node.items is not None,
@@ -130,11 +125,11 @@ class Launch(Host):
             enough=enough,
         )
         if duration is None:
-            log.note(started)
+            journal.add_lazily(started)
         else:  # A crash must not start the deadline afresh.
-            self._frame.needs = log.add(started)
+            self._frame.needs = journal.add(started)
         if self._dropped and node.items is not None and node.items.max_items is not None:
-            log.note(ev.LaunchItemsTruncated(now, self._path, node.items.max_items, self._dropped))
+            journal.add_lazily(ev.LaunchItemsTruncated(now, self._path, node.items.max_items, self._dropped))
 
     def _recover(self, record: LaunchRecord) -> None:
         self._record = record
@@ -153,9 +148,9 @@ class Launch(Host):
         return is_undecided and type(self._node.join) is JoinVote and self._node.partial is not None
 
     def given_at(self, index: int) -> float | None:
-        branch, records = self._branch(index), self._session.records
-        path = f"{self._path}/{index}/{branch.nodes[-1].key}"
-        pause, child = records.pauses.get(path), records.children.get(path)
+        branch, replay = self._branch(index), self._env.replay
+        path = below(below(self._path, index), branch.nodes[-1].key)
+        pause, child = replay.pauses.get(path), replay.children.get(path)
         if pause is not None and pause.answered is not None:
             return pause.answered.at
         if child is not None and child.report is not None and child.report.status == "finished" and not branch.checks:
@@ -164,20 +159,21 @@ class Launch(Host):
 
     def deadline_of(self, index: int | None) -> float:
         deadline, join = self._record.deadline_of(index), self._node.join
-        if index is None or not self._session.plan.can_wait or (self.given_at(index) or inf) >= deadline:
+        if index is None or not self._frame.plan.can_wait or (self.given_at(index) or inf) >= deadline:
             return deadline
         # The answer came in time. Only an arbiter that hangs can still keep it from counting.
-        assert isinstance(join, EarlyJoin)
         return max(deadline, self._taken_up_at.get(index, inf) + join.grace) if self._branch(index).checks else inf
 
     def is_asking(self, index: int) -> bool:
-        records = self._session.records
-        below = records.open_below(f"{self._path}/{index}")
-        return any(path in records.pauses or records.children[path].is_paused for path in below)
+        replay = self._env.replay
+        inside = replay.open_below(below(self._path, index))
+        return any(path in replay.pauses or replay.children[path].is_paused for path in inside)
 
     async def close_questions(self, indexes: Sequence[int]) -> None:
-        below = self._session.records.open_below
-        await close_pauses(self._frame, [path for at in indexes for path in below(f"{self._path}/{at}")], "withdrawn")
+        open_below = self._env.replay.open_below
+        await close_pauses(
+            self._frame, [path for at in indexes for path in open_below(below(self._path, at))], "withdrawn"
+        )
 
     def _branch(self, index: int) -> Branch:
         return self._node.branches[self._kinds[index]]
@@ -188,7 +184,7 @@ class Launch(Host):
     def _new_frame(self, index: int) -> Frame:
         parent, items = self._frame, self._node.items
         state = None if self._state is None else self._state.fork()
-        frame = Frame(self._session, self._scope.copy(), state, self._needs.pop(index, 0))
+        frame = Frame(self._env, parent.plan, self._scope.copy(), state, self._needs.pop(index, 0))
         frame.parent, frame.driver, frame.history = parent, self._driver, self._history
         frame.branch, frame.index = self._branch(index), index
         frame.may_cancel = parent.may_cancel or (len(self._kinds) > 1 and not _waits_for_all(self._node))
@@ -210,12 +206,12 @@ class Launch(Host):
 
     def prepare(self, index: int) -> None:
         # A branch that takes over a slot waits for the record of the one that freed it.
-        self._needs[index] = self._session.log.added if self._ended else self._frame.needs
-        if self._session.records.pauses:
-            self._taken_up_at[index] = self._session.clock.time()
+        self._needs[index] = self._env.journal.added if self._ended else self._frame.needs
+        if self._env.replay.pauses:
+            self._taken_up_at[index] = self._env.clock.time()
 
     def run_branch(self, index: int) -> Awaitable[Outcome]:
-        return self._run_in_answer_order(index) if self._session.plan.can_wait else self._run_branch(index)
+        return self._run_in_answer_order(index) if self._frame.plan.can_wait else self._run_branch(index)
 
     async def _run_in_answer_order(self, index: int) -> Outcome:
         """Answers that were given count in that order, however long their arbiters take."""
@@ -228,14 +224,14 @@ class Launch(Host):
         return outcome if self._branch(index).checks else replace(outcome, given_at=self.given_at(index))
 
     async def _run_branch(self, index: int) -> Outcome:
-        branch, prefix = self._node.branches[self._kinds[index]], f"{self._path}/{index}/"
+        branch, path = self._node.branches[self._kinds[index]], below(self._path, index)
         try:
             frame = self._new_frame(index)
-            await self._run_nodes(branch.nodes, frame, prefix)
+            await self._run_nodes(branch.nodes, frame, path)
         except (StepFailedError, LimitError) as error:
             return Outcome(error=error, is_fatal=self._is_fatal(error))
         try:
-            outcome = await judge(branch.checks, frame, prefix, branch.name) if branch.checks else None
+            outcome = await judge(branch.checks, frame, path, branch.name) if branch.checks else None
             if outcome is not None:
                 return outcome
             self._frames[index] = frame
@@ -245,13 +241,13 @@ class Launch(Host):
 
     def _is_fatal(self, error: Exception) -> bool:
         if isinstance(error, BudgetExceededError) and error.pool is not None:  # A child's own ends only that child.
-            return any(line.pool == error.pool for line in self._session.records.terms.budgets)
+            return any(line.pool == error.pool for line in self._env.replay.terms.budgets)
         return isinstance(error, LimitError) or (
             type(self._node.join) is JoinAll and self.is_outage(record_error(error))
         )
 
     def is_outage(self, error: ErrorRecord) -> bool:
-        is_in_batch = self._session.started.map_id is not None
+        is_in_batch = self._env.started.map_id is not None
         return super().is_outage(error) or (is_in_batch and error.find(ProviderUnreachableError) is not None)
 
     def _key_of(self, index: int) -> tuple[object, str | None]:
@@ -262,13 +258,13 @@ class Launch(Host):
             return vote_key(join, None if answer is None else answer.take())
         except Exception as error:
             message = f"the vote's key failed on the answer of {branch.name}: {describe_error(error)}"
-            raise ArbiterError(message, arbiter="key", step=branch.name, path=f"{self._path}/{index}") from error
+            raise ArbiterError(message, arbiter="key", step=branch.name, path=below(self._path, index)) from error
 
     def note(self, event: ev.BranchEvent) -> None:
-        self._session.log.note(event)
+        self._env.journal.add_lazily(event)
 
     def ended(self, event: ev.BranchEnded, outcome: Outcome) -> None:
-        self._session.log.add(event)
+        self._env.journal.add(event)
         if self._decided is None:
             self._ended[event.index] = event
             if outcome is not _ACCEPTED:
@@ -276,12 +272,12 @@ class Launch(Host):
         if event.verdict is BranchVerdict.SURPLUS:
             self._surplus.append(event.index)
         elif event.status is BranchStatus.CANCELLED:
-            self._session.withdraw(f"{self._path}/{event.index}")
+            self._env.withdraw(below(self._path, event.index))
 
     def decided(self, decision: Decision) -> None:
         super().decided(decision)
         assert self.decision is not None
-        join, session, decision = self._node.join, self._session, self.decision
+        join, env, decision = self._node.join, self._env, self.decision
         if not decision.is_reached:
             decision = replace(decision, reason="fault", answers=self._counted()) if self.outage() else decision
             moved = self._record.queued_for
@@ -298,7 +294,7 @@ class Launch(Host):
             self._warn_of_access()
         won = join.groups[decision.group] if isinstance(join, JoinGroups) and decision.group is not None else None
         self._decided = ev.JoinDecided(
-            session.clock.time(),
+            env.clock.time(),
             self._path,
             decision.is_reached,
             decision.reason,
@@ -310,8 +306,8 @@ class Launch(Host):
             decision.is_plurality,
             None if self._error is None else record_error(self._error),
         )
-        session.log.add(self._decided)
-        session.withdraw(self._path, spares_losers=True)
+        env.journal.add(self._decided)
+        env.withdraw(self._path, spares_losers=True)
 
     def _counted(self) -> tuple[int, ...]:
         return tuple(index for index, event in self._ended.items() if event.verdict is BranchVerdict.COUNTED)
@@ -319,28 +315,18 @@ class Launch(Host):
     def _warn_of_access(self) -> None:
         for event, _ in self.failures:
             if event.error is not None and (refusal := event.error.find(ProviderAccessError)) is not None:
-                step = f"{self._session.plan.name} went on without {self.name_of(event.index)}"
-                self._session.services.warn_once(
-                    (self._session.plan.name, self._node.key), f"{step}: {refusal.message}"
-                )
+                step = f"{self._frame.plan.name} went on without {self.name_of(event.index)}"
+                self._env.services.warn_once((self._frame.plan.name, self._node.key), f"{step}: {refusal.message}")
                 return
 
-    def has_news(self, waits: Sequence[str]) -> bool:
-        return self._session.has_news(waits)
+    def changed_at(self, waits: Sequence[StepPath]) -> float:
+        return self._env.wakeups.changed_at(waits)
 
-    def answered_at(self, waits: Sequence[str]) -> float:
-        news = self._session.records.news
-        return min((news[path] for path in waits if path in news), default=inf)
-
-    def watch(self, waits: Sequence[str], wake: Callable[[], None] | None) -> None:
-        for path in waits:
-            if wake is None:
-                self._session.watchers.pop(path, None)
-            else:
-                self._session.watchers[path] = wake
+    def watch(self, waits: Sequence[StepPath], wake: Callable[[], None]) -> Callable[[], None]:
+        return self._env.wakeups.watch(waits, wake)
 
     def abandon(self, task: "asyncio.Task[None]") -> None:
-        self._session.services.abandon(task)
+        self._env.services.abandon(task)
 
     async def _take_answers(self, decided: ev.JoinDecided) -> None:
         node = self._node
@@ -353,7 +339,7 @@ class Launch(Host):
             raise self._error or decided.error.restore()
         intake = node.intake if decided.group is None else node.groups[decided.group].intake
         assert intake is not None
-        if self._state is not None or self._session.plan.model_steps:
+        if self._state is not None or self._frame.plan.model_steps:
             await self._replay(answers)
             listed = [(self._label(index), self._frames[index]) for index in sorted(answers)]
             merge_into(self._frame, listed, step=node.key, path=self._path)
@@ -374,7 +360,7 @@ class Launch(Host):
         for index in indexes:
             if index not in self._frames:
                 frame = self._new_frame(index)
-                await self._run_nodes(self._branch(index).nodes, frame, f"{self._path}/{index}/")
+                await self._run_nodes(self._branch(index).nodes, frame, below(self._path, index))
                 self._frames[index] = frame
 
     def _label(self, index: int) -> str:

@@ -1,0 +1,76 @@
+"""Step paths: the stable name of each place in an execution. Only this module knows how one is spelled.
+
+A path is the keys of the nodes above the place, joined by `/`. A launch adds the branch's position (`parallel/2/fit`),
+a loop its round from 1, and a switch or router its case. A group or an error handler is beside its node, not below it
+(`parallel#group-1/review`), and an arbiter is numbered below its branch (`parallel/2/#0`).
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NewType, TypeVar
+
+T = TypeVar("T")
+
+StepPath = NewType("StepPath", str)
+ROOT = StepPath("")
+"""The execution itself."""
+
+_DIGITS = re.compile(r"([0-9]+)")
+
+
+def below(path: StepPath, key: str | int) -> StepPath:
+    return StepPath(f"{path}/{key}" if path else str(key))
+
+
+def beside(path: StepPath, key: str) -> StepPath:
+    return StepPath(f"{path}#{key}")
+
+
+def arbiter_below(branch: StepPath, position: int) -> StepPath:
+    return StepPath(f"{branch}/#{position}")
+
+
+def arbiter_around(path: StepPath) -> StepPath | None:
+    """The arbiter that `path` is, or is a part of."""
+    branch, is_arbiter, rest = path.partition("/#")
+    return StepPath(f"{branch}/#{rest.partition('/')[0]}") if is_arbiter else None
+
+
+def split(path: StepPath) -> tuple[StepPath, str]:
+    """The path above, and the last key."""
+    parent, _, key = path.rpartition("/")
+    return StepPath(parent), key
+
+
+def step_name(path: StepPath) -> str:
+    """The last key, without the number that tells repeated uses of one step apart."""
+    return split(path)[1].partition("#")[0]
+
+
+def prefixes(path: StepPath) -> Iterator[StepPath]:
+    """`a/b/c`, `a/b`, `a`, then `ROOT`."""
+    while path:
+        yield path
+        path = split(path)[0]
+    yield ROOT
+
+
+def nearest(places: Mapping[StepPath, T], path: StepPath) -> T | None:
+    """What `places` holds at `path`, or else at the closest path above it."""
+    return next((places[prefix] for prefix in prefixes(path) if prefix and prefix in places), None)
+
+
+def branches_above(launches: Mapping[StepPath, T], path: StepPath) -> Iterator[tuple[T, int]]:
+    """Each of `launches` that holds `path`, innermost first, with the position of the branch that it is in."""
+    while path:
+        path, key = split(path)
+        if path in launches:
+            yield launches[path], int(key)
+
+
+def natural_order(path: StepPath) -> list[list[str | int]]:
+    """A sort key that puts branch 2 before branch 10."""
+    return [
+        [int(piece) if position % 2 else piece for position, piece in enumerate(_DIGITS.split(segment))]
+        for segment in path.split("/")
+    ]

@@ -1,0 +1,87 @@
+"""The parts of one execution that all its frames share. Each part owns its state; this only holds them together."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from hashlib import blake2b
+from itertools import count
+
+from msgspec import Struct
+
+from quoral.core.paths import StepPath, branches_above
+from quoral.engine.calls import CallLedger
+from quoral.engine.lifecycle import Lifecycle
+from quoral.engine.open_launches import OpenLaunches
+from quoral.engine.services import Services
+from quoral.engine.tree.children import Children, Owner
+from quoral.engine.tree.permits import Permit, PermitShare
+from quoral.engine.tree.queue_time import QueueTime
+from quoral.engine.wakeups import Wakeups
+from quoral.engine.writer import JournalWriter
+from quoral.journal import events as ev
+from quoral.journal.index import root_of
+
+
+class Tree(Struct, frozen=True):
+    """The parts that only a parent or a child needs."""
+
+    queue_time: QueueTime
+    permit: Permit
+    children: Children
+
+
+class Environment:
+    def __init__(
+        self,
+        services: Services,
+        owner: Owner,
+        execution_id: str,
+        started: ev.ExecutionStarted,
+        journal: JournalWriter,
+        *,
+        has_children: bool,
+    ) -> None:
+        self.services = services
+        self.owner = owner
+        self.clock = services.clock
+        self.id = execution_id
+        self.started = started
+        self.root_id = root_of(execution_id, started)
+        self.depth = len(started.ancestors) + 1
+        self.journal = journal
+        self.replay = journal.replay
+        self.lifecycle = Lifecycle(services.writes.loop)
+        self.wakeups = Wakeups(journal.events)
+        self.calls = CallLedger(services, execution_id, journal)
+        self.launches = OpenLaunches()
+        self.count_step: Callable[[], int] = count(1).__next__
+        self.tree: Tree | None = None
+        if has_children or started.ancestors:
+            queue_time = QueueTime(execution_id, started.ancestors, journal, self.launches.deadline_moved)
+            permit = Permit(services, self.root_id, journal, self.calls, queue_time)
+            children = Children(services, owner, self.root_id, journal, self.wakeups, permit, queue_time)
+            self.tree = Tree(queue_time, permit, children)
+
+    def digest(self, *parts: object) -> str:
+        """A short name that is the same whenever this execution gives the same parts."""
+        return blake2b(repr((self.id, self.started.at, *parts)).encode(), digest_size=10).hexdigest()
+
+    def share_permit(self, path: StepPath) -> AbstractAsyncContextManager[None]:
+        """The right of the work at `path` to run, under the tree's `max_concurrent_executions`."""
+        return nullcontext() if self.tree is None else PermitShare(self.tree.permit, path)
+
+    def withdraw(self, path: StepPath, *, spares_losers: bool = False) -> None:
+        """Close the pauses and cancel the children at or below `path`."""
+        for inner in self.replay.open_below(path):
+            pause, child = self.replay.pauses.get(inner), self.replay.children.get(inner)
+            if pause is not None and pause.is_open:
+                self.journal.add(ev.PauseClosed(self.clock.time(), inner, id=pause.opened.id, reason="withdrawn"))
+            if self.tree is None or child is None or child.has_ended:
+                continue
+            if child.is_paused or not (spares_losers and self._may_finish(inner, path)):
+                self.tree.children.cancel(inner)
+
+    def _may_finish(self, path: StepPath, top: StepPath) -> bool:
+        return any(
+            launch.decided and launch.started.losers_finish and len(launch.started.path) >= len(top)
+            for launch, _ in branches_above(self.replay.launches, path)
+        )

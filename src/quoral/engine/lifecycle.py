@@ -1,0 +1,78 @@
+"""The phases of an execution while one process holds it. Only `Execution` moves it between them.
+
+It is `LOADED` when it has been created or claimed, and `RUNNING` while the interpreter walks it. Whatever stops it (its
+end, a pause, a cancellation, an interruption) makes it `CLOSING`: no new work starts, and calls and children are wound
+up. It is `RELEASING` while the last write is in flight, and `RELEASED` after it. A failed write releases it at once.
+"""
+
+import asyncio
+from collections.abc import Coroutine
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import Struct
+
+from quoral.journal.events import Event, ExecutionStopped
+
+
+class Phase(Enum):
+    LOADED = auto()
+    RUNNING = auto()
+    CLOSING = auto()
+    RELEASING = auto()
+    RELEASED = auto()
+
+
+_NEXT_PHASES = {
+    Phase.LOADED: (Phase.RUNNING, Phase.CLOSING, Phase.RELEASING, Phase.RELEASED),
+    Phase.RUNNING: (Phase.CLOSING, Phase.RELEASED),
+    Phase.CLOSING: (Phase.RELEASING, Phase.RELEASED),
+    Phase.RELEASING: (Phase.RELEASED,),
+    Phase.RELEASED: (),
+}
+
+
+class Ending(Struct, frozen=True):
+    """How a process let an execution go."""
+
+    stop: ExecutionStopped
+    events: list[Event]
+    round: int
+    error: BaseException | None = None
+    """What failed the execution, as it was raised; for an interrupted one, what forced that."""
+    wake_at: float | None = None
+    """When it will be ready again without any message."""
+
+
+class Lifecycle:
+    __slots__ = ("_loop", "_waiters", "ending", "is_stopping", "phase", "task")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.phase = Phase.LOADED
+        self.is_stopping = False
+        """Whether it is past `RUNNING`."""
+        self.task: asyncio.Task[None] | None = None
+        """What does the work of the phase."""
+        self.ending: asyncio.Future[Ending] = loop.create_future()
+        self._loop = loop
+        self._waiters: list[asyncio.Future[Ending]] = []
+
+    def enter(self, phase: Phase, work: Coroutine[Any, Any, None] | None = None) -> None:
+        if phase not in _NEXT_PHASES[self.phase]:
+            raise RuntimeError(f"an execution cannot go from {self.phase.name} to {phase.name}")
+        self.phase, self.is_stopping = phase, phase is not Phase.RUNNING
+        if work is not None:
+            self.task = self._loop.create_task(work)
+
+    def end(self, ending: Ending) -> None:
+        self.enter(Phase.RELEASED)
+        for waiter in (self.ending, *self._waiters):
+            if not waiter.done():
+                waiter.set_result(ending)
+
+    def wait(self) -> "asyncio.Future[Ending]":
+        """`ending` for one caller, who may be cancelled. It wakes one loop iteration sooner than through a shield."""
+        if self.ending.done():
+            return self.ending
+        self._waiters.append(self._loop.create_future())
+        return self._waiters[-1]

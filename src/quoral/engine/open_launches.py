@@ -1,0 +1,58 @@
+"""The launches of one execution that still have branches running."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from quoral.core.paths import StepPath
+from quoral.core.runtime import Suspended
+from quoral.launch.driver import Driver
+
+
+class OpenLaunches:
+    __slots__ = ("_finishing", "_undecided")
+
+    def __init__(self) -> None:
+        self._undecided: dict[StepPath, Driver] = {}
+        self._finishing: dict[StepPath, tuple[Driver, float]] = {}
+        """Decided launches whose losers run on, and when their grace ends."""
+
+    @contextmanager
+    def driving(self, path: StepPath, driver: Driver) -> Iterator[None]:
+        self._undecided[path] = driver
+        try:
+            yield
+        finally:
+            del self._undecided[path]
+
+    def deadline_moved(self, path: StepPath, index: int | None) -> None:
+        if path in self._undecided:  # The driver may be what moved it, so it hears once it is done.
+            asyncio.get_running_loop().call_soon(self._undecided[path].deadline_moved, index)
+
+    def has_losers(self, path: StepPath | None = None) -> bool:
+        """Whether the losers of the launch at `path` run on, or those of any."""
+        return bool(self._finishing) if path is None else path in self._finishing
+
+    def let_losers_finish(self, path: StepPath, driver: Driver, until: float) -> None:
+        self._finishing.setdefault(path, (driver, until))
+
+    async def outwait_losers(self, leave: "asyncio.Future[None]") -> None:
+        """Wait until no loser runs in this process, unless `leave` is done first."""
+        for driver, until in tuple(self._finishing.values()):
+            await driver.outwait_losers(until, leave)
+
+    async def finish_losers(self) -> list[Suspended]:
+        """Wait for the losers, then cancel those past their grace. Gives those that work elsewhere."""
+        elsewhere = []
+        while self._finishing:
+            path, (driver, until) = next(iter(self._finishing.items()))
+            try:
+                await driver.finish_losers(until)
+            except Suspended as suspended:
+                elsewhere.append(suspended)
+            del self._finishing[path]
+        return elsewhere
+
+    def close(self) -> None:
+        for driver in (*self._undecided.values(), *(driver for driver, _ in self._finishing.values())):
+            driver.close()

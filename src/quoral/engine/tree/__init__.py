@@ -1,0 +1,1 @@
+"""An execution among its ancestors and children."""
