@@ -8,7 +8,7 @@ from quoral.analysis.branches import Branch, Directory, name_of
 from quoral.analysis.intake import Counting
 from quoral.analysis.scope import Place
 from quoral.analysis.survey import Survey
-from quoral.core.joins import EarlyJoin, GroupRule, Join, JoinAll, JoinGroups, JoinQuorum, JoinVote
+from quoral.core.joins import GroupRule, Join, JoinAll, JoinGroups, JoinQuorum, JoinVote
 from quoral.flow import segments as s
 from quoral.flow.functions import function_name
 from quoral.rules.shortfall import describe_threshold
@@ -124,8 +124,8 @@ def _vote_options(join: JoinVote) -> list[str]:
     return [f"{option}={value}" for option, value in options.items() if value]
 
 
-def _early_options(join: EarlyJoin) -> list[str]:
-    default = EarlyJoin(launch="as_needed" if isinstance(join, JoinVote) else "all")
+def _early_options(join: Join) -> list[str]:
+    default = Join(launch="as_needed" if isinstance(join, JoinVote) else "all")
     return [
         f'{option}="{value}"' if isinstance(value, str) else f"{option}=seconds({value:.12g})"
         for option in default.__struct_fields__

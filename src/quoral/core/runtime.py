@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from quoral.core.context import Context
 from quoral.core.money import Amount, Line, Refusal, Usage
+from quoral.core.paths import StepPath
 
 if TYPE_CHECKING:  # Reading a store needs this module, and should not have to load Pydantic.
     from quoral.core.codec import Codec
@@ -26,7 +27,7 @@ PartKind = Literal["prompt", "turn", "tool", "note"]
 class Suspended(BaseException):
     """Unwinds a branch that can only wait. It passes through `except Exception`."""
 
-    def __init__(self, waits: Iterable[str], wake_at: float | None = None, *, is_paused: bool = True) -> None:
+    def __init__(self, waits: Iterable[StepPath], wake_at: float | None = None, *, is_paused: bool = True) -> None:
         self.waits = tuple(waits)
         """The paths of the pauses and children whose news would let it go on."""
         self.wake_at = wake_at

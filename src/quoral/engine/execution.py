@@ -1,4 +1,4 @@
-"""One process's hold on an execution: from its creation or claim, through the interpreter, to the write that releases it.
+"""One process's hold on an execution: from its creation or claim to the write that releases it.
 
 This is the only module that moves an execution through its `Lifecycle`, and the only one that reads its inbox.
 """

@@ -34,7 +34,7 @@ from quoral.journal.wording import format_seconds
 from quoral.launch.driver import Driver
 from quoral.launch.host import Host, Outcome
 from quoral.rules.keys import recorded_key, recorded_tally, vote_key
-from quoral.rules.make import answer_bounds, make_rule
+from quoral.rules.make import make_rule
 from quoral.rules.rule import Decision
 
 RunNodes = Callable[[Sequence[Node], Frame, StepPath], Awaitable[Any]]
@@ -68,7 +68,6 @@ class LaunchRun(Host):
         """The branches that ended before the decision, in that order."""
         self._decided: ev.JoinDecided | None = None
         self._error: Exception | None = None
-        self._names = layout.names
         self._surplus: list[int] = []
         self._taken_up_at: dict[int, float] = {}
         self._last_answered: asyncio.Task[Any] | None = None
@@ -111,7 +110,7 @@ class LaunchRun(Host):
         node, journal, now = self._node, self._env.journal, self._env.clock.time()
         duration = node.join.deadline
         is_watched = duration is not None or self._frame.plan.can_wait
-        fewest, enough = answer_bounds(node.join, self._names) if is_watched else (None, None)
+        fewest, enough = self._driver.rule.bounds() if is_watched else (None, None)
         started = ev.LaunchStarted(
             at=now,
             path=self._path,

@@ -3,6 +3,7 @@
 from msgspec import Raw
 
 from quoral.analysis.plan import Plan
+from quoral.core.paths import ROOT
 from quoral.engine.environment import Environment
 from quoral.engine.state import State
 from quoral.journal.events import StateSaved

@@ -1,8 +1,8 @@
 """Writes an execution's journal, and keeps its replay state in step.
 
 Adding an event never waits. What `add` is given is written on the next iteration of the event loop, and work that
-depends on it first awaits `flush`. What `add_lazily` is given goes with the next write, or shortly after. Events that are
-added in one iteration share one write, so they are stored together or not at all.
+depends on it first awaits `flush`. What `add_lazily` is given goes with the next write, or shortly after. Events that
+are added in one iteration share one write, so they are stored together or not at all.
 """
 
 import asyncio
@@ -102,7 +102,7 @@ class JournalWriter:
         return self.added
 
     async def flush(self, count: int | None = None) -> None:
-        """Wait until all that was added is on disk, or all up to `count`. If the store fails, the caller is cancelled."""
+        """Wait until everything is on disk, or everything up to `count`. A store's failure cancels the caller."""
         if (written := self.written(self.added if count is None else count)) is not None:
             await written
 
@@ -124,7 +124,7 @@ class JournalWriter:
             self.trusted_until = now + TRUST_SECONDS
 
     def abort(self, error: BaseException) -> asyncio.CancelledError:
-        """Interrupt the execution over an error that is no step's fault, such as a store's. Gives what the step raises."""
+        """Interrupt the execution over an error that is no step's fault. Gives what the step raises."""
         self._on_error(error)
         return asyncio.CancelledError()
 

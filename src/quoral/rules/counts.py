@@ -5,15 +5,19 @@ them in counting order, and is decided at the first of: `max` counted; counted p
 none unfinished; the deadline.
 """
 
-from quoral.core.joins import JoinQuorum
+from quoral.core.joins import JoinAll, JoinQuorum
 from quoral.rules.roster import Roster
 from quoral.rules.rule import Decision, Reason
 
 
 class AllRule(Roster):
-    def __init__(self, width: int) -> None:
+    def __init__(self, join: JoinAll, width: int) -> None:
         super().__init__(width)
+        self._fewest = 0 if join.skips_failures else width
         self._judge()
+
+    def bounds(self) -> tuple[int, None]:
+        return self._fewest, None
 
     def _judge(self) -> None:
         if not self._unfinished:
@@ -30,6 +34,9 @@ class QuorumRule(Roster):
         self._min = join.min
         self._max = join.max
         self._judge()
+
+    def bounds(self) -> tuple[int, int]:
+        return self._min, self._max
 
     def expired(self) -> None:
         self._decide("deadline")

@@ -59,6 +59,9 @@ class GroupsRule(Roster):
         """For each hedge, the overdue branch that started it."""
         self._judge()
 
+    def bounds(self) -> tuple[int, None]:
+        return min((sum(group.places.values()) for group in self._open), default=0), None
+
     def wanted(self) -> int | None:
         if not self._is_as_needed or self.decision is not None:
             return super().wanted()

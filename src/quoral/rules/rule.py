@@ -38,6 +38,10 @@ class Rule(ABC):
         """Whether any branch has yet to start."""
 
     @abstractmethod
+    def bounds(self) -> tuple[int, int | None]:
+        """The fewest counted answers that could meet the join, and how many decide it whatever they say, if any do."""
+
+    @abstractmethod
     def wanted(self) -> int | None:
         """The branch to start now, given a free slot. Asking changes nothing that a later answer depends on."""
 

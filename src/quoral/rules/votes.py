@@ -9,6 +9,7 @@ running ones say. A loop that asks one branch at a time would therefore make tha
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from quoral.core.joins import JoinVote
 from quoral.rules.roster import ENDED, RUNNING, WAITING, Roster
@@ -31,6 +32,12 @@ class VoteRule(Roster):
         self._top = 0
         self._second = 0
         self._judge()
+
+    def bounds(self) -> tuple[int, None]:
+        unanimous = enumerate(accumulate(sorted(self._scale.weights, reverse=True)), 1)
+        return next(
+            (count for count, weight in unanimous if self._or_plurality or self._scale.is_met(weight, 0)), 1
+        ), None
 
     def expired(self) -> None:
         self._settle("deadline")

@@ -1,8 +1,8 @@
 """The children of an execution, as their parent sees them.
 
 A child is created in the commit that records its start. The parent then either runs it in this process, or leaves it to
-a worker and waits for its report. Each start, continuation or retry has the next round number, which tells a report that
-still holds from one that was sent before the child was told to go on.
+a worker and waits for its report. Each start, continuation or retry has the next round number, which tells a report
+that still holds from one that was sent before the child was told to go on.
 """
 
 import asyncio

@@ -52,7 +52,7 @@ class KeepAlive:
         self._timer: Timer | None = None
 
     async def wait(self, path: StepPath) -> None:
-        """Return when the child at `path` changes or the journal stops growing, and at once if waiting would not pay."""
+        """Return when the child at `path` changes or the journal stops growing, or at once if waiting would not pay."""
         if len(self._events) < MIN_EVENTS or not (self._waiters or self._limit.acquire(self, self._root_id)):
             return
         waiter = asyncio.get_running_loop().create_future()

@@ -1,7 +1,7 @@
 """An execution's permit under `max_concurrent_executions`.
 
-Its branches share one permit. It is acquired before a step runs, and released when no step is running and a branch waits
-for a child, or when the execution stops. The executions of a tree in one process queue on a semaphore; a tree that
+Its branches share one permit. It is acquired before a step runs, and released when no step is running and a branch
+waits for a child, or when the execution stops. The executions of a tree in one process queue on a semaphore; a tree that
 spreads over processes also takes a hold in the store.
 """
 
@@ -74,7 +74,8 @@ class Permit:
                 fresh = asyncio.Semaphore(terms.max_concurrent_executions)
                 semaphore = self._services.tree_permits.setdefault(self._root_id, fresh)
                 if not terms.is_spread and not semaphore.locked():
-                    return await self._acquire(semaphore)
+                    await self._acquire(semaphore)
+                    return
                 self._acquiring = asyncio.create_task(self._acquire(semaphore))
             await asyncio.wait([self._acquiring])
 
