@@ -2,9 +2,9 @@ import asyncio
 from itertools import pairwise
 
 import pytest
-from quoral.engine.takeovers import FREE_DEATHS, LONGEST_WAIT
 
 from quoral import Context, RepeatedCrashError, Workflow, seconds, start
+from quoral.engine.crashes import FREE_DEATHS, LONGEST_WAIT
 from quoral.testing import VirtualClock
 from tests.support.flows import Doc, Score, step
 from tests.support.sites import Site, serving, settled, until

@@ -10,7 +10,7 @@ import pytest
 from msgspec import json
 from msgspec.structs import replace
 
-from quoral.engine import steps
+from quoral.engine.frame import Frame
 from quoral.journal import events as ev
 from quoral.journal.records import Records
 from quoral.launch.driver import Driver
@@ -96,10 +96,10 @@ def test_a_seed_gives_the_same_journal_in_another_process():
 
 def start_before_the_commit(monkeypatch):
     async def ready(frame):
-        if not frame.session.log.committed:
-            await frame.session.log.reach(1)
+        if not frame.env.journal.committed:
+            await frame.env.journal.flush(1)
 
-    monkeypatch.setattr(steps, "ready", ready)
+    monkeypatch.setattr(Frame, "wait_until_ready", ready)
 
 
 def count_afresh_after_a_restart(monkeypatch):

@@ -66,7 +66,7 @@ class Work:
         if rng.random() < (self._failure_odds / 4 if kind == "verdict" else self._failure_odds):
             raise RuntimeError("a staged failure of a step")
         output = self._output(kind)
-        if kind in _ACTIONS and ctx._session.plan.state is not None:
+        if kind in _ACTIONS and ctx._frame.plan.state is not None:
             ctx.state.log.append(str(output))
         return output
 
@@ -114,7 +114,7 @@ class Work:
         """An owner that was cut off or replaced cannot know it yet, and may start a step whose result goes nowhere."""
         process, ctx = self._running[task]
         row = self._world.database.rows[ctx.execution_id]
-        return not (process.is_dead or task.cancelling()) and row.epoch == ctx._session.log.epoch
+        return not (process.is_dead or task.cancelling()) and row.epoch == ctx._env.journal.epoch
 
     def _check_limits(self, ctx, ledger):
         # A cancellation takes a turn of the loop for each level of tasks that it passes.
@@ -122,7 +122,7 @@ class Work:
         busy = {
             other.execution_id
             for process, other in running
-            if not process.has_frozen and other._session.root_id == ctx._session.root_id
+            if not process.has_frozen and other._env.root_id == ctx._env.root_id
         }
         limit = self._world.workflow.plan.max_concurrent_executions
         require(len(busy) <= limit, f"{sorted(busy)} run at once, and max_concurrent_executions is {limit}")

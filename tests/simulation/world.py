@@ -14,7 +14,7 @@ from quoral import App, Budget, PauseClosedError, QuoralError, StoreError, secon
 from quoral.app.reading import make_result
 from quoral.core.clock import resolve
 from quoral.dispatch.dispatcher import plans_below
-from quoral.engine import lingering
+from quoral.engine.tree import keep_alive
 from quoral.journal import events as ev
 from quoral.journal.export import archive_json
 from quoral.journal.index import map_pool
@@ -101,8 +101,8 @@ class World:
         self._everyone = []
         self._has_workers = rng.random() < 0.5
         """With workers, nobody asks twice for a run to go on, so a lost wake-up shows as a hang."""
-        self._lingering = {"MIN_EVENTS": 0, "SECONDS_PER_EVENT": 0.02} if seed % 4 == 3 else {"MIN_EVENTS": inf}
-        """These flows are too small to linger by themselves."""
+        self._keep_alive = {"MIN_EVENTS": 0, "SECONDS_PER_EVENT": 0.02} if seed % 4 == 3 else {"MIN_EVENTS": inf}
+        """These flows are too small to be kept alive by themselves."""
         self._has_retried = False
         self._people = []
         self._answered_in_time = set()
@@ -115,7 +115,7 @@ class World:
         self.loop.call_later(TICK, self._tick)
         self.loop.create_task(self._direct(), context=Context()).add_done_callback(self.check_task)
         try:
-            with patch.multiple(lingering, **self._lingering):
+            with patch.multiple(keep_alive, **self._keep_alive):
                 self.loop.run_until_complete(self._verdict)
         finally:
             resolve(self._verdict)

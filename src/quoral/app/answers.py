@@ -10,6 +10,7 @@ from quoral.analysis.plan import Plan
 from quoral.app.reading import question_in
 from quoral.core.codec import MAX_VALUE_BYTES, CodecError
 from quoral.core.errors import InputError, PauseClosedError
+from quoral.core.paths import branches_above, step_name
 from quoral.journal.events import BranchEnded, PauseAnswered
 from quoral.journal.records import LaunchRecord, Records
 from quoral.stores.contract import Store, StoredPause
@@ -70,7 +71,7 @@ class _Journals:
         above = [(link.execution_id, link.path) for link in started.ancestors if link.may_cancel] if started else []
         for execution_id, path in (*above, (pause.execution_id, pause.path)):
             records = await self._read(execution_id)
-            for launch, index in records.branches_above(path):
+            for launch, index in branches_above(records.launches, path):
                 if launch.decided is not None:
                     continue
                 key = execution_id, launch.started.path
@@ -91,7 +92,7 @@ class _Journals:
         if any(opened.expires_at or (opened.is_final and started.enough) for opened in asked):
             still_open = await self._open_ids(root_id)
             for opened in (each for each in asked if each.id not in still_open):
-                own, index = next(records.branches_above(opened.path))
+                own, index = next(branches_above(records.launches, opened.path))
                 has_expired = self._now >= (opened.expires_at or inf)
                 row = await self._store.pause(opened.id) if own is launch and has_expired else None
                 if row is not None and row.state != "answered":
@@ -116,7 +117,7 @@ class _Journals:
 def answer_event(pause: StoredPause, answer: Any, plan: Plan | None, now: float) -> PauseAnswered:
     question = None if plan is None else question_in(plan, pause.name)
     try:
-        if question is not None and pause.name == pause.path.rpartition("/")[2].partition("#")[0]:
+        if question is not None and pause.name == step_name(pause.path):
             variant, data, _ = question.output.codec.encode(answer)
             return PauseAnswered(now, pause.path, pause.id, Raw(data), variant)
         return PauseAnswered(now, pause.path, pause.id, Raw(_checked_json(answer, pause.schema)))

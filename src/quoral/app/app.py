@@ -416,7 +416,7 @@ class App:
             raise ConfigurationError("there is nothing to serve: name the workflows with App(workflows=[...])")
         for plan in self._served.values():
             self._check_models(plan, has_money_budget=False)
-        self._host.services.lounge.worker_places = max_executions
+        self._host.services.keep_alive.set_worker_slots(max_executions)
         async with as_async_event(stop) as stopped:
             await self._host.dispatcher.serve(
                 self._served, max_executions=max_executions, stop=stopped, grace=grace.total_seconds()

@@ -14,8 +14,8 @@ from quoral.core.money import Budget, Line
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher
 from quoral.engine.execution import Execution
-from quoral.engine.routing import route
 from quoral.engine.starts import new_start, pick_start, same_input
+from quoral.engine.tree.routing import route
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, Terms
 from quoral.journal.index import map_pool
 from quoral.journal.records import Records
@@ -82,11 +82,11 @@ async def open_execution(dispatcher: Dispatcher, request: Request) -> Execution 
             if rival is None:
                 execution.interrupt()
             raise
-        failure = execution.log.failure
+        failure = execution.journal.failure
         if rival is None and failure is None:
             return execution
         if failure is not None:
-            await asyncio.wait([execution.ending])
+            await asyncio.wait([execution.lifecycle.ending])
             if not isinstance(failure, ExecutionExistsError):
                 raise failure
 

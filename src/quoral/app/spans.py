@@ -15,10 +15,9 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from quoral.app.span_attributes import call_attributes
 from quoral.core.error_records import ErrorRecord
-from quoral.core.paths import nearest
+from quoral.core.paths import nearest, prefixes
 from quoral.flow.tools import ANSWER_TOOL
 from quoral.journal import events
-from quoral.journal.records import prefixes
 from quoral.journal.stream import StreamEvent
 from quoral.models.exchange import ToolCall, ToolResult, Turn
 

@@ -9,7 +9,7 @@ from quoral.core.errors import NotFoundError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.runner import Runner
 from quoral.engine.execution import Execution
-from quoral.engine.services import Ending
+from quoral.engine.lifecycle import Ending
 from quoral.journal.events import ExecutionStarted
 from quoral.journal.records import Records
 from quoral.stores.contract import Summary

@@ -11,7 +11,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher, is_at_rest, plans_below
 from quoral.dispatch.runner import RETRY_DELAY, SPARE_PLACES, Runner, log_ending, logger
 from quoral.engine.execution import Execution
-from quoral.engine.services import Ending
+from quoral.engine.lifecycle import Ending
 from quoral.journal.events import ExecutionStarted
 from quoral.stores.contract import StoreGoneError
 
@@ -21,8 +21,8 @@ CLAIM_BATCH = 4
 
 class LeaseDispatcher(Dispatcher):
     def begin(self, execution_id: str, plan: Plan, started: ExecutionStarted) -> Execution:
-        execution = self.runner.create(execution_id, started)
-        execution.begin(plan)
+        execution = self.runner.create(execution_id, started, plan)
+        execution.begin()
         return execution
 
     def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Awaitable[Ending | None]:
@@ -42,11 +42,11 @@ class LeaseDispatcher(Dispatcher):
             execution = taken or runner.live.get(root_id)
             if execution is not None:
                 try:
-                    ending = await execution.await_ending()
+                    ending = await execution.lifecycle.wait()
                 except asyncio.CancelledError:
                     if taken is not None:
                         execution.interrupt()
-                        await asyncio.wait([execution.ending])
+                        await asyncio.wait([execution.lifecycle.ending])
                     raise
                 goes_on = isinstance(ending.error, LeaseLostError | RepeatedCrashError)  # Only workers back off.
                 is_left = taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not goes_on
@@ -69,7 +69,7 @@ class LeaseDispatcher(Dispatcher):
         try:
             await claimer.claim_until(stop)
             if claimer.running:
-                await asyncio.wait([execution.ending for execution in claimer.running], timeout=grace)
+                await asyncio.wait([execution.lifecycle.ending for execution in claimer.running], timeout=grace)
         finally:
             await claimer.stop()
 
@@ -105,7 +105,7 @@ class _Claimer:
         self._task.cancel()
         for execution in self.running:
             execution.interrupt()
-        ends: list[asyncio.Future[Any]] = [self._task, *(execution.ending for execution in self.running)]
+        ends: list[asyncio.Future[Any]] = [self._task, *(execution.lifecycle.ending for execution in self.running)]
         await (self._runner.hand_over(ends) if self._is_worker else asyncio.wait(ends))
 
     async def _claim_forever(self) -> None:
@@ -127,7 +127,7 @@ class _Claimer:
             taken = await runner.claim_ready(self._plans, min(places, CLAIM_BATCH), self._root_id, only_waiting=is_full)
             for execution in taken:
                 self.running[execution] = None
-                execution.ending.add_done_callback(partial(self._ended, execution))
+                execution.lifecycle.ending.add_done_callback(partial(self._ended, execution))
             if taken:
                 return
             until = await self._next_wake(only_waiting=is_full)

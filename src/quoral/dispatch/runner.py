@@ -11,7 +11,9 @@ from quoral.core.error_records import describe_error
 from quoral.core.errors import LeaseLostError, StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.engine.execution import Execution
-from quoral.engine.services import Ending, Services
+from quoral.engine.lifecycle import Ending
+from quoral.engine.services import Services
+from quoral.engine.tree.children import LocalChild
 from quoral.journal.events import CancelRequested, Event, ExecutionStarted
 from quoral.journal.index import is_queued
 from quoral.journal.wording import plain
@@ -48,7 +50,7 @@ class Runner:
         while self.live or self._claims:
             for execution in tuple(self.live.values()):
                 execution.interrupt()
-            await asyncio.wait([*self._claims, *(execution.ending for execution in self.live.values())])
+            await asyncio.wait([*self._claims, *(execution.lifecycle.ending for execution in self.live.values())])
         self._unwatch()
         for chore in self._chores:
             chore.cancel()
@@ -61,9 +63,9 @@ class Runner:
             _, pending = await asyncio.wait(pending, timeout=LAST_WRITE_SECONDS)
             self.store.give_up_if_unreachable()
 
-    def create(self, execution_id: str, started: ExecutionStarted) -> Execution:
+    def create(self, execution_id: str, started: ExecutionStarted, plan: Plan) -> Execution:
         """A new execution, which is stored once it is begun or enqueued."""
-        return self._hold(execution_id, 1, started, [])
+        return self._hold(execution_id, 1, started, [], plan)
 
     async def claim(self, execution_id: str, plan: Plan | None, *, force: bool = False) -> Execution | None:
         """Take an execution and run it, unless a live owner has it. `force` takes it from that owner."""
@@ -93,26 +95,26 @@ class Runner:
                 execution = await self.claim(execution_id, None)
                 if execution is None:
                     return False
-                await execution.await_ending()
-                return execution.log.failure is None  # It has not ended if a retry followed the request.
+                await execution.lifecycle.wait()
+                return execution.journal.failure is None  # It has not ended if a retry followed the request.
             if request is not None:
                 execution.deliver(request)
-            if (await execution.await_ending()).stop.status.has_ended:
+            if (await execution.lifecycle.wait()).stop.status.has_ended:
                 return True
         return False
 
-    def adopt(self, child: Child, plan: Plan) -> Execution:
-        execution = self._hold(child.id, 1, child.started, [child.started])
-        execution.begin(plan)
-        return execution
+    def adopt(self, child: Child, plan: Plan) -> LocalChild:
+        execution = self._hold(child.id, 1, child.started, [child.started], plan)
+        execution.begin()
+        return LocalChild(execution.lifecycle, execution.interrupt)
 
-    async def attach(self, execution_id: str, plan: Plan) -> Execution:
+    async def attach(self, execution_id: str, plan: Plan) -> LocalChild:
         changes = self.services.changes
         while not self.is_closing:
             version = changes.version
             execution = self.live.get(execution_id) or await self.claim(execution_id, plan)
             if execution is not None:
-                return execution
+                return LocalChild(execution.lifecycle, execution.interrupt)
             await changes.wait(version)
         raise asyncio.CancelledError
 
@@ -153,8 +155,10 @@ class Runner:
             for claim in await claiming():
                 started = claim.events[0]
                 assert isinstance(started, ExecutionStarted)
-                taken.append(self._hold(claim.execution_id, claim.epoch, started, claim.events))
-                taken[-1].resume(plan_of(started.workflow), claim.mail)
+                taken.append(
+                    self._hold(claim.execution_id, claim.epoch, started, claim.events, plan_of(started.workflow))
+                )
+                taken[-1].resume(claim.mail)
             if taken:
                 self._check_mail()
             return taken
@@ -168,18 +172,32 @@ class Runner:
             task.add_done_callback(_interrupt_taken)
             raise
 
-    def _hold(self, execution_id: str, epoch: int, started: ExecutionStarted, events: list[Event]) -> Execution:
+    def _hold(
+        self, execution_id: str, epoch: int, started: ExecutionStarted, events: list[Event], plan: Plan | None
+    ) -> Execution:
         if execution_id in self.live:
             self.live[execution_id].abort(LeaseLostError(f"execution {execution_id} was taken over"))
-        execution = self.live[execution_id] = Execution(self.services, self, execution_id, epoch, started, events)
+        execution = self.live[execution_id] = Execution(
+            self.services,
+            self,
+            id=execution_id,
+            epoch=epoch,
+            started=started,
+            events=events,
+            plan=plan,
+            on_end=self._ended,
+        )
         return execution
 
-    def ended(self, execution: Execution) -> None:
+    def _ended(self, execution: Execution) -> None:
         if self.live.get(execution.id) is execution:
             del self.live[execution.id]
-        error = execution.log.failure
+        error = execution.journal.failure
         if error is not None and not isinstance(error, LeaseLostError | ExecutionExistsError):
-            for execution_id, epoch in ((execution.id, execution.log.epoch), *((id, 1) for id in execution.unborn)):
+            for execution_id, epoch in (
+                (execution.id, execution.journal.epoch),
+                *((id, 1) for id in execution.uncommitted_children),
+            ):
                 self.chore(self._persist(partial(self.store.abandon, execution_id, epoch)))
 
     async def _cancel_child(self, request: Message) -> None:

@@ -13,7 +13,7 @@ from quoral.dispatch.temporal_signals import Signals
 from quoral.dispatch.temporal_turns import Turns
 from quoral.dispatch.temporal_worker import WorkerThread
 from quoral.engine.execution import Execution
-from quoral.engine.services import Ending
+from quoral.engine.lifecycle import Ending
 from quoral.journal.events import ExecutionContinued, ExecutionStarted
 from quoral.stores.contract import Message, Summary
 
@@ -44,15 +44,15 @@ class TemporalDispatcher(Dispatcher):
             await self._signals.close(CLOSE_SECONDS)
 
     def begin(self, execution_id: str, plan: Plan, started: ExecutionStarted) -> Execution:
-        execution = self.runner.create(execution_id, started)
-        execution.ending.add_done_callback(lambda _: self._wake(execution_id))
-        execution.enqueue(plan)
+        execution = self.runner.create(execution_id, started, plan)
+        execution.lifecycle.ending.add_done_callback(lambda _: self._wake(execution_id))
+        execution.enqueue()
         return execution
 
     async def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Ending | None:
         if first is None:
             await self._continue(root_id)
-        elif (ending := await first.await_ending()).error is not None:
+        elif (ending := await first.lifecycle.wait()).error is not None:
             return ending
         services = self.runner.services
         warn_at = services.clock.time() + UNTAKEN_SECONDS
@@ -79,7 +79,7 @@ class TemporalDispatcher(Dispatcher):
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             _leave(worker, turns)
             if turns.running:
-                await asyncio.wait([execution.ending for execution in turns.running], timeout=grace)
+                await asyncio.wait([execution.lifecycle.ending for execution in turns.running], timeout=grace)
         finally:
             _leave(worker, turns)
             for task in (sweeping, relieving, stopped):
@@ -87,7 +87,7 @@ class TemporalDispatcher(Dispatcher):
             turns.interrupt()
             self._workers.discard(worker)
             left = self.runner.chore(asyncio.wait([worker.ended], timeout=CLOSE_SECONDS))
-            await self.runner.hand_over([left, *(execution.ending for execution in turns.running)])
+            await self.runner.hand_over([left, *(execution.lifecycle.ending for execution in turns.running)])
         if worker.ended.done() and (error := worker.ended.result()):
             raise self._server.explain(error)
 

@@ -91,13 +91,13 @@ class Turns:
         try:
             if self.is_leaving:
                 execution.interrupt()
-            while not execution.ending.done():
+            while not execution.lifecycle.ending.done():
                 due_at = time.monotonic() + STALL_SECONDS
-                await asyncio.wait([execution.ending], timeout=STALL_SECONDS)
+                await asyncio.wait([execution.lifecycle.ending], timeout=STALL_SECONDS)
                 if time.monotonic() > due_at + STALL_SECONDS:
-                    execution.log.touch()
+                    execution.journal.request_write()
         finally:
             self.running.discard(execution)
-            if not execution.ending.done():
+            if not execution.lifecycle.ending.done():
                 execution.interrupt()
-        log_ending(execution.id, execution.ending.result(), with_failures=True)
+        log_ending(execution.id, execution.lifecycle.ending.result(), with_failures=True)

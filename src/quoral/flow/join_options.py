@@ -32,7 +32,7 @@ def early_options(
     grace: timedelta | None = None,
     **unknown: object,
 ) -> dict[str, Any]:
-    """The fields of a `Join` that may end early. A hedge needs branches in reserve, so it implies launching as needed."""
+    """The fields of a `Join`. A hedge needs branches in reserve, so it implies launching as needed."""
     if unknown:
         raise TypeError(f"this join has no option {next(iter(unknown))}=")
     launch = launch or ("as_needed" if hedge_after is not None else default_launch)

@@ -6,11 +6,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from quoral.core.paths import nearest
+from quoral.core.paths import nearest, prefixes
 from quoral.core.stored import plain_value
 from quoral.journal import events
 from quoral.journal.events import Event
-from quoral.journal.records import prefixes
 from quoral.journal.spend import Call
 
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from quoral.core.paths import prefixes
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event
 from quoral.journal.outline import Attempt, Opening, Outline
-from quoral.journal.records import Records, prefixes
+from quoral.journal.records import Records
 from quoral.journal.spend import Call, Spend
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ import msgspec
 from msgspec import Struct
 from typing_extensions import TypeVar
 
-from quoral.core.paths import nearest
+from quoral.core.joins import JoinKind
+from quoral.core.paths import nearest, prefixes
 from quoral.journal import events
-from quoral.journal.events import Event, JoinKind
+from quoral.journal.events import Event
 from quoral.journal.plain import plain_event
-from quoral.journal.records import prefixes
 from quoral.journal.roster import BranchLabel, Roster
 
 EventT = TypeVar("EventT", bound=Event, default=Event, covariant=True)

@@ -26,6 +26,7 @@ from msgspec import Raw, Struct
 
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, Line, Refusal
+from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import NOTHING, Event, ExecutionStarted
 
@@ -133,7 +134,7 @@ class StoredPause(Struct, frozen=True, kw_only=True):
     execution_id: str
     root_id: str
     workflow: str
-    path: str
+    path: StepPath
     name: str
     input: Raw
     schema: Raw

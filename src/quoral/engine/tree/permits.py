@@ -1,8 +1,8 @@
 """An execution's permit under `max_concurrent_executions`.
 
 Its branches share one permit. It is acquired before a step runs, and released when no step is running and a branch
-waits for a child, or when the execution stops. The executions of a tree in one process queue on a semaphore; a tree that
-spreads over processes also takes a hold in the store.
+waits for a child, or when the execution stops. The executions of a tree in one process queue on a semaphore; a tree
+that spreads over processes also takes a hold in the store.
 """
 
 import asyncio
