@@ -193,7 +193,7 @@ class Runner:
         if self.live.get(execution.id) is execution:
             del self.live[execution.id]
         error = execution.journal.failure
-        if error is not None and not isinstance(error, LeaseLostError | ExecutionExistsError):
+        if error is not None and not isinstance(error, LeaseLostError | ExecutionExistsError) and not self.is_closing:
             for execution_id, epoch in (
                 (execution.id, execution.journal.epoch),
                 *((id, 1) for id in execution.uncommitted_children),

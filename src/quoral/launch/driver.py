@@ -351,8 +351,8 @@ class Driver:
         if self.is_decided:
             return
         for index in late:
-            if self.keeps_losers and self._is_working(index):
-                until = self._host.deadline_of(index) + self._grace
+            until = self._host.deadline_of(index) + self._grace
+            if self.keeps_losers and self._is_working(index) and until > self._steady.time():
                 self._drop_timers(index)
                 self._hedge_times.pop(index, None)
                 self._graces[index] = until, self._steady.call_at(until, partial(self._cancel_now, index))
