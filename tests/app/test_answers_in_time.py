@@ -88,7 +88,7 @@ async def test_an_accepted_answer_counts_although_the_owner_reads_it_after_the_d
         await site.clock.idle()
         (pause,) = await app.pauses()
         app._host.dispatcher.runner._unwatch()  # Word of new mail is still on its way.
-        answered = PauseAnswered(site.clock.time(), pause.path, pause.id, Raw(b"7"))
+        answered = PauseAnswered(site.clock.time(), pause.path, id=pause.id, answer=Raw(b"7"))
         await app.store.post([Message("x", "answer", answered)])
         assert (await handle.result()).output == [7]
 

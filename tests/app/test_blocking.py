@@ -205,7 +205,7 @@ with app:
             try:
                 asyncio.run(app.get("before"))
             except UsageError as error:
-                print("forked" in str(error))
+                os.write(1, f"{'forked' in str(error)} ".encode())
             for number in range(5):
                 app.execute_sync(flow, "a", id=f"{child}{number}")
             sys.exit()

@@ -98,7 +98,18 @@ async def test_a_model_named_by_its_address_keeps_its_name(collector):
     ],
 )
 def test_a_provider_has_its_name_in_the_semantic_conventions(model, provider, expected):
-    attributes = call_attributes(CallStarted(0, "a", "key", "a", model, Usage(), provider, "https://models.test/v1"))
+    attributes = call_attributes(
+        CallStarted(
+            0,
+            "a",
+            key="key",
+            account="a",
+            model=model,
+            estimate=Usage(),
+            provider=provider,
+            address="https://models.test/v1",
+        )
+    )
 
     assert attributes["gen_ai.provider.name"] == expected and expected in {
         each.value for each in GenAiProviderNameValues

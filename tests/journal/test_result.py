@@ -201,12 +201,14 @@ async def test_pauses_are_in_listed_order_through_children():
 
 
 def started(*ancestors):
-    return ev.ExecutionStarted(0, "w", "digest", 0, Raw(b"1"), prompt_version="p1", ancestors=ancestors)
+    return ev.ExecutionStarted(
+        0, workflow="w", flow="digest", start=0, input=Raw(b"1"), prompt_version="p1", ancestors=ancestors
+    )
 
 
 def test_a_call_that_a_dead_owner_left_open_counts_at_its_estimate():
-    call = ev.CallStarted(1, "a", "k", "a", "m", Usage(5, 5, usd=Decimal("0.5")))
-    journal = [started(), ev.ExecutionContinued(1, prompt_version="p2"), ev.StepStarted(1, "a", "a"), call]
+    call = ev.CallStarted(1, "a", key="k", account="a", model="m", estimate=Usage(5, 5, usd=Decimal("0.5")))
+    journal = [started(), ev.ExecutionContinued(1, prompt_version="p2"), ev.StepStarted(1, "a", step="a"), call]
     result = Result("x", {"x": journal}, status="interrupted")
 
     assert (result.spend.usd, result.spend.is_estimated, result.trace[0].status) == (
@@ -218,7 +220,7 @@ def test_a_call_that_a_dead_owner_left_open_counts_at_its_estimate():
 
 
 def test_status_output_and_finish_read_only_the_last_event():
-    stop = ev.ExecutionStopped(1, "finished", "done", output=Raw(b"[1]"))
+    stop = ev.ExecutionStopped(1, status="finished", finish="done", output=Raw(b"[1]"))
 
     class Unread(list):
         def __iter__(self):
@@ -235,9 +237,14 @@ def test_status_output_and_finish_read_only_the_last_event():
 
 
 def test_a_very_deep_tree_can_be_read():
-    call = ev.CallStarted(0, "a", "k", "a", "m", Usage(1, usd=Decimal(1)))
+    call = ev.CallStarted(0, "a", key="k", account="a", model="m", estimate=Usage(1, usd=Decimal(1)))
     journals = {
-        str(depth): [started(), call, ev.StepStarted(0, "c", "c"), ev.ChildStarted(0, "c", str(depth + 1), "w")]
+        str(depth): [
+            started(),
+            call,
+            ev.StepStarted(0, "c", step="c"),
+            ev.ChildStarted(0, "c", child_id=str(depth + 1), workflow="w"),
+        ]
         for depth in range(2000)
     }
     result = Result("0", journals)

@@ -115,7 +115,7 @@ class LaunchLedger:
         elif self.started.join in ("quorum", "vote") and join.launch == "as_needed":
             keys = Counter(bytes(each.key) for each in self.ended if each.verdict == "counted")
             best = next((key for key, _ in keys.most_common() if key != b"null"), b"0")
-            hopes = [ev.BranchEnded(0, "", index, "finished", key=Raw(best)) for index in in_flight]
+            hopes = [ev.BranchEnded(0, "", index, status="finished", key=Raw(best)) for index in in_flight]
             settled = decide(join, self.names, self.ended + hopes)
             require(settled is None, f"{event} was not needed")
 

@@ -30,7 +30,10 @@ def message(draw):
 
 def write(draw, id_, row):
     stop = stopped(draw.choice(["finished", "finished", "failed", "paused"]), draw.choice([3.0, 8.0]))
-    pauses = question(f"{id_}?", closes_at=draw.choice([None, 5.0])), PauseClosed(2.0, "ask", f"{id_}?", "expired")
+    pauses = (
+        question(f"{id_}?", closes_at=draw.choice([None, 5.0])),
+        PauseClosed(2.0, "ask", id=f"{id_}?", reason="expired"),
+    )
     events = some(draw, [step(), stop, call("0.3"), ExecutionContinued(4.0), *pauses])
     release = Release(draw.random() < 0.3, draw.choice([None, 2.0, 9.0]))
     children = [child(f"{id_}.{n}", id_, is_queued=n == 0) for n in (0, 1)]
@@ -54,7 +57,7 @@ def random_call(draw, rows):
     epoch, now = rows[id_].epoch if id_ in rows else 1, draw.choice([1.0, 6.0, 10.0])
     change, mail, key, force = write(draw, id_, rows.get(id_)), message(draw), draw.choice(KEYS), draw.random() < 0.3
     lines = some(draw, [Line("a", Limit(usd=Decimal(2))), Line("b", Limit(calls=4)), Line("s", Limit(calls=2), True)])
-    answer = Message(id_, "answer", PauseAnswered(now, "ask", f"{id_}?", Raw(b"1")))
+    answer = Message(id_, "answer", PauseAnswered(now, "ask", id=f"{id_}?", answer=Raw(b"1")))
     weighted = {
         (lambda store: append(store, change)): 12,
         (lambda store: store.claim(id_, force=force)): 3,

@@ -18,7 +18,7 @@ def retry(to):
 
 
 def answer(pause_id, at=3.0, key="answer"):
-    return Message("a", key, PauseAnswered(at, "ask", pause_id, Raw(b"true")))
+    return Message("a", key, PauseAnswered(at, "ask", id=pause_id, answer=Raw(b"true")))
 
 
 async def ready(store, now=0.0):
@@ -152,7 +152,7 @@ async def test_the_first_answer_wins(store, other):
 @pytest.mark.parametrize("refused", [answer("timed", at=5.0), answer("withdrawn"), answer("unknown"), answer("open")])
 async def test_a_refused_answer_takes_its_whole_post_with_it(store, refused):
     pauses = question("open"), question("timed", closes_at=5.0), question("withdrawn")
-    await Pen.create(store, "a", *pauses, PauseClosed(2.0, "ask", "withdrawn", "withdrawn"))
+    await Pen.create(store, "a", *pauses, PauseClosed(2.0, "ask", id="withdrawn", reason="withdrawn"))
     with pytest.raises(PauseClosedError):
         await store.post([note("a", "k"), answer("open", key="first"), refused])
     assert (await store.mail(), (await store.pause("open")).state) == ([], "open")

@@ -55,7 +55,10 @@ async def test_pauses_list_what_can_be_answered_oldest_first(store):
 
 async def test_a_pause_follows_its_events_and_can_open_again(store):
     pen, states = await Pen.create(store, "a"), []
-    answered, invalid = PauseAnswered(3.0, "ask", "p", Raw(b"1")), PauseClosed(3.0, "ask", "p", "invalid")
+    answered, invalid = (
+        PauseAnswered(3.0, "ask", id="p", answer=Raw(b"1")),
+        PauseClosed(3.0, "ask", id="p", reason="invalid"),
+    )
     for event in (question("p"), answered, invalid, question("p", closes_at=9.0)):
         await pen.write(event)
         states.append(((await store.pause("p")).state, len(await store.pauses(now=0))))

@@ -14,23 +14,25 @@ FLOW = Flow("digest", b'{"nodes":[]}')
 
 
 def started(workflow="w", at=1.0, **fields):
-    return ExecutionStarted(at, workflow, FLOW.digest, 0, Raw(b'{"n":1}'), **fields)
+    return ExecutionStarted(at, workflow=workflow, flow=FLOW.digest, start=0, input=Raw(b'{"n":1}'), **fields)
 
 
 def step(text="x", at=2.0):
-    return StepFinished(at, "step", Raw(f'"{text}"'.encode()))
+    return StepFinished(at, "step", output=Raw(f'"{text}"'.encode()))
 
 
 def stopped(status, at=3.0, **fields):
-    return ExecutionStopped(at, ExecutionStatus(status), **fields)
+    return ExecutionStopped(at, status=ExecutionStatus(status), **fields)
 
 
 def call(usd, tokens=10, outcome="answered", **usage):
-    return CallEnded(2.0, "agent", "key", outcome, Usage(tokens, usd=usd and Decimal(usd), **usage))
+    return CallEnded(2.0, "agent", key="key", outcome=outcome, usage=Usage(tokens, usd=usd and Decimal(usd), **usage))
 
 
 def question(pause_id, **fields):
-    return PauseOpened(2.0, "ask", pause_id, "ask", Raw(b'"ok?"'), Raw(b'{"type":"boolean"}'), **fields)
+    return PauseOpened(
+        2.0, "ask", id=pause_id, name="ask", input=Raw(b'"ok?"'), schema=Raw(b'{"type":"boolean"}'), **fields
+    )
 
 
 def child(child_id, *ancestors, is_queued=False, workflow="w"):

@@ -119,8 +119,8 @@ def answer_event(pause: StoredPause, answer: Any, plan: Plan | None, now: float)
     try:
         if question is not None and pause.name == step_name(pause.path):
             variant, data, _ = question.output.codec.encode(answer)
-            return PauseAnswered(now, pause.path, pause.id, Raw(data), variant)
-        return PauseAnswered(now, pause.path, pause.id, Raw(_checked_json(answer, pause.schema)))
+            return PauseAnswered(now, pause.path, id=pause.id, answer=Raw(data), variant=variant)
+        return PauseAnswered(now, pause.path, id=pause.id, answer=Raw(_checked_json(answer, pause.schema)))
     except (CodecError, PydanticSerializationError) as error:
         raise InputError(f"the answer does not fit {pause.name}: {error}") from None
 

@@ -63,8 +63,10 @@ async def run_each(
 
 def refused_result(row_id: str, plan: Plan, error: Exception, now: float) -> Result[Any]:
     """The failed result of an input that could not start. Nothing is stored for it, so a corrected one can run."""
-    started = ExecutionStarted(now, plan.name, plan.digest, 0, NOTHING)
-    return Result(row_id, {row_id: [started, ExecutionStopped(now, ExecutionStatus.FAILED, error=record_error(error))]})
+    started = ExecutionStarted(now, workflow=plan.name, flow=plan.digest, start=0, input=NOTHING)
+    return Result(
+        row_id, {row_id: [started, ExecutionStopped(now, status=ExecutionStatus.FAILED, error=record_error(error))]}
+    )
 
 
 async def _keyed(inputs: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[tuple[str, Any]]:

@@ -108,7 +108,7 @@ async def _reopen(dispatcher: Dispatcher, request: Request, wanted: ExecutionSta
         raise ExecutionConflictError(f"execution {request.id!r} was started with another input; use another id")
     terms = _terms_to_go_on(records.terms, wanted.terms)
     if is_retry or (goes_on and terms != records.terms):
-        await post(dispatcher, request.id, stored, ExecutionContinued(wanted.at, is_retry, terms=terms))
+        await post(dispatcher, request.id, stored, ExecutionContinued(wanted.at, is_retry=is_retry, terms=terms))
 
 
 def _terms_to_go_on(stored: Terms, wanted: Terms) -> Terms:

@@ -58,7 +58,13 @@ async def _check(check: Check, frame: Frame, path: StepPath, branch: str) -> Arb
         raise asyncio.CancelledError
     reason = None if isinstance(verdict, bool) else redact(str(verdict.reason))
     word = ArbiterChecked(
-        env.clock.time(), path, check.name, started_at, verdict is True, reason, isinstance(verdict, Veto)
+        env.clock.time(),
+        path,
+        arbiter=check.name,
+        started_at=started_at,
+        is_accepted=verdict is True,
+        reason=reason,
+        is_veto=isinstance(verdict, Veto),
     )
     frame.needs = env.journal.add(word)
     return word

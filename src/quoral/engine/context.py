@@ -136,7 +136,9 @@ class StepContext:
         changes, saved = whole.state_changes(), self._env.replay.states.get(whole._path)
         if changes is not None and (saved is None or bytes(saved.state) != changes):
             journal.add(ev.StateSaved(self.clock.time(), whole._path, Raw(changes)))
-        whole._needs = journal.add(ev.PartRecorded(self.clock.time(), below(self._path, key), kind, Raw(data)))
+        whole._needs = journal.add(
+            ev.PartRecorded(self.clock.time(), below(self._path, key), kind=kind, data=Raw(data))
+        )
 
     async def durable(self) -> None:
         whole = self._whole or self
@@ -245,7 +247,16 @@ class StepContext:
         whole = self._whole or self
         whole._calls += (key,)
         whole._needs = self._env.journal.add(
-            ev.CallStarted(self.clock.time(), self._path, key, account, model, estimate, provider, address)
+            ev.CallStarted(
+                self.clock.time(),
+                self._path,
+                key=key,
+                account=account,
+                model=model,
+                estimate=estimate,
+                provider=provider,
+                address=address,
+            )
         )
 
     def end_call(self, key: str, outcome: CallOutcome, usage: Usage) -> None:
@@ -253,7 +264,14 @@ class StepContext:
 
     def token(self, text: str, call: str) -> None:
         whole, frame, env = self._whole or self, self._frame, self._env
-        attempt = whole._calls.index(call) + 1 if call in whole._calls else 1
-        place = frame.copy_number, frame.item_index, attempt
-        token = ev.Token(self.clock.time(), self._path, self._name, text, call, *place)
+        token = ev.Token(
+            self.clock.time(),
+            self._path,
+            step=self._name,
+            text=text,
+            call=call,
+            copy_number=frame.copy_number,
+            item_index=frame.item_index,
+            attempt=whole._calls.index(call) + 1 if call in whole._calls else 1,
+        )
         env.services.listeners.token(env.id, env.root_id, token)

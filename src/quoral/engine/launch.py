@@ -128,7 +128,9 @@ class LaunchRun(Host):
         else:  # A crash must not start the deadline afresh.
             self._frame.needs = journal.add(started)
         if self._dropped and node.items is not None and node.items.max_items is not None:
-            journal.add_lazily(ev.LaunchItemsTruncated(now, self._path, node.items.max_items, self._dropped))
+            journal.add_lazily(
+                ev.LaunchItemsTruncated(now, self._path, kept=node.items.max_items, dropped=self._dropped)
+            )
 
     def _recover(self, record: LaunchRecord) -> None:
         self._record = record
@@ -295,15 +297,15 @@ class LaunchRun(Host):
         self._decided = ev.JoinDecided(
             env.clock.time(),
             self._path,
-            decision.is_reached,
-            decision.reason,
-            () if isinstance(join, JoinAll) else decision.answers,
-            decision.group,
-            won.members if won else (),
-            won.priority if won else None,
-            decision.tally,
-            decision.is_plurality,
-            None if self._error is None else record_error(self._error),
+            is_reached=decision.is_reached,
+            reason=decision.reason,
+            answers=() if isinstance(join, JoinAll) else decision.answers,
+            group=decision.group,
+            members=won.members if won else (),
+            priority=won.priority if won else None,
+            tally=decision.tally,
+            is_plurality=decision.is_plurality,
+            error=None if self._error is None else record_error(self._error),
         )
         env.journal.add(self._decided)
         env.withdraw(self._path, spares_losers=True)

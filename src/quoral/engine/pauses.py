@@ -38,7 +38,7 @@ async def ask(
             return read_answer(pause.answered, answer)
         except CodecError as error:  # A process without the code could check only the schema. Ask again.
             refused_answer, refusal = pause.answered.answer, message_of(error)
-            env.journal.add(PauseClosed(env.clock.time(), path, pause.opened.id, "invalid"))
+            env.journal.add(PauseClosed(env.clock.time(), path, id=pause.opened.id, reason="invalid"))
     if pause is not None and pause.closed is not None and pause.closed.reason == "expired":
         raise QuestionExpiredError(f"nobody answered within {expires}")
     if pause is not None and pause.is_open:
@@ -72,7 +72,7 @@ async def close_pauses(frame: Frame, paths: Iterable[StepPath], reason: Literal[
     journal, pauses, now = frame.env.journal, frame.env.replay.pauses, frame.env.clock.time()
     for path in paths:
         if path in pauses and pauses[path].is_open:
-            journal.add(PauseClosed(now, path, pauses[path].opened.id, reason))
+            journal.add(PauseClosed(now, path, id=pauses[path].opened.id, reason=reason))
     await journal.flush()
     await _fetch_mail(frame)
 

@@ -65,6 +65,17 @@ def new_start(
     ancestors: tuple[Link, ...] = (),
     map_id: str | None = None,
 ) -> ExecutionStarted:
-    versions = plan.version, plan.prompt_version, model_version(services, plan)
-    now = services.clock.time()
-    return ExecutionStarted(now, plan.name, plan.digest, start, data, variant, *versions, terms, ancestors, map_id)
+    return ExecutionStarted(
+        services.clock.time(),
+        workflow=plan.name,
+        flow=plan.digest,
+        start=start,
+        input=data,
+        variant=variant,
+        version=plan.version,
+        prompt_version=plan.prompt_version,
+        model_version=model_version(services, plan),
+        terms=terms,
+        ancestors=ancestors,
+        map_id=map_id,
+    )

@@ -44,7 +44,14 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> 
         context = StepContext(frame, node.name, path, attempt)
         if is_work or not _is_underway(node, frame, path):
             journal.add_lazily(
-                StepStarted(env.clock.time(), path, node.name, node.kind, _sources(node, frame), attempt)
+                StepStarted(
+                    env.clock.time(),
+                    path,
+                    step=node.name,
+                    kind=node.kind,
+                    inputs=_sources(node, frame),
+                    attempt=attempt,
+                )
             )
         try:
             if is_plain:
@@ -71,7 +78,9 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> 
         now = env.clock.time()
         if wait is None:
             env.withdraw(path)
-        frame.needs = journal.add(StepFailed(now, path, record_error(error), None if wait is None else now + wait))
+        frame.needs = journal.add(
+            StepFailed(now, path, error=record_error(error), retry_at=None if wait is None else now + wait)
+        )
         if wait is None:
             raise error
         await env.clock.sleep(timedelta(seconds=wait))
@@ -205,7 +214,7 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext, 
     context.write_notes()
     state = NOTHING if changes is None else Raw(changes)
     turns = NOTHING if context.turns is None else Raw(context.turns)
-    finished = StepFinished(frame.env.clock.time(), path, Raw(data), variant, state, turns)
+    finished = StepFinished(frame.env.clock.time(), path, output=Raw(data), variant=variant, state=state, history=turns)
     frame.needs = frame.env.journal.add(finished)
     return _adopt(node, frame, finished, data, copy)
 

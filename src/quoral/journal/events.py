@@ -51,7 +51,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     """Whether the caller named the budget, in which case no default replaces it later."""
 
 
-class ExecutionStarted(Event, frozen=True):
+class ExecutionStarted(Event, frozen=True, kw_only=True):
     workflow: str
     flow: str
     """The digest of the flow's shape, which the store keeps once for all its executions."""
@@ -68,7 +68,7 @@ class ExecutionStarted(Event, frozen=True):
     map_id: str | None = None
 
 
-class ExecutionContinued(Event, frozen=True):
+class ExecutionContinued(Event, frozen=True, kw_only=True):
     """An owner took the execution up again. As a message, it asks for that. Only what changed is set."""
 
     is_retry: bool = False
@@ -81,7 +81,7 @@ class ExecutionContinued(Event, frozen=True):
     """At a takeover: how many owners in a row have died without recording a result."""
 
 
-class ExecutionStopped(Event, frozen=True):
+class ExecutionStopped(Event, frozen=True, kw_only=True):
     """The owner let go: the execution has ended, or is waiting, paused or interrupted."""
 
     status: ExecutionStatus
@@ -104,7 +104,7 @@ class PathEvent(Event, frozen=True):
     path: StepPath
 
 
-class StepStarted(PathEvent, frozen=True):
+class StepStarted(PathEvent, frozen=True, kw_only=True):
     """Written again for each attempt, and when a step that was in flight runs again."""
 
     step: str
@@ -114,7 +114,7 @@ class StepStarted(PathEvent, frozen=True):
     attempt: int = 1
 
 
-class StepFinished(PathEvent, frozen=True):
+class StepFinished(PathEvent, frozen=True, kw_only=True):
     output: Raw
     variant: int = 0
     state: Raw = NOTHING
@@ -123,7 +123,7 @@ class StepFinished(PathEvent, frozen=True):
     """What the step added to the conversation."""
 
 
-class StepFailed(PathEvent, frozen=True):
+class StepFailed(PathEvent, frozen=True, kw_only=True):
     error: ErrorRecord
     retry_at: float | None = None
     """Set when the step's retry policy will run it again."""
@@ -135,7 +135,7 @@ class StepNoted(PathEvent, frozen=True):
     notes: dict[str, Any]
 
 
-class PartRecorded(PathEvent, frozen=True):
+class PartRecorded(PathEvent, frozen=True, kw_only=True):
     """A prompt, model turn or tool result inside a step. Its path is below the step's."""
 
     kind: PartKind
@@ -154,7 +154,7 @@ class ErrorHandled(PathEvent, frozen=True):
     error: str
 
 
-class LaunchStarted(PathEvent, frozen=True):
+class LaunchStarted(PathEvent, frozen=True, kw_only=True):
     join: JoinKind
     branches: tuple[tuple[str, int], ...]
     """Each branch's name and how many times it is listed in a row. A `for_each` has one entry."""
@@ -169,7 +169,7 @@ class LaunchStarted(PathEvent, frozen=True):
     """This many counted answers decide it, whatever they say."""
 
 
-class LaunchItemsTruncated(PathEvent, frozen=True):
+class LaunchItemsTruncated(PathEvent, frozen=True, kw_only=True):
     kept: int
     dropped: int
 
@@ -190,12 +190,12 @@ class BranchHedged(BranchEvent, frozen=True):
     """The branch has run for `hedge_after`, which lets one more start."""
 
 
-class BranchPaused(BranchEvent, frozen=True):
+class BranchPaused(BranchEvent, frozen=True, kw_only=True):
     waits: tuple[StepPath, ...]
     wake_at: float | None = None
 
 
-class BranchEnded(BranchEvent, frozen=True):
+class BranchEnded(BranchEvent, frozen=True, kw_only=True):
     """A branch with none of these when its launch is decided is `cancelled`, unless losers may finish."""
 
     status: BranchStatus
@@ -209,7 +209,7 @@ class BranchEnded(BranchEvent, frozen=True):
     error: ErrorRecord | None = None
 
 
-class ArbiterChecked(PathEvent, frozen=True):
+class ArbiterChecked(PathEvent, frozen=True, kw_only=True):
     """One arbiter's word on one answer. `path` is `launch/index/#position in the chain`."""
 
     arbiter: str
@@ -219,7 +219,7 @@ class ArbiterChecked(PathEvent, frozen=True):
     is_veto: bool = False
 
 
-class JoinDecided(PathEvent, frozen=True):
+class JoinDecided(PathEvent, frozen=True, kw_only=True):
     is_reached: bool
     reason: str
     answers: tuple[int, ...] = ()
@@ -255,7 +255,7 @@ class DeadlineResumed(PathEvent, frozen=True):
     index: int | None = None
 
 
-class PauseOpened(PathEvent, frozen=True):
+class PauseOpened(PathEvent, frozen=True, kw_only=True):
     id: str
     name: str
     input: Raw
@@ -274,19 +274,19 @@ class PauseOpened(PathEvent, frozen=True):
     """Whether its answer is its branch's, with no arbiter to pass."""
 
 
-class PauseAnswered(PathEvent, frozen=True):
+class PauseAnswered(PathEvent, frozen=True, kw_only=True):
     id: str
     answer: Raw
     variant: int | None = None
     """`None` when it was checked against the schema alone, which leaves the rest to the step."""
 
 
-class PauseClosed(PathEvent, frozen=True):
+class PauseClosed(PathEvent, frozen=True, kw_only=True):
     id: str
     reason: Literal["expired", "withdrawn", "invalid"]
 
 
-class ChildStarted(PathEvent, frozen=True):
+class ChildStarted(PathEvent, frozen=True, kw_only=True):
     """The parent started its child, or told it to go on. Each time has the next `round`."""
 
     child_id: str
@@ -296,7 +296,7 @@ class ChildStarted(PathEvent, frozen=True):
     is_queued: bool = False
 
 
-class ChildReported(PathEvent, frozen=True):
+class ChildReported(PathEvent, frozen=True, kw_only=True):
     round: int
     stop: ExecutionStopped
 
@@ -309,7 +309,7 @@ class ChildCancelled(PathEvent, frozen=True):
     pass
 
 
-class CallStarted(PathEvent, frozen=True):
+class CallStarted(PathEvent, frozen=True, kw_only=True):
     key: str
     account: str
     """The agent's name, `arbiter:<name>` or `router:<name>`."""
@@ -321,13 +321,13 @@ class CallStarted(PathEvent, frozen=True):
     """The server's base URL."""
 
 
-class CallEnded(PathEvent, frozen=True):
+class CallEnded(PathEvent, frozen=True, kw_only=True):
     key: str
     outcome: CallOutcome
     usage: Usage
 
 
-class Token(PathEvent, frozen=True):
+class Token(PathEvent, frozen=True, kw_only=True):
     """A piece of a streamed answer. Listeners receive it; the journal does not."""
 
     step: str

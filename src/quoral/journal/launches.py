@@ -17,8 +17,8 @@ from quoral.journal.roster import BranchLabel, Roster
 from quoral.journal.spend import Spend
 from quoral.journal.times import Timed, moment_or_none
 
-_UNDECIDED = ev.JoinDecided(0.0, "", False, "")
-_UNENDED = ev.BranchEnded(0.0, "", 0, BranchStatus.PENDING)
+_UNDECIDED = ev.JoinDecided(0.0, "", is_reached=False, reason="")
+_UNENDED = ev.BranchEnded(0.0, "", 0, status=BranchStatus.PENDING)
 
 
 class Group(Struct, frozen=True):

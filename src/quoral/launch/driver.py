@@ -316,16 +316,26 @@ class Driver:
         if outcome.error is not None:
             is_absorbed = not outcome.is_fatal and (self._absorbs_failures or is_late)
             status = BranchStatus.SKIPPED if is_absorbed else BranchStatus.FAILED
-            return ev.BranchEnded(at, path, index, status, error=outcome.record)
+            return ev.BranchEnded(at, path, index, status=status, error=outcome.record)
         if not self._gives_verdicts:
-            return ev.BranchEnded(at, path, index, finished)
+            return ev.BranchEnded(at, path, index, status=finished)
         if outcome.rejected_by:
-            why = (outcome.rejected_by, outcome.reason, outcome.is_veto)
-            return ev.BranchEnded(at, path, index, finished, BranchVerdict.REJECTED, None, *why)
+            return ev.BranchEnded(
+                at,
+                path,
+                index,
+                status=finished,
+                verdict=BranchVerdict.REJECTED,
+                rejected_by=outcome.rejected_by,
+                reason=outcome.reason,
+                is_veto=outcome.is_veto,
+            )
         key = ev.NOTHING if outcome.key is None else Raw(outcome.key.encode())
         if is_late:
-            return ev.BranchEnded(at, path, index, finished, BranchVerdict.SURPLUS, key=key)
-        return ev.BranchEnded(at, path, index, finished, BranchVerdict.COUNTED, self.rule.counted + 1, key=key)
+            return ev.BranchEnded(at, path, index, status=finished, verdict=BranchVerdict.SURPLUS, key=key)
+        return ev.BranchEnded(
+            at, path, index, status=finished, verdict=BranchVerdict.COUNTED, sequence=self.rule.counted + 1, key=key
+        )
 
     def _feed(self, ended: ev.BranchEnded) -> None:
         if ended.status is BranchStatus.FAILED or ended.is_veto:
@@ -419,7 +429,9 @@ class Driver:
             self._notify()
 
     def _give_up(self, index: int) -> None:
-        self._host.ended(ev.BranchEnded(self._clock.time(), self._path, index, BranchStatus.CANCELLED), Outcome())
+        self._host.ended(
+            ev.BranchEnded(self._clock.time(), self._path, index, status=BranchStatus.CANCELLED), Outcome()
+        )
 
     def _stop_timers(self) -> None:
         if self._deadline is not None:
@@ -461,7 +473,9 @@ class Driver:
             if suspended.is_paused:
                 self._free_slots += 1
                 now = self._clock.time()
-                self._host.note(ev.BranchPaused(now, self._path, index, suspended.waits, suspended.wake_at))
+                self._host.note(
+                    ev.BranchPaused(now, self._path, index, waits=suspended.waits, wake_at=suspended.wake_at)
+                )
             self._park(index, suspended)
             if self._deadline is not None and index in self._parked:
                 self._heard.discard(index)

@@ -24,7 +24,9 @@ from quoral.stores.contract import CorruptError, Journal, Summary
 async def stand_in(journal: Journal, row: Summary, children: list[Summary], error: CorruptError) -> list[Event]:
     """The parent's journal should be readable, or have its stand-in, by now."""
     at = row.updated_at
-    started = await _start(journal, row.id) or ExecutionStarted(row.started_at, row.workflow, "", 0, NOTHING)
+    started = await _start(journal, row.id) or ExecutionStarted(
+        row.started_at, workflow=row.workflow, flow="", start=0, input=NOTHING
+    )
     started = replace(started, flow="", map_id=row.map_id)
     continued = ExecutionContinued(at)
     if row.parent_id is not None and (launch := await _launch(journal, row.parent_id, row.id)):
@@ -35,9 +37,9 @@ async def stand_in(journal: Journal, row: Summary, children: list[Summary], erro
     for position, child in enumerate(children):
         below = await _start(journal, child.id)
         link = below.ancestors[-1] if below and below.ancestors else Link(row.id, f"child-{position}")
-        events.append(ChildStarted(at, link.path, child.id, child.workflow, is_queued=link.is_queued))
+        events.append(ChildStarted(at, link.path, child_id=child.id, workflow=child.workflow, is_queued=link.is_queued))
     if row.status.has_ended:
-        events.append(ExecutionStopped(at, row.status, error=record_error(error)))
+        events.append(ExecutionStopped(at, status=row.status, error=record_error(error)))
     return events
 
 
