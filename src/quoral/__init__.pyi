@@ -54,13 +54,13 @@ from .flow.routers import router
 from .flow.steps import Action, Question, Retry, Step, ThisWorkflow, action
 from .flow.tools import Denial, ToolError, ToolRequest, tool
 from .journal.events import Token
-from .journal.launches import Branch, Launch
-from .journal.pauses import Pause
-from .journal.result import Result
-from .journal.spend import Call, Spend
-from .journal.stream import StreamEvent
-from .journal.trace import TraceEntry
 from .launch.standalone import quorum, vote
+from .results.launches import Branch, Launch
+from .results.pauses import Pause
+from .results.result import Result
+from .results.spend import Call, Spend
+from .results.stream import StreamEvent
+from .results.trace import TraceEntry
 
 __all__ = [
     "START",

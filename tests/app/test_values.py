@@ -28,8 +28,8 @@ from quoral import (
     start,
 )
 from quoral.app.inputs import parse_input
-from quoral.core.equality import is_same
-from quoral.journal.export import archive_json
+from quoral.core.encoding.equality import is_same
+from quoral.results.export import archive_json
 from quoral.stores.memory.database import MemoryDatabase
 from quoral.stores.memory.store import MemoryStore
 from quoral.testing import ScriptedModel

@@ -7,8 +7,8 @@ import pytest
 
 from quoral import Agent, App, Workflow, seconds, start
 from quoral.cli.main import main
-from quoral.cli.tune_replay import Question, Sample, compare
 from quoral.testing import Reply, ScriptedModel, VirtualClock
+from quoral.tuning.replay import RecordedQuestion, Sample, compare
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def scores(output):
 def test_the_replay_charges_the_calls_that_start_and_times_them_in_parallel():
     listed = [("x", 1), ("y", 5), ("x", 2), ("x", 1), ("x", 9)]
     samples = tuple(Sample(key, usd=0.5, seconds=time, step=str(at)) for at, (key, time) in enumerate(listed))
-    comparison = compare([Question(samples, gold="x")], width=5, draws=1)
+    comparison = compare([RecordedQuestion(samples, gold="x")], width=5, draws=1)
     figures = {score.rule: (score.calls, score.cost, score.latency, score.accuracy) for score in comparison.scores}
     assert figures["agree=5"] == (5, 2.5, 9, 100)
     assert figures["agree=2"] == (3, 1.5, 7, 100)

@@ -6,8 +6,8 @@ import pytest
 from pydantic import BaseModel, Field, JsonValue, SecretStr
 from typing_extensions import TypedDict
 
-from quoral.core import codec
-from quoral.core.codec import CodecError, codec_for, type_name
+from quoral.core.encoding import codec
+from quoral.core.encoding.codec import CodecError, codec_for, type_name
 
 
 class Yes(BaseModel):

@@ -43,9 +43,9 @@ from typing_extensions import TypedDict
 
 from quoral import File
 from quoral.analysis.storable import why_unstorable
-from quoral.core.codec import Codec, CodecError, codec_for
-from quoral.core.equality import is_same
-from quoral.core.stored import plain_json, plain_value
+from quoral.core.encoding.codec import Codec, CodecError, codec_for
+from quoral.core.encoding.equality import is_same
+from quoral.core.encoding.stored import plain_json, plain_value
 from tests.support.values import Animal, Colour, Dog, Share, typed_values
 
 T = TypeVar("T")

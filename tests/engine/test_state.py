@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
-from quoral.core.codec import CodecError, codec_for
+from quoral.core.encoding.codec import CodecError, codec_for
+from quoral.core.encoding.stored import plain_value, to_envelope
 from quoral.core.errors import StateConflictError
 from quoral.core.reducer import Reducer
-from quoral.core.stored import plain_value, to_envelope
-from quoral.engine.state import State
+from quoral.engine.state.state import State
 from tests.support.values import Animal, Colour, Dog, Share
 
 

@@ -6,7 +6,8 @@ import pytest
 from temporalio.client import Client, WorkflowExecutionStatus
 
 from quoral import ConfigurationError
-from quoral.dispatch import temporal_worker, temporal_workflow
+from quoral.dispatch.temporal import worker as temporal_worker
+from quoral.dispatch.temporal import workflow as temporal_workflow
 from tests.fleet import program
 from tests.support.servers import Temporal, free_port, shared
 from tests.support.writes import eventually

@@ -4,7 +4,7 @@ from typing import Literal
 import pytest
 
 from quoral import ThisWorkflow, Workflow, case_of, start, switch
-from quoral.cli.outline import outline_of
+from quoral.cli.describe.outline import outline_of
 from quoral.testing import ScriptedModel
 from tests.support.flows import Doc, Score, agent, execute, gives, step
 

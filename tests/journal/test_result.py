@@ -22,7 +22,7 @@ from quoral import (
 )
 from quoral.core.money import Usage
 from quoral.journal import events as ev
-from quoral.journal.export import result_json
+from quoral.results.export import result_json
 from quoral.testing import Reply
 from tests.journal.viewed import SCRIPT, Score, app_with, family, fine, good, panel, reply, single, slow, spare, states
 

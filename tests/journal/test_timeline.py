@@ -4,9 +4,9 @@ from html.parser import HTMLParser
 import pytest
 
 from quoral import Workflow, action, seconds, start
-from quoral.journal.timeline import Mark, lay_out, lay_out_branches
-from quoral.journal.timeline_html import page_html, timeline_html
-from quoral.journal.wording import format_cost, format_seconds
+from quoral.results.render.html import page_html, timeline_html
+from quoral.results.render.timeline import Mark, lay_out, lay_out_branches
+from quoral.results.render.wording import format_cost, format_seconds
 from tests.journal.viewed import MARKUP, SCRIPT, Score, agent, app_with, family, good, panel, reply, slow
 
 

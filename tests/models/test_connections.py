@@ -12,9 +12,9 @@ from pydantic_ai.models.bedrock import BedrockConverseModel
 from pydantic_ai.models.openai import OpenAIChatModel
 
 from quoral import App, ProviderLimits, ProviderUnreachableError, minutes
-from quoral.models import backends
-from quoral.models.bodies import limit_body
-from quoral.models.connect import _TAKES_CLIENT, connect
+from quoral.models.providers import backends
+from quoral.models.providers.bodies import limit_body
+from quoral.models.providers.connect import _TAKES_CLIENT, connect
 from tests.models.flows import SEVEN, alone, run, scorer
 from tests.support.model_server import KEY, MODELS, Say
 

@@ -11,7 +11,7 @@ from pydantic_ai.models import infer_model
 from quoral import App, Budget, Price, ProviderLimits
 from quoral.core.errors import ModelError, StepFailedError
 from quoral.models import exchange
-from quoral.models.billing import stops_on_close
+from quoral.models.metering.billing import stops_on_close
 from tests.models.flows import SEVEN, Score, alone, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
 

@@ -9,7 +9,7 @@ from pydantic_ai.models.fallback import FallbackModel
 
 from quoral import ModelError, ProviderAccessError, ProviderLimits, ProviderUnreachableError, minutes, seconds
 from quoral.core.errors import ContextOverflowError
-from quoral.models import bodies
+from quoral.models.providers import bodies
 from quoral.testing import Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, run, scorer
 from tests.support.model_server import MODELS, Say

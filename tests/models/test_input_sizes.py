@@ -5,8 +5,8 @@ import zlib
 import pytest
 
 from quoral import Budget, BudgetExceededError, File
-from quoral.models.pdf import MAX_INFLATED_BYTES, most_pages
-from quoral.models.sizing import estimate_tokens
+from quoral.models.metering.pdf import MAX_INFLATED_BYTES, most_pages
+from quoral.models.metering.sizing import estimate_tokens
 from tests.models.flows import SEVEN, Score, alone, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
 

@@ -10,8 +10,8 @@ from pydantic_ai.providers.azure import AzureProvider
 
 from quoral import Budget, BudgetExceededError, Price, ProviderLimits, Workflow, minutes, seconds, start
 from quoral.core.errors import ModelError
-from quoral.models.output_limits import OutputLimits, other_field
-from quoral.models.retries import Fault
+from quoral.models.metering.output_limits import OutputLimits, other_field
+from quoral.models.metering.retries import Fault
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say

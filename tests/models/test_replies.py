@@ -21,8 +21,8 @@ from pydantic_ai.models.function import FunctionModel
 
 from quoral import Agent, App, From, ModelArbiter, ModelRouter, Workflow, action, route, start
 from quoral.core.errors import ContextOverflowError, ModelError
-from quoral.models.forms import json_in
-from quoral.models.replies import StreamedCalls
+from quoral.models.agents.forms import json_in
+from quoral.models.providers.replies import StreamedCalls
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, run, scorer
 from tests.models.places import PLACES

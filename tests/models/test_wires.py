@@ -23,7 +23,7 @@ from quoral.core.errors import (
     ProviderUnreachableError,
     StepTimeoutError,
 )
-from quoral.models.tariffs import Tariff
+from quoral.models.providers.prices import PriceList
 from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import KEY, MODELS, ModelServer, Say
 
@@ -93,7 +93,7 @@ async def test_a_dearer_service_tier_is_billed_at_its_own_price():
         usage = RequestUsage(input_tokens=1000, cache_read_tokens=200, output_tokens=50)
         return ModelResponse([], usage=usage, model_name="gpt-5-mini", provider_name="openai", provider_details=details)
 
-    tariff = Tariff(OpenAIChatModel("gpt-5-mini", provider=OpenAIProvider(api_key="unused")), None)
+    tariff = PriceList(OpenAIChatModel("gpt-5-mini", provider=OpenAIProvider(api_key="unused")), None)
     standard, priority = priced(), priced(service_tier="priority")
     assert [tariff.cost(each) for each in (standard, priority)] == [
         each.cost().total_price for each in (standard, priority)

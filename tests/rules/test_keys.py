@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 from pydantic import BaseModel
 
-from quoral.core.codec import CodecError
+from quoral.core.encoding.codec import CodecError
 from quoral.core.joins import JoinVote
 from quoral.rules.keys import recorded_key, recorded_tally, tally_by_key, vote_key
 from quoral.rules.make import make_rule

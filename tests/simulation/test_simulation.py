@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from quoral.engine.frame import Frame
 from quoral.journal import events as ev
-from quoral.journal.records import Records
+from quoral.journal.replay import ReplayState
 from quoral.launch.driver import Driver
 from tests.simulation.loop import Violation
 from tests.simulation.world import World
@@ -113,8 +113,10 @@ def count_afresh_after_a_restart(monkeypatch):
 
 
 def forget_verdicts_on_a_restart(monkeypatch):
-    apply = Records.apply
-    monkeypatch.setattr(Records, "apply", lambda self, event: type(event) is ev.ArbiterChecked or apply(self, event))
+    apply = ReplayState.apply
+    monkeypatch.setattr(
+        ReplayState, "apply", lambda self, event: type(event) is ev.ArbiterChecked or apply(self, event)
+    )
 
 
 def count_a_veto_as_a_rejection(monkeypatch):

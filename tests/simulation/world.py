@@ -16,8 +16,8 @@ from quoral.core.clock import resolve
 from quoral.dispatch.dispatcher import plans_below
 from quoral.engine.tree import keep_alive
 from quoral.journal import events as ev
-from quoral.journal.export import archive_json
 from quoral.journal.index import map_pool
+from quoral.results.export import archive_json
 from tests.simulation.dataflow import arriving_at
 from tests.simulation.faults import Faults
 from tests.simulation.flows import MAX_DEPTH, random_workflow

@@ -7,7 +7,7 @@ import pytest
 from msgspec import Raw
 
 from quoral.core.errors import QuoralError
-from quoral.core.money import Amount, Limit, Line
+from quoral.core.money import Amount, Limit, PoolLimit
 from quoral.journal.events import CancelRequested, ExecutionContinued, PauseAnswered, PauseClosed
 from quoral.stores.contract import Message, Release, Write
 from quoral.stores.memory.database import MemoryDatabase
@@ -56,7 +56,10 @@ def random_call(draw, rows):
     id_ = draw.choice([*ROOTS, *rows])
     epoch, now = rows[id_].epoch if id_ in rows else 1, draw.choice([1.0, 6.0, 10.0])
     change, mail, key, force = write(draw, id_, rows.get(id_)), message(draw), draw.choice(KEYS), draw.random() < 0.3
-    lines = some(draw, [Line("a", Limit(usd=Decimal(2))), Line("b", Limit(calls=4)), Line("s", Limit(calls=2), True)])
+    lines = some(
+        draw,
+        [PoolLimit("a", Limit(usd=Decimal(2))), PoolLimit("b", Limit(calls=4)), PoolLimit("s", Limit(calls=2), True)],
+    )
     answer = Message(id_, "answer", PauseAnswered(now, "ask", id=f"{id_}?", answer=Raw(b"1")))
     weighted = {
         (lambda store: append(store, change)): 12,

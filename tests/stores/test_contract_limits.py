@@ -4,11 +4,11 @@ from decimal import Decimal
 import pytest
 
 from quoral.core.errors import LeaseLostError
-from quoral.core.money import Amount, Limit, Line, Refusal
+from quoral.core.money import Amount, Limit, PoolLimit, Refusal
 from tests.support.writes import Pen, call
 
-DOLLAR = Line("a", Limit(usd=Decimal(1)))
-ONE_SLOT = Line("slots", Limit(calls=1), lapses=True)
+DOLLAR = PoolLimit("a", Limit(usd=Decimal(1)))
+ONE_SLOT = PoolLimit("slots", Limit(calls=1), lapses=True)
 SLOT = Amount(calls=1)
 
 
@@ -32,13 +32,13 @@ async def test_a_hold_turns_into_spend_in_one_write(store):
 
 
 async def test_a_reservation_holds_on_all_its_lines_or_none(store):
-    pen, tokens = await Pen.create(store, "a"), Line("map", Limit(tokens=9, calls=5))
+    pen, tokens = await Pen.create(store, "a"), PoolLimit("map", Limit(tokens=9, calls=5))
     assert await pen.reserve("k", usd("1"), DOLLAR, tokens, ONE_SLOT) == Refusal(tokens, tokens.limit, may_free=False)
     assert await pen.reserve("l", usd("1"), DOLLAR, ONE_SLOT) is None
 
 
 async def test_a_key_or_a_pool_named_twice_is_held_once(store):
-    pen, huge = await Pen.create(store, "a"), Line("a", Limit(usd=Decimal("1e30")))
+    pen, huge = await Pen.create(store, "a"), PoolLimit("a", Limit(usd=Decimal("1e30")))
     for _ in range(2):
         assert await pen.reserve("k", usd("0.6"), DOLLAR, huge, DOLLAR) is None
     assert await pen.reserve("l", usd("0.4"), DOLLAR) is None

@@ -2,7 +2,7 @@ from decimal import Decimal
 
 from msgspec import Raw
 
-from quoral.core.money import Amount, Limit, Line
+from quoral.core.money import Amount, Limit, PoolLimit
 from quoral.journal.events import ExecutionContinued, PauseAnswered, PauseClosed
 from quoral.journal.index import map_pool
 from quoral.stores.contract import Message, Release, StoredPause
@@ -89,7 +89,7 @@ async def test_prune_deletes_whole_ended_trees_and_spares_the_rest(store):
 async def test_a_maps_spend_lasts_until_its_last_row_is_pruned(store):
     for n, at in enumerate((3.0, 30.0)):
         await ended(store, f"m:{n}", call("0.5"), at=at, start=started(map_id="m"), pools=(f"m:{n}", map_pool("m")))
-    pen, line = await Pen.create(store, "m", call("2")), Line(map_pool("m"), Limit(usd=Decimal(1)))
+    pen, line = await Pen.create(store, "m", call("2")), PoolLimit(map_pool("m"), Limit(usd=Decimal(1)))
     assert await store.prune(before=10.0) == 1
     assert await pen.reserve("k", Amount(Decimal("0.1")), line)
     assert await store.prune(before=40.0) == 1

@@ -8,9 +8,9 @@ from msgspec import Raw
 from quoral.core.money import Usage
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import CallEnded, ExecutionStarted, ExecutionStopped, Link, PauseOpened, StepFinished
-from quoral.stores.contract import Child, Flow, Release, Write
+from quoral.stores.contract import Child, Release, StoredFlow, Write
 
-FLOW = Flow("digest", b'{"nodes":[]}')
+FLOW = StoredFlow("digest", b'{"nodes":[]}')
 
 
 def started(workflow="w", at=1.0, **fields):

@@ -7,15 +7,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import ValidationError
 
+from quoral.analysis.analysis_pass import AnalysisPass, Binding, Knowledge
 from quoral.analysis.annotations import names_of, union_of, variants_in
 from quoral.analysis.binding import check_awaited, give
-from quoral.analysis.plan import Finish, Param, Plan, Start
+from quoral.analysis.plan import Param, Plan, PlannedFinish, Start
 from quoral.analysis.scope import Place, Scope
 from quoral.analysis.sequences import read_path
 from quoral.analysis.shape import digest_of, prompt_version_of, shape_of
 from quoral.analysis.steps import child_plan
-from quoral.analysis.survey import Binding, Knowledge, Survey
-from quoral.core.codec import codec_for, explain
+from quoral.core.encoding.codec import codec_for, explain
 from quoral.core.errors import Diagnostic, FlowError
 from quoral.core.money import Budget
 from quoral.flow import segments as s
@@ -52,9 +52,9 @@ def analyse(definition: Definition) -> Analysis:
     """Raises `FlowError`."""
     heads = [chain.head for chain in definition.paths if isinstance(chain.head, s.StartHead)]
     known = Knowledge([head.annotation for head in heads], definition.max_depth)
-    _check_size(Survey(known, read_path), definition)
+    _check_size(AnalysisPass(known, read_path), definition)
     for _ in range(_MAX_READINGS):
-        progress, survey = known.progress, Survey(known, read_path)
+        progress, survey = known.progress, AnalysisPass(known, read_path)
         starts = _read_workflow(survey, definition, heads)
         known.output = union_of([codec.annotation for _, codec in survey.finishes.values()] or [NoneType])
         if progress != known.progress:
@@ -69,7 +69,7 @@ def analyse(definition: Definition) -> Analysis:
     raise RuntimeError(f"the analysis of {definition.name} did not settle")
 
 
-def _check_size(survey: Survey, definition: Definition) -> None:
+def _check_size(survey: AnalysisPass, definition: Definition) -> None:
     place = Place(definition.name, definition.location)
     if (depth := max(chain.depth for chain in definition.paths)) > MAX_NESTING:
         message = f"launches, switches, routes, loops and side paths nest {depth} deep, and the limit is {MAX_NESTING}"
@@ -81,7 +81,7 @@ def _check_size(survey: Survey, definition: Definition) -> None:
         raise FlowError(list(survey.diagnostics.values()))
 
 
-def _read_workflow(survey: Survey, definition: Definition, heads: list[s.StartHead]) -> tuple[Start, ...]:
+def _read_workflow(survey: AnalysisPass, definition: Definition, heads: list[s.StartHead]) -> tuple[Start, ...]:
     top = Place(definition.name, definition.location)
     survey.claim_name(top, "workflow", definition.name, definition)
     if definition.state is not None:
@@ -101,7 +101,7 @@ def _read_workflow(survey: Survey, definition: Definition, heads: list[s.StartHe
     return tuple(starts)
 
 
-def _read_start(survey: Survey, head: s.StartHead, chain: s.Chain, place: Place) -> Start:
+def _read_start(survey: AnalysisPass, head: s.StartHead, chain: s.Chain, place: Place) -> Start:
     scope = Scope(place)
     codec = survey.codec(place, "the input", head.annotation)
     survey.is_blind = codec is None
@@ -112,7 +112,7 @@ def _read_start(survey: Survey, head: s.StartHead, chain: s.Chain, place: Place)
     return Start(output, read.nodes)
 
 
-def _check_state(survey: Survey, state: Any, place: Place) -> None:
+def _check_state(survey: AnalysisPass, state: Any, place: Place) -> None:
     if not (codec := survey.codec(place, "the state", state)):
         return
     try:
@@ -123,13 +123,13 @@ def _check_state(survey: Survey, state: Any, place: Place) -> None:
         survey.report(place, "state.missing-default", message, "give every field of the state a default")
 
 
-def _plan(survey: Survey, definition: Definition, starts: tuple[Start, ...]) -> Plan:
+def _plan(survey: AnalysisPass, definition: Definition, starts: tuple[Start, ...]) -> Plan:
     children = {child: child_plan(child) for child in survey.placements if child is not ThisWorkflow}
     checked = Plan(
         name=definition.name,
         version=definition.version,
         starts=starts,
-        finishes=tuple(Finish(name, codec) for name, (_, codec) in survey.finishes.items()),
+        finishes=tuple(PlannedFinish(name, codec) for name, (_, codec) in survey.finishes.items()),
         output=codec_for(survey.known.output),
         state=definition.state,
         budget=definition.budget,

@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from msgspec import Struct
 from typing_inspection.typing_objects import is_typealiastype
 
-from quoral.core.codec import type_name, variants_of
 from quoral.core.context import Context
+from quoral.core.encoding.codec import type_name, variants_of
 from quoral.core.values import Answer
 from quoral.flow.functions import MISSING as MISSING
 from quoral.flow.functions import fixed_keywords, resolve

@@ -8,14 +8,14 @@ from typing import Any, Literal, get_args, get_origin
 from msgspec.structs import replace
 
 from quoral.analysis import plan
+from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.annotations import MISSING, NONE, Need, classes_in, is_generic, names_of, variants_in
 from quoral.analysis.binding import bind_function, slot_of
-from quoral.analysis.branches import Branch, Directory, name_of
+from quoral.analysis.branches import AnalysedBranch, Directory, name_of
 from quoral.analysis.intake import FAILURES
 from quoral.analysis.joins import require_answer
 from quoral.analysis.scope import Place
-from quoral.analysis.survey import Survey
-from quoral.core.codec import type_name
+from quoral.core.encoding.codec import type_name
 from quoral.core.values import Reject, Veto, Vote
 from quoral.flow import segments as s
 from quoral.flow.agents import ModelArbiter
@@ -24,7 +24,11 @@ from quoral.flow.functions import underlying
 
 
 def read_arbiters(
-    survey: Survey, accepted_by: Sequence[s.AcceptedBy], branches: list[Branch], directory: Directory, place: Place
+    survey: AnalysisPass,
+    accepted_by: Sequence[s.AcceptedBy],
+    branches: list[AnalysedBranch],
+    directory: Directory,
+    place: Place,
 ) -> None:
     for link in accepted_by:
         here = place.at(link.location)
@@ -44,8 +48,8 @@ def snake_case(name: str) -> str:
 
 
 def _read_arbiter(
-    survey: Survey, given: Any, branches: list[Branch], directory: Directory, place: Place
-) -> dict[Branch, plan.Check]:
+    survey: AnalysisPass, given: Any, branches: list[AnalysedBranch], directory: Directory, place: Place
+) -> dict[AnalysedBranch, plan.Check]:
     judge = _instance(survey, given, place)
     if judge is None:
         return {}
@@ -79,7 +83,7 @@ def _read_arbiter(
     return checks
 
 
-def _answer_names(branch: Branch, method: Callable[..., Any]) -> dict[str, Any]:
+def _answer_names(branch: AnalysedBranch, method: Callable[..., Any]) -> dict[str, Any]:
     """An arbiter in a file of its own may import its answers' types for the type checker only, to avoid a cycle."""
     defined = getattr(underlying(method), "__globals__", {})
     return {
@@ -87,7 +91,7 @@ def _answer_names(branch: Branch, method: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def _instance(survey: Survey, given: Any, place: Place) -> Any:
+def _instance(survey: AnalysisPass, given: Any, place: Place) -> Any:
     if isinstance(given, FunctionArbiter | ModelArbiter | Arbiter):
         return given
     message = f"{getattr(given, '__name__', None) or repr(given)} is not an arbiter"
@@ -104,16 +108,16 @@ def _instance(survey: Survey, given: Any, place: Place) -> Any:
 
 
 def _assign(
-    survey: Survey,
+    survey: AnalysisPass,
     arbiter: str,
     what: str,
     entries: Sequence[tuple[Any, Any]],
-    branches: list[Branch],
+    branches: list[AnalysedBranch],
     directory: Directory,
     place: Place,
-) -> dict[Branch, Any]:
+) -> dict[AnalysedBranch, Any]:
     """Give each branch its one criterion or method."""
-    assigned: dict[Branch, Any] = {}
+    assigned: dict[AnalysedBranch, Any] = {}
     for target, entry in entries:
         if not (found := directory.every(target)):
             message = f"{arbiter} has a {what} for {name_of(survey, target)}, which this launch does not run"
@@ -131,7 +135,12 @@ def _assign(
 
 
 def _code_check(
-    survey: Survey, name: str, function: Callable[..., Any], names: Mapping[str, Any], branch: Branch, place: Place
+    survey: AnalysisPass,
+    name: str,
+    function: Callable[..., Any],
+    names: Mapping[str, Any],
+    branch: AnalysedBranch,
+    place: Place,
 ) -> plan.Check:
     signature = survey.signature(place, function, names)
     if signature is None:
@@ -161,7 +170,7 @@ def _is_verdict(variant: Any) -> bool:
     return variant in (bool, Reject, Veto)
 
 
-def _takes(need: Need, branch: Branch) -> bool:
+def _takes(need: Need, branch: AnalysedBranch) -> bool:
     if need.variants & {Any, object}:
         return True
     bases = [variant for variant in need.variants if isinstance(variant, type)]
@@ -173,7 +182,9 @@ def _takes(need: Need, branch: Branch) -> bool:
     )
 
 
-def _model_check(survey: Survey, judge: ModelArbiter, criterion: str, branch: Branch, place: Place) -> plan.Check:
+def _model_check(
+    survey: AnalysisPass, judge: ModelArbiter, criterion: str, branch: AnalysedBranch, place: Place
+) -> plan.Check:
     """The branch's inputs are read from slots that the branch cannot write, since its answer may be of their type."""
     codec = survey.codec(place, f"the answer of {branch.name}", branch.annotation)
     params = [plan.Param(None, survey.slots.number(branch.answer_slot), codec=codec)]

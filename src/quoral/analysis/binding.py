@@ -5,12 +5,12 @@ from itertools import islice
 from types import NoneType
 
 from quoral.analysis import plan
+from quoral.analysis.analysis_pass import AnalysisPass, Binding
 from quoral.analysis.annotations import MISSING, NONE, Need, Parameter, canonical, names_of, variants_in
 from quoral.analysis.lookalikes import Lookalikes
 from quoral.analysis.scope import UNKNOWN, Fact, Offer, Origin, Place, Producer, Scope
 from quoral.analysis.slots import Slot
-from quoral.analysis.survey import Binding, Survey
-from quoral.core.codec import Codec, type_name
+from quoral.core.encoding.codec import Codec, type_name
 from quoral.flow.steps import Step
 
 CONTEXT_SLOT = -1
@@ -19,7 +19,14 @@ _BIND_METHOD = "leave the method undecorated, and write action(instance.method)"
 
 
 def give(
-    survey: Survey, scope: Scope, place: Place, codec: Codec, name: str, step: Step | None, *, is_model: bool = False
+    survey: AnalysisPass,
+    scope: Scope,
+    place: Place,
+    codec: Codec,
+    name: str,
+    step: Step | None,
+    *,
+    is_model: bool = False,
 ) -> tuple[int, plan.Output]:
     """Put a new value into the scope. Gives its site, and where the engine must write it."""
     site = survey.site()
@@ -46,12 +53,18 @@ def give(
     return site, plan.Output(codec, tuple(map(survey.slots.numbers, writes)), survey.slots.numbers(cleared))
 
 
-def slot_of(survey: Survey, need: Need) -> Slot:
+def slot_of(survey: AnalysisPass, need: Need) -> Slot:
     return Slot(need.variants, survey.identify(need.producer))
 
 
 def bind(
-    survey: Survey, scope: Scope, place: Place, need: Need, *, keyword: str | None = None, codec: Codec | None = None
+    survey: AnalysisPass,
+    scope: Scope,
+    place: Place,
+    need: Need,
+    *,
+    keyword: str | None = None,
+    codec: Codec | None = None,
 ) -> plan.Param:
     """The slot that `need` reads. Reports it if that may be empty, or if it would be a guess."""
     if need.form == "context":
@@ -70,7 +83,7 @@ def bind(
 
 
 def bind_function(
-    survey: Survey,
+    survey: AnalysisPass,
     scope: Scope,
     place: Place,
     parameters: Sequence[Parameter],
@@ -98,7 +111,7 @@ def bind_function(
     return tuple(params), needs
 
 
-def check_distinct(survey: Survey, place: Place, needs: Sequence[Need]) -> None:
+def check_distinct(survey: AnalysisPass, place: Place, needs: Sequence[Need]) -> None:
     seen: dict[object, Need] = {}
     for need in needs:
         if need.form == "context" or need.producer is not None:
@@ -109,7 +122,7 @@ def check_distinct(survey: Survey, place: Place, needs: Sequence[Need]) -> None:
             survey.report(place, "input.ambiguous", message, _say_which(name) + ", or give one a NewType")
 
 
-def check_awaited(survey: Survey) -> None:
+def check_awaited(survey: AnalysisPass) -> None:
     """An optional input may be absent on one path, or on all, but not because it names the wrong step or type."""
     never = [(need, place) for need, place in survey.awaited if slot_of(survey, need) not in survey.written]
     lookalikes = Lookalikes(survey.given if never else ())
@@ -135,7 +148,7 @@ def _values_of(origin: Origin) -> str:
     return (" | " if origin.answer else ", ").join(shown) or "no value"
 
 
-def _is_absent(survey: Survey, scope: Scope, need: Need) -> bool:
+def _is_absent(survey: AnalysisPass, scope: Scope, need: Need) -> bool:
     if need.form == "context":
         return False
     slot = slot_of(survey, need)
@@ -144,7 +157,7 @@ def _is_absent(survey: Survey, scope: Scope, need: Need) -> bool:
     return not fact.producers and not fact.doubt
 
 
-def _report_doubt(survey: Survey, place: Place, need: Need, fact: Fact) -> None:
+def _report_doubt(survey: AnalysisPass, place: Place, need: Need, fact: Fact) -> None:
     assert fact.doubt
     name = names_of(need.variants)
     code = "input.stale" if fact.doubt.is_stale else "input.ambiguous"
@@ -152,7 +165,7 @@ def _report_doubt(survey: Survey, place: Place, need: Need, fact: Fact) -> None:
     survey.report_binding(place, code, f"{need.label} asks for one {name}, but {fact.doubt.reason}", fix)
 
 
-def _report_gap(survey: Survey, scope: Scope, place: Place, need: Need, fact: Fact) -> None:
+def _report_gap(survey: AnalysisPass, scope: Scope, place: Place, need: Need, fact: Fact) -> None:
     name = names_of(need.variants or [NoneType])
     source = f" from {survey.identify(need.producer).name}" if need.producer is not None else ""
     if fact.producers:

@@ -5,16 +5,16 @@ from types import NoneType
 from typing import Any
 
 from quoral.analysis import plan
+from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.annotations import NONE, Need, Variants, is_generic, union_of
 from quoral.analysis.scope import NOTHING, Offer, Place, Scope, answer_of
 from quoral.analysis.slots import Slot
-from quoral.analysis.survey import Survey
 from quoral.core.values import Vote
 from quoral.flow import segments as s
 from quoral.flow.steps import Step
 
 
-class Branch:
+class AnalysedBranch:
     """One distinct step or sub-path of a launch, with all of its copies."""
 
     def __init__(self, target: Any, name: str) -> None:
@@ -28,7 +28,7 @@ class Branch:
         self.is_optional = False
         self.checks: tuple[tuple[plan.Check, ...], ...] = ()
 
-    def read(self, survey: Survey, scope: Scope, place: Place) -> None:
+    def read(self, survey: AnalysisPass, scope: Scope, place: Place) -> None:
         first_site, first_step = survey.site(), len(survey.first_needs)
         self.entry = scope
         self.end = scope.fork()
@@ -102,20 +102,20 @@ class Branch:
 class Directory:
     """Finds the branches that a group, a weight or an arbiter means: by themselves, their last step or a name."""
 
-    def __init__(self, survey: Survey, branches: list[Branch]) -> None:
+    def __init__(self, survey: AnalysisPass, branches: list[AnalysedBranch]) -> None:
         self._survey = survey
         self._listed = {key: branch for branch in branches for key in (id(branch.target), branch.name)}
-        self._answering: dict[int | str, list[Branch]] = {}
+        self._answering: dict[int | str, list[AnalysedBranch]] = {}
         for branch in branches:
             names = {branch.name, *(step.name for step in branch.steps)}
             keys: list[int | str] = [*names, *map(id, {branch.target, *branch.steps})]
             for key in keys:
                 self._answering.setdefault(key, []).append(branch)
 
-    def every(self, given: Any) -> list[Branch]:
+    def every(self, given: Any) -> list[AnalysedBranch]:
         return self._answering.get(self._key(given), [])
 
-    def one(self, given: Any) -> Branch | None:
+    def one(self, given: Any) -> AnalysedBranch | None:
         found = self.every(given)
         return self._listed.get(self._key(given)) or (found[0] if len(found) == 1 else None)
 
@@ -123,7 +123,7 @@ class Directory:
         return given if isinstance(given, str) else id(self._survey.identify(given))
 
 
-def name_of(survey: Survey, given: Any) -> str:
+def name_of(survey: AnalysisPass, given: Any) -> str:
     """A step's name. A sub-path goes by its last step, unless it was named."""
     target = survey.identify(given)
     if not isinstance(target, s.Chain):

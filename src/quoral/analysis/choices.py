@@ -7,21 +7,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from quoral.analysis import plan
+from quoral.analysis.analysis_pass import AnalysisPass, Binding, Keys, Offering
 from quoral.analysis.annotations import MISSING, NONE, Variants, names_of, variants_in
 from quoral.analysis.binding import what_came_last
 from quoral.analysis.labels import case_picker, labels_of, outcomes_of
 from quoral.analysis.scope import Fact, Place, Producer, Scope, answer_of
 from quoral.analysis.slots import Slot
 from quoral.analysis.steps import bind_code, bind_inputs, unused_output
-from quoral.analysis.survey import Binding, Keys, Offering, Survey
-from quoral.core.codec import type_name
+from quoral.core.encoding.codec import type_name
 from quoral.core.values import Choice
 from quoral.flow import segments as s
 from quoral.flow.agents import ModelRouter
 from quoral.flow.steps import Step
 
 
-def read_switch(survey: Survey, switch: s.Switch, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
+def read_switch(survey: AnalysisPass, switch: s.Switch, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
     reader = survey.site()
     for origin in scope.last:
         survey.slots.connect(origin.site, reader)
@@ -57,7 +57,7 @@ def _case_key(keys: Keys, variants: Variants) -> str:
 
 
 def _label_router(
-    survey: Survey, slot: int, variants: Variants, routes: list[tuple[plan.Route, Variants]], scope: Scope
+    survey: AnalysisPass, slot: int, variants: Variants, routes: list[tuple[plan.Route, Variants]], scope: Scope
 ) -> plan.RouteNode:
     """Picks among the cases that share `variants`. Each route comes with its outcomes."""
     param, step = plan.Param(None, slot), Step("by-label")
@@ -76,7 +76,7 @@ def _label_router(
 
 
 def _check_cases(
-    survey: Survey, heads: list[s.CaseHead], possible: dict[Any, Variants], scope: Scope, place: Place
+    survey: AnalysisPass, heads: list[s.CaseHead], possible: dict[Any, Variants], scope: Scope, place: Place
 ) -> None:
     if not possible:
         message = f"a switch needs one value just before it, but {what_came_last(scope)}"
@@ -103,7 +103,7 @@ def _cases_for(outcomes: Variants, variants: Iterable[Any]) -> str:
     return names_of([*whole, *outcomes - outcomes_of(*whole)])
 
 
-def _narrowed(survey: Survey, scope: Scope, variants: Variants, site: int, place: Place) -> Scope:
+def _narrowed(survey: AnalysisPass, scope: Scope, variants: Variants, site: int, place: Place) -> Scope:
     """The scope in a case: the value is now known to be one of `variants`."""
     taken = scope.fork()
     origins = [
@@ -137,7 +137,7 @@ def _meet(scope: Scope, ends: list[Scope], alternatives: int) -> bool:
     return goes_on
 
 
-def read_routes(survey: Survey, routed: s.Routed, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
+def read_routes(survey: AnalysisPass, routed: s.Routed, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
     site = survey.site()
     heads = [chain.head for chain in routed.routes if isinstance(chain.head, s.RouteHead)]
     router = _read_router(survey, routed.router, key, heads, scope, place)
@@ -160,7 +160,7 @@ def read_routes(survey: Survey, routed: s.Routed, key: str, scope: Scope, place:
 
 
 def _read_router(
-    survey: Survey, router: Any, key: str, heads: list[s.RouteHead], scope: Scope, place: Place
+    survey: AnalysisPass, router: Any, key: str, heads: list[s.RouteHead], scope: Scope, place: Place
 ) -> plan.StepNode:
     survey.claim_name(place, "step", router.name, router)
     if isinstance(router, ModelRouter):
@@ -176,7 +176,7 @@ def _read_router(
     )
 
 
-def _check_route_names(survey: Survey, router: str, returns: Any, routes: set[str], place: Place) -> None:
+def _check_route_names(survey: AnalysisPass, router: str, returns: Any, routes: set[str], place: Place) -> None:
     variants = variants_in(returns)
     named = [value for variant in variants - {str, Choice} for value in labels_of(variant) or (variant,)]
     if not all(isinstance(value, str) for value in named):

@@ -3,15 +3,15 @@
 from types import NoneType
 
 from quoral.analysis import plan
+from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.annotations import NONE, canonical, names_of, need_of, variants_in
 from quoral.analysis.binding import bind, what_came_last
 from quoral.analysis.scope import Place, Scope
-from quoral.analysis.survey import Survey
-from quoral.core.codec import codec_for, type_name
+from quoral.core.encoding.codec import codec_for, type_name
 from quoral.flow import segments as s
 
 
-def read_finish(survey: Survey, finish: s.Finish, key: str, scope: Scope, place: Place) -> plan.FinishNode:
+def read_finish(survey: AnalysisPass, finish: s.Finish, key: str, scope: Scope, place: Place) -> plan.FinishNode:
     need = need_of("the finish", finish.annotation)
     name = finish.name or type_name(need.declared)
     codec = survey.codec(place, "the finish", need.declared) or codec_for(None)
@@ -29,7 +29,7 @@ def read_finish(survey: Survey, finish: s.Finish, key: str, scope: Scope, place:
     return plan.FinishNode(key=key, index=index, slot=bind(survey, scope, place, need).slot)
 
 
-def check_returns(survey: Survey, promise: s.Returns, scope: Scope, place: Place) -> None:
+def check_returns(survey: AnalysisPass, promise: s.Returns, scope: Scope, place: Place) -> None:
     promised = variants_in(promise.annotation)
     wanted, name = promised - NONE, names_of(promised)
     offered = {variant for origin in scope.last for variant in origin.offers}

@@ -14,11 +14,11 @@ from typing import Any
 from msgspec import Struct
 
 from quoral.analysis import plan
+from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.annotations import NONE, Variants, list_of, names_of
-from quoral.analysis.branches import Branch
+from quoral.analysis.branches import AnalysedBranch
 from quoral.analysis.scope import Doubt, Fact, Offer, Origin, Place, Producer, Scope
 from quoral.analysis.slots import Slot
-from quoral.analysis.survey import Survey
 from quoral.analysis.yields import Yield
 from quoral.core.values import Failure
 from quoral.flow.steps import Step
@@ -30,7 +30,7 @@ class Counting(Struct, frozen=True, kw_only=True):
     """Which answers one way out of a launch receives."""
 
     name: str
-    least: Mapping[Branch, int]
+    least: Mapping[AnalysedBranch, int]
     """The branches whose answers it may receive, each with how many it surely does."""
     picks_one: bool = False
     is_vote: bool = False
@@ -38,11 +38,11 @@ class Counting(Struct, frozen=True, kw_only=True):
 
 
 class _Intake:
-    def __init__(self, survey: Survey, given: Yield, counting: Counting, scope: Scope, place: Place) -> None:
+    def __init__(self, survey: AnalysisPass, given: Yield, counting: Counting, scope: Scope, place: Place) -> None:
         self.survey, self.given, self.counting, self.scope, self.place = survey, given, counting, scope, place
         self.site = survey.site()
         self.lists = {} if counting.is_vote else given.lists
-        self.gives: defaultdict[Branch, defaultdict[int, dict[str, list[int]]]] = defaultdict(
+        self.gives: defaultdict[AnalysedBranch, defaultdict[int, dict[str, list[int]]]] = defaultdict(
             lambda: defaultdict(lambda: defaultdict(list))
         )
         self.started: list[tuple[int, ...]] = []
@@ -78,7 +78,7 @@ class _Intake:
             return self._doubt(slot)
         return self._fill_single(slot, singles)
 
-    def singles(self, variants: Variants, producer: Step | None = None) -> list[Branch]:
+    def singles(self, variants: Variants, producer: Step | None = None) -> list[AnalysedBranch]:
         """The branches that give one of `variants` as one value."""
         if self.counting.picks_one:
             return self.given.givers_of(variants, producer)
@@ -92,16 +92,16 @@ class _Intake:
         givers = self.counted(self.given.givers_of(_telling(variants), producer))
         return len(givers) > 1 or any(one.is_many for one in givers) or self.given.is_in_nested_list(variants, producer)
 
-    def is_sure(self, variants: Variants, producer: Step | None, givers: list[Branch]) -> bool:
+    def is_sure(self, variants: Variants, producer: Step | None, givers: list[AnalysedBranch]) -> bool:
         if not self.counting.picks_one:
             return any(self.counting.least.get(branch) and branch.covers(variants, producer) for branch in givers)
         winning = variants | NONE if self.counting.is_vote else variants
         return len(givers) == len(self.given.branches) and all(branch.covers(winning, producer) for branch in givers)
 
-    def counted(self, branches: list[Branch]) -> list[Branch]:
+    def counted(self, branches: list[AnalysedBranch]) -> list[AnalysedBranch]:
         return [branch for branch in branches if branch in self.counting.least]
 
-    def _fill_single(self, slot: Slot, givers: list[Branch]) -> Fact:
+    def _fill_single(self, slot: Slot, givers: list[AnalysedBranch]) -> Fact:
         counted = self.counted(givers)
         for branch in counted:
             self._give(branch, branch.slot(slot.variants, slot.producer), "singles", slot)
@@ -138,7 +138,7 @@ class _Intake:
     def _left_out(self) -> Fact:
         return Fact(gap=f"{self.counting.name} does not count the branch that gives it")
 
-    def _give(self, branch: Branch, source: Slot, how: str, target: Slot) -> None:
+    def _give(self, branch: AnalysedBranch, source: Slot, how: str, target: Slot) -> None:
         number = self.survey.slots.number
         self.gives[branch][number(source)][how].append(number(target))
 
@@ -201,7 +201,7 @@ def _telling(variants: Variants) -> Variants:
     return variants - NONE or variants
 
 
-def take_in(survey: Survey, given: Yield, counting: Counting, scope: Scope, place: Place) -> plan.Intake:
+def take_in(survey: AnalysisPass, given: Yield, counting: Counting, scope: Scope, place: Place) -> plan.Intake:
     """Put the answers that `counting` receives into `scope`, and say how the engine must do the same."""
     intake = _Intake(survey, given, counting, scope, place)
     touched = intake.touched()

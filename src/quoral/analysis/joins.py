@@ -4,10 +4,10 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from quoral.analysis.branches import Branch, Directory, name_of
+from quoral.analysis.analysis_pass import AnalysisPass
+from quoral.analysis.branches import AnalysedBranch, Directory, name_of
 from quoral.analysis.intake import Counting
 from quoral.analysis.scope import Place
-from quoral.analysis.survey import Survey
 from quoral.core.joins import GroupRule, Join, JoinAll, JoinGroups, JoinQuorum, JoinVote
 from quoral.flow import segments as s
 from quoral.flow.functions import function_name
@@ -17,7 +17,7 @@ from quoral.rules.thresholds import is_reachable
 MAX_COPIES = 1_000_000
 
 
-def counting_of(join: Join, branches: list[Branch]) -> Counting:
+def counting_of(join: Join, branches: list[AnalysedBranch]) -> Counting:
     is_quorum, is_vote = isinstance(join, JoinQuorum), isinstance(join, JoinVote)
     is_plain = isinstance(join, JoinAll) and not join.skips_failures
     counts_all = is_plain or (isinstance(join, JoinQuorum) and join.min == _width(branches))
@@ -34,7 +34,7 @@ def counting_of(join: Join, branches: list[Branch]) -> Counting:
     )
 
 
-def with_weights(survey: Survey, joined: s.Joined, directory: Directory, place: Place) -> Join:
+def with_weights(survey: AnalysisPass, joined: s.Joined, directory: Directory, place: Place) -> Join:
     if not isinstance(joined.join, JoinVote):
         return joined.join
     weights = {}
@@ -49,7 +49,7 @@ def with_weights(survey: Survey, joined: s.Joined, directory: Directory, place: 
     return replace(joined.join, weights=tuple(weights.items()))
 
 
-def check_join(survey: Survey, join: Join, branches: list[Branch], place: Place) -> None:
+def check_join(survey: AnalysisPass, join: Join, branches: list[AnalysedBranch], place: Place) -> None:
     width = _width(branches)
     if width is not None and width > MAX_COPIES:
         if not branches[0].is_per_item:
@@ -68,16 +68,18 @@ def check_join(survey: Survey, join: Join, branches: list[Branch], place: Place)
         survey.report(place, "vote.unreachable", message, "lower the threshold, or launch more branches")
 
 
-def require_answer(survey: Survey, branch: Branch, purpose: str, place: Place) -> bool:
+def require_answer(survey: AnalysisPass, branch: AnalysedBranch, purpose: str, place: Place) -> bool:
     if not branch.answer:
         message = f"{purpose} needs one answer from each branch, and {branch.name} gives none, or several values"
         survey.report_binding(place, "flow.no-answer", message, "end the branch with a step that returns its answer")
     return bool(branch.answer)
 
 
-def group_members(survey: Survey, head: s.GroupHead, directory: Directory, place: Place) -> Counter[Branch]:
+def group_members(
+    survey: AnalysisPass, head: s.GroupHead, directory: Directory, place: Place
+) -> Counter[AnalysedBranch]:
     """How many copies of each branch a group needs."""
-    members: Counter[Branch] = Counter()
+    members: Counter[AnalysedBranch] = Counter()
     for member in head.members:
         if branch := directory.one(member.target):
             members[branch] += member.copies or 1
@@ -133,5 +135,5 @@ def _early_options(join: Join) -> list[str]:
     ]
 
 
-def _width(branches: list[Branch]) -> int | None:
+def _width(branches: list[AnalysedBranch]) -> int | None:
     return sum(branch.copies or 0 for branch in branches) or None

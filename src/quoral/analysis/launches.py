@@ -6,24 +6,24 @@ from typing import Any
 from msgspec.structs import replace
 
 from quoral.analysis import plan
+from quoral.analysis.analysis_pass import AnalysisPass, Keys, Offering
 from quoral.analysis.annotations import MISSING, element_of, need_of
 from quoral.analysis.arbiters import read_arbiters
 from quoral.analysis.binding import bind, give, what_came_last
-from quoral.analysis.branches import Branch, Directory, name_of
+from quoral.analysis.branches import AnalysedBranch, Directory, name_of
 from quoral.analysis.intake import Counting, take_in
 from quoral.analysis.joins import MAX_COPIES, check_join, counting_of, group_members, join_text, with_weights
 from quoral.analysis.layout import lay_out
 from quoral.analysis.scope import Origin, Place, Scope
-from quoral.analysis.survey import Keys, Offering, Survey
 from quoral.analysis.walk import walk
 from quoral.analysis.yields import Yield
-from quoral.core.codec import codec_for
+from quoral.core.encoding.codec import codec_for
 from quoral.core.joins import GroupRule, JoinGroups, JoinVote
 from quoral.flow import segments as s
 
 
 def read_launch(
-    survey: Survey,
+    survey: AnalysisPass,
     joined: s.Joined,
     key: str,
     scope: Scope,
@@ -69,7 +69,7 @@ def _is_child(node: plan.Node) -> bool:
     return isinstance(node, plan.StepNode) and node.kind == "workflow"
 
 
-def _read_items(survey: Survey, fanout: s.Fanout, scope: Scope, place: Place) -> plan.Items:
+def _read_items(survey: AnalysisPass, fanout: s.Fanout, scope: Scope, place: Place) -> plan.Items:
     sources = dict(_list_given_by(origin) for origin in scope.last)
     if len(sources) != 1 or MISSING in sources:
         message = f"for_each needs one list just before it, but {what_came_last(scope)}"
@@ -103,17 +103,17 @@ def _list_given_by(origin: Origin) -> tuple[Any, Any]:
 
 
 def _read_branches(
-    survey: Survey, fanout: s.Fanout, entry: Scope, place: Place, offering: Offering | None
-) -> tuple[list[Branch], list[tuple[Branch, int]]]:
+    survey: AnalysisPass, fanout: s.Fanout, entry: Scope, place: Place, offering: Offering | None
+) -> tuple[list[AnalysedBranch], list[tuple[AnalysedBranch, int]]]:
     """The distinct branches, and the launch as listed, with each run of copies counted."""
-    branches: dict[tuple[int, bool], Branch] = {}
-    listed: list[tuple[Branch, int]] = []
+    branches: dict[tuple[int, bool], AnalysedBranch] = {}
+    listed: list[tuple[AnalysedBranch, int]] = []
     names = Keys()
     for member in fanout.members:
         target = survey.identify(member.target)
         identity = id(target), member.when is None
         if identity not in branches:
-            branches[identity] = Branch(target, names.unique(name_of(survey, target)))
+            branches[identity] = AnalysedBranch(target, names.unique(name_of(survey, target)))
             inside = Place(place.path, place.location, place.launches + 1, fanout.placement or place.placement)
             _read_branch(survey, branches[identity], member.when, entry, inside, offering)
         branch, count = branches[identity], member.copies or 1
@@ -128,7 +128,12 @@ def _read_branches(
 
 
 def _read_branch(
-    survey: Survey, branch: Branch, when: str | None, entry: Scope, place: Place, offering: Offering | None
+    survey: AnalysisPass,
+    branch: AnalysedBranch,
+    when: str | None,
+    entry: Scope,
+    place: Place,
+    offering: Offering | None,
 ) -> None:
     scope = entry.fork()
     branch.is_optional = when is not None
@@ -143,13 +148,15 @@ def _read_branch(
     branch.read(survey, scope, place)
 
 
-def _plan_branches(survey: Survey, listed: list[tuple[Branch, int]], *, needs_answers: bool) -> tuple[plan.Branch, ...]:
-    copies: Counter[Branch] = Counter()
+def _plan_branches(
+    survey: AnalysisPass, listed: list[tuple[AnalysedBranch, int]], *, needs_answers: bool
+) -> tuple[plan.PlannedBranch, ...]:
+    copies: Counter[AnalysedBranch] = Counter()
     planned = []
     for branch, count in listed:
         has_answer = branch.answer and (needs_answers or branch.checks)
         planned.append(
-            plan.Branch(
+            plan.PlannedBranch(
                 name=branch.name,
                 nodes=branch.nodes,
                 count=count,
@@ -164,7 +171,7 @@ def _plan_branches(survey: Survey, listed: list[tuple[Branch, int]], *, needs_an
 
 
 def _read_groups(
-    survey: Survey,
+    survey: AnalysisPass,
     joined: s.Joined,
     node: plan.LaunchNode,
     given: Yield,

@@ -3,10 +3,10 @@
 from collections.abc import Container, Sequence
 from itertools import groupby
 
-from quoral.analysis.plan import Branch, Layout
+from quoral.analysis.plan import Layout, PlannedBranch
 
 
-def lay_out(branches: Sequence[Branch], chosen: Container[str] = ()) -> Layout:
+def lay_out(branches: Sequence[PlannedBranch], chosen: Container[str] = ()) -> Layout:
     """Every copy of each branch, leaving out the optional ones that were not `chosen`."""
     kinds: list[int] = []
     copies: list[int] = []
@@ -18,5 +18,5 @@ def lay_out(branches: Sequence[Branch], chosen: Container[str] = ()) -> Layout:
     return Layout(tuple(kinds), tuple(copies), tuple(branches[kind].name for kind in kinds), listed)
 
 
-def lay_out_items(branch: Branch, count: int) -> Layout:
+def lay_out_items(branch: PlannedBranch, count: int) -> Layout:
     return Layout((0,) * count, (), (branch.name,) * count, ((branch.name, count),) if count else ())

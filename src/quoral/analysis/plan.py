@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from quoral.core.codec import Codec
+from quoral.core.encoding.codec import Codec
 from quoral.core.joins import Join
 from quoral.core.money import Budget
 from quoral.core.runtime import Placement
@@ -137,7 +137,7 @@ class Check(Struct, frozen=True):
     criterion: str = ""
 
 
-class Branch(Struct, frozen=True, kw_only=True):
+class PlannedBranch(Struct, frozen=True, kw_only=True):
     name: str
     """What groups, weights and records call it."""
     nodes: tuple[Node, ...]
@@ -211,7 +211,7 @@ class Layout(Struct, frozen=True):
 class LaunchNode(Node, frozen=True, kw_only=True):
     """Its `handlers` cover the launch and the join, but not the groups' paths."""
 
-    branches: tuple[Branch, ...]
+    branches: tuple[PlannedBranch, ...]
     """Exactly one, with `items`."""
     layout: Layout
     """Without the optional branches."""
@@ -232,7 +232,7 @@ class Start(Struct, frozen=True):
     nodes: tuple[Node, ...]
 
 
-class Finish(Struct, frozen=True):
+class PlannedFinish(Struct, frozen=True):
     name: str
     codec: Codec
 
@@ -241,7 +241,7 @@ class Plan(Struct, frozen=True, kw_only=True, eq=False):
     name: str
     version: str
     starts: tuple[Start, ...]
-    finishes: tuple[Finish, ...]
+    finishes: tuple[PlannedFinish, ...]
     output: Codec
     """The union of the finishes' types."""
     state: type | None

@@ -6,20 +6,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from quoral.analysis import plan
+from quoral.analysis.analysis_pass import AnalysisPass, Keys, Offering, Read
 from quoral.analysis.annotations import MISSING, union_of, variants_in
 from quoral.analysis.choices import read_routes, read_switch
 from quoral.analysis.endings import check_returns, read_finish
 from quoral.analysis.launches import read_launch
 from quoral.analysis.scope import Fact, Place, Producer, Scope
 from quoral.analysis.steps import bind_code, read_step, unused_output
-from quoral.analysis.survey import Keys, Offering, Read, Survey
-from quoral.core.codec import type_name
+from quoral.core.encoding.codec import type_name
 from quoral.flow import segments as s
 
 _KEYS = {s.Finish: "finish", s.Switch: "switch", s.Loop: "loop"}
 
 
-def read_path(survey: Survey, target: Any, scope: Scope, place: Place, offering: Offering | None = None) -> Read:
+def read_path(survey: AnalysisPass, target: Any, scope: Scope, place: Place, offering: Offering | None = None) -> Read:
     segments = target.segments() if isinstance(target, s.Chain) else [s.To(place.location, target)]
     nodes: list[plan.Node] = []
     keys = Keys()
@@ -42,7 +42,7 @@ def read_path(survey: Survey, target: Any, scope: Scope, place: Place, offering:
     return Read(tuple(nodes), goes_on)
 
 
-def key_of(survey: Survey, segment: s.Segment) -> str:
+def key_of(survey: AnalysisPass, segment: s.Segment) -> str:
     if isinstance(segment, s.To):
         return str(survey.identify(segment.target).name)
     if isinstance(segment, s.Joined):
@@ -63,7 +63,7 @@ def _with_trailing(segments: Sequence[s.Segment]) -> list[tuple[s.Segment, list[
 
 
 def _read_covered(
-    survey: Survey,
+    survey: AnalysisPass,
     segment: s.Segment,
     trailing: list[s.Segment],
     key: str,
@@ -98,7 +98,9 @@ def _read_covered(
     return replace(node, handlers=tuple(read)), scope.merge(ends)
 
 
-def _read_node(survey: Survey, segment: s.Segment, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
+def _read_node(
+    survey: AnalysisPass, segment: s.Segment, key: str, scope: Scope, place: Place
+) -> tuple[plan.Node, bool]:
     if isinstance(segment, s.To):
         return read_step(survey, survey.identify(segment.target), key, segment.placement, scope, place), True
     if isinstance(segment, s.Finish):
@@ -112,7 +114,7 @@ def _read_node(survey: Survey, segment: s.Segment, key: str, scope: Scope, place
 
 
 def _read_handler(
-    survey: Survey, handler: s.OnError, keys: Keys, scope: Scope, place: Place
+    survey: AnalysisPass, handler: s.OnError, keys: Keys, scope: Scope, place: Place
 ) -> tuple[plan.Handler, bool]:
     key = keys.unique("on_join_error" if handler.needs_join else "on_error")
     error_slots = []
@@ -125,7 +127,7 @@ def _read_handler(
     return plan.Handler(key, handler.catches, tuple(error_slots), read.nodes), read.goes_on
 
 
-def _report_misplaced(survey: Survey, handler: s.OnError, place: Place) -> None:
+def _report_misplaced(survey: AnalysisPass, handler: s.OnError, place: Place) -> None:
     if handler.needs_join:
         message, fix = "on_join_error does not follow a join", "move it after the join, or write .on_error(...)"
     else:
@@ -133,7 +135,7 @@ def _report_misplaced(survey: Survey, handler: s.OnError, place: Place) -> None:
     survey.report(place.at(handler.location), "flow.misplaced-handler", message, fix)
 
 
-def _read_loop(survey: Survey, loop: s.Loop, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
+def _read_loop(survey: AnalysisPass, loop: s.Loop, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
     site = survey.site()
     if site in survey.known.loops and loop.max_iterations > 1:
         again = scope.fork()

@@ -13,7 +13,7 @@ from pydantic.errors import PydanticUserError
 from quoral.analysis import plan
 from quoral.analysis.joins import join_text
 from quoral.analysis.walk import all_nodes, sequences_in
-from quoral.core.codec import Codec, codec_for, type_name
+from quoral.core.encoding.codec import Codec, codec_for, type_name
 from quoral.core.joins import JoinVote
 from quoral.flow.agents import ModelArbiter, PydanticAgent
 

@@ -7,19 +7,19 @@ from typing import Any, Never, NoReturn
 from msgspec.structs import replace
 
 from quoral.analysis import plan
+from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.annotations import MISSING, NONE, Need, canonical, names_of, need_of, union_of
 from quoral.analysis.binding import bind, bind_function, check_distinct, give, slot_of, what_came_last
 from quoral.analysis.lookalikes import twins_in
 from quoral.analysis.scope import Place, Scope, answer_of
-from quoral.analysis.survey import Survey
-from quoral.core.codec import Codec, codec_for, type_name
+from quoral.core.encoding.codec import Codec, codec_for, type_name
 from quoral.core.runtime import Placement
 from quoral.flow.agents import Agent, PydanticAgent
 from quoral.flow.steps import ChildStep, CodeStep, Question, Step, ThisWorkflow
 
 
 def read_step(
-    survey: Survey, step: Step, key: str, placement: Placement | None, scope: Scope, place: Place
+    survey: AnalysisPass, step: Step, key: str, placement: Placement | None, scope: Scope, place: Place
 ) -> plan.StepNode:
     survey.claim_name(place, "step", step.name, step)
     node = plan.StepNode(key=key, kind="action", name=step.name, step=step, params=(), output=unused_output(None))
@@ -53,7 +53,7 @@ def unused_output(annotation: Any) -> plan.Output:
 
 
 def bind_code(
-    survey: Survey, scope: Scope, place: Place, step: CodeStep[..., Any]
+    survey: AnalysisPass, scope: Scope, place: Place, step: CodeStep[..., Any]
 ) -> tuple[tuple[plan.Param, ...], Any]:
     """A function's parameters, and its return annotation."""
     signature = survey.signature(place.at(step.location), step.function, step.local_names)
@@ -65,7 +65,7 @@ def bind_code(
     return params, NoneType if signature.returns in (NoReturn, Never) else signature.returns
 
 
-def bind_inputs(survey: Survey, scope: Scope, place: Place, inputs: Sequence[Any]) -> tuple[plan.Param, ...]:
+def bind_inputs(survey: AnalysisPass, scope: Scope, place: Place, inputs: Sequence[Any]) -> tuple[plan.Param, ...]:
     """The inputs of a model, a person or a child, all of which must be storable."""
     labels = ["its input"] if len(inputs) == 1 else [f"input {number}" for number in range(1, len(inputs) + 1)]
     storable = (pair for pair in zip(labels, inputs, strict=True) if survey.codec(place, *pair))
@@ -75,7 +75,7 @@ def bind_inputs(survey: Survey, scope: Scope, place: Place, inputs: Sequence[Any
     return tuple(bind(survey, scope, place, need, codec=codec_for(need.declared)) for need in needs)
 
 
-def _output_codec(survey: Survey, place: Place, node: plan.StepNode, annotation: Any) -> Codec:
+def _output_codec(survey: AnalysisPass, place: Place, node: plan.StepNode, annotation: Any) -> Codec:
     codec = None
     declared_at = place.at(node.step.location) if node.kind == "action" else place
     if annotation is MISSING:
@@ -92,7 +92,7 @@ def _output_codec(survey: Survey, place: Place, node: plan.StepNode, annotation:
 
 
 def _read_agent(
-    survey: Survey, node: plan.StepNode, agent: Agent | PydanticAgent, scope: Scope, place: Place
+    survey: AnalysisPass, node: plan.StepNode, agent: Agent | PydanticAgent, scope: Scope, place: Place
 ) -> plan.StepNode:
     survey.model_steps[agent] = None
     survey.can_wait |= isinstance(agent, PydanticAgent) or bool(agent.tools)
@@ -110,7 +110,7 @@ def _read_agent(
 
 
 def _read_child(
-    survey: Survey, node: plan.StepNode, placement: Placement, scope: Scope, place: Place
+    survey: AnalysisPass, node: plan.StepNode, placement: Placement, scope: Scope, place: Place
 ) -> tuple[plan.StepNode, Any]:
     _note_child(survey, node.step, placement, place)
     if node.step is ThisWorkflow:
@@ -129,7 +129,7 @@ def child_plan(workflow: Any) -> plan.Plan:
     return found
 
 
-def _note_child(survey: Survey, child: Step, placement: Placement, place: Place) -> None:
+def _note_child(survey: AnalysisPass, child: Step, placement: Placement, place: Place) -> None:
     survey.can_wait = True
     survey.claim_name(place, "workflow", child.name, child)
     if child is ThisWorkflow and survey.known.max_depth is None:
@@ -140,7 +140,7 @@ def _note_child(survey: Survey, child: Step, placement: Placement, place: Place)
         survey.report(place, "flow.conflicting-placement", message, "give it the same placement= everywhere")
 
 
-def _pick_start(survey: Survey, scope: Scope, place: Place, starts: list[Need]) -> int:
+def _pick_start(survey: AnalysisPass, scope: Scope, place: Place, starts: list[Need]) -> int:
     """The start that takes the value produced just before, or else the only one whose input is in scope."""
     if len(starts) == 1:
         return 0

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from quoral.core.codec import codec_for
-from quoral.core.exact_writer import SECRETS
-from quoral.core.schemas import Schema, children_of, user_function
+from quoral.core.encoding.codec import codec_for
+from quoral.core.encoding.exact_writer import SECRETS
+from quoral.core.encoding.schemas import Schema, children_of, user_function
 
 _HOLDERS = frozenset(
     {

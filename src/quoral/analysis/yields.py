@@ -6,7 +6,7 @@ from types import NoneType
 from typing import Any
 
 from quoral.analysis.annotations import NONE, Variants, element_of, list_of, union_of, variants_in
-from quoral.analysis.branches import Branch
+from quoral.analysis.branches import AnalysedBranch
 from quoral.core.values import Vote
 from quoral.flow.steps import Step
 
@@ -14,14 +14,14 @@ from quoral.flow.steps import Step
 class Yield:
     """The types that a launch's branches give, whatever its join."""
 
-    def __init__(self, branches: list[Branch], listed: list[Branch], *, is_vote: bool) -> None:
+    def __init__(self, branches: list[AnalysedBranch], listed: list[AnalysedBranch], *, is_vote: bool) -> None:
         self.branches = branches
         voted = frozenset().union(*(branch.answer for branch in branches)) - NONE
         self.vote: Any = Vote[union_of(voted)] if is_vote and voted else None  # type: ignore[misc]
         self.listed = listed
         """One for each of the plan's branches."""
         self.annotations: dict[Any, Any] = {NoneType: NoneType}
-        self.givers: defaultdict[tuple[Any, Step | None], list[Branch]] = defaultdict(list)
+        self.givers: defaultdict[tuple[Any, Step | None], list[AnalysedBranch]] = defaultdict(list)
         self.steps: defaultdict[Any, set[Step]] = defaultdict(set)
         for branch in branches:
             for variant, offer in branch.offers.items():
@@ -39,10 +39,10 @@ class Yield:
         self.lists = self.nested | {list_of(items): items for items in self._listed_items() if items - NONE}
         """The variants of the items of each list that a join can make."""
 
-    def givers_of(self, variants: Iterable[Any], producer: Step | None = None) -> list[Branch]:
+    def givers_of(self, variants: Iterable[Any], producer: Step | None = None) -> list[AnalysedBranch]:
         return list(dict.fromkeys(one for variant in variants for one in self.givers.get((variant, producer), ())))
 
-    def sources_of(self, gathered: Any, producer: Step | None = None) -> list[Branch]:
+    def sources_of(self, gathered: Any, producer: Step | None = None) -> list[AnalysedBranch]:
         """The branches that add to a list, with an answer or with a list of their own."""
         items = self.lists[gathered] - NONE
         inner = [gathered, *(list_of([item]) for item in items & self.in_nested)]

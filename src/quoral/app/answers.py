@@ -8,11 +8,11 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from quoral.analysis.plan import Plan
 from quoral.app.reading import question_in
-from quoral.core.codec import MAX_VALUE_BYTES, CodecError
+from quoral.core.encoding.codec import MAX_VALUE_BYTES, CodecError
 from quoral.core.errors import InputError, PauseClosedError
 from quoral.core.paths import branches_above, step_name
 from quoral.journal.events import BranchEnded, PauseAnswered
-from quoral.journal.records import LaunchRecord, Records
+from quoral.journal.replay import LaunchRecord, ReplayState
 from quoral.stores.contract import Store, StoredPause
 
 MAX_DUE_CHECKED = 1000
@@ -63,7 +63,7 @@ class _Journals:
         """Whether answers that no owner has read settle a launch. A validator may still refuse one of them."""
         self._store = store
         self._now = now
-        self._records: dict[str, Records] = {}
+        self._records: dict[str, ReplayState] = {}
         self._settled: dict[tuple[str, str], bool] = {}
 
     async def is_moot(self, pause: StoredPause) -> bool:
@@ -81,7 +81,7 @@ class _Journals:
                     return True
         return False
 
-    async def _is_settled(self, root_id: str, records: Records, launch: LaunchRecord) -> bool:
+    async def _is_settled(self, root_id: str, records: ReplayState, launch: LaunchRecord) -> bool:
         started = launch.started
         if not started.fewest:
             return False
@@ -105,12 +105,12 @@ class _Journals:
     async def _open_ids(self, root_id: str) -> set[str]:
         return {row.id for row in await self._store.pauses(now=self._now, root_id=root_id)}
 
-    async def _read(self, execution_id: str) -> Records:
+    async def _read(self, execution_id: str) -> ReplayState:
         """Nothing for an execution whose owner is there to apply its deadlines."""
         if execution_id not in self._records:
             summary = await self._store.summary(execution_id)
             is_left = summary is not None and not summary.is_held
-            self._records[execution_id] = Records(await self._store.read(execution_id) if is_left else ())
+            self._records[execution_id] = ReplayState(await self._store.read(execution_id) if is_left else ())
         return self._records[execution_id]
 
 

@@ -16,10 +16,10 @@ from quoral.app.batch import Keyed, refused_result, run_each
 from quoral.app.blocking import as_async_event, blocking, blocking_iterator
 from quoral.app.broadcast import Broadcast
 from quoral.app.handle import Handle
-from quoral.app.host import Host, Outcome
+from quoral.app.host import LiveResult, OpenApp
 from quoral.app.inputs import check_budget, check_id, check_workflow
 from quoral.app.lifetime import Lifetime
-from quoral.app.opening import Request, earlier_map_budget, open_execution, post
+from quoral.app.opening import RunRequest, earlier_map_budget, open_execution, post
 from quoral.app.reading import pause_input, read_result
 from quoral.app.revisions import check_batch, check_unchanged
 from quoral.core.checks import check_count
@@ -39,9 +39,9 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import plans_below
 from quoral.engine.services import Interceptor
 from quoral.journal.events import CancelRequested, ExecutionContinued, ExecutionStarted
-from quoral.journal.pauses import Pause, make_pause
-from quoral.journal.result import Result
 from quoral.models.service import Models
+from quoral.results.pauses import Pause, make_pause
+from quoral.results.result import Result
 from quoral.stores.address import store_at
 from quoral.stores.contract import CorruptError, Store, StoredPause
 
@@ -112,8 +112,8 @@ class App:
         self._budget = budget
         observers = tuple(observers)
 
-        def new_host(broadcast: Broadcast) -> Host:
-            return Host(
+        def new_host(broadcast: Broadcast) -> OpenApp:
+            return OpenApp(
                 store=self.store,
                 clock=self.clock,
                 models=Models(model, clock=self.clock, prices=prices, limits=limits),
@@ -271,7 +271,7 @@ class App:
             row_id = f"{map_id}:{key}"
             try:
                 check_id(row_id, InputError)
-                request = Request(workflow.plan, value, row_id, False, shared, self._budget, retry, map_id)
+                request = RunRequest(workflow.plan, value, row_id, False, shared, self._budget, retry, map_id)
                 return (await host.run(request, plans)).result
             except (InputError, ExecutionConflictError) as error:
                 return refused_result(row_id, workflow.plan, error, self.clock.time())
@@ -434,7 +434,7 @@ class App:
     serve_sync = blocking(serve)
 
     @property
-    def _host(self) -> Host:
+    def _host(self) -> OpenApp:
         return self._lifetime.host
 
     async def _cancel(self, id: str) -> Result[Any]:
@@ -468,12 +468,12 @@ class App:
 
     def _request(
         self, workflow: Workflow[Any, Any], input: Any, id: str | None, budget: Budget | None, retry: bool
-    ) -> Request:
+    ) -> RunRequest:
         if id is not None:
             check_id(id)
-        return Request(workflow.plan, input, id or _new_id(), id is None, budget, self._budget, retry)
+        return RunRequest(workflow.plan, input, id or _new_id(), id is None, budget, self._budget, retry)
 
-    def _handle(self, id: str, follower: "asyncio.Task[Outcome] | None") -> Handle[Any]:
+    def _handle(self, id: str, follower: "asyncio.Task[LiveResult] | None") -> Handle[Any]:
         return Handle(id, self._lifetime, self._plans, follower)
 
     async def _started(self, id: str) -> ExecutionStarted:

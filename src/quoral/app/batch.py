@@ -9,7 +9,7 @@ from quoral.analysis.plan import Plan
 from quoral.core.error_records import record_error
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import NOTHING, ExecutionStarted, ExecutionStopped
-from quoral.journal.result import Result
+from quoral.results.result import Result
 
 T_co = TypeVar("T_co", covariant=True)
 

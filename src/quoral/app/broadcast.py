@@ -7,11 +7,11 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 
 from quoral.app.listener import Commit, Listener
-from quoral.app.observers import AnyObserver, Courier, log
+from quoral.app.observers import AnyObserver, ObserverQueue, log
 from quoral.app.telemetry import Telemetry, is_tracing_configured
 from quoral.core.errors import NotFoundError, QuoralError, StoreError, UsageError
 from quoral.journal.events import Event, ExecutionStarted, ExecutionStopped, Token
-from quoral.journal.stream import Labeller, StreamEvent
+from quoral.results.stream import Labeller, StreamEvent
 from quoral.stores.contract import Store
 
 DRAIN_SECONDS = 5.0
@@ -26,7 +26,7 @@ class Broadcast:
     def __init__(self, store: Store, observers: Iterable[AnyObserver] = ()) -> None:
         observers = tuple(observers)
         self._store = store
-        self._couriers = [Courier(observer) for observer in observers]
+        self._couriers = [ObserverQueue(observer) for observer in observers]
         self._telemetry = [observer for observer in observers if isinstance(observer, Telemetry)]
         self._listeners: dict[str, set[Listener]] = {}
         self.expected: set[str] = set()
@@ -41,7 +41,7 @@ class Broadcast:
         """Trace to OpenTelemetry's global provider from now on, if there is one."""
         if not self._telemetry and is_tracing_configured():
             self._telemetry.append(Telemetry())
-            self._couriers.append(Courier(self._telemetry[0]))
+            self._couriers.append(ObserverQueue(self._telemetry[0]))
             self.is_active = True
 
     def begin(self, execution_id: str) -> None:

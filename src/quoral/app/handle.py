@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 
 from quoral.analysis.plan import Plan
 from quoral.app.blocking import blocking, blocking_iterator
-from quoral.app.host import Outcome
+from quoral.app.host import LiveResult
 from quoral.app.lifetime import Lifetime
-from quoral.journal.result import Result
-from quoral.journal.stream import StreamEvent
+from quoral.results.result import Result
+from quoral.results.stream import StreamEvent
 
 OutputT = TypeVar("OutputT")
 
@@ -26,7 +26,7 @@ class Handle(Generic[OutputT]):
     """
 
     def __init__(
-        self, id: str, lifetime: Lifetime, plans: Mapping[str, Plan], follower: "asyncio.Task[Outcome] | None"
+        self, id: str, lifetime: Lifetime, plans: Mapping[str, Plan], follower: "asyncio.Task[LiveResult] | None"
     ) -> None:
         self.id = id
         self._lifetime = lifetime

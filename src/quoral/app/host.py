@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from quoral.analysis.plan import Plan
 from quoral.app.broadcast import Broadcast
-from quoral.app.opening import Request, describe_start, open_execution
+from quoral.app.opening import RunRequest, describe_start, open_execution
 from quoral.app.reading import make_result, read_result, read_tree
 from quoral.core.clock import Clock
 from quoral.core.error_records import describe_error
@@ -21,8 +21,8 @@ from quoral.dispatch.leases import LeaseDispatcher
 from quoral.dispatch.runner import Runner, logger
 from quoral.engine.execution import Execution
 from quoral.engine.services import Interceptor, Services
-from quoral.journal.result import Result
 from quoral.models.service import Models
+from quoral.results.result import Result
 from quoral.stores.contract import Store
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ STRAGGLER_GRACE = 1.0
 """Real seconds for which a closing app waits for cancelled steps to unwind."""
 
 
-class Outcome(Struct, frozen=True):
+class LiveResult(Struct, frozen=True):
     """A result, and its error as it was raised if that happened in this process."""
 
     result: Result[Any]
@@ -46,7 +46,7 @@ class Outcome(Struct, frozen=True):
         return result
 
 
-class Host:
+class OpenApp:
     dispatcher: Dispatcher
 
     def __init__(
@@ -68,7 +68,7 @@ class Host:
         self.services = Services(
             store=store, clock=clock, models=models, listeners=broadcast, deps=deps, intercept=intercept
         )
-        self.followers: dict[str, asyncio.Task[Outcome]] = {}
+        self.followers: dict[str, asyncio.Task[LiveResult]] = {}
         """The latest background task that sees each root through."""
         self.background: set[asyncio.Task[Any]] = set()
         self._calls = 0
@@ -107,7 +107,7 @@ class Host:
             await asyncio.wait(self.services.stragglers, timeout=STRAGGLER_GRACE)
         self.services.threads.close()
 
-    async def run(self, request: Request, plans: Mapping[str, Plan]) -> Outcome:
+    async def run(self, request: RunRequest, plans: Mapping[str, Plan]) -> LiveResult:
         self.broadcast.begin(request.id)
         if self.is_closing:
             raise UsageError("the App was closed before this execution began")
@@ -121,18 +121,18 @@ class Host:
 
     async def follow(
         self, root_id: str, plan: Plan | None, plans: Mapping[str, Plan], first: Execution | None = None
-    ) -> Outcome:
+    ) -> LiveResult:
         """See an execution through, or without its `plan` only wait for it."""
         self._calls += 1
         try:
             ending = await (self.dispatcher.follow(root_id, plan, first) if plan else self.dispatcher.watch(root_id))
             if ending is None:
-                return Outcome(await read_result(self.store, root_id, plans))
+                return LiveResult(await read_result(self.store, root_id, plans))
             if ending.stop.status is ExecutionStatus.INTERRUPTED and ending.error is not None:
                 raise ending.error
             has_children = plan is not None and plan.has_children
             journals = await read_tree(self.store, root_id, ending.events) if has_children else {root_id: ending.events}
-            return Outcome(make_result(root_id, journals, plans), ending.error)
+            return LiveResult(make_result(root_id, journals, plans), ending.error)
         finally:
             self._calls -= 1
             if self.is_closing:
@@ -146,7 +146,7 @@ class Host:
         first: Execution | None = None,
         *,
         is_callers: bool = False,
-    ) -> "asyncio.Task[Outcome]":
+    ) -> "asyncio.Task[LiveResult]":
         """Steps see the caller's context variables only if it `is_callers`: one who answers or cancels is another."""
         work = self.follow(root_id, plan, plans, first)
         task = self.followers[root_id] = asyncio.create_task(work) if is_callers else without_context(work)
@@ -173,6 +173,6 @@ def without_context(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
 def _dispatcher(runner: Runner, temporal: str | bool | None) -> Dispatcher:
     if not temporal:
         return LeaseDispatcher(runner)
-    from quoral.dispatch.temporal import temporal_dispatcher
+    from quoral.dispatch.temporal.setup import temporal_dispatcher
 
     return temporal_dispatcher(runner, temporal)

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from quoral.analysis.workflow import Workflow
-from quoral.core.codec import Codec, CodecError, Validated
+from quoral.core.encoding.codec import Codec, CodecError, Validated
+from quoral.core.encoding.given import digest_json
 from quoral.core.errors import InputError, UsageError
-from quoral.core.given import digest_json
 from quoral.core.money import Budget
 
 MAX_ID_CHARS = 256

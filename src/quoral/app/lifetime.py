@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager, suppress
 
 from quoral.app.blocking import Caller, shared_loop
 from quoral.app.broadcast import Broadcast
-from quoral.app.host import Host, without_context
+from quoral.app.host import OpenApp, without_context
 from quoral.core.errors import UsageError
 
 _EXIT_SECONDS = 15.0
@@ -23,17 +23,17 @@ _EXIT_SECONDS = 15.0
 
 
 class Lifetime:
-    def __init__(self, new_broadcast: Callable[[], Broadcast], new_host: Callable[[Broadcast], Host]) -> None:
+    def __init__(self, new_broadcast: Callable[[], Broadcast], new_host: Callable[[Broadcast], OpenApp]) -> None:
         self._new_broadcast = new_broadcast
         self._new_host = new_host
-        self._inherited: list[Host] = []
+        self._inherited: list[OpenApp] = []
         """Kept, because collecting one would close the parent's connections."""
         self._with_blocks = 0
         self._reset()
 
     def _reset(self) -> None:
         self._broadcast = self._new_broadcast()
-        self._host: Host | None = None
+        self._host: OpenApp | None = None
         self._is_async_with = False
         self._calls = 0
         self._lock = asyncio.Lock()
@@ -43,12 +43,12 @@ class Lifetime:
         self._pid = os.getpid()
 
     @property
-    def current(self) -> Host | None:
+    def current(self) -> OpenApp | None:
         """The host that this process has opened, if any."""
         return self._host if self._pid == os.getpid() else None
 
     @property
-    def host(self) -> Host:
+    def host(self) -> OpenApp:
         """The open host, for a caller on its event loop. Raises `UsageError` for any other."""
         host = self.current
         if host is None and (self._host is not None or self._inherited):
@@ -149,7 +149,7 @@ class Lifetime:
             elif self._closer is None:
                 self._closer = without_context(self._close_after(self._host))
 
-    async def _close_after(self, host: Host) -> None:
+    async def _close_after(self, host: OpenApp) -> None:
         while host.background:
             await asyncio.wait(host.background)
         self._closer = None

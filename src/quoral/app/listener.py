@@ -15,7 +15,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import is_at_rest
 from quoral.journal import events
 from quoral.journal.events import Event, Token
-from quoral.journal.stream import Labeller, StreamEvent
+from quoral.results.stream import Labeller, StreamEvent
 from quoral.stores.contract import Store, Summary, Topic
 
 MAX_QUEUED = 10_000

@@ -12,7 +12,7 @@ from typing import Any
 
 from quoral.core.error_records import describe_error
 from quoral.journal import events
-from quoral.journal.stream import StreamEvent
+from quoral.results.stream import StreamEvent
 
 MAX_BACKLOG = 200_000
 """How many events may wait for one observer. Past that, it misses events until it has caught up."""
@@ -50,7 +50,7 @@ _CONCERNS: dict[str, Callable[[StreamEvent], bool]] = {
 }
 
 
-class Courier:
+class ObserverQueue:
     """Carries events to one observer, at that observer's pace."""
 
     def __init__(self, observer: AnyObserver) -> None:

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from quoral.analysis.plan import Plan
 from quoral.app.revisions import check_same_version, check_unchanged
-from quoral.core.codec import CodecError
+from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import ExecutionConflictError, InputError
-from quoral.core.money import Budget, Line
+from quoral.core.money import Budget, PoolLimit
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher
 from quoral.engine.execution import Execution
@@ -18,11 +18,11 @@ from quoral.engine.starts import new_start, pick_start, same_input
 from quoral.engine.tree.routing import route
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, Terms
 from quoral.journal.index import map_pool
-from quoral.journal.records import Records
+from quoral.journal.replay import ReplayState
 from quoral.stores.contract import ExecutionExistsError, Store
 
 
-class Request(Struct, frozen=True):
+class RunRequest(Struct, frozen=True):
     plan: Plan
     input: Any
     id: str
@@ -41,23 +41,23 @@ class Request(Struct, frozen=True):
         if self.map_id is not None:
             own, shared = plan.budget, self.budget or self.default_budget
             if shared is not None:
-                lines.append(Line(map_pool(self.map_id), shared.limit))
+                lines.append(PoolLimit(map_pool(self.map_id), shared.limit))
         if own is not None:
-            lines.append(Line(self.id, own.limit))
+            lines.append(PoolLimit(self.id, own.limit))
         return Terms(tuple(lines), plan.max_concurrent_executions, plan.is_spread, self.budget is not None)
 
 
 async def earlier_map_budget(store: Store, map_id: str, default: Budget | None) -> Budget | None:
     """The budget that a map was run under, which its later rows keep by the rule of `_terms_to_go_on`."""
     for newest in await store.summaries(map_id=map_id, limit=1):
-        terms = Records(await store.read(newest.id)).terms
+        terms = ReplayState(await store.read(newest.id)).terms
         for line in terms.budgets:
             if line.pool == map_pool(map_id) and (terms.is_budget_given or default is None):
                 return Budget(usd=line.limit.usd, tokens=line.limit.tokens, calls=line.limit.calls)
     return None
 
 
-def describe_start(dispatcher: Dispatcher, request: Request) -> ExecutionStarted:
+def describe_start(dispatcher: Dispatcher, request: RunRequest) -> ExecutionStarted:
     try:
         start, variant, data, _ = pick_start(request.plan, request.input)
     except CodecError as error:
@@ -66,7 +66,7 @@ def describe_start(dispatcher: Dispatcher, request: Request) -> ExecutionStarted
     return new_start(services, request.plan, start, Raw(data), variant, request.terms(), map_id=request.map_id)
 
 
-async def open_execution(dispatcher: Dispatcher, request: Request) -> Execution | None:
+async def open_execution(dispatcher: Dispatcher, request: RunRequest) -> Execution | None:
     """Store a new execution and give it, or check the existing one and ask it to go on as the request says."""
     runner, started = dispatcher.runner, describe_start(dispatcher, request)
     while True:
@@ -91,8 +91,8 @@ async def open_execution(dispatcher: Dispatcher, request: Request) -> Execution 
                 raise failure
 
 
-async def _reopen(dispatcher: Dispatcher, request: Request, wanted: ExecutionStarted, events: list[Event]) -> None:
-    stored, plan, records = events[0], request.plan, Records(events)
+async def _reopen(dispatcher: Dispatcher, request: RunRequest, wanted: ExecutionStarted, events: list[Event]) -> None:
+    stored, plan, records = events[0], request.plan, ReplayState(events)
     assert isinstance(stored, ExecutionStarted)
     if stored.workflow != plan.name or stored.ancestors:
         what = f"a child of {stored.ancestors[0].execution_id!r}" if stored.ancestors else f"a run of {stored.workflow}"

@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from quoral.analysis.plan import Plan, StepNode
 from quoral.analysis.walk import all_nodes
-from quoral.core.codec import Codec, CodecError, codec_for
+from quoral.core.encoding.codec import Codec, CodecError, codec_for
+from quoral.core.encoding.stored import plain_json, plain_value
 from quoral.core.errors import FlowChangedError, NotFoundError
 from quoral.core.statuses import ExecutionStatus
-from quoral.core.stored import plain_json, plain_value
 from quoral.journal.events import NOTHING, ChildStarted, Event, ExecutionStarted, ExecutionStopped
-from quoral.journal.result import Result
+from quoral.results.result import Result
 from quoral.stores.contract import Store
 
 

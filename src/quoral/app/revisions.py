@@ -8,8 +8,8 @@ from quoral.core.errors import FlowChangedError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.runner import logger
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted
-from quoral.journal.wording import count_of
 from quoral.models.service import Models
+from quoral.results.render.wording import count_of
 from quoral.stores.contract import Store, Summary
 
 MAX_CHANGES_SHOWN = 10

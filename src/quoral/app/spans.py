@@ -18,8 +18,8 @@ from quoral.core.error_records import ErrorRecord
 from quoral.core.paths import nearest, prefixes
 from quoral.flow.tools import ANSWER_TOOL
 from quoral.journal import events
-from quoral.journal.stream import StreamEvent
-from quoral.models.exchange import ToolCall, ToolResult, Turn
+from quoral.models.exchange import ModelTurn, ToolCall, ToolResult
+from quoral.results.stream import StreamEvent
 
 _MAX_REMEMBERED = 10_000
 
@@ -141,7 +141,7 @@ class _ExecutionSpans:
         place = self.around(event.path)
         if event.kind == "turn":
             prefix = f"{above}/tool{key.removeprefix('turn')}"
-            calls = enumerate(json.decode(event.data, type=Turn).calls, 1)
+            calls = enumerate(json.decode(event.data, type=ModelTurn).calls, 1)
             place.tool_calls = {f"{prefix}.{number}": call for number, call in calls if call.name != ANSWER_TOOL}
             place.turn_at = event.at
         if self._include_content:

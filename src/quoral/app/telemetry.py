@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from quoral.app.observers import Observer
-from quoral.journal.stream import StreamEvent
+from quoral.results.stream import StreamEvent
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider

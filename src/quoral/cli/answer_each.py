@@ -8,8 +8,8 @@ from quoral.cli.output import FAILED, print_json, say
 from quoral.cli.reading import locate_store
 from quoral.cli.reviews import Review
 from quoral.core.errors import InputError, NotFoundError, UsageError
-from quoral.journal.pauses import Pause, make_pause
-from quoral.journal.wording import one_line
+from quoral.results.pauses import Pause, make_pause
+from quoral.results.render.wording import one_line
 from quoral.stores.contract import Store
 from quoral.tables.cells import AmbiguousCellError, CellError
 from quoral.tables.table import Row

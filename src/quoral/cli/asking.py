@@ -7,9 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from quoral.cli.output import json_text, local_time, say
-from quoral.journal.export import pause_json
-from quoral.journal.pauses import Pause
-from quoral.journal.wording import one_line
+from quoral.results.export import pause_json
+from quoral.results.pauses import Pause
+from quoral.results.render.wording import one_line
 from quoral.tables.cells import YES_OR_NO
 from quoral.tables.schemas import Schema, options_of
 

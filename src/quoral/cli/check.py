@@ -9,16 +9,16 @@ from msgspec import Struct
 from quoral.analysis.calls import WorstCase, worst_case
 from quoral.analysis.unread import unread_questions
 from quoral.analysis.workflow import Workflow
+from quoral.cli.describe.outline import model_uses, worst_case_text
 from quoral.cli.loading import load_workflows
 from quoral.cli.options import JsonOption, ModelOption, TargetArgument
-from quoral.cli.outline import model_uses, worst_case_text
 from quoral.cli.output import FAILED, print_json
 from quoral.core.clock import Clock
 from quoral.core.error_records import message_of
 from quoral.core.errors import Diagnostic, FlowError, UsageError
 from quoral.dispatch.dispatcher import plans_below
-from quoral.journal.wording import count_of, plain
 from quoral.models.service import Models
+from quoral.results.render.wording import count_of, plain
 
 
 class Checked(Struct):

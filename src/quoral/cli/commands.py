@@ -16,12 +16,12 @@ from quoral.core.redaction import redact
 
 _COMMANDS = {
     "init": "init:init",
-    "run": "run:run",
+    "run": "run.command:run",
     "worker": "worker:worker",
     "pauses": "pauses:pauses",
     "answer": "pauses:answer",
     "check": "check:check",
-    "describe": "describe:describe",
+    "describe": "describe.command:describe",
     "tune": "tune:tune",
     "studio": "studio:studio",
 }
@@ -41,7 +41,7 @@ _GROUPS = {
 }
 
 
-class _Group(TyperGroup):
+class _LazyCommands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         """A usage error repeats the word that it refuses, which may be a store's address with its password."""
         try:
@@ -76,7 +76,7 @@ def _build(first: str) -> typer.Typer:
 
 def _typer(about: str) -> typer.Typer:
     return typer.Typer(
-        cls=_Group,
+        cls=_LazyCommands,
         help=about,
         no_args_is_help=True,
         add_completion=False,

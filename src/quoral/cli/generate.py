@@ -12,13 +12,13 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from quoral.analysis.analysis_pass import Keys
 from quoral.analysis.annotations import canonical, classes_in
 from quoral.analysis.arbiters import method_name, snake_case
-from quoral.analysis.survey import Keys
 from quoral.analysis.workflow import Workflow
 from quoral.cli.loading import load_workflow, split_target
 from quoral.cli.output import say
-from quoral.core.codec import type_name
+from quoral.core.encoding.codec import type_name
 from quoral.core.errors import UsageError
 
 _FILE = '''"""Decides which answers count. Return True, False or Reject("why")."""

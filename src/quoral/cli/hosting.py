@@ -38,7 +38,7 @@ class Stopped(BaseException):
         self.exit_code = 128 + number
 
 
-class Job(Struct, frozen=True):
+class CommandJob(Struct, frozen=True):
     """What both forms of `quoral run` were asked to do."""
 
     target: str

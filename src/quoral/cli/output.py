@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TextIO
 
 import msgspec
 
-from quoral.journal.wording import plain
+from quoral.results.render.wording import plain
 
 if TYPE_CHECKING:
     from rich.console import Console

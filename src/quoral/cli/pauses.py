@@ -16,9 +16,9 @@ from quoral.cli.output import FAILED, command_line, json_text, local_time, print
 from quoral.cli.reading import existing_store, locate_store, store_option
 from quoral.cli.reviews import Review, write_review
 from quoral.core.errors import InputError, NotFoundError, PauseClosedError, UsageError
-from quoral.journal.export import pause_json
-from quoral.journal.pauses import Pause, make_pause
-from quoral.journal.wording import count_of, one_line
+from quoral.results.export import pause_json
+from quoral.results.pauses import Pause, make_pause
+from quoral.results.render.wording import count_of, one_line
 
 _LISTED = 100
 

@@ -17,11 +17,11 @@ from quoral.cli.timeline_view import TimelineView
 from quoral.core.error_records import describe_error
 from quoral.core.errors import QuoralError
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.result import Result
-from quoral.journal.summary import headline
-from quoral.journal.timeline import lay_out
-from quoral.journal.times import moment
-from quoral.journal.wording import one_line, plain
+from quoral.results.render.summary import headline
+from quoral.results.render.timeline import lay_out
+from quoral.results.render.wording import one_line, plain
+from quoral.results.result import Result
+from quoral.results.times import moment
 
 _FRAME_SECONDS = 0.1
 _REST_FACTOR = 10

@@ -10,7 +10,7 @@ from typing import Any
 
 from quoral.cli.asking import hint
 from quoral.core.errors import InputError, UsageError
-from quoral.journal.pauses import Pause, make_pause
+from quoral.results.pauses import Pause, make_pause
 from quoral.stores.contract import Store
 from quoral.tables.cells import CellError, CellReader, CellType, DecimalMark
 from quoral.tables.files import OutputFile, version_of

@@ -16,10 +16,10 @@ from quoral.cli.output import command_line, json_text, local_time, print_json, p
 from quoral.cli.reading import existing_store, locate_store, store_option
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.export import archive_json, result_json
-from quoral.journal.result import Result
-from quoral.journal.times import moment
-from quoral.journal.wording import count_of, format_cost, format_seconds, one_line
+from quoral.results.export import archive_json, result_json
+from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
+from quoral.results.result import Result
+from quoral.results.times import moment
 from quoral.stores.contract import Summary
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="An execution's id.", show_default=False)]
@@ -89,7 +89,7 @@ def export(
     store: StoreOption = None,
 ) -> None:
     """Write an execution and its children as JSON, or its timeline as HTML."""
-    from quoral.journal.timeline_html import page_html
+    from quoral.results.render.html import page_html
 
     if as_html and as_json:
         raise UsageError("choose one of --html and --json")

@@ -3,8 +3,8 @@
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from quoral.journal.timeline import Row, Timeline
-from quoral.journal.wording import format_seconds
+from quoral.results.render.timeline import Timeline, TimelineRow
+from quoral.results.render.wording import format_seconds
 
 _COLOURS = {
     **dict.fromkeys(("counted", "reached"), "green"),
@@ -48,7 +48,7 @@ class TimelineView:
             line.truncate(options.max_width, overflow="ellipsis")
             yield line
 
-    def _track(self, row: Row, width: int) -> Text:
+    def _track(self, row: TimelineRow, width: int) -> Text:
         cells = [(" ", "")] * width
         if row.start is not None and row.end is not None:
             first, last = self._column(row.start, width), self._column(row.end, width)
@@ -62,13 +62,13 @@ class TimelineView:
     def _column(self, at: float, width: int) -> int:
         return round(self._timeline.share(at) * (width - 1))
 
-    def _legend(self, rows: list[Row], indent: int) -> list[Text]:
+    def _legend(self, rows: list[TimelineRow], indent: int) -> list[Text]:
         kinds = {mark.kind for row in rows for mark in row.marks if not mark.is_beyond}
         keys = [Text.assemble(mark, (f" {kind}", "dim")) for kind, mark in _MARKS.items() if kind in kinds]
         return [Text(" " * indent) + Text("   ").join(keys)] if keys else []
 
 
-def _facts(rows: list[Row]) -> list[Text]:
+def _facts(rows: list[TimelineRow]) -> list[Text]:
     times = ["" if row.seconds is None else format_seconds(row.seconds) for row in rows]
     costs = [row.cost for row in rows]
     state_width, time_width, cost_width = (max(map(len, column)) for column in ([r.state for r in rows], times, costs))
@@ -82,7 +82,7 @@ def _facts(rows: list[Row]) -> list[Text]:
     ]
 
 
-def _note(row: Row) -> str:
+def _note(row: TimelineRow) -> str:
     return "; ".join(filter(None, [row.detail, row.child_id and f"child {row.child_id}"]))
 
 
@@ -92,13 +92,13 @@ def _with_note(line: Text, note: Text, indent: int, console: Console, width: int
     return [line, *(Text(" " * indent) + piece for piece in note.wrap(console, max(10, width - indent)))]
 
 
-def _is_solid(row: Row) -> bool:
+def _is_solid(row: TimelineRow) -> bool:
     return row.state not in ("cancelled", "paused", "waiting", "interrupted")
 
 
-def _colour(row: Row) -> str:
+def _colour(row: TimelineRow) -> str:
     return _COLOURS.get(row.state, "dim")
 
 
-def _label_style(row: Row) -> str:
+def _label_style(row: TimelineRow) -> str:
     return {"launch": "bold", "child": "bold", "omitted": "dim"}.get(row.kind, "")

@@ -11,13 +11,13 @@ import typer
 
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import print_json, print_table, say
-from quoral.cli.tune_file import read_gold, read_questions
-from quoral.cli.tune_labels import match_labels
-from quoral.cli.tune_plot import plot
-from quoral.cli.tune_replay import Comparison, Question, Score, Unit, compare, join_line
-from quoral.cli.tune_store import read_votes
 from quoral.core.errors import InputError, UsageError
-from quoral.journal.wording import count_of
+from quoral.results.render.wording import count_of
+from quoral.tuning.answer_files import read_gold, read_questions
+from quoral.tuning.labels import match_labels
+from quoral.tuning.plot import plot
+from quoral.tuning.replay import Comparison, RecordedQuestion, Score, Unit, compare, join_line
+from quoral.tuning.stored_votes import read_votes
 
 _FEW_QUESTIONS = 30
 
@@ -67,7 +67,7 @@ def tune(
     _write_plot(svg, plot(comparison, chosen, loss))
 
 
-def _wide_enough(questions: list[Question], width: int) -> list[Question]:
+def _wide_enough(questions: list[RecordedQuestion], width: int) -> list[RecordedQuestion]:
     kept = [question for question in questions if len(question.samples) >= width]
     if not kept:
         most = max(len(question.samples) for question in questions)

@@ -60,7 +60,7 @@ class Amount(Struct, frozen=True):
     calls: int = 0
 
 
-class Line(Struct, frozen=True, omit_defaults=True):
+class PoolLimit(Struct, frozen=True, omit_defaults=True):
     """A limit on a pool that every process shares.
 
     A budget's pool is an execution's id (for it and its descendants) or a map's. Slots are a pool
@@ -76,7 +76,7 @@ class Line(Struct, frozen=True, omit_defaults=True):
 class Refusal(Struct, frozen=True):
     """Why a reservation was not granted: the first line that it does not fit."""
 
-    line: Line
+    line: PoolLimit
     left: Limit
     """The limit less what is spent and what dead owners hold: what is free once live holds end unspent."""
     may_free: bool

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from msgspec import Struct
 
 from quoral.core.context import Context
-from quoral.core.money import Amount, Line, Refusal, Usage
+from quoral.core.money import Amount, PoolLimit, Refusal, Usage
 from quoral.core.paths import StepPath
 
 if TYPE_CHECKING:  # Reading a store needs this module, and should not have to load Pydantic.
-    from quoral.core.codec import Codec
+    from quoral.core.encoding.codec import Codec
 
 Placement = Literal["same_instance", "any_instance"]
 CallOutcome = Literal["answered", "failed", "cancelled", "lost"]
@@ -75,7 +75,7 @@ class StepRuntime(Context[Any, Any], Protocol):
         """False at `max_depth`."""
 
     @property
-    def budgets(self) -> tuple[Line, ...]:
+    def budgets(self) -> tuple[PoolLimit, ...]:
         """Every budget that this step spends from."""
 
     def part(self, key: str) -> StepRuntime:
@@ -117,7 +117,7 @@ class StepRuntime(Context[Any, Any], Protocol):
     def new_key(self) -> str:
         """A key for a call or hold that this execution has never used."""
 
-    async def reserve(self, key: str, amount: Amount, lines: Sequence[Line]) -> Refusal | None:
+    async def reserve(self, key: str, amount: Amount, lines: Sequence[PoolLimit]) -> Refusal | None:
         """Try once to hold `amount` on all of `lines`, across processes. `end_call` or `release` frees it."""
 
     def release(self, key: str) -> None:

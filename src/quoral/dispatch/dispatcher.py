@@ -11,7 +11,7 @@ from quoral.dispatch.runner import Runner
 from quoral.engine.execution import Execution
 from quoral.engine.lifecycle import Ending
 from quoral.journal.events import ExecutionStarted
-from quoral.journal.records import Records
+from quoral.journal.replay import ReplayState
 from quoral.stores.contract import Summary
 
 
@@ -57,7 +57,7 @@ class Dispatcher(ABC):
         pending = [execution_id]
         while pending and not self.runner.is_closing:
             await self._see_one_cancelled(pending[-1])
-            children = Records(await self.runner.store.read(pending.pop())).children.values()
+            children = ReplayState(await self.runner.store.read(pending.pop())).children.values()
             pending += [child.started.child_id for child in children if child.is_cancelled]
 
     async def _see_one_cancelled(self, execution_id: str) -> None:

@@ -16,7 +16,7 @@ from quoral.engine.services import Services
 from quoral.engine.tree.children import LocalChild
 from quoral.journal.events import CancelRequested, Event, ExecutionStarted
 from quoral.journal.index import is_queued
-from quoral.journal.wording import plain
+from quoral.results.render.wording import plain
 from quoral.stores.contract import Child, Claim, ExecutionExistsError, Message, Topic, Write
 
 RETRY_DELAY = 0.5

@@ -14,10 +14,10 @@ from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
 from quoral.engine.steps import bind, model_inputs
 from quoral.journal.events import ArbiterChecked
-from quoral.launch.host import Outcome
+from quoral.launch.host import BranchOutcome
 
 
-async def judge(chain: Sequence[Sequence[Check]], frame: Frame, parent: StepPath, branch: str) -> Outcome | None:
+async def judge(chain: Sequence[Sequence[Check]], frame: Frame, parent: StepPath, branch: str) -> BranchOutcome | None:
     """The rejection, or `None` if the answer is accepted. Raises `ArbiterError`, or a limit."""
     position = 0
     for alternatives in chain:
@@ -29,10 +29,10 @@ async def judge(chain: Sequence[Sequence[Check]], frame: Frame, parent: StepPath
                 break
             refusals.append(word)
             if word.is_veto:
-                return Outcome(None, tuple(each.arbiter for each in refusals), word.reason, is_veto=True)
+                return BranchOutcome(None, tuple(each.arbiter for each in refusals), word.reason, is_veto=True)
         else:
             reason = "; ".join(each.reason for each in refusals if each.reason) or None
-            return Outcome(None, tuple(each.arbiter for each in refusals), reason)
+            return BranchOutcome(None, tuple(each.arbiter for each in refusals), reason)
         position += len(alternatives)
     return None
 

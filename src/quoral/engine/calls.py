@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from quoral.core.clock import resolve
 from quoral.core.errors import StoreError
-from quoral.core.money import Amount, Line, Refusal, Usage
+from quoral.core.money import Amount, PoolLimit, Refusal, Usage
 from quoral.core.runtime import CallOutcome
 from quoral.engine.services import Services
 from quoral.engine.writer import JournalWriter
@@ -31,7 +31,7 @@ class CallLedger:
         self._keys += 1
         return f"{self._journal.epoch}.{self._keys}"
 
-    async def reserve(self, key: str, amount: Amount, lines: Sequence[Line]) -> Refusal | None:
+    async def reserve(self, key: str, amount: Amount, lines: Sequence[PoolLimit]) -> Refusal | None:
         """Try once to hold `amount` on all of `lines`. A hold that is granted after its caller has left is freed."""
         journal = self._journal
         reserving = self._services.store.reserve(self._execution_id, journal.epoch, key, amount, lines)

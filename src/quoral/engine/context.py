@@ -12,17 +12,17 @@ from pydantic_core import to_json
 
 from quoral.analysis.plan import Plan
 from quoral.core.clock import Clock
-from quoral.core.codec import Codec
 from quoral.core.context import StepInfo
+from quoral.core.encoding.codec import Codec
 from quoral.core.errors import DepthLimitExceededError, StoreError, UsageError
-from quoral.core.money import Amount, Line, Refusal, Usage
+from quoral.core.money import Amount, PoolLimit, Refusal, Usage
 from quoral.core.paths import StepPath, below
 from quoral.core.redaction import redact_json
 from quoral.core.runtime import CallOutcome, Input, PartKind, Placement
 from quoral.engine import pauses
 from quoral.engine.frame import Frame, turns_since
 from quoral.engine.starts import input_codec, new_start, pick_start
-from quoral.engine.state import Draft
+from quoral.engine.state.state import Draft
 from quoral.engine.tree.permits import PermitShare
 from quoral.flow.steps import ThisWorkflow
 from quoral.journal import events as ev
@@ -117,7 +117,7 @@ class StepContext:
         return self._frame.plan.max_depth is None or self._env.depth < self._frame.plan.max_depth
 
     @property
-    def budgets(self) -> tuple[Line, ...]:
+    def budgets(self) -> tuple[PoolLimit, ...]:
         return self._env.replay.terms.budgets
 
     def part(self, key: str) -> "StepContext":
@@ -202,7 +202,7 @@ class StepContext:
         assert env.tree is not None
         child_id, terms = f"{env.root_id}.{env.digest(path)[:16]}", env.replay.terms
         if plan.budget is not None and plan is not frame.plan:
-            terms = replace(terms, budgets=(*terms.budgets, Line(child_id, plan.budget.limit)))
+            terms = replace(terms, budgets=(*terms.budgets, PoolLimit(child_id, plan.budget.limit)))
         if path not in env.replay.children:
             frame.check_may_start()
             if plan is frame.plan and not self.can_recurse:
@@ -226,7 +226,7 @@ class StepContext:
     def new_key(self) -> str:
         return self._env.calls.new_key()
 
-    async def reserve(self, key: str, amount: Amount, lines: Sequence[Line]) -> Refusal | None:
+    async def reserve(self, key: str, amount: Amount, lines: Sequence[PoolLimit]) -> Refusal | None:
         self._seen_changes = self._env.services.changes.version
         return await self._env.calls.reserve(key, amount, lines)
 

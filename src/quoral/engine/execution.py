@@ -29,7 +29,7 @@ from quoral.engine.tree.routing import route
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 from quoral.journal.index import map_pool, stands_alone
-from quoral.stores.contract import Flow, Message, Release, Write
+from quoral.stores.contract import Message, Release, StoredFlow, Write
 
 RECHECK_AFTER = 30.0
 """Seconds until workers try again what an error interrupted: an outage, or code that does not match."""
@@ -152,7 +152,7 @@ class Execution:
 
     def _create(self) -> None:
         assert self._plan is not None
-        self.journal.create(Flow(self._plan.digest, self._plan.shape))
+        self.journal.create(StoredFlow(self._plan.digest, self._plan.shape))
         self.journal.add(self._env.started)
 
     def _continuation(self, plan: Plan, deaths: int) -> ev.ExecutionContinued:

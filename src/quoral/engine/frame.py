@@ -2,10 +2,10 @@
 
 import asyncio
 
-from quoral.analysis.plan import Branch, Plan
+from quoral.analysis.plan import Plan, PlannedBranch
 from quoral.engine.environment import Environment
 from quoral.engine.scope import Scope
-from quoral.engine.state import State
+from quoral.engine.state.state import State
 from quoral.launch.driver import Driver
 
 STEPS_BETWEEN_YIELDS = 128
@@ -46,7 +46,7 @@ class Frame:
         self.history: History = None
         self.parent: Frame | None = None
         self.driver: Driver | None = None
-        self.branch: Branch | None = None
+        self.branch: PlannedBranch | None = None
         self.index = 0
         """Its position in the launch that `driver` drives."""
         self.copy_number = 1

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import Struct
 
 from quoral.analysis.plan import Give, Intake
-from quoral.core.codec import CodecError
+from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import StateConflictError
 from quoral.core.paths import StepPath
 from quoral.core.values import Failure, Vote
 from quoral.engine.frame import Frame, turns_since
-from quoral.engine.scope import Held, Joined, Scope
+from quoral.engine.scope import Held, JoinedList, Scope
 from quoral.journal.events import BranchEnded
 from quoral.rules.keys import tally_by_key
 
@@ -21,7 +21,7 @@ def take_in(scope: Scope, intake: Intake, path: StepPath, answers: Iterable[tupl
         scope.pop(slot, None)
     lists: dict[int, list[Held]] = {}
     for slots in intake.lists:
-        joined = Joined(path)
+        joined = JoinedList(path)
         lists[slots[0]] = joined.items
         scope.update(dict.fromkeys(slots, joined))
     singles: Scope = {}
@@ -34,7 +34,7 @@ def take_in(scope: Scope, intake: Intake, path: StepPath, answers: Iterable[tupl
                 for slot in give.lists:
                     lists[slot].append(held)
                 for slot in give.extends:
-                    lists[slot] += held.items if isinstance(held, Joined) else held.split()
+                    lists[slot] += held.items if isinstance(held, JoinedList) else held.split()
     scope.update(singles)
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from quoral.analysis.plan import FinishNode, LaunchNode, LoopNode, Node, Plan, RouteNode, StepNode, SwitchNode
 from quoral.core.clock import resolve
-from quoral.core.codec import CodecError
+from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import ErrorRecord, record_error
 from quoral.core.errors import InvalidOutputError, LimitError, StepFailedError
 from quoral.core.paths import ROOT, StepPath, below, beside
@@ -23,10 +23,10 @@ from quoral.core.runtime import Suspended
 from quoral.core.statuses import ExecutionStatus
 from quoral.engine.environment import Environment
 from quoral.engine.frame import Frame
+from quoral.engine.initial_state import initial_state
 from quoral.engine.launch import LaunchRun
 from quoral.engine.routers import choose
 from quoral.engine.scope import Made, Scope, Value, encoded, put
-from quoral.engine.state_start import initial_state
 from quoral.engine.steps import BODIES, call_function, run_step
 from quoral.journal.events import NOTHING, ErrorHandled, ExecutionStopped
 

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from quoral.analysis.layout import lay_out, lay_out_items
-from quoral.analysis.plan import Branch, Intake, Items, LaunchNode, Node
-from quoral.core.codec import CodecError
+from quoral.analysis.plan import Intake, Items, LaunchNode, Node, PlannedBranch
+from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import ErrorRecord, describe_error, record_error
 from quoral.core.errors import (
     ArbiterError,
@@ -29,20 +29,20 @@ from quoral.engine.intake import Ballots, failures_of, merge_into, take_in
 from quoral.engine.pauses import close_pauses
 from quoral.engine.scope import Made, Value, put, validated
 from quoral.journal import events as ev
-from quoral.journal.records import LaunchRecord
-from quoral.journal.wording import format_seconds
+from quoral.journal.replay import LaunchRecord
 from quoral.launch.driver import Driver
-from quoral.launch.host import Host, Outcome
+from quoral.launch.host import BranchOutcome, BranchRunner
+from quoral.results.render.wording import format_seconds
 from quoral.rules.keys import recorded_key, recorded_tally, vote_key
 from quoral.rules.make import make_rule
 from quoral.rules.rule import Decision
 
 RunNodes = Callable[[Sequence[Node], Frame, StepPath], Awaitable[Any]]
 
-_ACCEPTED = Outcome()
+_ACCEPTED = BranchOutcome()
 
 
-class LaunchRun(Host):
+class LaunchRun(BranchRunner):
     _record: LaunchRecord
 
     def __init__(self, node: LaunchNode, frame: Frame, path: StepPath, run_nodes: RunNodes) -> None:
@@ -176,7 +176,7 @@ class LaunchRun(Host):
             self._frame, [path for at in indexes for path in open_below(below(self._path, at))], "withdrawn"
         )
 
-    def _branch(self, index: int) -> Branch:
+    def _branch(self, index: int) -> PlannedBranch:
         return self._node.branches[self._kinds[index]]
 
     def name_of(self, index: int) -> str:
@@ -211,10 +211,10 @@ class LaunchRun(Host):
         if self._env.replay.pauses:
             self._taken_up_at[index] = self._env.clock.time()
 
-    def run_branch(self, index: int) -> Awaitable[Outcome]:
+    def run_branch(self, index: int) -> Awaitable[BranchOutcome]:
         return self._run_in_answer_order(index) if self._frame.plan.can_wait else self._run_branch(index)
 
-    async def _run_in_answer_order(self, index: int) -> Outcome:
+    async def _run_in_answer_order(self, index: int) -> BranchOutcome:
         """Answers that were given count in that order, however long their arbiters take."""
         earlier = None
         if self.given_at(index) is not None:
@@ -224,21 +224,21 @@ class LaunchRun(Host):
             await asyncio.wait([earlier])
         return outcome if self._branch(index).checks else replace(outcome, given_at=self.given_at(index))
 
-    async def _run_branch(self, index: int) -> Outcome:
+    async def _run_branch(self, index: int) -> BranchOutcome:
         branch, path = self._node.branches[self._kinds[index]], below(self._path, index)
         try:
             frame = self._new_frame(index)
             await self._run_nodes(branch.nodes, frame, path)
         except (StepFailedError, LimitError) as error:
-            return Outcome(error=error, is_fatal=self._is_fatal(error))
+            return BranchOutcome(error=error, is_fatal=self._is_fatal(error))
         try:
             outcome = await judge(branch.checks, frame, path, branch.name) if branch.checks else None
             if outcome is not None:
                 return outcome
             self._frames[index] = frame
-            return Outcome(self._key_of(index)[1]) if type(self._node.join) is JoinVote else _ACCEPTED
+            return BranchOutcome(self._key_of(index)[1]) if type(self._node.join) is JoinVote else _ACCEPTED
         except (ArbiterError, LimitError) as error:
-            return Outcome(error=error, is_fatal=True)
+            return BranchOutcome(error=error, is_fatal=True)
 
     def _is_fatal(self, error: Exception) -> bool:
         if isinstance(error, BudgetExceededError) and error.pool is not None:  # A child's own ends only that child.
@@ -264,7 +264,7 @@ class LaunchRun(Host):
     def note(self, event: ev.BranchEvent) -> None:
         self._env.journal.add_lazily(event)
 
-    def ended(self, event: ev.BranchEnded, outcome: Outcome) -> None:
+    def ended(self, event: ev.BranchEnded, outcome: BranchOutcome) -> None:
         self._env.journal.add(event)
         if self._decided is None:
             self._ended[event.index] = event

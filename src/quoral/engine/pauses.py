@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Raw, json
 
 from quoral.analysis.plan import StepNode
-from quoral.core.codec import Codec, CodecError
+from quoral.core.encoding.codec import Codec, CodecError
 from quoral.core.error_records import message_of
 from quoral.core.errors import QuestionExpiredError, StoreError
 from quoral.core.paths import StepPath

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from msgspec import Struct
 
 from quoral.analysis.plan import Output
-from quoral.core.codec import Codec, Validated, codec_for
+from quoral.core.encoding.codec import Codec, Validated, codec_for
 from quoral.core.paths import ROOT, StepPath, split
 from quoral.core.values import Answer
 
@@ -55,7 +55,7 @@ class Value(Struct, eq=False):
         return [Value(codec, *item, self.producer, self.path, self.copy_number, self.item_index) for item in items]
 
 
-class Joined:
+class JoinedList:
     """The list that a join made of its branches' values."""
 
     __slots__ = ("_codecs", "items", "path")
@@ -86,7 +86,7 @@ class Joined:
         return [item.answer() for item in self.items]
 
 
-class Made(Joined):
+class Made(JoinedList):
     """What the engine itself puts in the scope: an error, failures or a vote."""
 
     __slots__ = ("take",)
@@ -96,7 +96,7 @@ class Made(Joined):
         self.take = make  # type: ignore[method-assign]
 
 
-Held = Value | Joined
+Held = Value | JoinedList
 Scope = dict[int, Held]
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from quoral.core.clock import Clock
-from quoral.core.codec import Codec
+from quoral.core.encoding.codec import Codec
 from quoral.core.runtime import Input, RouteOption, StepRuntime
 from quoral.core.values import Choice, Reject
 from quoral.engine.threads import Threads

@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Raw
 
 from quoral.analysis.plan import Plan
-from quoral.core.codec import Codec, CodecError, Validated, codec_for
-from quoral.core.given import digest_given, is_same_input
+from quoral.core.encoding.codec import Codec, CodecError, Validated, codec_for
+from quoral.core.encoding.given import digest_given, is_same_input
 from quoral.engine.services import Services
 from quoral.journal.events import ExecutionStarted, Link, Terms
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from quoral.core.classes import field_names
-from quoral.core.codec import Codec, CodecError, explain
-from quoral.core.schemas import has_own_validators
-from quoral.engine.state_patch import Edit
+from quoral.core.encoding.classes import field_names
+from quoral.core.encoding.codec import Codec, CodecError, explain
+from quoral.core.encoding.schemas import has_own_validators
+from quoral.engine.state.patch import Edit
 
 
 def checked_tree(codec: Codec, value: Any) -> Any:

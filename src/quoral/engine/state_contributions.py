@@ -13,9 +13,9 @@ from contextlib import suppress
 from copy import copy, deepcopy
 from typing import Any
 
-from quoral.core.equality import is_same
-from quoral.engine.state_patch import ABSENT
-from quoral.engine.state_watch import members_of
+from quoral.core.encoding.equality import is_same
+from quoral.engine.state.patch import ABSENT
+from quoral.engine.state.tracking import members_of
 
 Function = Callable[[Any, Any], Any]
 _SEQUENCES = (str, bytes, list, tuple)

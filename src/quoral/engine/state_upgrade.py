@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from quoral.core.codec import Codec
-from quoral.core.stored import HEADER, TAG, plain_key, tag_of
-from quoral.engine.state_patch import Edit, Path, apply_edits, child_of
+from quoral.core.encoding.codec import Codec
+from quoral.core.encoding.stored import HEADER, TAG, plain_key, tag_of
+from quoral.engine.state.patch import Edit, Path, apply_edits, child_of
 
 
 def upgraded(codec: Codec, tree: Any, patch: bytes) -> list[Edit]:

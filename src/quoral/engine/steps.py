@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from quoral.analysis.plan import Param, StepNode
 from quoral.core.clock import resolve
-from quoral.core.codec import CodecError
+from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import describe_error, record_error
 from quoral.core.errors import InvalidOutputError, LimitError, QuoralError, StepFailedError, StepTimeoutError
 from quoral.core.paths import StepPath

@@ -13,8 +13,8 @@ from typing import TypeVar
 from quoral.core.clock import Clock, resolve
 from quoral.core.errors import StoreError
 from quoral.journal.events import Event
-from quoral.journal.records import Records
-from quoral.stores.contract import Child, Flow, Journal, Message, Release, Write
+from quoral.journal.replay import ReplayState
+from quoral.stores.contract import Child, Journal, Message, Release, StoredFlow, Write
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class JournalWriter:
         on_error: Callable[[BaseException], None],
     ) -> None:
         self.events = events
-        self.replay = Records(events)
+        self.replay = ReplayState(events)
         self.epoch = first.epoch
         self.added = 0
         """Counts what has asked for a write. `flush` takes such a count."""
@@ -72,7 +72,7 @@ class JournalWriter:
             self._has_lazy_events = True
             self._scheduler.write_when_idle(self)
 
-    def create(self, flow: Flow) -> None:
+    def create(self, flow: StoredFlow) -> None:
         self._next.flow = flow
 
     def create_child(self, child: Child) -> None:

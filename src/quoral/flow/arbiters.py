@@ -47,7 +47,7 @@ class Arbiter:
     """What records call it. The default is the name of the class."""
 
 
-class Mark(Struct, frozen=True):
+class AnswerBinding(Struct, frozen=True):
     """What one `@on_answer` leaves on a method."""
 
     step: Any
@@ -61,13 +61,15 @@ def on_answer(step: object, /) -> Callable[[MethodT], MethodT]:
 
     def decorate(method: MethodT) -> MethodT:
         function = getattr(method, "__func__", method)
-        setattr(function, _MARKS, (*getattr(function, _MARKS, ()), Mark(step, location, local_names(function))))
+        setattr(
+            function, _MARKS, (*getattr(function, _MARKS, ()), AnswerBinding(step, location, local_names(function)))
+        )
         return method
 
     return decorate
 
 
-def marked_methods(judge: object) -> list[tuple[Mark, Callable[..., Any]]]:
+def marked_methods(judge: object) -> list[tuple[AnswerBinding, Callable[..., Any]]]:
     """Each `@on_answer` of this object, with its bound method."""
     members = {name: member for owner in reversed(type(judge).__mro__) for name, member in vars(owner).items()}
     return [

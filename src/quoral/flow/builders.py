@@ -113,11 +113,11 @@ class Open(Builder, Generic[HeadT, OutT]):
 
     def parallel(
         self, *branches: BranchLike, max_concurrency: int | None = None, placement: Placement | None = None
-    ) -> Launch[HeadT, OutT]:
+    ) -> LaunchBuilder[HeadT, OutT]:
         """Launch these steps or sub-paths together. Each sees the scope as it is here."""
         check_count("max_concurrency", max_concurrency)
         _check_placement(placement)
-        return Launch(
+        return LaunchBuilder(
             self.chain, s.Fanout(caller_location(), members_of(".parallel", branches), max_concurrency, placement)
         )
 
@@ -130,7 +130,7 @@ class Open(Builder, Generic[HeadT, OutT]):
         max_concurrency: int | None = None,
         batch_size: int | None = None,
         placement: Placement | None = None,
-    ) -> Launch[HeadT, OutT]:
+    ) -> LaunchBuilder[HeadT, OutT]:
         """Launch `branch` for each item, or each batch of items, of the list produced just before."""
         check_count("max_items", max_items)
         check_count("max_concurrency", max_concurrency)
@@ -138,7 +138,7 @@ class Open(Builder, Generic[HeadT, OutT]):
         _check_placement(placement)
         members = (s.Member(target_of(".for_each", branch)),)
         fanout = s.Fanout(caller_location(), members, max_concurrency, placement, True, max_items, batch_size)
-        return Launch(self.chain, fanout)
+        return LaunchBuilder(self.chain, fanout)
 
     def switch(
         self,
@@ -215,16 +215,16 @@ class Path(Open[HeadT, OutT], Flow[HeadT, OutT]):
         return self.__class__(self.chain.plus(None, name=name))
 
 
-class Group(Open[s.GroupHead, Never]):
+class GroupBuilder(Open[s.GroupHead, Never]):
     """A group that does not have its path yet."""
 
-    def priority(self, rank: int, /) -> Group:
+    def priority(self, rank: int, /) -> GroupBuilder:
         """1 is the highest. A group without a priority ranks last."""
         head = self.chain.head
         check_count("priority", rank)
         if self.chain.size or not isinstance(head, s.GroupHead) or head.priority is not None:
             raise TypeError(".priority(n) comes once, right after group(...)")
-        return Group(s.Chain(replace(head, priority=rank)))
+        return GroupBuilder(s.Chain(replace(head, priority=rank)))
 
 
 class Grouped(Flow[HeadT, OutT]):
@@ -298,7 +298,7 @@ class Judged(Builder, Generic[HeadT, OutT]):
         return self.chain.plus(segment, [*(member.target for member in self._fanout.members), *groups])
 
 
-class Launch(Judged[HeadT, OutT]):
+class LaunchBuilder(Judged[HeadT, OutT]):
     """Branches that need their join."""
 
     _what_follows = _NEEDS_JOIN

@@ -9,7 +9,7 @@ from typing_extensions import TypeForm
 
 from quoral.core.checks import check_name
 from quoral.flow import segments as s
-from quoral.flow.builders import BranchLike, Flow, Group, Path, checked_type, members_of
+from quoral.flow.builders import BranchLike, Flow, GroupBuilder, Path, checked_type, members_of
 from quoral.flow.steps import caller_location
 
 T = TypeVar("T")
@@ -45,12 +45,12 @@ def optional(branch: BranchLike, /, *, when: str = "") -> s.Member:
     return replace(members_of("optional", (branch,))[0], when=_checked_description(when))
 
 
-def group(*members: BranchLike) -> Group:
+def group(*members: BranchLike) -> GroupBuilder:
     """Begin the path for when the answers of all these branches count. One written n times needs n copies."""
     listed = members_of("group", members)
     if any(member.when is not None for member in listed):
         raise TypeError("a group needs every one of its members, so list the branch itself, without optional(...)")
-    return Group(s.Chain(s.GroupHead(caller_location(), listed)))
+    return GroupBuilder(s.Chain(s.GroupHead(caller_location(), listed)))
 
 
 def _checked_description(when: object) -> str:

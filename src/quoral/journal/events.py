@@ -1,7 +1,7 @@
 """The journal's events. With the stores' tables, this file is the stored format.
 
 An execution is a list of these. `at` is seconds since the Unix epoch on the app's clock.
-A `Raw` field holds a user's value in one of the forms of `core.stored`, and `variant` says which member of a
+A `Raw` field holds a user's value in one of the forms of `core.encoding.stored`, and `variant` says which member of a
 union it is.
 """
 
@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from quoral.core.error_records import ErrorRecord
 from quoral.core.joins import JoinKind
-from quoral.core.money import Line, Usage
+from quoral.core.money import PoolLimit, Usage
 from quoral.core.paths import StepPath
 from quoral.core.runtime import CallOutcome, PartKind
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
@@ -43,7 +43,7 @@ class Link(Struct, frozen=True, omit_defaults=True):
 class Terms(Struct, frozen=True, omit_defaults=True):
     """The limits that an execution runs under."""
 
-    budgets: tuple[Line, ...] = ()
+    budgets: tuple[PoolLimit, ...] = ()
     max_concurrent_executions: int = 10
     is_spread: bool = False
     """Whether the tree may run in several processes at once, so that the store must count its slots."""

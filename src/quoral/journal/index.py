@@ -70,7 +70,7 @@ class Units(Struct, frozen=True, gc=False):
         )
 
 
-class Outcome(Struct, frozen=True, gc=False):
+class StatusChange(Struct, frozen=True, gc=False):
     """An execution's status, with the name of its finish or one line about its error."""
 
     status: ExecutionStatus
@@ -79,15 +79,15 @@ class Outcome(Struct, frozen=True, gc=False):
 
 
 class Changes(Struct, frozen=True, gc=False):
-    outcome: Outcome | None = None
+    outcome: StatusChange | None = None
     pauses: Iterable[PauseEvent] = ()
     spent: Units | None = None
 
 
 NO_UNITS = Units()
 NO_CHANGES = Changes()
-RUNNING = Outcome(ExecutionStatus.RUNNING)
-QUEUED = Outcome(ExecutionStatus.QUEUED)
+RUNNING = StatusChange(ExecutionStatus.RUNNING)
+QUEUED = StatusChange(ExecutionStatus.QUEUED)
 
 
 def changes_of(events: list[Event]) -> Changes:
@@ -145,8 +145,8 @@ def error_line(text: str) -> str:
     return text[:MAX_ERROR_CHARS].replace("\0", "\ufffd")
 
 
-def _outcome_of(stop: ExecutionStopped) -> Outcome:
+def _outcome_of(stop: ExecutionStopped) -> StatusChange:
     if stop.error is None:
-        return Outcome(stop.status, stop.finish)
+        return StatusChange(stop.status, stop.finish)
     line = f"{stop.error.name}: {stop.error.message}" if stop.error.message else stop.error.name
-    return Outcome(stop.status, stop.finish, error_line(line))
+    return StatusChange(stop.status, stop.finish, error_line(line))

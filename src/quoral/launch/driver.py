@@ -28,7 +28,7 @@ from quoral.core.runtime import Suspended
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.journal import events as ev
 from quoral.launch.deadline import Deadline, SteadyClock
-from quoral.launch.host import Host, Outcome
+from quoral.launch.host import BranchOutcome, BranchRunner
 from quoral.rules.keys import recorded_key
 from quoral.rules.rule import Rule
 
@@ -38,7 +38,7 @@ STARTS_PER_WAVE = 256
 
 class Driver:
     def __init__(
-        self, host: Host, rule: Rule, join: Join, *, path: StepPath, clock: Clock, max_concurrency: int | None
+        self, host: BranchRunner, rule: Rule, join: Join, *, path: StepPath, clock: Clock, max_concurrency: int | None
     ) -> None:
         self.rule = rule
         self.is_closed = False
@@ -292,7 +292,7 @@ class Driver:
         if not self._tasks:
             self._notify()
 
-    def _arrive(self, index: int, outcome: Outcome) -> None:
+    def _arrive(self, index: int, outcome: BranchOutcome) -> None:
         self._drop_timers(index)
         is_late = False
         if (deadline := self._deadline) is not None:
@@ -311,7 +311,7 @@ class Driver:
             elif deadline is not None:
                 self._expire_if_used_up()
 
-    def _judge(self, index: int, outcome: Outcome, is_late: bool) -> ev.BranchEnded:
+    def _judge(self, index: int, outcome: BranchOutcome, is_late: bool) -> ev.BranchEnded:
         path, finished, at = self._path, BranchStatus.FINISHED, outcome.given_at or self._clock.time()
         if outcome.error is not None:
             is_absorbed = not outcome.is_fatal and (self._absorbs_failures or is_late)
@@ -430,7 +430,7 @@ class Driver:
 
     def _give_up(self, index: int) -> None:
         self._host.ended(
-            ev.BranchEnded(self._clock.time(), self._path, index, status=BranchStatus.CANCELLED), Outcome()
+            ev.BranchEnded(self._clock.time(), self._path, index, status=BranchStatus.CANCELLED), BranchOutcome()
         )
 
     def _stop_timers(self) -> None:

@@ -19,7 +19,7 @@ from quoral.rules.rule import Decision
 from quoral.rules.shortfall import explain_shortfall
 
 
-class Outcome(Struct, frozen=True):
+class BranchOutcome(Struct, frozen=True):
     """How a branch ended. With no field set, it gave an answer that was accepted."""
 
     key: str | None = None
@@ -38,7 +38,7 @@ class Outcome(Struct, frozen=True):
         return None if self.error is None else record_error(self.error)
 
 
-class Host(ABC):
+class BranchRunner(ABC):
     """Subclasses run the branches. This keeps what is needed to say why a launch failed."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Host(ABC):
         self._context = copy_context()
 
     @abstractmethod
-    def run_branch(self, index: int) -> Awaitable[Outcome]:
+    def run_branch(self, index: int) -> Awaitable[BranchOutcome]:
         """Run the branch and its arbiters. May raise `Suspended`."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Host(ABC):
         """Context variables for a new branch: the launch's, never those of the sibling that freed the slot."""
         return self._context.copy()
 
-    def ended(self, event: BranchEnded, outcome: Outcome) -> None:
+    def ended(self, event: BranchEnded, outcome: BranchOutcome) -> None:
         if self.decision is None and (event.error is not None or event.is_veto):
             self.failures.append((event, outcome.error))
 

@@ -19,7 +19,7 @@ from quoral.core.values import Reject, Veto, Vote
 from quoral.flow.arbiters import Verdict
 from quoral.flow.join_options import early_options, quorum_join, vote_join
 from quoral.launch.driver import Driver
-from quoral.launch.host import Host, Outcome
+from quoral.launch.host import BranchOutcome, BranchRunner
 from quoral.rules.keys import tally_by_key, vote_key
 from quoral.rules.make import make_rule
 from quoral.rules.rule import Decision
@@ -98,7 +98,7 @@ async def vote(
     return Vote(race.answers[winner], race.keys[decision.tally[0][0]], tally, decision.abstained, decision.is_plurality)
 
 
-class _Race(Host, Generic[T]):
+class _Race(BranchRunner, Generic[T]):
     def __init__(self, calls: Sequence[Call[T]], accept: Accept[T] | None, join: JoinQuorum | JoinVote) -> None:
         if accept is not None and not callable(accept):
             raise TypeError(f"accept takes a function of the answer, not {accept!r}")
@@ -125,22 +125,22 @@ class _Race(Host, Generic[T]):
             raise self.failure(join, self.decision, width=len(self._calls), counted=rule.counted)
         return self.decision
 
-    async def run_branch(self, index: int) -> Outcome:
+    async def run_branch(self, index: int) -> BranchOutcome:
         try:
             pending = self._calls[index]()
             if not inspect.isawaitable(pending):
                 mistake = f"{self.name_of(index)} is not async; wrap a blocking call as lambda: asyncio.to_thread(call)"
-                return Outcome(error=TypeError(mistake), is_fatal=True)
+                return BranchOutcome(error=TypeError(mistake), is_fatal=True)
             answer = self.answers[index] = await pending
         except (Exception, asyncio.CancelledError) as error:
             _pass_on_cancellation()
             failure = error if isinstance(error, Exception) else RuntimeError("it awaited something that was cancelled")
-            return Outcome(error=failure, is_fatal=isinstance(error, LimitError))
+            return BranchOutcome(error=failure, is_fatal=isinstance(error, LimitError))
         _pass_on_cancellation()
         try:
             return await self._rejection(index, answer) or self._ballot(answer)
         except Exception as error:
-            return Outcome(error=error, is_fatal=True)
+            return BranchOutcome(error=error, is_fatal=True)
 
     def name_of(self, index: int) -> str:
         return f"call {index + 1} ({_name(self._calls[index])})"
@@ -148,7 +148,7 @@ class _Race(Host, Generic[T]):
     def abandon(self, task: "asyncio.Task[None]") -> None:
         self._losers.add(task)
 
-    async def _rejection(self, index: int, answer: T) -> Outcome | None:
+    async def _rejection(self, index: int, answer: T) -> BranchOutcome | None:
         if self._accept is None:
             return None
         name = _name(self._accept)
@@ -163,16 +163,16 @@ class _Race(Host, Generic[T]):
             message = f"{name} failed on the answer of {self.name_of(index)}: {describe_error(error)}"
             raise ArbiterError(message, arbiter=name) from error
         if isinstance(verdict, bool):
-            return None if verdict else Outcome(rejected_by=(name,))
-        return Outcome(rejected_by=(name,), reason=verdict.reason, is_veto=isinstance(verdict, Veto))
+            return None if verdict else BranchOutcome(rejected_by=(name,))
+        return BranchOutcome(rejected_by=(name,), reason=verdict.reason, is_veto=isinstance(verdict, Veto))
 
-    def _ballot(self, answer: T) -> Outcome:
+    def _ballot(self, answer: T) -> BranchOutcome:
         if not isinstance(self._join, JoinVote):
-            return Outcome()
+            return BranchOutcome()
         key, text = vote_key(self._join, answer)
         if text is not None:
             self.keys.setdefault(text, key)
-        return Outcome(key=text)
+        return BranchOutcome(key=text)
 
     async def _await_losers(self) -> None:
         """A loser that swallows its cancellation gets one more, so that it cannot hold up the caller for ever."""

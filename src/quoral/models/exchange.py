@@ -1,6 +1,6 @@
 """What passes between a step and a model, in a form that needs no model library.
 
-`Turn` and `ToolResult` are also what the journal holds, so a change to them changes the stored format.
+`ModelTurn` and `ToolResult` are also what the journal holds, so a change to them changes the stored format.
 """
 
 import asyncio
@@ -10,13 +10,13 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Raw, Struct, json
 
-from quoral.core.codec import MAX_VALUE_BYTES
 from quoral.core.context import Context
+from quoral.core.encoding.codec import MAX_VALUE_BYTES
 from quoral.core.files import File
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.flow.steps import Step
-from quoral.models.retries import Fault
+from quoral.models.metering.retries import Fault
 
 NOTHING = Raw(b"null")
 
@@ -35,7 +35,7 @@ class ToolCall(Struct, frozen=True):
     """As the model wrote them, so perhaps not JSON."""
 
 
-class Turn(Struct, frozen=True, omit_defaults=True):
+class ModelTurn(Struct, frozen=True, omit_defaults=True):
     """One response of a model."""
 
     text: str = ""
@@ -56,7 +56,7 @@ class ToolResult(Struct, frozen=True, omit_defaults=True):
     """For a tool of a user's Pydantic AI agent: what it returned, when that was more than `content`."""
 
 
-Message = Prompt | Turn | ToolResult
+Message = Prompt | ModelTurn | ToolResult
 
 
 class ToolSpec(Struct, frozen=True):
@@ -73,11 +73,11 @@ class AnswerForm(Protocol):
     """`None` for plain text, or a file."""
     is_file: bool
 
-    def write(self, value: object) -> Turn:
+    def write(self, value: object) -> ModelTurn:
         """The turn of a model that answers `value`. Raises `ValueError` if it does not fit."""
 
 
-class Brief:
+class RequestTemplate:
     """The part of a request that is the same for every call of a step, so that work on it is done once."""
 
     def __init__(
@@ -96,7 +96,7 @@ class Brief:
 class Request(Struct, kw_only=True):
     step: Step
     context: Context
-    brief: Brief
+    brief: RequestTemplate
     messages: Sequence[Message]
     inputs: tuple[Any, ...] = ()
     """The values that the prompt was made from."""
@@ -163,11 +163,11 @@ class Backend(ABC):
         """The price of a request of this size. A premium one may use a dearer service tier or kind of token."""
 
     @abstractmethod
-    def added_tokens(self, brief: Brief) -> int:
+    def added_tokens(self, brief: RequestTemplate) -> int:
         """The most input tokens that are billed beyond the text of the request."""
 
     @abstractmethod
-    async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[Turn, Usage | None]:
+    async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[ModelTurn, Usage | None]:
         """Make one attempt, or raise `Fault`. The usage is `None` if the provider reported none."""
 
     def thinks(self, settings: Mapping[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from pydantic import PydanticUserError
 
 from quoral.core.clock import Clock
-from quoral.core.codec import Codec
+from quoral.core.encoding.codec import Codec
 from quoral.core.errors import ConfigurationError
 from quoral.core.providers import Price, ProviderLimits
 from quoral.core.redaction import redact
@@ -20,16 +20,16 @@ from quoral.core.values import Choice, Reject
 from quoral.flow.agents import Agent, ModelArbiter, ModelRouter, PydanticAgent, check_model
 from quoral.flow.steps import Step
 from quoral.flow.tools import Tool
-from quoral.models import judges
-from quoral.models.agent import AgentRun, ReadyAgent
-from quoral.models.backends import Backends
-from quoral.models.exchange import Backend, Brief
-from quoral.models.meter import Meter, unpriced
-from quoral.models.tools import ReadyTool
-from quoral.models.transcript import Transcript
+from quoral.models.agents import judges
+from quoral.models.agents.agent import AgentRun, ReadyAgent
+from quoral.models.agents.tools import ReadyTool
+from quoral.models.agents.transcript import Transcript
+from quoral.models.exchange import Backend, RequestTemplate
+from quoral.models.metering.meter import Meter, unpriced
+from quoral.models.providers.backends import Backends
 
 if TYPE_CHECKING:
-    from quoral.models.toolsets import Sessions
+    from quoral.models.agents.toolsets import Sessions
 
 MODEL_VARIABLE = "QUORAL_MODEL"
 
@@ -53,7 +53,7 @@ class Models:
             if ":" in name and not name.rpartition(":")[2].isdigit():
                 raise ConfigurationError(f'limits are set for a provider, such as "openai", or HOST:PORT; not {name!r}')
         self._agents: WeakKeyDictionary[Agent, ReadyAgent] = WeakKeyDictionary()
-        self._briefs: WeakKeyDictionary[Step, dict[Hashable, Brief]] = WeakKeyDictionary()
+        self._briefs: WeakKeyDictionary[Step, dict[Hashable, RequestTemplate]] = WeakKeyDictionary()
         self._backends = Backends(self._prices)
         self._meter = Meter(clock, self._limits)
         self._sessions: Sessions | None = None
@@ -88,7 +88,7 @@ class Models:
         if isinstance(step, Agent):
             run = AgentRun(step, self._ready(step), backend, transcript)
             return await run.answer(inputs, output, withheld, self._open_toolset)
-        from quoral.models.foreign import ForeignRun
+        from quoral.models.agents.own_agent import ForeignRun
 
         await self._open_sessions().open_servers(step.agent.toolsets)
         backend_of = partial(self._backends.of, user=transcript)
@@ -148,7 +148,7 @@ class Models:
                 raise ConfigurationError(f"{agent.name}: {str(error).splitlines()[0]}") from None
         return self._agents[agent]
 
-    def _brief(self, step: Step, variant: Hashable, make: Callable[[Any, Any], Brief]) -> Brief:
+    def _brief(self, step: Step, variant: Hashable, make: Callable[[Any, Any], RequestTemplate]) -> RequestTemplate:
         briefs = self._briefs.setdefault(step, {})
         if variant not in briefs:
             briefs[variant] = make(step, variant)
@@ -156,7 +156,7 @@ class Models:
 
     def _open_sessions(self) -> "Sessions":
         if self._sessions is None:
-            from quoral.models.toolsets import Sessions
+            from quoral.models.agents.toolsets import Sessions
 
             self._sessions = Sessions(self._meter)
         return self._sessions

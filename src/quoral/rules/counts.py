@@ -6,11 +6,11 @@ none unfinished; the deadline.
 """
 
 from quoral.core.joins import JoinAll, JoinQuorum
-from quoral.rules.roster import Roster
+from quoral.rules.roster import BaseRule
 from quoral.rules.rule import Decision, Reason
 
 
-class AllRule(Roster):
+class AllRule(BaseRule):
     def __init__(self, join: JoinAll, width: int) -> None:
         super().__init__(width)
         self._fewest = 0 if join.skips_failures else width
@@ -28,7 +28,7 @@ class AllRule(Roster):
         super()._fail(reason)
 
 
-class QuorumRule(Roster):
+class QuorumRule(BaseRule):
     def __init__(self, join: JoinQuorum, width: int) -> None:
         super().__init__(width, is_as_needed=join.launch == "as_needed")
         self._min = join.min

@@ -14,7 +14,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
 from quoral.core.joins import GroupRule, JoinGroups
-from quoral.rules.roster import OVERDUE, RUNNING, WAITING, Roster
+from quoral.rules.roster import OVERDUE, RUNNING, WAITING, BaseRule
 from quoral.rules.rule import Decision, Reason
 
 
@@ -44,7 +44,7 @@ class _Group:
         return [member for member, count in self.places.items() if member.at_best(stages) < count]
 
 
-class GroupsRule(Roster):
+class GroupsRule(BaseRule):
     def __init__(self, join: JoinGroups, names: Sequence[str]) -> None:
         super().__init__(len(names), is_as_needed=join.launch == "as_needed")
         members = {name: _Member() for name in dict.fromkeys(names)}

@@ -12,7 +12,7 @@ from decimal import MAX_PREC, Context, Decimal
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from quoral.core.codec import CodecError
+from quoral.core.encoding.codec import CodecError
 from quoral.core.joins import JoinVote
 
 

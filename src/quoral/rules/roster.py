@@ -13,7 +13,7 @@ from quoral.rules.rule import Decision, Reason, Rule
 WAITING, RUNNING, OVERDUE, ENDED = range(4)
 
 
-class Roster(Rule):
+class BaseRule(Rule):
     """A rule that says only when it is decided (`_judge`) and how much it needs in flight (`_could_settle`)."""
 
     def __init__(self, width: int, *, is_as_needed: bool = False) -> None:

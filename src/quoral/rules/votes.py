@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from quoral.core.joins import JoinVote
-from quoral.rules.roster import ENDED, RUNNING, WAITING, Roster
+from quoral.rules.roster import ENDED, RUNNING, WAITING, BaseRule
 from quoral.rules.rule import Decision, Reason
 from quoral.rules.thresholds import Scale
 
 
-class VoteRule(Roster):
+class VoteRule(BaseRule):
     def __init__(self, join: JoinVote, names: Sequence[str]) -> None:
         super().__init__(len(names), is_as_needed=join.launch == "as_needed")
         self._scale = Scale(join, names)

@@ -25,7 +25,7 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from quoral.core.errors import StoreError
-from quoral.core.money import Amount, Line, Refusal
+from quoral.core.money import Amount, PoolLimit, Refusal
 from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import NOTHING, Event, ExecutionStarted
@@ -34,7 +34,7 @@ Topic = Literal["mail", "work"]
 """`mail`: a message was sent. `work`: a child was queued, or an execution or a hold was released."""
 
 
-class Flow(Struct, frozen=True):
+class StoredFlow(Struct, frozen=True):
     """The shape of a workflow as JSON, stored once under its digest."""
 
     digest: str
@@ -59,7 +59,7 @@ class Child(Struct, frozen=True):
 
     id: str
     started: ExecutionStarted
-    flow: Flow
+    flow: StoredFlow
 
 
 class Release(Struct, frozen=True):
@@ -80,7 +80,7 @@ class Write(Struct):
     """May be empty."""
     pools: tuple[str, ...]
     """Each `CallEnded` adds to these pools' spend: the execution's id, its ancestors' and its map's."""
-    flow: Flow | None = None
+    flow: StoredFlow | None = None
     consumed: Sequence[str] = ()
     """The keys of the messages to delete from this execution's inbox."""
     freed: Sequence[str] = ()
@@ -182,7 +182,7 @@ class Journal(ABC):
     async def read_start(self, execution_id: str) -> ExecutionStarted | None: ...
 
     @abstractmethod
-    async def read_flow(self, digest: str) -> Flow | None: ...
+    async def read_flow(self, digest: str) -> StoredFlow | None: ...
 
 
 class Coordination(ABC):
@@ -248,7 +248,7 @@ class Coordination(ABC):
 
     @abstractmethod
     async def reserve(
-        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[Line]
+        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[PoolLimit]
     ) -> Refusal | None:
         """Hold `amount` on every line, if spend plus holds plus `amount` stays within each. Fenced like a write.
 

@@ -5,7 +5,7 @@ from math import floor
 
 from msgspec import Struct
 
-from quoral.core.money import Limit, Line, Refusal
+from quoral.core.money import Limit, PoolLimit, Refusal
 from quoral.journal.index import PICOS_PER_USD, Units
 
 Bounds = tuple[int | None, int | None, int | None]
@@ -26,7 +26,7 @@ def bounds_of(limit: Limit) -> Bounds:
     return None if limit.usd is None else floor(limit.usd * PICOS_PER_USD), limit.tokens, limit.calls
 
 
-def refusal_for(line: Line, standing: Standing, wanted: Units) -> Refusal | None:
+def refusal_for(line: PoolLimit, standing: Standing, wanted: Units) -> Refusal | None:
     """Why `wanted` does not fit on `line`, or `None` if it does."""
     bounds, gone = bounds_of(line.limit), standing.gone
     total = gone + standing.held + wanted

@@ -5,16 +5,16 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from quoral.journal.launches import Branch, Launch
-from quoral.journal.outline import Opening
-from quoral.journal.result import Result
-from quoral.journal.trace import step_entry
-from quoral.stores.contract import Flow
+from quoral.results.history import LaunchOpening
+from quoral.results.launches import Branch, Launch
+from quoral.results.result import Result
+from quoral.results.trace import step_entry
+from quoral.stores.contract import StoredFlow
 
 _MOST_ANSWERS = 50
 
 
-class Input(Struct, frozen=True):
+class ShownInput(Struct, frozen=True):
     path: str
     """Of the step or launch that gave it; empty for the execution's input."""
     value: Any
@@ -24,7 +24,7 @@ class Input(Struct, frozen=True):
 class Sources:
     """Looks up the values around the step at `path`."""
 
-    def __init__(self, result: Result[Any], flow: Flow | None, path: str) -> None:
+    def __init__(self, result: Result[Any], flow: StoredFlow | None, path: str) -> None:
         self._result = result
         self._reading = result.reading
         self._places: dict[str, dict[str, Any]] = {} if flow is None else json.decode(flow.shape)
@@ -35,28 +35,28 @@ class Sources:
             path, launch = place[0], self._launches[place[0]]
             self.around.insert(0, (launch, launch.branches[place[1]]))
 
-    def input(self, source: str) -> Input:
+    def input(self, source: str) -> ShownInput:
         if launch := self._launches.get(source):
             return self._joined(launch)
         if not source:
-            return Input(source, *self._own_items(source, self._result.input))
+            return ShownInput(source, *self._own_items(source, self._result.input))
         if (attempt := self._reading.outline.attempts.get(source)) is None:
-            return Input(source, None, "not recorded")
+            return ShownInput(source, None, "not recorded")
         if error := step_entry(self._reading, attempt).error_record:
-            return Input(source, error.message, "its error")
-        return Input(source, *self._own_items(source, attempt.output()))
+            return ShownInput(source, error.message, "its error")
+        return ShownInput(source, *self._own_items(source, attempt.output()))
 
-    def _joined(self, launch: Launch) -> Input:
+    def _joined(self, launch: Launch) -> ShownInput:
         if launch.error_record is not None:
-            return Input(launch.path, launch.error_record.message, "its error")
+            return ShownInput(launch.path, launch.error_record.message, "its error")
         if launch.join == "vote" and launch.answers:
-            return Input(launch.path, launch.answers[0].output, "the winning answer")
+            return ShownInput(launch.path, launch.answers[0].output, "the winning answer")
         answers, note = self._own_items(launch.path, launch.answers)
         if isinstance(answers, Branch):
-            return Input(launch.path, answers.output, note)
+            return ShownInput(launch.path, answers.output, note)
         if len(answers) > _MOST_ANSWERS:
             note = f"the first {_MOST_ANSWERS} of {len(answers):,} answers"
-        return Input(launch.path, [branch.output for branch in answers[:_MOST_ANSWERS]], note or "its answers")
+        return ShownInput(launch.path, [branch.output for branch in answers[:_MOST_ANSWERS]], note or "its answers")
 
     def _own_items(self, source: str, value: Any) -> tuple[Any, str]:
         """Narrow a list to this step's share, for each `for_each` around the step that runs over it."""
@@ -82,6 +82,6 @@ class Sources:
         items = self._reading.contents("" if place is None else f"{place[0]}/{place[1]}")
         earlier = items[: items.index(self._reading.outline.launches[launch_path])]
         for item in reversed(earlier):
-            if isinstance(item, Opening) or item.gave_value:
+            if isinstance(item, LaunchOpening) or item.gave_value:
                 return item.started.path
         return "" if place is None else self._source_of(place[0])

@@ -8,13 +8,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from msgspec import json
 
+from quoral.core.encoding.stored import plain_value
 from quoral.core.statuses import ExecutionStatus
-from quoral.core.stored import plain_value
-from quoral.journal.summary import branch_note, launch_note, step_note
-from quoral.journal.timeline import Row, Timeline
-from quoral.journal.timeline_html import timeline_html
-from quoral.journal.times import moment
-from quoral.journal.wording import count_of, format_cost, format_seconds, one_line, plain
+from quoral.results.render.html import timeline_html
+from quoral.results.render.summary import branch_note, launch_note, step_note
+from quoral.results.render.timeline import Timeline, TimelineRow
+from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line, plain
+from quoral.results.times import moment
 from quoral.stores.contract import Summary
 
 _MOST_FIELDS = 40
@@ -27,7 +27,7 @@ def link(page: str, /, **query: object) -> str:
     return f"{page}?{given}" if given else page
 
 
-def _row_link(row: Row) -> str | None:
+def _row_link(row: TimelineRow) -> str | None:
     if row.kind == "child":
         return link("execution", id=row.execution_id)
     if row.start is None and row.kind != "omitted":

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from quoral.app.app import App
 from quoral.core.error_records import message_of
 from quoral.core.errors import NotFoundError, QuoralError, UsageError
-from quoral.journal.timeline_html import STYLE
+from quoral.results.render.html import STYLE
 from quoral.studio.cancelling import Cancellations
 from quoral.studio.guard import Guard
 from quoral.studio.pages import execution, inbox, listing, step, workflows

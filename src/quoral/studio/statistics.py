@@ -14,10 +14,10 @@ from msgspec import Struct
 from quoral.core.paths import nearest
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 from quoral.journal.events import StepFailed, StepFinished
-from quoral.journal.launches import Launch
-from quoral.journal.outline import Attempt, Check
-from quoral.journal.result import Result
-from quoral.journal.spend import Call, Spend
+from quoral.results.history import ArbiterAttempt, Attempt
+from quoral.results.launches import Launch
+from quoral.results.result import Result
+from quoral.results.spend import Call, Spend
 
 
 class _Fate(Struct, frozen=True, gc=False):
@@ -79,7 +79,7 @@ class Statistics:
             if isinstance(entry, Attempt):
                 children = result.reading.child_spends(entry.child_ids) if entry.child_ids else {}
                 self._add_step(entry, nearest(fates, entry.started.path), children)
-            elif isinstance(entry, Check):
+            elif isinstance(entry, ArbiterAttempt):
                 self._add_check(entry, nearest(fates, entry.path))
 
     @cached_property
@@ -123,7 +123,7 @@ class Statistics:
                 figures.judged += fate.verdict is not None
                 figures.rejections += fate.verdict is BranchVerdict.REJECTED
 
-    def _add_check(self, check: Check, fate: _Fate | None) -> None:
+    def _add_check(self, check: ArbiterAttempt, fate: _Fate | None) -> None:
         checked = check.checked
         if checked is None and not check.calls:
             return

@@ -10,7 +10,7 @@ from statistics import median_low
 
 from msgspec import Struct
 
-from quoral.core.codec import MAX_VALUE_BYTES
+from quoral.core.encoding.codec import MAX_VALUE_BYTES
 from quoral.core.errors import InputError
 from quoral.tables.files import is_utf8, lines_of
 from quoral.tables.schemas import fold

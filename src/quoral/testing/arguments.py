@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from quoral.analysis.annotations import MISSING, Need, Parameter, union_of
-from quoral.core.codec import type_name
+from quoral.core.encoding.codec import type_name
 from quoral.core.errors import UsageError
 from quoral.core.values import Answer
 

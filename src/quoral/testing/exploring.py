@@ -16,7 +16,7 @@ from quoral.core.checks import check_count
 from quoral.core.durations import check_duration, seconds
 from quoral.core.error_records import describe_error
 from quoral.core.errors import QuoralError, UsageError
-from quoral.journal.result import Result
+from quoral.results.result import Result
 from quoral.stores.memory.store import MemoryStore
 from quoral.testing.clock import VirtualClock
 from quoral.testing.conductor import Conductor, steps_to_order

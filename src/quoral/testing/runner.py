@@ -12,8 +12,8 @@ from quoral.analysis.annotations import MISSING, need_of, signature_of
 from quoral.analysis.workflow import Workflow
 from quoral.app.app import App
 from quoral.core.clock import Clock
-from quoral.core.codec import CodecError, codec_for
 from quoral.core.context import StepInfo
+from quoral.core.encoding.codec import CodecError, codec_for
 from quoral.core.errors import ArbiterError, InvalidOutputError, UsageError
 from quoral.core.runtime import Input, StepRuntime
 from quoral.core.values import Reject, Veto

@@ -22,10 +22,20 @@ from quoral.core.files import File
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.flow.steps import Step
-from quoral.models.exchange import Backend, Brief, Message, Progress, Prompt, Request, ToolCall, ToolResult, Turn
-from quoral.models.retries import Fault
+from quoral.models.exchange import (
+    Backend,
+    Message,
+    ModelTurn,
+    Progress,
+    Prompt,
+    Request,
+    RequestTemplate,
+    ToolCall,
+    ToolResult,
+)
+from quoral.models.metering.retries import Fault
+from quoral.models.metering.sizing import BYTES_PER_TOKEN, Size
 from quoral.models.service import MODEL_VARIABLE
-from quoral.models.sizing import BYTES_PER_TOKEN, Size
 
 NOMINAL_PRICE = Price(input=1, output=4)
 _ABSENT: Any = object()
@@ -151,10 +161,10 @@ class ScriptedModel(Backend):
     def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
         return self._price
 
-    def added_tokens(self, brief: Brief) -> int:
+    def added_tokens(self, brief: RequestTemplate) -> int:
         return self._most_input
 
-    async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[Turn, Usage | None]:
+    async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[ModelTurn, Usage | None]:
         reply = await self._reply_to(request, cap)
         progress.input_tokens = reply.input_tokens or 0
         if delay := self._delay if reply.delay is None else reply.delay:
@@ -210,14 +220,14 @@ class ScriptedModel(Backend):
             raise self._problem(f"{step.name} called the model more often than its list of replies allows")
         return reply.popleft()
 
-    def _turn(self, reply: Reply, request: Request) -> Turn:
+    def _turn(self, reply: Reply, request: Request) -> ModelTurn:
         calls = [reply.value] if isinstance(reply.value, CallTool) else reply.calls
         if calls or reply.value is _ABSENT:
             ids = (f"call_{len(request.messages)}_{position}" for position in range(len(calls)))
             made = (
                 ToolCall(id, call.tool, to_json(call.arguments).decode()) for id, call in zip(ids, calls, strict=True)
             )
-            return Turn(reply.text, tuple(made))
+            return ModelTurn(reply.text, tuple(made))
         try:
             return request.brief.form.write(reply.value)
         except ValueError as error:

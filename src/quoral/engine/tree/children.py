@@ -27,8 +27,8 @@ from quoral.engine.tree.queue_time import QueueTime
 from quoral.engine.wakeups import Wakeups
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
-from quoral.journal.records import ChildRecord
-from quoral.stores.contract import Child, Flow, Message, Write
+from quoral.journal.replay import ChildRecord
+from quoral.stores.contract import Child, Message, StoredFlow, Write
 
 
 class LocalChild(Struct, frozen=True):
@@ -88,7 +88,7 @@ class Children:
         self._add(
             ev.ChildStarted(started.at, link.path, child_id=child_id, workflow=plan.name, is_queued=link.is_queued)
         )
-        self._journal.create_child(Child(child_id, started, Flow(plan.digest, plan.shape)))
+        self._journal.create_child(Child(child_id, started, StoredFlow(plan.digest, plan.shape)))
         if not link.is_queued:
             self._uncommitted[child_id] = plan, copy_context()
         elif any(each.has_deadline for each in started.ancestors):  # It queues until a worker takes it.

@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from quoral.core.money import Amount, Limit, Line
+from quoral.core.money import Amount, Limit, PoolLimit
 from quoral.core.paths import StepPath
 from quoral.engine.calls import CallLedger
 from quoral.engine.services import Services
@@ -133,7 +133,7 @@ class Permit:
     async def _hold_in_store(self) -> str:
         key, changes = self._calls.new_key(), self._services.changes
         limit = Limit(calls=self._journal.replay.terms.max_concurrent_executions)
-        line = Line(f"slots\t{self._root_id}", limit, lapses=True)
+        line = PoolLimit(f"slots\t{self._root_id}", limit, lapses=True)
         await self._journal.flush()
         while True:
             version = changes.version

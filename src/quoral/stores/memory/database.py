@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from quoral.core.clock import Clock
-from quoral.core.money import Line
+from quoral.core.money import PoolLimit
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, PauseOpened
 from quoral.journal.index import (
@@ -19,8 +19,8 @@ from quoral.journal.index import (
     QUEUED,
     RUNNING,
     Changes,
-    Outcome,
     PauseEvent,
+    StatusChange,
     Units,
     asks_for_retry,
     is_queued,
@@ -28,7 +28,7 @@ from quoral.journal.index import (
     stands_alone,
     state_after,
 )
-from quoral.stores.contract import Child, Flow, Message, StoredPause
+from quoral.stores.contract import Child, Message, StoredFlow, StoredPause
 from quoral.stores.limits import Standing
 from quoral.stores.watchers import Topics, Watchers
 
@@ -36,9 +36,9 @@ _by_age = attrgetter("number")
 _by_wake = attrgetter("wake_at", "number")
 
 
-class Owner(Struct, eq=False):
+class MemoryOwner(Struct, eq=False):
     expires_at: float = inf
-    held: dict[str, "Row"] = {}
+    held: dict[str, "ExecutionRow"] = {}
 
 
 class Hold(Struct, frozen=True):
@@ -47,16 +47,16 @@ class Hold(Struct, frozen=True):
     pools: tuple[str, ...]
 
 
-class Row(Struct, eq=False, gc=False):
+class ExecutionRow(Struct, eq=False, gc=False):
     """One execution. While nobody holds it, its events are a tuple, and the garbage collector passes over it all."""
 
     id: str
     number: int
     started: ExecutionStarted
     events: Sequence[Event]
-    outcome: Outcome
+    outcome: StatusChange
     epoch: int = 0
-    owner: Owner | None = None
+    owner: MemoryOwner | None = None
     is_ready: bool = False
     wake_at: float | None = None
 
@@ -79,19 +79,19 @@ class MemoryDatabase:
 
     def __init__(self, clock: Clock | None = None) -> None:
         self.clock = clock or Clock()
-        self.rows: dict[str, Row] = {}
-        self.flows: dict[str, Flow] = {}
+        self.rows: dict[str, ExecutionRow] = {}
+        self.flows: dict[str, StoredFlow] = {}
         self.pauses: dict[str, StoredPause] = {}
         self.inboxes: dict[str, dict[str, tuple[int, Message]]] = {}
         self.spend: dict[str, Units] = {}
         self.holds: dict[str, dict[str, Hold]] = {}
         self.rates: dict[str, tuple[float, float]] = {}
-        self.nobody = Owner(-inf)
+        self.nobody = MemoryOwner(-inf)
         self.owners = [self.nobody]
         self.watchers: list[Watchers] = []
-        self.timers: list[Row] = []
+        self.timers: list[ExecutionRow] = []
         self.pauses_by_root: dict[str, list[str]] = {}
-        self._ready: list[Row] = []
+        self._ready: list[ExecutionRow] = []
         self._holds_by_pool: dict[str, dict[tuple[str, str], Hold]] = {}
         self._numbers = count()
 
@@ -99,11 +99,13 @@ class MemoryDatabase:
         for watchers in self.watchers:
             watchers.notify(topics)
 
-    def is_live(self, owner: Owner | None) -> bool:
+    def is_live(self, owner: MemoryOwner | None) -> bool:
         return owner is not None and (owner.expires_at == inf or owner.expires_at > self.clock.time())
 
-    def create(self, execution_id: str, started: ExecutionStarted, events: list[Event], owner: Owner | None) -> Row:
-        row = self.rows[execution_id] = Row(execution_id, next(self._numbers), started, events, RUNNING)
+    def create(
+        self, execution_id: str, started: ExecutionStarted, events: list[Event], owner: MemoryOwner | None
+    ) -> ExecutionRow:
+        row = self.rows[execution_id] = ExecutionRow(execution_id, next(self._numbers), started, events, RUNNING)
         if owner is None:
             row.outcome = QUEUED
             self.hand_over(row, None, is_ready=True)
@@ -112,12 +114,14 @@ class MemoryDatabase:
             owner.held[execution_id] = row
         return row
 
-    def create_child(self, child: Child, owner: Owner) -> None:
+    def create_child(self, child: Child, owner: MemoryOwner) -> None:
         if child.id not in self.rows:
             self.flows[child.flow.digest] = child.flow
             self.create(child.id, child.started, [child.started], None if is_queued(child.started) else owner)
 
-    def hand_over(self, row: Row, owner: Owner | None, *, is_ready: bool = False, wake_at: float | None = None) -> None:
+    def hand_over(
+        self, row: ExecutionRow, owner: MemoryOwner | None, *, is_ready: bool = False, wake_at: float | None = None
+    ) -> None:
         """Change who holds `row` and what would make it ready, keeping the lists that find it in step."""
         if row.owner is not None:
             del row.owner.held[row.id]
@@ -136,7 +140,7 @@ class MemoryDatabase:
             row.wake_at = wake_at
             insort(self.timers, row, key=_by_wake)
 
-    def is_ready(self, row: Row) -> bool:
+    def is_ready(self, row: ExecutionRow) -> bool:
         """Leaving timers aside."""
         if self.is_live(row.owner):
             return False
@@ -146,7 +150,7 @@ class MemoryDatabase:
 
     def find_ready(
         self, workflows: Collection[str], now: float, limit: int, root_id: str | None, *, only_waiting: bool = False
-    ) -> list[Row]:
+    ) -> list[ExecutionRow]:
         orphans = (row for owner in self.owners if not self.is_live(owner) for row in owner.held.values())
         addressed = map(self.rows.__getitem__, self.inboxes)
         others = [row for rows in (orphans, addressed) for row in rows if self.is_ready(row)]
@@ -160,7 +164,7 @@ class MemoryDatabase:
         wanted = (row for row in rows if row.started.workflow in workflows and root_id in (None, row.root_id))
         return list(islice(wanted, limit))
 
-    def index(self, row: Row, changes: Changes, pools: Sequence[str]) -> None:
+    def index(self, row: ExecutionRow, changes: Changes, pools: Sequence[str]) -> None:
         row.outcome = changes.outcome or row.outcome
         for event in changes.pauses:
             self.index_pause(row, event)
@@ -168,7 +172,7 @@ class MemoryDatabase:
             for pool in pools:
                 self.spend[pool] = self.spend.get(pool, NO_UNITS) + changes.spent
 
-    def index_pause(self, row: Row, event: PauseEvent) -> None:
+    def index_pause(self, row: ExecutionRow, event: PauseEvent) -> None:
         if not isinstance(event, PauseOpened):
             if event.id in self.pauses:
                 self.pauses[event.id] = replace(self.pauses[event.id], state=state_after(event))
@@ -202,7 +206,7 @@ class MemoryDatabase:
         if not row.outcome.status.has_ended or asks_for_retry(message.event) or row.id in self.inboxes:
             self.inboxes.setdefault(row.id, {}).setdefault(message.key, (next(self._numbers), message))
 
-    def sweep_inbox(self, row: Row, consumed: Sequence[str]) -> None:
+    def sweep_inbox(self, row: ExecutionRow, consumed: Sequence[str]) -> None:
         inbox = self.inboxes[row.id]
         for key in consumed:
             inbox.pop(key, None)
@@ -212,7 +216,7 @@ class MemoryDatabase:
         if not inbox:
             del self.inboxes[row.id]
 
-    def standing(self, line: Line) -> Standing:
+    def standing(self, line: PoolLimit) -> Standing:
         gone, held, has_live_holds = self.spend.get(line.pool, NO_UNITS), NO_UNITS, False
         for (execution_id, _), hold in self._holds_by_pool.get(line.pool, {}).items():
             row = self.rows[execution_id]
@@ -237,7 +241,7 @@ class MemoryDatabase:
         if not holds:
             self.holds.pop(execution_id, None)
 
-    def delete(self, row: Row) -> None:
+    def delete(self, row: ExecutionRow) -> None:
         self.hand_over(row, None)
         self.free(row.id, list(self.holds.get(row.id, ())))
         for pause_id in self.pauses_by_root.pop(row.id, ()):

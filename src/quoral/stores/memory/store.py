@@ -8,13 +8,13 @@ from math import inf
 from typing import cast
 
 from quoral.core.errors import StoreError
-from quoral.core.money import Amount, Line, Refusal
+from quoral.core.money import Amount, PoolLimit, Refusal
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered
 from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, map_pool, parent_of
-from quoral.stores.contract import Claim, Flow, Message, Store, StoredPause, Summary, Topic, Write
+from quoral.stores.contract import Claim, Message, Store, StoredFlow, StoredPause, Summary, Topic, Write
 from quoral.stores.limits import refusal_for, wait_for
-from quoral.stores.memory.database import Hold, MemoryDatabase, Owner, Row
+from quoral.stores.memory.database import ExecutionRow, Hold, MemoryDatabase, MemoryOwner
 from quoral.stores.refusals import execution_exists, lease_lost, not_open, pause_closed
 from quoral.stores.watchers import ALL_TOPICS, WORK, Watchers, topics_of, topics_of_mail
 
@@ -27,7 +27,7 @@ class MemoryStore(Store):
     def __init__(self, database: MemoryDatabase | None = None, *, lease: timedelta = timedelta(seconds=30)) -> None:
         self.database = database or MemoryDatabase()
         self._lease = lease.total_seconds()
-        self._owner: Owner | None = None
+        self._owner: MemoryOwner | None = None
         self._watchers = Watchers()
         self._pid = os.getpid()
 
@@ -39,7 +39,7 @@ class MemoryStore(Store):
             self._pid = os.getpid()
             self.kill()
         if self._owner is None:
-            self._owner = Owner()
+            self._owner = MemoryOwner()
             self.database.owners.append(self._owner)
             self.database.watchers.append(self._watchers)
 
@@ -97,7 +97,7 @@ class MemoryStore(Store):
             self._coordinate(write, row, owner)
         return done(None)
 
-    def _coordinate(self, write: Write, row: Row, owner: Owner) -> None:
+    def _coordinate(self, write: Write, row: ExecutionRow, owner: MemoryOwner) -> None:
         database = self.database
         if holds := database.holds.get(row.id):
             database.free(row.id, list(holds) if write.release else write.freed)
@@ -122,7 +122,7 @@ class MemoryStore(Store):
         row = self.database.rows.get(execution_id)
         return row.started if row else None
 
-    async def read_flow(self, digest: str) -> Flow | None:
+    async def read_flow(self, digest: str) -> StoredFlow | None:
         return self.database.flows.get(digest)
 
     async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
@@ -187,7 +187,7 @@ class MemoryStore(Store):
         return [message for _, message in sorted(entry for to in addressed for entry in inboxes[to].values())]
 
     async def reserve(
-        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[Line]
+        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[PoolLimit]
     ) -> Refusal | None:
         if self._held(execution_id, epoch) is None:
             raise lease_lost(execution_id)
@@ -275,28 +275,28 @@ class MemoryStore(Store):
                 database.spend.pop(map_pool(map_id), None)
         return len(roots)
 
-    def _open_owner(self) -> Owner:
+    def _open_owner(self) -> MemoryOwner:
         if self._owner is None:
             raise not_open(self.address)
         return self._owner
 
-    def _held(self, execution_id: str, epoch: int) -> Row | None:
+    def _held(self, execution_id: str, epoch: int) -> ExecutionRow | None:
         row = self._open_owner().held.get(execution_id)
         return row if row and row.epoch == epoch else None
 
-    def _take(self, row: Row) -> Claim:
+    def _take(self, row: ExecutionRow) -> Claim:
         self.database.hand_over(row, self._open_owner())
         row.epoch += 1
         return Claim(row.id, row.epoch, list(row.events), list(self.database.mail_of(row.id)))
 
-    def _has_work_left(self, row: Row) -> bool:
+    def _has_work_left(self, row: ExecutionRow) -> bool:
         return not row.outcome.status.has_ended or row.id in self.database.inboxes or self.database.is_live(row.owner)
 
-    def _status(self, row: Row) -> ExecutionStatus:
+    def _status(self, row: ExecutionRow) -> ExecutionStatus:
         is_orphan = row.outcome.status == ExecutionStatus.RUNNING and not self.database.is_live(row.owner)
         return ExecutionStatus.INTERRUPTED if is_orphan else row.outcome.status
 
-    def _summarise(self, row: Row) -> Summary:
+    def _summarise(self, row: ExecutionRow) -> Summary:
         spent = self.database.spend.get(row.id, NO_UNITS)
         return Summary(
             id=row.id,

@@ -6,12 +6,12 @@ from typing import cast
 from msgspec.json import encode
 from msgspec.structs import astuple
 
-from quoral.core.money import Line
+from quoral.core.money import PoolLimit
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered, PauseOpened
 from quoral.journal.index import (
     RUNNING,
     Changes,
-    Outcome,
+    StatusChange,
     Units,
     asks_for_retry,
     changes_of,
@@ -59,7 +59,9 @@ def for_post(messages: Sequence[Message]) -> Iterator[Operation]:
         yield _send(message)
 
 
-def for_hold(id_: str, epoch: int, key: str, wanted: Units, lines: Sequence[Line], ticket: int) -> Iterator[Operation]:
+def for_hold(
+    id_: str, epoch: int, key: str, wanted: Units, lines: Sequence[PoolLimit], ticket: int
+) -> Iterator[Operation]:
     yield op.Fence(id_, epoch, None)
     yield op.Free(id_, key)
     for position, line in enumerate(lines):
@@ -69,7 +71,7 @@ def for_hold(id_: str, epoch: int, key: str, wanted: Units, lines: Sequence[Line
     yield op.FreePartialHold(id_, key, len(lines))
 
 
-def _journal(write: Write, outcome: Outcome | None) -> list[Operation]:
+def _journal(write: Write, outcome: StatusChange | None) -> list[Operation]:
     """The changes to the journal and to the execution's own row."""
     id_, position, events, release = write.execution_id, write.position, write.events, write.release
     operations: list[Operation]
@@ -111,7 +113,7 @@ def _index(id_: str, changes: Changes, pools: Sequence[str]) -> Iterator[Operati
     for event in changes.pauses:
         if isinstance(event, PauseOpened):
             values = bytes(event.input), bytes(event.schema), bytes(event.refused_answer), encode(event.refusal)
-            yield op.OpenPause(id_, event.id, event.path, event.name, event.at, event.closes_at, *values)
+            yield op.InsertPause(id_, event.id, event.path, event.name, event.at, event.closes_at, *values)
         else:
             yield op.ClosePause(id_, event.id, state_after(event))
     if changes.spent is not None:

@@ -140,7 +140,7 @@ class LetGo(OnExecution, frozen=True):
     statements = (f"UPDATE executions SET {_LET_GO.format(MAY_BE_TAKEN)} WHERE id = :id", _FREE_ALL)
 
 
-class OpenPause(OnExecution, frozen=True):
+class InsertPause(OnExecution, frozen=True):
     pause_id: str
     path: str
     name: str

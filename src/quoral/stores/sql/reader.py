@@ -14,7 +14,7 @@ from quoral.core.errors import StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
 from quoral.journal.index import Units
-from quoral.stores.contract import CorruptError, Flow, Message, Store, StoredPause, Summary
+from quoral.stores.contract import CorruptError, Message, Store, StoredFlow, StoredPause, Summary
 from quoral.stores.refusals import inherited, not_open
 from quoral.stores.sql.conditions import HAS_WORK_LEFT, IS_ABANDONED, IS_HELD, IS_WAITING, MAY_BE_TAKEN, ready_numbers
 from quoral.stores.sql.database import Database, Row
@@ -97,9 +97,9 @@ class SqlReader(Store):
         rows = await self._fetch(_FIRST_CHUNK, id=execution_id, after=0)
         return cast(ExecutionStarted, self._join([(0, rows[0][0] or b"[]")], execution_id)[0]) if rows else None
 
-    async def read_flow(self, digest: str) -> Flow | None:
+    async def read_flow(self, digest: str) -> StoredFlow | None:
         rows = await self._fetch("SELECT shape FROM flows WHERE digest = :digest", digest=digest)
-        return Flow(digest, rows[0][0]) if rows else None
+        return StoredFlow(digest, rows[0][0]) if rows else None
 
     async def list_ready(
         self,

@@ -11,7 +11,7 @@ from msgspec import EncodeError
 from msgspec.json import encode
 
 from quoral.core.errors import StoreError
-from quoral.core.money import Amount, Line, Refusal
+from quoral.core.money import Amount, PoolLimit, Refusal
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, PauseAnswered
 from quoral.journal.index import NO_UNITS, Units, error_line, map_pool
@@ -146,7 +146,7 @@ class SqlStore(SqlReader):
             raise pause_closed(" or ".join(answer.id for answer in answers)) from None
 
     async def reserve(
-        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[Line]
+        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[PoolLimit]
     ) -> Refusal | None:
         wanted = Units.of(amount)
         while True:
@@ -259,7 +259,7 @@ class SqlStore(SqlReader):
             self._committer.submit(job)
 
 
-def _standing(line: Line, rows: Sequence[Row]) -> Standing:
+def _standing(line: PoolLimit, rows: Sequence[Row]) -> Standing:
     used = {kind: Units(*map(int, units)) for _, kind, *units in rows}
     gone = used["spent"] + (NO_UNITS if line.lapses else used.get("dead", NO_UNITS))
     return Standing(gone, used.get("live", NO_UNITS), "live" in used)

@@ -16,14 +16,14 @@ from quoral.stores.sql.thread import Notify
 from quoral.stores.sqlite.file import FAILURES, connect, explain
 from quoral.stores.sqlite.forks import fork_guard
 from quoral.stores.sqlite.triggers import MACROS
-from quoral.stores.sqlite.writer import Writer
+from quoral.stores.sqlite.writer import SqliteWriter
 from quoral.stores.watchers import Topics
 
 READERS = 2
 
 
 class SqliteDatabase(Database):
-    _writer: Writer
+    _writer: SqliteWriter
     _readers: ThreadPoolExecutor
 
     def __init__(self, path: Path, *, lease: timedelta) -> None:
@@ -39,7 +39,7 @@ class SqliteDatabase(Database):
         if fork_guard.has_inherited_connections():
             raise inherited(self.address)
         self._idle = []
-        self._writer = Writer(self._path, self.address, owner, self._lease, notify)
+        self._writer = SqliteWriter(self._path, self.address, owner, self._lease, notify)
         self._readers = ThreadPoolExecutor(READERS, "quoral-sqlite-reader")
         await self._writer.open()
 

@@ -27,7 +27,7 @@ POLL_SECONDS = 0.5
 """How soon another process's death is."""
 
 
-class Writer(StoreThread):
+class SqliteWriter(StoreThread):
     identity: Identity
     _connection: sqlite3.Connection
     _lease: Lease

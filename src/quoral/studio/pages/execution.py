@@ -9,8 +9,8 @@ from quoral.app.answers import open_pauses
 from quoral.app.reading import read_result
 from quoral.core.errors import NotFoundError
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.launches import Launch
-from quoral.journal.timeline import lay_out, lay_out_branches
+from quoral.results.launches import Launch
+from quoral.results.render.timeline import lay_out, lay_out_branches
 from quoral.stores.contract import Summary
 from quoral.studio.visit import Visit
 

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from quoral.app.answers import check_open, open_pauses
 from quoral.core.error_records import message_of
 from quoral.core.errors import InputError, NotFoundError, PauseClosedError
-from quoral.journal.pauses import make_pause
+from quoral.results.pauses import make_pause
 from quoral.stores.contract import StoredPause
 from quoral.studio.form import Form
 from quoral.studio.visit import PAGE_SIZE, Visit

@@ -8,11 +8,11 @@ from starlette.responses import Response
 from quoral.app.reading import read_result
 from quoral.core.errors import NotFoundError
 from quoral.journal.events import ExecutionStarted
-from quoral.journal.launches import Branch
-from quoral.journal.outline import Attempt, Check
-from quoral.journal.result import Result
-from quoral.journal.spend import Spend
-from quoral.journal.trace import step_entry
+from quoral.results.history import ArbiterAttempt, Attempt
+from quoral.results.launches import Branch
+from quoral.results.result import Result
+from quoral.results.spend import Spend
+from quoral.results.trace import step_entry
 from quoral.studio.inputs import Sources
 from quoral.studio.visit import Visit
 
@@ -66,7 +66,7 @@ def _attempts(result: Result[Any]) -> Iterator[Attempt]:
     return (entry for entry in result.reading.outline.entries if isinstance(entry, Attempt))
 
 
-def _checks(result: Result[Any], branch: Branch) -> list[tuple[Check, Spend]]:
+def _checks(result: Result[Any], branch: Branch) -> list[tuple[ArbiterAttempt, Spend]]:
     prefix = f"{branch.path}/#"
-    checks = (entry for entry in result.reading.outline.entries if isinstance(entry, Check))
+    checks = (entry for entry in result.reading.outline.entries if isinstance(entry, ArbiterAttempt))
     return [(check, Spend(check.calls)) for check in checks if check.checked and check.path.startswith(prefix)]

@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from quoral.app.reading import read_tree
 from quoral.core.errors import NotFoundError
-from quoral.journal.result import Result
+from quoral.results.result import Result
 from quoral.stores.contract import Summary
 from quoral.studio.statistics import Statistics
 from quoral.studio.visit import Visit

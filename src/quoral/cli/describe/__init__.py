@@ -1,0 +1,1 @@
+"""`quoral describe`."""

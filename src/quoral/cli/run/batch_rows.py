@@ -1,0 +1,110 @@
+"""The input of `quoral run --each`: each row with the key that names its execution.
+
+A row is known by its content, or by its `--key` cell, and never by its place. So inserting, moving or re-saving rows
+never pairs a result with another input and never pays twice.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import PydanticUserError
+
+from quoral.analysis.workflow import Workflow
+from quoral.app.inputs import parse_input
+from quoral.core.encoding.codec import Codec
+from quoral.core.errors import InputError
+from quoral.results.render.wording import count_of
+from quoral.tables.cells import DecimalMark
+from quoral.tables.reading import read_table
+from quoral.tables.schemas import Schema, fields_of
+from quoral.tables.table import Row
+
+
+class BatchRows:
+    """Reads the whole file once, so that one that is ambiguous, or of no use, is refused before anything runs."""
+
+    def __init__(self, workflow: Workflow[Any, Any], path: Path, key: str | None, decimal: DecimalMark | None) -> None:
+        codecs = [start.output.codec for start in workflow.plan.starts]
+        synonyms = {name: alias for codec in codecs for name, alias in _aliases(codec)}
+        self.table = read_table(path, *map(_schema, codecs), key=key, decimal=decimal, synonyms=synonyms)
+        self.total = 0
+        self.numbers: dict[str, int] = {}
+        """The number of the row that has each key."""
+        self._workflow = workflow
+        self._key_column = None if key is None or not self.table.columns else self.table.position(key)
+        self._survey()
+
+    @property
+    def has_key_column(self) -> bool:
+        return self._key_column is not None
+
+    def __iter__(self) -> Iterator[tuple[str | None, Row]]:
+        """A row with a problem has no key, unless a column gives it one. Equal rows are numbered in order."""
+        seen: Counter[str] = Counter()
+        for row in self.table.rows():
+            if self._key_column is not None:
+                yield self._key_cell(row, self._key_column), row
+            elif row.problem:
+                yield None, row
+            else:
+                digest = hashlib.blake2b(content_of(row.value).encode(), digest_size=10).hexdigest()
+                seen[digest] += 1
+                yield digest if seen[digest] == 1 else f"{digest}-{seen[digest]}", row
+
+    def input_of(self, row: Row) -> Any:
+        """Raises `InputError` for a row that does not fit the workflow."""
+        if row.problem:
+            raise InputError(row.problem)
+        return parse_input(self._workflow, row.text or json.dumps(row.value))
+
+    def _key_cell(self, row: Row, column: int) -> str | None:
+        cell = self.table.cells(row)[column]
+        key = "" if cell is None else cell.strip() if isinstance(cell, str) else content_of(cell)
+        if not key and not row.problem:
+            raise InputError(
+                f"{self.table.where(row.number)}: its {self.table.columns[column]!r} is empty, so --key cannot name it"
+            )
+        return key or None
+
+    def _survey(self) -> None:
+        first_problem, has_input = "", False
+        for key, row in self:
+            self.total += 1
+            if key is not None and (earlier := self.numbers.setdefault(key, row.number)) != row.number:
+                raise InputError(
+                    f"{self.table.where(row.number)}: {self.table.unit} {earlier} has the key {key[:40]!r} too; "
+                    "--key needs a column that is different in every row"
+                )
+            if not has_input:
+                try:
+                    self.input_of(row)
+                    has_input = True
+                except InputError as error:
+                    first_problem = first_problem or f"{self.table.where(row.number)}: {error}"
+        if first_problem and not has_input:
+            advice = "; if it is a table with a header, name it .csv" if ": not JSON" in first_problem else ""
+            raise InputError(f"{first_problem}. Of {count_of(self.total, self.table.unit)}, none can run{advice}")
+
+
+def content_of(value: object) -> str:
+    """The same text for the same JSON, however it was laid out."""
+    return json.dumps(value, sort_keys=True)
+
+
+def _schema(codec: Codec) -> Schema:
+    try:
+        return codec.schema
+    except PydanticUserError:  # A type without a JSON schema can still be read from JSON.
+        return {}
+
+
+def _aliases(codec: Codec) -> Iterator[tuple[str, str]]:
+    """The name in Python and the name in JSON of each field."""
+    if aliases := fields_of(_schema(codec)).options:
+        names = fields_of(codec.whole.json_schema(by_alias=False)).options
+        if len(names) == len(aliases):
+            yield from ((name, alias) for name, alias in zip(names, aliases, strict=True) if name not in aliases)

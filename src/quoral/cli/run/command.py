@@ -1,0 +1,89 @@
+"""`quoral run`: its options, and which of its two forms they ask for."""
+
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quoral.cli.hosting import (
+    LINES_AT_ONCE,
+    CallsOption,
+    CommandJob,
+    Stopped,
+    TokensOption,
+    UsdOption,
+    budget_of,
+    choose_model,
+    run_until_signal,
+)
+from quoral.cli.inputs import DecimalOption, given_text
+from quoral.cli.loading import load_workflow
+from quoral.cli.options import ModelOption, StoreOption, TargetArgument
+from quoral.core.errors import UsageError
+
+
+def run(
+    target: TargetArgument,
+    input: Annotated[str | None, typer.Option("--input", "-i", metavar="JSON", help="The input.")] = None,
+    input_file: Annotated[
+        Path | None, typer.Option("--input-file", "-f", metavar="FILE", help="Read the input from a file; - is stdin.")
+    ] = None,
+    model: ModelOption = None,
+    store: StoreOption = None,
+    id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="Name the execution or batch. One that exists goes on.")
+    ] = None,
+    retry: Annotated[bool, typer.Option("--retry", help="Run again what failed; keep what succeeded.")] = False,
+    max_usd: UsdOption = None,
+    max_tokens: TokensOption = None,
+    max_calls: CallsOption = None,
+    each: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Run once for each row of CSV, TSV, JSON Lines or a JSON array.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(metavar="COLUMN", help="With --each: the column that names a row.")] = None,
+    decimal: DecimalOption = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="With --each: write the rows to a .csv, .tsv or .jsonl."),
+    ] = None,
+    max_concurrency: Annotated[
+        int, typer.Option(metavar="N", min=1, help="With --each: rows run at once.")
+    ] = LINES_AT_ONCE,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole result, not only the output.")] = False,
+) -> None:
+    """Run a workflow. The output goes to standard output as JSON; the decision, time and cost to standard error.
+
+    The input may also be piped in. Exit codes: 0 finished, 1 failed, 2 misuse, 3 paused, 130 interrupted.
+    """
+    if each is None and output is not None:
+        raise UsageError("--output goes with --each; to keep a single output, redirect it with > FILE")
+    if each is None and (key is not None or decimal is not None):
+        raise UsageError("--key and --decimal go with --each")
+    if each is None and retry and id is None:
+        raise UsageError("--retry needs the --id of the execution that failed")
+    if each is not None and (input is not None or input_file is not None):
+        raise UsageError("--each reads the inputs from its file, so leave out --input and --input-file")
+    budget, results = budget_of(max_usd, max_tokens, max_calls), sys.stdout
+    choose_model(model)
+    with redirect_stdout(sys.stderr):  # What the user's code prints must not break the JSON.
+        job = CommandJob(target, load_workflow(target), model, store, budget, retry, results)
+        if each is None:
+            from quoral.cli.run.one import run_one
+
+            execution_id = os.urandom(10).hex() if id is None else id
+            work = run_one(job, execution_id, given_text(input, input_file), as_json=as_json)
+        else:
+            from quoral.cli.run.each import EachOptions, run_each
+
+            options = EachOptions(
+                source=each, output=output, id=id, key=key, decimal=decimal, max_concurrency=max_concurrency
+            )
+            work = run_each(job, options)
+        try:
+            code = run_until_signal(work)
+        except Stopped as stopped:
+            code = stopped.exit_code
+    raise typer.Exit(code)

@@ -1,0 +1,185 @@
+"""`quoral run --each`: one execution for each row of a file."""
+
+import asyncio
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from quoral.app.batch import Keyed
+from quoral.cli.hosting import LINES_AT_ONCE, CommandJob, result_errors
+from quoral.cli.output import FAILED, PAUSED, command_line, console, say
+from quoral.cli.reading import store_option
+from quoral.cli.run.batch_ids import default_batch_id
+from quoral.cli.run.batch_output import BatchOutput, batch_output
+from quoral.cli.run.batch_rows import BatchRows
+from quoral.core.errors import BudgetExceededError, ExecutionConflictError, InputError
+from quoral.core.statuses import ExecutionStatus
+from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
+from quoral.results.result import Result
+from quoral.tables.cells import DecimalMark
+from quoral.tables.table import Row
+
+_MOST_FAILURES = 10
+_MOST_NUMBERS = 200
+_CHANGED = "its key has a result for another input; give the row a new key, or the batch a new --id"
+
+
+class EachOptions(Struct, frozen=True, kw_only=True):
+    source: Path
+    output: Path | None
+    id: str | None
+    key: str | None
+    decimal: DecimalMark | None
+    max_concurrency: int
+
+    def words(self) -> list[str]:
+        """As they are written on the command line."""
+        at_once = None if self.max_concurrency == LINES_AT_ONCE else self.max_concurrency
+        values = self.source, self.output, self.id, self.key, self.decimal, at_once
+        names = "--each", "--output", "--id", "--key", "--decimal", "--max-concurrency"
+        return [str(word) for pair in zip(names, values, strict=True) if pair[1] for word in pair]
+
+
+async def run_each(job: CommandJob, options: EachOptions) -> int:
+    """Gives the exit code."""
+    rows = BatchRows(job.workflow, options.source, options.key, options.decimal)
+    for note in rows.table.notes:
+        say(note)
+    with batch_output(options.output, job.results, rows, job.workflow.plan) as output:
+        async with job.app() as app:
+            id = options.id
+            if id is None:
+                id = await default_batch_id(app.store, job.workflow.name, rows, output.written_ids)
+            await output.prepare(app.store, id)
+            go_on = job.command(app, *options.words())
+            batch = _Batch(job, id, rows, output, go_on, options.output)
+            pace = options.max_concurrency
+            results = app.map(
+                job.workflow, batch.inputs(), id=id, max_concurrency=pace, budget=job.budget, retry=job.retry
+            )
+            try:
+                with _progress(batch, shows_rows=options.output is None and job.results.isatty()) as advance:
+                    async with aclosing(results):
+                        async for result in results:
+                            batch.take(result)
+                            advance()
+            except asyncio.CancelledError:
+                again = f"\ncontinue with: {go_on}{' --retry' * job.retry}" if go_on else ""
+                say(f"\ninterrupted: {batch.tally()}{again}")
+                raise
+            review = command_line("pauses", "--batch", id, "--output", "review.csv", store=store_option(app.store))
+    return batch.conclude(review)
+
+
+class _Batch:
+    def __init__(
+        self, job: CommandJob, id: str, rows: BatchRows, output: BatchOutput, go_on: str | None, path: Path | None
+    ) -> None:
+        self.id = id
+        self.total = rows.total
+        self.counts = Counter({"finished": len(output.kept)})
+        self._job, self._rows, self._output, self._go_on, self._path = job, rows, output, go_on, path
+        self._in_flight: dict[str, Row] = {}
+        self._more_invalid: list[int] = []
+        self._began = time.time()
+        self._done_before = len(output.kept)
+        self._is_over_budget = False
+        self._usd, self._is_estimated, self._has_unpriced, self._calls = Decimal(0), False, False, 0
+
+    def inputs(self) -> Iterator[Keyed[Any]]:
+        """`app.map` asks for one only once it has accepted the batch, so a refusal leaves the output alone."""
+        self._output.begin()
+        for key, row in self._rows:
+            if key in self._output.kept:
+                continue
+            try:
+                value = self._rows.input_of(row)
+            except InputError as error:
+                self._refuse(row, str(error))
+                continue
+            assert key is not None
+            if key in self._output.changed:
+                self._refuse(row, _CHANGED)
+            else:
+                self._in_flight[key] = row
+                yield Keyed(key, value)
+
+    def take(self, result: Result[Any]) -> None:
+        key, status, spend = result.id.removeprefix(f"{self.id}:"), result.status, result.spend
+        row, error = self._in_flight.pop(key), result.error_record
+        if error is not None and error.name in (InputError.__name__, ExecutionConflictError.__name__):
+            is_changed = self._rows.has_key_column and error.name == ExecutionConflictError.__name__
+            self._refuse(row, _CHANGED if is_changed else error.message)
+            return
+        self.counts[status] += 1
+        if (ended_at := result.span[1]) is not None and ended_at < self._began:
+            self._done_before += 1
+        else:
+            self._usd += spend.known_usd
+            self._calls += spend.calls
+            self._is_estimated |= spend.is_estimated
+            self._has_unpriced |= spend.usd is None
+        if error is not None:
+            self._is_over_budget |= error.find(BudgetExceededError) is not None
+            if self.counts[status] <= (1 if status is ExecutionStatus.INTERRUPTED else _MOST_FAILURES):
+                self._report(row, error.message)
+        if status is not ExecutionStatus.INTERRUPTED:
+            with result_errors(self._path, self._go_on):
+                self._output.add(key, row, result)
+
+    def _refuse(self, row: Row, problem: str) -> None:
+        self.counts["invalid"] += 1
+        if self.counts["invalid"] <= _MOST_FAILURES:
+            self._report(row, problem)
+        elif len(self._more_invalid) < _MOST_NUMBERS:
+            self._more_invalid.append(row.number)
+        with result_errors(self._path, self._go_on):
+            self._output.add_invalid(row, problem)
+
+    def _report(self, row: Row, problem: str) -> None:
+        say(f"{self._rows.table.where(row.number)}: {one_line(problem, 400)}")
+
+    def tally(self) -> str:
+        counts = [f"{count:,} {status}" for status, count in self.counts.items() if count]
+        if left := self.total - self.counts.total():
+            counts.append(f"{left:,} to go")
+        cost = format_cost(self._usd, is_estimated=self._is_estimated, has_unpriced=self._has_unpriced)
+        return ", ".join(counts or ["no rows"]) + (f"; {cost}, {count_of(self._calls, 'call')}" if self._calls else "")
+
+    def conclude(self, review: str) -> int:
+        go_on = self._go_on
+        if self._more_invalid:
+            rest = ", …" if self.counts["invalid"] > _MOST_FAILURES + _MOST_NUMBERS else ""
+            say(f"also invalid: {self._rows.table.unit} {', '.join(map(str, self._more_invalid))}{rest}")
+        say(f"batch {self.id}: {self.tally()}; {format_seconds(time.time() - self._began)}")
+        if self._done_before:
+            say(f"{count_of(self._done_before, 'row')} came from an earlier run; to run them afresh, give a new --id")
+        has_failed = bool(self.counts["failed"] or self.counts["cancelled"])
+        if go_on is not None and (has_failed or self.counts["interrupted"]):
+            how = " again, with a larger budget" if self._is_over_budget else " again" * has_failed
+            say(f"to run the rest{how}: {go_on}{' --retry' * (has_failed or self._job.retry)}")
+        elif go_on is not None and self.counts["paused"]:
+            say(f"to answer in a spreadsheet: {review}\nthen continue with: {go_on}")
+        if has_failed or self.counts["invalid"] or self.counts["interrupted"]:
+            return FAILED
+        return PAUSED if self.counts["paused"] else 0
+
+
+@contextmanager
+def _progress(batch: _Batch, *, shows_rows: bool) -> Iterator[Callable[[], None]]:
+    if shows_rows or not sys.stderr.isatty():  # Rows on the terminal would tear the bar, and show progress anyway.
+        yield lambda: None
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console(stderr=True), transient=True) as progress:
+        task = progress.add_task("", total=batch.total, completed=batch.counts.total())
+        yield lambda: progress.update(task, completed=batch.counts.total(), description=batch.tally())

@@ -1,0 +1,1 @@
+"""Users' values as stored JSON, and back."""

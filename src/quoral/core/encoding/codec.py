@@ -1,0 +1,383 @@
+"""Values to JSON and back. A value reads back equal to what was written, or the write fails.
+
+A value is stored as its type's own JSON where that reads back equal without running the user's code, and in the exact
+form of `stored` otherwise. So a validator runs when a value enters, and never again.
+
+A union is stored with the index of its variant, so two variants of one shape stay apart. Variants are
+sorted by name, which makes the index independent of how the union was spelled.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass
+from functools import cached_property, lru_cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, ForwardRef, Literal, Union, cast, get_args, get_origin
+
+from msgspec import Struct
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, SchemaValidator, from_json, to_json
+from typing_extensions import is_typeddict
+from typing_inspection.typing_objects import is_typealiastype
+
+from quoral.core.encoding.classes import Classes
+from quoral.core.encoding.equality import is_equal, is_same
+from quoral.core.encoding.exact_reader import read_tree
+from quoral.core.encoding.exact_writer import TreeWriter, UnstorableError, as_number
+from quoral.core.encoding.schemas import Traits, checker_of
+from quoral.core.encoding.stored import from_envelope, is_exact, plain_json, to_envelope
+
+MAX_VALUE_BYTES = 64 * 2**20
+_BARE_CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+_MAX_TABLE_DEPTH = 32
+
+
+class CodecError(ValueError):
+    """A value does not fit its type or cannot be stored. The message never quotes the value."""
+
+
+class Validated(Struct, frozen=True):
+    """A value that the validators of `codecs` have seen, so that `Codec.encode` does not run them again."""
+
+    value: Any
+    codecs: Sequence["Codec"]
+    given: str | None = None
+    """For an input: a digest of the data that it was made from."""
+
+
+class Codec:
+    """Validates, writes and reads the values of one annotation. Get one from `codec_for`."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self.name = type_name(annotation)
+        self.variants = variants_of(annotation)
+        self.adapters = tuple(_adapter(variant) for variant in self.variants)
+        self.traits = Traits([adapter.core_schema for adapter in self.adapters])
+        self._classes = Classes(self.traits.classes)
+        self._own_class = annotation if annotation in (str, int, bool, float, NoneType) else None
+        """A type whose instances need no validation."""
+        self._literals = [index for index, variant in enumerate(self.variants) if get_origin(variant) is Literal]
+
+    def encode(self, value: object, *, given: str | None = None) -> tuple[int, bytes, Any]:
+        """Validate and write: give the variant, the stored form, and the copy that was read back from it.
+
+        With `given`, the stored form keeps that digest and which fields were set.
+        """
+        variant, valid = self._validate(value)
+        traits = self.traits
+        prefers_exact = traits.runs_code or traits.writes_bad_json or given is not None
+        if not prefers_exact and (written := self._write_plain(valid, variant)):
+            return written
+        try:
+            return self._write_exact(valid, variant, given)
+        except CodecError:
+            if prefers_exact and (written := self._write_plain(valid, variant)):
+                return written
+            raise
+
+    def decode(self, data: bytes, variant: int = 0) -> Any:
+        """Read what `encode` wrote."""
+        if is_exact(data):
+            return self.from_tree(from_envelope(data)[0])
+        try:
+            return self.adapters[variant].validator.validate_json(data, by_alias=False, by_name=True)
+        except ValidationError as error:
+            raise CodecError(f"a stored {self.name} no longer validates: {explain(error)}") from None
+
+    def recall(self, data: bytes) -> Any:
+        """Read a stored value whose variant is not known, and whose type may have changed since."""
+        if is_exact(data):
+            try:
+                value = self.decode(data)
+                self.check(value, self.variant_of(value))
+                return value
+            except CodecError:
+                if self.traits.runs_code:
+                    raise
+        return self.parse(plain_json(data))
+
+    def parse(self, data: str | bytes) -> Any:
+        """Validate JSON that came from outside, such as a file or a person's answer."""
+        try:
+            return self.whole.validate_json(data, by_name=True)
+        except ValidationError as error:
+            raise CodecError(f"expected {self.name}: {explain(error)}") from None
+
+    def validate(self, value: object) -> Any:
+        """`value` as its type makes it. An instance was validated when it was made, and is left alone."""
+        return self._validate(value)[1]
+
+    def validated(self, value: Any) -> Any:
+        """`value`, which is valid, in a form that `encode` takes without running a validator."""
+        return Validated(value, (self,)) if self.traits.bare_validators and type(value) is not Validated else value
+
+    def dump(self, value: object, *, by_alias: bool | None = True, context: object = None) -> bytes:
+        """The type's own JSON, for people and other programs. Bytes that are not text become base64."""
+        serializer = self.whole.serializer
+        with suppress(PydanticSerializationError, ValueError):
+            data = serializer.to_json(value, by_alias=by_alias, context=context, warnings=False)
+            return to_json(from_json(data), inf_nan_mode="strings") if self.traits.writes_bad_json else data
+        try:
+            parts = serializer.to_python(value, by_alias=by_alias, context=context, warnings=False)
+            return untyped_json(parts, by_alias=bool(by_alias), context=context)
+        except (PydanticSerializationError, TypeError, ValueError):
+            return plain_json(to_envelope(self.to_tree(value)))
+
+    def as_given(self, value: object) -> tuple[int, bytes]:
+        """The variant of `value`, and JSON to `parse` it from: data that a validator would convert stays as it is."""
+        variant, data, _ = self.encode(value)
+        is_raw = self.traits.runs_code and not isinstance(value, tuple(self.traits.classes))
+        return variant, untyped_json(value) if is_raw else plain_json(data)
+
+    @cached_property
+    def whole(self) -> TypeAdapter[Any]:
+        """The adapter of the annotation as written, with all of its variants."""
+        return self.adapters[0] if len(self.adapters) == 1 else _adapter(self.annotation)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        return self.whole.json_schema()
+
+    def fits(self, value: object, *, strict: bool) -> bool:
+        if strict and self.traits.runs_code:
+            return self._holding(value) is not None
+        return any(adapter.validator.isinstance_python(value, strict=strict) for adapter in self.adapters)
+
+    def variant_of(self, valid: object) -> int:
+        """The narrowest variant that holds a valid value."""
+        if len(self.adapters) == 1:
+            return 0
+        if not self._literals and type(valid) in self.variants:
+            return self.variants.index(type(valid))
+        if (index := self._holding(valid)) is not None:
+            return index
+        for index, checker in enumerate(self._deep_checkers):
+            if checker.isinstance_python(valid, strict=True):
+                return index
+        raise CodecError(f"expected {self.name}, got {type(valid).__name__}")
+
+    def check(self, value: object, variant: int = 0) -> None:
+        """Raise `CodecError` unless all the fields of `value` have their types. Runs no validator."""
+        try:
+            self._deep_checkers[variant].validate_python(value, strict=True)
+        except ValidationError as error:
+            if not all(self._is_default(found["loc"], found["input"]) for found in error.errors()):
+                raise CodecError(f"this {self.name} does not fit its type: {explain(error)}") from None
+
+    def to_tree(self, value: object, *, keeps_unset: bool = True) -> Any:
+        """The tree of the exact form."""
+        try:
+            return TreeWriter(self._classes, keeps_unset=keeps_unset).write(value)
+        except UnstorableError as error:
+            raise self._refusal(error) from None
+        except RecursionError:
+            raise self._refusal("it contains itself, or is nested too deeply") from None
+
+    def from_tree(self, tree: Any) -> Any:
+        try:
+            return read_tree(tree, self._classes)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            reason = explain(error) if isinstance(error, ValidationError) else error
+            raise CodecError(f"a stored {self.name} cannot be read: {reason}") from None
+
+    def tree_json(self, tree: Any, given: str | None = None) -> bytes:
+        """A tree in its envelope."""
+        try:
+            return self._within_limit(to_envelope(tree, given))
+        except CodecError:
+            raise
+        except UnicodeEncodeError:
+            raise self._refusal(f"{_bad_text_in(tree) or 'it'} holds half of a surrogate pair, not text") from None
+        except ValueError as error:
+            raise self._refusal(error) from None
+
+    @cached_property
+    def _deep_checkers(self) -> list[SchemaValidator]:
+        return [checker_of(adapter.core_schema, is_deep=True) for adapter in self.adapters]
+
+    @cached_property
+    def _shallow_checkers(self) -> list[SchemaValidator]:
+        return [checker_of(adapter.core_schema, is_deep=False) for adapter in self.adapters]
+
+    def _is_default(self, place: Sequence[object], value: object) -> bool:
+        return any(name in place and is_equal(default, value) for name, default in self.traits.defaults)
+
+    def _validate(self, value: Any) -> tuple[int, Any]:
+        if type(value) is self._own_class:
+            return 0, value
+        bare = self.traits.bare_validators
+        if type(value) is Validated:
+            seen = [function for codec in value.codecs for function in codec.traits.bare_validators]
+            value = value.value
+            if bare and all(function in seen for function in bare):
+                return self.variant_of(value), value
+        value = as_number(value)
+        variant = None if bare else self._variant_as_it_is(value)
+        if variant is not None and self.traits.runs_code:
+            return variant, value
+        adapter = self.whole if variant is None else self.adapters[variant]
+        try:
+            valid = adapter.validator.validate_python(value)
+        except ValidationError as error:
+            raise CodecError(f"expected {self.name}, got {type(value).__name__}: {explain(error)}") from None
+        is_unchanged = valid is value or (type(valid) is type(value) and is_equal(valid, value))
+        if not is_unchanged and not self.traits.takes_anything:
+            self._refuse_tables(value, [])
+        return self.variant_of(valid) if variant is None else variant, valid
+
+    def _variant_as_it_is(self, value: object) -> int | None:
+        if len(self.adapters) == 1 and not self.traits.runs_code:
+            return 0
+        if not self._literals and type(value) in self.variants:
+            return self.variants.index(type(value))
+        return self._holding(value)
+
+    def _holding(self, value: object) -> int | None:
+        exact = [self.variants.index(type(value))] if type(value) in self.variants else []
+        for index in (*self._literals, *exact, *range(len(self.adapters))):
+            with suppress(ValidationError):
+                if is_same(self._shallow_checkers[index].validate_python(value, strict=True), value):
+                    return index
+        return None
+
+    def _refuse_tables(self, value: Any, path: list[object]) -> None:
+        """Pydantic makes a list of anything that it can iterate, and a DataFrame iterates over its columns."""
+        if hasattr(type(value), "columns") and hasattr(type(value), "shape"):
+            where = f" at {'.'.join(map(str, path))}" if path else ""
+            raise CodecError(
+                f"expected {self.name}, got a {type(value).__name__}{where}, which would become a list of its "
+                "columns; give one column, or the rows as dicts"
+            )
+        if isinstance(value, Mapping | list | tuple) and len(path) < _MAX_TABLE_DEPTH:
+            for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+                if not isinstance(member, str | int | float | NoneType):
+                    self._refuse_tables(member, [*path, key])
+
+    def _write_plain(self, valid: object, variant: int) -> tuple[int, bytes, Any] | None:
+        adapter = self.adapters[variant]
+        try:
+            data = self._within_limit(
+                adapter.serializer.to_json(valid, by_alias=False, round_trip=True, warnings=False)
+            )
+            copy = adapter.validator.validate_json(data, by_alias=False, by_name=True)
+        except CodecError:
+            raise
+        except Exception:  # The exact form either takes the value or says what is wrong with it.
+            return None
+        return (variant, data, copy) if is_equal(copy, valid) else None
+
+    def _write_exact(self, valid: object, variant: int, given: str | None) -> tuple[int, bytes, Any]:
+        tree = self.to_tree(valid)
+        data, copy = self.tree_json(tree, given), self.from_tree(tree)
+        self.check(copy, variant)
+        return variant, data, copy
+
+    def _within_limit(self, data: bytes) -> bytes:
+        if len(data) > MAX_VALUE_BYTES:
+            raise self._refusal(f"it takes {len(data):,} bytes, and the limit is {MAX_VALUE_BYTES:,}")
+        return data
+
+    def _refusal(self, reason: object) -> CodecError:
+        return CodecError(f"this {self.name} cannot be stored: {reason}")
+
+
+def untyped_json(value: object, *, by_alias: bool = False, context: object = None) -> bytes:
+    """Ordinary JSON for any value that can be stored."""
+
+    def own_json(unknown: object) -> Any:
+        if (number := as_number(unknown)) is not unknown:
+            return number
+        return _adapter(type(unknown)).dump_python(unknown, mode="json", context=context)
+
+    try:
+        data = to_json(value, by_alias=by_alias, context=context, bytes_mode="base64", fallback=own_json)
+        return to_json(from_json(data), inf_nan_mode="null")
+    except (PydanticSerializationError, ValueError):
+        return plain_json(to_envelope(codec_for(Any).to_tree(value)))
+
+
+def _bad_text_in(tree: Any) -> str | None:
+    """The path to the first text that UTF-8 cannot hold."""
+    if isinstance(tree, str):
+        return None if tree.encode(errors="ignore").decode() == tree else ""
+    for key, member in tree.items() if isinstance(tree, dict) else enumerate(tree if isinstance(tree, list) else ()):
+        if _bad_text_in(key) is not None:
+            return ""
+        if (path := _bad_text_in(member)) is not None:
+            return f"{key}.{path}".rstrip(".")
+    return None
+
+
+def codec_for(annotation: Any) -> Codec:
+    """The codec of `annotation`, built once. Raises Pydantic's error if it has no schema."""
+    try:
+        hash(annotation)
+    except TypeError:
+        return Codec(annotation)
+    return _cached_codec(annotation)
+
+
+_cached_codec = lru_cache(maxsize=4096)(Codec)
+
+
+def variants_of(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union in their stored order, or the annotation alone."""
+    is_plain_alias = is_typealiastype(annotation) and not _refers_back(annotation.__value__, {annotation})
+    bare = annotation.__value__ if is_plain_alias else annotation
+    if get_origin(bare) is Annotated and _is_discriminated(bare):
+        bare = get_args(bare)[0]
+    if get_origin(bare) not in (Union, UnionType):
+        return (NoneType if annotation is None else annotation,)
+    members = [variant for member in get_args(bare) for variant in variants_of(member)]
+    return tuple(sorted(members, key=lambda member: (member is NoneType, type_name(member), repr(member))))
+
+
+def type_name(annotation: Any) -> str:
+    """An annotation as a user would write it, without module names."""
+    origin = cast(object, get_origin(annotation))
+    arguments = get_args(annotation)
+    if annotation is None or annotation is NoneType:
+        return "None"
+    if origin is Annotated:
+        return type_name(arguments[0])
+    if origin in (Union, UnionType):
+        return " | ".join(map(type_name, variants_of(annotation)))
+    if origin is Literal:
+        return f"Literal[{', '.join(sorted(map(repr, arguments)))}]"
+    if origin is not None and arguments:
+        return f"{type_name(origin)}[{', '.join(map(type_name, arguments))}]"
+    return "..." if annotation is ... else str(getattr(annotation, "__name__", annotation))
+
+
+def explain(error: ValidationError, *, most: int = 5) -> str:
+    """Pydantic's findings on one line, without the values."""
+    findings = [
+        f"{'.'.join(map(str, found['loc']))}: {found['msg']}" if found["loc"] else found["msg"]
+        for found in error.errors(include_url=False, include_input=False)[:most]
+    ]
+    more = error.error_count() - most
+    return "; ".join(findings) + (f"; and {more} more" if more > 0 else "")
+
+
+def _refers_back(annotation: Any, aliases: set[Any]) -> bool:
+    """Whether an alias's value is recursive, in which case its members have no meaning apart from it."""
+    if is_typealiastype(annotation):
+        return annotation in aliases or _refers_back(annotation.__value__, {*aliases, annotation})
+    if get_origin(annotation) is Literal:
+        return False
+    parts = get_args(annotation)[:1] if get_origin(annotation) is Annotated else get_args(annotation)
+    return isinstance(annotation, str | ForwardRef) or any(_refers_back(part, aliases) for part in parts)
+
+
+def _is_discriminated(annotation: Any) -> bool:
+    return any(getattr(note, "discriminator", None) for note in get_args(annotation)[1:])
+
+
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    bare = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+    bare = get_origin(bare) or bare
+    has_config = is_dataclass(bare) or is_typeddict(bare) or (isinstance(bare, type) and issubclass(bare, BaseModel))
+    adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=None if has_config else _BARE_CONFIG)
+    adapter.rebuild()
+    return adapter

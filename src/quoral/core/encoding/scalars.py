@@ -1,0 +1,78 @@
+"""The fixed table of types that the exact form stores as one piece of text."""
+
+import ipaddress
+import re
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from functools import cache
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple
+from uuid import UUID
+from zoneinfo import ZoneInfo, available_timezones
+
+from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
+
+from quoral.core.encoding.stored import TAG
+
+
+class Scalar(NamedTuple):
+    write: Callable[[Any], str]
+    read: Callable[[str], Any]
+
+
+def _base64(data: bytes) -> str:
+    return urlsafe_b64encode(data).decode()
+
+
+_known_zones = cache(available_timezones)
+
+
+def _zone(key: str) -> ZoneInfo:
+    if key not in _known_zones():
+        raise ValueError(f"this machine does not know the time zone {key!r}")
+    return ZoneInfo(key)
+
+
+_ADDRESSES = (
+    *(ipaddress.IPv4Interface, ipaddress.IPv4Address, ipaddress.IPv4Network),
+    *(ipaddress.IPv6Interface, ipaddress.IPv6Address, ipaddress.IPv6Network),
+)
+_SCALARS: dict[type, Scalar] = {
+    float: Scalar(lambda number: str(Decimal(number)), float),
+    bytes: Scalar(_base64, urlsafe_b64decode),
+    bytearray: Scalar(_base64, lambda text: bytearray(urlsafe_b64decode(text))),
+    datetime: Scalar(datetime.isoformat, datetime.fromisoformat),
+    date: Scalar(date.isoformat, date.fromisoformat),
+    time: Scalar(time.isoformat, time.fromisoformat),
+    timedelta: Scalar(to_jsonable_python, SchemaValidator(core_schema.timedelta_schema()).validate_python),
+    ZoneInfo: Scalar(str, _zone),
+    re.Pattern: Scalar(lambda pattern: pattern.pattern, str),
+    **{cls: Scalar(str, cls) for cls in (Decimal, Fraction, complex, UUID, Path, PurePosixPath, PureWindowsPath)},
+    **{cls: Scalar(str, cls) for cls in _ADDRESSES},
+}
+_BY_NAME = {cls.__name__: scalar for cls, scalar in _SCALARS.items()}
+
+
+def scalar_tree(value: Any) -> dict[str, Any] | None:
+    """The tree of `value`, if the table has its type or a base type that holds all of it."""
+    cls = next((cls for cls in type(value).__mro__ if cls in _SCALARS), None)
+    if cls is None or (isinstance(value, re.Pattern) and not isinstance(value.pattern, str)):
+        return None
+    tree: dict[str, Any] = {TAG: cls.__name__, "value": _SCALARS[cls].write(value)}
+    if isinstance(value, re.Pattern):
+        tree["flags"] = int(value.flags)
+    elif isinstance(value, datetime | time) and isinstance(zone := value.tzinfo, ZoneInfo):
+        tree |= {"zone": zone.key, "fold": value.fold} if zone.key in _known_zones() else {}
+    return tree if cls is type(value) or read_scalar(tree) == value else None
+
+
+def read_scalar(tree: dict[str, Any]) -> Any:
+    if tree[TAG] not in _BY_NAME:
+        raise ValueError(f"{tree[TAG]!r} is not a kind of value that this version stores")
+    value = _BY_NAME[tree[TAG]].read(tree["value"])
+    if "flags" in tree:
+        return re.compile(value, tree["flags"])
+    return value.replace(tzinfo=_zone(tree["zone"]), fold=tree["fold"]) if "zone" in tree else value

@@ -1,0 +1,206 @@
+"""What a type's Pydantic core schema says about storing it, and checkers for it that run none of the user's code."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from pydantic_core import SchemaValidator, core_schema
+
+from quoral.core.encoding.classes import field_names
+
+Schema = Mapping[str, Any]
+
+_CHILD_KEYS = (
+    *("schema", "items_schema", "keys_schema", "values_schema", "extras_schema", "choices", "steps", "fields"),
+    *("lax_schema", "strict_schema", "python_schema", "arguments_schema", "definitions"),
+)
+_CLASSES = ("model", "dataclass")
+_LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "max_digits", "decimal_places")
+_LIBRARY_MODULES = ("pydantic._internal.", "pydantic.networks.", "collections.", "quoral.")
+_EMPTY_FACTORIES = (list, dict, set, frozenset, tuple, str, int, float, bool)
+
+
+def children_of(schema: Schema) -> Iterator[tuple[str | None, Schema]]:
+    """The schemas right below `schema`, each with its name if it is a field."""
+    for key in _CHILD_KEYS:
+        below = schema.get(key)
+        if below is None or (key == "fields" and schema.get("type") == "dataclass"):
+            continue
+        if isinstance(below, list):
+            parts = (part[0] if isinstance(part, tuple) else part for part in below)
+            yield from ((part.get("name"), part) for part in parts)
+        elif key in ("fields", "choices"):
+            yield from ((name if key == "fields" else None, part) for name, part in below.items())
+        else:
+            yield None, below
+
+
+def is_generating(factory: object) -> bool:
+    """Whether a `default_factory` may give another value each time."""
+    return factory is not None and factory not in _EMPTY_FACTORIES
+
+
+def user_function(schema: Schema) -> Any:
+    """The validator at this node, unless it is one of those with which Pydantic reads a standard type."""
+    if not schema.get("type", "").startswith("function-"):
+        return None
+    function = schema["function"]["function"]
+    module = getattr(function.func if isinstance(function, partial) else function, "__module__", None)
+    return None if f"{module}.".startswith(_LIBRARY_MODULES) else function
+
+
+class Traits:
+    """What the codec needs to know of one type."""
+
+    def __init__(self, schemas: Sequence[Schema]) -> None:
+        self.classes: list[type] = []
+        self.runs_code = False
+        """Whether validating runs the user's code, which reading a value back must not do."""
+        self.generates = False
+        """Whether a default may differ each time."""
+        self.takes_anything = False
+        """Whether a validator sees the value before Pydantic does."""
+        self.writes_bad_json = False
+        self.bare_validators: list[Any] = []
+        """Those outside any model or dataclass. Nothing about a value shows whether they have run."""
+        self.defaults: list[tuple[str, Any]] = []
+        """Each field's, which Pydantic does not hold to the field's type."""
+        self._definitions = {each["ref"]: each for schema in schemas for each in schema.get("definitions", ())}
+        self._visited: set[tuple[int, bool]] = set()
+        for schema in schemas:
+            self._visit(schema["schema"] if schema["type"] == "definitions" else schema, True)
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether the same data may validate to different values."""
+        return self.generates or self.runs_code
+
+    def _visit(self, schema: Schema, is_bare: bool) -> None:
+        schema = self._resolved(schema)
+        if (id(schema), is_bare) in self._visited:
+            return
+        self._visited.add((id(schema), is_bare))
+        kind, function = schema.get("type"), user_function(schema)
+        if kind in (*_CLASSES, "enum") and schema["cls"] not in self.classes:
+            self.classes.append(schema["cls"])
+        if kind == "call":
+            self.classes.append(schema["function"])
+        self.runs_code |= bool(function or schema.get("post_init") or schema.get("custom_init") or kind == "json")
+        self.generates |= is_generating(schema.get("default_factory"))
+        self.takes_anything |= function is not None and kind != "function-after"
+        self.writes_bad_json |= schema.get("config", {}).get("ser_json_inf_nan") == "constants"
+        if function is not None and is_bare and not self._is_method(function, schema):
+            self.bare_validators.append(function)
+        for name, child in children_of(schema):
+            if name is not None and "default" in child.get("schema", ()):
+                self.defaults.append((name, child["schema"]["default"]))
+            self._visit(child, is_bare and kind not in _CLASSES)
+
+    def _resolved(self, schema: Schema) -> Schema:
+        is_reference = schema.get("type") == "definition-ref"
+        return self._resolved(self._definitions[schema["schema_ref"]]) if is_reference else schema
+
+    def _is_method(self, function: Any, schema: Schema) -> bool:
+        while schema["type"].startswith("function-") and "schema" in schema:
+            schema = self._resolved(schema["schema"])
+        return schema["type"] in _CLASSES and hasattr(schema["cls"], getattr(function, "__name__", ""))
+
+
+def has_own_validators(schema: Schema) -> bool:
+    """Whether a model or dataclass has validators on itself or its fields, not counting the classes it holds."""
+    definitions = {each["ref"]: each for each in schema.get("definitions", ())}
+    top: Any = schema["schema"] if definitions else schema
+    top = definitions.get(top.get("schema_ref"), top)
+    while top["type"] not in _CLASSES:
+        if user_function(top) or "schema" not in top:
+            return True
+        top = top["schema"]
+    return bool(Traits([core_schema.definitions_schema(top["schema"], list(definitions.values()))]).bare_validators)
+
+
+def checker_of(schema: Schema, *, is_deep: bool) -> SchemaValidator:
+    """Checks a value that has been validated before.
+
+    A deep checker looks at the fields of instances, and lets a validator have made anything of its input. A shallow
+    one trusts every instance, and expects a validator to have kept the type, which tells a union's variants apart.
+    """
+    return SchemaValidator(_without_code(schema, is_deep, True))
+
+
+def _without_code(schema: Schema, is_deep: bool, has_limits: bool) -> Any:
+    stripped = _stripped(schema, is_deep, has_limits)
+    return {key: part for key, part in stripped.items() if key != "ref" and (has_limits or key not in _LIMITS)}
+
+
+def _stripped(schema: Schema, is_deep: bool, has_limits: bool) -> Any:
+    kind = schema.get("type")
+    below = partial(_without_code, is_deep=is_deep, has_limits=has_limits)
+    if kind == "definitions":
+        definitions = [below(each) | {"ref": each["ref"]} for each in schema["definitions"]]
+        return core_schema.definitions_schema(below(schema["schema"]), definitions)
+    if kind in _CLASSES:
+        return _instance_check(schema, is_deep, has_limits)
+    if kind == "call":
+        return core_schema.is_instance_schema(schema["function"])
+    if kind == "default" or (kind == "function-before" and user_function(schema)):
+        return below(schema["schema"])
+    if kind == "json" or user_function(schema):
+        inner = schema.get("schema")
+        keeps_type = inner is not None and (not is_deep or kind == "json" or _wraps_class(inner))
+        return _without_code(schema["schema"], is_deep, False) if keeps_type else core_schema.any_schema()
+    if is_deep and kind in ("set", "frozenset") and "items_schema" in schema:  # A checked instance is not hashable.
+        limits = {key: schema[key] for key in ("min_length", "max_length") if key in schema and has_limits}
+        items = core_schema.list_schema(below(schema["items_schema"]), **limits)
+        as_list = core_schema.no_info_before_validator_function(list, items)
+        return core_schema.chain_schema([core_schema.is_instance_schema(set if kind == "set" else frozenset), as_list])
+    if kind == "tagged-union":
+        return core_schema.union_schema([below(each) for each in schema["choices"].values()])
+    if kind == "json-or-python":
+        return below(schema["python_schema"])
+    return _with_children(schema, below, is_deep)
+
+
+def _with_children(schema: Schema, below: Callable[[Schema], Any], is_deep: bool) -> Any:
+    copy = {key: part for key, part in schema.items() if key not in ("validation_alias", "serialization", "metadata")}
+    if schema.get("type") == "typed-dict-field" and schema["schema"]["type"] == "default" and not is_deep:
+        copy["required"] = True
+    for key in copy.keys() & _CHILD_KEYS:
+        if isinstance(copy[key], list):
+            copy[key] = [below(part[0] if isinstance(part, tuple) else part) for part in copy[key]]
+        elif key == "fields":
+            copy[key] = {name: below(part) for name, part in copy[key].items()}
+        else:
+            copy[key] = below(copy[key])
+    return copy
+
+
+def _wraps_class(schema: Schema) -> bool:
+    return (
+        _wraps_class(schema["schema"]) if user_function(schema) and "schema" in schema else schema["type"] in _CLASSES
+    )
+
+
+def _instance_check(schema: Schema, is_deep: bool, has_limits: bool) -> Any:
+    cls = schema.get("generic_origin") or schema["cls"]
+    is_instance = core_schema.is_instance_schema(cls)
+    if not is_deep:
+        return is_instance
+    inner = schema["schema"]
+    while not schema.get("root_model") and "fields" not in inner:
+        inner = inner["schema"]
+    named = [("root", {"schema": inner})] if schema.get("root_model") else children_of({"fields": inner["fields"]})
+    has_limits = has_limits and not schema.get("post_init")
+    names = field_names(cls)
+    checks = {
+        str(name): core_schema.typed_dict_field(_without_code(field["schema"], True, has_limits))
+        for name, field in named
+        if name in names
+    }
+
+    def members(instance: object) -> dict[str, Any]:
+        return {name: getattr(instance, name) for name in checks if hasattr(instance, name)}
+
+    if schema["type"] == "model":
+        members = vars  # type: ignore[assignment]
+    fields = core_schema.no_info_before_validator_function(members, core_schema.typed_dict_schema(checks))
+    return core_schema.chain_schema([is_instance, fields])

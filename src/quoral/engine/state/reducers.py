@@ -1,0 +1,61 @@
+"""Finds a field's `Reducer` and applies it."""
+
+from collections.abc import Sequence
+from dataclasses import is_dataclass
+from functools import lru_cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+from pydantic import BaseModel
+from typing_extensions import is_typeddict
+from typing_inspection.typing_objects import is_typealiastype
+
+from quoral.core.encoding.codec import Codec, codec_for
+from quoral.core.reducer import Reducer
+from quoral.engine.state.patch import ABSENT
+from quoral.engine.state_contributions import contribution
+
+
+def reducer_of(annotation: Any) -> Reducer | None:
+    return next((note for note in _unwrap(annotation)[1] if isinstance(note, Reducer)), None)
+
+
+def annotation_below(annotation: Any, key: str | int) -> Any:
+    """The declared type of a field, a dict's values or a list's items, or `Any`."""
+    bare = _unwrap(annotation)[0]
+    cls = get_origin(bare) or bare
+    if is_dataclass(cls) or is_typeddict(cls) or (isinstance(cls, type) and issubclass(cls, BaseModel)):
+        return _field_types(cls).get(str(key), Any)
+    arguments = get_args(bare)
+    return arguments[-1] if arguments and cls not in (Union, UnionType) else Any
+
+
+def reduce_writes(reducer: Reducer, codec: Codec, annotation: Any, base: Any, written: Sequence[Any]) -> Any:
+    """Combine the branches' values of one field. All values come and go as trees of the state's `codec`."""
+    start = ABSENT if base is ABSENT else codec.from_tree(base)
+    merged, *others = map(codec.from_tree, written)
+    contribution(reducer.function, start, merged)  # The first branch, too, must have written as the reducer would.
+    for value in others:
+        merged = reducer.function(merged, contribution(reducer.function, start, value))
+    field = codec_for(annotation)
+    return codec.to_tree(field.validate(field.validated(merged)), keeps_unset=False)
+
+
+def _unwrap(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The type inside aliases, `Annotated` and `| None`, and the notes met on the way."""
+    if is_typealiastype(annotation):
+        return _unwrap(annotation.__value__)
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        bare, notes = _unwrap(arguments[0])
+        return bare, (*arguments[1:], *notes)
+    if origin in (Union, UnionType) and len(arguments) == 2 and NoneType in arguments:
+        return _unwrap(arguments[arguments[0] is NoneType])
+    return annotation, ()
+
+
+@lru_cache(maxsize=1024)
+def _field_types(cls: Any) -> dict[str, Any]:
+    if issubclass(cls, BaseModel):
+        return {name: field.rebuild_annotation() for name, field in cls.model_fields.items()}
+    return get_type_hints(cls, include_extras=True)

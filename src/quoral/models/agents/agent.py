@@ -1,0 +1,165 @@
+"""Quoral's own agent: its prompt, history, hooks and tools around one dialogue."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from itertools import chain
+
+from msgspec import Struct, json
+
+from quoral.core.encoding.codec import Codec
+from quoral.core.errors import ConfigurationError, ExecutionCancelledError, LimitError, StoreError
+from quoral.core.runtime import Input, StepRuntime
+from quoral.core.values import Reject
+from quoral.flow.agents import Agent
+from quoral.flow.steps import ThisWorkflow
+from quoral.flow.tools import ANSWER_TOOL, Tool
+from quoral.models.agents.dialogue import converse
+from quoral.models.agents.forms import InvalidReplyError, OutputForm
+from quoral.models.agents.functions import Hook
+from quoral.models.agents.prompts import prompt_of
+from quoral.models.agents.tools import ReadyTool, function_tool, run_calls, workflow_tool
+from quoral.models.agents.transcript import Transcript
+from quoral.models.exchange import Backend, Message, ModelTurn, Prompt, Request, RequestTemplate
+
+OpenToolset = Callable[[Tool, StepRuntime], Awaitable[Sequence[ReadyTool]]]
+
+
+class Exchange(Struct, frozen=True):
+    """What one agent adds to the conversation history."""
+
+    agent: str
+    prompt: str
+    answer: str
+
+
+class AgentInterface(Struct, frozen=True):
+    """What a model is shown of an agent at one depth."""
+
+    brief: RequestTemplate
+    form: OutputForm
+    tools: Mapping[str, ReadyTool]
+
+
+_read_exchange = json.Decoder(Exchange).decode
+
+
+class ReadyAgent:
+    """All that can be worked out about an agent before it runs. It does not keep the agent alive."""
+
+    def __init__(self, agent: Agent) -> None:
+        names = agent.local_names
+        self.before_prompt = agent.before_prompt and Hook("before_prompt", agent.before_prompt, names)
+        self.after_response = agent.after_response and Hook("after_response", agent.after_response, names)
+        self.on_error = agent.on_error and Hook("on_error", agent.on_error, names)
+        self._functions = {tool.name: function_tool(tool) for tool in agent.tools if tool.kind == "function"}
+        self._offers: dict[object, AgentInterface] = {}
+
+    def offer(self, agent: Agent, output: Codec, withheld: frozenset[int], runtime: StepRuntime) -> AgentInterface:
+        workflows = {
+            tool: runtime.input_of(tool.target)
+            for tool in agent.tools
+            if tool.kind == "workflow" and (tool.target is not ThisWorkflow or runtime.can_recurse)
+        }
+        key = (output, withheld, *workflows.items())
+        if key not in self._offers:
+            tools = self._functions | {tool.name: workflow_tool(tool, input) for tool, input in workflows.items()}
+            self._offers[key] = _offer(agent, OutputForm(output, withheld), tools)
+        return self._offers[key]
+
+
+class AgentRun:
+    """One run of an agent from its start."""
+
+    def __init__(self, agent: Agent, ready: ReadyAgent, backend: Backend, transcript: Transcript) -> None:
+        self._agent = agent
+        self._ready = ready
+        self._backend = backend
+        self._transcript = transcript
+        self._runtime = transcript.runtime
+        self._prompt = Prompt("")
+
+    async def answer(
+        self, inputs: Sequence[Input], output: Codec, withheld: frozenset[int], open_toolset: OpenToolset
+    ) -> object:
+        agent, runtime = self._agent, self._runtime
+        self._prompt = prompt_of(inputs)
+        try:
+            offer = await self._add_toolsets(self._ready.offer(agent, output, withheld, runtime), open_toolset)
+            answer, is_valid = await self._converse(offer, inputs)
+        except (LimitError, StoreError, ExecutionCancelledError, ConfigurationError):
+            raise
+        except Exception as error:
+            if self._ready.on_error is None or (answer := await self._ready.on_error(runtime, error)) is None:
+                raise
+            is_valid = False
+        if agent.history is True:
+            said = prompt_of([Input(output, answer)]).text
+            runtime.add_history(json.encode(Exchange(agent.name, self._prompt.text, said)))
+        return output.validated(answer) if is_valid else answer
+
+    async def _add_toolsets(self, offer: AgentInterface, open_toolset: OpenToolset) -> AgentInterface:
+        listed = [await open_toolset(tool, self._runtime) for tool in self._agent.tools if tool.kind == "toolset"]
+        if not listed:
+            return offer
+        tools = dict(offer.tools)
+        for tool in chain.from_iterable(listed):
+            name = tool.spec.name
+            if name in tools or name == ANSWER_TOOL:
+                raise ConfigurationError(
+                    f"two tools of {self._agent.name} are named {name!r}; use the toolset's .prefixed() or .renamed()"
+                )
+            tools[name] = tool
+        return _offer(self._agent, offer.form, tools)
+
+    async def _converse(self, offer: AgentInterface, inputs: Sequence[Input]) -> tuple[object, bool]:
+        agent, transcript = self._agent, self._transcript
+        history = self._runtime.history() if agent.history else []
+        await self._settle_prompt(len(history))
+        messages: list[Message] = []
+        for exchange in map(_read_exchange, history):
+            messages += (Prompt(exchange.prompt), ModelTurn(exchange.answer))
+        messages.append(self._prompt)
+        values = tuple(given.value for given in inputs)
+        return await converse(
+            transcript,
+            self._backend,
+            Request(step=agent, context=self._runtime, brief=offer.brief, messages=messages, inputs=values),
+            partial(self._read, offer.form),
+            max_repairs=agent.max_repairs,
+            max_turns=agent.max_turns,
+            use_tools=partial(run_calls, transcript, offer.tools) if agent.tools else None,
+        )
+
+    async def _settle_prompt(self, history: int) -> None:
+        """Let the hook rewrite the prompt, once: a later run of the step takes the recorded one."""
+        hook, prompt = self._ready.before_prompt, self._prompt
+        text = None
+        if recorded := self._transcript.recorded_prompt():
+            text = recorded.text if recorded.is_rewritten else None
+        elif hook is not None:
+            await self._runtime.durable()
+            text = await hook(self._runtime, prompt.text)
+            if not isinstance(text, str | None):
+                raise TypeError(f"before_prompt must return the prompt as text, or None, not {type(text).__name__}")
+        if text is not None:
+            self._prompt = Prompt(text, prompt.files)
+        self._transcript.record_prompt(
+            self._prompt, self._agent.instructions, history=history, is_rewritten=self._prompt.text != prompt.text
+        )
+
+    async def _read(self, form: OutputForm, turn: ModelTurn) -> tuple[object, bool]:
+        """The answer, and whether it has been validated, which one that a hook put in its place has not."""
+        answer = form.read(turn)
+        if self._ready.after_response is None:
+            return answer, True
+        await self._runtime.durable()
+        revised = await self._ready.after_response(self._runtime, answer)
+        if isinstance(revised, Reject):
+            raise InvalidReplyError(revised.reason)
+        return (answer, True) if revised is None or revised is answer else (revised, False)
+
+
+def _offer(agent: Agent, form: OutputForm, tools: Mapping[str, ReadyTool]) -> AgentInterface:
+    return AgentInterface(
+        RequestTemplate(agent.instructions, form, agent.settings, [tool.spec for tool in tools.values()]), form, tools
+    )

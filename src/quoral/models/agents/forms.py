@@ -1,0 +1,184 @@
+"""A type as the JSON object that a model writes, and back.
+
+Providers want an object at the top of a schema, so any other type is wrapped in one. A union's variant is
+named beside its value, which keeps two variants of one shape apart.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from types import NoneType
+from typing import Any, TypeVar
+
+from msgspec import DecodeError, Raw, Struct, json
+from pydantic import TypeAdapter, ValidationError
+
+from quoral.core.encoding.codec import Codec, CodecError, explain, type_name
+from quoral.core.files import File
+from quoral.flow.tools import ANSWER_TOOL
+from quoral.models.exchange import ModelTurn, Prompt
+
+T = TypeVar("T")
+
+_read_object = json.Decoder(dict[str, Raw]).decode
+
+
+class InvalidReplyError(ValueError):
+    """What a model wrote does not fit. The message is for the model to read."""
+
+
+class Repair(Prompt, frozen=True):
+    """The message that sends back an answer which came as text."""
+
+
+class _Tagged(Struct):
+    kind: str
+    value: Raw
+
+
+class JsonForm:
+    """The schema of `codec` without its `withheld` variants, with the matching reader and writer."""
+
+    def __init__(self, codec: Codec, wrapper: str, withheld: frozenset[int] = frozenset()) -> None:
+        self._codec = codec
+        names = [type_name(variant) for variant in codec.variants]
+        self._kinds = [name if names.count(name) == 1 else f"{name}{index}" for index, name in enumerate(names)]
+        self._offered = {kind: codec.adapters[index] for index, kind in enumerate(self._kinds) if index not in withheld}
+        self._is_union = len(self._offered) > 1
+        self._wrapper: str | None = wrapper
+        inner = self._union_schema() if self._is_union else self._only.json_schema()
+        if inner.get("type") == "object" and "properties" in inner:
+            self._wrapper = None
+            self.schema = inner
+        else:
+            definitions = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
+            self.schema = object_schema({wrapper: inner}) | definitions
+
+    def read(self, text: str) -> Any:
+        """The value in `text`. Raises `InvalidReplyError`."""
+        try:
+            if self._wrapper is None:
+                return self._only.validate_json(text, by_name=True)
+            inner = _read_object(text).get(self._wrapper)
+            if inner is None:
+                raise InvalidReplyError(f'the field "{self._wrapper}" is missing')
+            if not self._is_union:
+                return self._only.validate_json(bytes(inner), by_name=True)
+            tagged = json.decode(inner, type=_Tagged)
+            if tagged.kind not in self._offered:
+                raise InvalidReplyError(f'"kind" must be one of {", ".join(self._offered)}')
+            return self._offered[tagged.kind].validate_json(bytes(tagged.value), by_name=True)
+        except ValidationError as error:
+            raise InvalidReplyError(explain(error)) from None
+        except (DecodeError, RecursionError) as error:
+            raise InvalidReplyError(str(error)) from None
+
+    def dump(self, value: object) -> str:
+        """What a model would write for `value`."""
+        variant, data = self._codec.as_given(value)
+        inner: object = Raw(data)
+        if self._is_union:
+            inner = _Tagged(self._kinds[variant], Raw(data))
+        elif self._kinds[variant] not in self._offered:
+            raise CodecError(f"{self._kinds[variant]} is not offered at max_depth")
+        return json.encode(inner if self._wrapper is None else {self._wrapper: inner}).decode()
+
+    @property
+    def _only(self) -> TypeAdapter[Any]:
+        return next(iter(self._offered.values()))
+
+    def _union_schema(self) -> dict[str, Any]:
+        schemas, definitions = TypeAdapter.json_schemas(
+            [(kind, "validation", adapter) for kind, adapter in self._offered.items()]
+        )
+        variants = [
+            object_schema({"kind": {"type": "string", "enum": [kind]}, "value": schema})
+            for (kind, _), schema in schemas.items()
+        ]
+        return {"anyOf": variants, **definitions}
+
+
+class OutputForm:
+    """An agent's answer: plain text for `str`, an image for `File`, JSON for everything else."""
+
+    def __init__(self, codec: Codec, withheld: frozenset[int] = frozenset()) -> None:
+        self._codec = codec
+        self.name = re.sub(r"[^A-Za-z0-9_]+", "_", codec.name).strip("_")[:64] or "answer"
+        self.is_file = _underlying(codec.annotation) is File
+        is_plain = self.is_file or _underlying(codec.annotation) is str
+        self._json = None if is_plain else JsonForm(codec, "answer", withheld)
+        self.schema = self._json.schema if self._json else None
+        self._offered = [variant for index, variant in enumerate(codec.variants) if index not in withheld]
+
+    def read(self, turn: ModelTurn) -> Any:
+        """The answer in `turn`. Raises `InvalidReplyError`."""
+        if self.is_file:
+            if not turn.files:
+                raise InvalidReplyError("it holds no image")
+            return turn.files[-1]
+        if self._json is None:
+            _check_calls_no_tool(turn)
+            if not turn.text.strip():
+                raise InvalidReplyError("it holds no text")
+            return turn.text
+        if not turn.calls and "{" not in turn.text:
+            # As in Pydantic AI, prose is the `str` of a union and silence is its `None`.
+            if not turn.text.strip() and NoneType in self._offered:
+                return None
+            if turn.text.strip() and str in self._offered:
+                return turn.text
+        return read_json(turn, self._json.read)
+
+    def write(self, value: object) -> ModelTurn:
+        if self._json:
+            return ModelTurn(self._json.dump(value))
+        plain = self._codec.validate(value)
+        return ModelTurn(files=(plain,)) if self.is_file else ModelTurn(plain)
+
+
+def read_json(turn: ModelTurn, read: Callable[[str], T]) -> T:
+    """What `read` makes of the first answer in `turn` that fits. Raises `InvalidReplyError`."""
+    answers = [call.arguments for call in turn.calls if call.name == ANSWER_TOOL]
+    if not answers:
+        _check_calls_no_tool(turn)
+        return read(json_in(turn.text))
+    for answer in answers[:-1]:
+        with suppress(InvalidReplyError):
+            return read(answer)
+    return read(answers[-1])
+
+
+def json_in(text: str) -> str:
+    """The one JSON object in `text`, without a fence or a sentence beside it. If there is not just one, `text`."""
+    start, end = text.find("{"), text.rfind("}") + 1
+    if start == 0 and end == len(text):
+        return text
+    if start >= 0 and not text[:start].rstrip().endswith("[") and is_json_object(text[start:end]):
+        return text[start:end]
+    pieces = text.split("```", 3)
+    return pieces[1].removeprefix("json") if len(pieces) == 3 else text
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        _read_object(text)
+    except (DecodeError, RecursionError, UnicodeError):
+        return False
+    return True
+
+
+def _check_calls_no_tool(turn: ModelTurn) -> None:
+    """Text beside a call announces the call, and is no answer."""
+    if turn.calls:
+        raise InvalidReplyError(f"there is no tool {turn.calls[0].name!r}")
+
+
+def object_schema(properties: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _underlying(annotation: Any) -> Any:
+    """The type that a `NewType` stands for."""
+    with suppress(AttributeError):
+        return _underlying(annotation.__supertype__)
+    return annotation

@@ -1,0 +1,237 @@
+"""A user's own `pydantic_ai.Agent` as a step.
+
+It runs its own loop, with one capability added for the run: its requests pass the meter, and its turns and tool
+results are recorded. When the step runs again, so does the agent, from its start, and it is handed the records.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Union
+
+import pydantic_ai
+from pydantic_ai import (
+    AbstractToolset,
+    DeferredToolRequests,
+    DeferredToolResults,
+    FunctionToolset,
+    ModelMessage,
+    ModelResponse,
+    ModelSettings,
+    RunContext,
+    ToolDenied,
+    UsageLimits,
+    WrapperToolset,
+)
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import ModelRetry, ToolFailed, UnexpectedModelBehavior, UsageLimitExceeded
+from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.test import TestModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.toolsets import ToolsetTool
+
+from quoral.core.encoding.codec import Codec
+from quoral.core.error_records import message_of
+from quoral.core.runtime import Input, StepRuntime, Suspended
+from quoral.flow.agents import PydanticAgent
+from quoral.flow.tools import ToolError
+from quoral.models.agents.own_agent_forms import brief_of, has_unseen_input, outcome_of, result_of, with_bare_answer
+from quoral.models.agents.prompts import prompt_of
+from quoral.models.agents.tools import get_approval, settle_call
+from quoral.models.agents.transcript import Transcript
+from quoral.models.exchange import Backend, Request, ToolCall, ToolResult
+from quoral.models.metering.meter import Meter
+from quoral.models.providers.provider import ProviderBackend
+from quoral.models.providers.translation import from_messages, to_call, with_files
+
+# The banner also starts Pydantic AI's version check, and a step must neither print nor call out.
+pydantic_ai.BANNER_ENABLED = False
+
+
+class _Waiting(Exception):
+    """Carries a `Suspended` out through Pydantic AI, whose tasks expect ordinary exceptions."""
+
+
+class ForeignRun:
+    def __init__(
+        self,
+        step: PydanticAgent,
+        backend: Backend,
+        backend_of: Callable[[Model], Backend],
+        transcript: Transcript,
+        meter: Meter,
+    ) -> None:
+        self._step = step
+        self._backend = backend
+        self._backend_of = backend_of
+        self._transcript = transcript
+        self._meter = meter
+        self._inputs: Sequence[Input] = ()
+        self._suspended: Suspended | None = None
+        self._holds = 0
+
+    async def answer(self, inputs: Sequence[Input], output: Codec, withheld: frozenset[int]) -> object:
+        self._inputs = inputs
+        prompt = prompt_of(inputs)
+        offered = tuple(variant for index, variant in enumerate(output.variants) if index not in withheld)
+        try:
+            # Its plain functions run in threads that the clock knows nothing of.
+            with self._meter.waiting_outside():
+                result = await self._step.agent.run(
+                    with_files(prompt.text, prompt.files),
+                    model=self._model(),
+                    output_type=Union[offered] if withheld else None,  # noqa: UP007
+                    deps=self._transcript.runtime.deps,
+                    usage_limits=UsageLimits(request_limit=self._step.max_calls),
+                    capabilities=[_Metering(self)],
+                    infer_name=False,
+                )
+        except (UnexpectedModelBehavior, UsageLimitExceeded) as error:
+            raise self._transcript.abandon(f"{self._backend.model_id}: {message_of(error)}") from None
+        except _Waiting:
+            pass
+        if self._suspended is not None:
+            raise self._suspended
+        return output.validated(result.output) if self._step.validates_output else result.output
+
+    async def respond(
+        self, model: Model, messages: list[ModelMessage], settings: ModelSettings | None, given: ModelRequestParameters
+    ) -> ModelResponse:
+        backend, transcript = self._backend, self._transcript
+        if isinstance(backend, ProviderBackend) and model is not backend.model:
+            backend = self._backend_of(model)
+        brief = brief_of(settings, given)
+        if not transcript.turns:
+            transcript.record_prompt(prompt_of(self._inputs), brief.instructions)
+        request = Request(
+            step=self._step,
+            context=transcript.runtime,
+            brief=brief,
+            messages=list(from_messages(messages)),
+            inputs=tuple(each.value for each in self._inputs),
+            native=(messages, given),
+            is_open_ended=has_unseen_input(messages, given),
+        )
+        with self._on_the_loop():
+            return with_bare_answer(await transcript.next_turn(backend, request), given)
+
+    async def call_tool(self, context: RunContext[Any], invoke: Callable[[], Any], *, is_async: bool) -> Any:
+        found = self._find(context, context.tool_call_id)
+        if found is None:  # Called by another tool, whose own result is recorded.
+            return await invoke()
+        part, call = found
+
+        async def run(_: bool) -> ToolResult:
+            try:
+                with self._on_the_loop() if is_async else nullcontext():
+                    outcome = await invoke()
+            except (ModelRetry, ToolFailed) as error:
+                outcome = error
+            return result_of(call.id, call.name, outcome)
+
+        return outcome_of(await settle_call(part, call, run))
+
+    async def approve(self, context: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
+        results, waiting = DeferredToolResults(), []
+        for call in requests.approvals:
+            if (found := self._find(context, call.tool_call_id)) is None:
+                continue
+            try:
+                await get_approval(*found)
+                results.approvals[call.tool_call_id] = True
+            except ToolError as denial:
+                results.approvals[call.tool_call_id] = ToolDenied(str(denial))
+            except Suspended as suspended:
+                waiting.append(suspended)
+        if waiting:
+            self._suspended = Suspended.together(waiting)
+            raise _Waiting
+        return results
+
+    def _model(self) -> Model | None:
+        if not isinstance(self._backend, ProviderBackend):
+            # Never asked: the script answers in its place.
+            return TestModel(profile={"supports_json_schema_output": True, "supports_image_output": True})
+        return None if isinstance(self._step.model, Model) else self._backend.model
+
+    def _find(self, context: RunContext[Any], call_id: str | None) -> tuple[StepRuntime, ToolCall] | None:
+        """The call of the latest turn that has this id, with its runtime."""
+        latest = next(message for message in reversed(context.messages) if isinstance(message, ModelResponse))
+        for position, call in enumerate(latest.tool_calls):
+            if call.tool_call_id == call_id:
+                return self._transcript.tool_part(position), to_call(call)
+        return None
+
+    @contextmanager
+    def _on_the_loop(self) -> Iterator[None]:
+        """While the run waits for something that may sleep on the app's clock, virtual time may move."""
+        self._meter.busy -= not self._holds
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            self._meter.busy += not self._holds
+
+
+def _is_async_function(toolset: AbstractToolset[Any], tool: ToolsetTool[Any]) -> bool:
+    """A wrapper may rename a tool, so its function is found by the validator of its arguments."""
+    leaves: list[AbstractToolset[Any]] = []
+    toolset.apply(leaves.append)
+    tools = (each for leaf in leaves if isinstance(leaf, FunctionToolset) for each in leaf.tools.values())
+    return any(
+        each.function_schema.validator is tool.args_validator and each.function_schema.is_async for each in tools
+    )
+
+
+class _MeteredModel(WrapperModel):
+    def __init__(self, wrapped: Model, run: ForeignRun) -> None:
+        super().__init__(wrapped)
+        self._run = run
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        return await self._run.respond(self.wrapped, messages, model_settings, model_request_parameters)
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        response = await self.request(messages, model_settings, model_request_parameters)
+        yield CompletedStreamedResponse(response, model_request_parameters=model_request_parameters, replay_events=True)
+
+
+@dataclass
+class _RecordedToolset(WrapperToolset[Any]):
+    run: ForeignRun
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        invoke = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
+        return await self.run.call_tool(ctx, invoke, is_async=_is_async_function(self.wrapped, tool))
+
+
+@dataclass
+class _Metering(AbstractCapability[Any]):
+    run: ForeignRun
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return _MeteredModel(model, self.run)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _RecordedToolset(toolset, self.run)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        return await self.run.approve(ctx, requests)

@@ -1,0 +1,126 @@
+"""The requests and tool results of a user's Pydantic AI agent, in the forms that Quoral meters and records."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+from uuid import uuid4
+
+from msgspec import Raw
+from pydantic import ConfigDict, TypeAdapter
+from pydantic_ai import (
+    FileUrl,
+    InstructionPart,
+    ModelMessage,
+    ModelResponse,
+    ModelSettings,
+    TextPart,
+    ToolDefinition,
+    ToolReturn,
+    ToolReturnPart,
+    UploadedFile,
+    UserPromptPart,
+)
+from pydantic_ai.exceptions import ModelRetry, ToolFailed
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_core import to_json
+
+from quoral.models.agents.forms import is_json_object, json_in
+from quoral.models.agents.tools import check_size
+from quoral.models.agents.transcript import shorten
+from quoral.models.exchange import NOTHING, ModelTurn, Prompt, RequestTemplate, ToolCall, ToolResult, ToolSpec
+from quoral.models.providers.translation import from_return, to_response
+
+_RETRY = Raw(b'"retry"')
+
+
+class ForeignForm:
+    """How the agent asked for its answer, so that a script can give one."""
+
+    name = "answer"
+
+    def __init__(self, parameters: ModelRequestParameters) -> None:
+        self._parameters = parameters
+        self.is_file = parameters.allow_image_output
+        self.schema = parameters.output_object.json_schema if parameters.output_object else None
+        if parameters.output_tools:
+            self.schema = {"anyOf": [_described(tool) for tool in parameters.output_tools]}
+
+    def write(self, value: object) -> ModelTurn:
+        tools = self._parameters.output_tools
+        if isinstance(value, str) and self._parameters.allow_text_output and not self._parameters.output_object:
+            return ModelTurn(value)
+        if not tools:
+            is_wrapped = list((self.schema or {}).get("properties", ())) == ["response"] and not hasattr(
+                value, "response"
+            )
+            return ModelTurn(to_json({"response": value} if is_wrapped else value).decode())
+        tool = next((tool for tool in tools if tool.name.endswith(f"_{type(value).__name__}")), tools[0])
+        arguments = {tool.outer_typed_dict_key: value} if tool.outer_typed_dict_key else value
+        return ModelTurn(calls=(ToolCall(f"answer_{uuid4().hex}", tool.name, to_json(arguments).decode()),))
+
+
+def brief_of(settings: ModelSettings | None, parameters: ModelRequestParameters) -> RequestTemplate:
+    instructions = InstructionPart.join(parameters.instruction_parts or []) or ""
+    tools = [
+        ToolSpec(tool.name, tool.description or "", tool.parameters_json_schema) for tool in parameters.function_tools
+    ]
+    return RequestTemplate(instructions, ForeignForm(parameters), settings or {}, tools)
+
+
+def has_unseen_input(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> bool:
+    """Whether the provider itself fetches or finds some of the input."""
+    if parameters.native_tools:
+        return True
+    for part in (part for message in messages for part in message.parts):
+        if isinstance(part, UserPromptPart | ToolReturnPart):
+            items = part.content if isinstance(part.content, list | tuple) else [part.content]
+            if any(isinstance(item, FileUrl | UploadedFile) for item in items):
+                return True
+    return False
+
+
+def with_bare_answer(turn: ModelTurn, parameters: ModelRequestParameters) -> ModelResponse:
+    """The response of `turn`. Where JSON text is expected, it is without any sentence beside the JSON."""
+    response = to_response(turn)
+    if parameters.output_object is None or turn.calls or turn.stop != "done":
+        return response
+    answer = json_in(turn.text)
+    if answer == turn.text or not is_json_object(answer):
+        return response
+    others = [part for part in response.parts if not isinstance(part, TextPart)]
+    return replace(response, parts=[*others, TextPart(answer)])
+
+
+def result_of(call_id: str, name: str, outcome: object) -> ToolResult:
+    """The record of what a tool returned, or of the error that it raised for the model to read."""
+    if isinstance(outcome, ModelRetry | ToolFailed):
+        native = _RETRY if isinstance(outcome, ModelRetry) else NOTHING
+        return ToolResult(call_id, name, outcome.message, is_error=True, native=native)
+    shown = shown_return(name, outcome)
+    if isinstance(outcome, str):
+        return ToolResult(call_id, name, shown.text)
+    returned = outcome if isinstance(outcome, ToolReturn) else ToolReturn(outcome)
+    return ToolResult(call_id, name, shorten(shown.text), native=Raw(_returns().dump_json([returned])))
+
+
+def shown_return(name: str, returned: object) -> Prompt:
+    """What a model reads of the value that a Pydantic AI tool returned."""
+    shown = from_return(ToolReturnPart(name, returned.return_value if isinstance(returned, ToolReturn) else returned))
+    return check_size(name, Prompt(shown.content, shown.files))
+
+
+def outcome_of(result: ToolResult) -> Any:
+    """Return or raise what the tool did."""
+    if result.is_error:
+        raise (ModelRetry if result.native == _RETRY else ToolFailed)(result.content)
+    return result.content if result.native == NOTHING else _returns().validate_json(bytes(result.native))[0]
+
+
+def _described(tool: ToolDefinition) -> dict[str, Any]:
+    return {"title": tool.name, "description": tool.description, **tool.parameters_json_schema}
+
+
+@cache
+def _returns() -> TypeAdapter[list[ToolReturn]]:
+    return TypeAdapter(list[ToolReturn], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))

@@ -1,0 +1,169 @@
+"""Running the tool calls of a turn: side by side, each approved if need be, and each recorded once."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from msgspec import Struct, json
+from pydantic_core import from_json
+
+from quoral.core.encoding.codec import MAX_VALUE_BYTES, Codec, codec_for
+from quoral.core.error_records import message_of
+from quoral.core.errors import InvalidOutputError, LimitError
+from quoral.core.runtime import Input, StepRuntime, Suspended
+from quoral.flow.tools import ANSWER_TOOL, Denial, Tool, ToolError, ToolRequest
+from quoral.models.agents.forms import InvalidReplyError, JsonForm
+from quoral.models.agents.functions import TypedFunction
+from quoral.models.agents.prompts import describe_value, prompt_of
+from quoral.models.agents.transcript import Note, Transcript, record_result, recorded_result
+from quoral.models.exchange import ModelTurn, Prompt, ToolCall, ToolResult, ToolSpec
+
+
+class ApprovalNeeded(Exception):
+    """A tool found, as it began, that this call must be approved. It has done nothing yet."""
+
+
+class ReadyTool(Struct, frozen=True):
+    spec: ToolSpec
+    read: Callable[[str], Any]
+    """Validates the arguments, or raises `InvalidReplyError`."""
+    run: Callable[[StepRuntime, Any, bool], Awaitable[Prompt]]
+    """Takes the call's runtime, the arguments, and whether a person has approved the call."""
+    needs_approval: bool | Callable[[ToolRequest], Any] = False
+    is_sequential: bool = False
+    """Whether it runs alone: after the calls before it, and before those after it."""
+
+
+def function_tool(tool: Tool) -> ReadyTool:
+    function = TypedFunction(tool.name, tool.target, tool.local_names)
+
+    async def run(part: StepRuntime, arguments: dict[str, Any], is_approved: bool) -> Prompt:
+        return _describe_result(tool.name, await function.call(part, arguments), function.returns)
+
+    return ReadyTool(ToolSpec(tool.name, tool.description, function.schema), function.read, run, tool.needs_approval)
+
+
+def workflow_tool(tool: Tool, input: Codec) -> ReadyTool:
+    form = JsonForm(input, "input")
+
+    async def run(part: StepRuntime, value: object, is_approved: bool) -> Prompt:
+        return prompt_of([await part.run_child(tool.target, input.validated(value), tool.placement)])
+
+    return ReadyTool(ToolSpec(tool.name, tool.description, form.schema), form.read, run, tool.needs_approval)
+
+
+def _describe_result(name: str, value: object, declared: Codec | None) -> Prompt:
+    try:
+        return check_size(name, describe_value(value, declared))
+    except (TypeError, ValueError) as error:
+        raise InvalidOutputError(f"the result of the tool {name!r} cannot be sent to a model: {error}") from None
+
+
+def check_size(name: str, result: Prompt) -> Prompt:
+    size = len(result.text) + sum(len(file.data) for file in result.files)
+    if size > MAX_VALUE_BYTES:
+        raise InvalidOutputError(f"the tool {name!r} returned {size:,} bytes, and the limit is {MAX_VALUE_BYTES:,}")
+    return result
+
+
+async def run_calls(transcript: Transcript, tools: Mapping[str, ReadyTool], turn: ModelTurn) -> Sequence[ToolResult]:
+    """The result of every call of `turn`. A call that fails or must wait lets those beside it finish first."""
+
+    async def settle(position: int) -> ToolResult | Exception | Suspended:
+        part, call = transcript.tool_part(position), turn.calls[position]
+        try:
+            return await settle_call(part, call, partial(_run_call, tools, call, part))
+        except (Exception, Suspended) as stop:
+            return stop
+
+    results: list[ToolResult] = []
+    for positions in _batches(tools, turn.calls):
+        if len(positions) == 1:
+            results += _results([await settle(positions[0])])
+            continue
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(settle(position)) for position in positions]
+        results += _results([task.result() for task in tasks])
+    return results
+
+
+async def settle_call(part: StepRuntime, call: ToolCall, run: Callable[[bool], Awaitable[ToolResult]]) -> ToolResult:
+    """The recorded result of `call`, or else that of `run`, which is then recorded. Every tool call passes here.
+
+    `run` is told whether a person has approved the call, and raises `ApprovalNeeded` to have one asked.
+    """
+    if (result := recorded_result(part)) is not None:
+        return result
+    try:
+        await part.durable()
+        try:
+            result = await run(False)
+        except ApprovalNeeded:
+            await get_approval(part, call)
+            await part.durable()
+            result = await run(True)
+    except ToolError as error:
+        result = ToolResult(call.id, call.name, message_of(error), is_error=True)
+    record_result(part, result)
+    return result
+
+
+async def get_approval(part: StepRuntime, call: ToolCall) -> None:
+    """Raises `Suspended` until a person answers, and `ToolError` if they deny the call."""
+    question = Input(codec_for(ToolRequest), _request(part, call))
+    answer = await part.part("approval").ask(call.name, question, codec_for(bool | Denial))
+    if answer is not True:
+        raise ToolError(f"A person denied this call{f': {answer.reason}' if answer else '.'}")
+
+
+def _request(part: StepRuntime, call: ToolCall) -> ToolRequest:
+    return ToolRequest(part.step.name, call.name, from_json(call.arguments))
+
+
+def _batches(tools: Mapping[str, ReadyTool], calls: Sequence[ToolCall]) -> Iterator[list[int]]:
+    """The positions of the calls that may run side by side, in order."""
+    is_alone = [call.name in tools and tools[call.name].is_sequential for call in calls]
+    for alone, group in groupby(range(len(calls)), is_alone.__getitem__):
+        positions = list(group)
+        yield from ([position] for position in positions) if alone else [positions]
+
+
+def _results(outcomes: Sequence[ToolResult | Exception | Suspended]) -> list[ToolResult]:
+    errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+    if errors:
+        raise next((error for error in errors if isinstance(error, LimitError)), errors[0])
+    if waiting := [outcome for outcome in outcomes if isinstance(outcome, Suspended)]:
+        raise Suspended.together(waiting)
+    return [outcome for outcome in outcomes if isinstance(outcome, ToolResult)]
+
+
+async def _run_call(tools: Mapping[str, ReadyTool], call: ToolCall, part: StepRuntime, is_approved: bool) -> ToolResult:
+    tool, arguments = _read_call(tools, call)
+    if not is_approved and await _needs_approval(tool, call, part):
+        raise ApprovalNeeded
+    result = await tool.run(part, arguments, is_approved)
+    return ToolResult(call.id, call.name, result.text, result.files)
+
+
+def _read_call(tools: Mapping[str, ReadyTool], call: ToolCall) -> tuple[ReadyTool, Any]:
+    if call.name == ANSWER_TOOL:
+        raise ToolError("Read the results of the other calls first, then answer.")
+    if call.name not in tools:
+        raise ToolError(f"There is no such tool. The tools are: {', '.join(tools) or 'none'}.")
+    try:
+        return tools[call.name], tools[call.name].read(call.arguments)
+    except InvalidReplyError as misfit:
+        raise ToolError(f"The arguments are not valid: {misfit}") from None
+
+
+async def _needs_approval(tool: ReadyTool, call: ToolCall, part: StepRuntime) -> bool:
+    if not callable(tool.needs_approval):
+        return tool.needs_approval
+    # Recorded, because a rule that changed its mind on a later run would let a denied call through.
+    if part.recorded("held") is None:
+        if not await part.run(tool.needs_approval, _request(part, call)):
+            return False
+        part.record("held", "note", json.encode(Note("This call needs approval.")))
+    return True

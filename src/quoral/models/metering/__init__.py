@@ -1,0 +1,1 @@
+"""What every request passes: rate limits, budgets, retries and timeouts."""

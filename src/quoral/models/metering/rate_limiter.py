@@ -1,0 +1,157 @@
+"""The queue in front of one provider, inside one app.
+
+At most `window` calls are open, and the rest wait in order. A 429 stops the whole queue for one shared,
+jittered pause and halves the window; the calls that were already out when it came do not do so again. Each
+answer then widens the window a little. So does time: slow calls may fill a narrowed window for minutes, so when the
+queue has stood still for a second, one more call goes out. When pause after pause brings no answer and no other
+call is open, everything that waits fails.
+"""
+
+import asyncio
+import random
+from collections import deque
+from datetime import timedelta
+from typing import Protocol
+
+from quoral.core.clock import Clock, Timer
+from quoral.core.money import Limit, PoolLimit
+from quoral.core.providers import ProviderLimits
+
+DEFAULT_CONCURRENT_CALLS = 100
+FIRST_BACKOFF = 0.25
+LONGEST_BACKOFF = 30.0
+MAX_PAUSES = 14
+"""In a row without an answer. Together they last at least two minutes, which outlasts a limit by the minute."""
+PROBE_AFTER = 1.0
+"""Seconds that the queue stands still, behind a narrowed window, before it lets one more call out."""
+
+
+class QueueFailure(Protocol):
+    retry_after: float | None
+
+
+class RateLimiter:
+    def __init__(self, provider: str, limits: ProviderLimits, width: float, clock: Clock) -> None:
+        self.limits = limits
+        self.pool = f"provider:{provider}"
+        slots = limits.max_concurrent_calls
+        self.lines = (PoolLimit(self.pool, Limit(calls=slots), lapses=True),) if slots else ()
+        self.round = 0
+        """How many pauses there have been. A call notes it when it is sent."""
+        self.sent = 0
+        """How many calls have been sent, which numbers them."""
+        self.last_answered = 0
+        """The highest number of a call that was answered."""
+        self._clock = clock
+        self._width = self._window = slots or width
+        self._open = 0
+        self._waiters: deque[asyncio.Future[QueueFailure | None]] = deque()
+        self._pauses = 0
+        self._paused_until = 0.0
+        self._timer: Timer | None = None
+        self._probe_timer: Timer | None = None
+
+    async def enter(self, *, is_retry: bool) -> QueueFailure | None:
+        """Take a place, which `leave` gives back, or learn why the queue gave up. A retry goes to the front."""
+        if not self._waiters and self._has_room():
+            self._open += 1
+            return None
+        admitted: asyncio.Future[QueueFailure | None] = asyncio.get_running_loop().create_future()
+        (self._waiters.appendleft if is_retry else self._waiters.append)(admitted)
+        self._admit()
+        try:
+            return await admitted
+        except asyncio.CancelledError:
+            if admitted.done() and not admitted.cancelled() and admitted.result() is None:
+                self.leave()
+            raise
+
+    def leave(self) -> None:
+        self._open -= 1
+        self._admit()
+
+    async def wait_out_pause(self) -> None:
+        """For a call that took its place before the pause began."""
+        while self._timer is not None and (left := self._paused_until - self._clock.time()) > 1e-3:
+            await self._clock.sleep(timedelta(seconds=left))
+
+    def note_sent(self) -> int:
+        """Gives the call's number."""
+        self.sent += 1
+        return self.sent
+
+    def note_answer(self, number: int = 0) -> None:
+        self.last_answered = max(self.last_answered, number)
+        self._pauses = 0
+        self._window = min(self._window + max(0.1, 1 / self._window), self._width)
+
+    def note_throttle(self, fault: QueueFailure, sent_in_round: int) -> bool:
+        """Slow the queue down. Gives whether it is worth trying again."""
+        if sent_in_round == self.round:
+            self.round += 1
+            self._pauses += 1
+            self._window = max(min(self._window, self._open) / 2, 1)
+            if self._pauses > MAX_PAUSES and self._open <= 1:
+                self._give_up(fault)
+                return False
+            self._pause(self.backoff(self._pauses, fault))
+        elif fault.retry_after and self._clock.time() + self._honoured(fault) > self._paused_until:
+            self._pause(self.backoff(1, fault))
+        return True
+
+    def backoff(self, failures: int, fault: QueueFailure) -> float:
+        """Seconds to wait after so many failures in a row: never less than the provider asked for."""
+        ceiling = min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 20), LONGEST_BACKOFF)
+        return max(self._honoured(fault), ceiling / 2) + random.uniform(0, ceiling / 2)
+
+    def _honoured(self, fault: QueueFailure) -> float:
+        return min(fault.retry_after or 0, self.limits.max_retry_after.total_seconds())
+
+    def _has_room(self) -> bool:
+        return self._timer is None and self._open + 1 <= self._window
+
+    def _admit(self) -> None:
+        while self._waiters and self._has_room():
+            self._admit_next()
+        if self._waiters and self._probe_timer is None and self._may_probe():
+            self._probe_timer = self._clock.call_at(self._clock.time() + PROBE_AFTER, self._probe)
+
+    def _admit_next(self) -> None:
+        self._cancel_probe()
+        while self._waiters:
+            waiter = self._waiters.popleft()
+            if not waiter.done():
+                self._open += 1
+                waiter.set_result(None)
+                return
+
+    def _may_probe(self) -> bool:
+        return self._timer is None and self._open < self._width and self._pauses < MAX_PAUSES
+
+    def _probe(self) -> None:
+        self._window = min(self._window + 1, self._width)
+        self._admit_next()
+        self._admit()
+
+    def _cancel_probe(self) -> None:
+        if self._probe_timer is not None:
+            self._probe_timer.cancel()
+            self._probe_timer = None
+
+    def _pause(self, seconds: float) -> None:
+        self._cancel_probe()
+        if self._timer is not None:
+            self._timer.cancel()
+        self._paused_until = max(self._paused_until, self._clock.time() + seconds)
+        self._timer = self._clock.call_at(self._paused_until, self._resume)
+
+    def _resume(self) -> None:
+        self._timer = None
+        self._admit()
+
+    def _give_up(self, fault: QueueFailure) -> None:
+        self._pauses = 0
+        while self._waiters:
+            waiter = self._waiters.popleft()
+            if not waiter.done():
+                waiter.set_result(fault)

@@ -1,0 +1,59 @@
+"""A limit on what is read of a response. The SDKs set none, so a body without end would fill the memory."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+import httpx2
+
+from quoral.core.encoding.codec import MAX_VALUE_BYTES
+
+MAX_BODY_BYTES = MAX_VALUE_BYTES
+"""For a whole response, and for one event of a stream."""
+MAX_STREAM_BYTES = 4 * MAX_VALUE_BYTES
+"""Each token of a stream comes in an event of a few hundred bytes, so this is about a million tokens."""
+_EVENT_ENDS = (b"\n\n", b"\r\n\r\n", b"\r\r")
+
+
+class ResponseTooLarge(httpx2.ReadError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"its response passed {limit:,} bytes, and the rest was not read")
+
+
+async def limit_body(response: httpx2.Response) -> None:
+    """A response hook of an HTTPX2 client. It decompresses the body first, so that the limit is on the memory."""
+    sent = httpx2.Response(
+        response.status_code, headers=response.headers, stream=response.stream, request=response.request
+    )
+    response.headers.pop("content-encoding", None)
+    is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
+    response.stream = _LimitedBody(sent, MAX_STREAM_BYTES if is_stream else MAX_BODY_BYTES)
+
+
+class _LimitedBody(httpx2.AsyncByteStream):
+    def __init__(self, sent: httpx2.Response, limit: int) -> None:
+        self._sent = sent
+        self._limit = limit
+        self._events = self._read()
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        # OpenAI's SDK asks a second time, to read to the end so that the connection can be used again.
+        return self._events
+
+    async def _read(self) -> AsyncIterator[bytes]:
+        # An event is held until it is whole, because the SDKs copy all of it again for each piece that arrives.
+        total, held = 0, bytearray()
+        async with aclosing(self._sent.aiter_bytes()) as chunks:
+            async for chunk in chunks:
+                total += len(chunk)
+                held += chunk
+                if total > self._limit or len(held) > MAX_BODY_BYTES:
+                    held.clear()  # The traceback would keep it.
+                    raise ResponseTooLarge(self._limit if total > self._limit else MAX_BODY_BYTES)
+                if any(held.find(end, -len(chunk) - len(end)) >= 0 for end in _EVENT_ENDS):
+                    whole, held = bytes(held), bytearray()
+                    yield whole
+        if held:
+            yield bytes(held)
+
+    async def aclose(self) -> None:
+        await self._sent.aclose()

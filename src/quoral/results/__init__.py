@@ -1,0 +1,1 @@
+"""Views of a journal: what an execution did, and what it cost."""

@@ -1,0 +1,180 @@
+"""One pass over a journal, for the views: everything that was tried, also what a retry has since redone."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from quoral.core.encoding.stored import plain_value
+from quoral.core.paths import nearest, prefixes
+from quoral.journal import events
+from quoral.journal.events import Event
+from quoral.results.spend import Call
+
+
+class Attempt(Struct, eq=False, gc=False):
+    """One try at a step. Going on after a pause or a crash is the same try."""
+
+    started: events.StepStarted
+    position: int
+    ended: events.StepFinished | events.StepFailed | None = None
+    notes: dict[str, Any] = {}
+    parts: list[events.PartRecorded] = []
+    calls: list[Call] = []
+    child_ids: list[str] = []
+
+    @property
+    def gave_value(self) -> bool:
+        is_choice = self.started.kind in ("router", "until")
+        return isinstance(self.ended, events.StepFinished) and not is_choice and self.ended.output != events.NOTHING
+
+    def output(self) -> Any:
+        return plain_value(self.ended.output) if isinstance(self.ended, events.StepFinished) else None
+
+
+class LaunchOpening(Struct, eq=False):
+    """A launch's first start."""
+
+    started: events.LaunchStarted
+    position: int
+    """Of its latest start."""
+    dropped: int = 0
+
+
+class ArbiterAttempt(Struct, eq=False):
+    """One arbiter's look at one answer."""
+
+    path: str
+    position: int
+    checked: events.ArbiterChecked | None = None
+    parts: list[events.PartRecorded] = []
+    calls: list[Call] = []
+
+
+class JournalHistory:
+    def __init__(self, execution_id: str, journal: Sequence[Event]) -> None:
+        self.execution_id = execution_id
+        self.entries: list[Attempt | LaunchOpening | ArbiterAttempt | events.JoinDecided] = []
+        self.attempts: dict[str, Attempt] = {}
+        """The latest at each path."""
+        self.calls: dict[str, Call] = {}
+        self.children: dict[str, events.ChildStarted] = {}
+        """By the child's id."""
+        self.launches: dict[str, LaunchOpening] = {}
+        self.retried_at = 0
+        """The position of the latest retry."""
+        self._checks: dict[str, ArbiterAttempt] = {}
+        self._cuts: dict[str, list[tuple[int, float]]] = {}
+        for position, event in enumerate(journal):
+            if reader := _READERS.get(type(event)):
+                reader(self, event, position)
+
+    def cut_off_at(self, path: str, position: int) -> float | None:
+        """When a decision or an end above `path` stopped whatever had been open there since `position`."""
+        found = []
+        for place in prefixes(path):
+            cuts = self._cuts.get(place, ())
+            if (later := bisect_right(cuts, position, key=lambda cut: cut[0])) < len(cuts):
+                found.append(cuts[later])
+        return min(found)[1] if found else None
+
+    def _owner(self, path: str, position: int) -> Attempt | ArbiterAttempt | None:
+        branch, is_check, rest = path.partition("/#")
+        if not is_check:
+            return nearest(self.attempts, path)
+        path = f"{branch}/#{rest.partition('/')[0]}"
+        check = self._checks.get(path)
+        if check is None or check.position < self.retried_at:
+            check = self._checks[path] = ArbiterAttempt(path, position)
+            self.entries.append(check)
+        return check
+
+    def _step_started(self, event: events.StepStarted, position: int) -> None:
+        last = self.attempts.get(event.path)
+        if last is None or last.ended is not None or self.cut_off_at(event.path, last.position) is not None:
+            attempt = self.attempts[event.path] = Attempt(event, position)
+            self.entries.append(attempt)
+
+    def _step_ended(self, event: events.StepFinished | events.StepFailed, position: int) -> None:
+        if attempt := self.attempts.get(event.path):
+            attempt.ended = event
+
+    def _step_noted(self, event: events.StepNoted, position: int) -> None:
+        if isinstance(owner := self._owner(event.path, position), Attempt):
+            owner.notes.update(event.notes)
+
+    def _part_recorded(self, event: events.PartRecorded, position: int) -> None:
+        if owner := self._owner(event.path, position):
+            owner.parts.append(event)
+
+    def _arbiter_checked(self, event: events.ArbiterChecked, position: int) -> None:
+        if isinstance(check := self._owner(event.path, position), ArbiterAttempt):
+            check.checked = event
+            self._checks.pop(event.path, None)
+
+    def _call_started(self, event: events.CallStarted, position: int) -> None:
+        call = self.calls[event.key] = Call(self.execution_id, event)
+        if owner := self._owner(event.path, position):
+            owner.calls.append(call)
+
+    def _call_ended(self, event: events.CallEnded, position: int) -> None:
+        if call := self.calls.get(event.key):
+            call.ended = event
+
+    def _child_started(self, event: events.ChildStarted, position: int) -> None:
+        if event.child_id not in self.children and isinstance(owner := self._owner(event.path, position), Attempt):
+            owner.child_ids.append(event.child_id)
+        self.children[event.child_id] = event
+
+    def _withdrawn(self, event: events.PauseClosed | events.ChildCancelled, position: int) -> None:
+        is_withdrawn = isinstance(event, events.ChildCancelled) or event.reason == "withdrawn"
+        if is_withdrawn and (attempt := nearest(self.attempts, event.path)):
+            self._cuts.setdefault(attempt.started.path, []).append((position, event.at))
+
+    def _launch_started(self, event: events.LaunchStarted, position: int) -> None:
+        if event.path not in self.launches:
+            self.launches[event.path] = LaunchOpening(event, position)
+            self.entries.append(self.launches[event.path])
+        self.launches[event.path].position = position
+
+    def _items_truncated(self, event: events.LaunchItemsTruncated, position: int) -> None:
+        self.launches[event.path].dropped = event.dropped
+
+    def _join_decided(self, event: events.JoinDecided, position: int) -> None:
+        self.entries.append(event)
+        if not self.launches[event.path].started.losers_finish:
+            self._cuts.setdefault(event.path, []).append((position, event.at))
+
+    def _branch_ended(self, event: events.BranchEnded, position: int) -> None:
+        if event.status != "finished":
+            self._cuts.setdefault(f"{event.path}/{event.index}", []).append((position, event.at))
+
+    def _continued(self, event: events.ExecutionContinued, position: int) -> None:
+        if event.is_retry:
+            self.retried_at = position
+
+    def _stopped(self, event: events.ExecutionStopped, position: int) -> None:
+        if event.status.has_ended:
+            self._cuts.setdefault("", []).append((position, event.at))
+
+
+_READERS: dict[type[Event], Any] = {
+    events.StepStarted: JournalHistory._step_started,
+    events.StepFinished: JournalHistory._step_ended,
+    events.StepFailed: JournalHistory._step_ended,
+    events.StepNoted: JournalHistory._step_noted,
+    events.PartRecorded: JournalHistory._part_recorded,
+    events.ArbiterChecked: JournalHistory._arbiter_checked,
+    events.CallStarted: JournalHistory._call_started,
+    events.CallEnded: JournalHistory._call_ended,
+    events.ChildStarted: JournalHistory._child_started,
+    events.ChildCancelled: JournalHistory._withdrawn,
+    events.PauseClosed: JournalHistory._withdrawn,
+    events.LaunchItemsTruncated: JournalHistory._items_truncated,
+    events.LaunchStarted: JournalHistory._launch_started,
+    events.JoinDecided: JournalHistory._join_decided,
+    events.BranchEnded: JournalHistory._branch_ended,
+    events.ExecutionContinued: JournalHistory._continued,
+    events.ExecutionStopped: JournalHistory._stopped,
+}

@@ -1,0 +1,272 @@
+"""Each launch and its branches as they stand: after a retry, as the retry left them."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from quoral.core.error_records import ErrorRecord
+from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
+from quoral.journal import events as ev
+from quoral.results.history import Attempt, LaunchOpening
+from quoral.results.labels import BranchLabel, BranchLabels
+from quoral.results.spend import Spend
+from quoral.results.times import Timed, moment_or_none
+from quoral.results.view import JournalView
+
+_UNDECIDED = ev.JoinDecided(0.0, "", is_reached=False, reason="")
+_UNENDED = ev.BranchEnded(0.0, "", 0, status=BranchStatus.PENDING)
+
+
+class Group(Struct, frozen=True):
+    index: int
+    """Its position among the join's groups, from 0."""
+    members: tuple[str, ...]
+    priority: int | None
+
+
+class Launch(Timed):
+    """A `parallel` or a `for_each`, and its join."""
+
+    def __init__(self, reading: JournalView, opening: LaunchOpening, launches: Mapping[str, "Launch"]) -> None:
+        self.path = path = opening.started.path
+        self._reading = reading
+        self._opening = opening
+        self._launches = launches
+        self._record = record = reading.records.launches[path]
+        self._roster = BranchLabels(record.started)
+        self._decided = decided = record.decided or _UNDECIDED
+        self.join = record.started.join
+        self.rule = record.started.rule
+        """The join as it was written."""
+        self.is_decided = record.decided is not None
+        self.is_quorum_reached = decided.is_reached
+        """Whether the path went on. For `.join()`, whether it joined."""
+        self.reason = decided.reason or None
+        """What decided it: `enough`, `exhausted`, `unreachable`, `deadline` or `fault`."""
+        self.group = None if decided.group is None else Group(decided.group, decided.members, decided.priority)
+        self.is_plurality = decided.is_plurality
+        self.dropped_items = opening.dropped
+        """How many items `max_items` left out."""
+        self.error_record = decided.error
+        since = reading.outline.retried_at if path in reading.records.reopened else opening.position
+        self._cut_off_at = reading.outline.cut_off_at(path, since)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def state(self) -> str:
+        """One word: `reached`, `joined`, `failed`, `cancelled`, or the status of what it waits for."""
+        if self.is_decided:
+            return "failed" if not self.is_quorum_reached else "joined" if self.join == "all" else "reached"
+        return "cancelled" if self._cut_off_at is not None else self._reading.status.value
+
+    @property
+    def span(self) -> tuple[float, float | None]:
+        return self._opening.started.at, self._decided.at if self.is_decided else self._cut_off_at
+
+    @property
+    def decided_at(self) -> datetime | None:
+        return self.ended_at if self.is_decided else None
+
+    @property
+    def deadline(self) -> datetime | None:
+        """Moved by the time that its branches spent in the tree's queue."""
+        deadline = self._record.started.deadline
+        return moment_or_none(None if deadline is None else deadline + self._record.queued_for)
+
+    @cached_property
+    def tally(self) -> dict[Any, float]:
+        """A vote's weight for each key, the winner first. A key that is a list or an object is its JSON text."""
+        tally: dict[Any, float] = {}
+        for text, weight in self._decided.tally:
+            key = msgspec.json.decode(text)
+            tally[text if isinstance(key, list | dict) or key in tally else key] = weight
+        return tally
+
+    @property
+    def error(self) -> Exception | None:
+        return None if self.error_record is None else self.error_record.restore()
+
+    @cached_property
+    def spend(self) -> Spend:
+        """Of all its branches."""
+        return self._reading.spend_in(self.path)
+
+    @cached_property
+    def branches(self) -> list["Branch"]:
+        """In listed order."""
+        branches = [Branch(self, index) for index in range(self._roster.size)]
+        for event in self._record.history:
+            branches[event.index]._take(event)
+        return branches
+
+    @property
+    def answers(self) -> list["Branch"]:
+        """The branches whose answers the join gave, in the order in which it gave them."""
+        if self.join == "all":
+            return [branch for branch in self.branches if branch.status == BranchStatus.FINISHED]
+        return [self.branches[index] for index in self._decided.answers]
+
+    def __repr__(self) -> str:
+        return f"<Launch {self.path} {self.state}, {self._roster.size} branches>"
+
+
+class Branch(Timed):
+    """One position of a launch. One that never started has no start time and no cost."""
+
+    __slots__ = ("_ended", "_hedged_at", "_is_paused", "_launch", "_started_at", "index", "is_hedge")
+
+    def __init__(self, launch: Launch, index: int) -> None:
+        self.index = index
+        self.is_hedge = False
+        """Whether it started only because another branch was slow."""
+        self._launch = launch
+        self._started_at: float | None = None
+        self._hedged_at: float | None = None
+        self._is_paused = False
+        self._ended = _UNENDED
+
+    def _take(self, event: ev.BranchEvent) -> None:
+        if type(event) is ev.BranchEnded:
+            self._ended = event
+        elif type(event) is ev.BranchHedged:
+            self._hedged_at = event.at
+        else:
+            self._is_paused = type(event) is ev.BranchPaused
+            if type(event) is ev.BranchStarted and self._started_at is None:
+                self._started_at, self.is_hedge = event.at, event.is_hedge
+
+    @property
+    def label(self) -> BranchLabel:
+        return self._launch._roster.label(self.index)
+
+    @property
+    def name(self) -> str:
+        return self.label.name
+
+    @property
+    def path(self) -> str:
+        return f"{self._launch.path}/{self.index}"
+
+    @property
+    def copy_number(self) -> int:
+        return self.label.copy_number
+
+    @property
+    def item_index(self) -> int | None:
+        return self.label.item_index
+
+    @property
+    def status(self) -> BranchStatus:
+        if self._ended is not _UNENDED:
+            return self._ended.status
+        if self._cut_off_at() is not None:
+            return BranchStatus.CANCELLED
+        if self._started_at is None:
+            return BranchStatus.PENDING
+        return BranchStatus.PAUSED if self._is_paused else BranchStatus.RUNNING
+
+    @property
+    def verdict(self) -> BranchVerdict | None:
+        """`None` without an answer, and under `.join()`."""
+        return self._ended.verdict
+
+    @property
+    def state(self) -> str:
+        """One word: the verdict, or else the status."""
+        state = self._ended.verdict or self.status
+        is_stalled = state is BranchStatus.RUNNING and self._launch._reading.status == ExecutionStatus.INTERRUPTED
+        return "interrupted" if is_stalled else state.value
+
+    @property
+    def accepted_sequence(self) -> int | None:
+        """Its place among the counted answers, from 1."""
+        return self._ended.sequence
+
+    @property
+    def rejected_by(self) -> tuple[str, ...]:
+        return self._ended.rejected_by
+
+    @property
+    def reason(self) -> str | None:
+        """From `Reject`, `Veto` or a model arbiter."""
+        return self._ended.reason
+
+    @property
+    def is_veto(self) -> bool:
+        return self._ended.is_veto
+
+    @property
+    def vote(self) -> Any:
+        """The key that it voted for, as plain JSON."""
+        return msgspec.json.decode(self._ended.key)
+
+    @property
+    def hedged_at(self) -> datetime | None:
+        """When it had run for `hedge_after`."""
+        return moment_or_none(self._hedged_at)
+
+    @property
+    def span(self) -> tuple[float | None, float | None]:
+        if self._started_at is None:
+            return None, None
+        return self._started_at, self._cut_off_at() if self._ended is _UNENDED else self._ended.at
+
+    @property
+    def spend(self) -> Spend:
+        """With its arbiters', its nested launches', its children's and its earlier attempts'."""
+        return self._launch._reading.spend_in(self.path)
+
+    @property
+    def output(self) -> Any:
+        """Its answer as plain JSON, even if it was rejected or the launch failed. `None` unless it finished."""
+        source = self.answer_source if self.status == BranchStatus.FINISHED else None
+        if isinstance(source, ev.JoinDecided):
+            nested = self._launch._launches[source.path]
+            outputs = [branch.output for branch in nested.answers]
+            return outputs[0] if nested.join == "vote" else outputs
+        return None if source is None else source.output()
+
+    @property
+    def answer_source(self) -> Attempt | ev.JoinDecided | None:
+        """The last step or join on its path that gave a value."""
+        reading = self._launch._reading
+        for item in reversed(reading.contents(self.path)):
+            if isinstance(item, Attempt):
+                if item.gave_value:
+                    return item
+            elif (decided := reading.records.launches[item.started.path].decided) and decided.is_reached:
+                return decided
+        return None
+
+    @property
+    def error_record(self) -> ErrorRecord | None:
+        return self._ended.error
+
+    @property
+    def error(self) -> Exception | None:
+        return None if self.error_record is None else self.error_record.restore()
+
+    def _cut_off_at(self) -> float | None:
+        launch = self._launch
+        # Of the losers that may finish, only those that are running do.
+        if launch.is_decided and (self._started_at is None or self._is_paused):
+            return launch._decided.at
+        return launch._cut_off_at
+
+    def __repr__(self) -> str:
+        return f"<Branch {self.label} {self.state}>"
+
+
+def launches_of(reading: JournalView) -> dict[str, Launch]:
+    """By path, in the order in which they started."""
+    launches: dict[str, Launch] = {}
+    for path, opening in reading.outline.launches.items():
+        launches[path] = Launch(reading, opening, launches)
+    return launches

@@ -1,0 +1,26 @@
+"""Events for readers that lack the workflow's types."""
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from quoral.core.encoding.stored import is_exact, plain_json
+from quoral.journal import events
+
+_VALUE_FIELDS: dict[type[events.Event], tuple[str, ...]] = {
+    events.ExecutionStarted: ("input",),
+    events.ExecutionStopped: ("output", "state"),
+    events.StepFinished: ("output", "state"),
+    events.StateSaved: ("state",),
+    events.PauseOpened: ("input", "refused_answer"),
+    events.PauseAnswered: ("answer",),
+}
+
+
+def plain_event(event: events.Event) -> events.Event:
+    """`event` with each of its values as plain JSON."""
+    if type(event) is events.ChildReported:
+        return replace(event, stop=plain_event(event.stop))
+    for name in _VALUE_FIELDS.get(type(event), ()):
+        if is_exact(data := bytes(getattr(event, name))):
+            event = replace(event, **{name: Raw(plain_json(data))})
+    return event

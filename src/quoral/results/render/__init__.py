@@ -1,0 +1,1 @@
+"""Results for people: as a summary, a timeline and HTML."""

@@ -1,0 +1,105 @@
+"""An execution, a launch and a branch in a few words."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from quoral.core.error_records import describe_error
+from quoral.core.statuses import ExecutionStatus
+from quoral.results.launches import Branch, Launch
+from quoral.results.render.wording import count_of, format_seconds, one_line
+from quoral.results.trace import TraceEntry
+
+if TYPE_CHECKING:
+    from quoral.results.result import Result
+
+_MOST_LINES = 8
+_MOST_KEYS = 5
+_REASONS = {
+    "deadline": "at the deadline",
+    "exhausted": "with no branch left",
+    "unreachable": "once it was out of reach",
+}
+
+
+def summarise(result: "Result[Any]") -> str:
+    """The headline, each decision with its branches, and the output, error or pauses."""
+    lines = [headline(result), *decision_lines(result)]
+    if result.status == ExecutionStatus.FINISHED:
+        lines.append(f"output: {one_line(result.output_json.decode(), 400)}")
+    if result.error is not None:
+        lines.append(f"error: {one_line(describe_error(result.error), 400)}")
+    lines += _shortened([f"waits for {one_line(pause.name)} ({one_line(pause.id)})" for pause in result.pauses])
+    return "\n".join(lines)
+
+
+def headline(result: "Result[Any]") -> str:
+    timing = "" if result.duration is None else f" in {format_seconds(result.duration.total_seconds())}"
+    return one_line(f"{result.workflow} {result.id}: {result.status}{timing}; {result.spend}", 1000)
+
+
+def decision_lines(result: "Result[Any]") -> list[str]:
+    outermost = [launch for launch in result.launches if result.reading.branch_around(launch.path) is None]
+    lines = []
+    for launch in outermost[:_MOST_LINES]:
+        lines.append(f"{one_line(launch.path)}: {launch.state}; {launch_note(launch)}")
+        if len(launch.branches) <= _MOST_LINES:
+            lines += (f"  {_branch_line(branch)}" for branch in launch.branches)
+    if len(outermost) > _MOST_LINES:
+        lines.append(f"and {count_of(len(outermost) - _MOST_LINES, 'more launch', 'more launches')}")
+    return lines
+
+
+def launch_note(launch: Launch) -> str:
+    notes = [count_states(launch.branches) or "no branches"]
+    if launch.join != "all" and launch.reason in _REASONS:
+        notes.append(f"decided {_REASONS[launch.reason]}")
+    if launch.deadline is not None:
+        notes.append(f"deadline {format_seconds(launch.deadline.timestamp() - launch.span[0])}")
+    if group := launch.group:
+        priority = "" if group.priority is None else f" (priority {group.priority})"
+        notes.append(f"won by {' + '.join(group.members)}{priority}")
+    if tally := launch.tally:
+        shown = [f"{one_line(str(key), 30)}: {weight:g}" for key, weight in islice(tally.items(), _MOST_KEYS)]
+        notes.append(f"{'plurality' if launch.is_plurality else 'tally'} {', '.join(shown)}")
+        notes[-1] += ", …" * (len(tally) > _MOST_KEYS)
+    if launch.dropped_items:
+        notes.append(f"{count_of(launch.dropped_items, 'item')} dropped by max_items")
+    return one_line("; ".join(notes), 400)
+
+
+def count_states(branches: Iterable[Branch]) -> str:
+    counts = Counter(branch.state for branch in branches)
+    return ", ".join(f"{counts[state]:,} {state}" for state in sorted(counts, key=lambda state: state != "counted"))
+
+
+def branch_note(branch: Branch) -> str:
+    notes = ["hedge"] * branch.is_hedge
+    if branch.status == "cancelled" and branch.span[0] is None:
+        notes.append("never started")
+    if branch.vote is not None:
+        notes.append(f"voted {one_line(str(branch.vote), 40)}")
+    if branch.rejected_by:
+        reason = f": {branch.reason}" if branch.reason else ""
+        notes.append(f"{'vetoed ' * branch.is_veto}by {', '.join(branch.rejected_by)}{reason}")
+    elif (error := branch.error_record) is not None:
+        notes.append(error.message or error.name)
+    return one_line("; ".join(notes))
+
+
+def step_note(entry: TraceEntry) -> str:
+    notes = [f"attempt {entry.attempt}"] * (entry.attempt > 1)
+    if (error := entry.error_record) is not None:
+        notes.append(error.message or error.name)
+    return one_line("; ".join(notes))
+
+
+def _branch_line(branch: Branch) -> str:
+    timing = branch.duration is not None and format_seconds(branch.duration.total_seconds())
+    facts = [branch.state, timing, branch.spend.calls and branch.spend.cost, branch_note(branch)]
+    return f"{one_line(str(branch.label))}: {', '.join(str(fact) for fact in facts if fact)}"
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    return lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES:,} more"]

@@ -1,0 +1,249 @@
+"""The layout of an execution in time, for the terminal, the notebook, exports and the studio.
+
+Times are seconds from the execution's start. Labels and details are single lines of plain text, not escaped.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from heapq import nsmallest
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from quoral.core.statuses import ExecutionStatus
+from quoral.results.history import Attempt, LaunchOpening
+from quoral.results.launches import Branch, Launch
+from quoral.results.render.summary import branch_note, count_states, launch_note, step_note
+from quoral.results.render.wording import count_of, one_line
+from quoral.results.result import Result
+from quoral.results.spend import Spend
+from quoral.results.trace import step_entry
+
+_MAX_DEPTH = 40
+_MAX_STRETCH = 2
+"""The axis grows at most this many times to reach a deadline. A farther one would squeeze the bars into a corner."""
+_INTEREST = {"failed": 0, "paused": 1, "running": 2, "counted": 3, "skipped": 4, "rejected": 5}
+"""The branches that get a row when there are too many: these states first, in this order."""
+_SAMPLES = 3
+"""So many of each of those states come before more of any, lest a thousand answers hide the one failure."""
+
+
+class Mark(Struct, frozen=True):
+    kind: Literal["decision", "deadline", "hedge"]
+    at: float
+    is_beyond: bool = False
+    """A deadline past the end of the axis."""
+
+
+class TimelineRow(Struct, kw_only=True):
+    kind: Literal["step", "launch", "branch", "child", "omitted"]
+    label: str
+    state: str = ""
+    """A verdict or a status. A launch that went on is `reached` or `joined`."""
+    execution_id: str = ""
+    path: str = ""
+    """The step's, for a branch that is a single step."""
+    child_id: str | None = None
+    """Set on a step or branch that ran one child."""
+    start: float | None = None
+    """`None` if it never started."""
+    end: float | None = None
+    """The end of the timeline, while it is open."""
+    detail: str = ""
+    spend: Spend | None = None
+    marks: Sequence[Mark] = ()
+    rows: list["TimelineRow"] = []
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.start is None or self.end is None else self.end - self.start
+
+    @property
+    def cost(self) -> str:
+        return self.spend.cost if self.spend is not None and self.spend.calls else ""
+
+
+class Timeline(Struct, frozen=True):
+    seconds: float
+    rows: list[TimelineRow]
+
+    def share(self, at: float) -> float:
+        """How far along the axis `at` lies, from 0 to 1."""
+        return min(1.0, max(0.0, at / self.seconds)) if self.seconds > 0 else 0.0
+
+    def flatten(self) -> Iterator[tuple[int, TimelineRow]]:
+        """The rows from top to bottom, each with its depth. An only child shares the row of the step that ran it."""
+        pending = [(0, row) for row in reversed(self.rows)]
+        while pending:
+            depth, row = pending.pop()
+            yield depth, row
+            rows = row.rows[0].rows if len(row.rows) == 1 and row.rows[0].kind == "child" else row.rows
+            pending += ((depth + 1, below) for below in reversed(rows))
+
+
+def lay_out(result: Result[Any], *, now: float | None = None, max_branches: int = 50, max_rows: int = 500) -> Timeline:
+    """Give `now` to let the bars of a running execution reach the present. Rows past a limit are summed up."""
+    layout = _Layout(result, now, max_branches, max_rows)
+    return layout.unfold(layout.sequence(result, "", ()))
+
+
+def lay_out_branches(
+    result: Result[Any], launch: Launch, branches: Sequence[Branch], *, now: float | None = None
+) -> Timeline:
+    """One launch with exactly these branches, on the axis of the whole execution: a page of a wide launch."""
+    layout = _Layout(result, now, 50, 500)
+    return layout.unfold([layout.launch(result, launch, branches)])
+
+
+class _Layout:
+    """Fills the tree level by level, so that the limit on rows takes away detail and never the outline."""
+
+    def __init__(self, result: Result[Any], now: float | None, max_branches: int, max_rows: int) -> None:
+        self.origin = result.span[0]
+        self.end = max(self.origin, _end_of(result, now))
+        deadlines = (launch.deadline.timestamp() - self.origin for launch in result.launches if launch.deadline)
+        elapsed = self.end - self.origin
+        self.seconds = max([elapsed, *(at for at in deadlines if at <= elapsed * _MAX_STRETCH)])
+        self.max_branches = max_branches
+        self.rows_left = max_rows
+        self.launches: dict[str, dict[str, Launch]] = {}
+        self.next_level: list[tuple[TimelineRow, Callable[[], list[TimelineRow]]]] = []
+
+    def unfold(self, rows: list[TimelineRow]) -> Timeline:
+        for _ in range(_MAX_DEPTH):
+            level, self.next_level = self.next_level, []
+            for row, unfold in level:
+                if self.rows_left > 0:
+                    row.rows = unfold()
+                elif not row.detail:
+                    row.detail = "not unfolded"
+        return Timeline(self.seconds, rows)
+
+    def sequence(self, result: Result[Any], path: str, marks: Sequence[Mark]) -> list[TimelineRow]:
+        items = result.reading.contents(path)
+        room = self._room(len(items), self.rows_left // 2 + 3)
+        first, last = items[: room // 2], items[len(items) - (room - room // 2) :]
+        gap = [_omitted(count_of(len(items) - room, "more step"), result.id, path)] if room < len(items) else []
+        return [
+            *(self._item(result, item, marks) for item in first),
+            *gap,
+            *(self._item(result, item, marks) for item in last),
+        ]
+
+    def _room(self, wanted: int, most: int) -> int:
+        room = wanted if wanted <= most + 1 else max(most, 1)
+        self.rows_left -= room
+        return room
+
+    def _item(self, result: Result[Any], item: Attempt | LaunchOpening, marks: Sequence[Mark]) -> TimelineRow:
+        if isinstance(item, LaunchOpening):
+            if result.id not in self.launches:
+                self.launches[result.id] = {launch.path: launch for launch in result.launches}
+            return self.launch(result, self.launches[result.id][item.started.path])
+        entry = step_entry(result.reading, item)
+        row = self._row("step", entry.name, entry.status, result, entry.path, entry.span, entry.spend)
+        row.detail, row.marks = step_note(entry), marks
+        self._unfold_children(row, result, item)
+        return row
+
+    def launch(self, result: Result[Any], launch: Launch, only: Sequence[Branch] | None = None) -> TimelineRow:
+        row = self._row("launch", launch.name, launch.state, result, launch.path, launch.span, launch.spend)
+        row.detail = launch_note(launch)
+        marks = []
+        if launch.decided_at is not None and launch.join != "all":
+            marks.append(Mark("decision", launch.decided_at.timestamp() - self.origin))
+        if launch.deadline is not None:
+            at = launch.deadline.timestamp() - self.origin
+            marks.append(Mark("deadline", at, is_beyond=at > self.seconds + 1e-6))
+        row.marks, shared = marks, [mark for mark in marks if not mark.is_beyond]
+        if only is None:
+            self.next_level.append((row, lambda: self._branches(result, launch, shared)))
+        else:
+            row.rows = [self._branch(result, branch, shared) for branch in only]
+        return row
+
+    def _branches(self, result: Result[Any], launch: Launch, marks: Sequence[Mark]) -> list[TimelineRow]:
+        branches = launch.branches
+        room = self._room(len(branches), min(self.max_branches, self.rows_left))
+        indexes = {branch.index for branch in _most_telling(branches, room)}
+        rows = [self._branch(result, branches[index], marks) for index in sorted(indexes)]
+        if rest := [branch for branch in branches if branch.index not in indexes]:
+            label = count_of(len(rest), "more branch", "more branches")
+            rows.append(_omitted(label, result.id, launch.path, count_states(rest)))
+        return rows
+
+    def _branch(self, result: Result[Any], branch: Branch, marks: Sequence[Mark]) -> TimelineRow:
+        row = self._row("branch", str(branch.label), branch.state, result, branch.path, branch.span, branch.spend)
+        row.detail, row.marks = branch_note(branch), marks
+        if branch.hedged_at is not None:
+            row.marks = [*marks, Mark("hedge", branch.hedged_at.timestamp() - self.origin)]
+        match result.reading.contents(branch.path):
+            case [Attempt() as only]:
+                row.path = only.started.path
+                self._unfold_children(row, result, only)
+            case [_, *_]:
+                self.next_level.append((row, lambda: self.sequence(result, branch.path, marks)))
+        return row
+
+    def _unfold_children(self, row: TimelineRow, result: Result[Any], attempt: Attempt) -> None:
+        children = [result.reading.children.get(child_id) for child_id in attempt.child_ids]
+        if known := [child for child in children if child is not None]:
+            if len(known) == 1:
+                row.child_id = known[0].id
+            self.next_level.append((row, lambda: self._children(row, known)))
+
+    def _children(self, step: TimelineRow, children: list[Result[Any]]) -> list[TimelineRow]:
+        room = self._room(len(children), min(self.max_branches, self.rows_left))
+        rows = [self._child(child) for child in children[:room]]
+        if room < len(children):
+            label = count_of(len(children) - room, "more child", "more children")
+            rows.append(_omitted(label, step.execution_id, step.path))
+        return rows
+
+    def _child(self, child: Result[Any]) -> TimelineRow:
+        row = self._row("child", child.workflow, child.status, child, "", child.span, child.spend)
+        row.detail = f"child {child.id}"
+        self.next_level.append((row, lambda: self.sequence(child, "", ())))
+        return row
+
+    def _row(
+        self,
+        kind: Literal["step", "launch", "branch", "child"],
+        label: str,
+        state: str,
+        result: Result[Any],
+        path: str,
+        span: tuple[float | None, float | None],
+        spend: Spend,
+    ) -> TimelineRow:
+        row = TimelineRow(
+            kind=kind, label=one_line(label), state=str(state), execution_id=result.id, path=path, spend=spend
+        )
+        start, end = span
+        if start is not None:
+            row.start, row.end = start - self.origin, max(start, self.end if end is None else end) - self.origin
+        return row
+
+
+def _end_of(result: Result[Any], now: float | None) -> float:
+    if (end := result.span[1]) is not None:
+        return end
+    last = max(member.events[-1].at for member in result.tree)
+    is_going = result.status in (ExecutionStatus.RUNNING, ExecutionStatus.WAITING)
+    return max(last, now) if now is not None and is_going else last
+
+
+def _most_telling(branches: Sequence[Branch], count: int) -> list[Branch]:
+    seen: Counter[str] = Counter()
+
+    def rank(branch: Branch) -> tuple[bool, int]:
+        state = branch.state
+        seen[state] += 1
+        return state not in _INTEREST or seen[state] > _SAMPLES, _INTEREST.get(state, len(_INTEREST))
+
+    return nsmallest(count, branches, key=rank)
+
+
+def _omitted(label: str, execution_id: str, path: str, detail: str = "") -> TimelineRow:
+    """`path` is of the launch, branch or step that holds what was left out."""
+    return TimelineRow(kind="omitted", label=label, execution_id=execution_id, path=path, detail=detail)

@@ -1,0 +1,153 @@
+"""What model calls used and cost. Every call ever made counts, whatever became of its branch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property
+
+from msgspec import Struct
+
+from quoral.core.money import Usage
+from quoral.core.runtime import CallOutcome
+from quoral.journal.events import CallEnded, CallStarted
+from quoral.journal.index import Units
+from quoral.results.render.wording import count_of, format_cost
+from quoral.results.times import moment
+
+
+class Call(Struct, gc=False):
+    """One request to a model."""
+
+    execution_id: str
+    started: CallStarted
+    ended: CallEnded | None = None
+
+    @property
+    def path(self) -> str:
+        return self.started.path
+
+    @property
+    def account(self) -> str:
+        """The agent's name, `arbiter:<name>` or `router:<name>`."""
+        return self.started.account
+
+    @property
+    def model(self) -> str:
+        return self.started.model
+
+    @property
+    def outcome(self) -> CallOutcome | None:
+        """`None` while it is in flight, or if its process died."""
+        return None if self.ended is None else self.ended.outcome
+
+    @property
+    def usage(self) -> Usage:
+        return self.started.estimate if self.ended is None else self.ended.usage
+
+    @property
+    def is_void(self) -> bool:
+        """Whether it used nothing and gave no answer, like a 429. As for budgets, that is not counted as a call."""
+        return self.outcome != "answered" and self.ended is not None and not Units.of_call(self.ended).calls
+
+    @property
+    def usd(self) -> Decimal | None:
+        """`None` when the model has no known price."""
+        return Decimal(0) if self.is_void else self.usage.usd
+
+    @property
+    def is_estimated(self) -> bool:
+        return self.ended is None or self.ended.usage.is_estimated
+
+    @property
+    def started_at(self) -> datetime:
+        return moment(self.started.at)
+
+    @property
+    def ended_at(self) -> datetime | None:
+        return None if self.ended is None else moment(self.ended.at)
+
+    def __repr__(self) -> str:
+        return f"<Call {self.account} on {self.model}, {self.outcome or 'open'}: {Spend([self])}>"
+
+
+class Spend:
+    """The sum of some calls, and of the spend of some children."""
+
+    def __init__(self, calls: Sequence[Call] = (), children: Mapping[str, "Spend"] | None = None) -> None:
+        self._own_calls = calls
+        self.by_child: Mapping[str, Spend] = children or {}
+        """By the id of each direct child, with its descendants'."""
+        self.calls = 0
+        self.input_tokens = 0
+        """Including the cached ones."""
+        self.output_tokens = 0
+        self.cached_tokens = 0
+        self.known_usd = Decimal(0)
+        """The cost of the calls that have a price."""
+        self.unpriced_calls = 0
+        self.is_estimated = False
+        """Whether any call was cut off, lost or is in flight, so that its usage is an estimate."""
+        for call in calls:
+            if not call.is_void:
+                usage = call.usage
+                self.calls += 1
+                self._add(usage, usage.usd or 0, usage.usd is None, call.is_estimated)
+        for child in self.by_child.values():
+            self.calls += child.calls
+            self._add(child, child.known_usd, child.unpriced_calls, child.is_estimated)
+
+    def _add(self, used: "Usage | Spend", usd: Decimal | int, unpriced_calls: int, is_estimated: bool) -> None:
+        self.input_tokens += used.input_tokens
+        self.output_tokens += used.output_tokens
+        self.cached_tokens += used.cached_tokens
+        self.known_usd += usd
+        self.unpriced_calls += unpriced_calls
+        self.is_estimated |= is_estimated
+
+    @property
+    def usd(self) -> Decimal | None:
+        """`None` when any call went to a model with no known price."""
+        return None if self.unpriced_calls else self.known_usd
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @cached_property
+    def by_call(self) -> list[Call]:
+        """Every request, void ones and children's too, in the order in which they started."""
+        return sorted(self._all_calls(), key=lambda call: call.started.at)
+
+    @cached_property
+    def by_account(self) -> dict[str, "Spend"]:
+        """By agent, `arbiter:<name>` and `router:<name>`."""
+        return self._split(lambda call: call.account)
+
+    @cached_property
+    def by_model(self) -> dict[str, "Spend"]:
+        return self._split(lambda call: call.model)
+
+    def _all_calls(self) -> Iterator[Call]:
+        pending = [self]
+        for spend in pending:
+            yield from spend._own_calls
+            pending.extend(spend.by_child.values())
+
+    def _split(self, key: Callable[[Call], str]) -> dict[str, "Spend"]:
+        groups: dict[str, list[Call]] = {}
+        for call in self.by_call:
+            groups.setdefault(key(call), []).append(call)
+        return {name: Spend(calls) for name, calls in groups.items()}
+
+    @property
+    def cost(self) -> str:
+        """The money, for people."""
+        return format_cost(self.known_usd, is_estimated=self.is_estimated, has_unpriced=self.unpriced_calls > 0)
+
+    def __str__(self) -> str:
+        if not self.calls:
+            return "no model calls"
+        return f"{self.cost}, {count_of(self.tokens, 'token')}, {count_of(self.calls, 'call')}"
+
+    def __repr__(self) -> str:
+        return f"<Spend {self}>"

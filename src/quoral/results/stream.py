@@ -1,0 +1,98 @@
+"""Events as listeners and observers receive them: each one says where it happened."""
+
+from typing import Generic
+
+import msgspec
+from msgspec import Struct
+from typing_extensions import TypeVar
+
+from quoral.core.joins import JoinKind
+from quoral.core.paths import nearest, prefixes
+from quoral.journal import events
+from quoral.journal.events import Event
+from quoral.results.labels import BranchLabel, BranchLabels
+from quoral.results.plain import plain_event
+
+EventT = TypeVar("EventT", bound=Event, default=Event, covariant=True)
+
+
+class StreamEvent(Struct, Generic[EventT], frozen=True):
+    """One event of the journal, or a token, with its labels."""
+
+    type: str
+    """Such as `step_finished`, `branch_ended`, `join_decided` or `token`."""
+    data: EventT
+    execution_id: str
+    workflow: str
+    sequence: int | None
+    """Its place in the journal of `execution_id`, from 1. A token has none."""
+    cursor: int
+    """Give it to `events(after=)` to go on from here."""
+    step: str | None = None
+    branch: BranchLabel | None = None
+    """The innermost branch that it belongs to."""
+    join: JoinKind | None = None
+    """The kind of the launch, for the events of a launch and of its branches as a whole."""
+
+    def to_json(self) -> str:
+        """One line of JSON."""
+        return msgspec.json.encode(self).decode()
+
+
+class Labeller:
+    """Reads one journal in order, and remembers the names that later events leave out."""
+
+    def __init__(self, execution_id: str, branch: BranchLabel | None = None) -> None:
+        self.execution_id = execution_id
+        self.position = 0
+        self._outer_branch = branch
+        self._workflow = ""
+        self._steps: dict[str, str] = {}
+        self._rosters: dict[str, BranchLabels] = {}
+        self._open_calls: set[str] = set()
+
+    def read(self, event: Event, cursor: int | None = None) -> StreamEvent:
+        """Label the next event of the journal."""
+        self.position += 1
+        match event:
+            case events.StepStarted():
+                self._steps[event.path] = event.step
+            case events.CallStarted():
+                self._open_calls.add(event.key)
+            case events.CallEnded():
+                self._open_calls.discard(event.key)
+            case events.LaunchStarted():
+                self._rosters[event.path] = BranchLabels(event)
+            case events.ExecutionStarted():
+                self._workflow = event.workflow
+        return self._label(plain_event(event), self.position, self.position if cursor is None else cursor)
+
+    def token(self, token: events.Token, cursor: int) -> StreamEvent | None:
+        """Label a token, unless the end of its call has overtaken it."""
+        return self._label(token, None, cursor) if token.call in self._open_calls else None
+
+    def _label(self, event: Event, sequence: int | None, cursor: int) -> StreamEvent:
+        step, branch, join = None, self._outer_branch, None
+        if isinstance(event, events.PathEvent):
+            roster = self._rosters.get(event.path)
+            if roster is None:
+                step, branch = self._step_of(event), self._branch_at(event.path)
+            else:
+                join = roster.launch.join
+                index = event.index if isinstance(event, events.BranchEvent) else None
+                branch = self._branch_at(event.path) if index is None else roster.label(index)
+        kind = str(event.__struct_config__.tag)
+        return StreamEvent(kind, event, self.execution_id, self._workflow, sequence, cursor, step, branch, join)
+
+    def _step_of(self, event: events.PathEvent) -> str | None:
+        if isinstance(event, events.ArbiterChecked):
+            return event.arbiter
+        return None if "/#" in event.path else nearest(self._steps, event.path)
+
+    def _branch_at(self, path: str) -> BranchLabel | None:
+        for place in prefixes(path):
+            launch, _, index = place.rpartition("/")
+            roster = self._rosters.get(launch)
+            if roster is not None:
+                return roster.label(int(index))
+        return self._outer_branch

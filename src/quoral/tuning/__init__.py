@@ -1,0 +1,1 @@
+"""Choosing a vote from recorded answers, without calling a model."""

@@ -1,0 +1,68 @@
+"""Matches gold answers, which people type and spreadsheets turn into text, to the keys that were voted for."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from msgspec.structs import replace
+
+from quoral.cli.output import say
+from quoral.core.errors import InputError
+from quoral.results.render.wording import one_line
+from quoral.rules.keys import recorded_key
+from quoral.tables.cells import YES_OR_NO
+from quoral.tables.notations import number_readings
+from quoral.tuning.replay import RecordedQuestion
+
+
+def match_labels(questions: Sequence[RecordedQuestion]) -> Sequence[RecordedQuestion]:
+    """Each gold answer as the key that it means. Raises `InputError` if none is among its question's answers."""
+    if questions[0].gold is None:
+        return questions
+    said = Counter(sample.key for question in questions for sample in question.samples if sample.key is not None)
+    matched = [replace(question, gold=_meant(question, said)) for question in questions]
+    if not any(sample.key == question.gold for question in matched for sample in question.samples):
+        raise InputError(
+            f"the gold answers never match the recorded ones: the gold has {_some(q.gold for q in questions)}, "
+            f"and the votes have {_some(key for key, _ in said.most_common(3))}. "
+            "Write each gold answer as the vote's key= gives it"
+        )
+    if strange := [question.gold for question in matched if question.gold not in said]:
+        say(f"{len(strange):,} of {len(matched):,} gold answers match no recorded answer at all: {_some(strange)}.")
+    return matched
+
+
+def _meant(question: RecordedQuestion, said: Counter[str]) -> str | None:
+    """The gold itself, or else the one answer that it spells: "7" for 7, or "Yes" for "yes" if nobody said "Yes"."""
+    gold, keys = question.gold, {sample.key for sample in question.samples if sample.key is not None}
+    if gold is None or gold in keys:
+        return gold
+    found = [key for key in keys if key in _spelled(gold) or gold in _spelled(key)]
+    if not found and gold not in said:
+        found = [key for key in keys if _folded(key) == _folded(gold)]
+    return found[0] if len(found) == 1 else gold
+
+
+@cache
+def _spelled(key: str) -> frozenset[str]:
+    """The keys that are not text, and that a key which is text may stand for."""
+    text = json.loads(key)
+    if not isinstance(text, str):
+        return frozenset()
+    if text.lower() in YES_OR_NO:
+        return frozenset([json.dumps(YES_OR_NO[text.lower()])])
+    spellings = [str(number) for number in number_readings(text).values()] or [text]
+    try:
+        return frozenset(found for found in map(recorded_key, spellings) if not found.startswith('"'))
+    except (ValueError, RecursionError):
+        return frozenset()
+
+
+def _folded(key: str) -> str:
+    return json.dumps(json.loads(key), ensure_ascii=False).casefold()
+
+
+def _some(keys: Iterable[str | None]) -> str:
+    distinct = [key for key in dict.fromkeys(keys) if key is not None]
+    return ", ".join(one_line(json.dumps(json.loads(key), ensure_ascii=False), 60) for key in distinct[:3])

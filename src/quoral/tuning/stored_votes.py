@@ -1,0 +1,123 @@
+"""Reads the votes of stored executions as recorded answers."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
+
+from quoral.cli.output import say
+from quoral.cli.reading import existing_store
+from quoral.core.errors import NotFoundError, UsageError
+from quoral.core.joins import JoinVote
+from quoral.journal.events import ChildStarted, Event
+from quoral.results.launches import Branch, Launch
+from quoral.results.result import Result
+from quoral.rules.keys import vote_key
+from quoral.stores.contract import Store
+from quoral.tuning.replay import RecordedQuestion, Sample
+
+_PAGE = 200
+_HOW_TO_RECORD = 'Record some with .join_vote(launch="all", losers="finish"), or give a file of answers'
+
+
+class _Place:
+    """One vote of one workflow, over all its executions."""
+
+    def __init__(self) -> None:
+        self.seen = 0
+        self.complete: list[tuple[str, tuple[Sample, ...]]] = []
+        """The execution id and the answers of each launch that ran every branch."""
+
+    def add(self, execution_id: str, launch: Launch) -> None:
+        self.seen += 1
+        if launch.branches and all(branch.status in ("finished", "skipped") for branch in launch.branches):
+            self.complete.append((execution_id, tuple(map(_sample, launch.branches))))
+
+
+async def read_votes(
+    address: str | None, workflow: str | None, path: str | None, gold: Mapping[str, str] | None, limit: int
+) -> list[RecordedQuestion]:
+    places: defaultdict[tuple[str, str], _Place] = defaultdict(_Place)
+    async with existing_store(address) as store:
+        async for result in _results(store, workflow, limit):
+            for launch in result.launches:
+                if launch.join == "vote" and path in (None, launch.path, _pattern(launch.path)):
+                    places[result.workflow, _pattern(launch.path)].add(result.id, launch)
+    place = _only(places)
+    if len(place.complete) < place.seen:
+        say(
+            f"Only {len(place.complete):,} of {place.seen:,} votes ran every branch. If the others stopped early, "
+            f"these are the contested ones, and the figures are biased. {_HOW_TO_RECORD}."
+        )
+    if gold is None:
+        return [RecordedQuestion(samples) for _, samples in place.complete]
+    labels = _by_execution(gold, {id for id, _ in place.complete})
+    questions = [RecordedQuestion(samples, labels[id]) for id, samples in place.complete if id in labels]
+    if not questions:
+        raise NotFoundError(
+            "no id in the --gold file is that of an execution whose vote ran every branch, "
+            f"such as {place.complete[0][0]!r}"
+        )
+    if len(labels) < len(gold):
+        say(f"{len(gold) - len(labels):,} of {len(gold):,} labels are for no vote that was read and ran every branch.")
+    return questions
+
+
+def _by_execution(gold: Mapping[str, str], ids: set[str]) -> dict[str, str]:
+    """A label names an execution by its id, or by its key in a batch."""
+    by_key = defaultdict(list)
+    for id in sorted(ids):
+        by_key[id.partition(":")[2]].append(id)
+    labels = {}
+    for name, label in gold.items():
+        found = [name] if name in ids else by_key.get(name, [])
+        if len(found) > 1:
+            raise UsageError(
+                f"the id {name!r} in the --gold file may mean {found[0]!r} or {found[1]!r}; give it in full"
+            )
+        labels.update(dict.fromkeys(found, label))
+    return labels
+
+
+async def _results(store: Store, workflow: str | None, limit: int) -> AsyncIterator[Result]:
+    before = None
+    while limit > 0:
+        page = await store.summaries(workflow=workflow, with_children=True, before=before, limit=min(limit, _PAGE))
+        if not page:
+            return
+        journals = await _with_descendants(store, [row.id for row in page])
+        for row in page:
+            if row.id in journals:
+                yield Result(row.id, journals)
+        before, limit = page[-1].id, limit - len(page)
+
+
+async def _with_descendants(store: Store, ids: list[str]) -> dict[str, list[Event]]:
+    journals: dict[str, list[Event]] = {}
+    while ids:
+        found = await store.read_many(ids)
+        journals |= found
+        started = {event.child_id for events in found.values() for event in events if isinstance(event, ChildStarted)}
+        ids = list(started - journals.keys())
+    return journals
+
+
+def _only(places: Mapping[tuple[str, str], _Place]) -> _Place:
+    usable = {where: place for where, place in places.items() if place.complete}
+    if not usable:
+        found = f"none of the {sum(place.seen for place in places.values()):,} votes found" if places else "no vote"
+        raise NotFoundError(f"{found} in the store ran every branch. {_HOW_TO_RECORD}")
+    if len(usable) > 1:
+        choices = "".join(f"\n  --workflow {workflow!r} --launch {path!r}" for workflow, path in sorted(usable))
+        raise UsageError(f"the store has several votes. Choose one:{choices}")
+    return next(iter(usable.values()))
+
+
+def _pattern(path: str) -> str:
+    """The same for a vote in each item of a `for_each`, and in each round of a loop."""
+    return "/".join("*" if segment.isdigit() else segment for segment in path.split("/"))
+
+
+def _sample(branch: Branch) -> Sample:
+    spend, (started, ended) = branch.spend, branch.span
+    seconds = None if started is None or ended is None else ended - started
+    usd = None if spend.usd is None else float(spend.usd)
+    return Sample(vote_key(JoinVote(), branch.vote)[1], usd, spend.tokens, seconds, branch.name)
