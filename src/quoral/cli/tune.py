@@ -11,6 +11,7 @@ import typer
 
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import print_json, print_table, say
+from quoral.cli.reading import existing_store
 from quoral.core.errors import InputError, UsageError
 from quoral.results.render.wording import count_of
 from quoral.tuning.answer_files import read_gold, read_questions
@@ -43,14 +44,20 @@ def tune(
         raise UsageError("--loss takes a number from 0 to 100")
     if svg.suffix.lower() != ".svg":
         raise UsageError(f"--svg takes a name that ends in .svg, not {svg}")
+
+    async def read_stored() -> list[RecordedQuestion]:
+        labels = read_gold(gold) if gold else None
+        async with existing_store(store) as opened:
+            return await read_votes(opened, workflow, launch, labels, limit, say)
+
     if file is None:
-        questions = asyncio.run(read_votes(store, workflow, launch, read_gold(gold) if gold else None, limit))
+        questions = asyncio.run(read_stored())
     elif store or workflow or launch or gold:
         raise UsageError("--store, --workflow, --launch and --gold are for reading the store, so they take no FILE")
     else:
         questions = read_questions(file)
     width = width or median_low(len(question.samples) for question in questions)
-    comparison = compare(match_labels(_wide_enough(questions, width)), width=width, draws=draws, seed=seed)
+    comparison = compare(match_labels(_wide_enough(questions, width), say), width=width, draws=draws, seed=seed)
     if not comparison.scores[0].accuracy:
         raise InputError(
             "the full vote is right on no question, so no rule can be recommended; "

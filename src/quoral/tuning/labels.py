@@ -2,12 +2,11 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 from msgspec.structs import replace
 
-from quoral.cli.output import say
 from quoral.core.errors import InputError
 from quoral.results.render.wording import one_line
 from quoral.rules.keys import recorded_key
@@ -16,7 +15,7 @@ from quoral.tables.notations import number_readings
 from quoral.tuning.replay import RecordedQuestion
 
 
-def match_labels(questions: Sequence[RecordedQuestion]) -> Sequence[RecordedQuestion]:
+def match_labels(questions: Sequence[RecordedQuestion], warn: Callable[[str], None]) -> Sequence[RecordedQuestion]:
     """Each gold answer as the key that it means. Raises `InputError` if none is among its question's answers."""
     if questions[0].gold is None:
         return questions
@@ -29,7 +28,7 @@ def match_labels(questions: Sequence[RecordedQuestion]) -> Sequence[RecordedQues
             "Write each gold answer as the vote's key= gives it"
         )
     if strange := [question.gold for question in matched if question.gold not in said]:
-        say(f"{len(strange):,} of {len(matched):,} gold answers match no recorded answer at all: {_some(strange)}.")
+        warn(f"{len(strange):,} of {len(matched):,} gold answers match no recorded answer at all: {_some(strange)}.")
     return matched
 
 

@@ -1,10 +1,8 @@
 """Reads the votes of stored executions as recorded answers."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 
-from quoral.cli.output import say
-from quoral.cli.reading import existing_store
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.core.joins import JoinVote
 from quoral.journal.events import ChildStarted, Event
@@ -33,17 +31,22 @@ class _Place:
 
 
 async def read_votes(
-    address: str | None, workflow: str | None, path: str | None, gold: Mapping[str, str] | None, limit: int
+    store: Store,
+    workflow: str | None,
+    path: str | None,
+    gold: Mapping[str, str] | None,
+    limit: int,
+    warn: Callable[[str], None],
 ) -> list[RecordedQuestion]:
+    """The votes that ran every branch, among the `limit` newest executions. `warn` is told what was left out."""
     places: defaultdict[tuple[str, str], _Place] = defaultdict(_Place)
-    async with existing_store(address) as store:
-        async for result in _results(store, workflow, limit):
-            for launch in result.launches:
-                if launch.join == "vote" and path in (None, launch.path, _pattern(launch.path)):
-                    places[result.workflow, _pattern(launch.path)].add(result.id, launch)
+    async for result in _results(store, workflow, limit):
+        for launch in result.launches:
+            if launch.join == "vote" and path in (None, launch.path, _pattern(launch.path)):
+                places[result.workflow, _pattern(launch.path)].add(result.id, launch)
     place = _only(places)
     if len(place.complete) < place.seen:
-        say(
+        warn(
             f"Only {len(place.complete):,} of {place.seen:,} votes ran every branch. If the others stopped early, "
             f"these are the contested ones, and the figures are biased. {_HOW_TO_RECORD}."
         )
@@ -57,7 +60,7 @@ async def read_votes(
             f"such as {place.complete[0][0]!r}"
         )
     if len(labels) < len(gold):
-        say(f"{len(gold) - len(labels):,} of {len(gold):,} labels are for no vote that was read and ran every branch.")
+        warn(f"{len(gold) - len(labels):,} of {len(gold):,} labels are for no vote that was read and ran every branch.")
     return questions
 
 
