@@ -14,7 +14,7 @@ from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
 from quoral.engine.steps import bind, model_inputs
 from quoral.journal.events import ArbiterChecked
-from quoral.launch.host import BranchOutcome
+from quoral.launch.runner import BranchOutcome
 
 
 async def judge(chain: Sequence[Sequence[Check]], frame: Frame, parent: StepPath, branch: str) -> BranchOutcome | None:

@@ -31,7 +31,7 @@ from quoral.engine.scope import Made, Value, put, validated
 from quoral.journal import events as ev
 from quoral.journal.replay import LaunchRecord
 from quoral.launch.driver import Driver
-from quoral.launch.host import BranchOutcome, BranchRunner
+from quoral.launch.runner import BranchOutcome, BranchRunner
 from quoral.results.render.wording import format_seconds
 from quoral.rules.keys import recorded_key, recorded_tally, vote_key
 from quoral.rules.make import make_rule

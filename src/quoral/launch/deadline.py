@@ -9,23 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from math import inf
 
-from quoral.core.clock import Clock, Timer
-
-
-class SteadyClock:
-    """The app's time as it was when this was made, advancing without the jumps of the wall clock."""
-
-    __slots__ = ("_clock", "_origin")
-
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self._origin = clock.time() - clock.monotonic()
-
-    def time(self) -> float:
-        return self._origin + self._clock.monotonic()
-
-    def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
-        return self._clock.call_at(when + (self._clock.time() - self.time()), callback)
+from quoral.launch.timers import BranchTimers, SteadyClock
 
 
 class Deadline:
@@ -45,7 +29,7 @@ class Deadline:
         self._unfinished = unfinished
         self._on_late = on_late
         self._timer = clock.call_at(at, self._pass)
-        self._extended: dict[int | None, tuple[float, Timer | None]] = {}
+        self._extended = BranchTimers()
 
     @property
     def is_used_up(self) -> bool:
@@ -55,7 +39,7 @@ class Deadline:
     @property
     def next_time(self) -> float:
         """When a branch may next be late. Infinite while every deadline stands still."""
-        return min((at for at, _ in self._extended.values()), default=inf) if self.has_passed else self._at
+        return self._extended.next_time if self.has_passed else self._at
 
     def has_time(self, index: int | None) -> bool:
         now = self._clock.time()
@@ -77,8 +61,7 @@ class Deadline:
             if at <= now:
                 late.append(index)
             else:
-                timer = None if at == inf else self._clock.call_at(at, partial(self.review, [index], at))
-                self._extended[index] = at, timer
+                self._extended.start(self._clock, index, at, partial(self.review, [index], at))
         self._on_late(late)
 
     def refresh(self, index: int | None) -> None:
@@ -87,14 +70,11 @@ class Deadline:
             self.review([index])
 
     def forget(self, index: int | None) -> None:
-        _, timer = self._extended.pop(index, (inf, None))
-        if timer is not None:
-            timer.cancel()
+        self._extended.cancel(index)
 
     def close(self) -> None:
         self._timer.cancel()
-        for index in tuple(self._extended):
-            self.forget(index)
+        self._extended.cancel_all()
 
     def _pass(self) -> None:
         self._timer.cancel()

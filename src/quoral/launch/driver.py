@@ -21,14 +21,15 @@ from math import inf
 from msgspec import Raw
 from msgspec.structs import replace
 
-from quoral.core.clock import Clock, Timer, resolve
+from quoral.core.clock import Clock, resolve
 from quoral.core.joins import Join
 from quoral.core.paths import StepPath
 from quoral.core.runtime import Suspended
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.journal import events as ev
-from quoral.launch.deadline import Deadline, SteadyClock
-from quoral.launch.host import BranchOutcome, BranchRunner
+from quoral.launch.deadline import Deadline
+from quoral.launch.runner import BranchOutcome, BranchRunner
+from quoral.launch.timers import BranchTimers, SteadyClock
 from quoral.rules.keys import recorded_key
 from quoral.rules.rule import Rule
 
@@ -38,7 +39,7 @@ STARTS_PER_WAVE = 256
 
 class Driver:
     def __init__(
-        self, host: BranchRunner, rule: Rule, join: Join, *, path: StepPath, clock: Clock, max_concurrency: int | None
+        self, runner: BranchRunner, rule: Rule, join: Join, *, path: StepPath, clock: Clock, max_concurrency: int | None
     ) -> None:
         self.rule = rule
         self.is_closed = False
@@ -47,7 +48,7 @@ class Driver:
         self.is_decided = False
         self.cancelled: set[int] = set()
         """The branches that were cancelled one by one, for missing their own deadline."""
-        self._host = host
+        self._runner = runner
         self._path = path
         self._clock = clock
         self._steady = SteadyClock(clock)
@@ -62,19 +63,21 @@ class Driver:
         self._waiting: deque[int] = deque()
         """Branches that the rule has started before, and that need a slot again."""
         self._stop_watching: dict[int, Callable[[], None]] = {}
-        self._wake_timers: dict[int, Timer] = {}
-        self._hedges: dict[int, tuple[float, Timer]] = {}
+        self._wakes = BranchTimers()
+        self._hedges = BranchTimers()
         self._deadline: Deadline | None = None
-        self._unheard: dict[int, None] = {}
+        self._to_close: dict[int, None] = {}
         """Late branches with an open question, whose answer may be waiting in the inbox."""
-        self._heard: set[int] = set()
-        self._graces: dict[int, tuple[float, Timer]] = {}
+        self._closed_for_answers: set[int] = set()
+        self._graces = BranchTimers()
         """When each late branch that may finish is cancelled after all."""
         self._next_wave: asyncio.Handle | None = None
         self._signal: asyncio.Future[None] | None = None
         self._crash: BaseException | None = None
-        self._unfinished: dict[int, ev.BranchEvent] = {}
-        self._hedge_times: dict[int, float] = {}
+        self._recovered: dict[int, ev.BranchEvent] = {}
+        """The latest event of each branch that an earlier owner left unfinished, until it is started again."""
+        self._started_at: dict[int, float] = {}
+        """When each of those started, unless it has been hedged."""
 
     @property
     def stops_branches(self) -> bool:
@@ -85,23 +88,22 @@ class Driver:
         """Rebuild the rule from the recorded events. A recorded decision stands, so the rule is then left alone."""
         self.is_decided = is_decided
         for event in history:
-            if isinstance(event, ev.BranchStarted):
-                if event.index not in self._unfinished and not is_decided and self.rule.decision is None:
-                    self.rule.started(event.index)
-                    self._hedge_times[event.index] = event.at
-                self._unfinished[event.index] = event
-            elif isinstance(event, ev.BranchPaused):
-                self._unfinished[event.index] = event
-            elif isinstance(event, ev.BranchHedged) and not is_decided and self.rule.decision is None:
-                del self._hedge_times[event.index]
-                self.rule.overdue(event.index)
-            elif isinstance(event, ev.BranchEnded):
-                self._unfinished.pop(event.index, None)
-                self._hedge_times.pop(event.index, None)
-                if not is_decided and self.rule.decision is None:
+            is_open = not is_decided and self.rule.decision is None
+            if isinstance(event, ev.BranchEnded):
+                self._recovered.pop(event.index, None)
+                self._started_at.pop(event.index, None)
+                if is_open:
                     key = event.key if event.key is ev.NOTHING else Raw(recorded_key(bytes(event.key)).encode())
                     self._feed(replace(event, key=key))
-        self._free_slots -= sum(isinstance(event, ev.BranchStarted) for event in self._unfinished.values())
+            elif not isinstance(event, ev.BranchHedged):
+                if is_open and event.index not in self._recovered:
+                    self.rule.started(event.index)
+                    self._started_at[event.index] = event.at
+                self._recovered[event.index] = event
+            elif is_open:
+                del self._started_at[event.index]
+                self.rule.overdue(event.index)
+        self._free_slots -= sum(isinstance(event, ev.BranchStarted) for event in self._recovered.values())
 
     async def run(self, deadline: float | None) -> None:
         """Drive the launch to its decision, or raise `Suspended`."""
@@ -111,18 +113,18 @@ class Driver:
                 self._deadline = Deadline(
                     self._steady,
                     deadline,
-                    deadline_of=self._host.deadline_of,
-                    unfinished=self._all_unfinished,
+                    deadline_of=self._runner.deadline_of,
+                    unfinished=self._unfinished,
                     on_late=self._stop_late,
                 )
-            if self._unfinished and not self.is_decided and self._take_up_answered():
+            if self._recovered and not self.is_decided and self._take_up_answered():
                 await asyncio.sleep(0)  # They may decide the launch before anything else is paid for.
             if self._deadline is not None:
                 self._deadline.check()
             self.restart_unfinished()
             while not self.is_decided:
-                if self._unheard:
-                    await self._hear_out()
+                if self._to_close:
+                    await self._close_questions()
                 elif not await self._progress():
                     raise self._suspension(self._deadline.next_time if self._deadline else inf)
         except BaseException:
@@ -136,34 +138,34 @@ class Driver:
         if self.stops_branches:
             return
         if self._hedge_after is not None and not self.is_decided:
-            for index, started_at in self._hedge_times.items():
+            for index, started_at in self._started_at.items():
                 self._arm_hedge(index, started_at + self._hedge_after)
-        if self._unfinished:
-            self._take_up_unfinished()
+        if self._recovered:
+            self._take_up_recovered()
         self._fill()
 
     def _take_up_answered(self) -> bool:
         """Go on with the branches whose answer was given while no owner was looking, in the order of the answers."""
-        answered = sorted((at, index) for index in self._unfinished if (at := self._host.given_at(index)) is not None)
+        answered = sorted((at, index) for index in self._recovered if (at := self._runner.given_at(index)) is not None)
         for _, index in answered:
-            if self.is_decided or index not in self._unfinished:
+            if self.is_decided or index not in self._recovered:
                 continue
-            self._hedge_times.pop(index, None)
-            if isinstance(self._unfinished.pop(index), ev.BranchPaused):
+            self._started_at.pop(index, None)
+            if isinstance(self._recovered.pop(index), ev.BranchPaused):
                 self._waiting.append(index)
                 self._start_waiting()
             else:
                 self._spawn(index)
         return bool(answered)
 
-    def _take_up_unfinished(self) -> None:
-        unfinished, self._unfinished = self._unfinished, {}
+    def _take_up_recovered(self) -> None:
+        unfinished, self._recovered = self._recovered, {}
         paused = [event for event in unfinished.values() if isinstance(event, ev.BranchPaused)]
         for index, event in unfinished.items():
             if not isinstance(event, ev.BranchPaused):
                 self._spawn(index)
         if not self.is_decided:
-            for event in sorted(paused, key=lambda event: self._host.changed_at(event.waits)):
+            for event in sorted(paused, key=lambda event: self._runner.changed_at(event.waits)):
                 self._park(event.index, Suspended(event.waits, event.wake_at))
 
     async def outwait_losers(self, until: float, leave: "asyncio.Future[None]") -> None:
@@ -202,7 +204,7 @@ class Driver:
             self._unpark(index)
         for task in self._tasks.values():
             task.cancel()
-            self._host.abandon(task)
+            self._runner.abandon(task)
         self._tasks = {}
 
     async def _progress(self) -> bool:
@@ -221,7 +223,7 @@ class Driver:
             resolve(self._signal)
 
     def _suspension(self, latest: float) -> Suspended:
-        wake_at = min([latest, *(time for time, _ in (*self._hedges.values(), *self._graces.values()))])
+        wake_at = min(latest, self._hedges.next_time, self._graces.next_time)
         return Suspended.together(list(self._parked.values()), None if wake_at == inf else wake_at)
 
     def _fill(self) -> None:
@@ -250,7 +252,7 @@ class Driver:
 
     def _start(self, index: int, *, is_hedge: bool) -> None:
         self._free_slots -= 1
-        self._host.note(ev.BranchStarted(self._clock.time(), self._path, index, is_hedge))
+        self._runner.note(ev.BranchStarted(self._clock.time(), self._path, index, is_hedge))
         self._spawn(index)
 
     def _start_wave(self) -> None:
@@ -260,8 +262,8 @@ class Driver:
             self._notify()
 
     def _spawn(self, index: int) -> None:
-        self._host.prepare(index)
-        self._tasks[index] = self._loop.create_task(self._run_branch(index), context=self._host.context())
+        self._runner.prepare(index)
+        self._tasks[index] = self._loop.create_task(self._run_branch(index), context=self._runner.context())
         if self._deadline is not None and self._deadline.has_passed:
             if not self.rule.has_unstarted:
                 self._deadline.forget(None)
@@ -270,7 +272,7 @@ class Driver:
     async def _run_branch(self, index: int) -> None:
         try:
             try:
-                outcome = await self._host.run_branch(index)
+                outcome = await self._runner.run_branch(index)
             except Suspended as suspended:
                 if not self.is_closed and index not in self.cancelled:
                     del self._tasks[index]
@@ -293,17 +295,18 @@ class Driver:
             self._notify()
 
     def _arrive(self, index: int, outcome: BranchOutcome) -> None:
-        self._drop_timers(index)
+        if self._hedges or self._graces or self._started_at:
+            self._drop_timers(index)
         is_late = False
         if (deadline := self._deadline) is not None:
             is_late = not deadline.has_time(index)
             deadline.forget(index)
-            self._unheard.pop(index, None)
+            self._to_close.pop(index, None)
             if is_late:
                 deadline.check()
                 self._expire_if_used_up()
         ended = self._judge(index, outcome, is_late or self.is_decided)
-        self._host.ended(ended, outcome)
+        self._runner.ended(ended, outcome)
         if not self.is_decided:
             self._feed(ended)
             if self.rule.decision is not None:
@@ -345,15 +348,15 @@ class Driver:
         elif ended.status is BranchStatus.FINISHED and ended.verdict is not BranchVerdict.SURPLUS:
             self.rule.accepted(ended.index, None if ended.key is ev.NOTHING else bytes(ended.key).decode())
 
-    def _all_unfinished(self) -> list[int | None]:
-        started = (*self._tasks, *self._parked, *self._waiting, *self._unfinished)
+    def _unfinished(self) -> list[int | None]:
+        started = (*self._tasks, *self._parked, *self._waiting, *self._recovered)
         return [*started, None] if self.rule.has_unstarted else [*started]
 
     def _stop_late(self, indexes: list[int | None]) -> None:
         late = []
         for index in indexes:
-            if index is not None and index not in self._heard and self._host.is_asking(index):
-                self._unheard[index] = None
+            if index is not None and index not in self._closed_for_answers and self._runner.is_asking(index):
+                self._to_close[index] = None
                 self._notify()
             elif index is not None:
                 late.append(index)
@@ -361,29 +364,28 @@ class Driver:
         if self.is_decided:
             return
         for index in late:
-            until = self._host.deadline_of(index) + self._grace
+            until = self._runner.deadline_of(index) + self._grace
             if self.keeps_losers and self._is_working(index) and until > self._steady.time():
                 self._drop_timers(index)
-                self._hedge_times.pop(index, None)
-                self._graces[index] = until, self._steady.call_at(until, partial(self._cancel_now, index))
+                self._graces.start(self._steady, index, until, partial(self._cancel_now, index))
             else:
                 self._cancel(index)
         if late and self._next_wave is None:
             self._next_wave = self._loop.call_soon(self._start_wave)
 
-    async def _hear_out(self) -> None:
+    async def _close_questions(self) -> None:
         assert self._deadline is not None
-        deadline, indexes = self._deadline, list(self._unheard)
-        await self._host.close_questions(indexes)
-        self._heard.update(indexes)
+        deadline, indexes = self._deadline, list(self._to_close)
+        await self._runner.close_questions(indexes)
+        self._closed_for_answers.update(indexes)
         if not self.is_decided:
-            unfinished = [index for index in indexes if index in self._unheard]
-            self._unheard = {index: None for index in self._unheard if index not in self._heard}
+            unfinished = [index for index in indexes if index in self._to_close]
+            self._to_close = {index: None for index in self._to_close if index not in self._closed_for_answers}
             deadline.review(unfinished)
 
     def _is_working(self, index: int) -> bool:
         parked = self._parked.get(index)
-        is_recovered = isinstance(self._unfinished.get(index), ev.BranchStarted)
+        is_recovered = isinstance(self._recovered.get(index), ev.BranchStarted)
         return index in self._tasks or is_recovered or (parked is not None and not parked.is_paused)
 
     def _cancel_now(self, index: int) -> None:
@@ -395,19 +397,18 @@ class Driver:
         self.cancelled.add(index)
         self._free_slots += self._is_working(index)
         self._drop_timers(index)
-        self._hedge_times.pop(index, None)
         if index in self._tasks:
             task = self._tasks.pop(index)
             task.cancel()
-            self._host.abandon(task)
+            self._runner.abandon(task)
         elif index in self._parked:
             self._unpark(index)
-        elif self._unfinished.pop(index, None) is None:
+        elif self._recovered.pop(index, None) is None:
             self._waiting.remove(index)
         self._give_up(index)
 
     def _expire_if_used_up(self) -> None:
-        if self._deadline is not None and self._deadline.is_used_up and not self._unheard:
+        if self._deadline is not None and self._deadline.is_used_up and not self._to_close:
             self.rule.expired()
             self._conclude()
 
@@ -418,7 +419,7 @@ class Driver:
         self._stop_timers()
         for index in [index for index, suspended in self._parked.items() if suspended.is_paused]:
             self._unpark(index)
-        self._host.decided(self.rule.decision)
+        self._runner.decided(self.rule.decision)
         self._notify()
 
     def _end_grace(self) -> None:
@@ -429,7 +430,7 @@ class Driver:
             self._notify()
 
     def _give_up(self, index: int) -> None:
-        self._host.ended(
+        self._runner.ended(
             ev.BranchEnded(self._clock.time(), self._path, index, status=BranchStatus.CANCELLED), BranchOutcome()
         )
 
@@ -438,65 +439,63 @@ class Driver:
             self._deadline.close()
         if self._next_wave is not None:
             self._next_wave.cancel()
-        for index in (*self._hedges, *self._graces):
-            self._drop_timers(index)
+        self._hedges.cancel_all()
+        self._graces.cancel_all()
         self._deadline = self._next_wave = None
 
     def _drop_timers(self, index: int) -> None:
-        for timers in (self._hedges, self._graces):
-            if index in timers:
-                timers.pop(index)[1].cancel()
+        self._hedges.cancel(index)
+        self._graces.cancel(index)
+        self._started_at.pop(index, None)
 
     def _arm_hedge(self, index: int, when: float) -> None:
         if when <= self._clock.time():
             self._hedge(index)
         else:
-            self._hedges[index] = when, self._clock.call_at(when, partial(self._hedge_now, index))
+            self._hedges.start(self._clock, index, when, partial(self._hedge_now, index))
 
     def _hedge(self, index: int) -> None:
-        self._host.note(ev.BranchHedged(self._clock.time(), self._path, index))
+        self._hedges.cancel(index)
+        self._runner.note(ev.BranchHedged(self._clock.time(), self._path, index))
         self.rule.overdue(index)
 
     def _hedge_now(self, index: int) -> None:
-        if self._hedges.pop(index, None) is not None:
-            self._hedge(index)
-            self._fill()
+        self._hedge(index)
+        self._fill()
 
     def _suspend(self, index: int, suspended: Suspended) -> None:
         if self.stops_branches:
             return
         if self.is_decided and suspended.is_paused:
             self._give_up(index)
-        elif self._host.changed_at(suspended.waits) < inf:
+        elif self._runner.changed_at(suspended.waits) < inf:
             self._spawn(index)
         else:
             if suspended.is_paused:
                 self._free_slots += 1
                 now = self._clock.time()
-                self._host.note(
+                self._runner.note(
                     ev.BranchPaused(now, self._path, index, waits=suspended.waits, wake_at=suspended.wake_at)
                 )
             self._park(index, suspended)
             if self._deadline is not None and index in self._parked:
-                self._heard.discard(index)
+                self._closed_for_answers.discard(index)
                 self._deadline.review([index])
 
     def _park(self, index: int, suspended: Suspended) -> None:
         is_due = suspended.wake_at is not None and suspended.wake_at <= self._clock.time()
-        if is_due or self._host.changed_at(suspended.waits) < inf:
+        if is_due or self._runner.changed_at(suspended.waits) < inf:
             self._requeue(index, suspended)
             return
         self._parked[index] = suspended
         wake = partial(self._wake, index)
-        self._stop_watching[index] = self._host.watch(suspended.waits, wake)
-        if suspended.wake_at is not None:
-            self._wake_timers[index] = self._clock.call_at(suspended.wake_at, wake)
+        self._stop_watching[index] = self._runner.watch(suspended.waits, wake)
+        self._wakes.start(self._clock, index, suspended.wake_at or inf, wake)
 
     def _unpark(self, index: int) -> Suspended:
         suspended = self._parked.pop(index)
         self._stop_watching.pop(index)()
-        if index in self._wake_timers:
-            self._wake_timers.pop(index).cancel()
+        self._wakes.cancel(index)
         return suspended
 
     def _wake(self, index: int) -> None:

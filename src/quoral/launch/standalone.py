@@ -19,7 +19,7 @@ from quoral.core.values import Reject, Veto, Vote
 from quoral.flow.arbiters import Verdict
 from quoral.flow.join_options import early_options, quorum_join, vote_join
 from quoral.launch.driver import Driver
-from quoral.launch.host import BranchOutcome, BranchRunner
+from quoral.launch.runner import BranchOutcome, BranchRunner
 from quoral.rules.keys import tally_by_key, vote_key
 from quoral.rules.make import make_rule
 from quoral.rules.rule import Decision
