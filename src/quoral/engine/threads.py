@@ -21,7 +21,7 @@ from typing import Any
 from quoral.core.errors import LimitError
 
 MAX_THREADS = 256
-"""How many plain functions run at once in one app. More wait their turn."""
+"""How many plain functions run at once in one app. More wait."""
 MAX_IDLE_THREADS = 32
 MAX_ABANDONED = 512
 """With this many abandoned threads in the process, no plain function starts until one has returned."""

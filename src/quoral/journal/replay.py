@@ -160,7 +160,7 @@ class ChildRecord:
         return not self.is_cancelled and (self.report is None or self.report.status is ExecutionStatus.WAITING)
 
     def accepts(self, reported: ev.ChildReported) -> bool:
-        """Whether a report is news. A pause is not, if the child has been told to go on since."""
+        """Whether a report applies. A pause does not, if the child has been told to go on since."""
         if self.is_cancelled or self.needs_retry or self.has_ended:
             return False
         if reported.stop.status.has_ended:

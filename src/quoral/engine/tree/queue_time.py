@@ -47,7 +47,7 @@ class QueueTime:
         stopped = [(path, index) for path, launch in self._replay.timed.items() for index in launch.queued]
         for holder in (_EXECUTION, *stopped):  # The steps that queued under an earlier owner are gone.
             self._settle(holder, now)
-        self._changed_at.clear()  # The inbox may hold news from before now.
+        self._changed_at.clear()  # The inbox may hold messages from before now.
 
     def update_child(self, path: StepPath, at: float) -> None:
         child = self._replay.children[path]

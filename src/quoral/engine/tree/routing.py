@@ -16,7 +16,7 @@ from quoral.stores.contract import Message
 def route(to: str, ancestors: Sequence[Link], event: Event, *, from_root: bool) -> list[Message]:
     """The messages that bring `event` to the execution `to`, which has these `ancestors`.
 
-    News from outside may find it paused, and comes `from_root`. News from a running descendant cannot.
+    An event from outside may find it paused, and comes `from_root`. One from a running descendant cannot.
     """
     key = uuid4().hex
     messages = []
