@@ -8,11 +8,13 @@ from decimal import Decimal
 from math import ceil
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from quoral.core.money import Amount
+from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import (
+    NOTHING,
     CallEnded,
     Event,
     ExecutionContinued,
@@ -150,3 +152,42 @@ def _outcome_of(stop: ExecutionStopped) -> StatusChange:
         return StatusChange(stop.status, stop.finish)
     line = f"{stop.error.name}: {stop.error.message}" if stop.error.message else stop.error.name
     return StatusChange(stop.status, stop.finish, error_line(line))
+
+
+class StoredPause(Struct, frozen=True, kw_only=True):
+    """A pause's row in the index."""
+
+    id: str
+    execution_id: str
+    root_id: str
+    workflow: str
+    path: StepPath
+    name: str
+    input: Raw
+    schema: Raw
+    opened_at: float
+    closes_at: float | None
+    state: Literal["open", "answered", "expired", "withdrawn", "invalid"]
+    refused_answer: Raw = NOTHING
+    """When the question is asked again: the answer that its validator refused."""
+    refusal: str | None = None
+    """Why that answer was refused."""
+
+    @classmethod
+    def of(cls, opened: PauseOpened, execution_id: str, started: ExecutionStarted) -> "StoredPause":
+        """The row of a pause that is open in the execution that began with `started`."""
+        return cls(
+            id=opened.id,
+            execution_id=execution_id,
+            root_id=started.ancestors[0].execution_id if started.ancestors else execution_id,
+            workflow=started.workflow,
+            path=opened.path,
+            name=opened.name,
+            input=opened.input,
+            schema=opened.schema,
+            opened_at=opened.at,
+            closes_at=opened.closes_at or opened.expires_at,
+            state="open",
+            refused_answer=opened.refused_answer,
+            refusal=opened.refusal,
+        )

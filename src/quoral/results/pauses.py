@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from quoral.core.encoding.stored import plain_value
-from quoral.journal.events import PauseOpened
+from quoral.journal.index import StoredPause
 from quoral.results.times import moment, moment_or_none
 
 PauseInput = Callable[[str, str, bytes], Any]
@@ -16,6 +16,8 @@ PauseInput = Callable[[str, str, bytes], Any]
 
 
 class Pause(Struct, frozen=True, kw_only=True):
+    """An open question, or a tool's request for approval. Answer it with `app.resume(pause.id, answer)`."""
+
     id: str
     """What `app.resume` and `quoral answer` take."""
     name: str
@@ -35,56 +37,8 @@ class Pause(Struct, frozen=True, kw_only=True):
     """Why that answer was refused."""
 
 
-class PauseRow(Protocol):
-    """A pause as a store lists it."""
-
-    @property
-    def id(self) -> str: ...
-    @property
-    def execution_id(self) -> str: ...
-    @property
-    def workflow(self) -> str: ...
-    @property
-    def path(self) -> str: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def input(self) -> Raw: ...
-    @property
-    def schema(self) -> Raw: ...
-    @property
-    def opened_at(self) -> float: ...
-    @property
-    def closes_at(self) -> float | None: ...
-    @property
-    def refused_answer(self) -> Raw: ...
-    @property
-    def refusal(self) -> str | None: ...
-
-
-class OpenPause(Struct, frozen=True):
-    """A `PauseRow` that was read from a journal."""
-
-    id: str
-    execution_id: str
-    workflow: str
-    path: str
-    name: str
-    input: Raw
-    schema: Raw
-    opened_at: float
-    closes_at: float | None
-    refused_answer: Raw
-    refusal: str | None
-
-    @classmethod
-    def of(cls, execution_id: str, workflow: str, opened: PauseOpened) -> "OpenPause":
-        asked = opened.path, opened.name, opened.input, opened.schema
-        times = opened.at, opened.closes_at or opened.expires_at
-        return cls(opened.id, execution_id, workflow, *asked, *times, opened.refused_answer, opened.refusal)
-
-
-def make_pause(row: PauseRow, pause_input: PauseInput | None = None) -> Pause:
+def make_pause(row: StoredPause, pause_input: PauseInput | None = None) -> Pause:
+    """The pause as users see it. Without `pause_input`, its input is plain JSON."""
     data = bytes(row.input)
     return Pause(
         id=row.id,

@@ -12,10 +12,10 @@ from quoral.core.errors import ExecutionCancelledError, NotFinishedError, Quoral
 from quoral.core.paths import natural_order
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, ExecutionStopped
-from quoral.journal.index import is_queued
+from quoral.journal.index import StoredPause, is_queued
 from quoral.results.history import JournalHistory
 from quoral.results.launches import Launch, launches_of
-from quoral.results.pauses import OpenPause, Pause, PauseInput, make_pause
+from quoral.results.pauses import Pause, PauseInput, make_pause
 from quoral.results.spend import Spend
 from quoral.results.times import Timed
 from quoral.results.trace import TraceEntry, trace_of
@@ -146,7 +146,7 @@ class Result(Timed, Generic[OutputT]):
     def pauses(self) -> list[Pause]:
         """The open pauses of the whole tree, in listed order."""
         found = [
-            (natural_order(prefix + path), OpenPause.of(result.id, result.workflow, pause.opened))
+            (natural_order(prefix + path), StoredPause.of(pause.opened, result.id, result._started))
             for prefix, result in self._open_tree()
             for path, pause in result.reading.records.pauses.items()
             if pause.is_open

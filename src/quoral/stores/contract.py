@@ -22,13 +22,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, PoolLimit, Refusal
-from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.events import NOTHING, Event, ExecutionStarted
+from quoral.journal.events import Event, ExecutionStarted
+from quoral.journal.index import StoredPause as StoredPause
 
 Topic = Literal["mail", "work"]
 """`mail`: a message was sent. `work`: a child was queued, or an execution or a hold was released."""
@@ -125,26 +125,6 @@ class Summary(Struct, frozen=True, kw_only=True):
     """With its descendants'."""
     is_spend_estimated: bool
     has_unpriced_calls: bool
-
-
-class StoredPause(Struct, frozen=True, kw_only=True):
-    """A pause's row in the index."""
-
-    id: str
-    execution_id: str
-    root_id: str
-    workflow: str
-    path: StepPath
-    name: str
-    input: Raw
-    schema: Raw
-    opened_at: float
-    closes_at: float | None
-    state: Literal["open", "answered", "expired", "withdrawn", "invalid"]
-    refused_answer: Raw = NOTHING
-    """When the question is asked again: the answer that its validator refused."""
-    refusal: str | None = None
-    """Why that answer was refused."""
 
 
 class ExecutionExistsError(StoreError):
