@@ -1,4 +1,8 @@
-"""Hands each commit to listeners, observers and OpenTelemetry. The engine only ever appends to a queue."""
+"""Hands each commit to listeners, observers and OpenTelemetry, without making the engine wait.
+
+`publish` only appends to queues. Each listener labels the commits of its own tree. For observers, one task labels every
+commit, reading the store for any events that this process did not write, and offers them to each observer's queue.
+"""
 
 import asyncio
 import re
@@ -17,16 +21,16 @@ from quoral.stores.contract import Store
 DRAIN_SECONDS = 5.0
 """How long a closing app waits for its observers."""
 _CURSOR = re.compile(r"[0-9]{1,18}")
-"""Text too, which is how a browser sends it back in `Last-Event-ID`."""
+"""A cursor may be text, because a browser sends it back in `Last-Event-ID`."""
 _MAX_LABELLERS = 10_000
-"""An execution whose lease was lost never reports a stop, so the oldest are forgotten. The store has their past."""
+"""An execution whose lease was lost never reports a stop, so the oldest labellers go. The store can rebuild one."""
 
 
 class Broadcast:
     def __init__(self, store: Store, observers: Iterable[AnyObserver] = ()) -> None:
         observers = tuple(observers)
         self._store = store
-        self._couriers = [ObserverQueue(observer) for observer in observers]
+        self._queues = [ObserverQueue(observer) for observer in observers]
         self._telemetry = [observer for observer in observers if isinstance(observer, Telemetry)]
         self._listeners: dict[str, set[Listener]] = {}
         self.expected: set[str] = set()
@@ -41,7 +45,7 @@ class Broadcast:
         """Trace to OpenTelemetry's global provider from now on, if there is one."""
         if not self._telemetry and is_tracing_configured():
             self._telemetry.append(Telemetry())
-            self._couriers.append(ObserverQueue(self._telemetry[0]))
+            self._queues.append(ObserverQueue(self._telemetry[0]))
             self.is_active = True
 
     def begin(self, execution_id: str) -> None:
@@ -57,7 +61,7 @@ class Broadcast:
         commit = Commit(execution_id, position, events)
         for listener in self._listeners.get(root_id, ()):
             listener.offer(commit)
-        if self._couriers:
+        if self._queues:
             self._commits.append(commit)
             if self._task is None or self._task.done():
                 self._task = asyncio.create_task(self._relay(), name="quoral broadcast")
@@ -74,22 +78,22 @@ class Broadcast:
         if not _CURSOR.fullmatch(str(after)):
             raise UsageError(f"events(after=) takes the cursor of an event, or 0, not {str(after)[:40]!r}")
         listener = Listener(self._store, execution_id, int(after), self.expected)
-        # Most executions are roots. Joining before the first wait means that their first call streams.
+        # Most executions are roots. Subscribing before the first wait means that their first call streams.
         root_id = execution_id
-        self._join(root_id, listener)
+        self._subscribe(root_id, listener)
         try:
             started = await self._store.read_start(execution_id)
             if started is None:
                 raise NotFoundError(f"no execution has the id {execution_id!r}")
             if started.ancestors:
-                self._leave(root_id, listener)
+                self._unsubscribe(root_id, listener)
                 root_id = started.ancestors[0].execution_id
-                self._join(root_id, listener)
+                self._subscribe(root_id, listener)
             async with aclosing(listener.follow()) as stream:
                 async for item in stream:
                     yield item
         finally:
-            self._leave(root_id, listener)
+            self._unsubscribe(root_id, listener)
 
     async def aclose(self) -> None:
         """Let listeners and observers catch up, for a bounded time. The store must still be open."""
@@ -102,20 +106,20 @@ class Broadcast:
                         await listener.finish()
                 if self._task is not None:
                     await self._task
-        await asyncio.gather(*(courier.aclose(DRAIN_SECONDS) for courier in self._couriers))
+        await asyncio.gather(*(queue.aclose(DRAIN_SECONDS) for queue in self._queues))
         self._task = None
         self._commits.clear()
         self._labellers.clear()
 
-    def _join(self, root_id: str, listener: Listener) -> None:
+    def _subscribe(self, root_id: str, listener: Listener) -> None:
         self._listeners.setdefault(root_id, set()).add(listener)
         self.is_active = True
 
-    def _leave(self, root_id: str, listener: Listener) -> None:
+    def _unsubscribe(self, root_id: str, listener: Listener) -> None:
         self._listeners[root_id].discard(listener)
         if not self._listeners[root_id]:
             del self._listeners[root_id]
-        self.is_active = bool(self._couriers or self._listeners)
+        self.is_active = bool(self._queues or self._listeners)
 
     async def _relay(self) -> None:
         while self._commits:
@@ -125,8 +129,8 @@ class Broadcast:
             except StoreError as error:
                 log.warning("observers missed events of %s: %s", commit.execution_id, error)
                 continue
-            for courier in self._couriers:
-                courier.offer(items)
+            for queue in self._queues:
+                queue.offer(items)
 
     async def _label(self, commit: Commit) -> list[StreamEvent]:
         labeller = self._labellers.pop(commit.execution_id, None)

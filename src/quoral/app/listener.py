@@ -20,8 +20,8 @@ from quoral.stores.contract import Store, Summary, Topic
 
 MAX_QUEUED = 10_000
 POLL_SECONDS = 0.2
-_REST_FACTOR = 5
-"""A poll is followed by a rest this many times as long, so that following a large tree cannot hog the store."""
+_BACKOFF_FACTOR = 5
+"""After a poll, wait this many times as long as it took, so that a large tree cannot monopolise the store."""
 
 
 class Commit(Struct, frozen=True):
@@ -33,29 +33,29 @@ class Commit(Struct, frozen=True):
 
 class Listener:
     def __init__(self, store: Store, execution_id: str, after: int, followed: Container[str]) -> None:
-        """`followed` are the roots that this app sees through, even if their owner dies."""
+        """`followed` are the roots that this app will take over if their owner dies."""
         self._followed = followed
         self._store = store
         self._after = after
-        self._top = Labeller(execution_id)
-        self._tree = {execution_id: self._top}
+        self._main = Labeller(execution_id)
+        self._tree = {execution_id: self._main}
         self._children: dict[tuple[str, str], Labeller] = {}
-        self._working: dict[str, Labeller] = {}
+        self._unfinished: dict[str, Labeller] = {}
         """The descendants whose journals may still grow."""
         self._queue: deque[Commit | tuple[str, Token]] = deque()
         self._ready: deque[StreamEvent] = deque()
-        self._news = asyncio.Event()
-        self._turn = asyncio.Lock()
-        self._poll_at = self._rest_until = 0.0
+        self._wakeup = asyncio.Event()
+        self._lock = asyncio.Lock()
+        self._poll_at = self._earliest_poll = 0.0
         self._is_over = False
 
     def offer(self, item: Commit | tuple[str, Token]) -> None:
         if len(self._queue) < MAX_QUEUED:
             self._queue.append(item)
-        self._news.set()
+        self._wakeup.set()
 
     async def follow(self) -> AsyncGenerator[StreamEvent]:
-        stop_watching = self._store.watch(self._hurry)
+        stop_watching = self._store.watch(self._poll_sooner)
         try:
             while True:
                 await self._advance()
@@ -74,25 +74,25 @@ class Listener:
             await self._advance()
         finally:
             self._is_over = True
-            self._news.set()
+            self._wakeup.set()
 
-    def _hurry(self, topic: Topic) -> None:
-        if topic == "work" and self._rest_until < self._poll_at:
-            self._poll_at = self._rest_until
-            self._news.set()
+    def _poll_sooner(self, topic: Topic) -> None:
+        if topic == "work" and self._earliest_poll < self._poll_at:
+            self._poll_at = self._earliest_poll
+            self._wakeup.set()
 
     async def _wait(self) -> None:
-        timer = asyncio.get_running_loop().call_at(self._poll_at, self._news.set)
+        timer = asyncio.get_running_loop().call_at(self._poll_at, self._wakeup.set)
         try:
-            await self._news.wait()
+            await self._wakeup.wait()
         finally:
             timer.cancel()
 
     async def _advance(self) -> None:
-        async with self._turn:
+        async with self._lock:
             if self._is_over:
                 return
-            self._news.clear()
+            self._wakeup.clear()
             await self._drain()
             if asyncio.get_running_loop().time() >= self._poll_at:
                 await self._poll()
@@ -109,18 +109,18 @@ class Listener:
         now = asyncio.get_running_loop().time
         began = now()
         # The summary comes first, so that every event before the stop that it reports is read after it.
-        summary = await self._store.summary(self._top.execution_id)
+        summary = await self._store.summary(self._main.execution_id)
         if summary is None:
-            raise NotFoundError(f"no execution has the id {self._top.execution_id!r}")
-        await self._catch_up(self._top)
+            raise NotFoundError(f"no execution has the id {self._main.execution_id!r}")
+        await self._catch_up(self._main)
         polled: set[str] = set()
-        while waiting := [source for key, source in self._working.items() if key not in polled]:
+        while waiting := [source for key, source in self._unfinished.items() if key not in polled]:
             for source in waiting:
                 polled.add(source.execution_id)
                 await self._catch_up(source)
         self._is_over = self._has_stopped(summary)
-        self._rest_until = now() + (now() - began) * _REST_FACTOR
-        self._poll_at = max(self._rest_until, now() + POLL_SECONDS)
+        self._earliest_poll = now() + (now() - began) * _BACKOFF_FACTOR
+        self._poll_at = max(self._earliest_poll, now() + POLL_SECONDS)
 
     async def _catch_up(self, source: Labeller) -> None:
         position = source.position
@@ -141,39 +141,39 @@ class Listener:
 
     async def _emit(self, source: Labeller, event: Event) -> None:
         if isinstance(event, events.ChildReported):
-            await self._settle_child(source, event)
-        item = source.read(event, None if source is self._top else self._cursor)
-        if source is not self._top or source.position > self._after:
+            await self._flush_child(source, event)
+        item = source.read(event, None if source is self._main else self._cursor)
+        if source is not self._main or source.position > self._after:
             self._ready.append(item)
         if isinstance(event, events.ChildStarted):
             child = self._tree.setdefault(event.child_id, Labeller(event.child_id, item.branch))
-            self._children[source.execution_id, event.path] = self._working[event.child_id] = child
+            self._children[source.execution_id, event.path] = self._unfinished[event.child_id] = child
         elif isinstance(event, events.ChildCancelled):
             if cancelled := self._children.get((source.execution_id, event.path)):
-                self._working[cancelled.execution_id] = cancelled
+                self._unfinished[cancelled.execution_id] = cancelled
         elif isinstance(event, events.ExecutionStopped):
-            if source is self._top:
+            if source is self._main:
                 self._poll_at = 0.0
-                self._news.set()
+                self._wakeup.set()
             elif event.status.has_ended:
-                self._working.pop(source.execution_id, None)
+                self._unfinished.pop(source.execution_id, None)
 
-    async def _settle_child(self, source: Labeller, report: events.ChildReported) -> None:
-        """Put all that a child did before its report, unless the caller has had that report already."""
+    async def _flush_child(self, source: Labeller, report: events.ChildReported) -> None:
+        """Emit a child's events before its report, unless the caller's cursor is already past that report."""
         child = self._children.get((source.execution_id, report.path))
         if child is None:
             return
-        is_news = source is not self._top or source.position >= self._after
-        if is_news and child.execution_id in self._working:
+        is_unseen = source is not self._main or source.position >= self._after
+        if is_unseen and child.execution_id in self._unfinished:
             recorded = await self._store.read(child.execution_id, child.position)
             await self._take(Commit(child.execution_id, child.position, recorded))
         if report.stop.status != ExecutionStatus.WAITING:
-            self._working.pop(child.execution_id, None)
+            self._unfinished.pop(child.execution_id, None)
 
     @property
     def _cursor(self) -> int:
-        return max(self._top.position, self._after)
+        return max(self._main.position, self._after)
 
     def _has_stopped(self, summary: Summary) -> bool:
-        is_left = summary.status == ExecutionStatus.INTERRUPTED and not summary.is_held
-        return is_at_rest(summary) or (is_left and summary.root_id not in self._followed)
+        is_abandoned = summary.status == ExecutionStatus.INTERRUPTED and not summary.is_held
+        return is_at_rest(summary) or (is_abandoned and summary.root_id not in self._followed)

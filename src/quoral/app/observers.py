@@ -23,6 +23,7 @@ log = logging.getLogger("quoral")
 
 Hook = Callable[[StreamEvent[Any]], object]
 _Calls = list[tuple[Hook, StreamEvent]]
+_Batch = tuple[_Calls, Future[tuple[int, object]]]
 
 
 class Observer:
@@ -32,18 +33,18 @@ class Observer:
     """
 
     def on_event(self, event: StreamEvent) -> Awaitable[None] | None:
-        """Every event of every execution that the app runs."""
+        """Called with each `event` of every execution that the app runs."""
 
     def on_quorum_decided(self, event: StreamEvent[events.JoinDecided]) -> Awaitable[None] | None:
-        """A quorum, a group quorum or a vote was decided, whether reached or not."""
+        """Called when a quorum, a group quorum or a vote is decided. `event` holds the decision, reached or not."""
 
     def on_launch_items_truncated(self, event: StreamEvent[events.LaunchItemsTruncated]) -> Awaitable[None] | None:
-        """`max_items` dropped some items of a `for_each`."""
+        """Called when `max_items` drops items of a `for_each`. `event` says how many."""
 
 
 AnyObserver = Observer | Callable[[StreamEvent], object]
 
-_CONCERNS: dict[str, Callable[[StreamEvent], bool]] = {
+_FILTERS: dict[str, Callable[[StreamEvent], bool]] = {
     "on_event": lambda event: True,
     "on_quorum_decided": lambda event: isinstance(event.data, events.JoinDecided) and event.join != "all",
     "on_launch_items_truncated": lambda event: isinstance(event.data, events.LaunchItemsTruncated),
@@ -51,7 +52,7 @@ _CONCERNS: dict[str, Callable[[StreamEvent], bool]] = {
 
 
 class ObserverQueue:
-    """Carries events to one observer, at that observer's pace."""
+    """Queues events for one observer and delivers them in order, so that a slow observer delays nobody else."""
 
     def __init__(self, observer: AnyObserver) -> None:
         self._name = getattr(observer, "__qualname__", type(observer).__qualname__)
@@ -59,7 +60,7 @@ class ObserverQueue:
         self._is_async = all(inspect.iscoroutinefunction(hook) for hook, _ in self._hooks)
         self._backlog: deque[tuple[Hook, StreamEvent]] = deque()
         self._task: asyncio.Task[None] | None = None
-        self._jobs: SimpleQueue[tuple[_Calls, Future[tuple[int, object]]] | None] | None = None
+        self._jobs: SimpleQueue[_Batch | None] | None = None
         self._failures = self._missed = 0
 
     def offer(self, items: Sequence[StreamEvent]) -> None:
@@ -68,7 +69,7 @@ class ObserverQueue:
                 log.warning("observer %s is %d events behind, and misses new ones", self._name, len(self._backlog))
             self._missed += len(items)
             return
-        self._backlog.extend((hook, item) for item in items for hook, concerns in self._hooks if concerns(item))
+        self._backlog.extend((hook, item) for item in items for hook, wants in self._hooks if wants(item))
         if self._backlog and (self._task is None or self._task.done()):
             self._task = asyncio.create_task(self._deliver(), name=f"quoral observer {self._name}")
 
@@ -126,7 +127,7 @@ class ObserverQueue:
         self._jobs.put((calls, done))
         return await asyncio.wrap_future(done)
 
-    def _work(self, jobs: "SimpleQueue[tuple[_Calls, Future[tuple[int, object]]] | None]") -> None:
+    def _work(self, jobs: SimpleQueue[_Batch | None]) -> None:
         for calls, done in iter(jobs.get, None):
             if done.set_running_or_notify_cancel():
                 done.set_result(self._call(calls))
@@ -141,10 +142,10 @@ class ObserverQueue:
 def _hooks_of(observer: AnyObserver) -> list[tuple[Hook, Callable[[StreamEvent], bool]]]:
     if isinstance(observer, Observer):
         return [
-            (hook, concerns)
-            for name, concerns in _CONCERNS.items()
+            (hook, wants)
+            for name, wants in _FILTERS.items()
             if getattr(hook := getattr(observer, name), "__func__", None) is not getattr(Observer, name)
         ]
     if isinstance(observer, type) or not callable(observer):
         raise TypeError(f"observers takes functions and instances of Observer, not {observer!r}")
-    return [(observer, _CONCERNS["on_event"])]
+    return [(observer, _FILTERS["on_event"])]

@@ -8,34 +8,32 @@ goes on, because the process that continues it may be another one.
 from collections import OrderedDict
 from typing import Any
 
-from msgspec import json
+from msgspec import Struct, json
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from quoral.app.span_attributes import call_attributes
 from quoral.core.error_records import ErrorRecord
-from quoral.core.paths import nearest, prefixes
+from quoral.core.paths import ROOT, StepPath, arbiter_around, below, nearest, prefixes, split
 from quoral.flow.tools import ANSWER_TOOL
 from quoral.journal import events
 from quoral.models.exchange import ModelTurn, ToolCall, ToolResult
 from quoral.results.stream import StreamEvent
 
-_MAX_REMEMBERED = 10_000
+_MAX_PARENTS = 10_000
 
 
-class _Open:
-    __slots__ = ("below", "has_stragglers", "parent", "path", "span", "tool_calls", "turn_at")
-
-    def __init__(self, path: str, span: Span, parent: "_Open | None", at: float) -> None:
-        self.path = path
-        self.span = span
-        self.parent = parent
-        self.below: dict[str, _Open] = {}
-        self.has_stragglers = False
-        self.tool_calls: dict[str, ToolCall] = {}
-        """By path, those of an agent's latest turn that have no span yet. A call that gives the answer gets none."""
-        self.turn_at = at
+class _OpenSpan(Struct, eq=False):
+    path: StepPath
+    span: Span
+    parent: "_OpenSpan | None"
+    turn_at: float
+    """When an agent's latest turn ended, which is when its tool calls start."""
+    children: dict[StepPath, "_OpenSpan"] = {}
+    losers_finish: bool = False
+    tool_calls: dict[StepPath, ToolCall] = {}
+    """The calls of an agent's latest turn that have no span yet. A call that gives the answer gets none."""
 
 
 class Spans:
@@ -65,7 +63,7 @@ class Spans:
 
     def _nest(self, execution_id: str, span: Span) -> None:
         self._parents[execution_id] = span
-        if len(self._parents) > _MAX_REMEMBERED:
+        if len(self._parents) > _MAX_PARENTS:
             self._parents.popitem(last=False)
 
 
@@ -73,22 +71,22 @@ class _ExecutionSpans:
     def __init__(self, tracer: trace.Tracer, parent: Span, first: StreamEvent, *, include_content: bool) -> None:
         self._tracer = tracer
         self._include_content = include_content
-        self._open: dict[str, _Open] = {}
+        self._open: dict[StepPath, _OpenSpan] = {}
         self._calls: dict[str, Span] = {}
-        self._decided: set[str] = set()
+        self._decided: set[StepPath] = set()
         attributes = {
             "gen_ai.operation.name": "invoke_workflow",
             "gen_ai.workflow.name": first.workflow,
             "quoral.execution.id": first.execution_id,
         }
         span = self._start(f"invoke_workflow {first.workflow}", parent, first.data.at, attributes)
-        self._top = _Open("", span, None, first.data.at)
+        self._top = _OpenSpan(ROOT, span, None, first.data.at)
 
-    def around(self, path: str) -> _Open:
+    def around(self, path: StepPath) -> _OpenSpan:
         return nearest(self._open, path) or self._top
 
-    def parent_of_child(self, path: str) -> Span:
-        """A child workflow may be a tool."""
+    def parent_of_child(self, path: StepPath) -> Span:
+        """The span that a child started at `path` nests under: that of its tool call, if it is a tool."""
         above = self.around(path)
         if call := nearest({each: each for each in above.tool_calls}, path):
             return self._enter_tool(above, call, above.tool_calls.pop(call)).span
@@ -117,11 +115,11 @@ class _ExecutionSpans:
                 self._enter_branch(item)
                 self._decided.discard(event.path)
                 self._enter_launch(item, event.path).span.set_attribute("quoral.launch.rule", event.rule)
-                self._open[event.path].has_stragglers = event.losers_finish
+                self._open[event.path].losers_finish = event.losers_finish
             case events.BranchStarted():
                 self._enter_branch(item).span.set_attribute("quoral.branch.is_hedge", event.is_hedge)
             case events.BranchPaused():
-                self._close(f"{event.path}/{event.index}", event.at, "paused", cut_off="paused")
+                self._close(below(event.path, event.index), event.at, "paused", cut_off="paused")
             case events.BranchEnded():
                 self._enter_branch(item)
                 self._end_branch(event)
@@ -137,12 +135,13 @@ class _ExecutionSpans:
                 self._note_part(event)
 
     def _note_part(self, event: events.PartRecorded) -> None:
-        above, _, key = event.path.rpartition("/")
+        above, key = split(event.path)
         place = self.around(event.path)
         if event.kind == "turn":
-            prefix = f"{above}/tool{key.removeprefix('turn')}"
+            prefix = f"tool{key.removeprefix('turn')}"
             calls = enumerate(json.decode(event.data, type=ModelTurn).calls, 1)
-            place.tool_calls = {f"{prefix}.{number}": call for number, call in calls if call.name != ANSWER_TOOL}
+            asked = ((number, call) for number, call in calls if call.name != ANSWER_TOOL)
+            place.tool_calls = {below(above, f"{prefix}.{number}"): call for number, call in asked}
             place.turn_at = event.at
         if self._include_content:
             content = {"quoral.content": bytes(event.data).decode()}
@@ -155,7 +154,7 @@ class _ExecutionSpans:
                 span.set_status(StatusCode.ERROR)
             self._close(above, event.at, "failed" if result.is_error else "finished")
 
-    def _enter_tool(self, agent: _Open, path: str, call: ToolCall | ToolResult) -> _Open:
+    def _enter_tool(self, agent: _OpenSpan, path: StepPath, call: ToolCall | ToolResult) -> _OpenSpan:
         attributes = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": call.name,
@@ -163,7 +162,7 @@ class _ExecutionSpans:
         }
         return self._enter(path, f"execute_tool {call.name}", agent.turn_at, attributes)
 
-    def _end_tools(self, path: str, at: float, status: str, error: ErrorRecord | None = None) -> None:
+    def _end_tools(self, path: StepPath, at: float, status: str, error: ErrorRecord | None = None) -> None:
         """End the calls that the agent at `path` has no result for."""
         if (agent := self._open.get(path)) is not None:
             while agent.tool_calls:
@@ -177,14 +176,14 @@ class _ExecutionSpans:
             attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": event.step}
         self._enter(event.path, name, event.at, attributes)
 
-    def _enter_launch(self, item: StreamEvent, path: str) -> _Open:
-        return self._enter(path, f"launch {path.rpartition('/')[2]}", item.data.at, {"quoral.launch.join": item.join})
+    def _enter_launch(self, item: StreamEvent, path: StepPath) -> _OpenSpan:
+        return self._enter(path, f"launch {split(path)[1]}", item.data.at, {"quoral.launch.join": item.join})
 
-    def _enter_branch(self, item: StreamEvent) -> _Open:
+    def _enter_branch(self, item: StreamEvent) -> _OpenSpan:
         """The span of the event's branch. A continued execution opens it again, unless its launch is over."""
         if (branch := item.branch) is None:
             return self._top
-        launch = branch.path.rpartition("/")[0]
+        launch = split(branch.path)[0]
         if branch.path in self._open or not self._decided.isdisjoint(prefixes(launch)):
             return self.around(branch.path)
         self._enter_launch(item, launch)
@@ -196,7 +195,7 @@ class _ExecutionSpans:
         return self._enter(branch.path, f"branch {branch.name}", item.data.at, attributes)
 
     def _end_branch(self, event: events.BranchEnded) -> None:
-        path = f"{event.path}/{event.index}"
+        path = below(event.path, event.index)
         attributes = {
             "quoral.branch.verdict": event.verdict and event.verdict.value,
             "quoral.branch.accepted_sequence": event.sequence,
@@ -215,17 +214,15 @@ class _ExecutionSpans:
     def _end_launch(self, item: StreamEvent, event: events.JoinDecided) -> None:
         launch = self._enter_launch(item, event.path)
         _set(launch.span, {"quoral.launch.is_reached": event.is_reached, "quoral.launch.reason": event.reason})
-        if launch.has_stragglers:
-            launch.below = {}
+        if launch.losers_finish:
+            launch.children = {}
         else:
             self._decided.add(event.path)
         self._close(event.path, event.at, "finished" if event.is_reached else "failed", event.error)
 
     def _start_call(self, event: events.CallStarted) -> None:
-        above, _, check = event.path.partition("/#")
-        if check and event.account.startswith("arbiter:"):
-            name = f"arbiter {event.account.removeprefix('arbiter:')}"
-            self._enter(f"{above}/#{check.partition('/')[0]}", name, event.at, {})
+        if (arbiter := arbiter_around(event.path)) and event.account.startswith("arbiter:"):
+            self._enter(arbiter, f"arbiter {event.account.removeprefix('arbiter:')}", event.at, {})
         attributes, parent = call_attributes(event), self.around(event.path).span
         name = f"chat {attributes['gen_ai.request.model']}"
         self._calls[event.key] = self._start(name, parent, event.at, attributes, SpanKind.CLIENT)
@@ -247,25 +244,25 @@ class _ExecutionSpans:
             span.set_status(StatusCode.ERROR)
         self._end(span, event.at, event.outcome)
 
-    def _enter(self, path: str, name: str, at: float, attributes: dict[str, Any]) -> _Open:
+    def _enter(self, path: StepPath, name: str, at: float, attributes: dict[str, Any]) -> _OpenSpan:
         """The open span at `path`, started now if there is none."""
         if path not in self._open:
             parent = self.around(path)
             span = self._start(name, parent.span, at, {"quoral.path": path, **attributes})
-            self._open[path] = parent.below[path] = _Open(path, span, parent, at)
+            self._open[path] = parent.children[path] = _OpenSpan(path, span, parent, at)
         return self._open[path]
 
     def _close(
-        self, path: str, at: float, status: str, error: ErrorRecord | None = None, *, cut_off: str = "cancelled"
+        self, path: StepPath, at: float, status: str, error: ErrorRecord | None = None, *, cut_off: str = "cancelled"
     ) -> None:
         if status != "finished":
             self._end_tools(path, at, cut_off)
         if (place := self._open.pop(path, None)) is None:
             return
-        for below in list(place.below):
-            self._close(below, at, cut_off, cut_off=cut_off)
+        for child in list(place.children):
+            self._close(child, at, cut_off, cut_off=cut_off)
         if place.parent is not None:
-            place.parent.below.pop(path, None)
+            place.parent.children.pop(path, None)
         self._end(place.span, at, status, error)
 
     def _start(

@@ -20,6 +20,11 @@ class Telemetry(Observer):
     """Turns events into spans. An app adds one by itself when a global tracer provider is set.
 
     Give your own in `App(observers=)` to use another provider, or to record prompts and answers.
+
+    Args:
+        tracer_provider: Where the spans go. By default, the global provider.
+        include_content: Whether spans hold prompts, answers, arbiters' reasons and error messages. By default they
+            do only if `OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT` is `true`.
     """
 
     def __init__(self, *, tracer_provider: "TracerProvider | None" = None, include_content: bool | None = None) -> None:
@@ -28,9 +33,11 @@ class Telemetry(Observer):
         self._include_content = is_asked if include_content is None else include_content
 
     def nest_under_current_span(self, execution_id: str) -> None:
+        """Put the spans of `execution_id` under the current span. The app calls this as an execution starts."""
         self._spans.nest_under_current_span(execution_id)
 
     def on_event(self, event: StreamEvent) -> None:
+        """Start or end the spans that `event` marks."""
         self._spans.record(event)
 
     @cached_property

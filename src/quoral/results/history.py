@@ -1,4 +1,9 @@
-"""One pass over a journal, for the views: everything that was tried, also what a retry has since redone."""
+"""Everything that an execution tried, from one pass over its journal.
+
+`ReplayState` keeps only what still stands. The history also keeps each attempt that a retry has since redone, with the
+calls, notes and children that belong to it. An attempt that is cancelled has no event of its own, so the history notes
+each *cut-off*: a decision, a branch's end or a stop, which ends all that is open below its path.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -7,14 +12,14 @@ from typing import Any
 from msgspec import Struct
 
 from quoral.core.encoding.stored import plain_value
-from quoral.core.paths import nearest, prefixes
+from quoral.core.paths import ROOT, StepPath, arbiter_around, below, nearest, prefixes
 from quoral.journal import events
 from quoral.journal.events import Event
 from quoral.results.spend import Call
 
 
 class Attempt(Struct, eq=False, gc=False):
-    """One try at a step. Going on after a pause or a crash is the same try."""
+    """One attempt at a step. It goes on across a pause or a crash."""
 
     started: events.StepStarted
     position: int
@@ -33,60 +38,65 @@ class Attempt(Struct, eq=False, gc=False):
         return plain_value(self.ended.output) if isinstance(self.ended, events.StepFinished) else None
 
 
-class LaunchOpening(Struct, eq=False):
+class LaunchEntry(Struct, eq=False):
     """A launch's first start."""
 
     started: events.LaunchStarted
     position: int
-    """Of its latest start."""
+    """Where its latest start is in the journal."""
     dropped: int = 0
 
 
 class ArbiterAttempt(Struct, eq=False):
-    """One arbiter's look at one answer."""
+    """One arbiter's check of one answer."""
 
-    path: str
+    path: StepPath
     position: int
     checked: events.ArbiterChecked | None = None
     parts: list[events.PartRecorded] = []
     calls: list[Call] = []
 
+    @property
+    def name(self) -> str | None:
+        """`None` until the arbiter has called a model or decided."""
+        if self.checked is not None:
+            return self.checked.arbiter
+        return self.calls[0].account.removeprefix("arbiter:") if self.calls else None
+
 
 class JournalHistory:
     def __init__(self, execution_id: str, journal: Sequence[Event]) -> None:
         self.execution_id = execution_id
-        self.entries: list[Attempt | LaunchOpening | ArbiterAttempt | events.JoinDecided] = []
-        self.attempts: dict[str, Attempt] = {}
+        self.entries: list[Attempt | LaunchEntry | ArbiterAttempt | events.JoinDecided] = []
+        self.attempts: dict[StepPath, Attempt] = {}
         """The latest at each path."""
         self.calls: dict[str, Call] = {}
         self.children: dict[str, events.ChildStarted] = {}
         """By the child's id."""
-        self.launches: dict[str, LaunchOpening] = {}
+        self.launches: dict[StepPath, LaunchEntry] = {}
         self.retried_at = 0
         """The position of the latest retry."""
-        self._checks: dict[str, ArbiterAttempt] = {}
-        self._cuts: dict[str, list[tuple[int, float]]] = {}
+        self._checks: dict[StepPath, ArbiterAttempt] = {}
+        self._cut_offs: dict[StepPath, list[tuple[int, float]]] = {}
         for position, event in enumerate(journal):
-            if reader := _READERS.get(type(event)):
-                reader(self, event, position)
+            if handler := _HANDLERS.get(type(event)):
+                handler(self, event, position)
 
-    def cut_off_at(self, path: str, position: int) -> float | None:
+    def cut_off_at(self, path: StepPath, position: int) -> float | None:
         """When a decision or an end above `path` stopped whatever had been open there since `position`."""
         found = []
         for place in prefixes(path):
-            cuts = self._cuts.get(place, ())
+            cuts = self._cut_offs.get(place, ())
             if (later := bisect_right(cuts, position, key=lambda cut: cut[0])) < len(cuts):
                 found.append(cuts[later])
         return min(found)[1] if found else None
 
-    def _owner(self, path: str, position: int) -> Attempt | ArbiterAttempt | None:
-        branch, is_check, rest = path.partition("/#")
-        if not is_check:
+    def _owner(self, path: StepPath, position: int) -> Attempt | ArbiterAttempt | None:
+        if (arbiter := arbiter_around(path)) is None:
             return nearest(self.attempts, path)
-        path = f"{branch}/#{rest.partition('/')[0]}"
-        check = self._checks.get(path)
+        check = self._checks.get(arbiter)
         if check is None or check.position < self.retried_at:
-            check = self._checks[path] = ArbiterAttempt(path, position)
+            check = self._checks[arbiter] = ArbiterAttempt(arbiter, position)
             self.entries.append(check)
         return check
 
@@ -130,11 +140,11 @@ class JournalHistory:
     def _withdrawn(self, event: events.PauseClosed | events.ChildCancelled, position: int) -> None:
         is_withdrawn = isinstance(event, events.ChildCancelled) or event.reason == "withdrawn"
         if is_withdrawn and (attempt := nearest(self.attempts, event.path)):
-            self._cuts.setdefault(attempt.started.path, []).append((position, event.at))
+            self._cut_offs.setdefault(attempt.started.path, []).append((position, event.at))
 
     def _launch_started(self, event: events.LaunchStarted, position: int) -> None:
         if event.path not in self.launches:
-            self.launches[event.path] = LaunchOpening(event, position)
+            self.launches[event.path] = LaunchEntry(event, position)
             self.entries.append(self.launches[event.path])
         self.launches[event.path].position = position
 
@@ -144,11 +154,11 @@ class JournalHistory:
     def _join_decided(self, event: events.JoinDecided, position: int) -> None:
         self.entries.append(event)
         if not self.launches[event.path].started.losers_finish:
-            self._cuts.setdefault(event.path, []).append((position, event.at))
+            self._cut_offs.setdefault(event.path, []).append((position, event.at))
 
     def _branch_ended(self, event: events.BranchEnded, position: int) -> None:
         if event.status != "finished":
-            self._cuts.setdefault(f"{event.path}/{event.index}", []).append((position, event.at))
+            self._cut_offs.setdefault(below(event.path, event.index), []).append((position, event.at))
 
     def _continued(self, event: events.ExecutionContinued, position: int) -> None:
         if event.is_retry:
@@ -156,10 +166,10 @@ class JournalHistory:
 
     def _stopped(self, event: events.ExecutionStopped, position: int) -> None:
         if event.status.has_ended:
-            self._cuts.setdefault("", []).append((position, event.at))
+            self._cut_offs.setdefault(ROOT, []).append((position, event.at))
 
 
-_READERS: dict[type[Event], Any] = {
+_HANDLERS: dict[type[Event], Any] = {
     events.StepStarted: JournalHistory._step_started,
     events.StepFinished: JournalHistory._step_ended,
     events.StepFailed: JournalHistory._step_ended,

@@ -1,9 +1,10 @@
-"""Who stands at each position of a launch."""
+"""The name, copy number and item of each branch of a launch."""
 
 from bisect import bisect_right
 
 from msgspec import Struct
 
+from quoral.core.paths import StepPath, below
 from quoral.journal.events import LaunchStarted
 
 
@@ -11,7 +12,7 @@ class BranchLabel(Struct, frozen=True, gc=False):
     """Tells one branch from its siblings."""
 
     name: str
-    path: str
+    path: StepPath
     index: int
     """Its position in the launch, from 0."""
     copy_number: int = 1
@@ -41,7 +42,7 @@ class BranchLabels:
 
     def label(self, index: int) -> BranchLabel:
         run = bisect_right(self._first_indexes, index) - 1
-        name, path = self.launch.branches[run][0], f"{self.launch.path}/{index}"
+        name, path = self.launch.branches[run][0], below(self.launch.path, index)
         if self.launch.is_per_item:
             return BranchLabel(name, path, index, 1, index)
         copy_number = self._first_copies[run] + index - self._first_indexes[run]

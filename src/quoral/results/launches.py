@@ -9,16 +9,17 @@ import msgspec
 from msgspec import Struct
 
 from quoral.core.error_records import ErrorRecord
+from quoral.core.paths import ROOT, StepPath, below, split
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 from quoral.journal import events as ev
-from quoral.results.history import Attempt, LaunchOpening
+from quoral.results.history import Attempt, LaunchEntry
 from quoral.results.labels import BranchLabel, BranchLabels
 from quoral.results.spend import Spend
-from quoral.results.times import Timed, moment_or_none
+from quoral.results.times import Activity, moment_or_none
 from quoral.results.view import JournalView
 
-_UNDECIDED = ev.JoinDecided(0.0, "", is_reached=False, reason="")
-_UNENDED = ev.BranchEnded(0.0, "", 0, status=BranchStatus.PENDING)
+_UNDECIDED = ev.JoinDecided(0.0, ROOT, is_reached=False, reason="")
+_UNENDED = ev.BranchEnded(0.0, ROOT, 0, status=BranchStatus.PENDING)
 
 
 class Group(Struct, frozen=True):
@@ -28,16 +29,17 @@ class Group(Struct, frozen=True):
     priority: int | None
 
 
-class Launch(Timed):
-    """A `parallel` or a `for_each`, and its join."""
+class Launch(Activity):
+    """A `parallel` or a `for_each`, and its join. `Result.launches` lists them."""
 
-    def __init__(self, reading: JournalView, opening: LaunchOpening, launches: Mapping[str, "Launch"]) -> None:
-        self.path = path = opening.started.path
-        self._reading = reading
-        self._opening = opening
+    def __init__(self, view: JournalView, entry: LaunchEntry, launches: Mapping[StepPath, "Launch"]) -> None:
+        """Made by `Result`, for `entry` in the history of `view`. `launches` holds all of that execution's."""
+        self.path = path = entry.started.path
+        self._view = view
+        self._entry = entry
         self._launches = launches
-        self._record = record = reading.records.launches[path]
-        self._roster = BranchLabels(record.started)
+        self._record = record = view.replay.launches[path]
+        self._labels = BranchLabels(record.started)
         self._decided = decided = record.decided or _UNDECIDED
         self.join = record.started.join
         self.rule = record.started.rule
@@ -49,26 +51,25 @@ class Launch(Timed):
         """What decided it: `enough`, `exhausted`, `unreachable`, `deadline` or `fault`."""
         self.group = None if decided.group is None else Group(decided.group, decided.members, decided.priority)
         self.is_plurality = decided.is_plurality
-        self.dropped_items = opening.dropped
+        self.dropped_items = entry.dropped
         """How many items `max_items` left out."""
-        self.error_record = decided.error
-        since = reading.outline.retried_at if path in reading.records.reopened else opening.position
-        self._cut_off_at = reading.outline.cut_off_at(path, since)
+        since = view.history.retried_at if path in view.replay.reopened else entry.position
+        self._cut_off_at = view.history.cut_off_at(path, since)
 
     @property
     def name(self) -> str:
-        return self.path.rpartition("/")[2]
+        return split(self.path)[1]
 
     @property
     def state(self) -> str:
         """One word: `reached`, `joined`, `failed`, `cancelled`, or the status of what it waits for."""
         if self.is_decided:
             return "failed" if not self.is_quorum_reached else "joined" if self.join == "all" else "reached"
-        return "cancelled" if self._cut_off_at is not None else self._reading.status.value
+        return "cancelled" if self._cut_off_at is not None else self._view.status.value
 
     @property
     def span(self) -> tuple[float, float | None]:
-        return self._opening.started.at, self._decided.at if self.is_decided else self._cut_off_at
+        return self._entry.started.at, self._decided.at if self.is_decided else self._cut_off_at
 
     @property
     def decided_at(self) -> datetime | None:
@@ -76,7 +77,7 @@ class Launch(Timed):
 
     @property
     def deadline(self) -> datetime | None:
-        """Moved by the time that its branches spent in the tree's queue."""
+        """The deadline, moved by the time that its branches spent in the tree's queue."""
         deadline = self._record.started.deadline
         return moment_or_none(None if deadline is None else deadline + self._record.queued_for)
 
@@ -90,20 +91,20 @@ class Launch(Timed):
         return tally
 
     @property
-    def error(self) -> Exception | None:
-        return None if self.error_record is None else self.error_record.restore()
+    def error_record(self) -> ErrorRecord | None:
+        return self._decided.error
 
     @cached_property
     def spend(self) -> Spend:
-        """Of all its branches."""
-        return self._reading.spend_in(self.path)
+        """What all its branches spent."""
+        return self._view.spend_in(self.path)
 
     @cached_property
     def branches(self) -> list["Branch"]:
-        """In listed order."""
-        branches = [Branch(self, index) for index in range(self._roster.size)]
+        """Every branch, in listed order."""
+        branches = [Branch(self, index) for index in range(self._labels.size)]
         for event in self._record.history:
-            branches[event.index]._take(event)
+            branches[event.index]._apply(event)
         return branches
 
     @property
@@ -114,15 +115,16 @@ class Launch(Timed):
         return [self.branches[index] for index in self._decided.answers]
 
     def __repr__(self) -> str:
-        return f"<Launch {self.path} {self.state}, {self._roster.size} branches>"
+        return f"<Launch {self.path} {self.state}, {self._labels.size} branches>"
 
 
-class Branch(Timed):
+class Branch(Activity):
     """One position of a launch. One that never started has no start time and no cost."""
 
     __slots__ = ("_ended", "_hedged_at", "_is_paused", "_launch", "_started_at", "index", "is_hedge")
 
     def __init__(self, launch: Launch, index: int) -> None:
+        """Made by `launch`, for the branch at `index`."""
         self.index = index
         self.is_hedge = False
         """Whether it started only because another branch was slow."""
@@ -132,7 +134,7 @@ class Branch(Timed):
         self._is_paused = False
         self._ended = _UNENDED
 
-    def _take(self, event: ev.BranchEvent) -> None:
+    def _apply(self, event: ev.BranchEvent) -> None:
         if type(event) is ev.BranchEnded:
             self._ended = event
         elif type(event) is ev.BranchHedged:
@@ -144,15 +146,15 @@ class Branch(Timed):
 
     @property
     def label(self) -> BranchLabel:
-        return self._launch._roster.label(self.index)
+        return self._launch._labels.label(self.index)
 
     @property
     def name(self) -> str:
         return self.label.name
 
     @property
-    def path(self) -> str:
-        return f"{self._launch.path}/{self.index}"
+    def path(self) -> StepPath:
+        return below(self._launch.path, self.index)
 
     @property
     def copy_number(self) -> int:
@@ -181,7 +183,7 @@ class Branch(Timed):
     def state(self) -> str:
         """One word: the verdict, or else the status."""
         state = self._ended.verdict or self.status
-        is_stalled = state is BranchStatus.RUNNING and self._launch._reading.status == ExecutionStatus.INTERRUPTED
+        is_stalled = state is BranchStatus.RUNNING and self._launch._view.status == ExecutionStatus.INTERRUPTED
         return "interrupted" if is_stalled else state.value
 
     @property
@@ -220,8 +222,8 @@ class Branch(Timed):
 
     @property
     def spend(self) -> Spend:
-        """With its arbiters', its nested launches', its children's and its earlier attempts'."""
-        return self._launch._reading.spend_in(self.path)
+        """What it spent, including its arbiters, nested launches, children and earlier attempts."""
+        return self._launch._view.spend_in(self.path)
 
     @property
     def output(self) -> Any:
@@ -236,12 +238,12 @@ class Branch(Timed):
     @property
     def answer_source(self) -> Attempt | ev.JoinDecided | None:
         """The last step or join on its path that gave a value."""
-        reading = self._launch._reading
-        for item in reversed(reading.contents(self.path)):
+        view = self._launch._view
+        for item in reversed(view.contents(self.path)):
             if isinstance(item, Attempt):
                 if item.gave_value:
                     return item
-            elif (decided := reading.records.launches[item.started.path].decided) and decided.is_reached:
+            elif (decided := view.replay.launches[item.started.path].decided) and decided.is_reached:
                 return decided
         return None
 
@@ -249,24 +251,12 @@ class Branch(Timed):
     def error_record(self) -> ErrorRecord | None:
         return self._ended.error
 
-    @property
-    def error(self) -> Exception | None:
-        return None if self.error_record is None else self.error_record.restore()
-
     def _cut_off_at(self) -> float | None:
         launch = self._launch
-        # Of the losers that may finish, only those that are running do.
+        # Even with `losers="finish"`, the decision cancels a branch that is not running.
         if launch.is_decided and (self._started_at is None or self._is_paused):
             return launch._decided.at
         return launch._cut_off_at
 
     def __repr__(self) -> str:
         return f"<Branch {self.label} {self.state}>"
-
-
-def launches_of(reading: JournalView) -> dict[str, Launch]:
-    """By path, in the order in which they started."""
-    launches: dict[str, Launch] = {}
-    for path, opening in reading.outline.launches.items():
-        launches[path] = Launch(reading, opening, launches)
-    return launches

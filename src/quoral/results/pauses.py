@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from quoral.core.encoding.stored import plain_value
+from quoral.core.paths import StepPath
 from quoral.journal.index import StoredPause
 from quoral.results.times import moment, moment_or_none
 
@@ -30,7 +31,7 @@ class Pause(Struct, frozen=True, kw_only=True):
     """When an answer is too late: the question's expiry, or an earlier deadline above it."""
     execution_id: str
     workflow: str
-    path: str
+    path: StepPath
     refused_answer: Any = None
     """When the question is asked again: the answer that its validator refused, as plain JSON."""
     refusal: str | None = None

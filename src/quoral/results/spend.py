@@ -8,6 +8,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from quoral.core.money import Usage
+from quoral.core.paths import StepPath
 from quoral.core.runtime import CallOutcome
 from quoral.journal.events import CallEnded, CallStarted
 from quoral.journal.index import Units
@@ -23,7 +24,7 @@ class Call(Struct, gc=False):
     ended: CallEnded | None = None
 
     @property
-    def path(self) -> str:
+    def path(self) -> StepPath:
         return self.started.path
 
     @property
@@ -74,6 +75,7 @@ class Spend:
     """The sum of some calls, and of the spend of some children."""
 
     def __init__(self, calls: Sequence[Call] = (), children: Mapping[str, "Spend"] | None = None) -> None:
+        """Add up `calls`, and `children`: the spend of each child by its id."""
         self._own_calls = calls
         self.by_child: Mapping[str, Spend] = children or {}
         """By the id of each direct child, with its descendants'."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 from typing_extensions import TypeVar
 
 from quoral.core.joins import JoinKind
-from quoral.core.paths import nearest, prefixes
+from quoral.core.paths import StepPath, arbiter_around, branches_above, nearest
 from quoral.journal import events
 from quoral.journal.events import Event
 from quoral.results.labels import BranchLabel, BranchLabels
@@ -47,8 +47,8 @@ class Labeller:
         self.position = 0
         self._outer_branch = branch
         self._workflow = ""
-        self._steps: dict[str, str] = {}
-        self._rosters: dict[str, BranchLabels] = {}
+        self._steps: dict[StepPath, str] = {}
+        self._labels: dict[StepPath, BranchLabels] = {}
         self._open_calls: set[str] = set()
 
     def read(self, event: Event, cursor: int | None = None) -> StreamEvent:
@@ -62,37 +62,34 @@ class Labeller:
             case events.CallEnded():
                 self._open_calls.discard(event.key)
             case events.LaunchStarted():
-                self._rosters[event.path] = BranchLabels(event)
+                self._labels[event.path] = BranchLabels(event)
             case events.ExecutionStarted():
                 self._workflow = event.workflow
         return self._label(plain_event(event), self.position, self.position if cursor is None else cursor)
 
     def token(self, token: events.Token, cursor: int) -> StreamEvent | None:
-        """Label a token, unless the end of its call has overtaken it."""
+        """Label a token, unless its call has already ended."""
         return self._label(token, None, cursor) if token.call in self._open_calls else None
 
     def _label(self, event: Event, sequence: int | None, cursor: int) -> StreamEvent:
         step, branch, join = None, self._outer_branch, None
         if isinstance(event, events.PathEvent):
-            roster = self._rosters.get(event.path)
-            if roster is None:
+            labels = self._labels.get(event.path)
+            if labels is None:
                 step, branch = self._step_of(event), self._branch_at(event.path)
             else:
-                join = roster.launch.join
+                join = labels.launch.join
                 index = event.index if isinstance(event, events.BranchEvent) else None
-                branch = self._branch_at(event.path) if index is None else roster.label(index)
+                branch = self._branch_at(event.path) if index is None else labels.label(index)
         kind = str(event.__struct_config__.tag)
         return StreamEvent(kind, event, self.execution_id, self._workflow, sequence, cursor, step, branch, join)
 
     def _step_of(self, event: events.PathEvent) -> str | None:
         if isinstance(event, events.ArbiterChecked):
             return event.arbiter
-        return None if "/#" in event.path else nearest(self._steps, event.path)
+        return None if arbiter_around(event.path) else nearest(self._steps, event.path)
 
-    def _branch_at(self, path: str) -> BranchLabel | None:
-        for place in prefixes(path):
-            launch, _, index = place.rpartition("/")
-            roster = self._rosters.get(launch)
-            if roster is not None:
-                return roster.label(int(index))
+    def _branch_at(self, path: StepPath) -> BranchLabel | None:
+        for labels, index in branches_above(self._labels, path):
+            return labels.label(index)
         return self._outer_branch

@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
+from quoral.core.error_records import ErrorRecord
+
 
 def moment(at: float) -> datetime:
     return datetime.fromtimestamp(at, UTC)
@@ -11,8 +13,8 @@ def moment_or_none(at: float | None) -> datetime | None:
     return None if at is None else moment(at)
 
 
-class Timed:
-    """Something with a start and an end, either of which may not have come."""
+class Activity:
+    """An execution, launch, branch or trace entry: it may have started, may have ended, and may have failed."""
 
     __slots__ = ()
 
@@ -33,3 +35,13 @@ class Timed:
     def duration(self) -> timedelta | None:
         start, end = self.span
         return None if start is None or end is None else timedelta(seconds=end - start)
+
+    @property
+    def error_record(self) -> ErrorRecord | None:
+        """The error as it is stored."""
+        raise NotImplementedError
+
+    @property
+    def error(self) -> Exception | None:
+        """Why it failed."""
+        return None if (record := self.error_record) is None else record.restore()

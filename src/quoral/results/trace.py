@@ -4,22 +4,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from quoral.core.error_records import ErrorRecord
+from quoral.core.paths import StepPath, branches_above
 from quoral.core.statuses import BranchVerdict, ExecutionStatus
 from quoral.journal import events
 from quoral.results.history import ArbiterAttempt, Attempt
 from quoral.results.launches import Branch, Launch
 from quoral.results.render.wording import format_seconds
 from quoral.results.spend import Spend
-from quoral.results.times import Timed
+from quoral.results.times import Activity
 from quoral.results.view import JournalView
 
 
-class TraceEntry(Timed):
+class TraceEntry(Activity):
     """One attempt at a step, one arbiter's check, or a join's decision. What does not apply keeps its default."""
 
     kind: events.StepKind | Literal["arbiter", "decision"]
     name: str
-    path: str
+    path: StepPath
     status: ExecutionStatus = ExecutionStatus.FINISHED
     attempt: int = 1
     inputs: tuple[str, ...] = ()
@@ -34,17 +35,66 @@ class TraceEntry(Timed):
     launch: Launch | None = None
     """The launch that a decision ended."""
     verdict: BranchVerdict | None = None
-    """With the next two: its branch's, on the entry that gave the branch's answer."""
+    """Set, like `accepted_sequence` and `rejected_by`, on the entry that gave its branch's answer."""
     accepted_sequence: int | None = None
     rejected_by: tuple[str, ...] = ()
     is_accepted: bool | None = None
-    """An arbiter's word, or whether a join was reached."""
+    """An arbiter's verdict, or whether a join was reached."""
     reason: str | None = None
 
-    def __init__(self, reading: JournalView, source: Attempt | ArbiterAttempt | events.JoinDecided) -> None:
-        self._reading = reading
+    def __init__(self, view: JournalView, source: Attempt | ArbiterAttempt | events.JoinDecided) -> None:
+        """Made by `Result.trace`, for `source` in the history of `view`."""
+        self._view = view
         self._source = source
         self._span: tuple[float, float | None]
+        if isinstance(source, Attempt):
+            self._read_step(source)
+        elif isinstance(source, ArbiterAttempt):
+            self._read_check(source)
+        else:
+            self._read_decision(source)
+
+    def _read_step(self, attempt: Attempt) -> None:
+        started = attempt.started
+        self.kind, self.name, self.path = started.kind, started.step, started.path
+        self.attempt, self.inputs = started.attempt, started.inputs
+        self.notes, self.parts, self.child_ids = attempt.notes, attempt.parts, attempt.child_ids
+        if attempt.ended is None:
+            self._leave_open(started.at, attempt.position)
+        else:
+            self._span = started.at, attempt.ended.at
+            if isinstance(attempt.ended, events.StepFailed):
+                self.status = ExecutionStatus.FAILED
+
+    def _read_check(self, check: ArbiterAttempt) -> None:
+        self.kind, self.name, self.path, self.parts = "arbiter", check.name or "", check.path, check.parts
+        if (checked := check.checked) is None:
+            self._leave_open(check.calls[0].started.at, check.position)
+        else:
+            self.is_accepted, self.reason = checked.is_accepted, checked.reason
+            self._span = checked.started_at, checked.at
+
+    def _read_decision(self, decided: events.JoinDecided) -> None:
+        self.kind, self.path, self._span = "decision", decided.path, (decided.at, decided.at)
+        self.name = "joined" if self._view.history.launches[decided.path].started.join == "all" else "quorum decided"
+        self.is_accepted, self.reason = decided.is_reached, decided.reason
+        if not decided.is_reached:
+            self.status = ExecutionStatus.FAILED
+
+    def _leave_open(self, started_at: float, position: int) -> None:
+        cut_off_at = self._view.history.cut_off_at(self.path, position)
+        self._span = started_at, cut_off_at
+        self.status = ExecutionStatus.CANCELLED if cut_off_at is not None else self._view.status_at(self.path)
+
+    def _link(self, launches: Mapping[StepPath, Launch]) -> "TraceEntry":
+        """Add its launch, its branch and that branch's verdict."""
+        self.launch = launches[self.path] if self.kind == "decision" else None
+        if place := next(branches_above(launches, self.path), None):
+            self.branch = branch = place[0].branches[place[1]]
+            if branch.verdict is not None and branch.answer_source is self._source:
+                self.verdict, self.accepted_sequence = branch.verdict, branch.accepted_sequence
+                self.rejected_by, self.reason = branch.rejected_by, branch.reason or self.reason
+        return self
 
     @property
     def span(self) -> tuple[float, float | None]:
@@ -61,76 +111,17 @@ class TraceEntry(Timed):
         return ended.error if isinstance(ended, events.StepFailed | events.JoinDecided) else None
 
     @property
-    def error(self) -> Exception | None:
-        return None if self.error_record is None else self.error_record.restore()
-
-    @property
     def spend(self) -> Spend:
-        """Its own calls, and its children's."""
+        """What its own calls and its children spent."""
         calls = () if isinstance(self._source, events.JoinDecided) else self._source.calls
-        return Spend(calls, self._reading.child_spends(self.child_ids))
+        return Spend(calls, self._view.child_spends(self.child_ids))
 
     def __repr__(self) -> str:
         timing = "" if self.duration is None else f" in {format_seconds(self.duration.total_seconds())}"
         return f"<TraceEntry {self.name!r} {self.verdict or self.status}{timing}>"
 
 
-def trace_of(reading: JournalView, launches: Mapping[str, Launch]) -> Iterator[TraceEntry]:
-    for source in reading.outline.entries:
-        if isinstance(source, Attempt):
-            entry = step_entry(reading, source)
-        elif isinstance(source, ArbiterAttempt) and (source.checked or source.calls):
-            entry = _check_entry(reading, source)
-        elif isinstance(source, events.JoinDecided):
-            entry = _decision_entry(reading, source, launches[source.path])
-        else:
-            continue
-        if place := reading.branch_around(entry.path):
-            entry.branch = branch = launches[place[0]].branches[place[1]]
-            if branch.verdict is not None and branch.answer_source is source:
-                entry.verdict, entry.accepted_sequence = branch.verdict, branch.accepted_sequence
-                entry.rejected_by, entry.reason = branch.rejected_by, branch.reason or entry.reason
-        yield entry
-
-
-def step_entry(reading: JournalView, attempt: Attempt) -> TraceEntry:
-    entry, started = TraceEntry(reading, attempt), attempt.started
-    entry.kind, entry.name, entry.path = started.kind, started.step, started.path
-    entry.attempt, entry.inputs = started.attempt, started.inputs
-    entry.notes, entry.parts, entry.child_ids = attempt.notes, attempt.parts, attempt.child_ids
-    if attempt.ended is None:
-        _leave_open(entry, reading, started.at, attempt.position)
-    else:
-        entry._span = started.at, attempt.ended.at
-        if isinstance(attempt.ended, events.StepFailed):
-            entry.status = ExecutionStatus.FAILED
-    return entry
-
-
-def _check_entry(reading: JournalView, check: ArbiterAttempt) -> TraceEntry:
-    entry = TraceEntry(reading, check)
-    entry.kind, entry.path, entry.parts = "arbiter", check.path, check.parts
-    if (checked := check.checked) is None:
-        entry.name = check.calls[0].account.removeprefix("arbiter:")
-        _leave_open(entry, reading, check.calls[0].started.at, check.position)
-    else:
-        entry.name, entry.is_accepted, entry.reason = checked.arbiter, checked.is_accepted, checked.reason
-        entry._span = checked.started_at, checked.at
-    return entry
-
-
-def _decision_entry(reading: JournalView, decided: events.JoinDecided, launch: Launch) -> TraceEntry:
-    entry = TraceEntry(reading, decided)
-    entry.kind, entry.path = "decision", decided.path
-    entry.name = "joined" if launch.join == "all" else "quorum decided"
-    entry.is_accepted, entry.reason, entry._span = decided.is_reached, decided.reason, (decided.at, decided.at)
-    entry.launch = launch
-    if not decided.is_reached:
-        entry.status = ExecutionStatus.FAILED
-    return entry
-
-
-def _leave_open(entry: TraceEntry, reading: JournalView, started_at: float, position: int) -> None:
-    cut_off_at = reading.outline.cut_off_at(entry.path, position)
-    entry._span = started_at, cut_off_at
-    entry.status = ExecutionStatus.CANCELLED if cut_off_at is not None else reading.status_at(entry.path)
+def trace_of(view: JournalView, launches: Mapping[StepPath, Launch]) -> Iterator[TraceEntry]:
+    for source in view.history.entries:
+        if isinstance(source, Attempt | events.JoinDecided) or (isinstance(source, ArbiterAttempt) and source.name):
+            yield TraceEntry(view, source)._link(launches)

@@ -1,92 +1,80 @@
-"""What the views of one execution share: its two folds, and the indexes that keep each view linear."""
+"""What the views of one execution share: its history, its replay state, and indexes that keep each view linear."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TypeVar
 
-from quoral.core.paths import prefixes
+from quoral.core.paths import ROOT, StepPath, below, branches_above, prefixes
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event
 from quoral.journal.replay import ReplayState
-from quoral.results.history import Attempt, JournalHistory, LaunchOpening
+from quoral.results.history import Attempt, JournalHistory, LaunchEntry
 from quoral.results.spend import Call, Spend
 
-if TYPE_CHECKING:
-    from quoral.results.result import Result
+T = TypeVar("T")
 
 
 class JournalView:
     def __init__(
         self,
-        outline: JournalHistory,
+        history: JournalHistory,
         journal: Sequence[Event],
         status: ExecutionStatus,
-        children: Mapping[str, "Result[Any]"],
+        child_spends: Callable[[Iterable[str]], dict[str, Spend]],
     ) -> None:
-        self.outline = outline
-        self.records = ReplayState(journal)
+        self.history = history
+        self.replay = ReplayState(journal)
         self.status = status
-        self.children = children
+        self.child_spends = child_spends
+        """Gives the spend of each of these children that has a journal."""
 
-    def branch_around(self, path: str) -> tuple[str, int] | None:
-        """The launch and the position of the innermost branch that holds `path`."""
-        launches = self.outline.launches
-        while path:
-            path, _, segment = path.rpartition("/")
-            if path in launches:
-                return path, int(segment)
-        return None
+    def branch_around(self, path: StepPath) -> StepPath:
+        """The innermost branch that holds `path`, or else `ROOT`."""
+        for launch, index in branches_above(self.history.launches, path):
+            return below(launch.started.path, index)
+        return ROOT
 
-    def contents(self, branch_path: str) -> Sequence[Attempt | LaunchOpening]:
-        """The steps and launches on a branch's own path, or with `""` on the execution's."""
+    def contents(self, branch_path: StepPath) -> Sequence[Attempt | LaunchEntry]:
+        """The steps and launches on a branch's own path, or with `ROOT` on the execution's."""
         return self._contents.get(branch_path, ())
 
-    def spend_in(self, path: str) -> Spend:
-        """Of a launch or a branch, with all that is nested in it."""
+    def spend_in(self, path: StepPath) -> Spend:
+        """The spend of a launch or a branch, with all that is nested in it."""
         return Spend(self._calls_in.get(path, ()), self.child_spends(self._children_in.get(path, ())))
 
-    def child_spends(self, child_ids: Iterable[str]) -> dict[str, Spend]:
-        return {child_id: self.children[child_id].spend for child_id in child_ids if child_id in self.children}
-
-    def status_at(self, path: str) -> ExecutionStatus:
-        """Of a step that has neither ended nor been cut off."""
+    def status_at(self, path: StepPath) -> ExecutionStatus:
+        """The status of a step that has neither ended nor been cut off."""
         return ExecutionStatus.PAUSED if path in self._paused else self.status
 
     @cached_property
-    def _contents(self) -> dict[str, list[Attempt | LaunchOpening]]:
-        contents: dict[str, list[Attempt | LaunchOpening]] = {}
-        for entry in self.outline.entries:
-            if isinstance(entry, Attempt | LaunchOpening):
-                place = self.branch_around(entry.started.path)
-                contents.setdefault("" if place is None else f"{place[0]}/{place[1]}", []).append(entry)
+    def _contents(self) -> dict[StepPath, list[Attempt | LaunchEntry]]:
+        contents: dict[StepPath, list[Attempt | LaunchEntry]] = {}
+        for entry in self.history.entries:
+            if isinstance(entry, Attempt | LaunchEntry):
+                contents.setdefault(self.branch_around(entry.started.path), []).append(entry)
         return contents
 
     @cached_property
-    def _calls_in(self) -> dict[str, list[Call]]:
-        calls: dict[str, list[Call]] = {}
-        for call in self.outline.calls.values():
-            for place in self._places_around(call.path):
-                calls.setdefault(place, []).append(call)
-        return calls
+    def _calls_in(self) -> dict[StepPath, list[Call]]:
+        return self._index((call.path, call) for call in self.history.calls.values())
 
     @cached_property
-    def _children_in(self) -> dict[str, list[str]]:
-        children: dict[str, list[str]] = {}
-        for child_id, started in self.outline.children.items():
-            for place in self._places_around(started.path):
-                children.setdefault(place, []).append(child_id)
-        return children
+    def _children_in(self) -> dict[StepPath, list[str]]:
+        return self._index((started.path, child_id) for child_id, started in self.history.children.items())
 
     @cached_property
-    def _paused(self) -> set[str]:
-        asked = [path for path, pause in self.records.pauses.items() if pause.is_open]
+    def _paused(self) -> set[StepPath]:
+        asked = [path for path, pause in self.replay.pauses.items() if pause.is_open]
         asked += [
-            path for path, child in self.records.children.items() if child.report and child.report.status == "paused"
+            path for path, child in self.replay.children.items() if child.report and child.report.status == "paused"
         ]
         return {place for path in asked for place in prefixes(path)}
 
-    def _places_around(self, path: str) -> Iterator[str]:
-        while place := self.branch_around(path):
-            path = place[0]
-            yield f"{path}/{place[1]}"
-            yield path
+    def _index(self, items: Iterable[tuple[StepPath, T]]) -> dict[StepPath, list[T]]:
+        """List each item under every launch and branch that holds it."""
+        found: dict[StepPath, list[T]] = {}
+        for path, item in items:
+            for launch, index in branches_above(self.history.launches, path):
+                found.setdefault(launch.started.path, []).append(item)
+                found.setdefault(below(launch.started.path, index), []).append(item)
+        return found

@@ -1,4 +1,4 @@
-"""Cancellations that outlast their request, as one does while a frozen owner's lease runs out."""
+"""Cancels in the background: a cancellation takes longer than a request if it waits for a frozen owner's lease."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ from quoral.app.app import App
 from quoral.core.error_records import message_of
 from quoral.core.errors import QuoralError
 
-_PATIENCE_SECONDS = 1.0
+_WAIT_SECONDS = 1.0
 
 
 class Cancellations:
@@ -20,10 +20,10 @@ class Cancellations:
         """Wait a moment for it to end, and leave it running if it has not."""
         if execution_id not in self.pending:
             self.failures.pop(execution_id, None)
-            self.pending[execution_id] = asyncio.create_task(self._see_through(execution_id))
-        await asyncio.wait([self.pending[execution_id]], timeout=_PATIENCE_SECONDS)
+            self.pending[execution_id] = asyncio.create_task(self._cancel(execution_id))
+        await asyncio.wait([self.pending[execution_id]], timeout=_WAIT_SECONDS)
 
-    async def _see_through(self, execution_id: str) -> None:
+    async def _cancel(self, execution_id: str) -> None:
         try:
             await self._app.cancel(execution_id)
         except QuoralError as error:

@@ -5,18 +5,19 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from quoral.results.history import LaunchOpening
+from quoral.core.paths import ROOT, StepPath, branches_above, split
+from quoral.results.history import LaunchEntry
 from quoral.results.launches import Branch, Launch
 from quoral.results.result import Result
-from quoral.results.trace import step_entry
+from quoral.results.trace import TraceEntry
 from quoral.stores.contract import StoredFlow
 
 _MOST_ANSWERS = 50
 
 
 class ShownInput(Struct, frozen=True):
-    path: str
-    """Of the step or launch that gave it; empty for the execution's input."""
+    path: StepPath
+    """The step or launch that gave it; empty for the execution's input."""
     value: Any
     note: str = ""
 
@@ -24,25 +25,22 @@ class ShownInput(Struct, frozen=True):
 class Sources:
     """Looks up the values around the step at `path`."""
 
-    def __init__(self, result: Result[Any], flow: StoredFlow | None, path: str) -> None:
+    def __init__(self, result: Result[Any], flow: StoredFlow | None, path: StepPath) -> None:
         self._result = result
-        self._reading = result.reading
+        self._view = result.view
         self._places: dict[str, dict[str, Any]] = {} if flow is None else json.decode(flow.shape)
-        self._launches = {launch.path: launch for launch in result.launches}
-        self.around: list[tuple[Launch, Branch]] = []
+        holders = branches_above(result.launches_by_path, path)
+        self.around = [(launch, launch.branches[index]) for launch, index in holders][::-1]
         """The branches that hold the step, the outermost first."""
-        while place := self._reading.branch_around(path):
-            path, launch = place[0], self._launches[place[0]]
-            self.around.insert(0, (launch, launch.branches[place[1]]))
 
-    def input(self, source: str) -> ShownInput:
-        if launch := self._launches.get(source):
+    def input(self, source: StepPath) -> ShownInput:
+        if launch := self._result.launches_by_path.get(source):
             return self._joined(launch)
         if not source:
             return ShownInput(source, *self._own_items(source, self._result.input))
-        if (attempt := self._reading.outline.attempts.get(source)) is None:
+        if (attempt := self._view.history.attempts.get(source)) is None:
             return ShownInput(source, None, "not recorded")
-        if error := step_entry(self._reading, attempt).error_record:
+        if error := TraceEntry(self._view, attempt).error_record:
             return ShownInput(source, error.message, "its error")
         return ShownInput(source, *self._own_items(source, attempt.output()))
 
@@ -58,7 +56,7 @@ class Sources:
             note = f"the first {_MOST_ANSWERS} of {len(answers):,} answers"
         return ShownInput(launch.path, [branch.output for branch in answers[:_MOST_ANSWERS]], note or "its answers")
 
-    def _own_items(self, source: str, value: Any) -> tuple[Any, str]:
+    def _own_items(self, source: StepPath, value: Any) -> tuple[Any, str]:
         """Narrow a list to this step's share, for each `for_each` around the step that runs over it."""
         note = ""
         for launch, branch in self.around:
@@ -73,15 +71,15 @@ class Sources:
         return value, note
 
     def _batch_sizes(self, launch: Launch) -> set[int | None]:
-        """Of the launches with this one's name. The flow's shape has it, and the journal does not."""
+        """The `batch_size` of each launch with this name, from the stored flow: the journal does not have it."""
         return {facts.get("batch_size") for place, facts in self._places.items() if place.endswith(f"/{launch.name}")}
 
-    def _source_of(self, launch_path: str) -> str:
+    def _source_of(self, launch_path: StepPath) -> StepPath:
         """The path of whatever gave the latest value before a launch."""
-        place = self._reading.branch_around(launch_path)
-        items = self._reading.contents("" if place is None else f"{place[0]}/{place[1]}")
-        earlier = items[: items.index(self._reading.outline.launches[launch_path])]
+        branch = self._view.branch_around(launch_path)
+        items = self._view.contents(branch)
+        earlier = items[: items.index(self._view.history.launches[launch_path])]
         for item in reversed(earlier):
-            if isinstance(item, LaunchOpening) or item.gave_value:
+            if isinstance(item, LaunchEntry) or item.gave_value:
                 return item.started.path
-        return "" if place is None else self._source_of(place[0])
+        return self._source_of(split(branch)[0]) if branch else ROOT

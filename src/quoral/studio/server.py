@@ -56,7 +56,7 @@ class Studio:
     async def collect_garbage_between_requests(self) -> None:
         """Take over from Python's collector until cancelled. For a process that is nothing but the studio.
 
-        A wide execution folds into objects by the hundred thousand, and scanning them as they are made would
+        Reading a wide execution makes very many objects, and scanning them as they are made would
         double the time that its page takes. Collection goes by time, because a few objects may hold megabytes.
         """
         state = self._server.server_state

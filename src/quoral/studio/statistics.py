@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from quoral.core.paths import nearest
+from quoral.core.paths import StepPath, nearest
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 from quoral.journal.events import StepFailed, StepFinished
 from quoral.results.history import ArbiterAttempt, Attempt
@@ -20,8 +20,8 @@ from quoral.results.result import Result
 from quoral.results.spend import Call, Spend
 
 
-class _Fate(Struct, frozen=True, gc=False):
-    """Of a branch in a contest."""
+class _ContestResult(Struct, frozen=True, gc=False):
+    """How one branch did in a contest."""
 
     has_won: bool
     is_wasted: bool
@@ -30,7 +30,7 @@ class _Fate(Struct, frozen=True, gc=False):
     cancelled_at: float | None
 
 
-class _Bill:
+class _SpendCounter:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.children: dict[str, Spend] = {}
@@ -44,51 +44,51 @@ class _Bill:
         return Spend(self.calls, self.children)
 
 
-class StepFigures:
+class StepStatistics:
     def __init__(self) -> None:
         self.runs = self.failures = self.contests = self.wins = self.judged = self.rejections = 0
         self.seconds: list[float] = []
-        """Of the runs that finished."""
+        """The duration of each run that finished."""
         self.cut_off_after: list[float] = []
         """The seconds that each cancelled loser had run. It would have taken longer."""
-        self.on_winners = _Bill()
-        """With the runs outside any contest."""
-        self.on_losers = _Bill()
+        self.on_winners = _SpendCounter()
+        """Includes the runs outside any contest."""
+        self.on_losers = _SpendCounter()
 
     @property
     def spend(self) -> Spend:
         return _total([self.on_winners.spend, self.on_losers.spend])
 
-    def pay(self, fate: _Fate | None, calls: Sequence[Call], children: dict[str, Spend]) -> None:
-        (self.on_losers if fate is not None and fate.is_wasted else self.on_winners).add(calls, children)
+    def add_spend(self, outcome: _ContestResult | None, calls: Sequence[Call], children: dict[str, Spend]) -> None:
+        (self.on_losers if outcome is not None and outcome.is_wasted else self.on_winners).add(calls, children)
 
 
 class Statistics:
     def __init__(self) -> None:
-        self.steps: defaultdict[str, StepFigures] = defaultdict(StepFigures)
-        self.arbiters: defaultdict[str, StepFigures] = defaultdict(StepFigures)
+        self.steps: defaultdict[str, StepStatistics] = defaultdict(StepStatistics)
+        self.arbiters: defaultdict[str, StepStatistics] = defaultdict(StepStatistics)
         self.seconds: list[float] = []
-        """Of the executions that finished."""
+        """The duration of each execution that finished."""
 
     def add(self, result: Result[Any]) -> None:
         start, end = result.span
         if end is not None and result.status is ExecutionStatus.FINISHED:
             self.seconds.append(end - start)
-        fates = _fates(result.launches)
-        for entry in result.reading.outline.entries:
+        outcomes = _contest_results(result.launches)
+        for entry in result.view.history.entries:
             if isinstance(entry, Attempt):
-                children = result.reading.child_spends(entry.child_ids) if entry.child_ids else {}
-                self._add_step(entry, nearest(fates, entry.started.path), children)
-            elif isinstance(entry, ArbiterAttempt):
-                self._add_check(entry, nearest(fates, entry.path))
+                children = result.view.child_spends(entry.child_ids) if entry.child_ids else {}
+                self._add_step(entry, nearest(outcomes, entry.started.path), children)
+            elif isinstance(entry, ArbiterAttempt) and entry.name:
+                self._add_check(self.arbiters[entry.name], entry, nearest(outcomes, entry.path))
 
     @cached_property
     def spend(self) -> Spend:
-        return _total(figures.spend for figures in self._all())
+        return _total(step.spend for step in self._all())
 
     @cached_property
     def on_losers(self) -> Spend:
-        return _total(figures.on_losers.spend for figures in self._all())
+        return _total(step.on_losers.spend for step in self._all())
 
     @staticmethod
     def percentiles(seconds: Sequence[float], cut_off_after: Sequence[float] = ()) -> list[float | None]:
@@ -104,54 +104,50 @@ class Statistics:
                 curve.append((time, round(1 - still_running, 9)))
         return [next((time for time, done in curve if done >= share), None) for share in (0.5, 0.9, 0.99)]
 
-    def _all(self) -> list[StepFigures]:
+    def _all(self) -> list[StepStatistics]:
         return [*self.steps.values(), *self.arbiters.values()]
 
-    def _add_step(self, attempt: Attempt, fate: _Fate | None, children: dict[str, Spend]) -> None:
-        figures, ended = self.steps[attempt.started.step], attempt.ended
-        figures.runs += 1
-        figures.failures += isinstance(ended, StepFailed)
-        figures.pay(fate, attempt.calls, children)
+    def _add_step(self, attempt: Attempt, outcome: _ContestResult | None, children: dict[str, Spend]) -> None:
+        step, ended = self.steps[attempt.started.step], attempt.ended
+        step.runs += 1
+        step.failures += isinstance(ended, StepFailed)
+        step.add_spend(outcome, attempt.calls, children)
         if isinstance(ended, StepFinished):
-            figures.seconds.append(ended.at - attempt.started.at)
-        elif ended is None and fate is not None and fate.cancelled_at is not None:
-            figures.cut_off_after.append(max(0.0, fate.cancelled_at - attempt.started.at))
-        if fate is not None:
-            figures.contests += 1
+            step.seconds.append(ended.at - attempt.started.at)
+        elif ended is None and outcome is not None and outcome.cancelled_at is not None:
+            step.cut_off_after.append(max(0.0, outcome.cancelled_at - attempt.started.at))
+        if outcome is not None:
+            step.contests += 1
             if isinstance(ended, StepFinished):
-                figures.wins += fate.has_won
-                figures.judged += fate.verdict is not None
-                figures.rejections += fate.verdict is BranchVerdict.REJECTED
+                step.wins += outcome.has_won
+                step.judged += outcome.verdict is not None
+                step.rejections += outcome.verdict is BranchVerdict.REJECTED
 
-    def _add_check(self, check: ArbiterAttempt, fate: _Fate | None) -> None:
-        checked = check.checked
-        if checked is None and not check.calls:
-            return
-        figures = self.arbiters[checked.arbiter if checked else check.calls[0].account.removeprefix("arbiter:")]
-        figures.runs += 1
-        figures.pay(fate, check.calls, {})
-        if checked is not None:
-            figures.seconds.append(checked.at - checked.started_at)
-            figures.judged += 1
-            figures.rejections += not checked.is_accepted
+    def _add_check(self, step: StepStatistics, check: ArbiterAttempt, outcome: _ContestResult | None) -> None:
+        step.runs += 1
+        step.add_spend(outcome, check.calls, {})
+        if (checked := check.checked) is not None:
+            step.seconds.append(checked.at - checked.started_at)
+            step.judged += 1
+            step.rejections += not checked.is_accepted
 
 
 def _total(spends: Iterable[Spend]) -> Spend:
     return Spend(children={str(number): spend for number, spend in enumerate(spends)})
 
 
-def _fates(launches: Sequence[Launch]) -> dict[str, _Fate]:
+def _contest_results(launches: Sequence[Launch]) -> dict[StepPath, _ContestResult]:
     """By the branch's path. `launches` has the outer ones first."""
-    fates: dict[str, _Fate] = {}
+    outcomes: dict[StepPath, _ContestResult] = {}
     for launch in launches:
         if launch.join != "all" and launch.is_decided:
-            around, winners = nearest(fates, launch.path), _winners(launch)
+            around, winners = nearest(outcomes, launch.path), _winners(launch)
             for branch in launch.branches:
                 has_won = branch.index in winners
                 is_wasted = not has_won or bool(around and around.is_wasted)
                 cancelled_at = branch.span[1] if branch.status is BranchStatus.CANCELLED else None
-                fates[branch.path] = _Fate(has_won, is_wasted, branch.verdict, cancelled_at)
-    return fates
+                outcomes[branch.path] = _ContestResult(has_won, is_wasted, branch.verdict, cancelled_at)
+    return outcomes
 
 
 def _winners(launch: Launch) -> set[int]:

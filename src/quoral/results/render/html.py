@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from html import escape
 from importlib.resources import files
-from typing import Any
 
 import msgspec
 
@@ -12,7 +11,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.results.render.summary import headline
 from quoral.results.render.timeline import Timeline, TimelineRow, lay_out
 from quoral.results.render.wording import format_seconds, plain
-from quoral.results.result import Result
+from quoral.results.untyped import UntypedResult
 
 STYLE = files("quoral.results.render").joinpath("timeline.css").read_text(encoding="utf-8")
 _MAX_VALUE_CHARS = 20_000
@@ -40,7 +39,7 @@ def timeline_html(timeline: Timeline, link: Link | None = None) -> str:
     return f'<div class="q-timeline">{axis}{rows}<div class="q-legend">{legend}</div></div>'
 
 
-def result_html(result: Result[Any]) -> str:
+def result_html(result: UntypedResult) -> str:
     """A fragment with its own style: the headline, the timeline, and the output, error or pauses."""
     parts = [f'<p class="q-title">{escape(headline(result))}</p>', timeline_html(lay_out(result))]
     if result.status == ExecutionStatus.FINISHED:
@@ -52,7 +51,7 @@ def result_html(result: Result[Any]) -> str:
     return f'<style>{STYLE}</style><div class="q-result">{"".join(parts)}</div>'
 
 
-def page_html(result: Result[Any]) -> str:
+def page_html(result: UntypedResult) -> str:
     """A whole document."""
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'

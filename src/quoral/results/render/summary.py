@@ -3,16 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
-from typing import TYPE_CHECKING, Any
 
 from quoral.core.error_records import describe_error
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.launches import Branch, Launch
 from quoral.results.render.wording import count_of, format_seconds, one_line
 from quoral.results.trace import TraceEntry
-
-if TYPE_CHECKING:
-    from quoral.results.result import Result
+from quoral.results.untyped import UntypedResult
 
 _MOST_LINES = 8
 _MOST_KEYS = 5
@@ -23,7 +20,7 @@ _REASONS = {
 }
 
 
-def summarise(result: "Result[Any]") -> str:
+def summarise(result: UntypedResult) -> str:
     """The headline, each decision with its branches, and the output, error or pauses."""
     lines = [headline(result), *decision_lines(result)]
     if result.status == ExecutionStatus.FINISHED:
@@ -34,13 +31,13 @@ def summarise(result: "Result[Any]") -> str:
     return "\n".join(lines)
 
 
-def headline(result: "Result[Any]") -> str:
+def headline(result: UntypedResult) -> str:
     timing = "" if result.duration is None else f" in {format_seconds(result.duration.total_seconds())}"
     return one_line(f"{result.workflow} {result.id}: {result.status}{timing}; {result.spend}", 1000)
 
 
-def decision_lines(result: "Result[Any]") -> list[str]:
-    outermost = [launch for launch in result.launches if result.reading.branch_around(launch.path) is None]
+def decision_lines(result: UntypedResult) -> list[str]:
+    outermost = [launch for launch in result.launches if not result.view.branch_around(launch.path)]
     lines = []
     for launch in outermost[:_MOST_LINES]:
         lines.append(f"{one_line(launch.path)}: {launch.state}; {launch_note(launch)}")

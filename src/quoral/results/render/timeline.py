@@ -6,26 +6,27 @@ Times are seconds from the execution's start. Labels and details are single line
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from heapq import nsmallest
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
+from quoral.core.paths import ROOT, StepPath
 from quoral.core.statuses import ExecutionStatus
-from quoral.results.history import Attempt, LaunchOpening
+from quoral.results.history import Attempt, LaunchEntry
 from quoral.results.launches import Branch, Launch
 from quoral.results.render.summary import branch_note, count_states, launch_note, step_note
 from quoral.results.render.wording import count_of, one_line
-from quoral.results.result import Result
 from quoral.results.spend import Spend
-from quoral.results.trace import step_entry
+from quoral.results.trace import TraceEntry
+from quoral.results.untyped import UntypedResult
 
 _MAX_DEPTH = 40
 _MAX_STRETCH = 2
 """The axis grows at most this many times to reach a deadline. A farther one would squeeze the bars into a corner."""
-_INTEREST = {"failed": 0, "paused": 1, "running": 2, "counted": 3, "skipped": 4, "rejected": 5}
+_PRIORITY = {"failed": 0, "paused": 1, "running": 2, "counted": 3, "skipped": 4, "rejected": 5}
 """The branches that get a row when there are too many: these states first, in this order."""
 _SAMPLES = 3
-"""So many of each of those states come before more of any, lest a thousand answers hide the one failure."""
+"""Each of those states first gets this many rows, so that a thousand answers cannot hide one failure."""
 
 
 class Mark(Struct, frozen=True):
@@ -41,8 +42,8 @@ class TimelineRow(Struct, kw_only=True):
     state: str = ""
     """A verdict or a status. A launch that went on is `reached` or `joined`."""
     execution_id: str = ""
-    path: str = ""
-    """The step's, for a branch that is a single step."""
+    path: StepPath = ROOT
+    """A branch that is a single step has that step's path."""
     child_id: str | None = None
     """Set on a step or branch that ran one child."""
     start: float | None = None
@@ -81,24 +82,26 @@ class Timeline(Struct, frozen=True):
             pending += ((depth + 1, below) for below in reversed(rows))
 
 
-def lay_out(result: Result[Any], *, now: float | None = None, max_branches: int = 50, max_rows: int = 500) -> Timeline:
+def lay_out(
+    result: UntypedResult, *, now: float | None = None, max_branches: int = 50, max_rows: int = 500
+) -> Timeline:
     """Give `now` to let the bars of a running execution reach the present. Rows past a limit are summed up."""
-    layout = _Layout(result, now, max_branches, max_rows)
-    return layout.unfold(layout.sequence(result, "", ()))
+    builder = _TimelineBuilder(result, now, max_branches, max_rows)
+    return builder.unfold(builder.sequence(result, ROOT, ()))
 
 
 def lay_out_branches(
-    result: Result[Any], launch: Launch, branches: Sequence[Branch], *, now: float | None = None
+    result: UntypedResult, launch: Launch, branches: Sequence[Branch], *, now: float | None = None
 ) -> Timeline:
     """One launch with exactly these branches, on the axis of the whole execution: a page of a wide launch."""
-    layout = _Layout(result, now, 50, 500)
-    return layout.unfold([layout.launch(result, launch, branches)])
+    builder = _TimelineBuilder(result, now, 50, 500)
+    return builder.unfold([builder.launch(result, launch, branches)])
 
 
-class _Layout:
+class _TimelineBuilder:
     """Fills the tree level by level, so that the limit on rows takes away detail and never the outline."""
 
-    def __init__(self, result: Result[Any], now: float | None, max_branches: int, max_rows: int) -> None:
+    def __init__(self, result: UntypedResult, now: float | None, max_branches: int, max_rows: int) -> None:
         self.origin = result.span[0]
         self.end = max(self.origin, _end_of(result, now))
         deadlines = (launch.deadline.timestamp() - self.origin for launch in result.launches if launch.deadline)
@@ -106,7 +109,6 @@ class _Layout:
         self.seconds = max([elapsed, *(at for at in deadlines if at <= elapsed * _MAX_STRETCH)])
         self.max_branches = max_branches
         self.rows_left = max_rows
-        self.launches: dict[str, dict[str, Launch]] = {}
         self.next_level: list[tuple[TimelineRow, Callable[[], list[TimelineRow]]]] = []
 
     def unfold(self, rows: list[TimelineRow]) -> Timeline:
@@ -119,8 +121,8 @@ class _Layout:
                     row.detail = "not unfolded"
         return Timeline(self.seconds, rows)
 
-    def sequence(self, result: Result[Any], path: str, marks: Sequence[Mark]) -> list[TimelineRow]:
-        items = result.reading.contents(path)
+    def sequence(self, result: UntypedResult, path: StepPath, marks: Sequence[Mark]) -> list[TimelineRow]:
+        items = result.view.contents(path)
         room = self._room(len(items), self.rows_left // 2 + 3)
         first, last = items[: room // 2], items[len(items) - (room - room // 2) :]
         gap = [_omitted(count_of(len(items) - room, "more step"), result.id, path)] if room < len(items) else []
@@ -135,18 +137,16 @@ class _Layout:
         self.rows_left -= room
         return room
 
-    def _item(self, result: Result[Any], item: Attempt | LaunchOpening, marks: Sequence[Mark]) -> TimelineRow:
-        if isinstance(item, LaunchOpening):
-            if result.id not in self.launches:
-                self.launches[result.id] = {launch.path: launch for launch in result.launches}
-            return self.launch(result, self.launches[result.id][item.started.path])
-        entry = step_entry(result.reading, item)
+    def _item(self, result: UntypedResult, item: Attempt | LaunchEntry, marks: Sequence[Mark]) -> TimelineRow:
+        if isinstance(item, LaunchEntry):
+            return self.launch(result, result.launches_by_path[item.started.path])
+        entry = TraceEntry(result.view, item)
         row = self._row("step", entry.name, entry.status, result, entry.path, entry.span, entry.spend)
         row.detail, row.marks = step_note(entry), marks
         self._unfold_children(row, result, item)
         return row
 
-    def launch(self, result: Result[Any], launch: Launch, only: Sequence[Branch] | None = None) -> TimelineRow:
+    def launch(self, result: UntypedResult, launch: Launch, only: Sequence[Branch] | None = None) -> TimelineRow:
         row = self._row("launch", launch.name, launch.state, result, launch.path, launch.span, launch.spend)
         row.detail = launch_note(launch)
         marks = []
@@ -162,22 +162,22 @@ class _Layout:
             row.rows = [self._branch(result, branch, shared) for branch in only]
         return row
 
-    def _branches(self, result: Result[Any], launch: Launch, marks: Sequence[Mark]) -> list[TimelineRow]:
+    def _branches(self, result: UntypedResult, launch: Launch, marks: Sequence[Mark]) -> list[TimelineRow]:
         branches = launch.branches
         room = self._room(len(branches), min(self.max_branches, self.rows_left))
-        indexes = {branch.index for branch in _most_telling(branches, room)}
+        indexes = {branch.index for branch in _most_notable(branches, room)}
         rows = [self._branch(result, branches[index], marks) for index in sorted(indexes)]
         if rest := [branch for branch in branches if branch.index not in indexes]:
             label = count_of(len(rest), "more branch", "more branches")
             rows.append(_omitted(label, result.id, launch.path, count_states(rest)))
         return rows
 
-    def _branch(self, result: Result[Any], branch: Branch, marks: Sequence[Mark]) -> TimelineRow:
+    def _branch(self, result: UntypedResult, branch: Branch, marks: Sequence[Mark]) -> TimelineRow:
         row = self._row("branch", str(branch.label), branch.state, result, branch.path, branch.span, branch.spend)
         row.detail, row.marks = branch_note(branch), marks
         if branch.hedged_at is not None:
             row.marks = [*marks, Mark("hedge", branch.hedged_at.timestamp() - self.origin)]
-        match result.reading.contents(branch.path):
+        match result.view.contents(branch.path):
             case [Attempt() as only]:
                 row.path = only.started.path
                 self._unfold_children(row, result, only)
@@ -185,14 +185,14 @@ class _Layout:
                 self.next_level.append((row, lambda: self.sequence(result, branch.path, marks)))
         return row
 
-    def _unfold_children(self, row: TimelineRow, result: Result[Any], attempt: Attempt) -> None:
-        children = [result.reading.children.get(child_id) for child_id in attempt.child_ids]
+    def _unfold_children(self, row: TimelineRow, result: UntypedResult, attempt: Attempt) -> None:
+        children = [result.children_by_id.get(child_id) for child_id in attempt.child_ids]
         if known := [child for child in children if child is not None]:
             if len(known) == 1:
                 row.child_id = known[0].id
             self.next_level.append((row, lambda: self._children(row, known)))
 
-    def _children(self, step: TimelineRow, children: list[Result[Any]]) -> list[TimelineRow]:
+    def _children(self, step: TimelineRow, children: list[UntypedResult]) -> list[TimelineRow]:
         room = self._room(len(children), min(self.max_branches, self.rows_left))
         rows = [self._child(child) for child in children[:room]]
         if room < len(children):
@@ -200,10 +200,10 @@ class _Layout:
             rows.append(_omitted(label, step.execution_id, step.path))
         return rows
 
-    def _child(self, child: Result[Any]) -> TimelineRow:
-        row = self._row("child", child.workflow, child.status, child, "", child.span, child.spend)
+    def _child(self, child: UntypedResult) -> TimelineRow:
+        row = self._row("child", child.workflow, child.status, child, ROOT, child.span, child.spend)
         row.detail = f"child {child.id}"
-        self.next_level.append((row, lambda: self.sequence(child, "", ())))
+        self.next_level.append((row, lambda: self.sequence(child, ROOT, ())))
         return row
 
     def _row(
@@ -211,8 +211,8 @@ class _Layout:
         kind: Literal["step", "launch", "branch", "child"],
         label: str,
         state: str,
-        result: Result[Any],
-        path: str,
+        result: UntypedResult,
+        path: StepPath,
         span: tuple[float | None, float | None],
         spend: Spend,
     ) -> TimelineRow:
@@ -225,25 +225,25 @@ class _Layout:
         return row
 
 
-def _end_of(result: Result[Any], now: float | None) -> float:
+def _end_of(result: UntypedResult, now: float | None) -> float:
     if (end := result.span[1]) is not None:
         return end
-    last = max(member.events[-1].at for member in result.tree)
+    last = max(member.events[-1].at for member in result.walk())
     is_going = result.status in (ExecutionStatus.RUNNING, ExecutionStatus.WAITING)
     return max(last, now) if now is not None and is_going else last
 
 
-def _most_telling(branches: Sequence[Branch], count: int) -> list[Branch]:
+def _most_notable(branches: Sequence[Branch], count: int) -> list[Branch]:
     seen: Counter[str] = Counter()
 
     def rank(branch: Branch) -> tuple[bool, int]:
         state = branch.state
         seen[state] += 1
-        return state not in _INTEREST or seen[state] > _SAMPLES, _INTEREST.get(state, len(_INTEREST))
+        return state not in _PRIORITY or seen[state] > _SAMPLES, _PRIORITY.get(state, len(_PRIORITY))
 
     return nsmallest(count, branches, key=rank)
 
 
-def _omitted(label: str, execution_id: str, path: str, detail: str = "") -> TimelineRow:
-    """`path` is of the launch, branch or step that holds what was left out."""
+def _omitted(label: str, execution_id: str, path: StepPath, detail: str = "") -> TimelineRow:
+    """A row for what was left out of the launch, branch or step at `path`."""
     return TimelineRow(kind="omitted", label=label, execution_id=execution_id, path=path, detail=detail)

@@ -8,6 +8,7 @@ from starlette.responses import Response
 from quoral.app.answers import open_pauses
 from quoral.app.reading import read_result
 from quoral.core.errors import NotFoundError
+from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.launches import Launch
 from quoral.results.render.timeline import lay_out, lay_out_branches
@@ -40,8 +41,7 @@ async def overview(visit: Visit) -> Response:
 async def branches(visit: Visit) -> Response:
     result = await read_result(visit.store, visit.needed("id"))
     path, state = visit.needed("path"), visit.given("state")
-    launch = next((launch for launch in result.launches if launch.path == path), None)
-    if launch is None:
+    if (launch := result.launches_by_path.get(StepPath(path))) is None:
         raise NotFoundError(f"execution {result.id} has no launch at {path!r}")
     page = visit.page_of([branch for branch in launch.branches if state is None or branch.state == state])
     return visit.render(

@@ -29,10 +29,9 @@ async def statistics(visit: Visit) -> Response:
         events += sum(map(len, journals.values()))
         if not journals[summary.id]:  # Pruned since it was listed.
             continue
-        if window and events > WINDOW_EVENTS:
-            break
-        window.append(summary)
-        figures.add(Result(summary.id, journals))
+        if not window or events <= WINDOW_EVENTS:
+            window.append(summary)
+            figures.add(Result(summary.id, journals))
         if events > WINDOW_EVENTS:
             break
     if not window:
