@@ -93,7 +93,7 @@ class RequestTemplate:
         """The schema and the tools, as JSON."""
 
 
-class Request(Struct, kw_only=True):
+class Request(Struct):
     step: Step
     context: Context
     brief: RequestTemplate
@@ -106,6 +106,10 @@ class Request(Struct, kw_only=True):
     """From a user's Pydantic AI agent: the messages and parameters to send as they are."""
     is_open_ended: bool = False
     """Whether the provider adds input that cannot be seen here, such as a linked file or search results."""
+
+    @property
+    def template(self) -> RequestTemplate:
+        return self.brief
 
 
 class Progress:
