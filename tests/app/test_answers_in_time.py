@@ -1,5 +1,7 @@
 """An answer counts by when it was given, and a question that cannot matter is not offered."""
 
+from contextlib import nullcontext
+
 import pytest
 from msgspec import Raw
 from pydantic import BaseModel, field_validator
@@ -105,12 +107,21 @@ async def test_a_question_is_not_offered_once_expiries_have_doomed_its_quorum(si
             await app.answer(last.id, 1)
 
 
-@pytest.mark.parametrize(("check", "offered"), [(None, []), (takes_that_long, ["cy"])])
+@arbiter
+def agrees(answer: bool) -> bool:
+    return answer
+
+
+@pytest.mark.parametrize(("check", "offered"), [(None, []), (agrees, ["cy"])])
 async def test_a_question_is_not_offered_once_enough_answers_are_in(site, check, offered):
+    flow = quorum(*(Question(each.name, input=str, output=bool) for each in signers), check=check, output=bool, min=2)
     async with site.app() as app:
-        for pause in (await app.execute(quorum(*signers, check=check, min=2), "refund")).pauses[:2]:
-            await app.answer(pause.id, 1)
+        *first, last = (await app.execute(flow, "refund")).pauses
+        for pause in first:
+            await app.answer(pause.id, True)
         assert [pause.name for pause in await app.pauses()] == offered
+        with nullcontext() if offered else pytest.raises(PauseClosedError):
+            await app.answer(last.id, True)
 
 
 class Even(BaseModel):
@@ -135,6 +146,21 @@ async def test_a_refused_answer_and_its_reason_come_with_the_question_again(site
         assert await app.pauses() == [again]
     assert (first.refusal, again.refused_answer) == (None, {"number": 3})
     assert "it must be even" in again.refusal
+
+
+@pytest.mark.parametrize("expires", [None, minutes(30)])
+async def test_a_refused_answer_hides_no_question_and_gives_nobody_more_time(site, expires):
+    questions = [Question(name, input=str, output=Even, expires=expires) for name in ("ann", "bob")]
+    flow = quorum(*questions, output=Even, min=1)
+    async with site.app() as app:
+        first, second = (await app.execute(flow, "any", id="x")).pauses
+    async with site.app() as without_the_code:
+        await without_the_code.answer(first.id, {"number": 3})
+        assert [pause.id for pause in await without_the_code.pauses()] == [second.id]
+    await site.clock.advance(expires or hours(2))
+    async with site.app() as app:
+        with pytest.raises(QuorumNotReachedError):
+            await app.execute(flow, "any", id="x")
 
 
 async def test_a_question_shows_several_inputs_as_a_tuple(site):

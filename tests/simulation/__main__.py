@@ -38,7 +38,7 @@ def main():
     parser.add_argument("--crash-at", type=int, help="crash once, at this commit boundary, in place of random faults")
     parser.add_argument("--show", action="store_true", help="print every commit of a seed that fails")
     options = parser.parse_args()
-    logging.getLogger("quoral").setLevel(logging.ERROR)
+    logging.getLogger("quoral").setLevel(logging.CRITICAL)
     gc.set_threshold(100_000)  # A run's objects all die together, so frequent collections find nothing.
     began, failed, commits, faults = time.monotonic(), 0, 0, 0
     for seed in range(options.first, options.first + options.seeds):

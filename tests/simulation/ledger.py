@@ -50,14 +50,18 @@ class LaunchLedger:
         self.surplus = []
         self.paused = set()
         self.moved = Counter()
-        """The seconds that each branch has been given back."""
+        """The seconds that each branch has been given back for the queue."""
+        self.unattended = Counter()
+        """The seconds from its latest answer until an owner came."""
         self.stopped = {}
         self.answered = set()
         """The branches whose own answer a person or a child gave in time."""
 
     def deadline_of(self, index):
         return (
-            inf if self.started.deadline is None or index in self.stopped else self.started.deadline + self.moved[index]
+            inf
+            if self.started.deadline is None or index in self.stopped
+            else self.started.deadline + self.moved[index] + self.unattended[index]
         )
 
     @property
@@ -93,7 +97,7 @@ class LaunchLedger:
                 self.moved[event.index] = self.moved[None] + event.at - self.stopped.get(None, event.at)
             elif event.index in self.paused:
                 self.paused.remove(event.index)
-                self.start_clock(event.index, event.at)
+                self.unattended[event.index] = max(event.at - self.stopped.pop(event.index, event.at), 0)
             self.running.add(event.index)
             require(len(self.running) <= (self.node.max_concurrency or 99), f"{event} passes max_concurrency")
         elif type(event) is ev.BranchHedged:
@@ -103,6 +107,8 @@ class LaunchLedger:
         else:
             self.running.discard(event.index)
             self.paused.add(event.index)
+            if type(event) is ev.BranchPaused:
+                self.unattended[event.index] = 0
         if type(event) is ev.BranchEnded:
             self.gone.add(event.index)
             self._check_end(event)

@@ -38,7 +38,7 @@ async def open_pauses(
 ) -> list[StoredPause]:
     """`Store.pauses`, less those whose launch is over, with no owner there to see it."""
     due = set(await store.list_ready(await store.workflows(), now=now, limit=MAX_DUE_CHECKED))
-    journals = _Journals(store, now, trusts_answers=True)
+    journals = _UnownedLaunches(store, now)
     found: list[StoredPause] = []
     while True:
         rows = await store.pauses(now=now, root_id=root_id, map_id=map_id, after=after, limit=limit)
@@ -51,54 +51,52 @@ async def open_pauses(
 async def check_open(store: Store, pause: StoredPause, now: float) -> None:
     """Refuse a late answer, even if no owner has applied the deadline yet."""
     is_late = pause.closes_at is not None and now >= pause.closes_at
-    if pause.state != "open" or is_late or await _Journals(store, now, trusts_answers=False).is_moot(pause):
+    if pause.state != "open" or is_late or await _UnownedLaunches(store, now).is_moot(pause):
         raise PauseClosedError(f"pause {pause.id} ({pause.name}) takes no answer: {_WHY_CLOSED[pause.state]}")
 
 
-class _Journals:
+class _UnownedLaunches:
     """Says what an owner would find: a deadline has passed, or answers and expiries have settled a launch."""
 
-    def __init__(self, store: Store, now: float, *, trusts_answers: bool) -> None:
-        self._trusts_answers = trusts_answers
-        """Whether answers that no owner has read settle a launch. A validator may still refuse one of them."""
+    def __init__(self, store: Store, now: float) -> None:
         self._store = store
         self._now = now
-        self._records: dict[str, ReplayState] = {}
+        self._replays: dict[str, ReplayState] = {}
         self._settled: dict[tuple[str, str], bool] = {}
 
     async def is_moot(self, pause: StoredPause) -> bool:
         started = await self._store.read_start(pause.execution_id)
         above = [(link.execution_id, link.path) for link in started.ancestors if link.may_cancel] if started else []
         for execution_id, path in (*above, (pause.execution_id, pause.path)):
-            records = await self._read(execution_id)
-            for launch, index in branches_above(records.launches, path):
+            replay = await self._read(execution_id)
+            for launch, index in branches_above(replay.launches, path):
                 if launch.decided is not None:
                     continue
                 key = execution_id, launch.started.path
                 if key not in self._settled:
-                    self._settled[key] = await self._is_settled(pause.root_id, records, launch)
+                    self._settled[key] = await self._is_settled(pause.root_id, replay, launch)
                 if self._settled[key] or self._now >= launch.deadline_of(index):
                     return True
         return False
 
-    async def _is_settled(self, root_id: str, records: ReplayState, launch: LaunchRecord) -> bool:
+    async def _is_settled(self, root_id: str, replay: ReplayState, launch: LaunchRecord) -> bool:
         started = launch.started
         if not started.fewest:
             return False
         ended = [event for event in launch.history if isinstance(event, BranchEnded)]
         counted = sum(event.verdict == "counted" for event in ended)
         lost = {event.index for event in ended if event.status != "finished" or event.rejected_by}
-        asked = [records.pauses[path].opened for path in records.open_below(started.path) if path in records.pauses]
+        asked = [replay.pauses[path].opened for path in replay.open_below(started.path) if path in replay.pauses]
         if any(opened.expires_at or (opened.is_final and started.enough) for opened in asked):
             still_open = await self._open_ids(root_id)
             for opened in (each for each in asked if each.id not in still_open):
-                own, index = next(branches_above(records.launches, opened.path))
+                own, index = next(branches_above(replay.launches, opened.path))
                 has_expired = self._now >= (opened.expires_at or inf)
                 row = await self._store.pause(opened.id) if own is launch and has_expired else None
                 if row is not None and row.state != "answered":
                     lost.update([index] * opened.is_required)
                 elif own is launch:
-                    counted += opened.is_final and self._trusts_answers
+                    counted += opened.is_final
         width = sum(copies for _, copies in started.branches)
         return counted >= (started.enough or inf) or width - len(lost) < started.fewest
 
@@ -107,11 +105,11 @@ class _Journals:
 
     async def _read(self, execution_id: str) -> ReplayState:
         """Nothing for an execution whose owner is there to apply its deadlines."""
-        if execution_id not in self._records:
+        if execution_id not in self._replays:
             summary = await self._store.summary(execution_id)
             is_left = summary is not None and not summary.is_held
-            self._records[execution_id] = ReplayState(await self._store.read(execution_id) if is_left else ())
-        return self._records[execution_id]
+            self._replays[execution_id] = ReplayState(await self._store.read(execution_id) if is_left else ())
+        return self._replays[execution_id]
 
 
 def answer_event(pause: StoredPause, answer: Any, plan: Plan | None, now: float) -> PauseAnswered:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 
 class QuoralError(Exception):
-    """The base of all of them."""
+    """The base of all of them. It has a `message` for people, and each of `details` as an attribute."""
 
     code = "quoral"
     result: Any = None
@@ -42,7 +42,7 @@ class Diagnostic(Struct, frozen=True, kw_only=True):
 
 
 class FlowError(UsageError):
-    """A flow is wrong. It lists every problem at once."""
+    """A flow is wrong. Its `diagnostics` list every problem at once."""
 
     code = "usage.flow"
 

@@ -191,7 +191,7 @@ class LaunchRun(BranchRunner):
         frame.may_cancel = parent.may_cancel or (len(self._kinds) > 1 and not _waits_for_all(self._node))
         frame.deadline = parent.deadline
         if self._record.started.deadline is not None:
-            frame.may_cancel, frame.deadline = True, min(self._record.deadline_of(index), parent.deadline or inf)
+            frame.may_cancel, frame.deadline = True, min(self._record.closes_at(index), parent.deadline or inf)
         if items is None:
             frame.copy_number, frame.item_index = self._copies[index], parent.item_index
             return frame

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any, Literal
+from types import NoneType
+from typing import Any, Literal, get_origin
 
 from msgspec import Raw, json
 
@@ -46,6 +47,8 @@ async def ask(
     frame.check_may_start()
     now, branch = env.clock.time(), frame.branch
     expires_at = None if expires is None else now + expires.total_seconds()
+    if pause is not None and refusal is not None:
+        expires_at = pause.opened.expires_at
     # In a tree, time in the queue can move a deadline, so only the owner can tell that it has passed.
     deadline = frame.deadline if env.tree is None else None
     nodes = () if branch is None else branch.nodes
@@ -61,7 +64,7 @@ async def ask(
         refused_answer=refused_answer,
         refusal=refusal,
         is_required=any(each is node and not each.handlers for each in nodes),
-        is_final=branch is not None and branch.nodes[-1] is node and not branch.checks,
+        is_final=branch is not None and branch.nodes[-1] is node and not branch.checks and _schema_says_all(answer),
     )
     env.journal.add(opened)
     raise Suspended([path], expires_at)
@@ -88,6 +91,11 @@ async def _fetch_mail(frame: Frame) -> None:
     except StoreError as error:
         raise frame.env.journal.abort(error) from None
     frame.check_may_start()
+
+
+def _schema_says_all(answer: Codec) -> bool:
+    """Whether every answer that passes the stored schema is valid."""
+    return all(variant in (bool, str, NoneType) or get_origin(variant) is Literal for variant in answer.variants)
 
 
 def _has_expired(opened: PauseOpened, now: float) -> bool:

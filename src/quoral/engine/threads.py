@@ -30,7 +30,7 @@ HUNG_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
 
-class _Job:
+class _PlainCall:
     def __init__(self, name: str, call: Callable[[], Any]) -> None:
         self.name = name
         self.call = call
@@ -42,17 +42,17 @@ class _Abandoned:
     """The jobs that still run after their caller has left. Each change is one operation on a dict, so needs no lock."""
 
     def __init__(self) -> None:
-        self._jobs: dict[_Job, None] = {}
+        self._jobs: dict[_PlainCall, None] = {}
         self._changed_at = 0.0
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._jobs.clear)
 
-    def add(self, job: _Job) -> None:
+    def add(self, job: _PlainCall) -> None:
         self._jobs[job], self._changed_at = None, time.monotonic()
         if job.has_returned:
             self.discard(job)
 
-    def discard(self, job: _Job) -> None:
+    def discard(self, job: _PlainCall) -> None:
         if self._jobs.pop(job, False) is None:
             self._changed_at = time.monotonic()
 
@@ -77,8 +77,8 @@ _abandoned = _Abandoned()
 class Threads:
     def __init__(self) -> None:
         self._awaited = 0
-        self._backlog: deque[_Job] = deque()
-        self._idle: list[SimpleQueue[_Job | None]] = []
+        self._backlog: deque[_PlainCall] = deque()
+        self._idle: list[SimpleQueue[_PlainCall | None]] = []
         self._poll: asyncio.TimerHandle | None = None
         """Set while the backlog waits for an abandoned thread, which may belong to another event loop."""
         self._is_closed = False
@@ -100,7 +100,7 @@ class Threads:
             self._idle.pop().put(None)
 
     async def _call_plain(self, name: str, call: Callable[[], Any]) -> Any:
-        job = _Job(name, call)
+        job = _PlainCall(name, call)
         self._backlog.append(job)
         self._start_backlog()
         value, error = await job.outcome
@@ -128,7 +128,7 @@ class Threads:
         self._poll = None
         self._start_backlog()
 
-    def _start(self, job: _Job) -> None:
+    def _start(self, job: _PlainCall) -> None:
         try:
             inbox = self._idle.pop() if self._idle else self._new_thread()
         except RuntimeError as error:  # The system's own limit on threads is lower than ours.
@@ -138,18 +138,18 @@ class Threads:
         job.outcome.add_done_callback(partial(self._left, job))
         inbox.put(job)
 
-    def _new_thread(self) -> "SimpleQueue[_Job | None]":
-        inbox: SimpleQueue[_Job | None] = SimpleQueue()
+    def _new_thread(self) -> "SimpleQueue[_PlainCall | None]":
+        inbox: SimpleQueue[_PlainCall | None] = SimpleQueue()
         threading.Thread(target=self._work, args=(inbox,), name="quoral-step", daemon=True).start()
         return inbox
 
-    def _left(self, job: _Job, _: object) -> None:
+    def _left(self, job: _PlainCall, _: object) -> None:
         if job.outcome.cancelled():
             _abandoned.add(job)
         self._awaited -= 1
         self._start_backlog()
 
-    def _work(self, inbox: "SimpleQueue[_Job | None]") -> None:
+    def _work(self, inbox: "SimpleQueue[_PlainCall | None]") -> None:
         while (job := inbox.get()) is not None:
             try:
                 outcome: tuple[Any, BaseException | None] = job.call(), None
@@ -163,7 +163,7 @@ class Threads:
                 continue
             return
 
-    def _finished(self, inbox: "SimpleQueue[_Job | None]", job: _Job, outcome: Any) -> None:
+    def _finished(self, inbox: "SimpleQueue[_PlainCall | None]", job: _PlainCall, outcome: Any) -> None:
         if self._is_closed or len(self._idle) >= MAX_IDLE_THREADS + len(self._backlog):
             inbox.put(None)
         else:

@@ -271,7 +271,7 @@ class PauseOpened(PathEvent, frozen=True, kw_only=True):
     is_required: bool = False
     """Whether its branch fails if it expires."""
     is_final: bool = False
-    """Whether its answer is its branch's, with no arbiter to pass."""
+    """Whether its answer is its branch's, with no arbiter or validator to pass."""
 
 
 class PauseAnswered(PathEvent, frozen=True, kw_only=True):

@@ -17,12 +17,14 @@ class LaunchRecord:
     """A launch's events in order, and the deadline of each branch.
 
     A branch's deadline stands still while the branch waits in the tree's queue, and from a person's answer until an
-    owner takes the branch up again. The index `None` stands for the branches that have not started.
+    owner takes the branch up again. That second kind of time is for its steps, not for people, so it lapses when the
+    branch pauses again. The index `None` stands for the branches that have not started.
     """
 
     __slots__ = (
         "_deadline",
         "_moved",
+        "_owner_delay",
         "_paused",
         "_stopped_at",
         "_waiters",
@@ -47,6 +49,7 @@ class LaunchRecord:
         """The most by which the queue has moved a branch's deadline."""
         self._deadline = inf if started.deadline is None else started.deadline
         self._moved: dict[int | None, float] = {}
+        self._owner_delay: dict[int | None, float] = {}
         self._stopped_at: dict[int | None, float] = {}
         self._paused: set[int] = set()
         self._waiters: set[str] = set()
@@ -54,6 +57,10 @@ class LaunchRecord:
 
     def deadline_of(self, index: int | None) -> float:
         """Infinite if there is none, and while it stands still."""
+        return self.closes_at(index) + self._owner_delay.get(index, 0.0)
+
+    def closes_at(self, index: int | None) -> float:
+        """The deadline for the questions of a branch."""
         return inf if index in self._stopped_at else self._deadline + self._moved.get(index, 0.0)
 
     def add(self, event: ev.BranchEvent) -> None:
@@ -62,9 +69,10 @@ class LaunchRecord:
             return
         if type(event) is ev.BranchPaused:
             self._paused.add(event.index)
+            self._owner_delay.pop(event.index, None)
         elif type(event) is ev.BranchStarted and event.index in self._paused:
             self._paused.remove(event.index)
-            self._resume(event.index, event.at)
+            self._owner_delay[event.index] = max(event.at - self._stopped_at.pop(event.index, event.at), 0.0)
         elif type(event) is ev.BranchStarted and (moved := self._moved_by(None, event.at)):
             self._moved[event.index] = moved
 
@@ -74,8 +82,9 @@ class LaunchRecord:
 
     def leave_queue(self, index: int | None, at: float) -> None:
         self.queued.discard(index)
-        self._resume(index, at)
-        self.queued_for = max(self.queued_for, self._moved.get(index, 0.0))
+        self._moved[index] = self._moved_by(index, at)
+        self._stopped_at.pop(index, None)
+        self.queued_for = max(self.queued_for, self._moved[index])
 
     def take_answer(self, index: int, at: float) -> None:
         if index in self._paused:
@@ -95,11 +104,6 @@ class LaunchRecord:
     def _stop(self, index: int | None, at: float) -> None:
         if at < self.deadline_of(index):
             self._stopped_at.setdefault(index, max(at, self.started.at))
-
-    def _resume(self, index: int | None, at: float) -> None:
-        if index in self._stopped_at:
-            self._moved[index] = self._moved_by(index, at)
-            del self._stopped_at[index]
 
     def _moved_by(self, index: int | None, at: float) -> float:
         return self._moved.get(index, 0.0) + max(at - self._stopped_at.get(index, at), 0.0)

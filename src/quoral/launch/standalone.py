@@ -52,7 +52,17 @@ async def quorum(
     """Run the calls together, and give the first `max` accepted answers, or at least `min`, in counting order.
 
     A call that raises leaves its place empty. The losers are cancelled, and have ended when this returns.
-    Raises `QuorumNotReachedError` as soon as `min` is out of reach, and at the deadline.
+
+    Args:
+        calls: Async functions without arguments.
+        min: How many accepted answers are enough.
+        max: After how many to stop waiting. It defaults to `min`.
+        accept: A plain or async check of each answer, which gives a bool, `Reject` or `Veto`.
+        options: `deadline`, `launch`, `hedge_after` and `max_concurrency` as for a launch, and a `clock`.
+
+    Raises:
+        QuorumNotReachedError: As soon as `min` is out of reach, and at the deadline.
+        ArbiterError: `accept` raised, or gave no verdict.
     """
     _check_calls(calls)
     join = quorum_join(min, max, _early("all", options))
@@ -76,8 +86,20 @@ async def vote(
 ) -> Vote[T]:
     """Make only as many of the calls as it takes for enough answers to agree: by default, a majority of all.
 
-    `key` maps an answer to what it votes for, and `None` abstains. `weights` has one number for each call.
-    Raises `QuorumNotReachedError` if no key gets there, unless `or_plurality` lets the leader win.
+    Args:
+        calls: Async functions without arguments.
+        key: Maps an answer to what it votes for. `None` abstains.
+        agree: A key wins with this many answers.
+        lead: A key wins when it is this far ahead of the next.
+        confidence: A key wins when it is this likely to be the more common of the top two.
+        weights: One number for each call.
+        or_plurality: Whether the leader wins if no key meets the threshold.
+        accept: A plain or async check of each answer, which gives a bool, `Reject` or `Veto`.
+        options: `deadline`, `launch`, `hedge_after` and `max_concurrency` as for a launch, and a `clock`.
+
+    Raises:
+        QuorumNotReachedError: No key can meet the threshold.
+        ArbiterError: `accept` raised, or gave no verdict.
     """
     _check_calls(calls)
     join = vote_join(

@@ -18,7 +18,7 @@ from quoral.rules.roster import OVERDUE, RUNNING, WAITING, BaseRule
 from quoral.rules.rule import Decision, Reason
 
 
-class _Member:
+class _MemberCopies:
     """All the copies of one step."""
 
     def __init__(self) -> None:
@@ -31,30 +31,30 @@ class _Member:
         return self.counted + sum(self.loads[stage] for stage in stages)
 
 
-class _Group:
-    def __init__(self, position: int, rule: GroupRule, members: dict[str, _Member]) -> None:
+class _RankedGroup:
+    def __init__(self, position: int, rule: GroupRule, members: dict[str, _MemberCopies]) -> None:
         self.position = position
         self.rank = math.inf if rule.priority is None else rule.priority
-        self.places = {members.get(name) or _Member(): count for name, count in Counter(rule.members).items()}
+        self.places = {members.get(name) or _MemberCopies(): count for name, count in Counter(rule.members).items()}
 
     def is_filled_by(self, *stages: int) -> bool:
         return all(member.at_best(stages) >= count for member, count in self.places.items())
 
-    def lacks(self, *stages: int) -> list[_Member]:
+    def lacks(self, *stages: int) -> list[_MemberCopies]:
         return [member for member, count in self.places.items() if member.at_best(stages) < count]
 
 
 class GroupsRule(BaseRule):
     def __init__(self, join: JoinGroups, names: Sequence[str]) -> None:
         super().__init__(len(names), is_as_needed=join.launch == "as_needed")
-        members = {name: _Member() for name in dict.fromkeys(names)}
+        members = {name: _MemberCopies() for name in dict.fromkeys(names)}
         self._members = [members[name] for name in names]
         for index, member in enumerate(self._members):
             member.queue.append(index)
             member.loads[WAITING] += 1
-        self._open = [_Group(position, rule, members) for position, rule in enumerate(join.groups)]
+        self._open = [_RankedGroup(position, rule, members) for position, rule in enumerate(join.groups)]
         """Those that can still complete and would then beat `_best`."""
-        self._best: _Group | None = None
+        self._best: _RankedGroup | None = None
         self._covers: dict[int, int] = {}
         """For each hedge, the overdue branch that started it."""
         self._judge()
@@ -81,7 +81,7 @@ class GroupsRule(BaseRule):
         if not self._open:
             self._decide("enough", otherwise="unreachable")
 
-    def _can_win(self, group: _Group) -> bool:
+    def _can_win(self, group: _RankedGroup) -> bool:
         is_beaten = self._best is not None and self._best.rank <= group.rank
         return not is_beaten and group.is_filled_by(WAITING, RUNNING, OVERDUE)
 
@@ -92,15 +92,15 @@ class GroupsRule(BaseRule):
         answers = tuple(index for index in self._answers if self._members[index] in self._best.places)
         self.decision = Decision(is_reached=True, reason=reason, answers=answers, group=self._best.position)
 
-    def _leading(self) -> list[_Group]:
+    def _leading(self) -> list[_RankedGroup]:
         highest = min(map(_rank, self._open))
         return [group for group in self._open if group.rank == highest]
 
-    def _first_lacking(self, groups: list[_Group]) -> int | None:
+    def _first_lacking(self, groups: list[_RankedGroup]) -> int | None:
         lacking = (member for group in groups for member in group.lacks(RUNNING) if member.loads[WAITING])
         return min(map(self._next_copy, lacking), default=None)
 
-    def _next_copy(self, member: _Member) -> int:
+    def _next_copy(self, member: _MemberCopies) -> int:
         while self._stages[member.queue[0]] != WAITING:
             member.queue.popleft()
         return member.queue[0]
@@ -127,5 +127,5 @@ class GroupsRule(BaseRule):
         super()._end(index)
 
 
-def _rank(group: _Group) -> float:
+def _rank(group: _RankedGroup) -> float:
     return group.rank

@@ -44,7 +44,8 @@ def _standings(decision: Decision) -> str:
 
 def _advice(join: JoinVote, decision: Decision) -> str:
     voters = len(decision.answers) - decision.abstained
-    if decision.reason == "fault" or voters < 2 or len(decision.tally) < voters:
+    is_yes_or_no = all(key in ("true", "false") for key, _ in decision.tally)
+    if decision.reason == "fault" or voters < 2 or len(decision.tally) < voters or is_yes_or_no:
         return ""
     if join.key is None:
         return "; no two answers are equal, so pass key= to vote on the part that should agree"
