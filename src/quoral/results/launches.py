@@ -1,6 +1,6 @@
 """Each launch and its branches as they stand: after a retry, as the retry left them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from quoral.journal import events as ev
 from quoral.results.history import Attempt, LaunchEntry
 from quoral.results.labels import BranchLabel, BranchLabels
 from quoral.results.spend import Spend
-from quoral.results.times import Activity, moment_or_none
+from quoral.results.times import Activity, moment, moment_or_none
 from quoral.results.view import JournalView
 
 _UNDECIDED = ev.JoinDecided(0.0, ROOT, is_reached=False, reason="")
@@ -102,10 +102,10 @@ class Launch(Activity):
     @cached_property
     def branches(self) -> list["Branch"]:
         """Every branch, in listed order."""
-        branches = [Branch(self, index) for index in range(self._labels.size)]
+        events: list[list[ev.BranchEvent]] = [[] for _ in range(self._labels.size)]
         for event in self._record.history:
-            branches[event.index]._apply(event)
-        return branches
+            events[event.index].append(event)
+        return [Branch(self, index, own) for index, own in enumerate(events)]
 
     @property
     def answers(self) -> list["Branch"]:
@@ -121,24 +121,34 @@ class Launch(Activity):
 class Branch(Activity):
     """One position of a launch. One that never started has no start time and no cost."""
 
-    __slots__ = ("_ended", "_hedged_at", "_is_paused", "_launch", "_started_at", "index", "is_hedge")
-
-    def __init__(self, launch: Launch, index: int) -> None:
-        """Made by `launch`, for the branch at `index`."""
+    def __init__(self, launch: Launch, index: int, events: Iterable[ev.BranchEvent]) -> None:
+        """Made by `launch`, from the `events` of the branch at `index`."""
         self.index = index
         self.is_hedge = False
         """Whether it started only because another branch was slow."""
         self._launch = launch
         self._started_at: float | None = None
-        self._hedged_at: float | None = None
+        self.hedged_at: datetime | None = None
+        """When it had run for `hedge_after`."""
         self._is_paused = False
         self._ended = _UNENDED
+        for event in events:
+            self._apply(event)
+        self.verdict: BranchVerdict | None = self._ended.verdict
+        """`None` without an answer, and under `.join()`."""
+        self.accepted_sequence = self._ended.sequence
+        """Its place among the counted answers, from 1."""
+        self.rejected_by = self._ended.rejected_by
+        """The names of the arbiters that rejected its answer."""
+        self.reason = self._ended.reason
+        """From `Reject`, `Veto` or a model arbiter."""
+        self.is_veto = self._ended.is_veto
 
     def _apply(self, event: ev.BranchEvent) -> None:
         if type(event) is ev.BranchEnded:
             self._ended = event
         elif type(event) is ev.BranchHedged:
-            self._hedged_at = event.at
+            self.hedged_at = moment(event.at)
         else:
             self._is_paused = type(event) is ev.BranchPaused
             if type(event) is ev.BranchStarted and self._started_at is None:
@@ -175,11 +185,6 @@ class Branch(Activity):
         return BranchStatus.PAUSED if self._is_paused else BranchStatus.RUNNING
 
     @property
-    def verdict(self) -> BranchVerdict | None:
-        """`None` without an answer, and under `.join()`."""
-        return self._ended.verdict
-
-    @property
     def state(self) -> str:
         """One word: the verdict, or else the status."""
         state = self._ended.verdict or self.status
@@ -187,32 +192,9 @@ class Branch(Activity):
         return "interrupted" if is_stalled else state.value
 
     @property
-    def accepted_sequence(self) -> int | None:
-        """Its place among the counted answers, from 1."""
-        return self._ended.sequence
-
-    @property
-    def rejected_by(self) -> tuple[str, ...]:
-        return self._ended.rejected_by
-
-    @property
-    def reason(self) -> str | None:
-        """From `Reject`, `Veto` or a model arbiter."""
-        return self._ended.reason
-
-    @property
-    def is_veto(self) -> bool:
-        return self._ended.is_veto
-
-    @property
     def vote(self) -> Any:
         """The key that it voted for, as plain JSON."""
         return msgspec.json.decode(self._ended.key)
-
-    @property
-    def hedged_at(self) -> datetime | None:
-        """When it had run for `hedge_after`."""
-        return moment_or_none(self._hedged_at)
 
     @property
     def span(self) -> tuple[float | None, float | None]:

@@ -1,6 +1,6 @@
 """What model calls used and cost. Every call ever made counts, whatever became of its branch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -118,7 +118,10 @@ class Spend:
     @cached_property
     def by_call(self) -> list[Call]:
         """Every request, void ones and children's too, in the order in which they started."""
-        return sorted(self._all_calls(), key=lambda call: call.started.at)
+        tree = [self]
+        for spend in tree:
+            tree += spend.by_child.values()
+        return sorted((call for spend in tree for call in spend._own_calls), key=lambda call: call.started.at)
 
     @cached_property
     def by_account(self) -> dict[str, "Spend"]:
@@ -128,12 +131,6 @@ class Spend:
     @cached_property
     def by_model(self) -> dict[str, "Spend"]:
         return self._split(lambda call: call.model)
-
-    def _all_calls(self) -> Iterator[Call]:
-        pending = [self]
-        for spend in pending:
-            yield from spend._own_calls
-            pending.extend(spend.by_child.values())
 
     def _split(self, key: Callable[[Call], str]) -> dict[str, "Spend"]:
         groups: dict[str, list[Call]] = {}

@@ -11,7 +11,7 @@ from msgspec import json
 from quoral.core.encoding.stored import plain_value
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.render.html import timeline_html
-from quoral.results.render.summary import branch_note, launch_note, step_note
+from quoral.results.render.summary import branch_note, step_note
 from quoral.results.render.timeline import Timeline, TimelineRow
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line, plain
 from quoral.results.times import moment
@@ -91,7 +91,6 @@ TEMPLATES.filters.update(
     fields=_fields,
     gist=_gist,
     grouped="{:,}".format,
-    launch_note=launch_note,
     local_time=lambda at: f"{moment(at).astimezone():%Y-%m-%d %H:%M:%S}",
     one_line=one_line,
     percent="{:.0%}".format,

@@ -20,6 +20,9 @@ from quoral.results.spend import Spend
 from quoral.results.trace import TraceEntry
 from quoral.results.untyped import UntypedResult
 
+RowKind = Literal["step", "launch", "branch", "child", "omitted"]
+_Drawn = TraceEntry | Launch | Branch | UntypedResult
+
 _MAX_DEPTH = 40
 _MAX_STRETCH = 2
 """The axis grows at most this many times to reach a deadline. A farther one would squeeze the bars into a corner."""
@@ -37,7 +40,7 @@ class Mark(Struct, frozen=True):
 
 
 class TimelineRow(Struct, kw_only=True):
-    kind: Literal["step", "launch", "branch", "child", "omitted"]
+    kind: RowKind
     label: str
     state: str = ""
     """A verdict or a status. A launch that went on is `reached` or `joined`."""
@@ -141,13 +144,13 @@ class _TimelineBuilder:
         if isinstance(item, LaunchEntry):
             return self.launch(result, result.launches_by_path[item.started.path])
         entry = TraceEntry(result.view, item)
-        row = self._row("step", entry.name, entry.status, result, entry.path, entry.span, entry.spend)
+        row = self._row("step", entry.name, entry.status, result.id, entry)
         row.detail, row.marks = step_note(entry), marks
         self._unfold_children(row, result, item)
         return row
 
     def launch(self, result: UntypedResult, launch: Launch, only: Sequence[Branch] | None = None) -> TimelineRow:
-        row = self._row("launch", launch.name, launch.state, result, launch.path, launch.span, launch.spend)
+        row = self._row("launch", launch.name, launch.state, result.id, launch)
         row.detail = launch_note(launch)
         marks = []
         if launch.decided_at is not None and launch.join != "all":
@@ -173,7 +176,7 @@ class _TimelineBuilder:
         return rows
 
     def _branch(self, result: UntypedResult, branch: Branch, marks: Sequence[Mark]) -> TimelineRow:
-        row = self._row("branch", str(branch.label), branch.state, result, branch.path, branch.span, branch.spend)
+        row = self._row("branch", str(branch.label), branch.state, result.id, branch)
         row.detail, row.marks = branch_note(branch), marks
         if branch.hedged_at is not None:
             row.marks = [*marks, Mark("hedge", branch.hedged_at.timestamp() - self.origin)]
@@ -201,25 +204,15 @@ class _TimelineBuilder:
         return rows
 
     def _child(self, child: UntypedResult) -> TimelineRow:
-        row = self._row("child", child.workflow, child.status, child, ROOT, child.span, child.spend)
+        row = self._row("child", child.workflow, child.status, child.id, child)
         row.detail = f"child {child.id}"
         self.next_level.append((row, lambda: self.sequence(child, ROOT, ())))
         return row
 
-    def _row(
-        self,
-        kind: Literal["step", "launch", "branch", "child"],
-        label: str,
-        state: str,
-        result: UntypedResult,
-        path: StepPath,
-        span: tuple[float | None, float | None],
-        spend: Spend,
-    ) -> TimelineRow:
-        row = TimelineRow(
-            kind=kind, label=one_line(label), state=str(state), execution_id=result.id, path=path, spend=spend
-        )
-        start, end = span
+    def _row(self, kind: RowKind, label: str, state: str, execution_id: str, item: _Drawn) -> TimelineRow:
+        row = TimelineRow(kind=kind, label=one_line(label), state=str(state), execution_id=execution_id)
+        row.path, row.spend = ROOT if isinstance(item, UntypedResult) else item.path, item.spend
+        start, end = item.span
         if start is not None:
             row.start, row.end = start - self.origin, max(start, self.end if end is None else end) - self.origin
         return row
