@@ -14,7 +14,7 @@ main(["runs", "list"])
 """
 
 
-@pytest.mark.parametrize("module", ["typer", "msgspec", "quoral.cli.reading"])
+@pytest.mark.parametrize("module", ["typer", "msgspec", "quoral.cli.stores"])
 def test_ctrl_c_during_the_first_imports_ends_quietly(module, tmp_path):
     command = [sys.executable, "-c", INTERRUPT_AT_IMPORT, module]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

@@ -62,7 +62,7 @@ def test_a_sheet_comes_back_with_its_columns_in_its_order_and_no_formula(quoral)
     ran = quoral("run", "jury.py", *TO_SHEET[2:])
 
     rows = sheet(delimiter=";")
-    assert " ".join(rows[0]) == "Status Text wait output_text score run_status cost tally execution_id error"
+    assert " ".join(rows[0]) == "Status Text wait output_text score run_status cost tally revision execution_id error"
     assert [list(row.values())[:8] for row in rows] == [
         ["'@new", "slow", "0,05", "'=slow", "0,5", "finished", "0", '{"=slow":2}'],
         ["old", "007", "", "'=007", "0,5", "finished", "0", '{"=007":2}'],
@@ -123,7 +123,7 @@ def test_a_key_names_its_row_and_never_gets_the_result_of_another_input(quoral, 
     ran = quoral(*TO_SHEET, "--key", "ID")
 
     rows = [(row["text"], row["output"], row["execution_id"]) for row in sheet()]
-    assert rows == [("a", "A", "echo-in:007"), ("changed", "", ""), *[("b", "B", "echo-in:x:8")] * is_pruned]
+    assert rows == [("a", "A", "echo-in.csv:007"), ("changed", "", ""), *[("b", "B", "echo-in.csv:x:8")] * is_pruned]
     assert "row 3: its key has a result for another input" in ran.err and len(quoral.calls()) == 2
 
 
@@ -171,18 +171,21 @@ def test_files_of_one_name_in_two_folders_have_a_budget_each(quoral, monkeypatch
 
         ran = quoral("run", f"{tmp_path}/flows.py:panel", "--each", source, *options)
 
-        assert ran.code == 0 and f"batch panel-{month}/in: 1 finished" in ran.err and "earlier run" not in ran.err
+        assert ran.code == 0 and f"batch panel-{month}/in.csv: 1 finished" in ran.err and "earlier run" not in ran.err
 
 
 def test_a_batch_that_was_named_without_its_folder_goes_on_for_its_own_file_only(quoral):
-    put("jan/in.csv", "text\na\nb\nc\n")
-    quoral("run", "flows.py:echo", "--each", "jan/in.csv", "--id", "echo-in")
-    put("jan/in.csv", "text\na\nb\nc\nd\n")
-    put("feb/in.csv", "text\na\nx\ny\n")
+    def put_lines(name, texts):
+        put(name, "".join(json.dumps({"text": text}) + "\n" for text in texts))
 
-    assert "batch echo-in: 4 finished" in quoral("run", "flows.py:echo", "--each", "jan/in.csv").err
+    put_lines("jan/in.jsonl", "abc")
+    quoral("run", "flows.py:echo", "--each", "jan/in.jsonl", "--id", "echo-in")
+    put_lines("jan/in.jsonl", "abcd")
+    put_lines("feb/in.jsonl", "axy")
+
+    assert "batch echo-in: 4 finished" in quoral("run", "flows.py:echo", "--each", "jan/in.jsonl").err
     assert sorted(quoral.calls()) == list("abcd")
-    assert "batch echo-feb/in: 3 finished" in quoral("run", "flows.py:echo", "--each", "feb/in.csv").err
+    assert "batch echo-feb/in: 3 finished" in quoral("run", "flows.py:echo", "--each", "feb/in.jsonl").err
 
 
 def test_a_batch_with_another_version_is_refused_and_its_output_left_alone(quoral):
@@ -200,7 +203,7 @@ def test_a_batch_with_another_version_is_refused_and_its_output_left_alone(quora
 
 def test_a_review_file_takes_many_answers_and_reports_each_refused_row(quoral):
     batch = ("run", "flows.py:approval", *TO_SHEET[2:], "--max-concurrency", "1")
-    export = ("pauses", "--batch", "approval-in", "--output", "review.csv")
+    export = ("pauses", "--batch", "approval-in.csv", "--output", "review.csv")
     put("in.csv", "text\na\nbb\nccc\ndddd\neeeee\n")
     quoral("run", "flows.py:approval", "--input", '{"text": "other"}')
     assert f"quoral {' '.join(export)}" in quoral(*batch).err

@@ -7,7 +7,10 @@ import pytest
 
 from quoral import Agent, App, Workflow, seconds, start
 from quoral.cli.main import main
+from quoral.core.joins import JoinVote
+from quoral.rules.keys import vote_key
 from quoral.testing import Reply, ScriptedModel, VirtualClock
+from quoral.tuning.answer_files import key_of, read_gold
 from quoral.tuning.replay import RecordedQuestion, Sample, compare
 
 
@@ -213,3 +216,26 @@ def test_gold_in_a_sheet_names_an_execution_or_its_key_and_may_be_incomplete(tun
     (tmp_path / "gold.csv").write_text("\ufeffID;Gold\nfull:0;Yes \n1;no\n2;\n", encoding="utf-8")
     output = tune("--json", "--gold", "gold.csv")[1]
     assert (json.loads(output)["questions"], scores(output)["agree=5"]["accuracy"]) == (2, 50)
+
+
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_blank_answer_abstains_live_and_in_a_file_unless_a_key_function_gave_it(blank):
+    assert vote_key(JoinVote(), blank)[1] is None and key_of(blank) is None
+    assert vote_key(JoinVote(key=str), blank)[1] == '""'
+
+
+def test_no_rule_is_recommended_when_most_labels_match_nothing(tune):
+    rows = [{"answers": ["positive"] * 3, "gold": gold} for gold in ["pos"] * 9 + ["positive"]]
+    code, out, err = tune(text=lines(rows))
+    assert (code, out) == (2, "") and "9 of 10 gold answers never match" in err
+
+
+def test_a_label_matches_a_number_with_other_trailing_zeros(tune, tmp_path):
+    (tmp_path / "a.csv").write_text("answer_1;answer_2;gold\n1,5;1,5;1,50\n7;7;7,0\n")
+    assert json.loads(tune("a.csv", "--json")[1])["scores"][0]["accuracy"] == 100
+
+
+def test_a_label_on_an_invalid_row_is_left_out_with_a_note(tmp_path):
+    (tmp_path / "out.csv").write_text("status,execution_id,Gold\nfinished,b:1,yes\ninvalid,,no\n")
+    notes = []
+    assert read_gold(tmp_path / "out.csv", notes.append) == {"b:1": '"yes"'} and "row 3 is left out" in notes[0]

@@ -58,7 +58,7 @@ def test_a_sheet_gives_the_same_rows_however_it_was_saved(read, text):
         (float, ["1.234", "2"], [1.234, 2]),
         (float, ["1,234", "2,5"], [1.234, 2.5]),
         (float, ["1.234", "2,5"], [1234, 2.5]),
-        (Decimal, ["1.50", "0.1234567890123456789"], ["1.50", "0.1234567890123456789"]),
+        (Decimal, ["1.50", "0.1234567890123456789"], [1.5, "0.1234567890123456789"]),
         (int | str, ["007", "7", "x"], ["007", 7, "x"]),
         (bool, ["TRUE", "no", "1"], [True, False, True]),
         (Literal["Bug", 3], ["bug", "3"], ["Bug", 3]),
@@ -149,3 +149,42 @@ def test_what_a_csv_writer_wrote_is_read_back(rows, separator):
             csv.writer(file, delimiter=separator).writerows([("ref_no", "amount"), *rows])
 
         assert [tuple(row.value.values()) for row in read_table(path, Order.model_json_schema()).rows()] == rows
+
+
+class Remark(BaseModel):
+    text: str
+    note: str = ""
+
+
+@pytest.mark.parametrize(
+    ("text", "type", "cause"),
+    [
+        ("Body,Type\nhello,image\nworld,text\nfoo,video\n", Remark, "may be row 1 .* or row 3"),
+        ("apple\npear\ninput\nplum\n", str, "may be row 1 .* or row 3"),
+        ("Good movie\nBad movie\n", str, "a header or the first input"),
+    ],
+)
+def test_a_row_of_data_is_never_taken_for_the_header(read, text, type, cause):
+    with pytest.raises(InputError, match=cause):
+        read(text, type)
+
+
+def test_a_header_with_the_required_names_beats_a_later_row_with_more(read):
+    assert read("Text,Remark\na,b\ntext,note\nc,d\n", Remark) == [{"text": "a"}, {"text": "text"}, {"text": "c"}]
+
+
+@pytest.mark.parametrize("texts", [['"unclosed 5 inch', "ok", 'says 12"'], ['"Best" pizza']])
+def test_a_tsv_file_that_does_not_quote_keeps_its_rows(read, texts):
+    rows = read("text\tnote\n" + "".join(f"{text}\tx\n" for text in texts), Remark, "in.tsv")
+    assert [row["text"] for row in rows] == texts
+
+
+def test_a_whole_number_that_a_spreadsheet_rounded_is_invalid(read):
+    rounded, small = read("input\n1.23457E+15\n1.2e3\n", int)
+    assert "may have been rounded" in rounded and small == 1200
+
+
+def test_a_tsv_cell_that_may_be_several_rows_is_noted(tmp_path):
+    (tmp_path / "in.tsv").write_text('text\tnote\n"5 inch\tx\nshort\n12"\ty\n')
+    table = read_table(tmp_path / "in.tsv", Remark.model_json_schema())
+    assert len(list(table.rows())) == 1 and "a stray quote may join rows" in table.notes[0]

@@ -7,11 +7,11 @@ from contextlib import closing
 from typing import Any
 
 from quoral.cli.output import json_text, local_time, say
+from quoral.core.json_schema import Schema, choices_of, is_decimal, options_of
 from quoral.results.export import pause_json
 from quoral.results.pauses import Pause
 from quoral.results.render.wording import one_line
 from quoral.tables.cells import YES_OR_NO
-from quoral.tables.schemas import Schema, options_of
 
 
 async def ask(pause: Pause) -> Any:
@@ -52,7 +52,9 @@ def interpret(text: str, schema: Schema, root: Schema | None = None) -> Any:
 
 
 def hint(schema: Schema, root: Schema | None = None) -> str:
-    return " or ".join(map(_hint, options_of(schema, root)))
+    """What to type for `schema`, in a few words."""
+    options = options_of(schema, root)
+    return " or ".join(_hint(one) for one in options if not (is_decimal(options) and one.get("type") == "string"))
 
 
 async def _ask_value(name: str, schema: Schema, root: Schema, *, is_required: bool) -> Any:
@@ -68,14 +70,14 @@ async def _ask_value(name: str, schema: Schema, root: Schema, *, is_required: bo
 
 def _may_fit(value: object, option: Schema) -> bool:
     """Catches a slip at once. The whole answer is checked in full when it is submitted."""
-    if "enum" in option:
-        return value in option["enum"]
+    if choices := choices_of(option):
+        return value in choices
     return not isinstance(value, str) or option.get("type", "string") == "string"
 
 
 def _hint(option: Schema) -> str:
-    if "enum" in option or "const" in option:
-        return "/".join(map(str, option.get("enum") or [option["const"]]))
+    if choices := choices_of(option):
+        return "/".join(map(str, choices))
     if fields := option.get("properties"):
         return "{" + ", ".join(f'"{name}": …' for name in fields) + "}"
     names = {"boolean": "y/n", "string": "text", "integer": "whole number", "array": "JSON list"}

@@ -19,7 +19,7 @@ _COMMANDS = {
     "run": "run.command:run",
     "worker": "worker:worker",
     "pauses": "pauses:pauses",
-    "answer": "pauses:answer",
+    "answer": "answer:answer",
     "check": "check:check",
     "describe": "describe.command:describe",
     "tune": "tune:tune",

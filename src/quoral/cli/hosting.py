@@ -12,6 +12,7 @@ from typing import Annotated, Any, TextIO, TypeVar
 import typer
 from msgspec import Struct
 
+from quoral.analysis.plan import Plan
 from quoral.analysis.workflow import Workflow
 from quoral.app.app import App
 from quoral.cli.loading import load_file, split_target, user_errors
@@ -19,11 +20,12 @@ from quoral.cli.output import command_line
 from quoral.core.errors import ConfigurationError, QuoralError
 from quoral.core.money import Budget
 from quoral.core.redaction import redact
+from quoral.dispatch.dispatcher import plans_below
 from quoral.models.service import MODEL_VARIABLE
 
 T = TypeVar("T")
 OPTIONS_NAME = "app_options"
-LINES_AT_ONCE = 32
+ROWS_AT_ONCE = 32
 _SIGNAL_POLL_SECONDS = 0.5
 
 UsdOption = Annotated[str | None, typer.Option("--max-usd", metavar="AMOUNT", help="Budget in US dollars.")]
@@ -38,6 +40,17 @@ class Stopped(BaseException):
         self.exit_code = 128 + number
 
 
+class HostedApp(App):
+    """The app of a command."""
+
+    def versions(self, root: Plan) -> dict[str, tuple[str, str, str]]:
+        """For `root` and each workflow below it: the digests of its flow, of its prompts and of its models."""
+        models = self._host.models
+        return {
+            name: (p.digest, p.prompt_version, models.version(p.model_steps)) for name, p in plans_below(root).items()
+        }
+
+
 class CommandJob(Struct, frozen=True):
     """What both forms of `quoral run` were asked to do."""
 
@@ -50,7 +63,7 @@ class CommandJob(Struct, frozen=True):
     results: TextIO
     """The real standard output."""
 
-    def app(self) -> AbstractAsyncContextManager[App]:
+    def app(self) -> AbstractAsyncContextManager[HostedApp]:
         return hosted_app([self.target], [self.workflow], model=self.model, store=self.store)
 
     def command(self, app: App, *options: str) -> str | None:
@@ -63,7 +76,7 @@ class CommandJob(Struct, frozen=True):
 
 
 def _budget_options(budget: Budget | None) -> Iterator[str]:
-    """A run that was stopped before its first row was stored has not recorded its budget."""
+    """The command repeats them, since the store has no budget until the first row is stored."""
     for name in ("usd", "tokens", "calls"):
         if budget is not None and (limit := getattr(budget, name)) is not None:
             yield from (f"--max-{name}", str(limit))
@@ -99,14 +112,14 @@ def budget_of(usd: str | None, tokens: int | None, calls: int | None) -> Budget 
 @asynccontextmanager
 async def hosted_app(
     targets: Sequence[str], workflows: Sequence[Workflow[Any, Any]], **given: object
-) -> AsyncIterator[App]:
+) -> AsyncIterator[HostedApp]:
     """An open app with the `app_options` of the first file that has them, overridden by the options in `given`."""
     async with AsyncExitStack() as stack:
         options = await _file_options(targets, stack)
         options |= {name: value for name, value in given.items() if value is not None}
         options["workflows"] = list(dict.fromkeys([*workflows, *options.get("workflows", ())]))
         try:
-            app = App(**options)
+            app = HostedApp(**options)
         except (TypeError, ValueError) as error:
             raise ConfigurationError(f"{OPTIONS_NAME} does not fit App: {error}") from None
         yield await stack.enter_async_context(app)

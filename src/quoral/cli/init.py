@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from quoral.cli.inputs import file_errors
 from quoral.cli.output import say
 from quoral.core.errors import UsageError
+from quoral.tables.files import file_errors
 
 _FILES = ("triage.py", "test_triage.py")
 _NEXT = """quoral run triage.py --input '{"text": "I was charged twice."}'"""

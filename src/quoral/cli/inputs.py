@@ -8,8 +8,7 @@ import typer
 
 from quoral.core.errors import InputError, UsageError
 from quoral.tables.cells import DecimalMark
-from quoral.tables.files import TEXT_ENCODING
-from quoral.tables.files import file_errors as file_errors
+from quoral.tables.files import TEXT_ENCODING, file_errors
 
 DecimalOption = Annotated[
     DecimalMark | None, typer.Option(help="With --each: the decimal mark, where the file's numbers do not show it.")

@@ -10,15 +10,17 @@ from typing import Any
 
 from quoral.cli.asking import hint
 from quoral.core.errors import InputError, UsageError
+from quoral.core.json_schema import Schema, fields_of, is_decimal, options_of
 from quoral.results.pauses import Pause, make_pause
 from quoral.stores.contract import Store
 from quoral.tables.cells import CellError, CellReader, CellType, DecimalMark
 from quoral.tables.files import OutputFile, version_of
+from quoral.tables.names import fold, free_name, take_name
+from quoral.tables.notations import number_readings
 from quoral.tables.reading import read_table
-from quoral.tables.schemas import Schema, fields_of, fold, options_of
 from quoral.tables.sheet import Sheet
 from quoral.tables.table import VALUE_COLUMN, Row
-from quoral.tables.writing import Dialect, free_name, is_sheet_name
+from quoral.tables.writing import Dialect, as_number, is_sheet_name, unguarded
 
 _ANSWER = "answer"
 _ABOUT = ("pause", "execution_id", "question")
@@ -27,23 +29,22 @@ _RESERVED = frozenset(map(fold, (*_ABOUT, *_REFUSAL, "accepts")))
 _ROW = {"type": "object", "properties": {"pause": {"type": "string"}}, "required": ["pause"]}
 
 
-async def write_review(path: Path, pauses: Sequence[Pause], store: Store) -> None:
+async def write_review(path: Path, pauses: Sequence[Pause], store: Store, decimal: DecimalMark | None) -> None:
     """Raises `UsageError` rather than replace answers that are not yet recorded, or a file of another kind."""
     if not is_sheet_name(path):
         raise UsageError(f"--output takes a name that ends in .csv or .tsv, not {path}; for JSON, use --json")
     if version_of(path) is not None:
-        await _check_is_spent(path, store)
+        await _check_is_replaceable(path, store)
     answers = list({column: None for pause in pauses for column in _columns(pause.schema)} or [_ANSWER])
-    taken, inputs = {*_RESERVED, *map(fold, (*answers, _ANSWER))}, {}
-    for name in {name: None for pause in pauses for name in _question(pause)}:
-        inputs[name] = free_name(name, taken, "input_")
-        taken.add(fold(inputs[name]))
+    taken = {*_RESERVED, *map(fold, (*answers, _ANSWER))}
+    names = {name: None for pause in pauses for name in _question(pause)}
+    inputs = {name: take_name(name, taken, "input_") for name in names}
     refusal = _REFUSAL if any(pause.refusal for pause in pauses) else ()
-    dialect = Dialect().for_file(path)
+    dialect = (Dialect(";", has_decimal_comma=True) if decimal == "comma" else Dialect()).for_file(path)
     with closing(OutputFile(path)) as file, file.replacing() as content:
         content.write(dialect.header([*_ABOUT, *inputs.values(), *refusal, "accepts", *answers]))
         for pause in pauses:
-            about = pause.id, pause.execution_id, pause.name, *map(_question(pause).get, inputs)
+            about = pause.id, pause.execution_id, pause.name, *map(as_number, map(_question(pause).get, inputs))
             refused = (pause.refused_answer, pause.refusal) if refusal else ()
             content.write(dialect.record([*about, *refused, _accepts(pause.schema), *[""] * len(answers)]))
 
@@ -84,16 +85,23 @@ class Review:
 
         def cells() -> Iterator[tuple[str, CellType]]:
             for row, schema in asked:
-                yield from ((cell, _type(column, schema)) for column, cell in self.given(row, schema).items())
+                options = _options(schema)
+                yield from ((cell, CellType(options[column])) for column, cell in self.given(row, schema).items())
 
         return CellReader(cells, self.table.separator, self._decimal) if isinstance(self.table, Sheet) else None
 
     def answer(self, row: Row, schema: Schema, reader: CellReader | None) -> Any:
         """The answer in a row that has one. Raises `CellError`."""
-        columns, values = _columns(schema), self.given(row, schema)
+        columns, options, values = _columns(schema), _options(schema), self.given(row, schema)
         for column, cell in values.items():
             try:
-                values[column] = cell if reader is None else reader.value(cell, _type(column, schema))
+                values[column] = cell if reader is None else reader.value(unguarded(cell), CellType(options[column]))
+                if (
+                    is_decimal(options[column])
+                    and isinstance(values[column], str)
+                    and not number_readings(values[column])
+                ):
+                    raise CellError(f"{cell[:40]!r} is not a number")
             except CellError as error:
                 raise type(error)(f"column {column!r}: {error}") from None
         if _ANSWER in values and columns.get(_ANSWER) is None:
@@ -107,22 +115,21 @@ class Review:
 
 def _columns(schema: Schema) -> dict[str, Any]:
     """The field of each column for an answer. That of the column for a whole answer is `None`."""
-    columns: dict[str, Any] = {free_name(name, _RESERVED, "answer_"): name for name in fields_of(schema).options}
-    is_object = columns and all(option.get("type") in ("object", "null") for option in options_of(schema))
-    return columns if is_object else {**columns, _ANSWER: None}
+    fields = fields_of(schema)
+    columns: dict[str, Any] = {free_name(name, _RESERVED, "answer_"): name for name in fields.options}
+    return columns if columns and not fields.has_values else {**columns, _ANSWER: None}
 
 
-def _options(column: str, schema: Schema) -> list[Schema]:
-    field = _columns(schema).get(column)
-    return options_of(schema) if field is None else fields_of(schema).options[field]
-
-
-def _type(column: str, schema: Schema) -> CellType:
-    return CellType(_options(column, schema))
+def _options(schema: Schema) -> dict[str, list[Schema]]:
+    """What each column for an answer takes."""
+    fields = fields_of(schema).options
+    by_field = {column: fields[name] for column, name in _columns(schema).items() if name is not None}
+    return {_ANSWER: options_of(schema), **by_field}
 
 
 def _accepts(schema: Schema) -> str:
-    hints = {column: hint({"anyOf": _options(column, schema)}) for column in _columns(schema)}
+    options = _options(schema)
+    hints = {column: hint({"anyOf": options[column]}) for column in _columns(schema)}
     return hints[_ANSWER] if list(hints) == [_ANSWER] else "; ".join(f"{name}: {text}" for name, text in hints.items())
 
 
@@ -130,7 +137,7 @@ def _question(pause: Pause) -> dict[str, Any]:
     return pause.input if isinstance(pause.input, dict) else {VALUE_COLUMN: pause.input}
 
 
-async def _check_is_spent(path: Path, store: Store) -> None:
+async def _check_is_replaceable(path: Path, store: Store) -> None:
     try:
         review = Review(path)
         review.table.position("accepts")

@@ -10,10 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from quoral.cli.inputs import file_errors
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import command_line, json_text, local_time, print_json, print_table, say
-from quoral.cli.reading import existing_store, locate_store, store_option
+from quoral.cli.stores import existing_store, locate_store, store_option
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.export import archive_json, result_json
@@ -21,6 +20,7 @@ from quoral.results.render.wording import count_of, format_cost, format_seconds,
 from quoral.results.result import Result
 from quoral.results.times import moment
 from quoral.stores.contract import Summary
+from quoral.tables.files import file_errors
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="An execution's id.", show_default=False)]
 WorkflowOption = Annotated[str | None, typer.Option("--workflow", metavar="NAME", help="Only this workflow's.")]

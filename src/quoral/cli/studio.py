@@ -9,7 +9,7 @@ import typer
 
 from quoral.cli.options import StoreOption
 from quoral.cli.output import say
-from quoral.cli.reading import locate_store
+from quoral.cli.stores import locate_store
 from quoral.core.errors import ConfigurationError
 
 _NEEDED = ("jinja2", "python_multipart", "starlette", "uvicorn")

@@ -11,9 +11,10 @@ import typer
 
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import print_json, print_table, say
-from quoral.cli.reading import existing_store
+from quoral.cli.stores import existing_store
 from quoral.core.errors import InputError, UsageError
 from quoral.results.render.wording import count_of
+from quoral.tables.files import file_errors
 from quoral.tuning.answer_files import read_gold, read_questions
 from quoral.tuning.labels import match_labels
 from quoral.tuning.plot import plot
@@ -46,7 +47,7 @@ def tune(
         raise UsageError(f"--svg takes a name that ends in .svg, not {svg}")
 
     async def read_stored() -> list[RecordedQuestion]:
-        labels = read_gold(gold) if gold else None
+        labels = read_gold(gold, say) if gold else None
         async with existing_store(store) as opened:
             return await read_votes(opened, workflow, launch, labels, limit, say)
 
@@ -71,7 +72,9 @@ def tune(
     say("The figures are for that line as it stands: no weights, deadline or max_concurrency.")
     if comparison.questions < _FEW_QUESTIONS:
         say(f"With fewer than {_FEW_QUESTIONS} questions, the recommendation is rough.")
-    _write_plot(svg, plot(comparison, chosen, loss))
+    with file_errors(svg, "write"):
+        svg.write_text(plot(comparison, chosen, loss), encoding="utf-8")
+    say(f"Wrote {svg}")
 
 
 def _wide_enough(questions: list[RecordedQuestion], width: int) -> list[RecordedQuestion]:
@@ -110,11 +113,3 @@ def _row(comparison: Comparison, score: Score) -> list[str]:
 
 def _amount(value: float, unit: Unit | None) -> str:
     return format(value, {"usd": ".6f", "tokens": ",.0f", "seconds": ",.2f"}.get(unit or "", ".1f"))
-
-
-def _write_plot(file: Path, image: str) -> None:
-    try:
-        file.write_text(image, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"cannot write {file}: {error.strerror}") from None
-    say(f"Wrote {file}")

@@ -17,9 +17,12 @@ from quoral.core.joins import JoinVote
 
 
 def vote_key(join: JoinVote, answer: object) -> tuple[object, str | None]:
-    """The answer's key and its JSON, which is `None` if it abstains, as an answer of `None` does."""
+    """The answer's key and its JSON, which is `None` if it abstains, as an answer of `None` does.
+
+    Blank text abstains too, unless a `key=` function gave it. Raises `CodecError` for a key that has no JSON form.
+    """
     key = answer if join.key is None or answer is None else join.key(answer)
-    if key is None:
+    if key is None or (join.key is None and isinstance(key, str) and not key.strip()):
         return None, None
     try:
         return _trimmed(key), _dump(_canonical(key))

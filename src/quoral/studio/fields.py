@@ -10,7 +10,8 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, json
 from msgspec.structs import replace
 
-Schema = dict[str, Any]
+from quoral.core.json_schema import Schema, choices_of, options_of, resolve
+
 Kind = Literal["fixed", "text", "integer", "number", "lines", "json", "object", "choice", "several"]
 
 _MAX_DEPTH = 4
@@ -48,19 +49,19 @@ class Field(Struct, frozen=True):
 def field_for(schema: Schema, *, as_json: bool = False) -> Field:
     if as_json:
         return Field("json", "answer", "Answer", hint="JSON")
-    field = _Builder(schema.get("$defs", {})).field(schema, "answer", is_required=True, depth=0)
+    field = _FieldBuilder(schema).field(schema, "answer", is_required=True, depth=0)
     if field.kind == "fixed":
         field = Field("choice", "answer", parts=(replace(field, label=_label_of(field.default)),))
     return replace(field, label=field.label if field.kind == "object" else "Answer")
 
 
-class _Builder:
-    def __init__(self, definitions: dict[str, Schema]) -> None:
-        self._definitions = definitions
+class _FieldBuilder:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
 
     def field(self, schema: Schema | bool, name: str, *, is_required: bool, depth: int) -> Field:
-        schema = self._follow(schema)
-        members = self._members(schema, _MAX_DEPTH)
+        schema = resolve(schema, self._root)
+        members = options_of(schema, self._root)
         options = [
             option for at, member in enumerate(members) for option in self._options(member, f"{name}.{at}", depth)
         ]
@@ -82,19 +83,6 @@ class _Builder:
             is_nullable=is_nullable,
         )
 
-    def _follow(self, schema: Schema | bool) -> Schema:
-        if not isinstance(schema, dict):
-            return {}
-        target = self._definitions.get(schema.get("$ref", "").rpartition("/")[2], {})
-        return {**target, **schema}
-
-    def _members(self, schema: Schema, depth: int) -> list[Schema]:
-        """Those of a union, or the schema alone."""
-        listed = schema.get("anyOf") or schema.get("oneOf")
-        if not listed or not depth:
-            return [schema]
-        return [member for each in listed for member in self._members(self._follow(each), depth - 1)]
-
     def _options(self, schema: Schema, name: str, depth: int) -> list[Field]:
         if values := _values(schema):
             return [Field("fixed", f"{name}.{at}", _label_of(value), default=value) for at, value in enumerate(values)]
@@ -103,7 +91,7 @@ class _Builder:
         return [replace(field, label=str(label), description=str(schema.get("description", "")))]
 
     def _typed(self, schema: Schema, name: str, depth: int) -> Field:
-        kind, items = schema.get("type"), self._follow(schema.get("items", False))
+        kind, items = schema.get("type"), resolve(schema.get("items", False), self._root)
         hints = [text.format(schema[bound]) for bound, text in _BOUNDS.items() if bound in schema]
         if kind == "string":
             hints += [_FORMATS.get(schema["format"]) or schema["format"]] if "format" in schema else []
@@ -131,10 +119,8 @@ class _Builder:
 
 def _values(schema: Schema) -> list[Any]:
     """All that a schema allows, if they can be listed."""
-    if "const" in schema:
-        return [schema["const"]]
     by_type: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
-    return schema.get("enum") or by_type.get(str(schema.get("type")), [])
+    return choices_of(schema) or by_type.get(str(schema.get("type")), [])
 
 
 def _label_of(value: object) -> str:

@@ -10,7 +10,8 @@ from msgspec import UNSET, json
 from pydantic import TypeAdapter, ValidationError
 
 from quoral.core.errors import InputError
-from quoral.studio.fields import Field, Schema, field_for
+from quoral.core.json_schema import Schema
+from quoral.studio.fields import Field, field_for
 
 _FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
 """A schema's check lets any text through for these, and the question would then be asked all over again."""
@@ -52,14 +53,10 @@ class Form:
                 return {part.key: value for part in field.parts if (value := self._read(part)) is not UNSET}
             case "several":
                 return [option.default for option in chosen]
+            case "choice" if chosen:
+                return self._read(chosen[0])
             case "choice":
-                return (
-                    self._read(chosen[0])
-                    if chosen
-                    else self._refuse(field, "Choose one.")
-                    if field.is_required
-                    else UNSET
-                )
+                return self._refuse(field, "Choose one.") if field.is_required else UNSET
         if not self.text(field).strip():
             return self._blank(field)
         try:

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
+from quoral.core.json_schema import Schema, choices_of
 from quoral.tables.notations import date_readings, number_readings
-from quoral.tables.schemas import Schema
 
 T = TypeVar("T")
 DecimalMark = Literal["point", "comma"]
@@ -17,6 +17,9 @@ YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "fal
 _PLAIN_INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
 _PLAIN_FRACTION = re.compile(r"-?[0-9]{1,17}\.(?:[0-9]{1,2}|[0-9]{4,17})")
 _LEADING_ZERO = re.compile(r"\+|-?0[0-9]")
+_EXACT = Context(prec=MAX_PREC)
+_ROUNDED_FROM = 10**11
+"""Spreadsheets show whole numbers from here up with an exponent, and save only the digits that they show."""
 _WANTED = {
     "integer": "a whole number",
     "number": "a number",
@@ -39,11 +42,8 @@ class CellType:
     """What a column takes, from the options of its JSON schema."""
 
     def __init__(self, options: Sequence[Schema]) -> None:
-        self.choices = [
-            choice for one in options for choice in one.get("enum", [one["const"]] if "const" in one else [])
-        ]
-        open_ended = [one for one in options if "enum" not in one and "const" not in one]
-        self.kinds = {_kind(one) for one in open_ended} - {"null"}
+        self.choices = [choice for one in options for choice in choices_of(one)]
+        self.kinds = {_kind(one) for one in options if not choices_of(one)} - {"null"}
         self.is_nullable = None in self.choices or any(one.get("type") == "null" for one in options)
         self.is_numeric = not self.kinds.isdisjoint(("integer", "number"))
         self.is_text = self.kinds == {"string"} and not self.choices
@@ -106,7 +106,7 @@ class CellReader:
             return int(text)
         may_be_text = "string" in type.kinds
         if "number" in type.kinds and not may_be_text and _PLAIN_FRACTION.fullmatch(text):
-            return float(text)
+            return int(text.partition(".")[0]) if text.rstrip("0").endswith(".") else float(text)
         readings = {} if may_be_text and _LEADING_ZERO.match(text) else type.numbers(text)
         if self._decimal is not None:
             readings = {mark: number for mark, number in readings.items() if mark == self._decimal}
@@ -115,8 +115,11 @@ class CellReader:
         if not readings:
             return None
         number = self._pick(text, readings, "say which decimal mark the file has, with --decimal point or comma")
-        if "number" not in type.kinds or number.as_tuple().exponent == 0:
+        if "number" not in type.kinds and "e" in text.lower() and abs(number) >= _ROUNDED_FROM:
+            raise CellError(f"{text!r} may have been rounded by a spreadsheet; write all its digits")
+        if number == int(number):
             return int(number)
+        number = number.normalize(_EXACT)  # Saving a sheet again drops trailing zeros, which must not make a new input.
         # A `Decimal` takes its digits as text, which keeps those that a float would lose.
         return str(number) if may_be_text and repr(float(number)) != str(number) else float(number)
 
@@ -131,7 +134,7 @@ class CellReader:
 
     @cached_property
     def _conventions(self) -> set[str]:
-        """Those that some cell of the file cannot be read without."""
+        """The decimal marks and date orders that some cell of the file requires, because it has no other reading."""
         found: set[str] = set()
         for cell, type in self._cells():
             if not type.is_text and not cell.isdigit():

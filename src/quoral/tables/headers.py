@@ -1,4 +1,8 @@
-"""Splits a CSV or TSV file into records, and finds its separator and its header."""
+"""Splits a CSV or TSV file into records, and finds its separator and its header.
+
+Each likely separator is tried on the first rows. Under each, the header is the row with the most wanted names, and the
+separator whose header fits best wins. If rows that look like data stand right above that header, the file is ambiguous.
+"""
 
 import csv
 import re
@@ -9,11 +13,12 @@ from pathlib import Path
 from statistics import median_low
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from quoral.core.encoding.codec import MAX_VALUE_BYTES
 from quoral.core.errors import InputError
 from quoral.tables.files import is_utf8, lines_of
-from quoral.tables.schemas import fold
+from quoral.tables.names import fold, listing
 
 _ROWS_SEARCHED = 50
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')
@@ -35,16 +40,21 @@ class Header(Struct, frozen=True):
     names: Sequence[str] = ()
     rows_above: int = 0
     """How many records with some text it stands below."""
+    is_quoted: bool = True
+    """False for a TSV file whose quotes are part of the text."""
 
 
-def records(path: Path, separator: str, *, as_written: bool = False) -> Iterator[Record]:
+def records(path: Path, separator: str, *, as_written: bool = False, is_quoted: bool = True) -> Iterator[Record]:
     """The records that are not blank, each with its row number. Raises `InputError`.
 
     Spaces after a separator are dropped, unless `as_written`.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_VALUE_BYTES))
     number = 0
-    reader = csv.reader(_lines(path), delimiter=separator, skipinitialspace=not as_written, strict=True)
+    quote = '"' if is_quoted else None
+    reader = csv.reader(
+        _lines(path), delimiter=separator, quotechar=quote, skipinitialspace=not as_written, strict=True
+    )
     try:
         for number, cells in enumerate(reader, 1):
             if any(map(str.strip, cells)):
@@ -57,24 +67,28 @@ def records(path: Path, separator: str, *, as_written: bool = False) -> Iterator
         raise broken from None
 
 
-def find_header(path: Path, wanted: Collection[str]) -> Header:
-    """The first row that has the most of the `wanted` names, or else the first that is as wide as the table."""
+def find_header(path: Path, wanted: Collection[str], required: Collection[str] = ()) -> Header:
+    """The first row that has the most of the `wanted` names, or else the first that is as wide as the table.
+
+    An earlier row that has the `required` names and data below it comes first. Raises `InputError` if in doubt.
+    """
     named = _SEPARATOR_LINE.fullmatch(next(lines_of(path), ""))
     separators = named[1] if named else "\t,;" if path.suffix.lower() in (".tsv", ".tab") else ",;\t|"
     folded, candidates = set(map(fold, wanted)), []
     for separator in separators:
         sample = [record for record in _sample(path, separator) if not (named and record[0] == 1)]
         if sample:
-            candidates.append(_best(separator, sample, folded))
+            candidates.append((*_best(separator, sample, folded), sample))
     if not candidates:
         list(islice(records(path, separators[0]), 1))  # If the first record is broken, that is the cause.
         return Header(separators[0])
-    header = max(candidates, key=lambda candidate: candidate[0])[1]
+    _, header, sample = max(candidates, key=lambda candidate: candidate[0])
+    header = _topmost(path, header, sample, folded, set(map(fold, required)))
     if len(header.names) == 1:
         # One column shows no separator, so it is one that no cell is split by.
         whole = (separator for separator in separators if _splits_nothing(path, separator, header.number))
-        return Header(next(whole, header.separator), header.number, header.names, header.rows_above)
-    return header
+        return replace(header, separator=next(whole, header.separator))
+    return replace(header, is_quoted=header.separator != "\t" or not _has_bare_quotes(path, header))
 
 
 def width_of(cells: Sequence[str]) -> int:
@@ -111,6 +125,38 @@ def _best(separator: str, sample: list[Record], wanted: set[str]) -> tuple[tuple
     is_table = width_of(names) > 1 and (not above or alike == len(sample) - above)
     score = fit(names)[0], is_table, alike if is_table else -above, width_of(names)
     return score, Header(separator, number, names, above)
+
+
+def _topmost(path: Path, header: Header, sample: list[Record], wanted: set[str], required: set[str]) -> Header:
+    """Guards against a row of data that happens to hold a field's name."""
+    above = [
+        (at, number, cells)
+        for at, (number, cells) in enumerate(sample[: header.rows_above])
+        if header.number - number == header.rows_above - at and width_of(cells) >= width_of(header.names)
+    ]
+    if not above:
+        return header
+    at, number, cells = above[0]
+    matches = wanted.intersection(map(fold, cells))
+    if matches and required <= matches and number + 1 < header.number:
+        return Header(header.separator, number, cells, at)
+    if len(matches) + 1 < len(wanted.intersection(map(fold, header.names))):
+        return header
+    raise InputError(
+        f"{path}: the header may be row {number} ({listing(cells)}) or row {header.number} ({listing(header.names)}); "
+        "name the columns in the first, or put a blank row above the second"
+    )
+
+
+def _has_bare_quotes(path: Path, header: Header) -> bool:
+    """Whether each line is a whole row, while quoting would break or join cells. Many TSV exports never quote."""
+    lines = filter(str.strip, islice(lines_of(path), header.number, None))
+    if any(line.count("\t") != len(header.names) - 1 for line in lines):
+        return False
+    try:
+        return any("\n" in cell for number, cells in records(path, "\t") if number > header.number for cell in cells)
+    except BrokenRecordError:
+        return True
 
 
 def _splits_nothing(path: Path, separator: str, header_number: int) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quoral.core.errors import InputError, UsageError
+from quoral.core.json_schema import Schema, fields_of, options_of
 from quoral.tables.cells import DecimalMark
 from quoral.tables.files import check_is_text, file_errors, lines_of
 from quoral.tables.json_rows import JsonTable, is_json
-from quoral.tables.schemas import Schema, fields_of, options_of
 from quoral.tables.sheet import Sheet
 from quoral.tables.table import Table
 from quoral.tables.writing import is_sheet_name
@@ -51,5 +51,5 @@ def read_table(
     elif path.suffix.lower() in _JSON_SUFFIXES or starts_as_json or is_json(first) or not fields_of(*schemas).options:
         kinds = {option.get("type", "array") for schema in schemas for option in options_of(schema)}
         is_no_table = kinds == {"object"} and "{" not in first and first not in ("[", "[]")
-        return JsonTable(path, may_be_list="array" in kinds or is_no_table)
+        return JsonTable(path, fields_of(*schemas), may_be_list="array" in kinds or is_no_table)
     return Sheet(path, schemas, key=key, decimal=decimal, synonyms=synonyms)

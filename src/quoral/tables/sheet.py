@@ -1,6 +1,6 @@
 """CSV and TSV files: which column goes to which field, and each row as a value."""
 
-import re
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -8,21 +8,23 @@ from statistics import median_low
 from typing import Any
 
 from quoral.core.errors import InputError
+from quoral.core.json_schema import Schema, fields_of, options_of
 from quoral.tables.cells import AmbiguousCellError, CellError, CellReader, CellType, DecimalMark
 from quoral.tables.headers import Record, find_header, records, width_of
+from quoral.tables.names import fold, listing
 from quoral.tables.notations import number_readings
-from quoral.tables.schemas import Schema, fields_of, fold, options_of
-from quoral.tables.table import VALUE_COLUMN, Row, Table, listing
+from quoral.tables.table import VALUE_COLUMN, Row, Table
 from quoral.tables.writing import Dialect
 
 _TOTALS = {"total", "totals", "sum", "grandtotal"}
-_COLUMN_NAME = re.compile(r"[^\W\d][\w-]*(?: [\w-]+)?")
+_VALUE_HEADERS = {"text", "question", "prompt", "query", "message", "content", "value"}
 
 
 class Sheet(Table):
     """See `read_table`."""
 
     unit = "row"
+    _has_noted_quotes = False
 
     def __init__(
         self,
@@ -33,17 +35,16 @@ class Sheet(Table):
         decimal: DecimalMark | None = None,
         synonyms: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(path)
-        self._fields = fields = fields_of(*schemas)
+        super().__init__(path, fields := fields_of(*schemas))
         self._synonyms = synonyms or {}
         wanted = [*fields.options, *self._synonyms] if fields.is_object else [VALUE_COLUMN]
-        self._header = find_header(path, wanted if key is None else [*wanted, key])
+        self._header = find_header(path, wanted if key is None else [*wanted, key], fields.required)
         self.separator = self._header.separator
         self._reader = CellReader(self._typed_cells, self.separator, decimal)
         self._places: list[tuple[str, int, CellType]] = []
         """Each field that has a column, with that column's position."""
         if self._header.names and fields.is_object:
-            self._place_fields()
+            self._place_fields(key)
         elif self._header.names:
             type = CellType([option for schema in schemas for option in options_of(schema)])
             self._places.append((self.columns[at := self._value_column(key)].strip(), at, type))
@@ -54,9 +55,9 @@ class Sheet(Table):
     def columns(self) -> Sequence[str]:
         return self._header.names
 
-    @property
-    def used_columns(self) -> Sequence[int]:
-        return [at for _, at, _ in self._places]
+    @cached_property
+    def used_columns(self) -> Mapping[int, CellType]:
+        return {at: type for _, at, type in self._places}
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -64,6 +65,9 @@ class Sheet(Table):
 
     def cells(self, row: Row) -> Sequence[object]:
         return row.cells
+
+    def json(self, row: Row) -> str:
+        return json.dumps(row.value)
 
     def rows(self) -> Iterator[Row]:
         last = None
@@ -79,7 +83,7 @@ class Sheet(Table):
 
     def _records(self) -> Iterator[Record]:
         names, first = list(self.columns), self._header.number
-        for number, cells in records(self.path, self.separator):
+        for number, cells in records(self.path, self.separator, is_quoted=self._header.is_quoted):
             if number > first and (cells != names or len(names) == 1):  # Joining files repeats the header.
                 yield number, cells + [""] * (len(names) - len(cells))
 
@@ -93,12 +97,15 @@ class Sheet(Table):
                     f"it has {found} cells and the header {width}; put a cell that has {self.separator!r} in quotes"
                 )
                 return Row(number, problem=problem, cells=cells)
+        if self.separator == "\t" and not self._has_noted_quotes and any("\t" in c and "\n" in c for c in cells):
+            self._has_noted_quotes = True
+            self.notes.append(f"{self.where(number)} has a cell with tabs and line ends; a stray quote may join rows")
         value: dict[str, Any] = {}
         for name, at, type in self._places:
             try:
                 if cells[at].strip():
                     value[name] = self._reader.value(cells[at], type)
-                elif name in self._fields.required or not self._fields.is_object:
+                elif name in self.fields.required or not self.fields.is_object:
                     if not type.is_nullable:
                         raise CellError("the cell is empty")
                     value[name] = None
@@ -106,7 +113,7 @@ class Sheet(Table):
                 raise InputError(f"{self.where(number)}, column {self.columns[at]!r}: {error}") from None
             except CellError as error:
                 return Row(number, problem=f"column {self.columns[at]!r}: {error}", cells=cells)
-        return Row(number, value if self._fields.is_object else value.popitem()[1], cells=cells)
+        return Row(number, value if self.fields.is_object else value.popitem()[1], cells=cells)
 
     @cached_property
     def _usual_length(self) -> int:
@@ -116,14 +123,16 @@ class Sheet(Table):
         typed = [(at, type) for _, at, type in self._places if not type.is_text]
         return ((cells[at], type) for _, cells in self._records() for at, type in typed) if typed else iter(())
 
-    def _place_fields(self) -> None:
-        fields, names = self._fields, [name.strip() for name in self.columns]
+    def _place_fields(self, key: str | None) -> None:
+        fields, names = self.fields, [name.strip() for name in self.columns]
         found = {name: self.find(name) for name in fields.options}
         for synonym, name in self._synonyms.items():
             if found.get(name, 0) is None:
                 found[name] = self.find(synonym)
         # Of two fields that differ only in case, each has only the column that is spelled like it.
-        placed = {name: at for name, at in found.items() if at is not None and names[at] not in found.keys() - {name}}
+        placed = {
+            name: at for name, at in found.items() if at is not None and (names[at] == name or names[at] not in found)
+        }
         absent = [name for name in fields.options if name not in placed]
         missing = [name for name in absent if name in fields.required]
         if missing or (not placed and fields.others is None):
@@ -132,10 +141,11 @@ class Sheet(Table):
                 f"its header, in row {self._header.number}, has {listing(names)}"
             )
         self._places = [(name, at, CellType(fields.options[name])) for name, at in placed.items()]
-        unused = [name for at, name in enumerate(names) if name and at not in placed.values()]
+        used = set(placed.values())
+        unused = [name for at, name in enumerate(names) if name and at not in used]
         if fields.others is not None:
             self._places += [(name, self.position(name), CellType(fields.others)) for name in unused]
-        elif absent and unused:
+        elif absent and (unused := [name for name in unused if fold(name) != fold(key or "")]):
             self.notes.append(f"{self.path} has no column for {listing(absent)}; not read: {listing(unused)}")
 
     def _value_column(self, key: str | None) -> int:
@@ -151,7 +161,7 @@ class Sheet(Table):
                 f"name the one to read {VALUE_COLUMN!r}"
             )
         name, below = self.columns[others[0]].strip(), next(self._records(), None)
-        if not _COLUMN_NAME.fullmatch(name) or (below is not None and below[0] > self._header.number + 1):
+        if fold(name) not in _VALUE_HEADERS or (below is not None and below[0] > self._header.number + 1):
             raise InputError(
                 f"{self.where(self._header.number)}: {name[:40]!r} may be a title, a header or the first input; "
                 f"put a row that says {VALUE_COLUMN} right above the inputs"

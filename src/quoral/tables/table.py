@@ -1,14 +1,17 @@
 """What every kind of file gives its readers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from quoral.core.errors import InputError
-from quoral.tables.schemas import fold
+from quoral.core.json_schema import Fields
+from quoral.tables.cells import CellType
+from quoral.tables.names import fold, listing
 from quoral.tables.writing import Dialect
 
 VALUE_COLUMN = "input"
@@ -35,8 +38,9 @@ class Table(ABC):
     unit = "line"
     """What `Row.number` counts."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, fields: Fields) -> None:
         self.path = path
+        self.fields = fields
         self.notes: list[str] = []
         """What a person should know about how it is read."""
 
@@ -59,9 +63,13 @@ class Table(ABC):
         return Dialect()
 
     @property
-    def used_columns(self) -> Sequence[int]:
-        """The positions of the columns that the values are made from."""
-        return range(len(self.columns))
+    @abstractmethod
+    def used_columns(self) -> Mapping[int, CellType]:
+        """The columns that the values are made from, by position."""
+
+    @abstractmethod
+    def json(self, row: Row) -> str:
+        """The value of `row` as JSON, with its fields spelled as the schema spells them."""
 
     def where(self, number: int) -> str:
         """A row's place, for a message."""
@@ -76,14 +84,16 @@ class Table(ABC):
 
     def find(self, name: str) -> int | None:
         """Like `position`, but `None` for a column that is not there."""
-        found = [at for at, column in enumerate(self.columns) if column.strip() == name]
-        found = found or [at for at, column in enumerate(self.columns) if fold(column) == fold(name)]
+        found = self._positions.get(fold(name), [])
+        found = [at for at in found if self.columns[at].strip() == name] or found
         if len(found) > 1:
             numbers = " and ".join(str(at + 1) for at in found[:2])
             raise InputError(f"{self.path} has {name!r} twice, in columns {numbers}; rename or remove one")
         return found[0] if found else None
 
-
-def listing(names: Sequence[str], most: int = 12) -> str:
-    """The first of `names`, quoted, for a message."""
-    return (", ".join(repr(name[:40]) for name in names[:most]) or "none") + (", …" if len(names) > most else "")
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for at, column in enumerate(self.columns):
+            positions.setdefault(fold(column), []).append(at)
+        return positions

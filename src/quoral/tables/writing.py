@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 
@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from quoral.tables.files import BOM
-from quoral.tables.schemas import fold
 
 _FORMULA_START = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[-+=@\uff0d\uff0b\uff1d\uff20]")
+_FRACTION = re.compile(r"-?(?:0|[1-9][0-9]*)\.[0-9]+")
 _SIGNED_NUMBER = re.compile(r"[-+][0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?")
 
 
@@ -50,6 +50,11 @@ class Dialect(Struct, frozen=True):
         return text.replace(".", ",") if self.has_decimal_comma and isinstance(value, float | Decimal) else text
 
 
+def as_number(value: object) -> object:
+    """A `Decimal` is text in JSON. This turns such text back, so that it gets the file's decimal mark."""
+    return Decimal(value) if isinstance(value, str) and _FRACTION.fullmatch(value) else value
+
+
 def is_sheet_name(path: Path) -> bool:
     """Whether the name of `path` says CSV or TSV."""
     return path.suffix.lower() in (".csv", ".tsv", ".tab")
@@ -58,10 +63,3 @@ def is_sheet_name(path: Path) -> bool:
 def unguarded(cell: str) -> str:
     """Text without the apostrophe that `Dialect.cell` put in front of it."""
     return cell[1:] if cell.startswith("'") and _FORMULA_START.match(cell, 1) else cell
-
-
-def free_name(name: str, taken: Container[str], prefix: str) -> str:
-    """`name`, with `prefix` in front until its folded form is not `taken`."""
-    while fold(name) in taken:
-        name = prefix + name
-    return name

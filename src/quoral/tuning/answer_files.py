@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from quoral.core.errors import InputError
 from quoral.core.joins import JoinVote
+from quoral.core.json_schema import Schema
 from quoral.rules.keys import vote_key
+from quoral.tables.names import fold, listing
 from quoral.tables.reading import read_table
-from quoral.tables.schemas import Schema, fold
 from quoral.tables.sheet import Sheet
-from quoral.tables.table import Table, listing
+from quoral.tables.table import Table
 from quoral.tables.writing import unguarded
 from quoral.tuning.replay import RecordedQuestion, Sample
 
@@ -49,21 +50,23 @@ def read_questions(file: Path) -> list[RecordedQuestion]:
     return list(questions.values())
 
 
-def read_gold(file: Path) -> dict[str, str]:
+def read_gold(file: Path, warn: Callable[[str], None]) -> dict[str, str]:
     """The right key for each id. A row of a sheet whose `gold` is empty is not labelled yet."""
     table = read_table(file, _GOLD, synonyms=_SYNONYMS)
     if isinstance(table, Sheet) and table.find("gold_answer") is None:
         table.position("gold")
     labels: dict[str, str] = {}
-    for number, pair in _read(table, lambda row: _gold(row) if "gold" in row or not isinstance(table, Sheet) else None):
-        if pair is not None and labels.setdefault(*pair) != pair[1]:
-            raise InputError(f"{table.where(number)}: an earlier row gives {pair[0]!r} another gold answer")
+    for number, (id, gold) in _read(table, lambda row: _gold(row, is_sheet=isinstance(table, Sheet))):
+        if gold is not None and id is None:
+            warn(f"{table.where(number)} is left out: it has a gold answer, but no execution id.")
+        elif gold is not None and id is not None and labels.setdefault(id, gold) != gold:
+            raise InputError(f"{table.where(number)}: an earlier row gives {id!r} another gold answer")
     return labels
 
 
 def key_of(answer: object) -> str | None:
     """What an answer in a file votes for. A blank, like a null, records that none was given."""
-    return None if isinstance(answer, str) and not answer.strip() else vote_key(_BY_ANSWER, answer)[1]
+    return vote_key(_BY_ANSWER, answer)[1]
 
 
 def _read(table: Table, parse: Callable[[dict[str, Any]], T]) -> Iterator[tuple[int, T]]:
@@ -96,8 +99,10 @@ def _question(row: dict[str, Any]) -> RecordedQuestion:
     return RecordedQuestion(tuple(map(_sample, answers)), key_of(row.get("gold", row.get("gold_answer"))))
 
 
-def _gold(row: dict[str, Any]) -> tuple[str, str]:
+def _gold(row: dict[str, Any], *, is_sheet: bool) -> tuple[str | None, str | None]:
     id, gold = row.get("execution_id", row.get("id")), key_of(row.get("gold"))
+    if is_sheet and (id is None or gold is None):
+        return id, gold
     if type(id) not in (str, int) or gold is None:
         raise ValueError('it needs an execution id and its right key, as in {"id": "batch:0", "gold": "yes"}')
     return unguarded(str(id)), gold

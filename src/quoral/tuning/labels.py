@@ -16,19 +16,20 @@ from quoral.tuning.replay import RecordedQuestion
 
 
 def match_labels(questions: Sequence[RecordedQuestion], warn: Callable[[str], None]) -> Sequence[RecordedQuestion]:
-    """Each gold answer as the key that it means. Raises `InputError` if none is among its question's answers."""
+    """Each gold answer as the key that it means. Raises `InputError` if most match no answer."""
     if questions[0].gold is None:
         return questions
     said = Counter(sample.key for question in questions for sample in question.samples if sample.key is not None)
     matched = [replace(question, gold=_meant(question, said)) for question in questions]
-    if not any(sample.key == question.gold for question in matched for sample in question.samples):
+    unknown = [question.gold for question in matched if question.gold not in said]
+    if 2 * len(unknown) > len(matched):
         raise InputError(
-            f"the gold answers never match the recorded ones: the gold has {_some(q.gold for q in questions)}, "
-            f"and the votes have {_some(key for key, _ in said.most_common(3))}. "
+            f"{len(unknown):,} of {len(matched):,} gold answers never match the recorded ones: "
+            f"the gold has {_some(unknown)}, and the votes have {_some(key for key, _ in said.most_common(3))}. "
             "Write each gold answer as the vote's key= gives it"
         )
-    if strange := [question.gold for question in matched if question.gold not in said]:
-        warn(f"{len(strange):,} of {len(matched):,} gold answers match no recorded answer at all: {_some(strange)}.")
+    if unknown:
+        warn(f"{len(unknown):,} of {len(matched):,} gold answers match no recorded answer at all: {_some(unknown)}.")
     return matched
 
 
@@ -39,7 +40,7 @@ def _meant(question: RecordedQuestion, said: Counter[str]) -> str | None:
         return gold
     found = [key for key in keys if key in _spelled(gold) or gold in _spelled(key)]
     if not found and gold not in said:
-        found = [key for key in keys if _folded(key) == _folded(gold)]
+        found = [key for key in keys if _folded(key) == _folded(gold) or _spelled(key) & _spelled(gold)]
     return found[0] if len(found) == 1 else gold
 
 

@@ -13,10 +13,11 @@ from quoral.stores.contract import Store
 from quoral.tuning.replay import RecordedQuestion, Sample
 
 _PAGE = 200
+_AS_RECORDED = JoinVote(key=lambda key: key)
 _HOW_TO_RECORD = 'Record some with .join_vote(launch="all", losers="finish"), or give a file of answers'
 
 
-class _Place:
+class _VoteHistory:
     """One vote of one workflow, over all its executions."""
 
     def __init__(self) -> None:
@@ -39,7 +40,7 @@ async def read_votes(
     warn: Callable[[str], None],
 ) -> list[RecordedQuestion]:
     """The votes that ran every branch, among the `limit` newest executions. `warn` is told what was left out."""
-    places: defaultdict[tuple[str, str], _Place] = defaultdict(_Place)
+    places: defaultdict[tuple[str, str], _VoteHistory] = defaultdict(_VoteHistory)
     async for result in _results(store, workflow, limit):
         for launch in result.launches:
             if launch.join == "vote" and path in (None, launch.path, _pattern(launch.path)):
@@ -103,7 +104,7 @@ async def _with_descendants(store: Store, ids: list[str]) -> dict[str, list[Even
     return journals
 
 
-def _only(places: Mapping[tuple[str, str], _Place]) -> _Place:
+def _only(places: Mapping[tuple[str, str], _VoteHistory]) -> _VoteHistory:
     usable = {where: place for where, place in places.items() if place.complete}
     if not usable:
         found = f"none of the {sum(place.seen for place in places.values()):,} votes found" if places else "no vote"
@@ -123,4 +124,4 @@ def _sample(branch: Branch) -> Sample:
     spend, (started, ended) = branch.spend, branch.span
     seconds = None if started is None or ended is None else ended - started
     usd = None if spend.usd is None else float(spend.usd)
-    return Sample(vote_key(JoinVote(), branch.vote)[1], usd, spend.tokens, seconds, branch.name)
+    return Sample(vote_key(_AS_RECORDED, branch.vote)[1], usd, spend.tokens, seconds, branch.name)

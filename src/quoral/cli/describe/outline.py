@@ -103,13 +103,13 @@ class _Writer:
         return Part(role, label, list(map(self._entry, nodes)))
 
     def _entry(self, node: plan.Node) -> Entry:
-        entry = self._uncovered(node)
+        entry = self._without_handlers(node)
         for handler in node.handlers:
             errors = ", ".join(error.__name__ for error in handler.catches)
             entry.paths.append(self.part("handler", f"{handler.key.partition('#')[0]}({errors})", handler.nodes))
         return entry
 
-    def _uncovered(self, node: plan.Node) -> Entry:
+    def _without_handlers(self, node: plan.Node) -> Entry:
         if isinstance(node, plan.StepNode):
             placed = " (any_instance)" * (node.placement == "any_instance")
             return Entry(node.kind, node.name + placed, self._inputs(node), node.output.codec.name)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from quoral.cli.hosting import (
-    LINES_AT_ONCE,
+    ROWS_AT_ONCE,
     CallsOption,
     CommandJob,
     Stopped,
@@ -51,7 +51,7 @@ def run(
     ] = None,
     max_concurrency: Annotated[
         int, typer.Option(metavar="N", min=1, help="With --each: rows run at once.")
-    ] = LINES_AT_ONCE,
+    ] = ROWS_AT_ONCE,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result, not only the output.")] = False,
 ) -> None:
     """Run a workflow. The output goes to standard output as JSON; the decision, time and cost to standard error.

@@ -13,12 +13,12 @@ from typing import Any
 from msgspec import Struct
 
 from quoral.app.batch import Keyed
-from quoral.cli.hosting import LINES_AT_ONCE, CommandJob, result_errors
+from quoral.cli.hosting import ROWS_AT_ONCE, CommandJob, result_errors
 from quoral.cli.output import FAILED, PAUSED, command_line, console, say
-from quoral.cli.reading import store_option
-from quoral.cli.run.batch_ids import default_batch_id
-from quoral.cli.run.batch_output import BatchOutput, batch_output
-from quoral.cli.run.batch_rows import BatchRows
+from quoral.cli.run.ids import check_keys, default_batch_id
+from quoral.cli.run.output import BatchOutput, batch_output
+from quoral.cli.run.rows import BatchRows
+from quoral.cli.stores import store_option
 from quoral.core.errors import BudgetExceededError, ExecutionConflictError, InputError
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
@@ -41,7 +41,7 @@ class EachOptions(Struct, frozen=True, kw_only=True):
 
     def words(self) -> list[str]:
         """As they are written on the command line."""
-        at_once = None if self.max_concurrency == LINES_AT_ONCE else self.max_concurrency
+        at_once = None if self.max_concurrency == ROWS_AT_ONCE else self.max_concurrency
         values = self.source, self.output, self.id, self.key, self.decimal, at_once
         names = "--each", "--output", "--id", "--key", "--decimal", "--max-concurrency"
         return [str(word) for pair in zip(names, values, strict=True) if pair[1] for word in pair]
@@ -57,12 +57,17 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
             id = options.id
             if id is None:
                 id = await default_batch_id(app.store, job.workflow.name, rows, output.written_ids)
-            await output.prepare(app.store, id)
+            await check_keys(app.store, id, rows, output.written_ids())
+            await output.prepare(app.store, id, app.versions(job.workflow.plan), retry=job.retry)
             go_on = job.command(app, *options.words())
             batch = _Batch(job, id, rows, output, go_on, options.output)
-            pace = options.max_concurrency
             results = app.map(
-                job.workflow, batch.inputs(), id=id, max_concurrency=pace, budget=job.budget, retry=job.retry
+                job.workflow,
+                batch.inputs(),
+                id=id,
+                max_concurrency=options.max_concurrency,
+                budget=job.budget,
+                retry=job.retry,
             )
             try:
                 with _progress(batch, shows_rows=options.output is None and job.results.isatty()) as advance:
@@ -72,9 +77,12 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
                             advance()
             except asyncio.CancelledError:
                 again = f"\ncontinue with: {go_on}{' --retry' * job.retry}" if go_on else ""
-                say(f"\ninterrupted: {batch.tally()}{again}")
+                say(f"\ninterrupted: {batch.summary()}{again}")
                 raise
-            review = command_line("pauses", "--batch", id, "--output", "review.csv", store=store_option(app.store))
+            mark = ("--decimal", "comma") if rows.table.dialect.has_decimal_comma else ()
+            review = command_line(
+                "pauses", "--batch", id, "--output", "review.csv", *mark, store=store_option(app.store)
+            )
     return batch.conclude(review)
 
 
@@ -115,7 +123,7 @@ class _Batch:
         key, status, spend = result.id.removeprefix(f"{self.id}:"), result.status, result.spend
         row, error = self._in_flight.pop(key), result.error_record
         if error is not None and error.name in (InputError.__name__, ExecutionConflictError.__name__):
-            is_changed = self._rows.has_key_column and error.name == ExecutionConflictError.__name__
+            is_changed = self._rows.key_column is not None and error.name == ExecutionConflictError.__name__
             self._refuse(row, _CHANGED if is_changed else error.message)
             return
         self.counts[status] += 1
@@ -132,7 +140,7 @@ class _Batch:
                 self._report(row, error.message)
         if status is not ExecutionStatus.INTERRUPTED:
             with result_errors(self._path, self._go_on):
-                self._output.add(key, row, result)
+                self._output.add(row, result)
 
     def _refuse(self, row: Row, problem: str) -> None:
         self.counts["invalid"] += 1
@@ -146,7 +154,7 @@ class _Batch:
     def _report(self, row: Row, problem: str) -> None:
         say(f"{self._rows.table.where(row.number)}: {one_line(problem, 400)}")
 
-    def tally(self) -> str:
+    def summary(self) -> str:
         counts = [f"{count:,} {status}" for status, count in self.counts.items() if count]
         if left := self.total - self.counts.total():
             counts.append(f"{left:,} to go")
@@ -158,9 +166,12 @@ class _Batch:
         if self._more_invalid:
             rest = ", …" if self.counts["invalid"] > _MOST_FAILURES + _MOST_NUMBERS else ""
             say(f"also invalid: {self._rows.table.unit} {', '.join(map(str, self._more_invalid))}{rest}")
-        say(f"batch {self.id}: {self.tally()}; {format_seconds(time.time() - self._began)}")
+        say(f"batch {self.id}: {self.summary()}; {format_seconds(time.time() - self._began)}")
         if self._done_before:
-            say(f"{count_of(self._done_before, 'row')} came from an earlier run; to run them afresh, give a new --id")
+            new = "--id and --output" if self._path else "--id"
+            say(f"{count_of(self._done_before, 'row')} came from an earlier run; to run afresh, give a new {new}")
+        if self.counts["interrupted"] and not self._is_over_budget:
+            say("the batch stopped at the error above, and will stop there again until its cause is fixed")
         has_failed = bool(self.counts["failed"] or self.counts["cancelled"])
         if go_on is not None and (has_failed or self.counts["interrupted"]):
             how = " again, with a larger budget" if self._is_over_budget else " again" * has_failed
@@ -182,4 +193,4 @@ def _progress(batch: _Batch, *, shows_rows: bool) -> Iterator[Callable[[], None]
     columns = BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=batch.total, completed=batch.counts.total())
-        yield lambda: progress.update(task, completed=batch.counts.total(), description=batch.tally())
+        yield lambda: progress.update(task, completed=batch.counts.total(), description=batch.summary())

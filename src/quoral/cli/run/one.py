@@ -14,7 +14,7 @@ from quoral.app.revisions import check_unchanged
 from quoral.cli.asking import ask, hint
 from quoral.cli.hosting import CommandJob, result_errors
 from quoral.cli.output import FAILED, PAUSED, command_line, print_json, say
-from quoral.cli.reading import store_option
+from quoral.cli.stores import store_option
 from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import message_of
 from quoral.core.errors import (

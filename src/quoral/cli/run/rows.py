@@ -11,16 +11,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec import Raw
+from msgspec.structs import replace
 from pydantic import PydanticUserError
 
 from quoral.analysis.workflow import Workflow
 from quoral.app.inputs import parse_input
-from quoral.core.encoding.codec import Codec
+from quoral.core.encoding.codec import Codec, CodecError
 from quoral.core.errors import InputError
+from quoral.core.json_schema import Schema, fields_of
+from quoral.engine.starts import pick_start, same_input
+from quoral.journal.events import ExecutionStarted
 from quoral.results.render.wording import count_of
 from quoral.tables.cells import DecimalMark
+from quoral.tables.names import fold
 from quoral.tables.reading import read_table
-from quoral.tables.schemas import Schema, fields_of
 from quoral.tables.table import Row
 
 
@@ -30,24 +35,20 @@ class BatchRows:
     def __init__(self, workflow: Workflow[Any, Any], path: Path, key: str | None, decimal: DecimalMark | None) -> None:
         codecs = [start.output.codec for start in workflow.plan.starts]
         synonyms = {name: alias for codec in codecs for name, alias in _aliases(codec)}
-        self.table = read_table(path, *map(_schema, codecs), key=key, decimal=decimal, synonyms=synonyms)
+        self.table = read_table(path, *map(schema_of, codecs), key=key, decimal=decimal, synonyms=synonyms)
         self.total = 0
         self.numbers: dict[str, int] = {}
         """The number of the row that has each key."""
         self._workflow = workflow
-        self._key_column = None if key is None or not self.table.columns else self.table.position(key)
-        self._survey()
-
-    @property
-    def has_key_column(self) -> bool:
-        return self._key_column is not None
+        self.key_column = None if key is None or not self.table.columns else self.table.position(key)
+        self._check_rows()
 
     def __iter__(self) -> Iterator[tuple[str | None, Row]]:
         """A row with a problem has no key, unless a column gives it one. Equal rows are numbered in order."""
         seen: Counter[str] = Counter()
         for row in self.table.rows():
-            if self._key_column is not None:
-                yield self._key_cell(row, self._key_column), row
+            if self.key_column is not None:
+                yield self._key_cell(row, self.key_column), row
             elif row.problem:
                 yield None, row
             else:
@@ -59,7 +60,21 @@ class BatchRows:
         """Raises `InputError` for a row that does not fit the workflow."""
         if row.problem:
             raise InputError(row.problem)
-        return parse_input(self._workflow, row.text or json.dumps(row.value))
+        try:
+            return parse_input(self._workflow, self.table.json(row))
+        except InputError as error:
+            named = (at for at in self.table.used_columns if f":{fold(self.table.columns[at])}:" in fold(str(error)))
+            if not row.cells or (at := next(named, None)) is None:
+                raise
+            raise InputError(f"{error}; column {self.table.columns[at]!r} has {row.cells[at][:40]!r}") from None
+
+    def is_input_of(self, row: Row, started: ExecutionStarted) -> bool:
+        """Whether `row` has the input of a stored execution, by the test that the app applies."""
+        try:
+            start, variant, data, _ = pick_start(self._workflow.plan, self.input_of(row))
+        except (InputError, CodecError):
+            return False
+        return same_input(self._workflow.plan, started, replace(started, start=start, variant=variant, input=Raw(data)))
 
     def _key_cell(self, row: Row, column: int) -> str | None:
         cell = self.table.cells(row)[column]
@@ -70,7 +85,7 @@ class BatchRows:
             )
         return key or None
 
-    def _survey(self) -> None:
+    def _check_rows(self) -> None:
         first_problem, has_input = "", False
         for key, row in self:
             self.total += 1
@@ -95,16 +110,17 @@ def content_of(value: object) -> str:
     return json.dumps(value, sort_keys=True)
 
 
-def _schema(codec: Codec) -> Schema:
+def schema_of(codec: Codec, *, for_output: bool = False) -> Schema:
+    """The JSON schema of what `codec` reads, or of what it writes."""
     try:
-        return codec.schema
+        return codec.whole.json_schema(mode="serialization") if for_output else codec.schema
     except PydanticUserError:  # A type without a JSON schema can still be read from JSON.
         return {}
 
 
 def _aliases(codec: Codec) -> Iterator[tuple[str, str]]:
     """The name in Python and the name in JSON of each field."""
-    if aliases := fields_of(_schema(codec)).options:
+    if aliases := fields_of(schema_of(codec)).options:
         names = fields_of(codec.whole.json_schema(by_alias=False)).options
         if len(names) == len(aliases):
             yield from ((name, alias) for name, alias in zip(names, aliases, strict=True) if name not in aliases)

@@ -1,17 +1,21 @@
-"""The id of a batch that was given none: the same for one file wherever the command runs, and another for another."""
+"""Names a batch after its file, and checks that its rows are named as in its earlier runs."""
 
 import hashlib
+import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from quoral.cli.output import say
-from quoral.cli.run.batch_rows import BatchRows
+from quoral.cli.run.rows import BatchRows
+from quoral.core.errors import InputError
 from quoral.stores.contract import Store
+from quoral.tables.sheet import Sheet
 
 _SQLITE = "sqlite:///"
 _PAGE = 1000
 _NEWEST = 32
 _LONGEST_FOLDER = 80
+_DIGEST = re.compile(r"[0-9a-f]{20}(-[0-9]+)?")
 
 
 async def default_batch_id(
@@ -19,11 +23,12 @@ async def default_batch_id(
 ) -> str:
     """`written_ids` gives the executions in the output file.
 
-    Batches were once named without their folder. One of those goes on if its rows are mostly this file's.
+    Batches were once named without their folder and extension. One of those goes on if its rows are mostly this file's.
     """
     source = rows.table.path
-    short, full = f"{workflow}-{source.stem}", f"{workflow}-{_folder(source, store.address)}{source.stem}"
-    if short == full or await store.summaries(map_id=full, limit=1):
+    name = source.stem if source.suffix == ".jsonl" else source.name
+    short, full = f"{workflow}-{source.stem}", f"{workflow}-{_folder(source, store.address)}{name}"
+    if short == full or isinstance(rows.table, Sheet) or await store.summaries(map_id=full, limit=1):
         return full
     stored = await _stored_ids(store, short)
     written = [id for id in written_ids() if id.startswith(f"{short}:")]
@@ -32,6 +37,27 @@ async def default_batch_id(
             say(f"{source} continues the batch {short}, which has its rows")
             return short
     return full
+
+
+async def check_keys(store: Store, batch_id: str, rows: BatchRows, written_ids: Iterable[str]) -> None:
+    """Raises `InputError` if rows that have run would be paid for again under other keys."""
+    ids = [*await _stored_ids(store, batch_id), *written_ids]
+    earlier = {id.removeprefix(f"{batch_id}:") for id in ids if id.startswith(f"{batch_id}:")}
+    if not earlier or not rows.numbers:
+        return
+    had_key, has_key = (not all(map(_DIGEST.fullmatch, keys)) for keys in (earlier, rows.numbers))
+    if had_key != has_key and earlier.isdisjoint(rows.numbers):
+        how = "with" if had_key else "without"
+        raise InputError(
+            f"the batch {batch_id} ran {how} --key; do so again, or give a new --id to run every row afresh"
+        )
+    gone = {key.lstrip("0"): key for key in earlier if key.isdigit() and key not in rows.numbers}
+    for key, number in rows.numbers.items():
+        if key.isdigit() and key not in earlier and (before := gone.get(key.lstrip("0"))):
+            raise InputError(
+                f"{rows.table.where(number)}: the key {key!r} was {before!r} in an earlier run, and would run again; "
+                "restore the leading zeros as they were, or give a new --id"
+            )
 
 
 def _folder(source: Path, address: str) -> str:
