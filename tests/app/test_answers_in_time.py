@@ -20,7 +20,7 @@ from quoral import (
     start,
     to,
 )
-from quoral.journal.events import PauseAnswered
+from quoral.journal.events import JoinDecided, PauseAnswered, PauseClosed, PauseOpened
 from quoral.stores.contract import Message
 from tests.support.sites import states
 
@@ -93,6 +93,16 @@ async def test_an_accepted_answer_counts_although_the_owner_reads_it_after_the_d
         answered = PauseAnswered(site.clock.time(), pause.path, id=pause.id, answer=Raw(b"7"))
         await app.store.post([Message("x", "answer", answered)])
         assert (await handle.result()).output == [7]
+
+
+async def test_the_store_takes_no_answer_for_a_child_once_its_parent_has_stopped_listening(site):
+    child = Workflow("child", start(str).to(ann).finish(int))
+    async with site.app() as app:
+        with pytest.raises(QuorumNotReachedError) as raised:
+            await app.execute(quorum(child, site.step("hang", input=str, output=int, is_gated=True), min=1), "refund")
+    (opened,) = [event for event in raised.value.result.children[0].events if type(event) is PauseOpened]
+    closed, decided = [event for event in raised.value.result.events if type(event) in (PauseClosed, JoinDecided)]
+    assert (closed.id, type(decided)) == (opened.id, JoinDecided)
 
 
 async def test_a_question_is_not_offered_once_expiries_have_doomed_its_quorum(site):

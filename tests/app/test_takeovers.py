@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from quoral import Context, RepeatedCrashError, Workflow, seconds, start
-from quoral.engine.crashes import FREE_DEATHS, LONGEST_WAIT
+from quoral.engine.crashes import FREE_DEATHS, MAX_DEATHS
 from quoral.testing import VirtualClock
 from tests.support.flows import Doc, Score, step
 from tests.support.sites import Site, serving, settled, until
@@ -51,11 +51,10 @@ class Killer:
 @pytest.mark.parametrize("placement", [None, "same_instance", "any_instance"])
 async def test_workers_back_off_from_a_step_that_kills_them_and_finish_it_once_it_is_fixed(site, placement):
     killer = Killer(site, placement)
-    await killer.kill(workers=15)
+    await killer.kill(workers=MAX_DEATHS - 2)
     waits = [later - earlier for earlier, later in pairwise(killer.deaths)]
     assert waits[:FREE_DEATHS] == [0] * FREE_DEATHS
-    assert all(0 < earlier < later for earlier, later in pairwise(waits[FREE_DEATHS:11]))
-    assert all(LONGEST_WAIT / 2 <= wait <= LONGEST_WAIT for wait in waits[11:])
+    assert all(0 < earlier < later for earlier, later in pairwise(waits[FREE_DEATHS:]))
     killer.is_fixed = True
     async with serving(site, killer.flow) as worker:
         assert (await settled(worker, "x")).output == Score()
@@ -92,3 +91,12 @@ async def test_a_replaced_owner_does_not_start_a_child_that_it_had_queued(tmp_pa
         site.gates["work"].set()
         await site.clock.sleep(seconds(60))
         assert site.runs["work"] == 1
+
+
+async def test_a_step_that_keeps_killing_workers_fails_its_execution_until_it_is_retried(site):
+    killer = Killer(site, None)
+    await killer.kill(workers=MAX_DEATHS - 1)
+    async with serving(site, killer.flow) as worker:
+        assert type((await settled(worker, "x")).error) is RepeatedCrashError
+        killer.is_fixed = True
+        assert (await worker.execute(killer.flow, Doc(), id="x", retry=True)).output == Score()

@@ -88,7 +88,7 @@ async def test_a_standalone_plurality_does_not_hide_a_bad_key():
 
 @pytest.mark.parametrize(
     ("last", "losers", "seen", "at"),
-    [(2, "cancel", [0, 1, 2], 2), (9, "cancel", [0, 1], 2), (9, "finish", [0, 1, 2], 9)],
+    [(2, "cancel", [0, 1, 2], 2), (9, "cancel", [0, 1], 2), (900, "finish", [0, 1, 2], 900)],
 )
 async def test_the_side_path_of_a_failed_vote_sees_every_answer_that_arrived(last, losers, seen, at):
     race = Race([("a", 1, "yes"), ("b", 2, "no"), ("c", last, "no")])

@@ -206,7 +206,10 @@ class ExecutionCancelledError(QuoralError):
 
 
 class RepeatedCrashError(QuoralError):
-    """Several processes in a row died while they ran the execution, so workers leave it until `retry_at`."""
+    """Several processes in a row died while they ran the execution, so workers leave it until `retry_at`.
+
+    After ten, the execution fails with this error.
+    """
 
     code = "crashed"
     retry_at: float = 0.0

@@ -13,7 +13,8 @@ from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 
 FREE_DEATHS = 3
-LONGEST_WAIT = 3600.0
+MAX_DEATHS = 10
+"""After this many in a row, the execution fails."""
 _RESULTS = (ev.StepFinished, ev.PartRecorded, ev.ArbiterChecked)
 
 
@@ -29,11 +30,12 @@ def count_deaths(journal: JournalWriter) -> int:
 
 
 def crash_error(env: Environment, deaths: int) -> RepeatedCrashError:
-    jitter = 0.5 + int(env.digest(deaths)[:4], 16) / 2**17
-    wait = jitter * min(3.0 ** min(deaths - FREE_DEATHS - 1, 20), LONGEST_WAIT)
+    found = f"the process that ran execution {env.id} died {deaths} times in a row before a step finished"
+    if deaths >= MAX_DEATHS:
+        return RepeatedCrashError(f"{found}. If one of its steps kills the process, fix it and retry")
+    wait = (0.5 + int(env.digest(deaths)[:4], 16) / 2**17) * 3.0 ** (deaths - FREE_DEATHS - 1)
     return RepeatedCrashError(
-        f"the process that ran execution {env.id} died {deaths} times in a row before a step finished. "
-        f"Workers try again in {wait:.0f} s. If one of its steps kills the process, fix it or cancel the execution",
+        f"{found}. Workers try again in {wait:.0f} s. If one of its steps kills the process, fix it or cancel it",
         retry_at=env.clock.time() + wait,
     )
 
@@ -42,6 +44,6 @@ def _earlier_deaths(events: Sequence[ev.Event]) -> int:
     for event in reversed(events):
         if type(event) in _RESULTS:
             break
-        if isinstance(event, ev.ExecutionContinued) and event.deaths:
+        if isinstance(event, ev.ExecutionContinued) and (event.deaths or event.is_retry):
             return event.deaths
     return 0

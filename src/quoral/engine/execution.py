@@ -18,7 +18,7 @@ from quoral.core.errors import (
 )
 from quoral.core.paths import ROOT
 from quoral.core.statuses import ExecutionStatus
-from quoral.engine.crashes import FREE_DEATHS, count_deaths, crash_error
+from quoral.engine.crashes import FREE_DEATHS, MAX_DEATHS, count_deaths, crash_error
 from quoral.engine.environment import Environment
 from quoral.engine.interpreter import interpret
 from quoral.engine.lifecycle import Ending, Phase
@@ -104,7 +104,10 @@ class Execution:
             self._cancel()
         elif plan is not None and plan.digest == env.started.flow:
             journal.add(self._continuation(plan, deaths))
-            if deaths > FREE_DEATHS:
+            if deaths >= MAX_DEATHS:
+                error = crash_error(env, deaths)
+                self._close_from_outside(replace(self._stop(ExecutionStatus.FAILED), error=record_error(error)), error)
+            elif deaths > FREE_DEATHS:
                 self.abort(crash_error(env, deaths))
             else:
                 self.lifecycle.enter(Phase.RUNNING, self._run())

@@ -55,7 +55,9 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
         waiting = Suspended.together(waits)
         if not _can_go_on(env, waiting):
             status = ExecutionStatus.PAUSED if waiting.is_paused else ExecutionStatus.WAITING
-            return ExecutionStopped(env.clock.time(), status=status, wake_at=waiting.wake_at), None
+            is_timed = any(link.has_deadline for link in env.started.ancestors)
+            ids = tuple(id for path in waiting.waits if is_timed for id in env.replay.open_pause_ids(path))
+            return ExecutionStopped(env.clock.time(), status=status, wake_at=waiting.wake_at, pause_ids=ids), None
         await asyncio.sleep(0)
 
 

@@ -20,7 +20,7 @@ from quoral.core.errors import (
     ProviderUnreachableError,
     StepFailedError,
 )
-from quoral.core.joins import JoinAll, JoinGroups, JoinVote
+from quoral.core.joins import Join, JoinAll, JoinGroups, JoinVote
 from quoral.core.paths import StepPath, below
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.engine.arbiters import judge
@@ -96,6 +96,8 @@ class LaunchRun(BranchRunner):
         if driver.keeps_losers:
             until = decided.at + self._node.join.grace
             if self._hands_over_votes(decided):
+                if self._node.join.grace == Join().grace:  # Unless told otherwise, they have as long as they had.
+                    until = max(until, self._record.started.deadline or inf)
                 await driver.finish_losers(until)
             else:
                 env.launches.let_losers_finish(path, driver, until)

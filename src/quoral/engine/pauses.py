@@ -71,11 +71,11 @@ async def ask(
 
 
 async def close_pauses(frame: Frame, paths: Iterable[StepPath], reason: Literal["expired", "withdrawn"]) -> None:
-    """Close the open pauses among `paths`, then journal the answers that the store accepted before that."""
-    journal, pauses, now = frame.env.journal, frame.env.replay.pauses, frame.env.clock.time()
+    """Close the open pauses at `paths`, then journal the answers that the store accepted before that."""
+    journal, now = frame.env.journal, frame.env.clock.time()
     for path in paths:
-        if path in pauses and pauses[path].is_open:
-            journal.add(PauseClosed(now, path, id=pauses[path].opened.id, reason=reason))
+        for pause_id in journal.replay.open_pause_ids(path):
+            journal.add(PauseClosed(now, path, id=pause_id, reason=reason))
     await journal.flush()
     await _fetch_mail(frame)
 

@@ -14,7 +14,7 @@ from quoral.core.clock import Clock, resolve
 from quoral.core.errors import StoreError
 from quoral.journal.events import Event
 from quoral.journal.replay import ReplayState
-from quoral.stores.contract import Child, Journal, Message, Release, StoredFlow, Write
+from quoral.stores.contract import Child, Message, Release, Store, StoredFlow, Write
 
 T = TypeVar("T")
 
@@ -204,7 +204,7 @@ class JournalWriter:
 class WriteScheduler:
     """Tells an app's writers when to write, with one callback for each iteration of the event loop and one timer."""
 
-    def __init__(self, store: Journal) -> None:
+    def __init__(self, store: Store) -> None:
         self.store = store
         self.loop = asyncio.get_running_loop()
         self._due: list[JournalWriter] = []

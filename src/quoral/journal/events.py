@@ -62,6 +62,8 @@ class ExecutionStarted(Event, frozen=True, kw_only=True):
     version: str = ""
     prompt_version: str = ""
     model_version: str = ""
+    settings_versions: dict[str, str] = {}
+    """By step name, a digest of the settings, tools and output schema that it sends to its model."""
     terms: Terms = Terms()
     ancestors: tuple[Link, ...] = ()
     """The root first."""
@@ -77,6 +79,7 @@ class ExecutionContinued(Event, frozen=True, kw_only=True):
     terms: Terms | None = None
     prompt_version: str | None = None
     model_version: str | None = None
+    settings_versions: dict[str, str] | None = None
     deaths: int = 0
     """At a takeover: how many owners in a row have died without recording a result."""
 
@@ -94,6 +97,8 @@ class ExecutionStopped(Event, frozen=True, kw_only=True):
     wake_at: float | None = None
     state: Raw = NOTHING
     """The state at the finish."""
+    pause_ids: tuple[str, ...] = ()
+    """Of a child under a deadline: the open pauses in it and below it, which its parent closes when that passes."""
 
 
 class CancelRequested(Event, frozen=True):
@@ -282,6 +287,8 @@ class PauseAnswered(PathEvent, frozen=True, kw_only=True):
 
 
 class PauseClosed(PathEvent, frozen=True, kw_only=True):
+    """`path` is the pause's, or that of the child which it is in."""
+
     id: str
     reason: Literal["expired", "withdrawn", "invalid"]
 

@@ -178,6 +178,7 @@ class ReplayState:
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
         self.terms = ev.Terms()
         self.prompt_version = self.model_version = ""
+        self.settings_versions: dict[str, str] = {}
         self.round = 1
         self.stop: ev.ExecutionStopped | None = None
         """The latest stop, until the execution is continued."""
@@ -216,6 +217,13 @@ class ReplayState:
         """The open pauses and unfinished children at or below `path`."""
         return list(self._open_below.get(path, ()))
 
+    def open_pause_ids(self, path: StepPath) -> tuple[str, ...]:
+        """The id of the open pause at `path`, or those that the child at `path` last reported."""
+        if path in self.pauses:
+            return (self.pauses[path].opened.id,) * self.pauses[path].is_open
+        report = self.children[path].report
+        return () if report is None else report.pause_ids
+
     def apply(self, event: ev.Event) -> None:
         fold = _FOLDS.get(type(event))
         if fold is not None:
@@ -223,6 +231,7 @@ class ReplayState:
 
     def _started(self, event: ev.ExecutionStarted) -> None:
         self.terms, self.prompt_version, self.model_version = event.terms, event.prompt_version, event.model_version
+        self.settings_versions = event.settings_versions
 
     def _continued(self, event: ev.ExecutionContinued) -> None:
         self.stop = None
@@ -230,6 +239,7 @@ class ReplayState:
         self.terms = event.terms or self.terms
         self.prompt_version = event.prompt_version or self.prompt_version
         self.model_version = event.model_version or self.model_version
+        self.settings_versions = event.settings_versions or self.settings_versions
         if event.is_retry:
             self._retry()
 
@@ -303,9 +313,9 @@ class ReplayState:
         self._close(event.path)
 
     def _pause_closed(self, event: ev.PauseClosed) -> None:
-        pause = self.pauses[event.path]
-        pause.answered, pause.closed = None, event
-        self._close(event.path)
+        if (pause := self.pauses.get(event.path)) is not None:
+            pause.answered, pause.closed = None, event
+            self._close(event.path)
 
     def _child_started(self, event: ev.ChildStarted) -> None:
         earlier = self.children.get(event.path)

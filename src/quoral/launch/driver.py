@@ -180,7 +180,7 @@ class Driver:
 
     async def finish_losers(self, until: float) -> None:
         """Wait for the losers that may finish, then cancel what is left. Raises `Suspended` for those elsewhere."""
-        timer = self._steady.call_at(until, self._end_grace)
+        self._graces.start(self._steady, None, until, self._end_grace)
         try:
             while self._steady.time() < until and await self._progress():
                 pass
@@ -188,7 +188,6 @@ class Driver:
                 raise self._suspension(until)
             self._end_grace()
         finally:
-            timer.cancel()
             self.close()
 
     def deadline_moved(self, index: int | None) -> None:
