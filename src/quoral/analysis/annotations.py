@@ -1,11 +1,13 @@
 """Reads annotations: which types a value may have, and what a parameter asks for.
 
-A *variant* is one member of a union in canonical form, so that two spellings of a type are equal.
+A *variant* is one member of a union in canonical form, so that two spellings of a type are equal. A *label* is
+one value of a `Literal`, an enum or a `bool`.
 """
 
 import ast
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum, Flag
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -181,3 +183,22 @@ def is_generic(annotation: Any, generic: Any) -> bool:
 
 def _first_argument(annotation: Any) -> Any:
     return next(iter(get_args(annotation)), Any)
+
+
+def labels_of(variant: Any) -> tuple[Any, ...]:
+    """Every value of a type that lists its values, and nothing for any other."""
+    if get_origin(variant) is Literal:
+        return get_args(variant)
+    if variant is bool:
+        return True, False
+    is_enum = isinstance(variant, type) and issubclass(variant, Enum) and not issubclass(variant, Flag)
+    return tuple(variant) if is_enum else ()
+
+
+def outcomes_of(*variants: Any) -> Variants:
+    """The finest things that a case can ask for: a `Literal` for each label, and other variants whole."""
+    return frozenset(one for variant in variants for one in [*map(literal_of, labels_of(variant))] or [variant])
+
+
+def literal_of(label: Any) -> Any:
+    return Literal[label]

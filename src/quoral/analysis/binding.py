@@ -19,7 +19,7 @@ _BIND_METHOD = "leave the method undecorated, and write action(instance.method)"
 
 
 def give(
-    survey: AnalysisPass,
+    pass_: AnalysisPass,
     scope: Scope,
     place: Place,
     codec: Codec,
@@ -29,19 +29,19 @@ def give(
     is_model: bool = False,
 ) -> tuple[int, plan.Output]:
     """Put a new value into the scope. Gives its site, and where the engine must write it."""
-    site = survey.site()
+    site = pass_.site()
     parts = [variants_in(variant) for variant in codec.variants]
     answer = frozenset().union(*parts)
     if answer == NONE:
         return site, plan.Output(codec, ((),))
     steps = frozenset([step] if step else [])
-    replaced = {slot for variant in answer for slot in survey.slots.holding(variant, steps, place.launches)}
+    replaced = {slot for variant in answer for slot in pass_.slots.holding(variant, steps, place.launches)}
     for slot in replaced:
         gap = "" if answer <= slot.variants else f"{name} may give {names_of(answer - slot.variants)} instead"
         scope.learn(slot, Fact(frozenset({Producer(name)}), gap))
-    survey.written |= replaced
-    survey.given |= answer
-    touched = replaced.union(survey.slots.watching(site))
+    pass_.written |= replaced
+    pass_.given |= answer
+    touched = replaced.union(pass_.slots.watching(site))
     writes = [{slot for slot in touched if part <= slot.variants and slot.producer in (None, step)} for part in parts]
     offers = {
         variant: Offer(declared if canonical(declared) == variant else variant, steps, len(answer) == 1)
@@ -50,15 +50,15 @@ def give(
     }
     scope.last = (Origin(site, name, offers, answer, is_model=is_model),)
     cleared = touched - set.intersection(*writes)
-    return site, plan.Output(codec, tuple(map(survey.slots.numbers, writes)), survey.slots.numbers(cleared))
+    return site, plan.Output(codec, tuple(map(pass_.slots.numbers, writes)), pass_.slots.numbers(cleared))
 
 
-def slot_of(survey: AnalysisPass, need: Need) -> Slot:
-    return Slot(need.variants, survey.identify(need.producer))
+def slot_of(pass_: AnalysisPass, need: Need) -> Slot:
+    return Slot(need.variants, pass_.identify(need.producer))
 
 
 def bind(
-    survey: AnalysisPass,
+    pass_: AnalysisPass,
     scope: Scope,
     place: Place,
     need: Need,
@@ -69,21 +69,21 @@ def bind(
     """The slot that `need` reads. Reports it if that may be empty, or if it would be a guess."""
     if need.form == "context":
         return plan.Param(keyword, CONTEXT_SLOT, "context")
-    slot = slot_of(survey, need)
+    slot = slot_of(pass_, need)
     fact = scope.fact(slot)
-    if fact.doubt:
-        _report_doubt(survey, place, need, fact)
+    if fact.ambiguity:
+        _report_ambiguity(pass_, place, need, fact)
     elif fact.gap and not need.is_optional:
-        _report_gap(survey, scope, place, need, fact)
+        _report_gap(pass_, scope, place, need, fact)
     elif fact.gap:
-        survey.awaited.append((need, place))
-    param = plan.Param(keyword, survey.slots.number(slot), need.form, codec)
-    survey.bindings[id(param)] = param, Binding(need.label, type_name(need.declared), fact)
+        pass_.optional_inputs.append((need, place))
+    param = plan.Param(keyword, pass_.slots.number(slot), need.form, codec)
+    pass_.bindings[id(param)] = param, Binding(need.label, type_name(need.declared), fact)
     return param
 
 
 def bind_function(
-    survey: AnalysisPass,
+    pass_: AnalysisPass,
     scope: Scope,
     place: Place,
     parameters: Sequence[Parameter],
@@ -97,21 +97,21 @@ def bind_function(
     for parameter in parameters:
         declaration, need = parameter.declaration, parameter.need
         is_fixed = by_keyword and declaration.kind is declaration.POSITIONAL_ONLY
-        if declaration.default is not MISSING and (need is None or is_fixed or _is_absent(survey, scope, need)):
+        if declaration.default is not MISSING and (need is None or is_fixed or _is_absent(pass_, scope, need)):
             by_keyword = True
         elif need is None:
             message = f"parameter {declaration.name} has no annotation, and parameters bind by type"
             fix = _BIND_METHOD if declaration.name == "self" else f"write {declaration.name}: T"
-            survey.report(place, "type.missing-annotation", message, fix)
+            pass_.report(place, "type.missing-annotation", message, fix)
         else:
             by_keyword |= declaration.kind is declaration.KEYWORD_ONLY
-            params.append(bind(survey, scope, place, need, keyword=declaration.name if by_keyword else None))
+            params.append(bind(pass_, scope, place, need, keyword=declaration.name if by_keyword else None))
             needs.append(need)
-    check_distinct(survey, place, [*besides, *needs])
+    check_distinct(pass_, place, [*besides, *needs])
     return tuple(params), needs
 
 
-def check_distinct(survey: AnalysisPass, place: Place, needs: Sequence[Need]) -> None:
+def check_distinct(pass_: AnalysisPass, place: Place, needs: Sequence[Need]) -> None:
     seen: dict[object, Need] = {}
     for need in needs:
         if need.form == "context" or need.producer is not None:
@@ -119,22 +119,22 @@ def check_distinct(survey: AnalysisPass, place: Place, needs: Sequence[Need]) ->
         if (first := seen.setdefault((need.variants, need.form), need)) is not need:
             name = names_of(need.variants)
             message = f"{first.label} and {need.label} both ask for {name}, so both would get the same value"
-            survey.report(place, "input.ambiguous", message, _say_which(name) + ", or give one a NewType")
+            pass_.report(place, "input.ambiguous", message, _say_which(name) + ", or give one a NewType")
 
 
-def check_awaited(survey: AnalysisPass) -> None:
+def check_optional_inputs(pass_: AnalysisPass) -> None:
     """An optional input may be absent on one path, or on all, but not because it names the wrong step or type."""
-    never = [(need, place) for need, place in survey.awaited if slot_of(survey, need) not in survey.written]
-    lookalikes = Lookalikes(survey.given if never else ())
+    never = [(need, place) for need, place in pass_.optional_inputs if slot_of(pass_, need) not in pass_.written]
+    lookalikes = Lookalikes(pass_.given if never else ())
     for need, place in never:
         name = names_of(need.variants)
-        if producer := slot_of(survey, need).producer:
+        if producer := slot_of(pass_, need).producer:
             message = f"From({producer.name}) names a step that never gives {name} here"
-            survey.report_binding(place, "input.unknown-producer", message, "name the step that gives it")
+            pass_.report_binding(place, "input.unknown-producer", message, "name the step that gives it")
         elif alike := lookalikes.of(need.variants):
             message = f"{need.label} would always be None: nothing gives {name}, and {type_name(alike)} binds apart"
             fix = f"ask for {type_name(alike)}, or give the parameter a default if it is meant to be absent"
-            survey.report_binding(place, "input.never-given", message, fix)
+            pass_.report_binding(place, "input.never-given", message, fix)
 
 
 def what_came_last(scope: Scope) -> str:
@@ -148,26 +148,26 @@ def _values_of(origin: Origin) -> str:
     return (" | " if origin.answer else ", ").join(shown) or "no value"
 
 
-def _is_absent(survey: AnalysisPass, scope: Scope, need: Need) -> bool:
+def _is_absent(pass_: AnalysisPass, scope: Scope, need: Need) -> bool:
     if need.form == "context":
         return False
-    slot = slot_of(survey, need)
-    survey.slots.number(slot)
+    slot = slot_of(pass_, need)
+    pass_.slots.number(slot)
     fact = scope.fact(slot)
-    return not fact.producers and not fact.doubt
+    return not fact.producers and not fact.ambiguity
 
 
-def _report_doubt(survey: AnalysisPass, place: Place, need: Need, fact: Fact) -> None:
-    assert fact.doubt
+def _report_ambiguity(pass_: AnalysisPass, place: Place, need: Need, fact: Fact) -> None:
+    assert fact.ambiguity
     name = names_of(need.variants)
-    code = "input.stale" if fact.doubt.is_stale else "input.ambiguous"
+    code = "input.stale" if fact.ambiguity.is_stale else "input.ambiguous"
     fix = f"ask for list[{name}]" + ("" if need.producer else f", or {_say_which(name)}")
-    survey.report_binding(place, code, f"{need.label} asks for one {name}, but {fact.doubt.reason}", fix)
+    pass_.report_binding(place, code, f"{need.label} asks for one {name}, but {fact.ambiguity.reason}", fix)
 
 
-def _report_gap(survey: AnalysisPass, scope: Scope, place: Place, need: Need, fact: Fact) -> None:
+def _report_gap(pass_: AnalysisPass, scope: Scope, place: Place, need: Need, fact: Fact) -> None:
     name = names_of(need.variants or [NoneType])
-    source = f" from {survey.identify(need.producer).name}" if need.producer is not None else ""
+    source = f" from {pass_.identify(need.producer).name}" if need.producer is not None else ""
     if fact.producers:
         givers = ", ".join(sorted({producer.name for producer in fact.producers}))
         message = f"{need.label} requires {name} (from {givers}), but {fact.gap}"
@@ -176,7 +176,7 @@ def _report_gap(survey: AnalysisPass, scope: Scope, place: Place, need: Need, fa
         reason = "nothing before it on this path gives one" if fact.gap == UNKNOWN.gap else fact.gap
         message = f"{need.label} requires {name}{source}, but {reason}; just before, {what_came_last(scope)}"
         fix = f"add a step that gives {name}, or ask for a type that is in scope"
-    survey.report_binding(place, "input.missing-on-path", message, fix)
+    pass_.report_binding(place, "input.missing-on-path", message, fix)
 
 
 def _say_which(name: str) -> str:

@@ -17,29 +17,35 @@ from quoral.flow.steps import Step
 class AnalysedBranch:
     """One distinct step or sub-path of a launch, with all of its copies."""
 
-    def __init__(self, target: Any, name: str) -> None:
-        self.target = target
+    def __init__(self, pass_: AnalysisPass, member: s.Member, name: str, scope: Scope, place: Place) -> None:
+        self.target = pass_.identify(member.target)
         self.name = name
         self.copies: int | None = 0
         """`None` when it runs for each item of an unbounded list."""
         self.is_repeated = False
         """Whether its answers come as a list, even if there is one."""
         self.is_per_item = False
-        self.is_optional = False
+        self.is_optional = member.when is not None
         self.checks: tuple[tuple[plan.Check, ...], ...] = ()
-
-    def read(self, survey: AnalysisPass, scope: Scope, place: Place) -> None:
-        first_site, first_step = survey.site(), len(survey.first_needs)
+        first_site, first_step = pass_.site(), len(pass_.step_needs)
         self.entry = scope
         self.end = scope.fork()
-        self.nodes = survey.read_path(self.target, self.end, place).nodes
-        self.reader = survey.site()
-        self.inputs: list[Need] = next(iter(survey.first_needs[first_step : first_step + 1]), [])
+        self.nodes = pass_.read_path(self.target, self.end, place)
+        self.reader = pass_.site()
+        self.inputs: list[Need] = next(iter(pass_.step_needs[first_step : first_step + 1]), [])
         self.origins = [
             one if first_site < max(one.site, one.switched_at) < self.reader else NOTHING for one in self.end.last
         ]
         for origin in self.origins:
-            survey.slots.connect(origin.site, self.reader)
+            pass_.slots.connect(origin.site, self.reader)
+
+    def add_copies(self, member: s.Member, fanout: s.Fanout) -> None:
+        if fanout.is_per_item:
+            self.is_per_item = self.is_repeated = True
+            self.copies = fanout.max_items and -(-fanout.max_items // (fanout.batch_size or 1))
+        else:
+            self.copies = (self.copies or 0) + (member.copies or 1)
+            self.is_repeated |= member.copies is not None or self.copies > 1
 
     @property
     def is_many(self) -> bool:
@@ -66,12 +72,12 @@ class AnalysedBranch:
 
     @property
     def annotation(self) -> Any:
-        """Of its answer, which it must have."""
+        """The type of its answer. Only for a branch that has one."""
         return union_of(self.offers[one].annotation if one in self.offers else one for one in self.answer)
 
     @cached_property
     def steps(self) -> frozenset[Step]:
-        """Those that may give its answer."""
+        """The steps that may give its answer."""
         return frozenset().union(*(offer.steps for offer in self.offers.values()))
 
     def covers(self, variants: Variants, producer: Step | None = None) -> bool:
@@ -99,11 +105,11 @@ class AnalysedBranch:
         return self.slot(self.answer - {NoneType})
 
 
-class Directory:
+class BranchIndex:
     """Finds the branches that a group, a weight or an arbiter means: by themselves, their last step or a name."""
 
-    def __init__(self, survey: AnalysisPass, branches: list[AnalysedBranch]) -> None:
-        self._survey = survey
+    def __init__(self, pass_: AnalysisPass, branches: list[AnalysedBranch]) -> None:
+        self._pass = pass_
         self._listed = {key: branch for branch in branches for key in (id(branch.target), branch.name)}
         self._answering: dict[int | str, list[AnalysedBranch]] = {}
         for branch in branches:
@@ -120,21 +126,21 @@ class Directory:
         return self._listed.get(self._key(given)) or (found[0] if len(found) == 1 else None)
 
     def _key(self, given: Any) -> int | str:
-        return given if isinstance(given, str) else id(self._survey.identify(given))
+        return given if isinstance(given, str) else id(self._pass.identify(given))
 
 
-def name_of(survey: AnalysisPass, given: Any) -> str:
+def name_of(pass_: AnalysisPass, given: Any) -> str:
     """A step's name. A sub-path goes by its last step, unless it was named."""
-    target = survey.identify(given)
+    target = pass_.identify(given)
     if not isinstance(target, s.Chain):
         return target.name if isinstance(target, Step) else str(target)
     if target.name:
         return target.name
     for segment in reversed(target.segments()):
         if isinstance(segment, s.To):
-            return name_of(survey, segment.target)
+            return name_of(pass_, segment.target)
         if isinstance(segment, s.Loop):
-            return name_of(survey, segment.body)
+            return name_of(pass_, segment.body)
         if isinstance(segment, s.Joined):
             return "for_each" if segment.fanout.is_per_item else "parallel"
     return "path"

@@ -10,7 +10,7 @@ from quoral.analysis import plan
 from quoral.flow.steps import ThisWorkflow
 
 _IMPOSSIBLE = -1.0
-_BEYOND_USE = 1e15
+_UNBOUNDED = 1e15
 _DEEPEST_COUNTED = 1000
 
 
@@ -38,11 +38,11 @@ class _Calls(Struct, frozen=True):
 
 
 def worst_case(checked: plan.Plan) -> WorstCase:
-    counts = (_Counter(counts_extras).of_plan(checked) for counts_extras in (False, True))
-    return WorstCase(*(int(count) if count < _BEYOND_USE else None for count in counts))
+    counts = (_CallCounter(counts_extras).of_plan(checked) for counts_extras in (False, True))
+    return WorstCase(*(int(count) if count < _UNBOUNDED else None for count in counts))
 
 
-class _Counter:
+class _CallCounter:
     def __init__(self, counts_extras: bool) -> None:
         self._counts_extras = counts_extras
         self._children: dict[Any, float] = {}

@@ -1,7 +1,7 @@
 """What a join gives, and how it enters the scope.
 
 A type that one branch gives enters as that value. A type that several branches, copies or items give enters
-as a list, and its single slot is in doubt. The shape comes from the launch, never from which answers count;
+as a list, and its single slot is in ambiguity. The shape comes from the launch, never from which answers count;
 a group in which only one branch gives a type has that value as well as the list.
 A list that a nested join made adds its items to the outer list.
 """
@@ -16,18 +16,18 @@ from msgspec import Struct
 from quoral.analysis import plan
 from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.annotations import NONE, Variants, list_of, names_of
+from quoral.analysis.branch_outputs import BranchOutputs
 from quoral.analysis.branches import AnalysedBranch
-from quoral.analysis.scope import Doubt, Fact, Offer, Origin, Place, Producer, Scope
+from quoral.analysis.scope import Ambiguity, Fact, Offer, Origin, Place, Producer, Scope
 from quoral.analysis.slots import Slot
-from quoral.analysis.yields import Yield
 from quoral.core.values import Failure
 from quoral.flow.steps import Step
 
 FAILURES = list[Failure]
 
 
-class Counting(Struct, frozen=True, kw_only=True):
-    """Which answers one way out of a launch receives."""
+class CountedAnswers(Struct, frozen=True, kw_only=True):
+    """Which answers a join, one of its groups or its error handlers receive."""
 
     name: str
     least: Mapping[AnalysedBranch, int]
@@ -37,10 +37,12 @@ class Counting(Struct, frozen=True, kw_only=True):
     has_failures: bool = True
 
 
-class _Intake:
-    def __init__(self, survey: AnalysisPass, given: Yield, counting: Counting, scope: Scope, place: Place) -> None:
-        self.survey, self.given, self.counting, self.scope, self.place = survey, given, counting, scope, place
-        self.site = survey.site()
+class _IntakeBuilder:
+    def __init__(
+        self, pass_: AnalysisPass, given: BranchOutputs, counting: CountedAnswers, scope: Scope, place: Place
+    ) -> None:
+        self.pass_, self.given, self.counting, self.scope, self.place = pass_, given, counting, scope, place
+        self.site = pass_.site()
         self.lists = {} if counting.is_vote else given.lists
         self.gives: defaultdict[AnalysedBranch, defaultdict[int, dict[str, list[int]]]] = defaultdict(
             lambda: defaultdict(lambda: defaultdict(list))
@@ -57,7 +59,7 @@ class _Intake:
                 steps.setdefault(item, set()).update(behind)
         if self.given.vote:
             steps[self.given.vote] = set()
-        slots = self.survey.slots
+        slots = self.pass_.slots
         plain = (slot for variant, by in steps.items() for slot in slots.holding(variant, by, self.place.launches))
         return list(dict.fromkeys([*plain, *slots.watching(self.site)]))
 
@@ -69,13 +71,13 @@ class _Intake:
         singles = self.singles(slot.variants, slot.producer)
         is_mixed = len(lists) + bool(singles) > 1 and not (self.counting.picks_one and singles)
         if is_mixed or any(branch.gives_several(slot.variants) for branch in self.counted(singles)):
-            return Fact(doubt=Doubt(False, f"{self.counting.name} gives several values of that type"))
+            return Fact(ambiguity=Ambiguity(False, f"{self.counting.name} gives several values of that type"))
         if self.counting.picks_one and singles:
             return self._fill_single(slot, singles)
         if lists:
             return self._fill_list(slot, lists[0])
         if self.is_several(slot.variants, slot.producer):
-            return self._doubt(slot)
+            return self._ambiguous(slot)
         return self._fill_single(slot, singles)
 
     def singles(self, variants: Variants, producer: Step | None = None) -> list[AnalysedBranch]:
@@ -84,12 +86,12 @@ class _Intake:
             return self.given.givers_of(variants, producer)
         return [
             branch
-            for branch in self.given.givers_of(_telling(variants), producer)
+            for branch in self.given.givers_of(_without_none(variants), producer)
             if not all(map(branch.has_gathered, variants & branch.offers.keys()))
         ]
 
     def is_several(self, variants: Variants, producer: Step | None = None) -> bool:
-        givers = self.counted(self.given.givers_of(_telling(variants), producer))
+        givers = self.counted(self.given.givers_of(_without_none(variants), producer))
         return len(givers) > 1 or any(one.is_many for one in givers) or self.given.is_in_nested_list(variants, producer)
 
     def is_sure(self, variants: Variants, producer: Step | None, givers: list[AnalysedBranch]) -> bool:
@@ -124,22 +126,24 @@ class _Intake:
             producers.add(Producer(branch.name, least, None if nested else branch.copies, is_listed=True))
         if not producers:
             return self._left_out()
-        self.started.append((self.survey.slots.number(slot),))
+        self.started.append((self.pass_.slots.number(slot),))
         return Fact(frozenset(producers))
 
-    def _doubt(self, slot: Slot) -> Fact:
+    def _ambiguous(self, slot: Slot) -> Fact:
         older = sorted({producer.name for producer in self.scope.fact(slot).producers})
         reason = f"{self.counting.name} gives list[{names_of(slot.variants)}]"
         is_stale = bool(older) and slot.producer is None
         return Fact(
-            doubt=Doubt(is_stale, f"{reason}, which is newer than the one from {older[0]}" if is_stale else reason)
+            ambiguity=Ambiguity(
+                is_stale, f"{reason}, which is newer than the one from {older[0]}" if is_stale else reason
+            )
         )
 
     def _left_out(self) -> Fact:
         return Fact(gap=f"{self.counting.name} does not count the branch that gives it")
 
     def _give(self, branch: AnalysedBranch, source: Slot, how: str, target: Slot) -> None:
-        number = self.survey.slots.number
+        number = self.pass_.slots.number
         self.gives[branch][number(source)][how].append(number(target))
 
     def offers(self) -> dict[Any, Offer]:
@@ -190,26 +194,28 @@ class _Intake:
         """Offer a value that the join makes itself. Gives its slot, if anything reads it."""
         offers[variant] = Offer(variant, frozenset(), True, passes_out=passes_out)
         slot = Slot(frozenset({variant}))
-        if slot not in self.survey.slots.holding(variant, (), self.place.launches):
+        if slot not in self.pass_.slots.holding(variant, (), self.place.launches):
             return None
         self.scope.learn(slot, Fact(frozenset({Producer(self.counting.name)})))
-        return self.survey.slots.number(slot)
+        return self.pass_.slots.number(slot)
 
 
-def _telling(variants: Variants) -> Variants:
+def _without_none(variants: Variants) -> Variants:
     """A `None` belongs to the branch that gives the other variants, and not to any that may also give `None`."""
     return variants - NONE or variants
 
 
-def take_in(survey: AnalysisPass, given: Yield, counting: Counting, scope: Scope, place: Place) -> plan.Intake:
+def take_in(
+    pass_: AnalysisPass, given: BranchOutputs, counting: CountedAnswers, scope: Scope, place: Place
+) -> plan.Intake:
     """Put the answers that `counting` receives into `scope`, and say how the engine must do the same."""
-    intake = _Intake(survey, given, counting, scope, place)
+    intake = _IntakeBuilder(pass_, given, counting, scope, place)
     touched = intake.touched()
     for slot in touched:
         fact = intake.fill(slot)
         if slot.reader is None:
             scope.learn(slot, fact)
-    survey.written.update(touched)
+    pass_.written.update(touched)
     offers = intake.offers()
     answer, unions = intake.answer(offers), intake.unions(offers)
     failures = intake.own_slot(offers, FAILURES, passes_out=False) if counting.has_failures else None
@@ -220,7 +226,7 @@ def take_in(survey: AnalysisPass, given: Yield, counting: Counting, scope: Scope
         for branch, by in intake.gives.items()
     }
     return plan.Intake(
-        clears=survey.slots.numbers(touched),
+        clears=pass_.slots.numbers(touched),
         lists=tuple(intake.started),
         gives=tuple(gives.get(branch, ()) for branch in given.listed),
         failures=failures,

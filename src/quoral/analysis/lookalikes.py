@@ -3,30 +3,29 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NewType, get_args, get_origin
 
-from quoral.analysis.annotations import Variants, canonical, variants_in
-from quoral.analysis.labels import outcomes_of
+from quoral.analysis.annotations import Variants, canonical, outcomes_of, variants_in
 
 
 class Lookalikes:
-    """Finds the given types that are akin to a wanted one: a subclass, a base, a namesake, a collection, an item."""
+    """Finds the given types that resemble a wanted one: a subclass or base, one of the same name, a list, an item."""
 
     def __init__(self, given: Iterable[Any]) -> None:
-        self._by_mark: dict[Any, Any] = {}
+        self._by_key: dict[Any, Any] = {}
         self._by_base: dict[Any, Any] = {}
         for variant in sorted(given, key=repr):
             for item in _items_of(variant):
-                self._by_mark |= dict.fromkeys(_marks(item), variant)
+                self._by_key |= dict.fromkeys(_similarity_keys(item), variant)
                 self._by_base |= dict.fromkeys(getattr(item, "__mro__", ()), variant)
 
     def of(self, wanted: Variants) -> Any | None:
         for item in (item for variant in sorted(wanted, key=repr) for item in _items_of(variant)):
-            marks = (*_marks(item), *getattr(item, "__mro__", ()))
-            if found := self._by_base.get(item) or next(filter(None, map(self._by_mark.get, marks)), None):
+            keys = (*_similarity_keys(item), *getattr(item, "__mro__", ()))
+            if found := self._by_base.get(item) or next(filter(None, map(self._by_key.get, keys)), None):
                 return found
         return None
 
 
-def twins_in(annotation: Any) -> tuple[Any, Any] | None:
+def indistinct_variants(annotation: Any) -> tuple[Any, Any] | None:
     """Two variants of a union whose values are the same at run time."""
     first: dict[Any, Any] = {}
     for variant in sorted(variants_in(annotation), key=repr):
@@ -49,5 +48,5 @@ def _items_of(variant: Any) -> Iterator[Any]:
         yield variant
 
 
-def _marks(item: Any) -> tuple[Any, ...]:
+def _similarity_keys(item: Any) -> tuple[Any, ...]:
     return (item, item.__name__) if isinstance(item, type) else tuple(outcomes_of(item))

@@ -67,7 +67,7 @@ class StepNode(Node, frozen=True, kw_only=True):
     function: Callable[..., Any] | None = None
     """Set when the step is code: an action, a code router or `until`."""
     recursing: frozenset[int] = frozenset()
-    """The variants of an agent's output that the switch after it answers with `ThisWorkflow`."""
+    """The variants of an agent's output whose case in the next switch leads to `ThisWorkflow`."""
     placement: Placement = "same_instance"
     child_start: int = 0
     """Which of the child's paths the parameter starts."""
@@ -139,7 +139,7 @@ class Check(Struct, frozen=True):
 
 class PlannedBranch(Struct, frozen=True, kw_only=True):
     name: str
-    """What groups, weights and records call it."""
+    """What groups, weights and the journal call it."""
     nodes: tuple[Node, ...]
     count: int = 1
     """How many copies are listed in a row."""
@@ -237,29 +237,34 @@ class PlannedFinish(Struct, frozen=True):
     codec: Codec
 
 
-class Plan(Struct, frozen=True, kw_only=True, eq=False):
+class Definition(Struct, frozen=True, kw_only=True):
+    """The name and the options that a `Workflow` was given."""
+
     name: str
     version: str
-    starts: tuple[Start, ...]
-    finishes: tuple[PlannedFinish, ...]
-    output: Codec
-    """The union of the finishes' types."""
     state: type | None
     budget: Budget | None
     max_depth: int | None
     max_concurrent_executions: int
+
+
+class Plan(Definition, frozen=True, kw_only=True, eq=False):
+    starts: tuple[Start, ...]
+    finishes: tuple[PlannedFinish, ...]
+    output: Codec
+    """The union of the finishes' types."""
     children: Mapping[Step, "Plan"]
     """The workflows that it starts itself, as steps or as tools. `ThisWorkflow` is not among them."""
     model_steps: tuple[Step, ...]
     """Its own agents, model arbiters and model routers."""
     has_children: bool
-    """Counting `ThisWorkflow`."""
+    """CountedAnswers `ThisWorkflow`."""
     is_spread: bool
     """Whether it, or any workflow below it, places a child on any instance."""
     can_wait: bool
     """Whether it has a question, a child, or an agent that has tools."""
-    shape: bytes
+    shape: bytes = b""
     """A JSON object from each place in the flow to all that must not change there while an execution is open."""
-    digest: str
-    """Of `shape`."""
-    prompt_version: str
+    digest: str = ""
+    """The digest of `shape`."""
+    prompt_version: str = ""

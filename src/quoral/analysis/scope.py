@@ -8,21 +8,22 @@ from msgspec import Struct
 
 from quoral.analysis.annotations import Variants
 from quoral.analysis.slots import Slot
+from quoral.core.paths import StepPath, below
 from quoral.flow.steps import Location, Step
 
 
 class Place(Struct, frozen=True):
     """Where in a flow the analyser is."""
 
-    path: str
+    path: StepPath
     location: Location
     launches: int = 0
     """How many launches it is inside."""
     placement: Any = None
-    """What those launches said about children."""
+    """The `placement=` of the nearest such launch that has one."""
 
     def at(self, location: Location, key: str = "") -> "Place":
-        return Place(f"{self.path}/{key}" if key else self.path, location, self.launches, self.placement)
+        return Place(below(self.path, key) if key else self.path, location, self.launches, self.placement)
 
 
 class Producer(Struct, frozen=True):
@@ -34,7 +35,7 @@ class Producer(Struct, frozen=True):
     is_listed: bool = False
 
 
-class Doubt(Struct, frozen=True):
+class Ambiguity(Struct, frozen=True):
     """Why binding a slot would be a guess."""
 
     is_stale: bool
@@ -45,7 +46,7 @@ class Fact(Struct, frozen=True):
     producers: frozenset[Producer] = frozenset()
     gap: str = ""
     """Why the slot may be empty. Without one it is surely filled."""
-    doubt: Doubt | None = None
+    ambiguity: Ambiguity | None = None
 
 
 UNKNOWN = Fact(gap="a path to here does not produce one")
@@ -99,7 +100,9 @@ class Scope:
     def __init__(self, place: Place, parent: "Scope | None" = None) -> None:
         self.parent = parent
         self.place = place
-        """Of the latest thing on the path."""
+        """Of the latest node on the path."""
+        self.has_finished = False
+        """Whether every way through the path so far ends in a finish."""
         self.facts: dict[Slot, Fact] = {}
         self.last: tuple[Origin, ...] = parent.last if parent else (NOTHING,)
         self.choices: frozenset[Any] = parent.choices if parent else frozenset()
@@ -107,6 +110,12 @@ class Scope:
 
     def fork(self) -> "Scope":
         return Scope(self.place, self)
+
+    def copy(self) -> "Scope":
+        """Another fork of the same parent, which knows what this one does."""
+        copied = Scope(self.place, self.parent)
+        copied.facts, copied.last = dict(self.facts), self.last
+        return copied
 
     def fact(self, slot: Slot) -> Fact:
         scope: Scope | None = self
@@ -119,10 +128,14 @@ class Scope:
     def learn(self, slot: Slot, fact: Fact) -> None:
         self.facts[slot] = fact
 
-    def merge(self, ends: Sequence["Scope"]) -> bool:
-        """Go on from any of these forks. Says whether there is one."""
-        if not ends:
-            return False
+    def finish(self) -> None:
+        self.has_finished = True
+
+    def merge(self, forks: Sequence["Scope"]) -> None:
+        """Go on from any of these forks that has not finished. If all have, so has this scope."""
+        if not (ends := [fork for fork in forks if not fork.has_finished]):
+            self.finish()
+            return
         seen: defaultdict[Slot, list[Fact]] = defaultdict(list)
         for end in ends:
             for slot, fact in end.facts.items():
@@ -132,7 +145,6 @@ class Scope:
         self.last = tuple({(one.site, one.answer): one for end in ends for one in end.last}.values())
         self.choices = frozenset().union(*(end.choices for end in ends))
         self.place = ends[0].place
-        return True
 
 
 def either(facts: Sequence[Fact]) -> Fact:
@@ -140,7 +152,7 @@ def either(facts: Sequence[Fact]) -> Fact:
     return Fact(
         frozenset().union(*(fact.producers for fact in facts)),
         next((fact.gap for fact in facts if fact.gap), ""),
-        next((fact.doubt for fact in facts if fact.doubt), None),
+        next((fact.ambiguity for fact in facts if fact.ambiguity), None),
     )
 
 

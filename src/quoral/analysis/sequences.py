@@ -1,50 +1,69 @@
-"""Reads a path from its first segment to its last."""
+"""Reads a path from its first segment to its last, with its loops, error handlers and finishes.
 
-from collections.abc import Sequence
+Each reader takes the scope as it is before its segment, leaves it as it is after, and returns the segment's node.
+"""
+
+from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 from msgspec.structs import replace
 
 from quoral.analysis import plan
-from quoral.analysis.analysis_pass import AnalysisPass, Keys, Offering, Read
-from quoral.analysis.annotations import MISSING, union_of, variants_in
+from quoral.analysis.analysis_pass import AnalysisPass, Keys, RouteOptions
+from quoral.analysis.annotations import MISSING, NONE, canonical, names_of, need_of, union_of, variants_in
+from quoral.analysis.binding import bind, what_came_last
 from quoral.analysis.choices import read_routes, read_switch
-from quoral.analysis.endings import check_returns, read_finish
 from quoral.analysis.launches import read_launch
 from quoral.analysis.scope import Fact, Place, Producer, Scope
-from quoral.analysis.steps import bind_code, read_step, unused_output
-from quoral.core.encoding.codec import type_name
+from quoral.analysis.steps import bind_code, read_step, step_node
+from quoral.core.encoding.codec import codec_for, type_name
+from quoral.core.paths import StepPath, beside
 from quoral.flow import segments as s
 
 _KEYS = {s.Finish: "finish", s.Switch: "switch", s.Loop: "loop"}
 
 
-def read_path(survey: AnalysisPass, target: Any, scope: Scope, place: Place, offering: Offering | None = None) -> Read:
+def read_path(
+    pass_: AnalysisPass, target: Any, scope: Scope, place: Place, route: RouteOptions | None = None
+) -> tuple[plan.Node, ...]:
+    """Read a step or a sub-path, and leave `scope` as it is at its end."""
     segments = target.segments() if isinstance(target, s.Chain) else [s.To(place.location, target)]
     nodes: list[plan.Node] = []
     keys = Keys()
-    goes_on = True
     scope.place = place
     for segment, trailing in _with_trailing(segments):
-        if not goes_on:
+        if scope.has_finished:
             message = "every path before this has finished, so it can never run"
-            survey.report(place.at(segment.location), "graph.unreachable", message, "remove it, or a finish before it")
+            pass_.report(place.at(segment.location), "graph.unreachable", message, "remove it, or a finish before it")
             break
         if isinstance(segment, s.Returns):
-            check_returns(survey, segment, scope, place.at(segment.location))
+            _check_returns(pass_, segment, scope, place.at(segment.location))
         elif isinstance(segment, s.OnError):
-            _report_misplaced(survey, segment, place)
+            _report_misplaced(pass_, segment, place)
         else:
-            key = keys.unique(key_of(survey, segment))
+            key = keys.unique(key_of(pass_, segment))
             here = scope.place = place.at(segment.location, key)
-            node, goes_on = _read_covered(survey, segment, trailing, key, scope, here, None if nodes else offering)
+            # A side path begins with the scope as it was before the node that it covers.
+            handlers = [one for one in trailing if isinstance(one, s.OnError)]
+            worked, failed = (scope.fork(), scope.fork()) if handlers else (scope, None)
+            if isinstance(segment, s.Joined):
+                node = read_launch(pass_, segment, key, worked, failed, here, None if nodes else route)
+            else:
+                node = _read_node(pass_, segment, key, worked, here)
+            for promise in trailing:
+                if isinstance(promise, s.Returns):
+                    _check_returns(pass_, promise, worked, here.at(promise.location))
+            if failed:
+                node, ends = _with_handlers(pass_, node, handlers, failed, here)
+                scope.merge([worked, *ends])
             nodes.append(node)
-    return Read(tuple(nodes), goes_on)
+    return tuple(nodes)
 
 
-def key_of(survey: AnalysisPass, segment: s.Segment) -> str:
+def key_of(pass_: AnalysisPass, segment: s.Segment) -> str:
     if isinstance(segment, s.To):
-        return str(survey.identify(segment.target).name)
+        return str(pass_.identify(segment.target).name)
     if isinstance(segment, s.Joined):
         return "for_each" if segment.fanout.is_per_item else "parallel"
     return str(segment.router.name) if isinstance(segment, s.Routed) else _KEYS[type(segment)]
@@ -62,104 +81,109 @@ def _with_trailing(segments: Sequence[s.Segment]) -> list[tuple[s.Segment, list[
     return grouped
 
 
-def _read_covered(
-    survey: AnalysisPass,
-    segment: s.Segment,
-    trailing: list[s.Segment],
-    key: str,
-    scope: Scope,
-    place: Place,
-    offering: Offering | None,
-) -> tuple[plan.Node, bool]:
-    """Read a node, and then what it promises and the side paths that cover it, which begin where the node did."""
-    handlers = [one for one in trailing if isinstance(one, s.OnError)]
-    worked, failed = (scope.fork(), scope.fork()) if handlers else (scope, None)
-    node: plan.Node
-    if isinstance(segment, s.Joined):
-        node, goes_on = read_launch(survey, segment, key, worked, failed, place, offering)
-    else:
-        node, goes_on = _read_node(survey, segment, key, worked, place)
-    for promise in trailing:
-        if isinstance(promise, s.Returns):
-            check_returns(survey, promise, worked, place.at(promise.location))
-    if failed is None:
-        return node, goes_on
-    ends = [worked] if goes_on else []
-    keys = Keys()
-    read = []
-    for handler in handlers:
-        if handler.needs_join and not isinstance(segment, s.Joined):
-            _report_misplaced(survey, handler, place)
-        side = scope.fork()
-        side.facts, side.last = dict(failed.facts), failed.last
-        found, side_goes_on = _read_handler(survey, handler, keys, side, place)
-        read.append(found)
-        ends += [side] * side_goes_on
-    return replace(node, handlers=tuple(read)), scope.merge(ends)
-
-
-def _read_node(
-    survey: AnalysisPass, segment: s.Segment, key: str, scope: Scope, place: Place
-) -> tuple[plan.Node, bool]:
+def _read_node(pass_: AnalysisPass, segment: s.Segment, key: str, scope: Scope, place: Place) -> plan.Node:
     if isinstance(segment, s.To):
-        return read_step(survey, survey.identify(segment.target), key, segment.placement, scope, place), True
-    if isinstance(segment, s.Finish):
-        return read_finish(survey, segment, key, scope, place), False
-    if isinstance(segment, s.Switch):
-        return read_switch(survey, segment, key, scope, place)
-    if isinstance(segment, s.Routed):
-        return read_routes(survey, segment, key, scope, place)
-    assert isinstance(segment, s.Loop)
-    return _read_loop(survey, segment, key, scope, place)
+        return read_step(pass_, pass_.identify(segment.target), key, segment.placement, scope, place)
+    return _READERS[type(segment)](pass_, segment, key, scope, place)
 
 
-def _read_handler(
-    survey: AnalysisPass, handler: s.OnError, keys: Keys, scope: Scope, place: Place
-) -> tuple[plan.Handler, bool]:
-    key = keys.unique("on_join_error" if handler.needs_join else "on_error")
-    error_slots = []
-    for slot in survey.slots.errors:
-        classes = tuple(slot.variants)
-        is_sure = all(issubclass(caught, classes) for caught in handler.catches)
-        scope.learn(slot, Fact(frozenset({Producer(key)}), "" if is_sure else "the error may be of another class"))
-        error_slots.append((survey.slots.number(slot), union_of(classes)))
-    read = survey.read_path(handler.side_path, scope, place.at(handler.location, key))
-    return plan.Handler(key, handler.catches, tuple(error_slots), read.nodes), read.goes_on
+def _with_handlers(
+    pass_: AnalysisPass, node: plan.Node, handlers: list[s.OnError], failed: Scope, place: Place
+) -> tuple[plan.Node, list[Scope]]:
+    """`node` with its side paths, and the scope at the end of each."""
+    keys, planned, ends = Keys(), [], []
+    for handler in handlers:
+        if handler.needs_join and not isinstance(node, plan.LaunchNode):
+            _report_misplaced(pass_, handler, place)
+        key, side = keys.unique("on_join_error" if handler.needs_join else "on_error"), failed.copy()
+        error_slots = []
+        for slot in pass_.slots.errors:
+            classes = tuple(slot.variants)
+            is_sure = all(issubclass(caught, classes) for caught in handler.catches)
+            side.learn(slot, Fact(frozenset({Producer(key)}), "" if is_sure else "the error may be of another class"))
+            error_slots.append((pass_.slots.number(slot), union_of(classes)))
+        nodes = pass_.read_path(handler.side_path, side, place.at(handler.location, key))
+        planned.append(plan.Handler(key, handler.catches, tuple(error_slots), nodes))
+        ends.append(side)
+    return replace(node, handlers=tuple(planned)), ends
 
 
-def _report_misplaced(survey: AnalysisPass, handler: s.OnError, place: Place) -> None:
+def _report_misplaced(pass_: AnalysisPass, handler: s.OnError, place: Place) -> None:
     if handler.needs_join:
         message, fix = "on_join_error does not follow a join", "move it after the join, or write .on_error(...)"
     else:
         message, fix = "on_error has no step before it to cover", "move it after the step that may fail"
-    survey.report(place.at(handler.location), "flow.misplaced-handler", message, fix)
+    pass_.report(place.at(handler.location), "flow.misplaced-handler", message, fix)
 
 
-def _read_loop(survey: AnalysisPass, loop: s.Loop, key: str, scope: Scope, place: Place) -> tuple[plan.Node, bool]:
-    site = survey.site()
-    if site in survey.known.loops and loop.max_iterations > 1:
+def _read_loop(pass_: AnalysisPass, loop: s.Loop, key: str, scope: Scope, place: Place) -> plan.Node:
+    site = pass_.site()
+    if site in pass_.known.loops and loop.max_iterations > 1:
         again = scope.fork()
-        again.facts, again.last = survey.known.loops[site]
+        again.facts, again.last = pass_.known.loops[site]
         scope.merge([scope.fork(), again])
     body = scope.fork()
-    read = survey.read_path(loop.body, body, place)
+    nodes = pass_.read_path(loop.body, body, place)
     until = None
     if loop.until:
         name = loop.until.name
         here = place.at(place.location, name)
-        params, returns = bind_code(survey, body, here, loop.until)
+        params, returns = bind_code(pass_, body, here, loop.until)
         if returns is not MISSING and variants_in(returns) != {bool}:
-            survey.report(here, "loop.until-type", f"{name} returns {type_name(returns)}", "return a bool")
-        until = plan.StepNode(
-            key=f"{name}#until" if any(node.key == name for node in read.nodes) else name,
-            kind="until",
-            name=name,
-            step=loop.until,
-            params=params,
-            output=unused_output(bool),
-            function=loop.until.function,
-        )
-    if read.goes_on:
-        survey.loops[site] = body.facts, body.last
-    node = plan.LoopNode(key=key, body=read.nodes, until=until, max_iterations=loop.max_iterations)
-    return node, scope.merge([body] * read.goes_on)
+            pass_.report(here, "loop.until-type", f"{name} returns {type_name(returns)}", "return a bool")
+        until_key = beside(StepPath(name), "until") if any(node.key == name for node in nodes) else name
+        until = step_node("until", until_key, loop.until, params, bool)
+    if not body.has_finished:
+        pass_.loops[site] = body.facts, body.last
+    scope.merge([body])
+    return plan.LoopNode(key=key, body=nodes, until=until, max_iterations=loop.max_iterations)
+
+
+def _read_finish(pass_: AnalysisPass, finish: s.Finish, key: str, scope: Scope, place: Place) -> plan.FinishNode:
+    scope.finish()
+    need = need_of("the finish", finish.annotation)
+    name = finish.name or type_name(need.declared)
+    codec = pass_.codec(place, "the finish", need.declared) or codec_for(None)
+    if place.launches:
+        fix = "end the branch with the step that gives its answer, and finish after the join"
+        pass_.report(place, "flow.finish-in-branch", "a branch cannot finish the workflow", fix)
+        return plan.FinishNode(key=key, index=0, slot=0)
+    if need.form != "value":
+        message = f"a finish takes the type of a value, not {type_name(need.declared)}"
+        pass_.report(place, "flow.finish-type", message, "add a step that turns it into a type of your own")
+    index, first = pass_.finishes.setdefault(name, (len(pass_.finishes), codec))
+    if canonical(first.annotation) != canonical(codec.annotation):
+        message = f"two finishes are named {name!r}, one of {first.name} and one of {codec.name}"
+        pass_.report(place, "name.duplicate", message, "give each its own name=")
+    return plan.FinishNode(key=key, index=index, slot=bind(pass_, scope, place, need).slot)
+
+
+def _check_returns(pass_: AnalysisPass, promise: s.Returns, scope: Scope, place: Place) -> None:
+    promised = variants_in(promise.annotation)
+    wanted, name = promised - NONE, names_of(promised)
+    offered = {variant for origin in scope.last for variant in origin.offers}
+    unsure = [] if NoneType in promised else [origin for origin in scope.last if not origin.covers(wanted)]
+    if wanted <= offered and not unsure:
+        return
+    left_out = {
+        step.name
+        for origin in unsure
+        if origin.is_join and wanted <= origin.offers.keys()
+        for variant in wanted
+        for step in origin.offers[variant].steps
+    }
+    if left_out:
+        message = f"the join may go on without the {name} of {', '.join(sorted(left_out))}"
+        fix = f"write .returns({name} | None), or make the join wait for every branch"
+        pass_.report_binding(place, "flow.quorum-return-not-optional", message, fix)
+    else:
+        message = f".returns({name}) is promised, but {what_came_last(scope)}"
+        pass_.report_binding(place, "flow.returns-mismatch", message, "promise what it gives, or change the step")
+
+
+_READERS: dict[type, Callable[..., plan.Node]] = {
+    s.Finish: _read_finish,
+    s.Switch: read_switch,
+    s.Routed: read_routes,
+    s.Loop: _read_loop,
+}

@@ -1,4 +1,8 @@
-"""What must stay the same for an open execution to go on, and the version of a workflow's prompts."""
+"""The shape of a plan, which must stay the same for an open execution to go on, and the version of its prompts.
+
+A shape maps each place in the flow to its facts: order, kind, join options and a fingerprint of each stored type. Names
+of classes and functions, and all prose, are left out, so they may change. Digests are stored: keep every byte stable.
+"""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -11,10 +15,9 @@ from pydantic import TypeAdapter
 from pydantic.errors import PydanticUserError
 
 from quoral.analysis import plan
-from quoral.analysis.joins import join_text
+from quoral.analysis.joins import functions_in, join_text
 from quoral.analysis.walk import all_nodes, sequences_in
 from quoral.core.encoding.codec import Codec, codec_for, type_name
-from quoral.core.joins import JoinVote
 from quoral.flow.agents import ModelArbiter, PydanticAgent
 
 _IGNORED = frozenset({"title", "description", "examples", "deprecated", "default", "$defs", "discriminator"})
@@ -97,7 +100,7 @@ def _facts_of(checked: plan.Plan, node: plan.Node) -> dict[str, Any]:
 def _launch_facts(node: plan.LaunchNode) -> Iterator[tuple[str, Any]]:
     yield "branches", [f"{one.name} x{one.count}" + " (optional)" * one.is_optional for one in node.branches]
     yield "arbiters", [[check.name for check in either] for either in node.branches[0].checks]
-    yield "join", join_text(replace(node.join, key=None)) if isinstance(node.join, JoinVote) else node.rule
+    yield "join", join_text(replace(node.join, **dict.fromkeys(functions_in(node.join))))
     if node.items:
         yield "max_items", node.items.max_items
         yield "batch_size", node.items.batch_size

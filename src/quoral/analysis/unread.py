@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from types import NoneType
 
 from quoral.analysis import plan
+from quoral.analysis.joins import functions_in
 from quoral.analysis.walk import walk
 from quoral.core.errors import Diagnostic
-from quoral.core.joins import JoinVote
+from quoral.core.paths import StepPath, below
 
 _Slots = frozenset[int]
 
@@ -28,7 +29,7 @@ def unread_questions(checked: plan.Plan) -> list[Diagnostic]:
                     code="question.unread",
                     message=f"nothing reads the answer of {node.name}, so the flow goes on whatever it is",
                     fix=f"switch on it, or give a later step a parameter of type {node.output.codec.name}",
-                    path=f"{checked.name}/{node.key}",
+                    path=below(StepPath(checked.name), node.key),
                     file=node.step.location.file,
                     line=node.step.location.line,
                 )
@@ -69,8 +70,7 @@ class _Liveness:
     def _before_launch(self, node: plan.LaunchNode, live: _Slots, on_error: _Slots) -> _Slots:
         exits = [(node.intake, live), (node.partial, on_error)]
         exits += [(group.intake, self.before(group.nodes, live)) for group in node.groups]
-        has_key = isinstance(node.join, JoinVote) and node.join.key is not None
-        is_vote_read = has_key or (node.intake is not None and node.intake.vote in live)
+        is_answer_read = bool(functions_in(node.join)) or (node.intake is not None and node.intake.vote in live)
         needed = _union(after for _, after in exits).union([node.items.source] if node.items else ())
         for position, branch in enumerate(node.branches):
             at_end = _union(_slots_of(check.params) for either in branch.checks for check in either).union(
@@ -80,7 +80,7 @@ class _Liveness:
                 if not after.isdisjoint((*give.singles, *give.lists, *give.extends))
             )
             needed |= self.before(
-                branch.nodes, at_end | {branch.answer} if is_vote_read and branch.answer is not None else at_end
+                branch.nodes, at_end | {branch.answer} if is_answer_read and branch.answer is not None else at_end
             )
         return needed
 

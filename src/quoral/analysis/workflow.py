@@ -6,10 +6,12 @@ from typing import Any, Generic, TypedDict, Unpack, get_origin, overload
 
 from typing_extensions import TypeVar
 
-from quoral.analysis.analyser import Definition, analyse
+from quoral.analysis.analyser import analyse
+from quoral.analysis.plan import Definition
 from quoral.core.checks import check_count
 from quoral.core.money import Budget
 from quoral.flow.builders import Flow, chains_of
+from quoral.flow.checks import check_bound, check_type
 from quoral.flow.segments import StartHead
 from quoral.flow.steps import ChildStep
 
@@ -82,25 +84,20 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
     ) -> None:
         super().__init__(name)
         check_count("max_depth", max_depth)
-        if max_concurrent_executions is None:
-            raise TypeError("max_concurrent_executions takes a whole number, not None")
-        check_count("max_concurrent_executions", max_concurrent_executions)
-        if not isinstance(version, str):
-            raise TypeError(f'version takes a string such as "2", not {version!r}')
+        check_bound("max_concurrent_executions", max_concurrent_executions)
+        check_type("version", version, str, 'a string such as "2"')
         if state is not None and not isinstance(get_origin(state) or state, type):
             raise TypeError(f"state takes a class, such as a Pydantic model with defaults, not {state!r}")
-        if budget is not None and not isinstance(budget, Budget):
-            raise TypeError(f"budget takes a Budget such as Budget(usd=1), not {budget!r}")
+        check_type("budget", budget, Budget | None, "a Budget such as Budget(usd=1)")
+        definition = Definition(
+            name=name,
+            version=version,
+            max_depth=max_depth,
+            max_concurrent_executions=max_concurrent_executions,
+            state=state,
+            budget=budget,
+        )
         self.analysis = analyse(
-            Definition(
-                name=name,
-                location=self.location,
-                paths=chains_of("Workflow", paths or [None], StartHead, "start(T)"),
-                version=version,
-                max_depth=max_depth,
-                max_concurrent_executions=max_concurrent_executions,
-                state=state,
-                budget=budget,
-            )
+            definition, chains_of("Workflow", paths or [None], StartHead, "start(T)"), self.location
         )
         self.plan = self.analysis.plan

@@ -8,6 +8,7 @@ from typing import Any, Literal, Union
 
 from quoral.core.checks import check_count
 from quoral.core.runtime import Placement
+from quoral.flow.checks import check_bound, check_type
 from quoral.flow.functions import MISSING, local_names, resolve
 from quoral.flow.steps import Retry, Step, input_types
 from quoral.flow.tools import Tool, tool
@@ -71,11 +72,11 @@ class Agent(Step):
         self.tools = _tools(tools)
         self.settings = _settings(settings)
         self.history = history
-        self.max_turns = _bound("max_turns", max_turns)
-        self.max_repairs = _bound("max_repairs", max_repairs, least=0)
-        self.before_prompt = _hook("before_prompt", before_prompt)
-        self.after_response = _hook("after_response", after_response)
-        self.on_error = _hook("on_error", on_error)
+        self.max_turns = _loop_bound("max_turns", max_turns)
+        self.max_repairs = _loop_bound("max_repairs", max_repairs, least=0)
+        self.before_prompt = check_type("before_prompt", before_prompt, Callable | None, "a function")
+        self.after_response = check_type("after_response", after_response, Callable | None, "a function")
+        self.on_error = check_type("on_error", on_error, Callable | None, "a function")
         hooks = filter(None, (before_prompt, after_response, on_error))
         self.local_names = {name: value for hook in hooks for name, value in local_names(hook).items()}
         """What the hooks' string annotations may mention, besides their modules' names."""
@@ -129,7 +130,7 @@ class PydanticAgent(Step):
         self.validates_output = not any(map(isroutine, kinds)) and (output is None or (output,) == kinds)
         """Whether the agent itself validates its answer as `output`."""
         self.model = agent.model
-        self.max_calls = _bound("max_calls", max_calls)
+        self.max_calls = _loop_bound("max_calls", max_calls)
 
 
 class ModelArbiter(Step):
@@ -202,11 +203,8 @@ def check_model(model: Any) -> Any:
     )
 
 
-def _bound(option: str, count: int, *, least: int = 1) -> int:
-    if count is None:
-        raise TypeError(f"{option} takes a whole number, since every loop is bounded")
-    check_count(option, count, least=least)
-    return count
+def _loop_bound(option: str, count: int, *, least: int = 1) -> int:
+    return check_bound(option, count, least=least, reason="every loop is bounded")
 
 
 def _text(option: str, value: object) -> str:
@@ -222,23 +220,15 @@ def _criterion(step: Any, text: object) -> str:
     return criterion
 
 
-def _hook(option: str, hook: Callable[..., Any] | None) -> Callable[..., Any] | None:
-    if hook is not None and not callable(hook):
-        raise TypeError(f"{option} takes a function, not {hook!r}")
-    return hook
-
-
 def _settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
-    if settings is not None and not isinstance(settings, Mapping):
-        raise TypeError(f'settings takes a mapping such as {{"temperature": 0}}, not {settings!r}')
+    check_type("settings", settings, Mapping | None, 'a mapping such as {"temperature": 0}')
     copy = dict(settings or {})
     check_count('settings["max_tokens"]', copy.get("max_tokens"))
     return copy
 
 
 def _tools(given: Sequence[Any]) -> tuple[Tool, ...]:
-    if not isinstance(given, list | tuple):
-        raise TypeError(f"tools takes a list, not {given!r}")
+    check_type("tools", given, list | tuple, "a list")
     tools = tuple(each if isinstance(each, Tool) else tool(each) for each in given)
     for name, count in Counter(each.name for each in tools if each.name).items():
         if count > 1:

@@ -1,6 +1,7 @@
 """Arbiters that decide by code whether an answer counts."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, ClassVar, TypeAlias, TypeVar, overload
 
 from msgspec import Struct
@@ -27,16 +28,11 @@ class FunctionArbiter(CodeStep[P, VerdictT]):
 def arbiter(function: Callable[P, VerdictT], /, *, name: str | None = None) -> FunctionArbiter[P, VerdictT]: ...
 @overload
 def arbiter(*, name: str | None = None) -> Callable[[Callable[P, VerdictT]], FunctionArbiter[P, VerdictT]]: ...
-def arbiter(
-    function: Callable[P, VerdictT] | None = None, /, *, name: str | None = None
-) -> FunctionArbiter[P, VerdictT] | Callable[[Callable[P, VerdictT]], FunctionArbiter[P, VerdictT]]:
+def arbiter(function: Callable[P, VerdictT] | None = None, /, *, name: str | None = None) -> Any:
     """Make an arbiter of a function. Its first parameter is the answer, and the others bind by type."""
     if isinstance(function, type):
         raise TypeError(f"@arbiter takes a function; make {function.__name__} a subclass of Arbiter instead")
-
-    def decorate(function: Callable[P, VerdictT]) -> FunctionArbiter[P, VerdictT]:
-        return FunctionArbiter(function, name)
-
+    decorate = partial(FunctionArbiter, name=name)
     return decorate if function is None else decorate(function)
 
 
@@ -61,19 +57,18 @@ def on_answer(step: object, /) -> Callable[[MethodT], MethodT]:
 
     def decorate(method: MethodT) -> MethodT:
         function = getattr(method, "__func__", method)
-        setattr(
-            function, _MARKS, (*getattr(function, _MARKS, ()), AnswerBinding(step, location, local_names(function)))
-        )
+        mark = AnswerBinding(step, location, local_names(function))
+        setattr(function, _MARKS, (*getattr(function, _MARKS, ()), mark))
         return method
 
     return decorate
 
 
-def marked_methods(judge: object) -> list[tuple[AnswerBinding, Callable[..., Any]]]:
+def marked_methods(instance: object) -> list[tuple[AnswerBinding, Callable[..., Any]]]:
     """Each `@on_answer` of this object, with its bound method."""
-    members = {name: member for owner in reversed(type(judge).__mro__) for name, member in vars(owner).items()}
+    members = {name: member for owner in reversed(type(instance).__mro__) for name, member in vars(owner).items()}
     return [
-        (mark, getattr(judge, name))
+        (mark, getattr(instance, name))
         for name, member in members.items()
         for mark in getattr(getattr(member, "__func__", member), _MARKS, ())
     ]

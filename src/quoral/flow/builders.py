@@ -20,15 +20,9 @@ from quoral.core.runtime import Placement
 from quoral.flow import segments as s
 from quoral.flow.agents import ModelArbiter, ModelRouter
 from quoral.flow.arbiters import AnyArbiter, AnyOf, FunctionArbiter
+from quoral.flow.checks import check_bound, check_choice, check_type
 from quoral.flow.functions import is_annotation
-from quoral.flow.join_options import (
-    EarlyOptions,
-    check_choice,
-    checked_weights,
-    early_options,
-    quorum_join,
-    vote_join,
-)
+from quoral.flow.join_options import EarlyOptions, checked_weights, early_options, quorum_join, vote_join
 from quoral.flow.markers import START
 from quoral.flow.routers import Router
 from quoral.flow.steps import ChildStep, CodeStep, Copies, P, R, Step, caller_location, is_step
@@ -117,9 +111,8 @@ class Open(Builder, Generic[HeadT, OutT]):
         """Launch these steps or sub-paths together. Each sees the scope as it is here."""
         check_count("max_concurrency", max_concurrency)
         _check_placement(placement)
-        return LaunchBuilder(
-            self.chain, s.Fanout(caller_location(), members_of(".parallel", branches), max_concurrency, placement)
-        )
+        fanout = s.Fanout(caller_location(), members_of(".parallel", branches), max_concurrency, placement)
+        return LaunchBuilder(self.chain, fanout)
 
     def for_each(
         self,
@@ -164,8 +157,7 @@ class Open(Builder, Generic[HeadT, OutT]):
         *more: Flow[s.RouteHead, E],
     ) -> Path[HeadT, OutT | A | B | C | D | E]:
         """Take the route that `router` names."""
-        if not isinstance(router, Router | ModelRouter):
-            raise TypeError(f".route takes a @router function or a ModelRouter first, not {router!r}")
+        check_type(".route", router, Router | ModelRouter, "a @router function or a ModelRouter first")
         routes = chains_of(".route", (first, second, third, fourth, *more), s.RouteHead, 'route("name")')
         return Path(self.chain.plus(s.Routed(caller_location(), router, routes), routes))
 
@@ -174,11 +166,8 @@ class Open(Builder, Generic[HeadT, OutT]):
     ) -> Path[HeadT, OutT | A]:
         """Run `body`, then `until`, and repeat until that is true or `max_iterations` rounds are done."""
         target = target_of(".loop", body)
-        if max_iterations is None:
-            raise TypeError("max_iterations takes a whole number, not None: every loop is bounded")
-        check_count("max_iterations", max_iterations)
-        if until is not None and not callable(until):
-            raise TypeError(f"until takes a function that returns a bool, not {until!r}")
+        check_bound("max_iterations", max_iterations, reason="every loop is bounded")
+        check_type("until", until, Callable | None, "a function that returns a bool")
         test = until if until is None or isinstance(until, CodeStep) else CodeStep(until, None)
         return Path(self.chain.plus(s.Loop(caller_location(), target, test, max_iterations), [target]))
 
@@ -198,7 +187,7 @@ class Path(Open[HeadT, OutT], Flow[HeadT, OutT]):
 
     def on_error(self, error: Catches, side_path: Target[A], /) -> Path[HeadT, OutT | A]:
         """Take `side_path` if the step or sub-path before fails with `error`, a subclass, or an error one caused."""
-        return Path(_with_handler(self.chain.sealed(), "on_error", error, side_path))
+        return Path(_with_handler(self.chain.with_last_as_one(), "on_error", error, side_path))
 
     def on_join_error(self, error: Catches, side_path: Target[A], /) -> Path[HeadT, OutT | A]:
         """Take `side_path` if the launch before fails. It can bind the answers that did finish."""

@@ -1,15 +1,15 @@
 """Checks the options of a join as users write them, and gives the form that the rules read."""
 
-import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Unpack, get_args
 
 from typing_extensions import TypedDict
 
 from quoral.core.checks import check_count
 from quoral.core.durations import check_duration
 from quoral.core.joins import JoinQuorum, JoinVote, LaunchMode, Losers
+from quoral.flow.checks import check_bound, check_choice, check_positive, check_type
 
 
 class EarlyOptions(TypedDict, total=False):
@@ -22,20 +22,13 @@ class EarlyOptions(TypedDict, total=False):
     grace: timedelta | None
 
 
-def early_options(
-    default_launch: LaunchMode,
-    *,
-    deadline: timedelta | None = None,
-    launch: LaunchMode | None = None,
-    hedge_after: timedelta | None = None,
-    losers: Losers = "cancel",
-    grace: timedelta | None = None,
-    **unknown: object,
-) -> dict[str, Any]:
+def early_options(default_launch: LaunchMode, **options: Unpack[EarlyOptions]) -> dict[str, Any]:
     """The fields of a `Join`. A hedge needs branches in reserve, so it implies launching as needed."""
-    if unknown:
-        raise TypeError(f"this join has no option {next(iter(unknown))}=")
-    launch = launch or ("as_needed" if hedge_after is not None else default_launch)
+    if unknown := [option for option in options if option not in EarlyOptions.__optional_keys__]:
+        raise TypeError(f"this join has no option {unknown[0]}=")
+    deadline, hedge_after, grace = options.get("deadline"), options.get("hedge_after"), options.get("grace")
+    launch = options.get("launch") or ("as_needed" if hedge_after is not None else default_launch)
+    losers = options.get("losers", "cancel")
     check_choice("launch", launch, get_args(LaunchMode))
     check_choice("losers", losers, get_args(Losers))
     durations = {"deadline": deadline, "hedge_after": hedge_after, "grace": grace}
@@ -54,9 +47,7 @@ def early_options(
 
 
 def quorum_join(min: int, max: int | None, early: Mapping[str, Any]) -> JoinQuorum:
-    if min is None:
-        raise TypeError("min takes a whole number, not None")
-    check_count("min", min)
+    check_bound("min", min)
     check_count("max", max, least=min)
     return JoinQuorum(min=min, max=max or min, **early)
 
@@ -79,30 +70,15 @@ def vote_join(
         check_positive(option, value)
     if confidence is not None and not 0.5 < confidence < 1:
         raise ValueError(f"confidence must be above 0.5 and below 1, not {confidence}")
-    if key is not None and not callable(key):
-        raise TypeError(f"key takes a function of the answer, such as lambda answer: answer.label, not {key!r}")
-    if not isinstance(or_plurality, bool):
-        raise TypeError(f"or_plurality takes True or False, not {or_plurality!r}")
+    check_type("key", key, Callable | None, "a function of the answer, such as lambda answer: answer.label")
+    check_type("or_plurality", or_plurality, bool, "True or False")
     return JoinVote(key=key, weights=checked_weights(weights), or_plurality=or_plurality, **given, **early)  # type: ignore[arg-type]
 
 
 def checked_weights(weights: Mapping[Any, float] | None) -> tuple[tuple[Any, float], ...]:
     if weights is None:
         return ()
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"weights takes a dict from a branch to its weight, not {weights!r}")
+    check_type("weights", weights, Mapping, "a dict from a branch to its weight")
     for weight in weights.values():
         check_positive("a weight", weight)
     return tuple(weights.items())
-
-
-def check_positive(option: str, value: object) -> None:
-    if not isinstance(value, int | float) or isinstance(value, bool):
-        raise TypeError(f"{option} must be a number, not {value!r}")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{option} must be above zero and finite, not {value}")
-
-
-def check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{option} takes {' or '.join(map(repr, choices))}, not {value!r}")

@@ -9,7 +9,8 @@ from typing_extensions import TypeForm
 
 from quoral.core.checks import check_name
 from quoral.flow import segments as s
-from quoral.flow.builders import BranchLike, Flow, GroupBuilder, Path, checked_type, members_of
+from quoral.flow.builders import BranchLike, GroupBuilder, Path, checked_type, members_of
+from quoral.flow.checks import check_type
 from quoral.flow.steps import caller_location
 
 T = TypeVar("T")
@@ -53,24 +54,5 @@ def group(*members: BranchLike) -> GroupBuilder:
     return GroupBuilder(s.Chain(s.GroupHead(caller_location(), listed)))
 
 
-def _checked_description(when: object) -> str:
-    if not isinstance(when, str):
-        raise TypeError(f"when takes a description for a model router to read, not {when!r}")
-    return when
-
-
-__all__ = [
-    "Flow",
-    "Path",
-    "case_of",
-    "finish",
-    "for_each",
-    "group",
-    "loop",
-    "optional",
-    "parallel",
-    "route",
-    "start",
-    "switch",
-    "to",
-]
+def _checked_description(when: str) -> str:
+    return check_type("when", when, str, "a description for a model router to read")

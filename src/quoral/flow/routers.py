@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import overload
+from functools import partial
+from typing import Any, overload
 
 from quoral.flow.steps import CodeStep, P, R, Retry
 
@@ -26,10 +27,7 @@ def router(
     name: str | None = None,
     timeout: timedelta | None = None,
     retry: Retry | None = None,
-) -> Router[P, R] | Callable[[Callable[P, R]], Router[P, R]]:
+) -> Any:
     """Make a router of a function that returns a route's name or a `Choice`. Its parameters bind by type."""
-
-    def decorate(function: Callable[P, R]) -> Router[P, R]:
-        return Router(function, name, timeout=timeout, retry=retry)
-
+    decorate = partial(Router, name=name, timeout=timeout, retry=retry)
     return decorate if function is None else decorate(function)

@@ -82,7 +82,7 @@ class AcceptedBy(Segment, frozen=True):
 
 
 class Joined(Segment, frozen=True):
-    """The join lacks its groups and weights, which need the branches' names."""
+    """A launch with its join. The analyser adds groups and weights to `join`, once the branches have names."""
 
     fanout: Fanout
     accepted_by: tuple[AcceptedBy, ...]
@@ -109,7 +109,7 @@ class Loop(Segment, frozen=True):
 class Chain:
     """An immutable list of segments that shares its beginning with every path built from it.
 
-    It carries its size and depth with sub-paths written out, so that a flow past a limit is refused unread.
+    It carries its size and depth with sub-paths written out, so that a flow past a limit is refused before analysis.
     """
 
     __slots__ = ("depth", "head", "name", "previous", "segment", "size")
@@ -132,8 +132,8 @@ class Chain:
         longer.depth = max(self.depth, levels + max((chain.depth for chain in chains), default=0))
         return longer
 
-    def sealed(self) -> "Chain":
-        """With a closing sub-path of several parts made into one, a loop of one round, for a handler to cover."""
+    def with_last_as_one(self) -> "Chain":
+        """If it ends in a sub-path of several parts, wrap that in a loop of one round, which a handler can cover."""
         last, promises = self._last()
         segment = last.segment
         if last.previous is None or not isinstance(segment, To) or not _has_several_parts(segment.target):

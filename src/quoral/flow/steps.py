@@ -2,15 +2,16 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from msgspec import Struct
 
 from quoral.core.checks import check_count, check_name
 from quoral.core.durations import check_duration
+from quoral.flow.checks import check_type
 from quoral.flow.functions import function_name, local_names
 
 P = ParamSpec("P")
@@ -36,8 +37,8 @@ class Retry:
 
     attempts: int = 3
     """Including the first."""
-    backoff: timedelta = field(default=timedelta(seconds=1))
-    max_backoff: timedelta = field(default=timedelta(minutes=1))
+    backoff: timedelta = timedelta(seconds=1)
+    max_backoff: timedelta = timedelta(minutes=1)
     on: type[Exception] | tuple[type[Exception], ...] = Exception
     """Matched like `on_error`. A limit, such as a budget, is never retried."""
 
@@ -53,8 +54,7 @@ class Step:
     def __init__(self, name: str, *, timeout: timedelta | None = None, retry: Retry | None = None) -> None:
         check_name(type(self).__name__, name)
         check_duration("timeout", timeout)
-        if retry is not None and not isinstance(retry, Retry):
-            raise TypeError(f"retry takes a policy such as Retry(attempts=3), not {retry!r}")
+        check_type("retry", retry, Retry | None, "a policy such as Retry(attempts=3)")
         self.name = name
         self.timeout = timeout
         self.retry = retry
@@ -116,8 +116,6 @@ class Action(CodeStep[P, R]):
 
 
 @overload
-def action(function: Callable[P, R], /) -> Action[P, R]: ...
-@overload
 def action(
     function: Callable[P, R],
     /,
@@ -137,12 +135,9 @@ def action(
     name: str | None = None,
     timeout: timedelta | None = None,
     retry: Retry | None = None,
-) -> Action[P, R] | Callable[[Callable[P, R]], Action[P, R]]:
+) -> Any:
     """Make a step of an async or plain function. Its parameters bind by type; a plain one runs in a thread."""
-
-    def decorate(function: Callable[P, R]) -> Action[P, R]:
-        return Action(function, name, timeout=timeout, retry=retry)
-
+    decorate = partial(Action, name=name, timeout=timeout, retry=retry)
     return decorate if function is None else decorate(function)
 
 

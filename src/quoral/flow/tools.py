@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from quoral.core.runtime import Placement
+from quoral.flow.checks import check_type
 from quoral.flow.functions import local_names
 from quoral.flow.steps import Action, ChildStep, Step, ThisWorkflow
 
@@ -78,15 +79,14 @@ def tool(
     if isinstance(target, Action):
         target, name, names = target.function, name or _fit_name(target.name), target.local_names
     kind = _kind_of(target)
-    if not isinstance(needs_approval, bool) and not callable(needs_approval):
-        raise TypeError(f"needs_approval takes True, False or a function of a ToolRequest, not {needs_approval!r}")
+    check_type("needs_approval", needs_approval, (bool, Callable), "True, False or a function of a ToolRequest")
     if placement not in get_args(Placement) or (placement != "same_instance" and kind != "workflow"):
         raise ValueError(f'placement is "same_instance" or, for a workflow, "any_instance"; not {placement!r}')
     if kind == "toolset":
         if name or description:
             raise ValueError("a toolset names and describes its own tools; use its .prefixed() or .renamed()")
         return Tool(kind=kind, target=target, needs_approval=needs_approval)
-    default_name, default_description = _introduce(target)
+    default_name, default_description = _default_name_and_description(target)
     name = default_name if name is None else name
     if not name or name != _fit_name(name) or name == ANSWER_TOOL:
         raise ValueError(
@@ -116,7 +116,7 @@ def _kind_of(target: object) -> Literal["function", "workflow", "toolset"]:
     return "function"
 
 
-def _introduce(target: Any) -> tuple[str, str]:
+def _default_name_and_description(target: Any) -> tuple[str, str]:
     """The name and the description that a model is given by default."""
     if target is ThisWorkflow:
         return "delegate", "Hand a smaller part of the task to another run of this workflow, and get its result."

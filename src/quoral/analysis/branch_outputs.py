@@ -11,7 +11,7 @@ from quoral.core.values import Vote
 from quoral.flow.steps import Step
 
 
-class Yield:
+class BranchOutputs:
     """The types that a launch's branches give, whatever its join."""
 
     def __init__(self, branches: list[AnalysedBranch], listed: list[AnalysedBranch], *, is_vote: bool) -> None:
