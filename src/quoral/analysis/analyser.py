@@ -1,7 +1,7 @@
 """From the paths of a workflow to its plan, or to all of its problems.
 
-`analyse` repeats a pass (`analysis_pass`) until it finds nothing new. A pass reads each path (`sequences`) and hands each
-segment to its reader (`steps`, `choices`, `launches`), which binds inputs (`binding`) and returns a node (`plan`).
+`analyse` repeats a pass (`analysis_pass`) until it finds nothing new. A pass reads each path (`sequences`) and hands
+each segment to its reader (`steps`, `choices`, `launches`), which binds inputs and returns a node of the `plan`.
 """
 
 from types import NoneType
@@ -18,14 +18,12 @@ from quoral.analysis.plan import Definition, Param, Plan, PlannedFinish, Start
 from quoral.analysis.scope import Place, Scope
 from quoral.analysis.sequences import read_path
 from quoral.analysis.shape import digest_of, prompt_version_of, shape_of
-from quoral.analysis.steps import child_plan
 from quoral.core.encoding.codec import codec_for, explain
 from quoral.core.errors import Diagnostic, FlowError
 from quoral.core.paths import StepPath
 from quoral.flow import segments as s
 from quoral.flow.agents import Agent, ModelArbiter, ModelRouter, PydanticAgent
-from quoral.flow.markers import START
-from quoral.flow.steps import Location, Question, ThisWorkflow
+from quoral.flow.steps import START, Location, Question, ThisWorkflow
 
 MAX_NESTING = 16
 MAX_SIZE = 100_000
@@ -45,10 +43,8 @@ class Analysis(Struct, frozen=True):
 def analyse(definition: Definition, paths: tuple[s.Chain, ...], location: Location) -> Analysis:
     """Raises `FlowError`."""
     heads = [chain.head for chain in paths if isinstance(chain.head, s.StartHead)]
-    known, top = (
-        Findings([head.annotation for head in heads], definition.max_depth),
-        Place(StepPath(definition.name), location),
-    )
+    known = Findings([head.annotation for head in heads], definition.max_depth)
+    top = Place(StepPath(definition.name), location)
     _check_size(AnalysisPass(known, read_path), paths, top)
     for _ in range(_MAX_PASSES):
         progress, pass_ = known.progress, AnalysisPass(known, read_path)
@@ -112,7 +108,7 @@ def _check_state(pass_: AnalysisPass, state: Any, place: Place) -> None:
 
 
 def _plan(pass_: AnalysisPass, definition: Definition, starts: list[Start]) -> Plan:
-    children = {child: child_plan(child) for child in pass_.placements if child is not ThisWorkflow}
+    children = {child: child.plan for child in pass_.placements if child is not ThisWorkflow}
     steps = pass_.names.values()
     checked = Plan(
         **asdict(definition),

@@ -7,7 +7,7 @@ been read. So passes repeat until one finds nothing new: two for a plain chain, 
 A *site* numbers a place in the flow. Every pass visits the same places in the same order, so the numbers are stable.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import NoneType
 from typing import Any
@@ -86,7 +86,8 @@ class AnalysisPass:
         self.finishes: dict[str, tuple[int, Codec]] = {}
         self.names: dict[tuple[str, str], Any] = {}
         """Each step, arbiter and workflow by kind and name, in the order of first use."""
-        self.placements: dict[Step, Placement] = {}
+        self.placements: dict[Any, Placement] = {}
+        """Of each child: a `Workflow`, or `ThisWorkflow`."""
         self.bindings: dict[int, tuple[plan.Param, Binding]] = {}
         """By the `id` of the parameter."""
         self.launches: list[dict[str, Any]] = []
@@ -118,6 +119,10 @@ class AnalysisPass:
         if isinstance(given, Builder):
             return given.chain
         return given if isinstance(given, Step) or not is_step(given) else self.known.instance(given, PydanticAgent)
+
+    def note_writes(self, slots: Iterable[Slot], variants: Iterable[Any] = ()) -> None:
+        self.written.update(slots)
+        self.given.update(variants)
 
     def note_unknown_type(self) -> None:
         self.has_unknown_type = True

@@ -19,7 +19,7 @@ from quoral.core.encoding.codec import type_name, variants_of
 from quoral.core.values import Answer
 from quoral.flow.functions import MISSING as MISSING
 from quoral.flow.functions import fixed_keywords, resolve
-from quoral.flow.markers import From
+from quoral.flow.steps import From
 
 Variants = frozenset[Any]
 NONE: Variants = frozenset({NoneType})

@@ -1,4 +1,4 @@
-"""Values into the scope and out of it. Binding never guesses."""
+"""Puts a step's output into the scope, and binds parameters to what is there. An ambiguous binding is an error."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -39,8 +39,7 @@ def give(
     for slot in replaced:
         gap = "" if answer <= slot.variants else f"{name} may give {names_of(answer - slot.variants)} instead"
         scope.learn(slot, Fact(frozenset({Producer(name)}), gap))
-    pass_.written |= replaced
-    pass_.given |= answer
+    pass_.note_writes(replaced, answer)
     touched = replaced.union(pass_.slots.watching(site))
     writes = [{slot for slot in touched if part <= slot.variants and slot.producer in (None, step)} for part in parts]
     offers = {
@@ -83,12 +82,7 @@ def bind(
 
 
 def bind_function(
-    pass_: AnalysisPass,
-    scope: Scope,
-    place: Place,
-    parameters: Sequence[Parameter],
-    *,
-    besides: Sequence[Need] = (),
+    pass_: AnalysisPass, scope: Scope, place: Place, parameters: Sequence[Parameter], *, besides: Sequence[Need] = ()
 ) -> tuple[tuple[plan.Param, ...], list[Need]]:
     """Bind a function's parameters. One with a default keeps it if nothing on the path produces its type."""
     params: list[plan.Param] = []

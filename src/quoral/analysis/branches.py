@@ -17,7 +17,7 @@ from quoral.flow.steps import Step
 class AnalysedBranch:
     """One distinct step or sub-path of a launch, with all of its copies."""
 
-    def __init__(self, pass_: AnalysisPass, member: s.Member, name: str, scope: Scope, place: Place) -> None:
+    def __init__(self, pass_: AnalysisPass, member: s.Listed, name: str, scope: Scope, place: Place) -> None:
         self.target = pass_.identify(member.target)
         self.name = name
         self.copies: int | None = 0
@@ -39,7 +39,7 @@ class AnalysedBranch:
         for origin in self.origins:
             pass_.slots.connect(origin.site, self.reader)
 
-    def add_copies(self, member: s.Member, fanout: s.Fanout) -> None:
+    def add_copies(self, member: s.Listed, fanout: s.Fanout) -> None:
         if fanout.is_per_item:
             self.is_per_item = self.is_repeated = True
             self.copies = fanout.max_items and -(-fanout.max_items // (fanout.batch_size or 1))
@@ -142,5 +142,5 @@ def name_of(pass_: AnalysisPass, given: Any) -> str:
         if isinstance(segment, s.Loop):
             return name_of(pass_, segment.body)
         if isinstance(segment, s.Joined):
-            return "for_each" if segment.fanout.is_per_item else "parallel"
+            return segment.fanout.key
     return "path"

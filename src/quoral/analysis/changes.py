@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import json
 
+from quoral.core.paths import below, split
+
 
 def describe_changes(old_shape: bytes, new_shape: bytes) -> list[str]:
     """One line for each difference. A place that was added or removed is named without what is inside it."""
@@ -18,7 +20,7 @@ def describe_changes(old_shape: bytes, new_shape: bytes) -> list[str]:
                 continue
             if fact != "after":
                 changes.append(_change(place, fact, before, after))
-            elif all(key is None or f"{place.rpartition('/')[0]}/{key}" in kept for key in (before, after)):
+            elif all(key is None or below(split(place)[0], key) in kept for key in (before, after)):
                 changes.append(f"{place} moved from {_position(before)} to {_position(after)}")
     return changes or (["the order of the steps changed"] if old != new else [])
 

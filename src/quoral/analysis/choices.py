@@ -1,7 +1,7 @@
 """Reads switches and routers.
 
-A switch takes the case whose slot is filled. A `Literal`, an enum or a `bool` is one variant with one slot, so cases that
-split its labels become the routes of a generated code router, `by-label`.
+A switch takes the case whose slot is filled. A `Literal`, an enum or a `bool` is one variant with one slot, so cases
+that split its labels become the routes of a generated code router, `by-label`.
 """
 
 from collections.abc import Iterable
@@ -55,7 +55,7 @@ def read_switch(pass_: AnalysisPass, switch: s.Switch, key: str, scope: Scope, p
         if own:
             cases.append(plan.Case(case_key, (pass_.slots.number(Slot(own, reader=reader)),), nodes))
         if shared:
-            by_label.append((plan.Route(case_key, "", nodes), outcomes))
+            by_label.append((plan.RoutePath(case_key, "", nodes), outcomes))
             split |= shared
         ends.append(taken)
     if split:
@@ -70,7 +70,7 @@ def _case_key(keys: Keys, variants: Variants) -> str:
 
 
 def _label_router(
-    pass_: AnalysisPass, slot: int, variants: Variants, routes: list[tuple[plan.Route, Variants]], scope: Scope
+    pass_: AnalysisPass, slot: int, variants: Variants, routes: list[tuple[plan.RoutePath, Variants]], scope: Scope
 ) -> plan.RouteNode:
     """Picks among the cases that share `variants`. Each route comes with its outcomes."""
     by_outcome = {outcome: route.name for route, outcomes in routes for outcome in outcomes}
@@ -152,7 +152,7 @@ def read_routes(pass_: AnalysisPass, routed: s.Routed, key: str, scope: Scope, p
     router = _read_router(pass_, routed.router, key, heads, scope, place)
     is_model = router.function is None
     can_stop = any((site, head.name) not in pass_.known.recursing for head in heads)
-    routes: dict[str, plan.Route] = {}
+    routes: dict[str, plan.RoutePath] = {}
     ends = []
     for head, chain in zip(heads, routed.routes, strict=True):
         here, choice, taken = place.at(head.location, head.name), (site, head.name), scope.fork()
@@ -163,7 +163,7 @@ def read_routes(pass_: AnalysisPass, routed: s.Routed, key: str, scope: Scope, p
         route = RouteOptions(choice if is_model else None)
         nodes = pass_.read_path(chain, taken, here, route)
         recurses = can_stop and choice in pass_.known.recursing
-        routes[head.name] = plan.Route(head.name, head.when, nodes, tuple(route.optional), recurses)
+        routes[head.name] = plan.RoutePath(head.name, head.when, nodes, tuple(route.optional), recurses)
         ends.append(taken)
     _merge_alternatives(scope, ends)
     return plan.RouteNode(key=key, router=router, routes=tuple(routes.values()))

@@ -1,29 +1,89 @@
 """What a join gives, and how it enters the scope.
 
 A type that one branch gives enters as that value. A type that several branches, copies or items give enters
-as a list, and its single slot is in ambiguity. The shape comes from the launch, never from which answers count;
+as a list, and its single slot is ambiguous. The shape comes from the launch, never from which answers count;
 a group in which only one branch gives a type has that value as well as the list.
 A list that a nested join made adds its items to the outer list.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import NoneType
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from quoral.analysis import plan
 from quoral.analysis.analysis_pass import AnalysisPass
-from quoral.analysis.annotations import NONE, Variants, list_of, names_of
-from quoral.analysis.branch_outputs import BranchOutputs
+from quoral.analysis.annotations import NONE, Variants, element_of, list_of, names_of, union_of, variants_in
 from quoral.analysis.branches import AnalysedBranch
 from quoral.analysis.scope import Ambiguity, Fact, Offer, Origin, Place, Producer, Scope
 from quoral.analysis.slots import Slot
-from quoral.core.values import Failure
+from quoral.core.values import Failure, Vote
 from quoral.flow.steps import Step
 
 FAILURES = list[Failure]
+
+
+class BranchOutputs:
+    """The types that a launch's branches give, whatever its join."""
+
+    def __init__(self, branches: list[AnalysedBranch], listed: list[AnalysedBranch], *, is_vote: bool) -> None:
+        self.branches = branches
+        voted = frozenset().union(*(branch.answer for branch in branches)) - NONE
+        self.vote: Any = Vote[union_of(voted)] if is_vote and voted else None  # type: ignore[misc]
+        self.listed = listed
+        """One for each of the plan's branches."""
+        self.annotations: dict[Any, Any] = {NoneType: NoneType}
+        self.givers: defaultdict[tuple[Any, Step | None], list[AnalysedBranch]] = defaultdict(list)
+        self.steps: defaultdict[Any, set[Step]] = defaultdict(set)
+        for branch in branches:
+            for variant, offer in branch.offers.items():
+                self.annotations[variant] = offer.annotation
+                self.steps[variant] |= offer.steps
+                for producer in (None, *offer.steps):
+                    self.givers[variant, producer].append(branch)
+        self.nested = {
+            variant: variants_in(element_of(variant))
+            for branch in branches
+            for variant, offer in branch.offers.items()
+            if offer.is_gathered
+        }
+        self.in_nested = frozenset().union(*self.nested.values())
+        self.lists = self.nested | {list_of(items): items for items in self._listed_items() if items - NONE}
+        """The variants of the items of each list that a join can make."""
+
+    def givers_of(self, variants: Iterable[Any], producer: Step | None = None) -> list[AnalysedBranch]:
+        return list(dict.fromkeys(one for variant in variants for one in self.givers.get((variant, producer), ())))
+
+    def sources_of(self, gathered: Any, producer: Step | None = None) -> list[AnalysedBranch]:
+        """The branches that add to a list, with an answer or with a list of their own."""
+        items = self.lists[gathered] - NONE
+        inner = [gathered, *(list_of([item]) for item in items & self.in_nested)]
+        nested = [one for own in inner for one in self.givers_of([own], producer) if one.has_gathered(own)]
+        return list(dict.fromkeys([*nested, *self.givers_of(items, producer)]))
+
+    def is_in_nested_list(self, variants: Variants, producer: Step | None) -> bool:
+        return any(
+            producer is None or producer in self.steps[gathered]
+            for gathered, items in (self.nested.items() if variants & self.in_nested else ())
+            if variants & items
+        )
+
+    def list_annotation(self, gathered: Any) -> Any:
+        if gathered in self.nested:
+            return self.annotations[gathered]
+        return list_of(self.annotations[item] for item in self.lists[gathered])
+
+    def _listed_items(self) -> Iterable[Variants]:
+        answers = [branch.answer for branch in self.branches]
+        alone = [frozenset({variant}) for variant in self.steps]
+        unions = [*answers, frozenset().union(*answers)]
+        for items in dict.fromkeys([*alone, *unions, *(union - NONE for union in unions)]):
+            givers = self.givers_of(items - NONE)
+            if len(self.branches) == 1 or len(givers) > 1 or any(branch.is_repeated for branch in givers):
+                yield items
 
 
 class CountedAnswers(Struct, frozen=True, kw_only=True):
@@ -44,9 +104,8 @@ class _IntakeBuilder:
         self.pass_, self.given, self.counting, self.scope, self.place = pass_, given, counting, scope, place
         self.site = pass_.site()
         self.lists = {} if counting.is_vote else given.lists
-        self.gives: defaultdict[AnalysedBranch, defaultdict[int, dict[str, list[int]]]] = defaultdict(
-            lambda: defaultdict(lambda: defaultdict(list))
-        )
+        self.gives: defaultdict[AnalysedBranch, dict[int, plan.Give]] = defaultdict(dict)
+        """By the number of the source slot."""
         self.started: list[tuple[int, ...]] = []
 
     def touched(self) -> list[Slot]:
@@ -132,19 +191,17 @@ class _IntakeBuilder:
     def _ambiguous(self, slot: Slot) -> Fact:
         older = sorted({producer.name for producer in self.scope.fact(slot).producers})
         reason = f"{self.counting.name} gives list[{names_of(slot.variants)}]"
-        is_stale = bool(older) and slot.producer is None
-        return Fact(
-            ambiguity=Ambiguity(
-                is_stale, f"{reason}, which is newer than the one from {older[0]}" if is_stale else reason
-            )
-        )
+        if older and slot.producer is None:
+            return Fact(ambiguity=Ambiguity(True, f"{reason}, which is newer than the one from {older[0]}"))
+        return Fact(ambiguity=Ambiguity(False, reason))
 
     def _left_out(self) -> Fact:
         return Fact(gap=f"{self.counting.name} does not count the branch that gives it")
 
     def _give(self, branch: AnalysedBranch, source: Slot, how: str, target: Slot) -> None:
-        number = self.pass_.slots.number
-        self.gives[branch][number(source)][how].append(number(target))
+        number, gives = self.pass_.slots.number(source), self.gives[branch]
+        give = gives.get(number) or plan.Give(number)
+        gives[number] = replace(give, **{how: (*getattr(give, how), self.pass_.slots.number(target))})
 
     def offers(self) -> dict[Any, Offer]:
         given, offers = self.given, {}
@@ -153,10 +210,8 @@ class _IntakeBuilder:
             givers = self.singles(alone)
             if self.counted(givers) and (self.counting.picks_one or not self.is_several(alone)):
                 is_gathered = any(branch.has_gathered(variant) for branch in givers)
-                is_sure = self.is_sure(alone, None, givers)
-                offers[variant] = Offer(
-                    given.annotations[variant], frozenset(given.steps[variant]), is_sure, is_gathered
-                )
+                annotation, steps = given.annotations[variant], frozenset(given.steps[variant])
+                offers[variant] = Offer(annotation, steps, self.is_sure(alone, None, givers), is_gathered)
         for gathered, items in self.lists.items():
             if self.counted(given.sources_of(gathered)):
                 steps = frozenset().union(*(given.steps.get(variant, ()) for variant in (gathered, *items)))
@@ -215,20 +270,16 @@ def take_in(
         fact = intake.fill(slot)
         if slot.reader is None:
             scope.learn(slot, fact)
-    pass_.written.update(touched)
+    pass_.note_writes(touched)
     offers = intake.offers()
     answer, unions = intake.answer(offers), intake.unions(offers)
     failures = intake.own_slot(offers, FAILURES, passes_out=False) if counting.has_failures else None
     vote = intake.own_slot(offers, given.vote, passes_out=True) if counting.is_vote and given.vote else None
     scope.last = (Origin(intake.site, counting.name, offers, answer, is_join=True, unions=unions),)
-    gives = {
-        branch: tuple(plan.Give(source, **{how: tuple(to) for how, to in hows.items()}) for source, hows in by.items())
-        for branch, by in intake.gives.items()
-    }
     return plan.Intake(
         clears=pass_.slots.numbers(touched),
         lists=tuple(intake.started),
-        gives=tuple(gives.get(branch, ()) for branch in given.listed),
+        gives=tuple(tuple(intake.gives[branch].values()) for branch in given.listed),
         failures=failures,
         vote=vote,
     )

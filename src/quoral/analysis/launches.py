@@ -15,9 +15,8 @@ from quoral.analysis.analysis_pass import AnalysisPass, Keys, RouteOptions
 from quoral.analysis.annotations import MISSING, element_of, need_of
 from quoral.analysis.arbiters import ArbiterReader
 from quoral.analysis.binding import bind, give, what_came_last
-from quoral.analysis.branch_outputs import BranchOutputs
 from quoral.analysis.branches import AnalysedBranch, BranchIndex, name_of
-from quoral.analysis.intake import CountedAnswers, take_in
+from quoral.analysis.intake import BranchOutputs, CountedAnswers, take_in
 from quoral.analysis.layout import lay_out
 from quoral.analysis.scope import Origin, Place, Scope
 from quoral.analysis.walk import walk

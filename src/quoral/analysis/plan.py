@@ -101,7 +101,7 @@ class OptionalBranch(Struct, frozen=True):
     recurses: bool = False
 
 
-class Route(Struct, frozen=True):
+class RoutePath(Struct, frozen=True):
     name: str
     """Also its segment of the step path."""
     when: str
@@ -114,7 +114,7 @@ class Route(Struct, frozen=True):
 class RouteNode(Node, frozen=True, kw_only=True):
     router: StepNode
     """Runs at this node's own path. Its codec is `list[str]`: the route, then the optional branches."""
-    routes: tuple[Route, ...]
+    routes: tuple[RoutePath, ...]
 
 
 class LoopNode(Node, frozen=True, kw_only=True):
@@ -237,7 +237,7 @@ class PlannedFinish(Struct, frozen=True):
     codec: Codec
 
 
-class Definition(Struct, frozen=True, kw_only=True):
+class Definition(Struct, frozen=True):
     """The name and the options that a `Workflow` was given."""
 
     name: str
@@ -258,7 +258,7 @@ class Plan(Definition, frozen=True, kw_only=True, eq=False):
     model_steps: tuple[Step, ...]
     """Its own agents, model arbiters and model routers."""
     has_children: bool
-    """CountedAnswers `ThisWorkflow`."""
+    """`ThisWorkflow` counts as a child."""
     is_spread: bool
     """Whether it, or any workflow below it, places a child on any instance."""
     can_wait: bool

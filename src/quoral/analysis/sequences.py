@@ -13,6 +13,7 @@ from quoral.analysis import plan
 from quoral.analysis.analysis_pass import AnalysisPass, Keys, RouteOptions
 from quoral.analysis.annotations import MISSING, NONE, canonical, names_of, need_of, union_of, variants_in
 from quoral.analysis.binding import bind, what_came_last
+from quoral.analysis.branches import name_of
 from quoral.analysis.choices import read_routes, read_switch
 from quoral.analysis.launches import read_launch
 from quoral.analysis.scope import Fact, Place, Producer, Scope
@@ -49,8 +50,10 @@ def read_path(
             worked, failed = (scope.fork(), scope.fork()) if handlers else (scope, None)
             if isinstance(segment, s.Joined):
                 node = read_launch(pass_, segment, key, worked, failed, here, None if nodes else route)
+            elif isinstance(segment, s.To):
+                node = read_step(pass_, pass_.identify(segment.target), key, segment.placement, worked, here)
             else:
-                node = _read_node(pass_, segment, key, worked, here)
+                node = _READERS[type(segment)](pass_, segment, key, worked, here)
             for promise in trailing:
                 if isinstance(promise, s.Returns):
                     _check_returns(pass_, promise, worked, here.at(promise.location))
@@ -62,11 +65,9 @@ def read_path(
 
 
 def key_of(pass_: AnalysisPass, segment: s.Segment) -> str:
-    if isinstance(segment, s.To):
-        return str(pass_.identify(segment.target).name)
-    if isinstance(segment, s.Joined):
-        return "for_each" if segment.fanout.is_per_item else "parallel"
-    return str(segment.router.name) if isinstance(segment, s.Routed) else _KEYS[type(segment)]
+    if isinstance(segment, s.To | s.Routed):
+        return name_of(pass_, segment.target if isinstance(segment, s.To) else segment.router)
+    return segment.fanout.key if isinstance(segment, s.Joined) else _KEYS[type(segment)]
 
 
 def _with_trailing(segments: Sequence[s.Segment]) -> list[tuple[s.Segment, list[s.Segment]]]:
@@ -79,12 +80,6 @@ def _with_trailing(segments: Sequence[s.Segment]) -> list[tuple[s.Segment, list[
         else:
             grouped.append((segment, []))
     return grouped
-
-
-def _read_node(pass_: AnalysisPass, segment: s.Segment, key: str, scope: Scope, place: Place) -> plan.Node:
-    if isinstance(segment, s.To):
-        return read_step(pass_, pass_.identify(segment.target), key, segment.placement, scope, place)
-    return _READERS[type(segment)](pass_, segment, key, scope, place)
 
 
 def _with_handlers(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import GenericAlias, NoneType
-from typing import Any, Never, NoReturn
+from typing import Any, Never, NoReturn, cast
 
 from msgspec.structs import replace
 
@@ -114,16 +114,11 @@ def _read_child(
         pass_.known.recursing |= scope.choices
         starts, output = pass_.known.starts, pass_.known.output
     else:
-        child = child_plan(node.step)
+        child: plan.Plan = cast(Any, node.step).plan
         starts, output = [start.output.codec.annotation for start in child.starts], child.output.annotation
     index = _pick_start(pass_, scope, place, [need_of("its input", start) for start in starts])
     params = bind_inputs(pass_, scope, place, [starts[index]])
     return replace(node, kind="workflow", params=params, placement=placement, child_start=index), output
-
-
-def child_plan(workflow: Any) -> plan.Plan:
-    found: plan.Plan = workflow.plan
-    return found
 
 
 def _pick_start(pass_: AnalysisPass, scope: Scope, place: Place, starts: list[Need]) -> int:

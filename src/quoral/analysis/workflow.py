@@ -36,7 +36,22 @@ class _Options(TypedDict, total=False):
 
 
 class Workflow(ChildStep, Generic[InputT, OutputT]):
-    """One path for each type of input. It needs no key or network, and raises `FlowError` with every problem."""
+    """A named flow, checked when it is built. That needs no key or network. It can also be a step or a tool.
+
+    Args:
+        name: What executions, results and the command call it.
+        *paths: One for each type of input, each from `start(T)` to a finish.
+        version: Recorded with each execution. An open execution goes on only under the version that it began with.
+        max_depth: How deep `ThisWorkflow` may recurse, counting the root as 1.
+        max_concurrent_executions: How many executions of its tree of children may run at once.
+        state: The class of `context.state`. Every field needs a default.
+        budget: The most that one execution, with its children, may spend.
+
+    Raises:
+        FlowError: The flow is wrong. It lists every problem.
+        TypeError: An argument is of the wrong kind.
+        ValueError: An option is out of range.
+    """
 
     @overload
     def __init__(self: Workflow[I1, O1], name: str, first: Flow[I1, O1], /, **options: Unpack[_Options]) -> None: ...
@@ -89,15 +104,7 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
         if state is not None and not isinstance(get_origin(state) or state, type):
             raise TypeError(f"state takes a class, such as a Pydantic model with defaults, not {state!r}")
         check_type("budget", budget, Budget | None, "a Budget such as Budget(usd=1)")
-        definition = Definition(
-            name=name,
-            version=version,
-            max_depth=max_depth,
-            max_concurrent_executions=max_concurrent_executions,
-            state=state,
-            budget=budget,
-        )
-        self.analysis = analyse(
-            definition, chains_of("Workflow", paths or [None], StartHead, "start(T)"), self.location
-        )
+        definition = Definition(name, version, state, budget, max_depth, max_concurrent_executions)
+        chains = chains_of("Workflow", paths or [None], StartHead, "start(T)")
+        self.analysis = analyse(definition, chains, self.location)
         self.plan = self.analysis.plan

@@ -29,7 +29,17 @@ def arbiter(function: Callable[P, VerdictT], /, *, name: str | None = None) -> F
 @overload
 def arbiter(*, name: str | None = None) -> Callable[[Callable[P, VerdictT]], FunctionArbiter[P, VerdictT]]: ...
 def arbiter(function: Callable[P, VerdictT] | None = None, /, *, name: str | None = None) -> Any:
-    """Make an arbiter of a function. Its first parameter is the answer, and the others bind by type."""
+    """Make an arbiter of a function. Its first parameter is the answer, and the others bind by type. It returns a
+    `bool`, a `Reject` or a `Veto`.
+
+    Args:
+        function: The function. Leave it out to get a decorator with options.
+        name: What results and the journal call it. By default, the function's name.
+
+    Raises:
+        TypeError: `function` is not a function, or an option is of the wrong type.
+        ValueError: The name is not valid, or an option is out of range.
+    """
     if isinstance(function, type):
         raise TypeError(f"@arbiter takes a function; make {function.__name__} a subclass of Arbiter instead")
     decorate = partial(FunctionArbiter, name=name)
@@ -40,7 +50,7 @@ class Arbiter:
     """Subclass it, and mark one method with `@on_answer(step)` for each step of the launch."""
 
     name: ClassVar[str]
-    """What records call it. The default is the name of the class."""
+    """What results and the journal call it. The default is the name of the class."""
 
 
 class AnswerBinding(Struct, frozen=True):
@@ -52,7 +62,11 @@ class AnswerBinding(Struct, frozen=True):
 
 
 def on_answer(step: object, /) -> Callable[[MethodT], MethodT]:
-    """Mark the method of an `Arbiter` that judges the answers of `step`, or of the step with this name."""
+    """Mark the method of an `Arbiter` that judges the answers of one step.
+
+    Args:
+        step: The step, or its name.
+    """
     location = caller_location()
 
     def decorate(method: MethodT) -> MethodT:
@@ -82,7 +96,14 @@ AnyArbiter: TypeAlias = FunctionArbiter[..., Any] | Arbiter | type[Arbiter] | Mo
 
 
 def any_of(*arbiters: AnyArbiter) -> AnyOf:
-    """Try these in order; the first that accepts an answer accepts it. Put the cheap one first."""
+    """Try these in order; the first that accepts an answer accepts it. Put the cheap one first.
+
+    Args:
+        *arbiters: Arbiters of any kind.
+
+    Raises:
+        ValueError: There is none.
+    """
     if not arbiters:
         raise ValueError("any_of needs at least one arbiter")
     return AnyOf(tuple(one for given in arbiters for one in (given.arbiters if isinstance(given, AnyOf) else (given,))))

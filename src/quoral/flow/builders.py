@@ -23,9 +23,7 @@ from quoral.flow.arbiters import AnyArbiter, AnyOf, FunctionArbiter
 from quoral.flow.checks import check_bound, check_choice, check_type
 from quoral.flow.functions import is_annotation
 from quoral.flow.join_options import EarlyOptions, checked_weights, early_options, quorum_join, vote_join
-from quoral.flow.markers import START
-from quoral.flow.routers import Router
-from quoral.flow.steps import ChildStep, CodeStep, Copies, P, R, Step, caller_location, is_step
+from quoral.flow.steps import START, ChildStep, CodeStep, Copies, P, R, Router, Step, caller_location, is_step
 
 HeadT = TypeVar("HeadT", default=Any, covariant=True)
 OutT = TypeVar("OutT", default=Any, covariant=True)
@@ -44,7 +42,7 @@ class ForeignAgent(Protocol):
 
 
 Target: TypeAlias = "Step | ForeignAgent | Flow[None, A]"
-BranchLike: TypeAlias = "Target[Any] | Copies | s.Member"
+BranchLike: TypeAlias = "Target[Any] | Copies | s.Listed"
 Catches: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 
 _PATH_METHODS = ("to", "parallel", "for_each", "switch", "route", "loop", "finish", "returns", "times", "named")
@@ -67,6 +65,8 @@ def _options_by_name(example: str) -> Callable[[Callable[P, R]], Callable[P, R]]
 
 
 class Builder:
+    """The base of all builders. Calling a method that cannot come next raises a `TypeError` that says what can."""
+
     _what_follows = ""
 
     def __init__(self, chain: s.Chain) -> None:
@@ -90,7 +90,7 @@ class Flow(Builder, Generic[HeadT, OutT]):
 
 
 class Open(Builder, Generic[HeadT, OutT]):
-    """Whatever a step may follow."""
+    """A path, or a group, that a step may follow."""
 
     _what_follows = (
         "arbiters and joins follow .parallel(...) or .for_each(...), .priority(n) follows group(...), "
@@ -98,7 +98,16 @@ class Open(Builder, Generic[HeadT, OutT]):
     )
 
     def to(self, step: Target[A], /, *, placement: Placement | None = None) -> Path[HeadT, OutT | A]:
-        """Go on with a step, or with all the steps of a sub-path."""
+        """Go on with a step, or with all the steps of a sub-path.
+
+        Args:
+            step: An action, agent, question, workflow or sub-path.
+            placement: Where child workflows run: `"same_instance"` (the default) or `"any_instance"`.
+
+        Raises:
+            TypeError: `step` is none of those, or has a `placement` and is no workflow.
+            ValueError: `placement` is unknown.
+        """
         target = target_of(".to", step)
         _check_placement(placement)
         if placement and not isinstance(target, ChildStep):
@@ -108,7 +117,17 @@ class Open(Builder, Generic[HeadT, OutT]):
     def parallel(
         self, *branches: BranchLike, max_concurrency: int | None = None, placement: Placement | None = None
     ) -> LaunchBuilder[HeadT, OutT]:
-        """Launch these steps or sub-paths together. Each sees the scope as it is here."""
+        """Launch these branches together. Each sees the scope as it is here. A join must follow.
+
+        Args:
+            *branches: Steps, sub-paths, `step.times(n)` or `optional(step)`.
+            max_concurrency: How many branches run at once. They start in listed order.
+            placement: Where child workflows run: `"same_instance"` (the default) or `"any_instance"`.
+
+        Raises:
+            TypeError: An argument is of the wrong kind.
+            ValueError: There is no branch, or an option is out of range.
+        """
         check_count("max_concurrency", max_concurrency)
         _check_placement(placement)
         fanout = s.Fanout(caller_location(), members_of(".parallel", branches), max_concurrency, placement)
@@ -124,12 +143,24 @@ class Open(Builder, Generic[HeadT, OutT]):
         batch_size: int | None = None,
         placement: Placement | None = None,
     ) -> LaunchBuilder[HeadT, OutT]:
-        """Launch `branch` for each item, or each batch of items, of the list produced just before."""
+        """Launch `branch` for each item, or each batch of items, of the list produced just before.
+
+        Args:
+            branch: A step or a sub-path.
+            max_items: Items past this many are dropped.
+            max_concurrency: How many branches run at once. They start in listed order.
+            batch_size: Give each branch a list of up to this many items.
+            placement: Where child workflows run: `"same_instance"` (the default) or `"any_instance"`.
+
+        Raises:
+            TypeError: An argument is of the wrong kind.
+            ValueError: An option is out of range.
+        """
         check_count("max_items", max_items)
         check_count("max_concurrency", max_concurrency)
         check_count("batch_size", batch_size)
         _check_placement(placement)
-        members = (s.Member(target_of(".for_each", branch)),)
+        members = (s.Listed(target_of(".for_each", branch)),)
         fanout = s.Fanout(caller_location(), members, max_concurrency, placement, True, max_items, batch_size)
         return LaunchBuilder(self.chain, fanout)
 
@@ -142,7 +173,18 @@ class Open(Builder, Generic[HeadT, OutT]):
         /,
         *more: Flow[s.CaseHead, E],
     ) -> Path[HeadT, OutT | A | B | C | D | E]:
-        """Take the case that matches the type of the value produced just before."""
+        """Take the case that matches the type of the value produced just before.
+
+        Args:
+            first: A case: a path that begins with `case_of(T)`.
+            second: Another case.
+            third: Another case.
+            fourth: Another case.
+            *more: Any further cases.
+
+        Raises:
+            TypeError: An argument is not such a path.
+        """
         cases = chains_of(".switch", (first, second, third, fourth, *more), s.CaseHead, "case_of(T)")
         return Path(self.chain.plus(s.Switch(caller_location(), cases), cases))
 
@@ -156,7 +198,19 @@ class Open(Builder, Generic[HeadT, OutT]):
         /,
         *more: Flow[s.RouteHead, E],
     ) -> Path[HeadT, OutT | A | B | C | D | E]:
-        """Take the route that `router` names."""
+        """Take the route that `router` names.
+
+        Args:
+            router: A `@router` function or a `ModelRouter`.
+            first: A route: a path that begins with `route("name")`.
+            second: Another route.
+            third: Another route.
+            fourth: Another route.
+            *more: Any further routes.
+
+        Raises:
+            TypeError: `router` is no router, or another argument is not such a path.
+        """
         check_type(".route", router, Router | ModelRouter, "a @router function or a ModelRouter first")
         routes = chains_of(".route", (first, second, third, fourth, *more), s.RouteHead, 'route("name")')
         return Path(self.chain.plus(s.Routed(caller_location(), router, routes), routes))
@@ -164,7 +218,17 @@ class Open(Builder, Generic[HeadT, OutT]):
     def loop(
         self, body: Target[A], /, *, until: Callable[..., Any] | None = None, max_iterations: int
     ) -> Path[HeadT, OutT | A]:
-        """Run `body`, then `until`, and repeat until that is true or `max_iterations` rounds are done."""
+        """Run `body`, then `until`, and repeat until that is true or `max_iterations` rounds are done.
+
+        Args:
+            body: A step or a sub-path. Each round sees the values of the round before.
+            until: A function whose parameters bind by type. Without it, every round runs.
+            max_iterations: The most rounds. Reaching it is not an error.
+
+        Raises:
+            TypeError: An argument is of the wrong kind.
+            ValueError: An option is out of range.
+        """
         target = target_of(".loop", body)
         check_bound("max_iterations", max_iterations, reason="every loop is bounded")
         check_type("until", until, Callable | None, "a function that returns a bool")
@@ -172,13 +236,29 @@ class Open(Builder, Generic[HeadT, OutT]):
         return Path(self.chain.plus(s.Loop(caller_location(), target, test, max_iterations), [target]))
 
     def finish(self, type: TypeForm[A], /, *, name: str | None = None) -> Flow[HeadT, OutT | A]:
-        """End the execution with the latest value of `type`. `result.finish` is `name`, or the type's name."""
+        """End the execution with the latest value of `type`.
+
+        Args:
+            type: The type of the output.
+            name: What `result.finish` says. By default, the type's name.
+
+        Raises:
+            TypeError: `type` is not a type.
+            ValueError: `name` is not a valid name.
+        """
         if name is not None:
             check_name("finish", name)
         return Flow(self.chain.plus(s.Finish(caller_location(), checked_type("finish", type), name)))
 
     def returns(self, type: TypeForm[Any], /) -> Self:
-        """Promise that the step or join before gives `type`. The analyser checks it."""
+        """Promise that the step or join before gives `type`. The analyser checks it.
+
+        Args:
+            type: The promised type.
+
+        Raises:
+            TypeError: `type` is not a type.
+        """
         return self.__class__(self.chain.plus(s.Returns(caller_location(), checked_type("returns", type))))
 
 
@@ -186,20 +266,51 @@ class Path(Open[HeadT, OutT], Flow[HeadT, OutT]):
     """A path that can go on."""
 
     def on_error(self, error: Catches, side_path: Target[A], /) -> Path[HeadT, OutT | A]:
-        """Take `side_path` if the step or sub-path before fails with `error`, a subclass, or an error one caused."""
+        """Take `side_path` if the step or sub-path before fails with `error`, a subclass, or an error one caused.
+
+        Args:
+            error: An exception class, or a tuple of them. Subclasses and causes match too.
+            side_path: A step or sub-path. Unless it finishes, the flow goes on after what it covers.
+
+        Raises:
+            TypeError: `error` is no exception class, or `side_path` is no step or sub-path.
+        """
         return Path(_with_handler(self.chain.with_last_as_one(), "on_error", error, side_path))
 
     def on_join_error(self, error: Catches, side_path: Target[A], /) -> Path[HeadT, OutT | A]:
-        """Take `side_path` if the launch before fails. It can bind the answers that did finish."""
+        """Take `side_path` if the launch before fails. It can bind the answers that did finish.
+
+        Args:
+            error: An exception class, or a tuple of them. Subclasses and causes match too.
+            side_path: A step or sub-path. Unless it finishes, the flow goes on after what it covers.
+
+        Raises:
+            TypeError: `error` is no exception class, or `side_path` is no step or sub-path.
+        """
         return Path(_with_handler(self.chain, "on_join_error", error, side_path))
 
     def times(self, count: int) -> Copies:
-        """`count` copies of this sub-path, as branches of a launch or members of a group."""
+        """`count` copies of this sub-path, as branches of a launch or members of a group.
+
+        Args:
+            count: At least 1.
+
+        Raises:
+            TypeError: `count` is not a whole number.
+            ValueError: `count` is below 1.
+        """
         check_count("times", count)
         return Copies(self, count)
 
     def named(self, name: str) -> Self:
-        """What records call this sub-path as a branch. The default is the name of its last step."""
+        """Name this sub-path as a branch, for results, groups and weights.
+
+        Args:
+            name: Replaces the default, which is the name of its last step.
+
+        Raises:
+            ValueError: `name` is not a valid name.
+        """
         check_name("named", name)
         return self.__class__(self.chain.plus(None, name=name))
 
@@ -208,7 +319,15 @@ class GroupBuilder(Open[s.GroupHead, Never]):
     """A group that does not have its path yet."""
 
     def priority(self, rank: int, /) -> GroupBuilder:
-        """1 is the highest. A group without a priority ranks last."""
+        """Rank this group against the others. A group without a priority ranks last.
+
+        Args:
+            rank: 1 is the highest.
+
+        Raises:
+            TypeError: The call does not come right after `group(...)`.
+            ValueError: `rank` is below 1.
+        """
         head = self.chain.head
         check_count("priority", rank)
         if self.chain.size or not isinstance(head, s.GroupHead) or head.priority is not None:
@@ -222,7 +341,15 @@ class Grouped(Flow[HeadT, OutT]):
     _what_follows = "each group has its own path, so only .on_join_error(...) follows .join_quorum_groups(...)"
 
     def on_join_error(self, error: Catches, side_path: Target[A], /) -> Grouped[HeadT, OutT | A]:
-        """Take `side_path` if no group wins. It can bind the answers that did count."""
+        """Take `side_path` if no group wins. It can bind the answers that did count.
+
+        Args:
+            error: An exception class, or a tuple of them. Subclasses and causes match too.
+            side_path: A step or sub-path. Unless it finishes, the flow goes on after what it covers.
+
+        Raises:
+            TypeError: `error` is no exception class, or `side_path` is no step or sub-path.
+        """
         return Grouped(_with_handler(self.chain, "on_join_error", error, side_path))
 
 
@@ -240,13 +367,29 @@ class Judged(Builder, Generic[HeadT, OutT]):
         self._accepted_by = accepted_by
 
     def accepted_by(self, arbiter: AnyArbiter, /) -> Judged[HeadT, OutT]:
-        """Count only the answers that `arbiter` accepts. When chained, all must accept."""
+        """Count only the answers that `arbiter` accepts. When chained, all must accept.
+
+        Args:
+            arbiter: An `@arbiter` function, an `Arbiter` or its class, a `ModelArbiter`, or `any_of(...)`.
+        """
         check = s.AcceptedBy(caller_location(), arbiter.arbiters if isinstance(arbiter, AnyOf) else (arbiter,))
         return Judged(self.chain, self._fanout, (*self._accepted_by, check))
 
     @_options_by_name("min=2")
     def join_quorum(self, *, min: int, max: int | None = None, **options: Unpack[EarlyOptions]) -> Path[HeadT, OutT]:
-        """Go on once `max` answers count, or with at least `min` when no more can. `max` defaults to `min`."""
+        """Go on once `max` answers count, or with at least `min` when no more can.
+
+        Args:
+            min: With fewer answers, the launch fails with `QuorumNotReachedError`.
+            max: The most answers to wait for. By default, `min`.
+            **options: `deadline` is the longest wait. `launch` starts `"all"` branches at once, or only
+                `"as_needed"`. `hedge_after` is the wait before one more is started. `losers` says whether branches
+                still running at the decision `"cancel"` or `"finish"`, and `grace` how long they get to finish.
+
+        Raises:
+            TypeError: An option is unknown or of the wrong type.
+            ValueError: An option is out of range, or conflicts with another.
+        """
         return Path(self._joined(quorum_join(min, max, early_options("all", **options))))
 
     def join_quorum_groups(
@@ -259,7 +402,22 @@ class Judged(Builder, Generic[HeadT, OutT]):
         *more: Flow[s.GroupHead, E],
         **options: Unpack[EarlyOptions],
     ) -> Grouped[HeadT, OutT | A | B | C | D | E]:
-        """Go on along the path of the best group whose answers all count."""
+        """Go on along the path of the best group whose answers all count.
+
+        Args:
+            first: A group: a path that begins with `group(...)`.
+            second: Another group.
+            third: Another group.
+            fourth: Another group.
+            *more: Any further groups.
+            **options: `deadline` is the longest wait. `launch` starts `"all"` branches at once, or only
+                `"as_needed"`. `hedge_after` is the wait before one more is started. `losers` says whether branches
+                still running at the decision `"cancel"` or `"finish"`, and `grace` how long they get to finish.
+
+        Raises:
+            TypeError: An option is unknown or of the wrong type.
+            ValueError: An option is out of range, or conflicts with another.
+        """
         groups = chains_of(".join_quorum_groups", (first, second, third, fourth, *more), s.GroupHead, "group(...)")
         return Grouped(self._joined(JoinGroups(groups=(), **early_options("all", **options)), groups=groups))
 
@@ -275,7 +433,23 @@ class Judged(Builder, Generic[HeadT, OutT]):
         or_plurality: bool = False,
         **options: Unpack[EarlyOptions],
     ) -> Path[HeadT, OutT]:
-        """Go on once enough answers agree: a majority of the launch, unless a threshold is given."""
+        """Go on once enough answers agree: a majority of the launch, unless a threshold is given.
+
+        Args:
+            key: Maps an answer to what it votes for. By default, the answer itself.
+            agree: Stop once one choice has this many votes.
+            lead: Stop once one choice leads the next by this many votes.
+            confidence: Stop once the leader is the true favourite with this probability, between 0.5 and 1.
+            weights: The weight of each branch's vote, by step or name. The default is 1.
+            or_plurality: If the threshold is not met, take the leading choice rather than fail.
+            **options: `deadline` is the longest wait. `launch` starts `"all"` branches at once, or only
+                `"as_needed"`. `hedge_after` is the wait before one more is started. `losers` says whether branches
+                still running at the decision `"cancel"` or `"finish"`, and `grace` how long they get to finish.
+
+        Raises:
+            TypeError: An option is unknown or of the wrong type.
+            ValueError: An option is out of range, or conflicts with another.
+        """
         early = early_options("as_needed", **options)
         join = vote_join(early, key=key, agree=agree, lead=lead, confidence=confidence, or_plurality=or_plurality)
         return Path(self._joined(join, weights=checked_weights(weights)))
@@ -294,7 +468,15 @@ class LaunchBuilder(Judged[HeadT, OutT]):
 
     @_options_by_name('failures="skip"')
     def join(self, *, failures: Literal["fail", "skip"] = "fail") -> Path[HeadT, OutT]:
-        """Wait for every branch. One failure fails them all, unless `failures="skip"`."""
+        """Wait for every branch.
+
+        Args:
+            failures: With `"fail"`, one failure cancels the rest and fails the launch. With `"skip"`, the flow goes
+                on with the branches that worked.
+
+        Raises:
+            ValueError: `failures` is neither.
+        """
         check_choice("failures", failures, ("fail", "skip"))
         return Path(self._joined(JoinAll(skips_failures=failures == "skip")))
 
@@ -309,7 +491,7 @@ def target_of(call: str, given: object) -> Any:
         hint = "a router goes in .route(...)"
     elif is_step(given) and given is not START:
         return given
-    elif isinstance(given, Copies | s.Member):
+    elif isinstance(given, Copies | s.Listed):
         hint = "copies and optional branches go in .parallel(...)"
     elif isinstance(given, list | tuple):
         hint = "unpack it with *"
@@ -318,7 +500,7 @@ def target_of(call: str, given: object) -> Any:
     raise TypeError(f"{call} takes a step or a sub-path, not {given!r}: {hint}")
 
 
-def members_of(call: str, branches: tuple[object, ...]) -> tuple[s.Member, ...]:
+def members_of(call: str, branches: tuple[object, ...]) -> tuple[s.Listed, ...]:
     if not branches:
         raise ValueError(f"{call} needs at least one branch")
     return tuple(_member(call, branch) for branch in branches)
@@ -344,12 +526,12 @@ def checked_type(call: str, annotation: object) -> object:
     return annotation
 
 
-def _member(call: str, branch: object) -> s.Member:
-    if isinstance(branch, s.Member):
+def _member(call: str, branch: object) -> s.Listed:
+    if isinstance(branch, s.Listed):
         return branch
     if isinstance(branch, Copies):
-        return s.Member(target_of(call, branch.branch), branch.count)
-    return s.Member(target_of(call, branch))
+        return s.Listed(target_of(call, branch.branch), branch.count)
+    return s.Listed(target_of(call, branch))
 
 
 def _with_handler(chain: s.Chain, call: str, error: Catches, side_path: object) -> s.Chain:

@@ -56,19 +56,17 @@ def vote_join(
     early: Mapping[str, Any],
     *,
     key: Callable[[Any], object] | None = None,
-    agree: float | None = None,
-    lead: float | None = None,
-    confidence: float | None = None,
     weights: Mapping[str, float] | None = None,
     or_plurality: bool = False,
+    **thresholds: float | None,
 ) -> JoinVote:
-    thresholds = {"agree": agree, "lead": lead, "confidence": confidence}
+    """`thresholds` are `agree`, `lead` and `confidence`, of which at most one may be set."""
     given = {option: value for option, value in thresholds.items() if value is not None}
     if len(given) > 1:
         raise ValueError(f"a vote stops by one rule, but got {' and '.join(f'{option}=' for option in given)}")
     for option, value in given.items():
         check_positive(option, value)
-    if confidence is not None and not 0.5 < confidence < 1:
+    if (confidence := given.get("confidence")) and not 0.5 < confidence < 1:
         raise ValueError(f"confidence must be above 0.5 and below 1, not {confidence}")
     check_type("key", key, Callable | None, "a function of the answer, such as lambda answer: answer.label")
     check_type("or_plurality", or_plurality, bool, "True or False")

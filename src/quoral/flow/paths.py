@@ -26,28 +26,67 @@ finish = _EMPTY.finish
 
 
 def start(type: TypeForm[T], /) -> Path[T, Never]:
-    """Begin the path that a workflow takes for an input of `type`."""
+    """Begin the path that a workflow takes for an input of `type`.
+
+    Args:
+        type: The type of the input.
+
+    Raises:
+        TypeError: `type` is not a type.
+    """
     return Path(s.Chain(s.StartHead(caller_location(), checked_type("start", type))))
 
 
 def case_of(type: TypeForm[Any], /) -> Path[s.CaseHead, Never]:
-    """Begin the path that a switch takes for a value of `type`."""
+    """Begin the path that a switch takes for a value of `type`.
+
+    Args:
+        type: A variant of the value, a union of variants, or a `Literal` of some labels.
+
+    Raises:
+        TypeError: `type` is not a type.
+    """
     return Path(s.Chain(s.CaseHead(caller_location(), checked_type("case_of", type))))
 
 
 def route(name: str, /, *, when: str = "") -> Path[s.RouteHead, Never]:
-    """Begin the path that a router picks by `name`. A model router reads `when`."""
+    """Begin a path that a router can pick.
+
+    Args:
+        name: What the router returns to pick it.
+        when: A description for a model router to read.
+
+    Raises:
+        TypeError: `when` is not text.
+        ValueError: `name` is not a valid name.
+    """
     check_name("route", name)
     return Path(s.Chain(s.RouteHead(caller_location(), str(name), _checked_description(when))))
 
 
-def optional(branch: BranchLike, /, *, when: str = "") -> s.Member:
-    """A branch of a route's launch that runs only if the router asks for it."""
+def optional(branch: BranchLike, /, *, when: str = "") -> s.Listed:
+    """A branch of a route's launch that runs only if the router asks for it.
+
+    Args:
+        branch: A step, a sub-path or `step.times(n)`.
+        when: A description for a model router to read.
+
+    Raises:
+        TypeError: `branch` is none of those, or `when` is not text.
+    """
     return replace(members_of("optional", (branch,))[0], when=_checked_description(when))
 
 
 def group(*members: BranchLike) -> GroupBuilder:
-    """Begin the path for when the answers of all these branches count. One written n times needs n copies."""
+    """Begin the path to take when the answers of all these branches count.
+
+    Args:
+        *members: Branches of the launch. One written n times needs n copies.
+
+    Raises:
+        TypeError: A member is no branch, or is optional.
+        ValueError: There is no member.
+    """
     listed = members_of("group", members)
     if any(member.when is not None for member in listed):
         raise TypeError("a group needs every one of its members, so list the branch itself, without optional(...)")

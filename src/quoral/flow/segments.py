@@ -30,7 +30,7 @@ class RouteHead(Segment, frozen=True):
     when: str
 
 
-class Member(Struct, frozen=True):
+class Listed(Struct, frozen=True):
     """A target as it is listed in a launch or a group."""
 
     target: Any
@@ -41,7 +41,7 @@ class Member(Struct, frozen=True):
 
 
 class GroupHead(Segment, frozen=True):
-    members: tuple[Member, ...]
+    members: tuple[Listed, ...]
     priority: int | None = None
 
 
@@ -68,12 +68,16 @@ class OnError(Segment, frozen=True):
 class Fanout(Segment, frozen=True):
     """A launch that has no join yet."""
 
-    members: tuple[Member, ...]
+    members: tuple[Listed, ...]
     max_concurrency: int | None
     placement: Placement | None
     is_per_item: bool = False
     max_items: int | None = None
     batch_size: int | None = None
+
+    @property
+    def key(self) -> str:
+        return "for_each" if self.is_per_item else "parallel"
 
 
 class AcceptedBy(Segment, frozen=True):

@@ -1,4 +1,4 @@
-"""The steps of a flow that run code or ask a person."""
+"""The steps that run code, ask a person or start a child, and the markers that name a step in an annotation."""
 
 import sys
 from collections.abc import Callable
@@ -33,14 +33,23 @@ def caller_location() -> Location:
 
 @dataclass(frozen=True, kw_only=True)
 class Retry:
-    """Run a failed step again. The wait starts at `backoff` and doubles up to `max_backoff`."""
+    """A policy for running a failed step again. A limit, such as a budget, is never retried.
+
+    Args:
+        attempts: The most attempts, including the first.
+        backoff: The first wait. It doubles after each attempt.
+        max_backoff: The longest wait.
+        on: The errors to retry. Subclasses and causes match too.
+
+    Raises:
+        TypeError: A count or a duration is of the wrong type.
+        ValueError: One is out of range.
+    """
 
     attempts: int = 3
-    """Including the first."""
     backoff: timedelta = timedelta(seconds=1)
     max_backoff: timedelta = timedelta(minutes=1)
     on: type[Exception] | tuple[type[Exception], ...] = Exception
-    """Matched like `on_error`. A limit, such as a budget, is never retried."""
 
     def __post_init__(self) -> None:
         check_count("Retry(attempts=)", self.attempts)
@@ -49,7 +58,17 @@ class Retry:
 
 
 class Step:
-    """Anything that `.to(...)` takes. Steps are compared by identity."""
+    """The base of everything that `.to(...)` takes. Steps are compared by identity.
+
+    Args:
+        name: What results and the journal call it.
+        timeout: The longest that one attempt may take.
+        retry: When to run it again after a failure.
+
+    Raises:
+        TypeError: An argument is of the wrong kind.
+        ValueError: An option is out of range.
+    """
 
     def __init__(self, name: str, *, timeout: timedelta | None = None, retry: Retry | None = None) -> None:
         check_name(type(self).__name__, name)
@@ -61,7 +80,15 @@ class Step:
         self.location = caller_location()
 
     def times(self, count: int) -> "Copies":
-        """`count` copies of this step, as branches of a launch or members of a group."""
+        """`count` copies of this step, as branches of a launch or members of a group.
+
+        Args:
+            count: At least 1.
+
+        Raises:
+            TypeError: `count` is not a whole number.
+            ValueError: `count` is below 1.
+        """
         check_count("times", count)
         return Copies(self, count)
 
@@ -75,6 +102,11 @@ def is_step(value: object) -> bool:
         return True
     agents = sys.modules.get("pydantic_ai.agent")
     return agents is not None and isinstance(value, agents.AbstractAgent)
+
+
+def name_or_self(step: Any) -> Any:
+    """The name of a step that is given as itself or by name."""
+    return getattr(step, "name", step)
 
 
 class Copies(Struct, frozen=True):
@@ -108,11 +140,28 @@ class CodeStep(Step, Generic[P, R]):
         self.function: Callable[P, R] = function
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function directly, with no binding, timeout or retry.
+
+        Args:
+            *args: Passed to the function.
+            **kwargs: Passed to the function.
+        """
         return self.function(*args, **kwargs)
 
 
 class Action(CodeStep[P, R]):
-    """A function as a step."""
+    """A function as a step. Make one with `@action`.
+
+    Args:
+        function: An async or plain function.
+        name: What results and the journal call it. By default, the function's name.
+        timeout: The longest that one attempt may take.
+        retry: When to run it again after a failure.
+
+    Raises:
+        TypeError: `function` is not a function, or an option is of the wrong type.
+        ValueError: The name is not valid, or an option is out of range.
+    """
 
 
 @overload
@@ -136,7 +185,18 @@ def action(
     timeout: timedelta | None = None,
     retry: Retry | None = None,
 ) -> Any:
-    """Make a step of an async or plain function. Its parameters bind by type; a plain one runs in a thread."""
+    """Make a step of an async or plain function. Its parameters bind by type; a plain one runs in a thread.
+
+    Args:
+        function: The function. Leave it out to get a decorator with options.
+        name: What results and the journal call it. By default, the function's name.
+        timeout: The longest that one attempt may take.
+        retry: When to run it again after a failure.
+
+    Raises:
+        TypeError: `function` is not a function, or an option is of the wrong type.
+        ValueError: The name is not valid, or an option is out of range.
+    """
     decorate = partial(Action, name=name, timeout=timeout, retry=retry)
     return decorate if function is None else decorate(function)
 
@@ -152,10 +212,14 @@ class Question(Step):
     """A step that a person answers. Its branch pauses until `app.resume`, or until it `expires`.
 
     Args:
-        name: What pauses and records call it.
+        name: What pauses and the journal call it.
         input: The type of what the person sees, or a tuple of types. With several, `pause.input` is a tuple.
         output: The type of the answer.
         expires: How long the question stays open. After that the step fails with `QuestionExpiredError`.
+
+    Raises:
+        TypeError: An argument is of the wrong kind.
+        ValueError: An option is out of range.
     """
 
     def __init__(self, name: str, *, input: Any, output: Any, expires: timedelta | None = None) -> None:
@@ -172,3 +236,61 @@ class ChildStep(Step):
 
 ThisWorkflow = ChildStep("ThisWorkflow")
 """The workflow in which it is used. That workflow needs a `max_depth`."""
+
+
+class Router(CodeStep[P, R]):
+    """A function that picks a route."""
+
+    decorator = "router"
+
+
+@overload
+def router(function: Callable[P, R], /, *, name: str | None = None) -> Router[P, R]: ...
+@overload
+def router(
+    *, name: str | None = None, timeout: timedelta | None = None, retry: Retry | None = None
+) -> Callable[[Callable[P, R]], Router[P, R]]: ...
+def router(
+    function: Callable[P, R] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    timeout: timedelta | None = None,
+    retry: Retry | None = None,
+) -> Any:
+    """Make a router of a function that returns a route's name or a `Choice`. Its parameters bind by type.
+
+    Args:
+        function: The function. Leave it out to get a decorator with options.
+        name: What results and the journal call it. By default, the function's name.
+        timeout: The longest that one attempt may take.
+        retry: When to run it again after a failure.
+
+    Raises:
+        TypeError: `function` is not a function, or an option is of the wrong type.
+        ValueError: The name is not valid, or an option is out of range.
+    """
+    decorate = partial(Router, name=name, timeout=timeout, retry=retry)
+    return decorate if function is None else decorate(function)
+
+
+START = Step("START")
+"""The execution's input, as the producer in `From(START)`."""
+
+
+@dataclass(frozen=True, eq=False)
+class From:
+    """In `Annotated[T, From(step)]`: bind the `T` that `step` gave, whatever came after it.
+
+    Args:
+        step: A step, or `START` for the execution's input.
+
+    Raises:
+        TypeError: `step` is neither.
+    """
+
+    step: Any
+
+    def __post_init__(self) -> None:
+        if not is_step(self.step):
+            raise TypeError(f"From takes a step or START, not {self.step!r}")

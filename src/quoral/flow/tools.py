@@ -26,7 +26,13 @@ class ToolError(Exception):
 
 @dataclass(frozen=True)
 class ToolRequest:
-    """The input of the pause that asks for approval of a tool call. Answer `True`, `False` or a `Denial`."""
+    """The input of the pause that asks for approval of a tool call. Answer `True`, `False` or a `Denial`.
+
+    Args:
+        agent: The name of the agent that asks.
+        tool: The name of the tool.
+        arguments: What the model wants to call it with.
+    """
 
     agent: str
     tool: str
@@ -35,7 +41,11 @@ class ToolRequest:
 
 @dataclass(frozen=True)
 class Denial:
-    """A "no" to a tool call, with a reason that the model reads."""
+    """A "no" to a tool call, with a reason that the model reads.
+
+    Args:
+        reason: What the model is told.
+    """
 
     reason: str
 

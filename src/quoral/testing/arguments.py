@@ -20,7 +20,7 @@ class Values:
         self._step = step
         self._values = values
         self._named = dict(named)
-        self._takers: dict[int, Need] = {}
+        self._taken_by: dict[int, Need] = {}
 
     def take(self, need: Need) -> Any:
         """The value for `need`, or `MISSING`."""
@@ -30,7 +30,7 @@ class Values:
         how = "pass it by name, as in arguments={...}"
         if len(fitting) > 1:
             raise UsageError(f"{len(fitting)} values fit {need.label} of {self._step}; {how}")
-        if (first := self._takers.setdefault(fitting[0], need)) is not need:
+        if (first := self._taken_by.setdefault(fitting[0], need)) is not need:
             raise UsageError(f"one value fits both {first.label} and {need.label} of {self._step}; {how}")
         return in_form(self._values[fitting[0]], need)
 
@@ -56,7 +56,7 @@ class Values:
         for name in self._named:
             raise UsageError(f"{self._step} has no parameter {name}")
         for index, value in enumerate(self._values):
-            if index not in self._takers:
+            if index not in self._taken_by:
                 raise UsageError(f"nothing in {self._step} takes this {type(value).__name__}")
 
     def _argument(self, parameter: Parameter, context: object) -> Any:

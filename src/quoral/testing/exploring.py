@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from inspect import isawaitable
 from random import Random
@@ -19,8 +19,8 @@ from quoral.core.errors import QuoralError, UsageError
 from quoral.results.result import Result
 from quoral.stores.memory.store import MemoryStore
 from quoral.testing.clock import VirtualClock
-from quoral.testing.conductor import Conductor, steps_to_order
-from quoral.testing.offline import blocking, model_or_silence
+from quoral.testing.offline import blocking, model_or_empty_script
+from quoral.testing.scheduler import Scheduler, steps_to_order
 from quoral.testing.schedules import Orders, Schedule, shrink
 from quoral.testing.script import ScriptedModel, ScriptError
 
@@ -31,7 +31,13 @@ _PATIENCE = seconds(30)
 
 
 class ScheduleError(AssertionError):
-    """The check does not hold under `schedule`. What it raised is the `__cause__`."""
+    """A check failed under some schedule. What it raised is the `__cause__`.
+
+    Args:
+        schedule: The smallest schedule found that breaks the check.
+        problem: The message.
+        result: The result of the run under that schedule.
+    """
 
     def __init__(self, schedule: Schedule, problem: str, result: Result[Any]) -> None:
         super().__init__(f"{problem}\nTo run only this schedule, pass:\n    schedule={schedule!r}")
@@ -41,9 +47,15 @@ class ScheduleError(AssertionError):
 
 @dataclass(frozen=True)
 class Exploration:
+    """What `explore` covered.
+
+    Args:
+        runs: How many schedules it ran.
+        is_exhaustive: False if there are schedules that it did not run.
+    """
+
     runs: int
     is_exhaustive: bool
-    """False if there are schedules that it did not run."""
 
 
 async def explore(
@@ -60,52 +72,61 @@ async def explore(
     schedule: Schedule | None = None,
     patience: timedelta = _PATIENCE,
 ) -> Exploration:
-    """Give `check` the result of each schedule, failed ones too. If it raises or returns False, raise
-    `ScheduleError` with the smallest schedule that makes it do so.
+    """Run a workflow under every finishing order and single failure of the steps in its launches.
 
-    Past `max_runs` the schedules are a sample, fixed by `seed`. `setup` is called before each run and gives
-    options for its `App`: make there whatever a run uses up. `patience` is the real time that one run may take.
+    Args:
+        workflow: The workflow under test.
+        input: Its input.
+        check: Gets each `Result`, failed ones too. It fails by raising or by returning `False`.
+        model: Shared by all runs. Without one, any model call is an error.
+        deps: Shared by all runs.
+        setup: Called before each run, and gives options for its `App`. Make there whatever a run uses up.
+        failures: Whether each step is also made to fail.
+        max_runs: Past this many, the schedules are a random sample.
+        seed: Fixes that sample.
+        schedule: Run only this one.
+        patience: The real time that one run may take.
+
+    Raises:
+        ScheduleError: The check failed. It has the smallest schedule that makes it fail.
+        ScriptError: A model call had no scripted reply.
+        UsageError: A run took longer than `patience`, or `schedule` names a step that did not run.
     """
     __tracebackhide__ = True
     check_workflow(workflow)
     check_count("max_runs", max_runs)
     check_duration("patience", patience)
-    trials = _Trials(workflow, input, check, lambda: {"model": model, "deps": deps, **setup()}, patience)
+    shared = {"model": model, "deps": deps}
+    runner = _ScheduleRunner(workflow, input, check, lambda: {**shared, **setup()}, patience.total_seconds())
     if schedule is None:
-        outcome = await _search(trials, failures, max_runs, Random(seed))
+        outcome = await _search(runner, failures, max_runs, Random(seed))
         if isinstance(outcome, Exploration):
             return outcome
-        await shrink(outcome, list(trials.paths), trials.breaks, max_runs)
-    elif not await trials.breaks(schedule):
-        _check_used(schedule, trials.paths)
+        await shrink(outcome, list(runner.paths), runner.breaks, max_runs)
+    elif not await runner.breaks(schedule):
+        _check_used(schedule, runner.paths)
         return Exploration(1, is_exhaustive=False)
-    raise trials.report()
+    raise runner.report()
 
 
 explore_sync = blocking(explore)
 
 
-class _Trials:
+@dataclass
+class _ScheduleRunner:
     """Runs the workflow afresh under one schedule after another, and remembers the last that broke the check."""
 
-    _broken: tuple[Schedule, BaseException, Result[Any]]
+    _workflow: Workflow[Any, Any]
+    _input: Any
+    _check: Callable[[Result[Any]], object]
+    _options: Callable[[], dict[str, Any]]
+    _patience: float
+    _broken: tuple[Schedule, BaseException, Result[Any]] = field(init=False)
 
-    def __init__(
-        self,
-        workflow: Workflow[Any, Any],
-        input: Any,
-        check: Callable[[Result[Any]], object],
-        options: Callable[[], dict[str, Any]],
-        patience: timedelta,
-    ) -> None:
+    def __post_init__(self) -> None:
         self.paths: dict[str, None] = {}
         """Every step that any run has started in a branch."""
-        self._workflow = workflow
-        self._steps = steps_to_order(workflow.plan)
-        self._input = input
-        self._check = check
-        self._options = options
-        self._patience = patience.total_seconds()
+        self._steps = steps_to_order(self._workflow.plan)
 
     async def breaks(self, schedule: Schedule) -> bool:
         return (await self.run(schedule.pick, schedule.fail, schedule))[1] is not None
@@ -115,12 +136,12 @@ class _Trials:
     ) -> tuple[list[str], Schedule | None]:
         """The steps that started in branches, and the schedule if it broke the check."""
         store, clock, options = MemoryStore(), VirtualClock(autojump=True), self._options()
-        model = options["model"] = model_or_silence(options["model"])
-        conductor = Conductor(self._steps, store, clock, pick, fail)
-        async with App(store=store, clock=clock, intercept=conductor.intercept, **options) as app:
-            result = await self._execute(app, conductor)
-        self.paths |= conductor.paths
-        schedule = given or Schedule(order=conductor.order, fail=fail)
+        model = options["model"] = model_or_empty_script(options["model"])
+        scheduler = Scheduler(self._steps, store, clock, pick, fail)
+        async with App(store=store, clock=clock, intercept=scheduler.intercept, **options) as app:
+            result = await self._execute(app, scheduler)
+        self.paths |= scheduler.paths
+        schedule = given or Schedule(order=scheduler.order, fail=fail)
         if result is None:
             raise UsageError(
                 f"{self._workflow.name} did not end within {self._patience:g} real seconds under {schedule!r}. "
@@ -130,7 +151,7 @@ class _Trials:
         problem = await self._problem_with(result)
         if problem is not None:
             self._broken = schedule, problem, result
-        return list(conductor.paths), None if problem is None else schedule
+        return list(scheduler.paths), None if problem is None else schedule
 
     def report(self) -> ScheduleError:
         schedule, problem, result = self._broken
@@ -141,8 +162,8 @@ class _Trials:
         error.__cause__ = problem
         return error
 
-    async def _execute(self, app: App, conductor: Conductor) -> Result[Any] | None:
-        conducting = asyncio.create_task(conductor.conduct())
+    async def _execute(self, app: App, scheduler: Scheduler) -> Result[Any] | None:
+        scheduling = asyncio.create_task(scheduler.run())
         try:
             async with asyncio.timeout(self._patience):
                 return await app.execute(self._workflow, self._input, id="explored")
@@ -153,8 +174,8 @@ class _Trials:
                 return error.result
             raise
         finally:
-            conducting.cancel()
-            await asyncio.wait([conducting])
+            scheduling.cancel()
+            await asyncio.wait([scheduling])
 
     async def _problem_with(self, result: Result[Any]) -> BaseException | None:
         try:
@@ -168,22 +189,22 @@ class _Trials:
         return None
 
 
-async def _search(trials: _Trials, failures: bool, max_runs: int, random: Random) -> Exploration | Schedule:
-    """Every other run has no failure. The rest go round the steps that those runs have shown."""
-    healthy, failing, known = Orders(None, random), deque[Orders](), set[str]()
+async def _search(runner: _ScheduleRunner, failures: bool, max_runs: int, random: Random) -> Exploration | Schedule:
+    """Runs alternate between no failure and one failure. The steps seen in the former fail in rotation."""
+    unfailing, failing, known = Orders(None, random), deque[Orders](), set[str]()
     runs = 0
-    while failing or not healthy.is_spent:
+    while failing or not unfailing.is_exhausted:
         if runs == max_runs:
             return Exploration(runs, is_exhaustive=False)
-        orders = failing.popleft() if failing and (runs % 2 or healthy.is_spent) else healthy
-        paths, broken = await trials.run(orders.pick, orders.fail)
+        orders = failing.popleft() if failing and (runs % 2 or unfailing.is_exhausted) else unfailing
+        paths, broken = await runner.run(orders.pick, orders.fail)
         if broken is not None:
             return broken
         runs += 1
         orders.end_run()
-        if orders is not healthy and not orders.is_spent:
+        if orders is not unfailing and not orders.is_exhausted:
             failing.append(orders)
-        if orders is healthy and failures:
+        if orders is unfailing and failures:
             new = [path for path in paths if path not in known]
             random.shuffle(new)
             known.update(new)

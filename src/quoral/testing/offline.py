@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from inspect import getdoc
 from typing import Any, ParamSpec, TypeVar
 
 from quoral.core.errors import UsageError
@@ -11,7 +12,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def model_or_silence(model: Any) -> Any:
+def model_or_empty_script(model: Any) -> Any:
     """An empty script in place of no model, so that neither `QUORAL_MODEL` nor a step's own model is ever called."""
     return ScriptedModel() if model is None else model
 
@@ -26,5 +27,5 @@ def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
         return asyncio.run(function(*args, **kwargs))
 
     run.__name__ = run.__qualname__ = f"{function.__name__}_sync"
-    run.__doc__ = f"`{function.__name__}` on an event loop of its own."
+    run.__doc__ = f"Like `{function.__name__}`, on an event loop of its own.\n\n{getdoc(function)}"
     return run

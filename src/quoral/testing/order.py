@@ -13,10 +13,11 @@ from typing import Any
 from quoral.core.context import StepInfo
 from quoral.core.durations import check_duration, seconds
 from quoral.core.runtime import StepRuntime, Suspended
+from quoral.flow.steps import name_or_self
 from quoral.testing.clock import VirtualClock
 
-# A virtual clock moves only once everything is at rest, so its shortest sleep is a wait for just that.
-_BEAT = timedelta(microseconds=1)
+# A virtual clock moves only once everything is idle, so its shortest sleep waits for just that.
+_TICK = timedelta(microseconds=1)
 _PATIENCE = seconds(10)
 
 
@@ -26,7 +27,16 @@ class OrderError(AssertionError):
 
 @dataclass(frozen=True)
 class Turn:
-    """One particular copy or item of a step, given as itself or by name."""
+    """One particular copy or item of a step, for `InOrder`.
+
+    Args:
+        step: The step, or its name.
+        copy_number: Which copy, from 1.
+        item_index: Which item of a `for_each`, from 0.
+
+    Raises:
+        TypeError: `step` is neither a step nor a name.
+    """
 
     step: Any
     _: KW_ONLY
@@ -39,13 +49,20 @@ class Turn:
 
     @property
     def name(self) -> Any:
-        return getattr(self.step, "name", self.step)
+        """The name of the step."""
+        return name_or_self(self.step)
 
     @property
     def is_particular(self) -> bool:
+        """Whether it names one copy or item."""
         return self.copy_number is not None or self.item_index is not None
 
     def matches(self, step: StepInfo) -> bool:
+        """Whether a running step is the one meant.
+
+        Args:
+            step: Its `context.step`.
+        """
         return (
             step.name == self.name
             and self.copy_number in (None, step.copy_number)
@@ -59,10 +76,16 @@ class Turn:
 
 
 class InOrder:
-    """For `App(intercept=)`: `steps` finish in this order, and those in `hanging` never do. Others are left alone.
+    """For `App(intercept=)`: makes steps finish in a given order. Steps that it does not name are left alone.
 
-    Name a step once for each of its runs that has a place in the order. `patience` is how long, in real time, a
-    step waits for its turn before the order counts as impossible.
+    Args:
+        *steps: Steps, names or `Turn`s. Name a step once for each of its runs that has a place in the order.
+        clock: The app's clock.
+        hanging: Steps that are never called, and wait until they are cancelled.
+        patience: How long, in real time, a step waits for those before it. Then it fails with `OrderError`.
+
+    Raises:
+        TypeError: `clock` is no `VirtualClock`, or a step is none of those.
     """
 
     def __init__(
@@ -71,26 +94,35 @@ class InOrder:
         if not isinstance(clock, VirtualClock):
             raise TypeError(f"InOrder takes the app's VirtualClock, not {clock!r}")
         check_duration("patience", patience)
-        self._turns = _as_turns(steps)
-        self._hanging = _as_turns(hanging)
+        self._entries = _as_entries(steps)
+        self._hanging = _as_entries(hanging)
         self._clock = clock
         self._patience = patience.total_seconds()
-        self._unclaimed = set(range(len(self._turns)))
-        self._over: set[int] = set()
+        self._unclaimed = set(range(len(self._entries)))
+        self._finished: set[int] = set()
         self._next = 0
-        """The first turn that is not over."""
+        """The first place in the order whose step has not finished."""
         self._waiters: dict[int, asyncio.Event] = {}
         self._problems: list[str] = []
 
     async def __call__(self, runtime: StepRuntime, call: Callable[[], Awaitable[Any]]) -> Any:
-        if any(turn.matches(runtime.step) for turn in self._hanging):
+        """Run one step, and hold back its result until those before it have finished. The app calls this.
+
+        Args:
+            runtime: The running step.
+            call: Runs it.
+
+        Raises:
+            OrderError: An earlier step did not finish within `patience`.
+        """
+        if any(entry.matches(runtime.step) for entry in self._hanging):
             await asyncio.Event().wait()
         place = self._claim(runtime.step)
         if place is None:
             return await call()
         try:
             return await finish_after(call, lambda: self._wait_for(place))
-        except Suspended:  # It will run again, and take its turn then.
+        except Suspended:  # It will run again, and claim its place then.
             self._unclaimed.add(place)
             raise
         finally:
@@ -98,14 +130,18 @@ class InOrder:
                 self._end(place)
 
     def verify(self) -> None:
-        """Raise `OrderError` if a step never took its turn, even if a quorum hid that."""
-        missing = [f"{self._turns[place]} is in the order, but never ran" for place in sorted(self._unclaimed)]
+        """Check that the order was met, even if a quorum absorbed the failure.
+
+        Raises:
+            OrderError: A step never ran, or waited in vain.
+        """
+        missing = [f"{self._entries[place]} is in the order, but never ran" for place in sorted(self._unclaimed)]
         if problems := self._problems + missing:
             raise OrderError("\n".join(problems))
 
     def _claim(self, step: StepInfo) -> int | None:
-        places = [place for place in self._unclaimed if self._turns[place].matches(step)]
-        place = min(places, key=lambda place: (not self._turns[place].is_particular, place), default=None)
+        places = [place for place in self._unclaimed if self._entries[place].matches(step)]
+        place = min(places, key=lambda place: (not self._entries[place].is_particular, place), default=None)
         self._unclaimed.discard(place)
         return place
 
@@ -115,15 +151,15 @@ class InOrder:
             try:
                 await asyncio.wait_for(called.wait(), self._patience)
             except TimeoutError:
-                problem = f"{self._turns[place]} waited in vain for {self._turns[self._next]} to finish before it"
+                problem = f"{self._entries[place]} waited in vain for {self._entries[self._next]} to finish before it"
                 self._problems.append(problem)
                 raise OrderError(problem) from None
         if place > 0:
-            await self._clock.sleep(_BEAT)
+            await self._clock.sleep(_TICK)
 
     def _end(self, place: int) -> None:
-        self._over.add(place)
-        while self._next in self._over:
+        self._finished.add(place)
+        while self._next in self._finished:
             self._next += 1
         if self._next in self._waiters:
             self._waiters.pop(self._next).set()
@@ -140,5 +176,5 @@ async def finish_after(call: Callable[[], Awaitable[Any]], wait: Callable[[], Aw
     return output
 
 
-def _as_turns(steps: Iterable[Any]) -> list[Turn]:
+def _as_entries(steps: Iterable[Any]) -> list[Turn]:
     return [step if isinstance(step, Turn) else Turn(step) for step in steps]

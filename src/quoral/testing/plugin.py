@@ -29,10 +29,10 @@ def quoral_clock() -> VirtualClock:
 @pytest.fixture
 def quoral_script(request: pytest.FixtureRequest) -> Callable[..., ScriptedModel]:
     """Makes a `ScriptedModel`. The test fails on an unscripted call, and on an unused reply unless `allow_unused`."""
-    from quoral.testing.script import TurnTakingModel
+    from quoral.testing.script import YieldingModel
 
     def make(*args: Any, allow_unused: bool = False, **options: Any) -> ScriptedModel:
-        model = TurnTakingModel(*args, **options)
+        model = YieldingModel(*args, **options)
         request.node.stash.setdefault(_CHECKS, []).append(partial(model.verify, allow_unused=allow_unused))
         return model
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypedDict, Unpack, overload
@@ -22,16 +23,16 @@ from quoral.engine.threads import Threads
 from quoral.flow.agents import Agent, ModelArbiter, PydanticAgent
 from quoral.flow.arbiters import Arbiter, FunctionArbiter, Verdict, marked_methods
 from quoral.flow.paths import start
-from quoral.flow.steps import Action, CodeStep
+from quoral.flow.steps import Action, CodeStep, name_or_self
 from quoral.models.service import Models
 from quoral.testing.arguments import Values, fits
 from quoral.testing.clock import VirtualClock
-from quoral.testing.offline import blocking, model_or_silence
+from quoral.testing.offline import blocking, model_or_empty_script
 
 T = TypeVar("T", default=Any)
 
 
-class Options(TypedDict, total=False):
+class RunOptions(TypedDict, total=False):
     arguments: Mapping[str, object]
     """Values by parameter name, for those that a type cannot tell apart."""
     deps: Any
@@ -46,18 +47,24 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class StepRun(Generic[T]):
+    """What `run_step` gives.
+
+    Args:
+        output: What the step returned.
+        state: The state as the step left it.
+        notes: What it gave `context.meta`.
+    """
+
     output: T
     state: Any = None
-    """As the step left it."""
     notes: Mapping[str, object] = field(default_factory=dict)
-    """What it gave `context.meta`."""
 
 
-class _Context:
+class _StandaloneContext:
     execution_id = "test"
     depth = 1
 
-    def __init__(self, name: str, options: Options) -> None:
+    def __init__(self, name: str, options: RunOptions) -> None:
         self.step = StepInfo(name, name, options.get("copy_number", 1), options.get("item_index"))
         self.idempotency_key = f"test-{name}-{self.step.copy_number}-{self.step.item_index}"
         self.clock = options.get("clock") or VirtualClock(autojump=True)
@@ -76,20 +83,34 @@ class _Context:
 
 
 @overload
-async def run_step(step: CodeStep[..., Awaitable[T]], /, *values: object, **options: Unpack[Options]) -> StepRun[T]: ...
+async def run_step(
+    step: CodeStep[..., Awaitable[T]], /, *values: object, **options: Unpack[RunOptions]
+) -> StepRun[T]: ...
 @overload
-async def run_step(step: CodeStep[..., T], /, *values: object, **options: Unpack[Options]) -> StepRun[T]: ...
+async def run_step(step: CodeStep[..., T], /, *values: object, **options: Unpack[RunOptions]) -> StepRun[T]: ...
 @overload
-async def run_step(step: object, /, *values: object, **options: Unpack[Options]) -> StepRun[Any]: ...
-async def run_step(step: object, /, *values: object, **options: Unpack[Options]) -> StepRun[Any]:
-    """Run an action, a code router or an agent on `values`, which bind by type in any order."""
+async def run_step(step: object, /, *values: object, **options: Unpack[RunOptions]) -> StepRun[Any]: ...
+async def run_step(step: object, /, *values: object, **options: Unpack[RunOptions]) -> StepRun[Any]:
+    """Run one step by itself. Code is called once, and its own exceptions come through unwrapped.
+
+    Args:
+        step: An action, a code router or an agent.
+        *values: They bind to its parameters by type, in any order.
+        **options: `deps`, `model` and `clock` as for `App`; `state`, which is copied; `arguments`, values by
+            parameter name; `copy_number` and `item_index` for `context.step`.
+
+    Raises:
+        TypeError: `step` is of another kind, or an option is unknown.
+        UsageError: A value is missing, ambiguous or spare.
+        InvalidOutputError: The output does not fit its type.
+    """
     _check_options(options)
     if isinstance(step, Agent | PydanticAgent):
         return await _run_agent(step, values, options)
     if not isinstance(step, CodeStep) or isinstance(step, FunctionArbiter):
         other = "App.execute runs a workflow or a question, and run_arbiter an arbiter"
         raise TypeError(f"run_step takes an action, a code router or an agent, not {step!r}; {other}")
-    signature, context = signature_of(step.function, step.local_names), _Context(step.name, options)
+    signature, context = signature_of(step.function, step.local_names), _StandaloneContext(step.name, options)
     arguments = Values(step.name, values, options.get("arguments", {})).bind(signature.parameters, context)
     output = await _call(step.function, *arguments)
     if isinstance(step, Action) and signature.returns is not MISSING:
@@ -101,16 +122,30 @@ async def run_step(step: object, /, *values: object, **options: Unpack[Options])
 
 
 async def run_arbiter(
-    arbiter: object, answer: object, /, *values: object, of: object = None, **options: Unpack[Options]
+    arbiter: object, answer: object, /, *values: object, of: object = None, **options: Unpack[RunOptions]
 ) -> Verdict:
-    """What `arbiter` says of `answer`. `of` is the step that gave it, if the arbiter tells steps apart."""
+    """Ask one arbiter about one answer, and return its verdict.
+
+    Args:
+        arbiter: An `@arbiter` function, an `Arbiter` or its class, or a `ModelArbiter`.
+        answer: The answer to judge.
+        *values: They bind to its other parameters by type. For a model, they are the branch's inputs.
+        of: The step that gave the answer, if the arbiter tells steps apart.
+        **options: `deps`, `model` and `clock` as for `App`; `state`, which is copied; `arguments`, values by
+            parameter name; `copy_number` and `item_index` for `context.step`.
+
+    Raises:
+        TypeError: `arbiter` is of another kind, or an option is unknown.
+        UsageError: A value does not fit, or `of` picks no single method or criterion.
+        ArbiterError: It gave no verdict.
+    """
     _check_options(options)
     if isinstance(arbiter, ModelArbiter):
         return await _ask_model(arbiter, answer, values, of, options)
     judge = arbiter() if isinstance(arbiter, type) and issubclass(arbiter, Arbiter) else arbiter
     name = getattr(judge, "name", type(judge).__name__)
     if isinstance(judge, FunctionArbiter):
-        branch, function, names = _name(of or "answer"), judge.function, judge.local_names
+        branch, function, names = str(name_or_self(of or "answer")), judge.function, judge.local_names
     elif isinstance(judge, Arbiter):
         methods = [(mark.step, (method, mark.local_names)) for mark, method in marked_methods(judge)]
         branch, (function, names) = _entry_for(name, methods, of)
@@ -120,7 +155,7 @@ async def run_arbiter(
     if not parameters or parameters[0].need is None or not fits(answer, parameters[0].need):
         raise UsageError(f"{name} does not take a {type(answer).__name__} as the answer")
     named = {**options.get("arguments", {}), parameters[0].declaration.name: answer}
-    verdict = await _call(function, *Values(name, values, named).bind(parameters, _Context(branch, options)))
+    verdict = await _call(function, *Values(name, values, named).bind(parameters, _StandaloneContext(branch, options)))
     if not isinstance(verdict, bool | Reject | Veto):
         raise ArbiterError(f"{name} returned {type(verdict).__name__}, not a bool, Reject or Veto", arbiter=name)
     return verdict
@@ -130,33 +165,26 @@ run_step_sync: Callable[..., StepRun[Any]] = blocking(run_step)
 run_arbiter_sync = blocking(run_arbiter)
 
 
-def _check_options(options: Options) -> None:
-    for name in sorted(options.keys() - Options.__optional_keys__):
+def _check_options(options: RunOptions) -> None:
+    for name in sorted(options.keys() - RunOptions.__optional_keys__):
         raise TypeError(f"there is no option {name}; to pass a parameter by name, write arguments={{{name!r}: ...}}")
 
 
 async def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    threads = Threads()
-    try:
+    with closing(Threads()) as threads:
         return await threads.call(function, args, kwargs)
-    finally:
-        threads.close()
-
-
-def _name(step: object) -> str:
-    return str(getattr(step, "name", step))
 
 
 def _entry_for(arbiter: str, entries: Sequence[tuple[object, T]], of: object) -> tuple[str, T]:
-    found = [(_name(step), entry) for step, entry in entries if of is None or _name(step) == _name(of)]
-    if len(found) != 1:
-        steps = ", ".join(_name(step) for step, _ in entries)
+    named = [(str(name_or_self(step)), entry) for step, entry in entries]
+    if len(found := [pair for pair in named if of is None or pair[0] == str(name_or_self(of))]) != 1:
+        steps = ", ".join(name for name, _ in named)
         raise UsageError(f"{arbiter} judges {steps}: say which of them gave the answer with of=")
     return found[0]
 
 
-async def _run_agent(agent: Agent | PydanticAgent, values: Sequence[object], options: Options) -> StepRun[Any]:
-    """An agent needs the engine for its records and tools, so it runs in a workflow that gives it its inputs."""
+async def _run_agent(agent: Agent | PydanticAgent, values: Sequence[object], options: RunOptions) -> StepRun[Any]:
+    """An agent needs the engine for its journal and tools, so it runs in a workflow that gives it its inputs."""
     types = agent.inputs or tuple(map(type, values))
     given = Values(agent.name, values, options.get("arguments", {}))
     inputs = [(kind, given.require(need_of(f"input {number}", kind))) for number, kind in enumerate(types, 1)]
@@ -178,15 +206,15 @@ async def _run_agent(agent: Agent | PydanticAgent, values: Sequence[object], opt
 
 
 async def _ask_model(
-    arbiter: ModelArbiter, answer: object, values: Sequence[object], of: object, options: Options
+    arbiter: ModelArbiter, answer: object, values: Sequence[object], of: object, options: RunOptions
 ) -> Verdict:
-    """The judging takes the place of an agent's call, which lends it the engine."""
+    """A model arbiter needs the engine, so it runs in place of a dummy agent's call."""
     branch, criterion = _entry_for(arbiter.name, arbiter.criteria, of)
     judged, *inputs = [Input(codec_for(_type_of(value)), value) for value in (answer, *values)]
     verdicts: list[Verdict] = []
 
     async def judge(runtime: StepRuntime, _: object) -> str:
-        models = Models(model_or_silence(options.get("model")), clock=runtime.clock)
+        models = Models(model_or_empty_script(options.get("model")), clock=runtime.clock)
         runtime.clock.defer_to(models.is_busy)
         try:
             verdicts.append(await models.judge(arbiter, criterion, judged, inputs, runtime))
@@ -208,18 +236,16 @@ class _Begin:
 
 
 async def _run_alone(
-    agent: Agent | PydanticAgent, inputs: Sequence[tuple[Any, object]], options: Options, intercept: Interceptor
+    agent: Agent | PydanticAgent, inputs: Sequence[tuple[Any, object]], options: RunOptions, intercept: Interceptor
 ) -> tuple[Any, Mapping[str, object]]:
     if "copy_number" in options or "item_index" in options:
         raise UsageError("copy_number and item_index are for code; run a model step in a launch to give it either")
     path: Any = start(_Begin)
     for number, (kind, value) in enumerate(inputs, 1):
         path = path.to(_giving(f"input {number}", kind, value))
-    state = options.get("state")
-    flow = Workflow(
-        "step under test", path.to(agent).finish(agent.output), state=None if state is None else type(state)
-    )
-    model, clock = model_or_silence(options.get("model")), options.get("clock") or VirtualClock(autojump=True)
+    state = None if options.get("state") is None else type(options["state"])
+    flow = Workflow("step under test", path.to(agent).finish(agent.output), state=state)
+    model, clock = model_or_empty_script(options.get("model")), options.get("clock") or VirtualClock(autojump=True)
     async with App(store="memory", model=model, deps=options.get("deps"), clock=clock, intercept=intercept) as app:
         result = await app.execute(flow, _Begin())
     return result.output, [entry.notes for entry in result.trace if entry.name == agent.name][-1]

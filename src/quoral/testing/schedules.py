@@ -11,12 +11,16 @@ from random import Random
 class Schedule:
     """One way for a workflow's branches to go. Steps are named by their paths.
 
-    Of the steps in flight, the first in `order` finishes next, or else the first in the flow.
+    Args:
+        order: Of the running steps, the first in this list finishes next, or else the first in the flow.
+        fail: The step that fails, on every attempt.
+
+    Raises:
+        TypeError: `order` is one string.
     """
 
     order: Sequence[str] = ()
     fail: str | None = None
-    """The step that fails, on every attempt."""
 
     def __post_init__(self) -> None:
         if isinstance(self.order, str):
@@ -25,11 +29,17 @@ class Schedule:
 
     @property
     def size(self) -> int:
+        """How many steps it names."""
         return len(self.order) + (self.fail is not None)
 
-    def pick(self, in_flight: Sequence[str]) -> str:
-        present = set(in_flight)
-        return next((path for path in self.order if path in present), in_flight[0])
+    def pick(self, running: Sequence[str]) -> str:
+        """The step that finishes next.
+
+        Args:
+            running: The paths of the running steps, in flow order.
+        """
+        present = set(running)
+        return next((path for path in self.order if path in present), running[0])
 
     def __repr__(self) -> str:
         given = {"order": self.order, "fail": self.fail}
@@ -37,47 +47,47 @@ class Schedule:
         return f"Schedule({', '.join(written)})"
 
 
-class _Fork:
+class _Decision:
     """A moment at which one of several steps finishes next."""
 
     def __init__(self) -> None:
         self.width = 0
-        self.after: dict[str, _Fork] = {}
-        self.spent: set[str] = set()
+        self.after: dict[str, _Decision] = {}
+        self.exhausted: set[str] = set()
         """The choices below which every order has been run."""
 
 
 class Orders:
     """The finishing orders under one failure, or none.
 
-    Each run is a random walk down the tree of choices that avoids what is spent. So no order runs twice, a small
+    Each run is a random walk down the tree of choices that avoids what is exhausted. So no order runs twice, a small
     tree is covered whole, and a large one is sampled at every depth.
     """
 
     def __init__(self, fail: str | None, random: Random) -> None:
         self.fail = fail
-        self.is_spent = False
+        self.is_exhausted = False
         self._random = random
-        self._here = self._root = _Fork()
-        self._walk: list[tuple[_Fork, str]] = []
+        self._here = self._root = _Decision()
+        self._walk: list[tuple[_Decision, str]] = []
 
-    def pick(self, in_flight: Sequence[str]) -> str:
-        fork = self._here
-        fork.width = len(in_flight)
+    def pick(self, running: Sequence[str]) -> str:
+        decision = self._here
+        decision.width = len(running)
         # Nothing is fresh only if the workflow behaves differently from one run to the next.
-        path = self._random.choice([path for path in in_flight if path not in fork.spent] or in_flight)
-        self._walk.append((fork, path))
-        self._here = fork.after.setdefault(path, _Fork())
+        path = self._random.choice([path for path in running if path not in decision.exhausted] or running)
+        self._walk.append((decision, path))
+        self._here = decision.after.setdefault(path, _Decision())
         return path
 
     def end_run(self) -> None:
         walk, self._walk, self._here = self._walk, [], self._root
-        for fork, path in reversed(walk):
-            fork.spent.add(path)
-            del fork.after[path]
-            if len(fork.spent) < fork.width:
+        for decision, path in reversed(walk):
+            decision.exhausted.add(path)
+            del decision.after[path]
+            if len(decision.exhausted) < decision.width:
                 return
-        self.is_spent = True
+        self.is_exhausted = True
 
 
 async def shrink(

@@ -10,6 +10,7 @@ from copy import copy
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from inspect import isawaitable
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from quoral.core.errors import StepFailedError
 from quoral.core.files import File
 from quoral.core.money import Usage
 from quoral.core.providers import Price
-from quoral.flow.steps import Step
+from quoral.flow.steps import Step, name_or_self
 from quoral.models.exchange import (
     Backend,
     Message,
@@ -46,7 +47,12 @@ class ScriptError(AssertionError):
 
 
 class CallTool:
-    """A reply that calls a tool with these arguments."""
+    """A reply that calls a tool.
+
+    Args:
+        tool: The tool's name.
+        **arguments: What the model passes to it.
+    """
 
     def __init__(self, tool: str, /, **arguments: object) -> None:
         self.tool = tool
@@ -55,19 +61,31 @@ class CallTool:
 
 @dataclass(frozen=True)
 class Reply:
-    """A reply with its details. `value` is an answer, a `CallTool` or an exception to raise."""
+    """A reply with its details.
+
+    Args:
+        value: An answer, a `CallTool` or an exception to raise.
+        text: What the model writes in place of `value`, unchecked: for malformed answers.
+        calls: Several tool calls in one turn.
+        status: Fail as a provider would with this HTTP status. 429 and 5xx are retried.
+        retry_after: The wait that such a failure asks for.
+        delay: How long the reply takes, on the app's clock.
+        input_tokens: The usage to report. By default, an estimate.
+        output_tokens: The usage to report. By default, an estimate.
+        cached_tokens: How many of the input tokens were cached.
+
+    Raises:
+        TypeError: A duration is not a `timedelta`.
+        ValueError: A duration is negative.
+    """
 
     value: Any = _ABSENT
     _: KW_ONLY
     text: str = ""
-    """What the model writes in place of `value`, unchecked: for malformed answers."""
     calls: Sequence[CallTool] = ()
-    """Several tool calls in one turn."""
     status: int | None = None
-    """Fail as a provider would with this HTTP status. 429 and 5xx are retried."""
     retry_after: timedelta | None = None
     delay: timedelta | None = None
-    """On the app's clock."""
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int = 0
@@ -95,6 +113,7 @@ class ScriptedRequest:
 
     @property
     def input(self) -> Any:
+        """The first of `inputs`."""
         return self.inputs[0]
 
     @property
@@ -104,19 +123,29 @@ class ScriptedRequest:
 
     @property
     def files(self) -> list[File]:
+        """The files in all the messages."""
         return [file for message in self.messages for file in message.files]
 
     @property
     def tool_results(self) -> list[str]:
+        """What the tools have returned so far."""
         return [message.content for message in self.messages if isinstance(message, ToolResult)]
 
 
 class ScriptedModel(Backend):
-    """For `App(model=)`, where it also stands in for the models that steps name themselves.
+    """A model for `App(model=)` that answers from a script. It also replaces the models that steps name.
 
-    `script` maps a step, or its name, to a reply. A list gives one reply for each call, in order; anything else
-    answers every call. A reply is an answer, a `CallTool`, an exception, a `Reply`, or a function from the
-    `ScriptedRequest` to one of those. `default` is the reply for steps that `script` leaves out.
+    Args:
+        script: Maps a step, or its name, to a reply: an answer, a `CallTool`, an exception, a `Reply`, or a function
+            from the `ScriptedRequest` to one of those. A list gives one reply for each call, in order; anything else
+            answers every call.
+        default: The reply for steps that `script` leaves out.
+        delay: How long each reply takes, on the app's clock.
+        price: What its tokens cost. `None` makes it a model with no known price.
+
+    Raises:
+        TypeError: `delay` is not a `timedelta`.
+        ValueError: `delay` is negative.
     """
 
     provider = model_id = "scripted"
@@ -138,7 +167,7 @@ class ScriptedModel(Backend):
         self._price = price
         self._used: set[Step | str] = set()
         self._problems: list[str] = []
-        replies = [each for reply in (*self._script.values(), self._default) for each in _each(reply)]
+        replies = chain(*(r if isinstance(r, deque) else [r] for r in (*self._script.values(), self._default)))
         self._most_input = max((each.input_tokens or 0 for each in replies if isinstance(each, Reply)), default=0)
 
     def unless_configured(self) -> "ScriptedModel | str":
@@ -149,22 +178,54 @@ class ScriptedModel(Backend):
         return self
 
     def requests_of(self, step: object) -> list[ScriptedRequest]:
-        """The requests of one step, given as itself or by name."""
-        return [request for request in self.requests if request.name == _name(step)]
+        """The requests of one step, in order.
+
+        Args:
+            step: The step, or its name.
+        """
+        return [request for request in self.requests if request.name == name_or_self(step)]
 
     def verify(self, *, allow_unused: bool = False) -> None:
-        """Raise `ScriptError` for any unscripted call, even one that a quorum absorbed, and any unused reply."""
+        """Check that the script was followed, even if a quorum absorbed the failure.
+
+        Args:
+            allow_unused: Accept replies that were never asked for.
+
+        Raises:
+            ScriptError: A call was not scripted, or a reply did not fit or went unused.
+        """
         problems = self._problems + ([] if allow_unused else list(self._unused()))
         if problems:
             raise ScriptError("\n".join(dict.fromkeys(problems)))
 
     def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
+        """The script's one price.
+
+        Args:
+            input_tokens: Ignored.
+            is_premium: Ignored.
+        """
         return self._price
 
-    def added_tokens(self, brief: RequestTemplate) -> int:
+    def added_tokens(self, template: RequestTemplate) -> int:
+        """The largest `input_tokens` in the script, so that a budget reserves enough.
+
+        Args:
+            template: Ignored.
+        """
         return self._most_input
 
     async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[ModelTurn, Usage | None]:
+        """Answer one request from the script. The app calls this.
+
+        Args:
+            request: The request.
+            cap: The most output tokens. A longer reply is cut.
+            progress: Receives the streamed text.
+
+        Raises:
+            ScriptError: There is no reply, or it does not fit the step.
+        """
         reply = await self._reply_to(request, cap)
         progress.input_tokens = reply.input_tokens or 0
         if delay := self._delay if reply.delay is None else reply.delay:
@@ -192,10 +253,10 @@ class ScriptedModel(Backend):
             name=request.step.name,
             step=request.context.step,
             inputs=request.inputs,
-            instructions=request.brief.instructions,
+            instructions=request.template.instructions,
             messages=tuple(request.messages),
-            tools=tuple(tool.name for tool in request.brief.tools),
-            schema=request.brief.form.schema,
+            tools=tuple(tool.name for tool in request.template.tools),
+            schema=request.template.form.schema,
             max_tokens=cap,
         )
         self.requests.append(seen)
@@ -223,13 +284,11 @@ class ScriptedModel(Backend):
     def _turn(self, reply: Reply, request: Request) -> ModelTurn:
         calls = [reply.value] if isinstance(reply.value, CallTool) else reply.calls
         if calls or reply.value is _ABSENT:
-            ids = (f"call_{len(request.messages)}_{position}" for position in range(len(calls)))
-            made = (
-                ToolCall(id, call.tool, to_json(call.arguments).decode()) for id, call in zip(ids, calls, strict=True)
-            )
+            prefix = f"call_{len(request.messages)}"
+            made = (ToolCall(f"{prefix}_{n}", one.tool, to_json(one.arguments).decode()) for n, one in enumerate(calls))
             return ModelTurn(reply.text, tuple(made))
         try:
-            return request.brief.form.write(reply.value)
+            return request.template.form.write(reply.value)
         except ValueError as error:
             raise self._problem(
                 f"a reply for {request.step.name} does not fit: {error}. "
@@ -242,14 +301,13 @@ class ScriptedModel(Backend):
 
     def _unused(self) -> Iterator[str]:
         for key, reply in self._script.items():
-            if isinstance(reply, deque):
-                if reply:
-                    yield f"{len(reply)} of the replies for {_name(key)} went unused"
-            elif key not in self._used:
-                yield f"{_name(key)} never called the model"
+            if isinstance(reply, deque) and reply:
+                yield f"{len(reply)} of the replies for {name_or_self(key)} went unused"
+            elif not isinstance(reply, deque) and key not in self._used:
+                yield f"{name_or_self(key)} never called the model"
 
 
-class TurnTakingModel(ScriptedModel):
+class YieldingModel(ScriptedModel):
     """Lets the branches that started together all make their calls before any is answered, as a provider would.
 
     An instant answer can decide a quorum before its last branch has called. A strict script would then blame that
@@ -260,11 +318,3 @@ class TurnTakingModel(ScriptedModel):
         reply = await super()._reply_to(request, cap)
         await asyncio.sleep(0)
         return reply
-
-
-def _name(step: object) -> object:
-    return getattr(step, "name", step)
-
-
-def _each(reply: Any) -> Sequence[Any]:
-    return reply if isinstance(reply, deque) else [reply]
