@@ -34,6 +34,10 @@ def agrees(answer: bool) -> bool:
 
 
 ASKED, BOTH = start(str).to(approve), start(str).parallel(approve, confirm)
+APPROVAL = Workflow("approval", ASKED.finish(bool))
+NESTED = Workflow("nested", start(str).to(APPROVAL).finish(bool))
+SETTLED = Workflow("settled", ASKED.to(settle).finish(bool))
+DROPPED = Workflow("dropped", ASKED.finish(str))
 
 
 @pytest.mark.parametrize(
@@ -51,6 +55,12 @@ ASKED, BOTH = start(str).to(approve), start(str).parallel(approve, confirm)
         (BOTH.join_vote().to(pay), ["approve", "confirm"]),
         (BOTH.join_vote().to(read_vote), []),
         (BOTH.join_vote().to(settle), []),
+        (BOTH.join_vote(key=lambda answer: answer).to(pay), ["approve", "confirm"]),
+        (start(str).to(APPROVAL).to(pay), ["approval"]),
+        (start(str).to(APPROVAL).to(settle), []),
+        (start(str).to(NESTED).to(pay), ["nested"]),
+        (start(str).to(SETTLED).to(pay), []),
+        (start(str).to(DROPPED).to(pay), []),  # The child has its own warning.
     ],
 )
 def test_a_question_whose_answer_changes_nothing_is_found(path, unread):

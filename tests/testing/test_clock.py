@@ -86,7 +86,7 @@ async def test_autojump_waits_for_outside_work_without_spinning():
 
 
 async def test_advance_goes_on_without_outside_work_that_hangs(monkeypatch):
-    monkeypatch.setattr(clock_module, "_PATIENCE_POLLS", 3)
+    monkeypatch.setattr(clock_module, "_MAX_BUSY_POLLS", 3)
     clock, log = VirtualClock(), []
     clock.defer_to(lambda: True)
     clock.call_at(clock.time() + 1, lambda: log.append("fired"))

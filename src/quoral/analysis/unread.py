@@ -1,45 +1,59 @@
 """Finds the questions whose answer nothing reads, so that the flow goes on in the same way after a "no".
 
 It is a liveness analysis: walking each path backwards, it keeps the slots that some later node reads before anything
-overwrites them.
+overwrites them. A child that only hands a question's answer to its finish counts as a question in its parent.
 """
 
 from collections.abc import Iterable, Sequence
 from types import NoneType
 
 from quoral.analysis import plan
-from quoral.analysis.joins import functions_in
-from quoral.analysis.walk import walk
+from quoral.analysis.walk import all_nodes
 from quoral.core.errors import Diagnostic
 from quoral.core.paths import StepPath, below
+from quoral.flow.steps import Step
 
 _Slots = frozenset[int]
 
 
 def unread_questions(checked: plan.Plan) -> list[Diagnostic]:
     """A warning for each question of `checked` whose answer changes nothing."""
-    liveness, found = _Liveness(), {}
-    for start in checked.starts:
-        questions = [node for node in walk(start.nodes) if isinstance(node, plan.StepNode) and node.kind == "question"]
-        if questions:
-            liveness.before(start.nodes, frozenset())
-        for node in questions:
-            if id(node) not in liveness.read and node.output.codec.variants != (NoneType,):
-                found[node.name] = Diagnostic(
-                    code="question.unread",
-                    message=f"nothing reads the answer of {node.name}, so the flow goes on whatever it is",
-                    fix=f"switch on it, or give a later step a parameter of type {node.output.codec.name}",
-                    path=below(StepPath(checked.name), node.key),
-                    file=node.step.location.file,
-                    line=node.step.location.line,
-                )
+    found = {
+        node.name: Diagnostic(
+            code="question.unread",
+            message=f"nothing reads the answer of {node.name}, so the flow goes on whatever it is",
+            fix=f"switch on it, or give a later step a parameter of type {node.output.codec.name}",
+            path=below(StepPath(checked.name), node.key),
+            file=node.step.location.file,
+            line=node.step.location.line,
+        )
+        for node in _Liveness(counts_finishes=True).unread(checked, _questions(checked, {}))
+    }
     return list(found.values())
 
 
+def _questions(checked: plan.Plan, forwards: dict[Step, bool]) -> list[plan.StepNode]:
+    """The steps that give a person's answer. `forwards` remembers which children do."""
+    for step, child in checked.children.items():
+        if step not in forwards:
+            inner = _questions(child, forwards)
+            unread_inside = _Liveness(counts_finishes=False).unread(child, inner)
+            forwards[step] = len(unread_inside) > len(_Liveness(counts_finishes=True).unread(child, inner))
+    steps = (node for node in all_nodes(checked) if isinstance(node, plan.StepNode))
+    asking = (node for node in steps if node.kind == "question" or forwards.get(node.step))
+    return [node for node in asking if node.output.codec.variants != (NoneType,)]
+
+
 class _Liveness:
-    def __init__(self) -> None:
+    def __init__(self, *, counts_finishes: bool) -> None:
+        self._counts_finishes = counts_finishes
         self.read: set[int] = set()
         """The `id` of each step whose output is read."""
+
+    def unread(self, checked: plan.Plan, candidates: list[plan.StepNode]) -> list[plan.StepNode]:
+        for start in checked.starts if candidates else ():
+            self.before(start.nodes, frozenset())
+        return [node for node in candidates if id(node) not in self.read]
 
     def before(self, nodes: Sequence[plan.Node], live: _Slots) -> _Slots:
         """The slots that are read from the start of `nodes` on, given those that are read after them."""
@@ -65,12 +79,12 @@ class _Liveness:
             case plan.LaunchNode():
                 return self._before_launch(node, live, on_error)
         assert isinstance(node, plan.FinishNode)
-        return frozenset({node.slot})
+        return frozenset({node.slot} if self._counts_finishes else ())
 
     def _before_launch(self, node: plan.LaunchNode, live: _Slots, on_error: _Slots) -> _Slots:
         exits = [(node.intake, live), (node.partial, on_error)]
         exits += [(group.intake, self.before(group.nodes, live)) for group in node.groups]
-        is_answer_read = bool(functions_in(node.join)) or (node.intake is not None and node.intake.vote in live)
+        is_answer_read = node.intake is not None and node.intake.vote in live
         needed = _union(after for _, after in exits).union([node.items.source] if node.items else ())
         for position, branch in enumerate(node.branches):
             at_end = _union(_slots_of(check.params) for either in branch.checks for check in either).union(
@@ -79,9 +93,8 @@ class _Liveness:
                 for give in (intake.gives[position] if intake else ())
                 if not after.isdisjoint((*give.singles, *give.lists, *give.extends))
             )
-            needed |= self.before(
-                branch.nodes, at_end | {branch.answer} if is_answer_read and branch.answer is not None else at_end
-            )
+            answer = [branch.answer] if is_answer_read and branch.answer is not None else []
+            needed |= self.before(branch.nodes, at_end.union(answer))
         return needed
 
 

@@ -70,6 +70,7 @@ class Builder:
     _what_follows = ""
 
     def __init__(self, chain: s.Chain) -> None:
+        """Wrap `chain`, the segments so far. Begin a path with `start` or `to` rather than with this."""
         self.chain = chain
 
     def __repr__(self) -> str:

@@ -9,7 +9,9 @@ from typing_extensions import TypeForm
 
 from quoral.core.checks import check_name
 from quoral.flow import segments as s
-from quoral.flow.builders import BranchLike, GroupBuilder, Path, checked_type, members_of
+from quoral.flow.builders import BranchLike, GroupBuilder, checked_type, members_of
+from quoral.flow.builders import Flow as Flow
+from quoral.flow.builders import Path as Path
 from quoral.flow.checks import check_type
 from quoral.flow.steps import caller_location
 

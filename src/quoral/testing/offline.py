@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from functools import update_wrapper
 from inspect import getdoc
 from typing import Any, ParamSpec, TypeVar
 
@@ -26,6 +27,7 @@ def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
             raise UsageError(f"an event loop is already running here: use `await {function.__name__}(...)`")
         return asyncio.run(function(*args, **kwargs))
 
+    update_wrapper(run, function)
     run.__name__ = run.__qualname__ = f"{function.__name__}_sync"
     run.__doc__ = f"Like `{function.__name__}`, on an event loop of its own.\n\n{getdoc(function)}"
     return run

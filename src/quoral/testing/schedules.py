@@ -47,12 +47,12 @@ class Schedule:
         return f"Schedule({', '.join(written)})"
 
 
-class _Decision:
+class _ChoicePoint:
     """A moment at which one of several steps finishes next."""
 
     def __init__(self) -> None:
         self.width = 0
-        self.after: dict[str, _Decision] = {}
+        self.after: dict[str, _ChoicePoint] = {}
         self.exhausted: set[str] = set()
         """The choices below which every order has been run."""
 
@@ -68,24 +68,24 @@ class Orders:
         self.fail = fail
         self.is_exhausted = False
         self._random = random
-        self._here = self._root = _Decision()
-        self._walk: list[tuple[_Decision, str]] = []
+        self._here = self._root = _ChoicePoint()
+        self._walk: list[tuple[_ChoicePoint, str]] = []
 
     def pick(self, running: Sequence[str]) -> str:
-        decision = self._here
-        decision.width = len(running)
+        point = self._here
+        point.width = len(running)
         # Nothing is fresh only if the workflow behaves differently from one run to the next.
-        path = self._random.choice([path for path in running if path not in decision.exhausted] or running)
-        self._walk.append((decision, path))
-        self._here = decision.after.setdefault(path, _Decision())
+        path = self._random.choice([path for path in running if path not in point.exhausted] or running)
+        self._walk.append((point, path))
+        self._here = point.after.setdefault(path, _ChoicePoint())
         return path
 
     def end_run(self) -> None:
         walk, self._walk, self._here = self._walk, [], self._root
-        for decision, path in reversed(walk):
-            decision.exhausted.add(path)
-            del decision.after[path]
-            if len(decision.exhausted) < decision.width:
+        for point, path in reversed(walk):
+            point.exhausted.add(path)
+            del point.after[path]
+            if len(point.exhausted) < point.width:
                 return
         self.is_exhausted = True
 
