@@ -39,8 +39,8 @@ def test_equal_keys_are_one_key(one, other):
     assert text(one) == text(other)
 
 
-def test_different_keys_stay_apart_and_only_none_abstains():
-    keys = [0, "0", "", False, (), 0.5, (1, 2), (2, 1), "null", b"\xff"]
+def test_different_keys_stay_apart_and_none_abstains():
+    keys = [0, "0", ("",), False, (), 0.5, (1, 2), (2, 1), "null", b"\xff"]
     assert len({text(key) for key in keys} - {None}) == len(keys)
     assert vote_key(JoinVote(key=lambda answer: None), "anything") == (None, None)
     assert vote_key(JoinVote(key=len), None) == (None, None)

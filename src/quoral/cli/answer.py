@@ -7,14 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from quoral.app.app import App
 from quoral.app.inputs import check_id
 from quoral.cli.asking import ask, hint, interpret
 from quoral.cli.inputs import DecimalOption, given_text
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import FAILED, command_line, print_json, say
 from quoral.cli.reviews import Review
-from quoral.cli.stores import locate_store, store_option
+from quoral.cli.stores import existing_app, store_option
 from quoral.core.errors import InputError, NotFoundError, PauseClosedError, UsageError
 from quoral.results.pauses import Pause, make_pause
 from quoral.results.render.wording import one_line
@@ -46,7 +45,7 @@ def answer(
     given = given_text(text, file)
 
     async def submit() -> tuple[str, str | None]:
-        async with App(store=await locate_store(store)) as app:
+        async with existing_app(store) as app:
             row = await app.store.pause(pause_id)
             if row is None:
                 raise NotFoundError(f"no pause has the id {pause_id!r}; `quoral pauses` lists the open ones")
@@ -72,7 +71,7 @@ def answer(
 async def _answer_each(review: Review, address: str | None, *, as_json: bool) -> int:
     """Gives the exit code."""
     refused: dict[int, str] = {}
-    async with App(store=await locate_store(address)) as app:
+    async with existing_app(address) as app:
         asked, earlier = await _find_pauses(review, app.store, refused)
         answers = _read_answers(review, asked, refused)
         for number, pause_id, answer in answers:

@@ -69,7 +69,7 @@ async def _ask_value(name: str, schema: Schema, root: Schema, *, is_required: bo
 
 
 def _may_fit(value: object, option: Schema) -> bool:
-    """Catches a slip at once. The whole answer is checked in full when it is submitted."""
+    """A quick check that catches typing mistakes. The whole answer is checked in full when it is submitted."""
     if choices := choices_of(option):
         return value in choices
     return not isinstance(value, str) or option.get("type", "string") == "string"

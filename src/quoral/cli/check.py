@@ -22,6 +22,8 @@ from quoral.results.render.wording import count_of, plain
 
 
 class Checked(Struct):
+    """What `check` reports for one workflow."""
+
     name: str
     worst_case: WorstCase
     models: dict[str, str | None] = {}

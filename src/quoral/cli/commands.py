@@ -52,6 +52,7 @@ class _LazyCommands(TyperGroup):
 
 
 def run_command(arguments: Sequence[str]) -> None:
+    """Run the command that `arguments` name, and exit. A `QuoralError` becomes one message."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:

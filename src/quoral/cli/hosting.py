@@ -7,7 +7,7 @@ import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TextIO, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import typer
 from msgspec import Struct
@@ -27,17 +27,6 @@ T = TypeVar("T")
 OPTIONS_NAME = "app_options"
 ROWS_AT_ONCE = 32
 _SIGNAL_POLL_SECONDS = 0.5
-
-UsdOption = Annotated[str | None, typer.Option("--max-usd", metavar="AMOUNT", help="Budget in US dollars.")]
-TokensOption = Annotated[int | None, typer.Option("--max-tokens", metavar="N", min=0, help="Budget in tokens.")]
-CallsOption = Annotated[int | None, typer.Option("--max-calls", metavar="N", min=0, help="Budget in model calls.")]
-
-
-class Stopped(BaseException):
-    """A signal ended the command's work."""
-
-    def __init__(self, number: int) -> None:
-        self.exit_code = 128 + number
 
 
 class HostedApp(App):
@@ -64,6 +53,7 @@ class CommandJob(Struct, frozen=True):
     """The real standard output."""
 
     def app(self) -> AbstractAsyncContextManager[HostedApp]:
+        """Opens the app that runs this job."""
         return hosted_app([self.target], [self.workflow], model=self.model, store=self.store)
 
     def command(self, app: App, *options: str) -> str | None:
@@ -84,7 +74,7 @@ def _budget_options(budget: Budget | None) -> Iterator[str]:
 
 @contextmanager
 def result_errors(output: Path | None, go_on: str | None) -> Iterator[None]:
-    """A result that cannot be written, as on a full disk, is still in the store."""
+    """Report a result that cannot be written, as on a full disk, with the command that gets it from the store."""
     try:
         yield
     except BrokenPipeError:  # The reader has seen enough, as with `head`.
@@ -95,12 +85,13 @@ def result_errors(output: Path | None, go_on: str | None) -> Iterator[None]:
 
 
 def choose_model(model: str | None) -> None:
-    """Before the user's file is loaded, so that it does not fall back on a scripted model and say so."""
+    """Set the default model. Call it before loading the user's file, which may otherwise choose a scripted model."""
     if model:
         os.environ[MODEL_VARIABLE] = model
 
 
 def budget_of(usd: str | None, tokens: int | None, calls: int | None) -> Budget | None:
+    """The budget of the `--max-*` options, if any. Raises `ConfigurationError` for a bad `usd`."""
     if usd is None and tokens is None and calls is None:
         return None
     try:
@@ -143,7 +134,10 @@ async def _file_options(targets: Sequence[str], stack: AsyncExitStack) -> dict[s
 
 
 def run_until_signal(work: Coroutine[Any, Any, T], *, gently: Callable[[], None] | None = None) -> T:
-    """Run `work`. Each SIGINT or SIGTERM takes the next step: call `gently`, cancel `work`, exit on the spot."""
+    """Run `work`. Each SIGINT or SIGTERM takes the next step: call `gently`, cancel `work`, exit at once.
+
+    Raises `typer.Exit`, with the signal's exit code, if `work` was cancelled.
+    """
     received: list[int] = []
     names = ("SIGINT", "SIGTERM", "SIGBREAK")  # The last is Ctrl-Break, on Windows.
     earlier = {number: signal.getsignal(number) for number in signal.Signals if number.name in names}
@@ -170,7 +164,7 @@ def run_until_signal(work: Coroutine[Any, Any, T], *, gently: Callable[[], None]
     except asyncio.CancelledError:
         if not received:
             raise
-        raise Stopped(received[0]) from None
+        raise typer.Exit(128 + received[0]) from None
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

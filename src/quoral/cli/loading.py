@@ -42,6 +42,7 @@ def load_workflow(target: str) -> Workflow[Any, Any]:
 
 
 def split_target(target: str) -> tuple[Path, str | None]:
+    """The file and the workflow's name in `FILE[:WORKFLOW]`."""
     file, separator, name = target.rpartition(".py:")
     return (Path(f"{file}.py"), name or None) if separator else (Path(target), None)
 

@@ -1,4 +1,4 @@
-"""The entry point of the `quoral` command. Its imports wait until Ctrl-C can be caught."""
+"""The entry point of the `quoral` command. It imports the rest only once it can catch Ctrl-C."""
 
 import sys
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run `quoral` with `arguments`, by default those of the process. Raises `SystemExit`."""
     try:
         from quoral.cli.commands import run_command
 

@@ -1,4 +1,4 @@
-"""Standard output is for results and standard error for people. Stored text can never drive the terminal."""
+"""Standard output is for results and standard error for people. Control characters in stored text are escaped."""
 
 import shlex
 import shutil
@@ -19,6 +19,7 @@ PAUSED = 3
 
 
 def json_text(value: object, *, indent: int = 0) -> str:
+    """`value` as JSON that is safe to print."""
     return plain(msgspec.json.format(msgspec.json.encode(value), indent=indent).decode())
 
 
@@ -29,6 +30,7 @@ def print_json(value: object, *, file: TextIO | None = None) -> None:
 
 
 def say(text: str) -> None:
+    """Print a message on standard error."""
     print(plain(text), file=sys.stderr, flush=True)
 
 
@@ -38,6 +40,7 @@ def command_line(*words: str, store: str | None = None) -> str:
 
 
 def local_time(moment: datetime) -> str:
+    """`moment` in the local time zone, to the second."""
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 

@@ -24,8 +24,8 @@ from quoral.results.result import Result
 from quoral.results.times import moment
 
 _FRAME_SECONDS = 0.1
-_REST_FACTOR = 10
-"""Drawing a frame is followed by a rest this many times as long, so that watching a large run barely slows it."""
+_IDLE_FACTOR = 10
+"""The view waits this many times as long as a frame took to draw, so that watching a large run barely slows it."""
 _MAX_OUTPUT_CHARS = 4_000
 _MAX_TRACEBACKS = 3
 
@@ -42,7 +42,7 @@ async def live_view(read: Callable[[], Awaitable[Result[Any]]]) -> AsyncIterator
             began = time.process_time()
             with suppress(QuoralError):  # The run itself reports a store that fails.
                 live.update(_frame(await read(), max_lines=max(1, terminal.height - 3)), refresh=True)
-            rest = max(_FRAME_SECONDS, (time.process_time() - began) * _REST_FACTOR)
+            rest = max(_FRAME_SECONDS, (time.process_time() - began) * _IDLE_FACTOR)
 
     with Live(console=terminal, auto_refresh=False, transient=True) as live:
         drawing = asyncio.create_task(draw(live))
@@ -54,10 +54,12 @@ async def live_view(read: Callable[[], Awaitable[Result[Any]]]) -> AsyncIterator
 
 
 def print_frame(result: Result[Any]) -> None:
+    """Print the last frame of the live view on standard error."""
     console(stderr=True).print(_frame(result))
 
 
 def print_details(result: Result[Any], *, everything: bool) -> None:
+    """Print the timeline, input, spend and outcome. Unless `everything`, long parts are cut."""
     most = {"max_branches": sys.maxsize, "max_rows": sys.maxsize} if everything else {"max_branches": 20}
     parts: list[RenderableType] = [
         Text(headline(result), style="bold"),

@@ -16,7 +16,7 @@ from quoral.stores.contract import Store
 from quoral.tables.cells import CellError, CellReader, CellType, DecimalMark
 from quoral.tables.files import OutputFile, version_of
 from quoral.tables.names import fold, free_name, take_name
-from quoral.tables.notations import number_readings
+from quoral.tables.notations import parse_number
 from quoral.tables.reading import read_table
 from quoral.tables.sheet import Sheet
 from quoral.tables.table import VALUE_COLUMN, Row
@@ -65,7 +65,7 @@ class Review:
         return id
 
     def given(self, row: Row, schema: Schema) -> dict[str, Any]:
-        """What is filled in, by column. Nothing leaves the question open."""
+        """The cells that are filled in, by column. If there are none, the question stays open."""
         found = {}
         for column in dict.fromkeys((*_columns(schema), _ANSWER)):
             at = self.table.find(column)
@@ -96,11 +96,7 @@ class Review:
         for column, cell in values.items():
             try:
                 values[column] = cell if reader is None else reader.value(unguarded(cell), CellType(options[column]))
-                if (
-                    is_decimal(options[column])
-                    and isinstance(values[column], str)
-                    and not number_readings(values[column])
-                ):
+                if is_decimal(options[column]) and isinstance(values[column], str) and not parse_number(values[column]):
                     raise CellError(f"{cell[:40]!r} is not a number")
             except CellError as error:
                 raise type(error)(f"column {column!r}: {error}") from None

@@ -1,7 +1,6 @@
 """`quoral runs`: stored executions. None of these commands needs the workflow's code."""
 
 import asyncio
-import os
 import re
 import time
 from datetime import timedelta
@@ -12,7 +11,7 @@ import typer
 
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import command_line, json_text, local_time, print_json, print_table, say
-from quoral.cli.stores import existing_store, locate_store, store_option
+from quoral.cli.stores import existing_app, existing_store, store_option
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.export import archive_json, result_json
@@ -20,7 +19,7 @@ from quoral.results.render.wording import count_of, format_cost, format_seconds,
 from quoral.results.result import Result
 from quoral.results.times import moment
 from quoral.stores.contract import Summary
-from quoral.tables.files import file_errors
+from quoral.tables.files import file_errors, open_privately
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="An execution's id.", show_default=False)]
 WorkflowOption = Annotated[str | None, typer.Option("--workflow", metavar="NAME", help="Only this workflow's.")]
@@ -101,17 +100,18 @@ def export(
         return
     if output.is_file() and not force:
         raise UsageError(f"{output} exists; add --force to replace it")
-    with file_errors(output, "write"), open(output, "w", encoding="utf-8", opener=_open_private) as file:
+    with file_errors(output, "write"), open(output, "w", encoding="utf-8", opener=open_privately) as file:
+        if output.is_file():  # An export holds every prompt and answer, so a replaced file becomes private too.
+            output.chmod(0o600)
         file.write(text)
     say(f"wrote {output}")
 
 
 def cancel(id: IdArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Cancel an execution and all its children."""
-    from quoral.app.app import App
 
     async def request() -> tuple[ExecutionStatus, ExecutionStatus]:
-        async with App(store=await locate_store(store)) as app:
+        async with existing_app(store) as app:
             before = await app.store.summary(id)  # The index can be read even if the journal is damaged.
             after = (await app.cancel(id)).status
             return after if before is None else before.status, after
@@ -125,10 +125,9 @@ def cancel(id: IdArgument, store: StoreOption = None, as_json: JsonOption = Fals
 
 def retry(id: IdArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Ask a worker to run again what failed. What succeeded is kept."""
-    from quoral.app.app import App
 
     async def request() -> str | None:
-        async with App(store=await locate_store(store)) as app:
+        async with existing_app(store) as app:
             await app.retry(id)
             return store_option(app.store)
 
@@ -162,13 +161,6 @@ def prune(
         print_json({"pruned": count, "is_dry_run": dry_run})
     else:
         print(f"{'would delete' if dry_run else 'deleted'} {count_of(count, 'execution')}")
-
-
-def _open_private(path: str, flags: int) -> int:
-    """An export holds every prompt and answer, so only its owner may read it, also where it replaces a file."""
-    if os.path.isfile(path):
-        os.chmod(path, 0o600)
-    return os.open(path, flags, 0o600)
 
 
 async def _read(address: str | None, execution_id: str) -> Result[Any]:

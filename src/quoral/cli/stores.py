@@ -4,16 +4,20 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from quoral.core.errors import NotFoundError
 from quoral.stores.address import DEFAULT_ADDRESS, store_at
 from quoral.stores.contract import Store
 
-_SQLITE = "sqlite:///"
+if TYPE_CHECKING:
+    from quoral.app.app import App
+
+SQLITE = "sqlite:///"
 _LEASE = timedelta(seconds=30)
 
 
-async def locate_store(address: str | None, *, or_empty: bool = False) -> Store:
+async def _locate_store(address: str | None, *, or_empty: bool = False) -> Store:
     """The store, not yet open. With `or_empty`, a folder in which nothing has run yet has an empty one."""
     store = store_at(address, lease=_LEASE)
     if await store.exists():
@@ -22,17 +26,27 @@ async def locate_store(address: str | None, *, or_empty: bool = False) -> Store:
         raise NotFoundError(f"there is no store at {store.address}")
     if or_empty:
         return store_at("memory", lease=_LEASE)
-    raise NotFoundError(f"nothing has run in this folder: there is no {DEFAULT_ADDRESS.removeprefix(_SQLITE)}")
+    raise NotFoundError(f"nothing has run in this folder: there is no {DEFAULT_ADDRESS.removeprefix(SQLITE)}")
 
 
 @asynccontextmanager
 async def existing_store(address: str | None, *, or_empty: bool = False) -> AsyncIterator[Store]:
-    store = await locate_store(address, or_empty=or_empty)
+    """The open store. Raises `NotFoundError` if there is none, unless `or_empty` and no address was given."""
+    store = await _locate_store(address, or_empty=or_empty)
     await store.open()
     try:
         yield store
     finally:
         await store.close()
+
+
+@asynccontextmanager
+async def existing_app(address: str | None) -> AsyncIterator["App"]:
+    """An open app, with no workflows, on a store that exists. Raises `NotFoundError`."""
+    from quoral.app.app import App
+
+    async with App(store=await _locate_store(address)) as app:
+        yield app
 
 
 def store_option(store: Store) -> str | None:

@@ -9,7 +9,7 @@ import typer
 
 from quoral.cli.options import StoreOption
 from quoral.cli.output import say
-from quoral.cli.stores import locate_store
+from quoral.cli.stores import existing_app
 from quoral.core.errors import ConfigurationError
 
 _NEEDED = ("jinja2", "python_multipart", "starlette", "uvicorn")
@@ -24,12 +24,11 @@ def studio(
     """Watch executions, answer pauses and compare steps in a browser."""
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
         raise ConfigurationError(f"the studio needs {', '.join(missing)}: install Quoral with its extra 'studio'")
-    from quoral.app.app import App
     from quoral.studio.server import Studio, listen
 
     async def serve() -> None:
         with listen(port) as listener:
-            async with App(store=await locate_store(store)) as app:
+            async with existing_app(store) as app:
                 server = Studio(app, listener)
                 say(f"serving {app.store.address} until Ctrl-C, at:")
                 print(server.address, flush=True)

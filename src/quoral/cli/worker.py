@@ -7,18 +7,9 @@ from typing import Annotated
 import typer
 
 from quoral.app.app import DEFAULT_GRACE
-from quoral.cli.hosting import (
-    CallsOption,
-    Stopped,
-    TokensOption,
-    UsdOption,
-    budget_of,
-    choose_model,
-    hosted_app,
-    run_until_signal,
-)
+from quoral.cli.hosting import budget_of, choose_model, hosted_app, run_until_signal
 from quoral.cli.loading import load_workflows
-from quoral.cli.options import ModelOption, StoreOption
+from quoral.cli.options import CallsOption, ModelOption, StoreOption, TokensOption, UsdOption
 from quoral.cli.output import say
 
 
@@ -59,8 +50,6 @@ def worker(
 
     try:
         run_until_signal(serve(), gently=stop_gently)
-    except Stopped as stopped:
-        raise typer.Exit(stopped.exit_code) from None
     finally:
         if stop.is_set():
             say("stopped")

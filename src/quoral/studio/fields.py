@@ -29,6 +29,8 @@ _FORMATS = {"date": "such as 2030-01-31", "date-time": "such as 2030-01-31T09:30
 
 
 class Field(Struct, frozen=True):
+    """One input of a form, or a group of them."""
+
     kind: Kind
     name: str
     label: str = ""
@@ -47,6 +49,7 @@ class Field(Struct, frozen=True):
 
 
 def field_for(schema: Schema, *, as_json: bool = False) -> Field:
+    """The root field for an answer of `schema`. With `as_json` it is one box for JSON."""
     if as_json:
         return Field("json", "answer", "Answer", hint="JSON")
     field = _FieldBuilder(schema).field(schema, "answer", is_required=True, depth=0)

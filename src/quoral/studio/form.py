@@ -14,10 +14,12 @@ from quoral.core.json_schema import Schema
 from quoral.studio.fields import Field, field_for
 
 _FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
-"""A schema's check lets any text through for these, and the question would then be asked all over again."""
+"""JSON Schema validation ignores these formats, so the form checks them; otherwise the question is asked again."""
 
 
 class Form:
+    """The fields for an answer of `schema`, with their text and errors."""
+
     def __init__(self, schema: Schema, *, as_json: bool = False) -> None:
         self.root = field_for(schema, as_json=as_json)
         self.errors: dict[str, str] = {}
@@ -26,6 +28,7 @@ class Form:
         self._prefill(self.root, UNSET)
 
     def fill(self, sent: Iterable[tuple[str, object]]) -> None:
+        """Replace the text with the names and values that the browser `sent`."""
         self._typed = {}
         for name, text in sent:
             self._typed.setdefault(name, []).append(str(text).replace("\r\n", "\n"))

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from quoral.core.json_schema import Schema, choices_of
-from quoral.tables.notations import date_readings, number_readings
+from quoral.tables.notations import parse_date, parse_number
 
 T = TypeVar("T")
 DecimalMark = Literal["point", "comma"]
@@ -35,7 +35,7 @@ class CellError(ValueError):
 
 
 class AmbiguousCellError(CellError):
-    """A cell has two readings, and nothing else in its file says which is meant."""
+    """A cell has two interpretations, and nothing else in its file says which is meant."""
 
 
 class CellType:
@@ -48,18 +48,18 @@ class CellType:
         self.is_numeric = not self.kinds.isdisjoint(("integer", "number"))
         self.is_text = self.kinds == {"string"} and not self.choices
 
-    def readings(self, cell: str) -> Mapping[str, object]:
-        """Its readings as a number or a date, by convention."""
-        return (self.numbers(cell) if self.is_numeric else {}) or (date_readings(cell) if "date" in self.kinds else {})
+    def parse(self, cell: str) -> Mapping[str, object]:
+        """Its interpretations as a number or a date, by convention."""
+        return (self.numbers(cell) if self.is_numeric else {}) or (parse_date(cell) if "date" in self.kinds else {})
 
     def numbers(self, cell: str) -> Mapping[str, Decimal]:
-        """Its readings as a number of this type."""
-        readings = number_readings(cell)
-        return readings if "number" in self.kinds else {mark: n for mark, n in readings.items() if n == int(n)}
+        """Its interpretations as a number of this type."""
+        candidates = parse_number(cell)
+        return candidates if "number" in self.kinds else {mark: n for mark, n in candidates.items() if n == int(n)}
 
 
 class CellReader:
-    """Converts the cells of one file. A cell with two readings follows those that have only one.
+    """Converts the cells of one file. A cell with two interpretations follows those that have only one.
 
     `cells` gives all of the file's typed cells, and is called only when that matters. `decimal` settles the mark.
     """
@@ -89,8 +89,8 @@ class CellReader:
             return number
         if "boolean" in type.kinds and (truth := {**YES_OR_NO, "1": True, "0": False}.get(text.lower())) is not None:
             return truth
-        if "date" in type.kinds and (readings := date_readings(text)):
-            return self._pick(text, readings, "write the dates as in 2024-01-31")
+        if "date" in type.kinds and (candidates := parse_date(text)):
+            return self._pick(text, candidates, "write the dates as in 2024-01-31")
         if ("array" in type.kinds and text[0] == "[") or ("object" in type.kinds and text[0] == "{"):
             try:
                 return json.loads(text, parse_constant=str)
@@ -107,14 +107,14 @@ class CellReader:
         may_be_text = "string" in type.kinds
         if "number" in type.kinds and not may_be_text and _PLAIN_FRACTION.fullmatch(text):
             return int(text.partition(".")[0]) if text.rstrip("0").endswith(".") else float(text)
-        readings = {} if may_be_text and _LEADING_ZERO.match(text) else type.numbers(text)
+        candidates = {} if may_be_text and _LEADING_ZERO.match(text) else type.numbers(text)
         if self._decimal is not None:
-            readings = {mark: number for mark, number in readings.items() if mark == self._decimal}
+            candidates = {mark: number for mark, number in candidates.items() if mark == self._decimal}
         elif self._usual_mark == "point" and "," not in text and "." in text and "comma" not in self._conventions:
-            readings = {mark: number for mark, number in readings.items() if mark == "point"}
-        if not readings:
+            candidates = {mark: number for mark, number in candidates.items() if mark == "point"}
+        if not candidates:
             return None
-        number = self._pick(text, readings, "say which decimal mark the file has, with --decimal point or comma")
+        number = self._pick(text, candidates, "say which decimal mark the file has, with --decimal point or comma")
         if "number" not in type.kinds and "e" in text.lower() and abs(number) >= _ROUNDED_FROM:
             raise CellError(f"{text!r} may have been rounded by a spreadsheet; write all its digits")
         if number == int(number):
@@ -123,10 +123,10 @@ class CellReader:
         # A `Decimal` takes its digits as text, which keeps those that a float would lose.
         return str(number) if may_be_text and repr(float(number)) != str(number) else float(number)
 
-    def _pick(self, text: str, readings: Mapping[str, T], fix: str) -> T:
-        values = list(dict.fromkeys(readings.values()))
+    def _pick(self, text: str, candidates: Mapping[str, T], fix: str) -> T:
+        values = list(dict.fromkeys(candidates.values()))
         if len(values) > 1:
-            followed = [value for convention, value in readings.items() if convention in self._conventions]
+            followed = [value for convention, value in candidates.items() if convention in self._conventions]
             if len(followed) != 1:
                 raise AmbiguousCellError(f"{text!r} may mean {values[0]} or {values[1]}; {fix}")
             return followed[0]
@@ -134,15 +134,15 @@ class CellReader:
 
     @cached_property
     def _conventions(self) -> set[str]:
-        """The decimal marks and date orders that some cell of the file requires, because it has no other reading."""
+        """The decimal marks and date orders of the cells that can be read in only one way."""
         found: set[str] = set()
         for cell, type in self._cells():
             if not type.is_text and not cell.isdigit():
-                readings = number_readings(cell.strip()) if type.is_numeric else type.readings(cell.strip())
-                if len(readings) > 1 and "," in cell:  # In a column of whole numbers, 1,200 is not 1.2.
-                    readings = type.readings(cell.strip())
-                if len(readings) == 1:
-                    found.update(readings)
+                candidates = parse_number(cell.strip()) if type.is_numeric else type.parse(cell.strip())
+                if len(candidates) > 1 and "," in cell:  # In a column of whole numbers, 1,200 is not 1.2.
+                    candidates = type.parse(cell.strip())
+                if len(candidates) == 1:
+                    found.update(candidates)
         return found
 
 

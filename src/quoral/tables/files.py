@@ -1,4 +1,4 @@
-"""The files under the tables: opened as UTF-8, written by one run at a time, and replaced whole or not at all."""
+"""File access for tables: files are opened as UTF-8, written by one run at a time, and replaced whole or not at all."""
 
 import glob
 import os
@@ -97,7 +97,7 @@ class OutputFile:
                 self.file.flush()
 
     def close(self) -> None:
-        """Give the file up. Writers flush what they write, so this could only repeat an error that they met."""
+        """Release the file. Writers flush as they go, so an error here has already been raised to them."""
         with suppress(OSError):
             self.file.close()
 
@@ -105,7 +105,7 @@ class OutputFile:
         target = self.path.resolve()
         draft = target.with_name(f".{target.name}.draft")
         try:
-            with open(draft, "xb", opener=_open_privately) as file:
+            with open(draft, "xb", opener=open_privately) as file:
                 shutil.copyfileobj(content, file)
                 file.flush()
                 os.fsync(file.fileno())
@@ -126,14 +126,14 @@ class OutputFile:
     def _open(self) -> BinaryIO:
         with file_errors(self.path, "write"):
             is_stream = self.path.exists() and not self.path.is_file()
-            file = open(self.path, "ab" if is_stream else "a+b", opener=_open_privately)  # noqa: SIM115
+            file = open(self.path, "ab" if is_stream else "a+b", opener=open_privately)  # noqa: SIM115
         if not is_stream and not self._lock(file):
             file.close()
             raise UsageError(f"another run is writing {self.path}; wait for it, or choose another --output")
         return file
 
     def _lock(self, file: IO[bytes]) -> bool:
-        """Another run may hold the lock, or have just put its own file at the path."""
+        """False if another run holds the lock, or has just replaced the file."""
         from filelock import lock_descriptor
 
         try:
@@ -143,5 +143,6 @@ class OutputFile:
             return True  # Some network file systems have no locks.
 
 
-def _open_privately(path: str, flags: int) -> int:
+def open_privately(path: str, flags: int) -> int:
+    """An `opener` for `open` that makes a new file readable by its owner only."""
     return os.open(path, flags, 0o600)

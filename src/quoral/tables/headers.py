@@ -26,9 +26,9 @@ Record = tuple[int, list[str]]
 
 
 class BrokenRecordError(InputError):
-    """A quote is out of place. `is_cut_short` says that the file ended inside a quoted cell."""
+    """A quote is out of place. `is_truncated` says that the file ended inside a quoted cell."""
 
-    is_cut_short = False
+    is_truncated = False
 
 
 class Header(Struct, frozen=True):
@@ -44,7 +44,7 @@ class Header(Struct, frozen=True):
     """False for a TSV file whose quotes are part of the text."""
 
 
-def records(path: Path, separator: str, *, as_written: bool = False, is_quoted: bool = True) -> Iterator[Record]:
+def read_records(path: Path, separator: str, *, as_written: bool = False, is_quoted: bool = True) -> Iterator[Record]:
     """The records that are not blank, each with its row number. Raises `InputError`.
 
     Spaces after a separator are dropped, unless `as_written`.
@@ -60,10 +60,10 @@ def records(path: Path, separator: str, *, as_written: bool = False, is_quoted: 
             if any(map(str.strip, cells)):
                 yield number, cells
     except csv.Error as error:
-        is_cut_short = "end of data" in str(error)
-        cause = "a quoted cell is never closed" if is_cut_short else f"a quoted cell is broken ({error})"
+        is_truncated = "end of data" in str(error)
+        cause = "a quoted cell is never closed" if is_truncated else f"a quoted cell is broken ({error})"
         broken = BrokenRecordError(f'{path}, row {number + 1}: {cause}; write a quote inside such a cell as ""')
-        broken.is_cut_short = is_cut_short
+        broken.is_truncated = is_truncated
         raise broken from None
 
 
@@ -80,7 +80,7 @@ def find_header(path: Path, wanted: Collection[str], required: Collection[str] =
         if sample:
             candidates.append((*_best(separator, sample, folded), sample))
     if not candidates:
-        list(islice(records(path, separators[0]), 1))  # If the first record is broken, that is the cause.
+        list(islice(read_records(path, separators[0]), 1))  # If the first record is broken, that is the cause.
         return Header(separators[0])
     _, header, sample = max(candidates, key=lambda candidate: candidate[0])
     header = _topmost(path, header, sample, folded, set(map(fold, required)))
@@ -106,7 +106,7 @@ def _lines(path: Path) -> Iterator[str]:
 def _sample(path: Path, separator: str) -> list[Record]:
     sample: list[Record] = []
     with suppress(BrokenRecordError):  # The wrong separator puts quotes out of place.
-        sample.extend(islice(records(path, separator), _ROWS_SEARCHED))
+        sample.extend(islice(read_records(path, separator), _ROWS_SEARCHED))
     return sample
 
 
@@ -154,13 +154,15 @@ def _has_bare_quotes(path: Path, header: Header) -> bool:
     if any(line.count("\t") != len(header.names) - 1 for line in lines):
         return False
     try:
-        return any("\n" in cell for number, cells in records(path, "\t") if number > header.number for cell in cells)
+        return any(
+            "\n" in cell for number, cells in read_records(path, "\t") if number > header.number for cell in cells
+        )
     except BrokenRecordError:
         return True
 
 
 def _splits_nothing(path: Path, separator: str, header_number: int) -> bool:
     try:
-        return all(len(cells) == 1 for number, cells in records(path, separator) if number >= header_number)
+        return all(len(cells) == 1 for number, cells in read_records(path, separator) if number >= header_number)
     except BrokenRecordError:
         return False

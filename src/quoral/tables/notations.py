@@ -1,7 +1,7 @@
 """Numbers and dates as spreadsheets write them.
 
-Some have two readings: `1,234` by its decimal mark, and `01/02/2024` by the order of day and month. So each function
-gives every reading that is valid, under the name of its convention.
+Some are ambiguous: `1,234` by its decimal mark, and `01/02/2024` by the order of day and month. So each function
+gives every valid value, under the name of its convention.
 """
 
 import re
@@ -23,19 +23,19 @@ _NUMBERS = {"point": _number_pattern(".", ","), "comma": _number_pattern(",", ".
 _DATE = re.compile(r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4})(?:[T ](\d{1,2})(:\d\d\S*)(?: ([AP])M)?)?", re.ASCII)
 
 
-def number_readings(cell: str) -> Mapping[str, Decimal]:
+def parse_number(cell: str) -> Mapping[str, Decimal]:
     """The number with a decimal `point`, and with a decimal `comma`."""
     text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-") if _has_no_exponents(cell) else ""
-    readings = {}
+    candidates = {}
     for mark, pattern in _NUMBERS.items():
         found = pattern.fullmatch(text) if len(text) <= _MOST_DIGITS else None
         if found and (found["whole"] or found["fraction"]):
             whole = found["whole"].replace(found["group"] or " ", "")
-            readings[mark] = Decimal(f"{found['sign']}{whole}.{found['fraction'] or ''}{found['exponent'] or ''}")
-    return readings
+            candidates[mark] = Decimal(f"{found['sign']}{whole}.{found['fraction'] or ''}{found['exponent'] or ''}")
+    return candidates
 
 
-def date_readings(cell: str) -> Mapping[str, str]:
+def parse_date(cell: str) -> Mapping[str, str]:
     """The date, and its time if it has one, in ISO 8601: with the `day` first, and with the `month` first."""
     found = _DATE.fullmatch(cell)
     if found is None:
@@ -51,13 +51,13 @@ def date_readings(cell: str) -> Mapping[str, str]:
     else:
         return {}
     time = "" if hour is None else f"T{int(hour) % 12 + 12 * (half == 'P') if half else int(hour):02}{rest}"
-    readings = {}
+    candidates = {}
     for order, (year, month, day) in orders.items():
         try:
-            readings[order] = date(int(year), int(month), int(day)).isoformat() + time
+            candidates[order] = date(int(year), int(month), int(day)).isoformat() + time
         except ValueError:
             continue
-    return readings
+    return candidates
 
 
 def _has_no_exponents(cell: str) -> bool:

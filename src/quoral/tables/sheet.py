@@ -10,9 +10,9 @@ from typing import Any
 from quoral.core.errors import InputError
 from quoral.core.json_schema import Schema, fields_of, options_of
 from quoral.tables.cells import AmbiguousCellError, CellError, CellReader, CellType, DecimalMark
-from quoral.tables.headers import Record, find_header, records, width_of
+from quoral.tables.headers import Record, find_header, read_records, width_of
 from quoral.tables.names import fold, listing
-from quoral.tables.notations import number_readings
+from quoral.tables.notations import parse_number
 from quoral.tables.table import VALUE_COLUMN, Row, Table
 from quoral.tables.writing import Dialect
 
@@ -41,13 +41,13 @@ class Sheet(Table):
         self._header = find_header(path, wanted if key is None else [*wanted, key], fields.required)
         self.separator = self._header.separator
         self._reader = CellReader(self._typed_cells, self.separator, decimal)
-        self._places: list[tuple[str, int, CellType]] = []
+        self._bindings: list[tuple[str, int, CellType]] = []
         """Each field that has a column, with that column's position."""
         if self._header.names and fields.is_object:
-            self._place_fields(key)
+            self._bind_fields(key)
         elif self._header.names:
             type = CellType([option for schema in schemas for option in options_of(schema)])
-            self._places.append((self.columns[at := self._value_column(key)].strip(), at, type))
+            self._bindings.append((self.columns[at := self._value_column(key)].strip(), at, type))
         if self._header.rows_above:
             self.notes.append(f"{self.where(self._header.number)} is the header; what stands above it is left out")
 
@@ -57,7 +57,7 @@ class Sheet(Table):
 
     @cached_property
     def used_columns(self) -> Mapping[int, CellType]:
-        return {at: type for _, at, type in self._places}
+        return {at: type for _, at, type in self._bindings}
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -83,7 +83,7 @@ class Sheet(Table):
 
     def _records(self) -> Iterator[Record]:
         names, first = list(self.columns), self._header.number
-        for number, cells in records(self.path, self.separator, is_quoted=self._header.is_quoted):
+        for number, cells in read_records(self.path, self.separator, is_quoted=self._header.is_quoted):
             if number > first and (cells != names or len(names) == 1):  # Joining files repeats the header.
                 yield number, cells + [""] * (len(names) - len(cells))
 
@@ -101,7 +101,7 @@ class Sheet(Table):
             self._has_noted_quotes = True
             self.notes.append(f"{self.where(number)} has a cell with tabs and line ends; a stray quote may join rows")
         value: dict[str, Any] = {}
-        for name, at, type in self._places:
+        for name, at, type in self._bindings:
             try:
                 if cells[at].strip():
                     value[name] = self._reader.value(cells[at], type)
@@ -120,10 +120,10 @@ class Sheet(Table):
         return median_low(len(cells) for _, cells in self._records())
 
     def _typed_cells(self) -> Iterator[tuple[str, CellType]]:
-        typed = [(at, type) for _, at, type in self._places if not type.is_text]
+        typed = [(at, type) for _, at, type in self._bindings if not type.is_text]
         return ((cells[at], type) for _, cells in self._records() for at, type in typed) if typed else iter(())
 
-    def _place_fields(self, key: str | None) -> None:
+    def _bind_fields(self, key: str | None) -> None:
         fields, names = self.fields, [name.strip() for name in self.columns]
         found = {name: self.find(name) for name in fields.options}
         for synonym, name in self._synonyms.items():
@@ -140,11 +140,11 @@ class Sheet(Table):
                 f"{self.path} has no column for {listing(missing or absent)}; "
                 f"its header, in row {self._header.number}, has {listing(names)}"
             )
-        self._places = [(name, at, CellType(fields.options[name])) for name, at in placed.items()]
+        self._bindings = [(name, at, CellType(fields.options[name])) for name, at in placed.items()]
         used = set(placed.values())
         unused = [name for at, name in enumerate(names) if name and at not in used]
         if fields.others is not None:
-            self._places += [(name, self.position(name), CellType(fields.others)) for name in unused]
+            self._bindings += [(name, self.position(name), CellType(fields.others)) for name in unused]
         elif absent and (unused := [name for name in unused if fold(name) != fold(key or "")]):
             self.notes.append(f"{self.path} has no column for {listing(absent)}; not read: {listing(unused)}")
 
@@ -172,4 +172,4 @@ class Sheet(Table):
 
 def _is_total(cells: list[str]) -> bool:
     label, *rest = (cell.strip() for cell in cells if cell.strip())
-    return fold(label).rstrip(":") in _TOTALS and bool(rest) and all(map(number_readings, rest))
+    return fold(label).rstrip(":") in _TOTALS and bool(rest) and all(map(parse_number, rest))

@@ -33,6 +33,7 @@ _SYNONYMS = {"all_answers": "answers", "gold_answer": "gold"}
 
 
 def read_questions(file: Path) -> list[RecordedQuestion]:
+    """The recorded answers in `file`, one question a row. Raises `InputError` for a bad row."""
     table = read_table(file, _QUESTION, synonyms=_SYNONYMS)
     parse: Callable[[dict[str, Any]], RecordedQuestion] = _question
     if (

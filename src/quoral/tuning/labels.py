@@ -11,7 +11,7 @@ from quoral.core.errors import InputError
 from quoral.results.render.wording import one_line
 from quoral.rules.keys import recorded_key
 from quoral.tables.cells import YES_OR_NO
-from quoral.tables.notations import number_readings
+from quoral.tables.notations import parse_number
 from quoral.tuning.replay import RecordedQuestion
 
 
@@ -52,7 +52,7 @@ def _spelled(key: str) -> frozenset[str]:
         return frozenset()
     if text.lower() in YES_OR_NO:
         return frozenset([json.dumps(YES_OR_NO[text.lower()])])
-    spellings = [str(number) for number in number_readings(text).values()] or [text]
+    spellings = [str(number) for number in parse_number(text).values()] or [text]
     try:
         return frozenset(found for found in map(recorded_key, spellings) if not found.startswith('"'))
     except (ValueError, RecursionError):

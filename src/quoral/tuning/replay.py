@@ -41,6 +41,8 @@ class Sample(Struct, frozen=True):
 
 
 class RecordedQuestion(Struct, frozen=True):
+    """The answers to one question, and the right key if it is known."""
+
     samples: tuple[Sample, ...]
     gold: str | None = None
 
@@ -62,6 +64,8 @@ class Score(Struct, frozen=True, kw_only=True):
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
+    """The scores of all candidate rules on the same questions."""
+
     questions: int
     width: int
     draws: int
@@ -111,6 +115,7 @@ class _Totals:
 
 
 def join_line(score: Score) -> str:
+    """The code that uses the rule of `score`."""
     return f".join_vote({score.rule}{', ' if score.rule else ''}or_plurality=True)"
 
 

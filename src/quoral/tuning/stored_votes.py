@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
+from functools import reduce
 
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.core.joins import JoinVote
+from quoral.core.paths import ROOT, StepPath, below, prefixes, split
 from quoral.journal.events import ChildStarted, Event
 from quoral.results.launches import Branch, Launch
 from quoral.results.result import Result
@@ -40,25 +42,25 @@ async def read_votes(
     warn: Callable[[str], None],
 ) -> list[RecordedQuestion]:
     """The votes that ran every branch, among the `limit` newest executions. `warn` is told what was left out."""
-    places: defaultdict[tuple[str, str], _VoteHistory] = defaultdict(_VoteHistory)
+    votes: defaultdict[tuple[str, str], _VoteHistory] = defaultdict(_VoteHistory)
     async for result in _results(store, workflow, limit):
         for launch in result.launches:
             if launch.join == "vote" and path in (None, launch.path, _pattern(launch.path)):
-                places[result.workflow, _pattern(launch.path)].add(result.id, launch)
-    place = _only(places)
-    if len(place.complete) < place.seen:
+                votes[result.workflow, _pattern(launch.path)].add(result.id, launch)
+    vote = _only(votes)
+    if len(vote.complete) < vote.seen:
         warn(
-            f"Only {len(place.complete):,} of {place.seen:,} votes ran every branch. If the others stopped early, "
+            f"Only {len(vote.complete):,} of {vote.seen:,} votes ran every branch. If the others stopped early, "
             f"these are the contested ones, and the figures are biased. {_HOW_TO_RECORD}."
         )
     if gold is None:
-        return [RecordedQuestion(samples) for _, samples in place.complete]
-    labels = _by_execution(gold, {id for id, _ in place.complete})
-    questions = [RecordedQuestion(samples, labels[id]) for id, samples in place.complete if id in labels]
+        return [RecordedQuestion(samples) for _, samples in vote.complete]
+    labels = _by_execution(gold, {id for id, _ in vote.complete})
+    questions = [RecordedQuestion(samples, labels[id]) for id, samples in vote.complete if id in labels]
     if not questions:
         raise NotFoundError(
             "no id in the --gold file is that of an execution whose vote ran every branch, "
-            f"such as {place.complete[0][0]!r}"
+            f"such as {vote.complete[0][0]!r}"
         )
     if len(labels) < len(gold):
         warn(f"{len(gold) - len(labels):,} of {len(gold):,} labels are for no vote that was read and ran every branch.")
@@ -104,10 +106,10 @@ async def _with_descendants(store: Store, ids: list[str]) -> dict[str, list[Even
     return journals
 
 
-def _only(places: Mapping[tuple[str, str], _VoteHistory]) -> _VoteHistory:
-    usable = {where: place for where, place in places.items() if place.complete}
+def _only(votes: Mapping[tuple[str, str], _VoteHistory]) -> _VoteHistory:
+    usable = {where: vote for where, vote in votes.items() if vote.complete}
     if not usable:
-        found = f"none of the {sum(place.seen for place in places.values()):,} votes found" if places else "no vote"
+        found = f"none of the {sum(vote.seen for vote in votes.values()):,} votes found" if votes else "no vote"
         raise NotFoundError(f"{found} in the store ran every branch. {_HOW_TO_RECORD}")
     if len(usable) > 1:
         choices = "".join(f"\n  --workflow {workflow!r} --launch {path!r}" for workflow, path in sorted(usable))
@@ -117,7 +119,8 @@ def _only(places: Mapping[tuple[str, str], _VoteHistory]) -> _VoteHistory:
 
 def _pattern(path: str) -> str:
     """The same for a vote in each item of a `for_each`, and in each round of a loop."""
-    return "/".join("*" if segment.isdigit() else segment for segment in path.split("/"))
+    keys = [split(prefix)[1] for prefix in prefixes(StepPath(path)) if prefix]
+    return reduce(below, ("*" if key.isdigit() else key for key in reversed(keys)), ROOT)
 
 
 def _sample(branch: Branch) -> Sample:

@@ -18,6 +18,8 @@ _HEADINGS = {"start": "start {}", "branch": "branch {}", "case": "case_of({})", 
 
 
 class Format(StrEnum):
+    """The values of `--format`."""
+
     TEXT = "text"
     JSON = "json"
     MERMAID = "mermaid"

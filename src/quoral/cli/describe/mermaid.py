@@ -11,6 +11,7 @@ Exit = tuple[str, str]
 
 
 def mermaid(outline: FlowOutline) -> str:
+    """The source of a flowchart of `outline`."""
     chart = _Chart()
     for start in outline.starts:
         chart.path(start, [(chart.box("start", f"start {start.label}", []), "-->")])

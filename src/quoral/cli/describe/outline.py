@@ -11,12 +11,16 @@ from quoral.analysis.scope import Producer
 from quoral.analysis.workflow import Workflow
 from quoral.core.clock import Clock
 from quoral.core.joins import JoinGroups
+from quoral.core.paths import StepPath, step_name
+from quoral.dispatch.dispatcher import plans_below
 from quoral.flow.agents import ModelArbiter, ModelRouter
 from quoral.flow.steps import Step
 from quoral.models.service import Models
 
 
 class DescribedInput(Struct):
+    """A step's parameter, and the steps that may produce its value."""
+
     name: str
     type: str
     producers: list[Producer]
@@ -32,6 +36,8 @@ class Part(Struct):
 
 
 class Entry(Struct, omit_defaults=True):
+    """One node of the flow."""
+
     kind: str
     label: str
     inputs: list[DescribedInput] = []
@@ -42,6 +48,8 @@ class Entry(Struct, omit_defaults=True):
 
 
 class FlowOutline(Struct):
+    """All that `describe` prints about a workflow."""
+
     name: str
     version: str
     prompt_version: str
@@ -53,6 +61,7 @@ class FlowOutline(Struct):
 
 
 def outline_of(workflow: Workflow[Any, Any], model: str | None) -> FlowOutline:
+    """The outline of `workflow`, in which agents that name no model use `model`."""
     checked, models, writer = workflow.plan, Models(model, clock=Clock()), _Writer(workflow)
     return FlowOutline(
         name=checked.name,
@@ -68,9 +77,7 @@ def outline_of(workflow: Workflow[Any, Any], model: str | None) -> FlowOutline:
 def model_uses(checked: plan.Plan) -> dict[str, Step]:
     """Every step that calls a model, in this workflow and in those below it."""
     uses: dict[str, Step] = {}
-    plans = [checked]
-    for current in plans:
-        plans += [child for child in current.children.values() if child not in plans]
+    for current in plans_below(checked).values():
         for step in current.model_steps:
             kind = (
                 "arbiters"
@@ -84,6 +91,7 @@ def model_uses(checked: plan.Plan) -> dict[str, Step]:
 
 
 def worst_case_text(worst: WorstCase) -> str:
+    """The bound on model calls, in words."""
     if worst.answers is None:
         return "no bound on model calls; set max_items= on each for_each, or a Budget"
     if worst.calls == 0:
@@ -106,7 +114,7 @@ class _Writer:
         entry = self._without_handlers(node)
         for handler in node.handlers:
             errors = ", ".join(error.__name__ for error in handler.catches)
-            entry.paths.append(self.part("handler", f"{handler.key.partition('#')[0]}({errors})", handler.nodes))
+            entry.paths.append(self.part("handler", f"{step_name(StepPath(handler.key))}({errors})", handler.nodes))
         return entry
 
     def _without_handlers(self, node: plan.Node) -> Entry:

@@ -8,20 +8,10 @@ from typing import Annotated
 
 import typer
 
-from quoral.cli.hosting import (
-    ROWS_AT_ONCE,
-    CallsOption,
-    CommandJob,
-    Stopped,
-    TokensOption,
-    UsdOption,
-    budget_of,
-    choose_model,
-    run_until_signal,
-)
+from quoral.cli.hosting import ROWS_AT_ONCE, CommandJob, budget_of, choose_model, run_until_signal
 from quoral.cli.inputs import DecimalOption, given_text
 from quoral.cli.loading import load_workflow
-from quoral.cli.options import ModelOption, StoreOption, TargetArgument
+from quoral.cli.options import CallsOption, ModelOption, StoreOption, TargetArgument, TokensOption, UsdOption
 from quoral.core.errors import UsageError
 
 
@@ -82,8 +72,4 @@ def run(
                 source=each, output=output, id=id, key=key, decimal=decimal, max_concurrency=max_concurrency
             )
             work = run_each(job, options)
-        try:
-            code = run_until_signal(work)
-        except Stopped as stopped:
-            code = stopped.exit_code
-    raise typer.Exit(code)
+        raise typer.Exit(run_until_signal(work))

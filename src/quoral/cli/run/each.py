@@ -32,6 +32,8 @@ _CHANGED = "its key has a result for another input; give the row a new key, or t
 
 
 class EachOptions(Struct, frozen=True, kw_only=True):
+    """The options that go with `--each`."""
+
     source: Path
     output: Path | None
     id: str | None
@@ -102,7 +104,7 @@ class _Batch:
         self._usd, self._is_estimated, self._has_unpriced, self._calls = Decimal(0), False, False, 0
 
     def inputs(self) -> Iterator[Keyed[Any]]:
-        """`app.map` asks for one only once it has accepted the batch, so a refusal leaves the output alone."""
+        """The rows to run. `app.map` reads none until it accepts the batch, so a refusal leaves the output alone."""
         self._output.begin()
         for key, row in self._rows:
             if key in self._output.kept:

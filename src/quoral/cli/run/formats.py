@@ -21,9 +21,9 @@ from quoral.results.export import outcome_json
 from quoral.results.result import Result
 from quoral.tables.cells import CellType
 from quoral.tables.files import lines_of
-from quoral.tables.headers import BrokenRecordError, find_header, records
+from quoral.tables.headers import BrokenRecordError, find_header, read_records
 from quoral.tables.names import fold, take_name
-from quoral.tables.notations import number_readings
+from quoral.tables.notations import parse_number
 from quoral.tables.table import Row, Table
 from quoral.tables.writing import as_number, unguarded
 
@@ -40,6 +40,8 @@ class WrittenRow(Struct, frozen=True, array_like=True):
 
 
 class RowFormat(ABC):
+    """How one kind of output file is written and read back."""
+
     is_ordered = False
     """Whether the file has the input's order, once the run ends."""
     replaced: Sequence[str] = ()
@@ -50,12 +52,15 @@ class RowFormat(ABC):
         """Leaves out a last row that a kill cut short. Raises `UsageError` if the file holds anything else."""
 
     def header(self) -> bytes:
+        """What stands before the first row."""
         return b""
 
     @abstractmethod
-    def result(self, row: Row, result: Result[Any], revision: str, earlier: WrittenRow | None) -> bytes: ...
+    def result(self, row: Row, result: Result[Any], revision: str, earlier: WrittenRow | None) -> bytes:
+        """The record of an execution, with what was typed into its `earlier` one."""
 
     def invalid(self, row: Row, problem: str, earlier: WrittenRow | None) -> bytes:
+        """The record of an input that could not run, if this format has one."""
         return b""
 
     def has_edits(self, earlier: WrittenRow, row: Row | None) -> bool:
@@ -76,13 +81,15 @@ class RowFormat(ABC):
 
 
 class JsonLinesFormat(RowFormat):
+    """One JSON object for each result, in the order in which they end."""
+
     def read(self, path: Path) -> Iterator[WrittenRow]:
         for number, text in enumerate(lines_of(path), 1):
             try:
                 row = json.loads(text.encode())
             except (ValueError, RecursionError):
-                is_cut_short = not text.endswith("\n") and '{"line":'.startswith(text[:8])
-                if is_cut_short or not text.strip():
+                is_truncated = not text.endswith("\n") and '{"line":'.startswith(text[:8])
+                if is_truncated or not text.strip():
                     continue
                 row = None
             if not isinstance(row, dict) or not {"line", "id", "status"} <= row.keys():
@@ -224,7 +231,7 @@ class SheetFormat(RowFormat):
         text = self._dialect.cell(value)
         if text.split() == cell.split():
             return True
-        return is_numeric and bool(number_readings(text).items() & number_readings(cell).items())
+        return is_numeric and bool(parse_number(text).items() & parse_number(cell).items())
 
     def _outputs(self, output: Any) -> Sequence[object]:
         cells = [output.pop(name, None) if isinstance(output, dict) else None for name in self._fields]
@@ -248,7 +255,7 @@ def _whole_records(path: Path, separator: str, after: int, width: int) -> Iterat
     """Pads short records. The last one is left out if it is short and has no line end, as after a kill."""
     short = None
     try:
-        for number, cells in records(path, separator, as_written=True):
+        for number, cells in read_records(path, separator, as_written=True):
             if any(cells[width:]):
                 raise UsageError(f"row {number} of {path} does not fit its header; choose another --output")
             if short is not None:
@@ -257,7 +264,7 @@ def _whole_records(path: Path, separator: str, after: int, width: int) -> Iterat
             if short is None and number > after:
                 yield cells
     except BrokenRecordError as error:
-        if not error.is_cut_short:
+        if not error.is_truncated:
             raise
     if short is not None and all(line.endswith("\n") for line in lines_of(path)):
         yield short

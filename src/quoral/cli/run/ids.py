@@ -7,11 +7,11 @@ from pathlib import Path
 
 from quoral.cli.output import say
 from quoral.cli.run.rows import BatchRows
+from quoral.cli.stores import SQLITE
 from quoral.core.errors import InputError
 from quoral.stores.contract import Store
 from quoral.tables.sheet import Sheet
 
-_SQLITE = "sqlite:///"
 _PAGE = 1000
 _NEWEST = 32
 _LONGEST_FOLDER = 80
@@ -21,7 +21,7 @@ _DIGEST = re.compile(r"[0-9a-f]{20}(-[0-9]+)?")
 async def default_batch_id(
     store: Store, workflow: str, rows: BatchRows, written_ids: Callable[[], Iterable[str]]
 ) -> str:
-    """`written_ids` gives the executions in the output file.
+    """The same id for one file wherever the command runs. `written_ids` gives the executions in the output file.
 
     Batches were once named without their folder and extension. One of those goes on if its rows are mostly this file's.
     """
@@ -61,11 +61,11 @@ async def check_keys(store: Store, batch_id: str, rows: BatchRows, written_ids: 
 
 
 def _folder(source: Path, address: str) -> str:
-    """From the folder that a SQLite store serves, so that the two can move together. Any other folder is a digest."""
+    """The file's folder relative to the SQLite store's, so that the two can move together; otherwise a digest of it."""
     folder = source.parent.resolve()
     home = Path.cwd() if address == "memory" else None
-    if address.startswith(_SQLITE):
-        home = Path(address.removeprefix(_SQLITE)).resolve().parent
+    if address.startswith(SQLITE):
+        home = Path(address.removeprefix(SQLITE)).resolve().parent
         home = home.parent if home.name == ".quoral" else home
     if home is not None and folder.is_relative_to(home):
         below = "".join(f"{part}/" for part in folder.relative_to(home).parts)

@@ -39,7 +39,7 @@ async def run_one(job: CommandJob, execution_id: str, text: str | None, *, as_js
     value = None if text is None else parse_input(job.workflow, text)
     async with job.app() as app:
         if text is None:
-            value = await _input_unasked(job, app, execution_id)
+            value = await _stored_input(job, app, execution_id)
         go_on = job.command(app, "--id", execution_id)
         try:
             execution = app.execute(job.workflow, value, id=execution_id, budget=job.budget, retry=job.retry)
@@ -58,7 +58,7 @@ async def run_one(job: CommandJob, execution_id: str, text: str | None, *, as_js
         return _conclude(result, go_on, store_option(app.store))
 
 
-async def _input_unasked(job: CommandJob, app: App, execution_id: str) -> Any:
+async def _stored_input(job: CommandJob, app: App, execution_id: str) -> Any:
     """The input that the execution was started with, or `None` for a workflow that takes that."""
     plan, started = job.workflow.plan, await app.store.read_start(execution_id)
     try:

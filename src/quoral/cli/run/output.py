@@ -49,6 +49,7 @@ class BatchOutput:
         self._versions: Versions = {}
 
     def written_ids(self) -> Iterator[str]:
+        """The execution ids in the output of earlier runs."""
         return iter(())
 
     async def prepare(self, store: Store, batch_id: str, versions: Versions, *, retry: bool) -> None:
@@ -59,11 +60,14 @@ class BatchOutput:
         """Called once, when nothing stands in the way of the batch."""
 
     def add(self, row: Row, result: Result[Any]) -> None:
+        """Write the `result` of `row`."""
         record = self._format.result(row, result, revision_of(self._versions, result), None)
         print(record.decode(), end="", file=self._stream, flush=True)
 
     def add_invalid(self, row: Row, problem: str) -> None:
         """A table shows the rows that could not run. JSON Lines has only results."""
+
+    """Rows in a file, which a rerun brings up to date. Earlier rows wait in a temporary spool file."""
 
 
 class FileOutput(BatchOutput):
