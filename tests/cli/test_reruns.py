@@ -248,3 +248,14 @@ def test_an_answer_loses_the_apostrophe_that_guards_a_formula(quoral):
     quoral("answer", "--each", "review.csv")
 
     assert quoral("run", "costs.py:name", "--each", "in.csv").rows[0]["output"] == "=b"
+
+
+def test_a_batch_that_stops_at_a_bad_key_says_that_a_rerun_alone_cannot_help(quoral):
+    put(
+        "down.py",
+        "from quoral import *\n@action\ndef call(text: str) -> str:\n    raise ProviderUnreachableError('bad key')\n"
+        "flow = Workflow('w', start(str).to(call).finish(str))\n",
+    )
+    put("in.csv", "input\na\n")
+
+    assert "will stop there again until its cause is fixed" in quoral("run", "down.py", "--each", "in.csv").err

@@ -188,3 +188,7 @@ def test_a_tsv_cell_that_may_be_several_rows_is_noted(tmp_path):
     (tmp_path / "in.tsv").write_text('text\tnote\n"5 inch\tx\nshort\n12"\ty\n')
     table = read_table(tmp_path / "in.tsv", Remark.model_json_schema())
     assert len(list(table.rows())) == 1 and "a stray quote may join rows" in table.notes[0]
+
+
+def test_a_word_above_numbers_is_their_header(read):
+    assert read("order\n7\n", int) == [7]

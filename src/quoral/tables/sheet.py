@@ -47,7 +47,7 @@ class Sheet(Table):
             self._bind_fields(key)
         elif self._header.names:
             type = CellType([option for schema in schemas for option in options_of(schema)])
-            self._bindings.append((self.columns[at := self._value_column(key)].strip(), at, type))
+            self._bindings.append((self.columns[at := self._value_column(key, type)].strip(), at, type))
         if self._header.rows_above:
             self.notes.append(f"{self.where(self._header.number)} is the header; what stands above it is left out")
 
@@ -148,7 +148,7 @@ class Sheet(Table):
         elif absent and (unused := [name for name in unused if fold(name) != fold(key or "")]):
             self.notes.append(f"{self.path} has no column for {listing(absent)}; not read: {listing(unused)}")
 
-    def _value_column(self, key: str | None) -> int:
+    def _value_column(self, key: str | None, type: CellType) -> int:
         if (named := self.find(VALUE_COLUMN)) is not None:
             return named
         key_at = None if key is None else self.position(key)
@@ -161,13 +161,22 @@ class Sheet(Table):
                 f"name the one to read {VALUE_COLUMN!r}"
             )
         name, below = self.columns[others[0]].strip(), next(self._records(), None)
-        if fold(name) not in _VALUE_HEADERS or (below is not None and below[0] > self._header.number + 1):
+        is_name = fold(name) in _VALUE_HEADERS or not _may_be_value(name, type)
+        if not is_name or (below is not None and below[0] > self._header.number + 1):
             raise InputError(
                 f"{self.where(self._header.number)}: {name[:40]!r} may be a title, a header or the first input; "
                 f"put a row that says {VALUE_COLUMN} right above the inputs"
             )
         self.notes.append(f"{self.where(self._header.number)}, {name!r}, is taken as the header")
         return others[0]
+
+
+def _may_be_value(cell: str, type: CellType) -> bool:
+    try:
+        CellReader(lambda: (), ",").value(cell, type)
+    except CellError:
+        return any(map(str.isdigit, cell))
+    return True
 
 
 def _is_total(cells: list[str]) -> bool:
