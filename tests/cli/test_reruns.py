@@ -1,12 +1,13 @@
 """A rerun of a batch keeps what people typed, pays for nothing twice, and passes off no old result as new."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from tests.cli.commands import quoral as quoral
 from tests.cli.commands import wait_until
-from tests.cli.test_sheets import TO_SHEET, put, save, sheet
+from tests.cli.test_sheets import JURY, TO_SHEET, put, save, sheet
 
 COSTS = """
 from decimal import Decimal
@@ -259,3 +260,11 @@ def test_a_batch_that_stops_at_a_bad_key_says_that_a_rerun_alone_cannot_help(quo
     put("in.csv", "input\na\n")
 
     assert "will stop there again until its cause is fixed" in quoral("run", "down.py", "--each", "in.csv").err
+
+
+def test_the_tally_of_a_vote_on_models_is_json_only_once(quoral):
+    put("jury.py", JURY.replace("key=lambda label: label.text", ""))
+    put("in.csv", "text\na\n")
+    quoral("run", "jury.py", *TO_SHEET[2:])
+
+    assert json.loads(sheet()[0]["tally"]) == [[{"score": "0.5", "text": "=a"}, 2]]

@@ -22,6 +22,7 @@ from quoral.results.result import Result
 from quoral.tables.cells import CellType
 from quoral.tables.files import lines_of
 from quoral.tables.headers import BrokenRecordError, find_header, read_records
+from quoral.tables.json_rows import is_json
 from quoral.tables.names import fold, take_name
 from quoral.tables.notations import parse_number
 from quoral.tables.table import Row, Table
@@ -270,13 +271,18 @@ def _whole_records(path: Path, separator: str, after: int, width: int) -> Iterat
         yield short
 
 
-def _tally(result: Result[Any]) -> dict[str, float] | None:
-    """That of the last vote to be decided, won or not."""
+def _tally(result: Result[Any]) -> object:
+    """That of the last vote to be decided, won or not. Keys that are lists or objects give `[key, weight]` pairs."""
     votes = [launch for launch in result.launches if launch.join == "vote" and launch.is_decided]
     if not votes:
         return None
-    tally: dict[str, float] = {}
-    for key, weight in max(reversed(votes), key=lambda launch: launch.span[1] or 0).tally.items():
-        name = key if isinstance(key, str) else json_text(key)
-        tally[name] = tally.get(name, 0) + (int(weight) if weight == int(weight) else weight)
-    return tally
+    vote = max(reversed(votes), key=lambda launch: launch.span[1] or 0)
+    texts = {branch.vote for branch in vote.branches if isinstance(branch.vote, str)}
+    pairs = [
+        (json.loads(key) if isinstance(key, str) and key not in texts and is_json(key) else key, weight)
+        for key, weight in vote.tally.items()
+    ]
+    pairs = [(key, int(weight) if weight == int(weight) else weight) for key, weight in pairs]
+    tally = {key if isinstance(key, str) else json_text(key): weight for key, weight in pairs}
+    is_flat = len(tally) == len(pairs) and not any(isinstance(key, dict | list | tuple) for key, _ in pairs)
+    return tally if is_flat else pairs
