@@ -48,10 +48,8 @@ from .core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 from .core.values import Answer, Choice, Failure, Reject, Veto, Vote
 from .flow.agents import Agent, ModelArbiter, ModelRouter, PydanticAgent
 from .flow.arbiters import Arbiter, any_of, arbiter, on_answer
-from .flow.markers import START, From
 from .flow.paths import Flow, Path, case_of, finish, for_each, group, loop, optional, parallel, route, start, switch, to
-from .flow.routers import router
-from .flow.steps import Action, Question, Retry, Step, ThisWorkflow, action
+from .flow.steps import START, Action, From, Question, Retry, Step, ThisWorkflow, action, router
 from .flow.tools import Denial, ToolError, ToolRequest, tool
 from .journal.events import Token
 from .launch.standalone import quorum, vote
