@@ -7,6 +7,14 @@ from msgspec import Struct
 from quoral.core.checks import check_count
 
 
+class Amount(Struct, frozen=True):
+    """A quantity in the three units of a limit."""
+
+    usd: Decimal = Decimal(0)
+    tokens: int = 0
+    calls: int = 0
+
+
 class Usage(Struct, frozen=True, omit_defaults=True):
     """What one request used."""
 
@@ -17,6 +25,8 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     usd: Decimal | None = None
     """`None` when the model has no known price."""
     is_estimated: bool = False
+    most: Amount | None = None
+    """For an estimate under a budget: the most that the request can have used. The budget is charged this."""
 
 
 class Limit(Struct, frozen=True, omit_defaults=True):
@@ -28,7 +38,16 @@ class Limit(Struct, frozen=True, omit_defaults=True):
 
 
 class Budget:
-    """The most that one tree of executions, or one `map`, may spend, across restarts."""
+    """The most that one tree of executions, or one `map`, may spend, across restarts.
+
+    Args:
+        usd: Dollars. Every model must then have a known price.
+        tokens: Input and output tokens together.
+        calls: Model calls. An attempt that the provider turns away is not one.
+
+    Raises:
+        ValueError: No limit is given, or one is negative.
+    """
 
     __slots__ = ("calls", "tokens", "usd")
 
@@ -52,14 +71,6 @@ class Budget:
         return f"Budget({', '.join(units)})"
 
 
-class Amount(Struct, frozen=True):
-    """A quantity in the three units of a limit."""
-
-    usd: Decimal = Decimal(0)
-    tokens: int = 0
-    calls: int = 0
-
-
 class PoolLimit(Struct, frozen=True, omit_defaults=True):
     """A limit on a pool that every process shares.
 
@@ -74,13 +85,16 @@ class PoolLimit(Struct, frozen=True, omit_defaults=True):
 
 
 class Refusal(Struct, frozen=True):
-    """Why a reservation was not granted: the first line that it does not fit."""
+    """Why a reservation was not granted: the first limit that it does not fit."""
 
     line: PoolLimit
     left: Limit
     """The limit less what is spent and what dead owners hold: what is free once live holds end unspent."""
     may_free: bool
-    """Whether a live owner has a hold on this line, so that waiting could help."""
+    """Whether a live owner has a hold on this pool, so that waiting could help."""
+
+
+NO_USAGE = Usage(usd=Decimal(0))
 
 
 def dollars(option: str, value: Decimal | float | str) -> Decimal:
