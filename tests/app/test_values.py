@@ -281,3 +281,32 @@ def test_the_command_converts_an_input_once_and_prints_the_types_own_json(tmp_pa
     assert quoral("run", "flow.py", "--input", '{"taxRate": 50}', "--id", "a") == {"taxRate": 0.5, "double": 1.0}
     assert quoral("run", "flow.py", "--id", "a") == {"taxRate": 0.5, "double": 1.0}
     assert quoral("runs", "show", "a", "--json")["output"] == {"tax_rate": 0.5}
+
+
+async def test_models_in_the_state_remember_which_fields_were_set():
+    class Patch(BaseModel):
+        name: str = ""
+        email: str = ""
+        phone: str = ""
+        city: str = ""
+
+    class Changes(BaseModel):
+        patches: dict[str, Any] = {}
+
+    @action
+    def begin(context: Context) -> None:
+        context.state.patches["a"] = Patch(name="A")
+
+    def setter(name):
+        @action(name=name)
+        def assign(context: Context) -> None:
+            setattr(context.state.patches["a"], name, "")
+
+        return assign
+
+    @action
+    def show(context: Context) -> dict:
+        return context.state.patches["a"].model_dump(exclude_unset=True)
+
+    flow = start(str).to(begin).parallel(setter("email"), setter("phone")).join().to(show).finish(dict)
+    assert (await run(Workflow("w", flow, state=Changes), "x")).output == {"name": "A", "email": "", "phone": ""}

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import sys
+import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, make_dataclass
@@ -23,6 +24,7 @@ from pydantic import (
     AfterValidator,
     Base64Bytes,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     HttpUrl,
@@ -289,7 +291,6 @@ def test_a_data_frame_never_becomes_its_column_names():
     [
         (object(), "item.rows.1 has the type object, which has no stored form"),
         (np.arange(3), "item.rows.1 has the type ndarray"),
-        (pd.NaT, "item.rows.1 has the type NaTType"),
         (SecretStr("hunter2"), "item.rows.1 is a SecretStr, and a secret is never stored"),
         ({object(): 1}, "item.rows.1 has a key that has the type object"),
         ("\ud800", "item.rows.1 holds half of a surrogate pair"),
@@ -352,3 +353,149 @@ def test_users_get_their_types_own_json_and_readers_without_it_plain_json():
     shared = {"name": "a", "image": "_w==", "meta": {"1": ["2027-01-02", "open"]}}
     assert json.loads(codec_for(Scan).dump(scan)) == {**shared, "pageCount": 4, "sheets": 2}
     assert plain_value(codec_for(Scan).encode(scan)[1]) == {**shared, "page_count": 4}
+
+
+class Patch(BaseModel):
+    name: str | None = None
+    email: str | None = None
+
+
+@pytest.mark.parametrize(
+    ("annotation", "wrap"),
+    [
+        (Patch, lambda patch: patch),
+        (Patch | None, lambda patch: patch),
+        (list[Patch], lambda patch: [Patch(email="e"), patch]),
+        (dict[int, tuple[int, Patch]], lambda patch: {7: (1, patch)}),
+        (Box[Patch], lambda patch: Box[Patch](item=patch)),
+        (RootModel[list[Patch]], lambda patch: RootModel[list[Patch]]([patch])),
+        (dict, lambda patch: {"a": patch}),
+    ],
+)
+def test_a_model_remembers_which_fields_were_set(annotation, wrap):
+    codec, value = codec_for(annotation), wrap(Patch(name="A"))
+    _, data, first = codec.encode(value)
+    for copy in (first, read_back(annotation, value), codec.recall(data)):
+        assert codec.whole.dump_json(copy, exclude_unset=True) == codec.whole.dump_json(value, exclude_unset=True)
+    assert plain_json(data) == codec.whole.dump_json(value)
+
+
+NOON = datetime(2024, 3, 30, 12, tzinfo=ZoneInfo("Europe/Berlin"))
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (datetime, NOON),
+        (Box[datetime], Box[datetime](item=NOON)),
+        (dict[datetime, int], {NOON: 1}),
+        (set[datetime], {NOON}),
+        (dict[str, int], Counter("aab")),
+        (dict[str, int] | None, defaultdict(int, a=1)),
+        (list[dict[str, int]], [OrderedDict(a=1)]),
+        (dict, {"a": Counter("a"), "status": StrEnum("Status", "open").open}),
+        (deque[int], deque([1], 3)),
+        (Any, [pd.NaT, pd.NA, np.datetime64("2027-01-02"), np.datetime64("NaT"), np.timedelta64(3, "s")]),
+        (list[dict], [{"at": pd.Timestamp(1, tz=NOON.tzinfo), "naive": pd.Timestamp(1), "took": pd.Timedelta(1)}]),
+    ],
+)
+def test_what_equality_ignores_is_kept_too(annotation, value):
+    _, data, first = codec_for(annotation).encode(value)
+    assert repr(first) == repr(codec_for(annotation).decode(data)) == repr(value)
+
+
+def test_a_missing_cell_is_null_in_json():
+    rows = [{"at": pd.NaT, "count": pd.NA}]
+    assert codec_for(list[dict]).dump(rows) == b'[{"at":null,"count":null}]'
+    assert codec_for(dict).dump({"at": pd.NaT}) == b'{"at":null}'
+
+
+def test_a_defaultdict_keeps_a_constant_factory():
+    nested = defaultdict(lambda: defaultdict(lambda: [5]), a=defaultdict(list))
+    copy = read_back(dict[str, dict], read_back(dict[str, dict], nested))
+    copy["x"]["y"].append(6)
+    assert (copy["a"]["y"], copy["x"]["y"], copy["x"]["z"]) == ([], [5, 6], [5])
+
+
+@pytest.mark.parametrize(("base", "validator"), [(np.ndarray, BeforeValidator), (Any, PlainValidator)])
+def test_an_array_is_stored_by_its_own_serializer_and_validator(base, validator):
+    class Embedding(BaseModel, arbitrary_types_allowed=True):
+        vector: Annotated[base, validator(np.asarray), PlainSerializer(lambda array: array.tolist())]
+
+    assert why_unstorable(Embedding, needs_schema=False) is None
+    for numbers in ([1.0, 2.0], [[1.0, math.nan]]):
+        assert repr(read_back(Embedding, Embedding(vector=numbers)).vector) == repr(np.array(numbers))
+
+
+class Plugin(BaseModel):
+    entry: ImportString
+    module: Annotated[Any, BeforeValidator(__import__)]
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        {"$": "json pydantic.types:ImportString", "value": "wave"},
+        {"$": f"json {__name__}:Plugin", "value": {"entry": "wave", "module": "wave"}},
+        {"$": f"model {__name__}:Plugin", "entry": {"$": "field", "value": "wave"}, "module": 1},
+        {"$": f"model {__name__}:Plugin", "entry": 1, "module": {"$": "field", "value": "wave"}},
+    ],
+)
+def test_a_record_cannot_make_a_loaded_class_import(tree, monkeypatch):
+    monkeypatch.delitem(sys.modules, "wave", raising=False)
+    with pytest.raises(CodecError, match="never stored as its own JSON"):
+        codec_for(Any).from_tree(tree)
+    assert "wave" not in sys.modules
+    assert "ImportString" in why_unstorable(Annotated[list[ImportString], PlainSerializer(list)], needs_schema=False)
+
+
+def at_least_one(number):
+    if number < 1:
+        raise ValueError("too small")
+    return number / 100
+
+
+def test_the_validators_of_a_plain_dataclass_refuse_an_instance():
+    row = make_dataclass("Row", [("share", Annotated[float, AfterValidator(at_least_one)])])
+    codec = codec_for(list[row])
+    with pytest.raises(CodecError, match="the Row at 1 is not valid: share: Value error, too small"):
+        codec.encode([row(1), row(-1)])
+    assert read_back(list[row], [row(50.0)]) == [row(50)]
+    assert read_back(list[row], codec.validated(codec.parse('[{"share": 50}]'))) == [row(0.5)]
+
+
+def test_a_result_derived_from_valid_values_is_checked_and_normalized_but_not_converted():
+    assert read_back(Percent, codec_for(Percent).derived(0.5)) == 0.5
+    trimmed = Annotated[str, AfterValidator(str.strip)]
+    assert read_back(trimmed, codec_for(trimmed).derived("a ")) == "a"
+    with pytest.raises(CodecError, match="too small"):
+        codec_for(Annotated[float, AfterValidator(at_least_one)]).derived(-1.0)
+
+
+def test_a_data_frame_passes_only_a_validator_that_reads_it():
+    frame = pd.DataFrame({"name": ["a", "b"]})
+    with pytest.raises(CodecError, match="list of its columns"):
+        codec_for(Annotated[list[str], BeforeValidator(lambda value: value)]).encode(frame)
+    assert read_back(Annotated[list[str], BeforeValidator(lambda table: table["name"])], frame) == ["a", "b"]
+
+
+def test_a_live_private_attribute_is_made_again():
+    class Guarded(Cached):
+        _lock: Any = PrivateAttr(default_factory=threading.Lock)
+
+    value = Guarded(name="a")
+    assert Codec(Guarded).decode(codec_for(Guarded).encode(value)[1])._lock.acquire(blocking=False)
+    value._seen.append(object())
+    with pytest.raises(CodecError, match=r"_seen\.0 has the type object"):
+        codec_for(Guarded).encode(value)
+
+
+def test_a_subclass_of_str_is_validated_once():
+    seen = []
+
+    class Tag(str):
+        @classmethod
+        def __get_pydantic_core_schema__(cls, source, handler):
+            return handler(Annotated[str, AfterValidator(lambda text: seen.append(text) or cls(text))])
+
+    assert (type(read_back(Tag, "a")), seen) == (Tag, ["a"])

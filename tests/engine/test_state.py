@@ -250,18 +250,18 @@ def extend(left, right):
         (bool, operator.or_, False, [True, False], True),
         (str, operator.add, "a", ["ab", "ac"], "abc"),
         (str, lambda left, right: right, "a", ["ab", "ac"], "ac"),
-        (list[int], extend, [1], [[1, 2], [1, 3]], [1, 2, 3]),
+        (list[int], extend, [], [[2], [3]], [2, 3]),
         (set[int], operator.or_, {1}, [{1, 2}, {1, 3}], {1, 2, 3}),
         (Counter[str], operator.add, Counter(a=5), [Counter(a=6), Counter(a=6, b=1)], Counter(a=7, b=1)),
         (int, lambda left, right: left + right, 10, [11, 0, 12], 3),
-        (int, lambda left, right: max(left, right), 10, [3, 10, 4], 10),
+        (int, lambda left, right: max(left, right), 10, [13, 10, 11], 13),
         (float, operator.add, 1e6, [0.001, 1e6 + 1], pytest.approx(1.001)),
-        (str, lambda left, right: f"{left}, {right}", "start", ["start, one", "start, two"], "start, one, two"),
+        (str, lambda left, right: (left + right)[-3:], "", ["ab", "cd"], "bcd"),
         (dict[str, int], operator.or_, {"a": 0, "b": 0}, [{"a": 1, "b": 0}, {"a": 0, "b": 2}], {"a": 1, "b": 2}),
         (dict[str, int], lambda left, right: right, {"a": 0}, [{"a": 1}, {"b": 2}], {"b": 2}),
         (list[int], lambda left, right: sorted({*left, *right}), [5], [[1, 5], [2, 5]], [1, 2, 5]),
         (timedelta, operator.add, timedelta(1), [timedelta(2), timedelta(3)], timedelta(4)),
-        (Totals, add_totals, Totals(calls=5, cost=1), [Totals(calls=6, cost=1.5)] * 2, Totals(calls=7, cost=2)),
+        (Totals, add_totals, Totals(calls=0, cost=0), [Totals(calls=1, cost=1.5)] * 2, Totals(calls=2, cost=3)),
     ],
 )
 def test_a_reducer_counts_the_value_at_the_launch_once(kind, function, start, written, expected):
@@ -281,6 +281,8 @@ def test_a_reducer_counts_the_value_at_the_launch_once(kind, function, start, wr
         (set[int], operator.or_, {1}, [{1, 2}, {3}]),
         (float, lambda left, right: (left + right) / 2, 1, [2, 4]),
         (int, operator.mul, 0, [2, 3]),
+        (str, lambda left, right: (left + right)[-6:], "abcdef", ["bcdefX", "bcdefY"]),
+        (int, lambda left, right: max(left + right, 0), 5, [15, 0]),
     ],
 )
 def test_a_reducer_that_cannot_account_for_a_write_refuses(kind, function, start, written):
@@ -288,9 +290,21 @@ def test_a_reducer_that_cannot_account_for_a_write_refuses(kind, function, start
         value: Annotated[kind, Reducer(function)] = start
 
     with pytest.raises(
-        StateConflictError, match=r"state\.value: the function cannot lead from the value at the launch"
+        StateConflictError, match=r"state\.value: the (function cannot lead from|field was not empty at) the"
     ):
         joined(State.initial(Reduced), *(put("value", value) for value in written))
+
+
+def test_a_reducer_of_ones_own_may_say_what_a_branch_contributed():
+    listing = Reducer(lambda left, right: f"{left}, {right}", contribution=lambda value, start: value[len(start) + 2 :])
+
+    class Reduced(BaseModel):
+        value: Annotated[str, listing] = "start"
+
+    state, first = State.initial(Reduced), put("value", "start, one")
+    assert read(joined(state, first, put("value", "start, two"))).value == "start, one, two"
+    with pytest.raises(StateConflictError, match="cannot lead from"):
+        joined(state, first, put("value", "other"))
 
 
 def test_the_state_holds_any_storable_value_and_still_merges():

@@ -4,7 +4,7 @@ from typing import Any
 
 from quoral.core.encoding.codec import codec_for
 from quoral.core.encoding.exact_writer import SECRETS
-from quoral.core.encoding.schemas import Schema, children_of, user_function
+from quoral.core.encoding.schemas import Schema, children_of, has_user_serializer, imports
 
 _HOLDERS = frozenset(
     {
@@ -23,6 +23,8 @@ def why_unstorable(annotation: Any, *, needs_schema: bool) -> str | None:
             _ = codec.schema
     except Exception as error:
         return str(error).partition("\n")[0].partition(". ")[0]
+    if imports(codec.whole.core_schema):
+        return "it holds an ImportString, and nothing that a record names is imported"
     return next(filter(None, (_Search(each.core_schema).reason for each in codec.adapters)), None)
 
 
@@ -46,25 +48,13 @@ class _Search:
             return self._look(self._definitions[schema["schema_ref"]], path, is_required)
         if kind == "is-instance" and isinstance(cls := schema["cls"], type) and issubclass(cls, SECRETS):
             return f"{where} holds a {cls.__name__}, and a secret is never stored"
-        if _imports(schema):
-            return f"{where} holds an ImportString, and nothing that a record names is imported"
         if is_required and kind == "is-instance":
             return f"{where} holds an instance of {getattr(schema['cls'], '__name__', schema['cls'])}"
         if is_required and kind in _LIVE:
             return f"{where} holds {_LIVE[kind]}"
-        if _has_user_serializer(schema):
+        if has_user_serializer(schema):
             return None
         for name, child in children_of(schema):
             if reason := self._look(child, (*path, name) if name else path, is_required and kind in _HOLDERS):
                 return reason
         return None
-
-
-def _imports(schema: Schema) -> bool:
-    function = schema["function"]["function"] if schema.get("type", "").startswith("function-") else None
-    return getattr(function, "__name__", "") == "import_string" and user_function(schema) is None
-
-
-def _has_user_serializer(schema: Schema) -> bool:
-    function = schema.get("serialization", {}).get("function")
-    return function is not None and not str(getattr(function, "__module__", "")).startswith("pydantic")

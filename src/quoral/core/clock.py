@@ -1,4 +1,4 @@
-"""The one source of time for deadlines, timeouts and records. Leases use the store's clock instead."""
+"""The one source of time for deadlines, timeouts and events. Leases use the store's clock instead."""
 
 import asyncio
 import time
@@ -23,6 +23,7 @@ class Clock:
         return time.monotonic()
 
     def now(self) -> datetime:
+        """The current time, in UTC."""
         return datetime.fromtimestamp(self.time(), UTC)
 
     def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
@@ -30,6 +31,7 @@ class Clock:
         return asyncio.get_running_loop().call_later(when - self.time(), callback)
 
     async def sleep(self, duration: timedelta) -> None:
+        """Wait for `duration`. Raises `TypeError` if it is not a `timedelta`."""
         if not isinstance(duration, timedelta):
             raise TypeError(f"sleep takes a duration such as seconds(30), not {duration!r}")
         woken = asyncio.get_running_loop().create_future()
@@ -40,7 +42,7 @@ class Clock:
             timer.cancel()
 
     def defer_to(self, is_busy: Callable[[], bool]) -> None:
-        """Name work outside the event loop (a commit, a thread), which virtual time must not jump over."""
+        """Keep virtual time still while `is_busy` reports work outside the event loop, such as a commit."""
 
 
 def resolve(signal: "asyncio.Future[None]") -> None:

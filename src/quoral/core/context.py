@@ -12,6 +12,8 @@ StateT = TypeVar("StateT", default=Any, covariant=True)
 
 
 class StepInfo(Struct, frozen=True):
+    """Which step is running: its name, its place in the execution, and which attempt this is."""
+
     name: str
     path: str
     """Unique in its execution, and the same after a restart."""
@@ -51,4 +53,4 @@ class Context(Protocol, Generic[DepsT, StateT]):
         """The same each time this step of this execution runs: after a crash, and on every retry."""
 
     def meta(self, **notes: object) -> None:
-        """Add notes to this step's trace entry."""
+        """Add `notes`, by name, to this step's trace entry."""

@@ -25,7 +25,16 @@ class File(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def read(cls, path: str | PathLike[str], *, media_type: str | None = None) -> "File":
-        """Load the file at `path`. Its suffix gives the media type, unless one is named."""
+        """Load a file.
+
+        Args:
+            path: Where it is.
+            media_type: Such as `"image/png"`. By default the suffix of `path` decides.
+
+        Raises:
+            OSError: It cannot be read.
+            ValueError: No media type was given, and the suffix is not a known one.
+        """
         source = Path(path)
         media_type = media_type or mimetypes.guess_type(source.name)[0]
         if media_type is None:

@@ -8,23 +8,28 @@ class Reducer:
     """Declares how a join combines writes to a field: `count: Annotated[int, Reducer(operator.add)]`.
 
     When several branches wrote the field, the join starts from the first one's value and calls
-    `function(so_far, contribution)` for each of the others, in listed order. A contribution is what the
-    function would have to be given to turn the value at the launch into the branch's: 1 for `count += 1`
-    under `operator.add`, whatever the count was, and the value itself under `max`. To find it the join calls
-    the function on parts of the branch's value too, so it must have no side effects. If the function cannot lead to
-    what a branch left in the field, the join fails with `StateConflictError`.
+    `function(so_far, contribution)` for each of the others, in listed order. Under `operator.add`, `count += 1`
+    contributes 1 whatever the count was. Contributions are known for `+`, `|`, `*`, `max` and `min`. Any other function
+    gets each branch's whole value if the value at the launch is neutral for it, as an empty one is, and otherwise needs
+    `contribution`. Where a contribution is not known, the join fails with `StateConflictError`.
 
     Args:
-        function: Takes the value so far and one contribution, and gives the next value.
+        function: Takes the value so far and one contribution, and gives the next value. It must have no side
+            effects, and be associative unless `contribution` is given.
+        contribution: Takes a branch's value and the value at the launch, and gives what the branch contributed.
 
     Raises:
-        TypeError: `function` is not callable.
+        TypeError: `function` or `contribution` is not callable.
     """
 
-    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        if not callable(function):
-            raise TypeError(f"Reducer takes a function of two values, such as operator.add, not {function!r}")
+    def __init__(
+        self, function: Callable[[Any, Any], Any], *, contribution: Callable[[Any, Any], Any] | None = None
+    ) -> None:
+        for each in (function, function if contribution is None else contribution):
+            if not callable(each):
+                raise TypeError(f"Reducer takes a function of two values, such as operator.add, not {each!r}")
         self.function = function
+        self.contribution = contribution
 
     def __repr__(self) -> str:
         return f"Reducer({getattr(self.function, '__name__', type(self.function).__name__)})"

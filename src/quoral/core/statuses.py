@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class ExecutionStatus(StrEnum):
+    """Where an execution is in its lifecycle."""
+
     QUEUED = "queued"
     """No worker has taken it yet."""
     RUNNING = "running"
@@ -22,6 +24,8 @@ class ExecutionStatus(StrEnum):
 
 
 class BranchStatus(StrEnum):
+    """How far one branch of a launch has come."""
+
     PENDING = "pending"
     """Not started, in a launch that is still open."""
     RUNNING = "running"
@@ -35,6 +39,8 @@ class BranchStatus(StrEnum):
 
 
 class BranchVerdict(StrEnum):
+    """What a quorum or a vote did with a branch's answer."""
+
     COUNTED = "counted"
     REJECTED = "rejected"
     SURPLUS = "surplus"

@@ -4,13 +4,14 @@ A value is kept as the JSON that the journal has, and each reader gets a copy of
 changes its argument disturbs nobody, and a replayed path sees exactly what the live one saw.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from msgspec import Struct
 
-from quoral.analysis.plan import Output
+from quoral.analysis.plan import Output, Param
 from quoral.core.encoding.codec import Codec, Validated, codec_for
+from quoral.core.encoding.equality import is_same
 from quoral.core.paths import ROOT, StepPath, split
 from quoral.core.values import Answer
 
@@ -112,6 +113,17 @@ def encoded(held: Held | None, codec: Codec) -> tuple[int, bytes]:
     if type(held) is Value and held.codec is codec:
         return held.variant, held.data
     return codec.encode(None if held is None else validated(held, held.take()))[:2]
+
+
+def returned(output: Any, codec: Codec, params: Sequence[Param], scope: Scope) -> Any:
+    """What an action returned, marked so that a validator that converted its arguments does not convert it too."""
+    if not codec.traits.validators or type(output) is Validated:
+        return output
+    arguments = [scope[param.slot] for param in params if param.slot in scope]
+    if not codec.shares_validators([each for held in arguments for each in held.codecs]):
+        return output
+    is_passed_on = any(codec.shares_validators(held.codecs) and is_same(held.take(), output) for held in arguments)
+    return codec.validated(output) if is_passed_on else codec.derived(output)
 
 
 def validated(held: Held, value: Any) -> Validated:

@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from quoral.analysis.plan import Plan
 from quoral.core.encoding.codec import Codec, CodecError, Validated, codec_for
-from quoral.core.encoding.given import digest_given, is_same_input
+from quoral.core.encoding.given import digest_given, is_same_input, undecidable_fields
 from quoral.engine.services import Services
 from quoral.journal.events import ExecutionStarted, Link, Terms
 
@@ -48,6 +48,17 @@ def same_input(plan: Plan, stored: ExecutionStarted, wanted: ExecutionStarted) -
         return False
     codec = plan.starts[wanted.start].output.codec
     return is_same_input(codec, bytes(stored.input), bytes(wanted.input), wanted.variant)
+
+
+def conflict_hint(plan: Plan, stored: ExecutionStarted, wanted: ExecutionStarted) -> str:
+    """What to do about two inputs that `same_input` tells apart."""
+    codec = plan.starts[wanted.start].output.codec
+    if names := undecidable_fields(codec, bytes(stored.input), bytes(wanted.input), wanted.variant):
+        return (
+            f"only {', '.join(names)} differs, and a dataclass instance does not record whether that was given or "
+            "generated. Pass a dict or a Pydantic model, or use another id"
+        )
+    return "use another id"
 
 
 def model_version(services: Services, plan: Plan) -> str:

@@ -12,6 +12,8 @@ from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, RootModel
 
+SUBCLASSED = (str, int, float)
+"""A subclass of these that defines its own schema is rebuilt from its base's value."""
 _latest: WeakValueDictionary[tuple[str, str, frozenset[str] | None], type] = WeakValueDictionary()
 """Which of several classes of one name was stored last, as happens when a notebook's cell runs again."""
 
@@ -87,6 +89,8 @@ def _may_be_moved(cls: type, module: str) -> bool:
 
 
 def _is_of_kind(cls: type, kind: str) -> bool:
+    if kind == "subclass":
+        return issubclass(cls, SUBCLASSED) and kind_of(cls) is None and hasattr(cls, "__get_pydantic_core_schema__")
     if kind == "json":
         return is_dataclass(cls) or hasattr(cls, "__get_pydantic_core_schema__")
     return kind_of(cls) == kind and "_quoral_assigned" not in vars(cls)

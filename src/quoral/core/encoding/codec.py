@@ -7,8 +7,9 @@ A union is stored with the index of its variant, so two variants of one shape st
 sorted by name, which makes the index independent of how the union was spelled.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import is_dataclass
 from functools import cached_property, lru_cache
 from types import NoneType, UnionType
@@ -21,15 +22,23 @@ from typing_extensions import is_typeddict
 from typing_inspection.typing_objects import is_typealiastype
 
 from quoral.core.encoding.classes import Classes
-from quoral.core.encoding.equality import is_equal, is_same
+from quoral.core.encoding.equality import descendants, is_equal, is_same, parts_of
 from quoral.core.encoding.exact_reader import read_tree
 from quoral.core.encoding.exact_writer import TreeWriter, UnstorableError, as_number
+from quoral.core.encoding.fidelity import is_builtin, mark_unset, match_copy, with_dict_types
 from quoral.core.encoding.schemas import Traits, checker_of
-from quoral.core.encoding.stored import from_envelope, is_exact, plain_json, to_envelope
+from quoral.core.encoding.stored import (
+    UnsetFields,
+    from_envelope,
+    is_exact,
+    plain_json,
+    split_unset,
+    to_envelope,
+    with_unset,
+)
 
 MAX_VALUE_BYTES = 64 * 2**20
 _BARE_CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
-_MAX_TABLE_DEPTH = 32
 
 
 class CodecError(ValueError):
@@ -57,6 +66,10 @@ class Codec:
         self._classes = Classes(self.traits.classes)
         self._own_class = annotation if annotation in (str, int, bool, float, NoneType) else None
         """A type whose instances need no validation."""
+        self._has_entry_checks = bool(
+            self.traits.bare_validators or (self.traits.validators and self.traits.plain_dataclasses)
+        )
+        """Whether nothing about a value shows that its validators have run."""
         self._literals = [index for index, variant in enumerate(self.variants) if get_origin(variant) is Literal]
 
     def encode(self, value: object, *, given: str | None = None) -> tuple[int, bytes, Any]:
@@ -64,6 +77,11 @@ class Codec:
 
         With `given`, the stored form keeps that digest and which fields were set.
         """
+        if type(value) is self._own_class and type(value) is not float:
+            try:
+                return 0, self._within_limit(self.adapters[0].serializer.to_json(value)), value
+            except PydanticSerializationError:
+                pass  # The exact form says what is wrong with it.
         variant, valid = self._validate(value)
         traits = self.traits
         prefers_exact = traits.runs_code or traits.writes_bad_json or given is not None
@@ -80,10 +98,12 @@ class Codec:
         """Read what `encode` wrote."""
         if is_exact(data):
             return self.from_tree(from_envelope(data)[0])
+        data, unset = split_unset(data)
         try:
-            return self.adapters[variant].validator.validate_json(data, by_alias=False, by_name=True)
+            value = self.adapters[variant].validator.validate_json(data, by_alias=False, by_name=True)
         except ValidationError as error:
             raise CodecError(f"a stored {self.name} no longer validates: {explain(error)}") from None
+        return mark_unset(value, unset) if unset else value
 
     def recall(self, data: bytes) -> Any:
         """Read a stored value whose variant is not known, and whose type may have changed since."""
@@ -95,7 +115,7 @@ class Codec:
             except CodecError:
                 if self.traits.runs_code:
                     raise
-        return self.parse(plain_json(data))
+        return mark_unset(self.parse(plain_json(data)), split_unset(data)[1])
 
     def parse(self, data: str | bytes) -> Any:
         """Validate JSON that came from outside, such as a file or a person's answer."""
@@ -110,12 +130,34 @@ class Codec:
 
     def validated(self, value: Any) -> Any:
         """`value`, which is valid, in a form that `encode` takes without running a validator."""
-        return Validated(value, (self,)) if self.traits.bare_validators and type(value) is not Validated else value
+        return Validated(value, (self,)) if self._has_entry_checks and type(value) is not Validated else value
+
+    def shares_validators(self, others: Sequence["Codec"]) -> bool:
+        """Whether a value of this type needs validating on entry, by validators that all belong to `others` too."""
+        if not self._has_entry_checks:
+            return False
+        seen = [function for codec in others for function in codec.traits.validators]
+        return all(function in seen for function in self.traits.bare_validators or self.traits.validators)
+
+    def derived(self, value: Any) -> Any:
+        """`value`, computed from values that this type's validators have seen, in a form for `encode`.
+
+        A validator may still refuse it, or normalize it. One that converts, and so would change its own result again,
+        is not applied a second time.
+        """
+        once = self.validate(deepcopy(value))
+        if self._holding(value) is not None and not is_same(once, value):
+            try:
+                is_stable = is_same(self.validate(deepcopy(once)), once)
+            except (AttributeError, CodecError, TypeError):
+                is_stable = False
+            once = once if is_stable else value
+        return self.validated(once)
 
     def dump(self, value: object, *, by_alias: bool | None = True, context: object = None) -> bytes:
         """The type's own JSON, for people and other programs. Bytes that are not text become base64."""
         serializer = self.whole.serializer
-        with suppress(PydanticSerializationError, ValueError):
+        with suppress(PydanticSerializationError, TypeError, ValueError):
             data = serializer.to_json(value, by_alias=by_alias, context=context, warnings=False)
             return to_json(from_json(data), inf_nan_mode="strings") if self.traits.writes_bad_json else data
         try:
@@ -148,8 +190,6 @@ class Codec:
         """The narrowest variant that holds a valid value."""
         if len(self.adapters) == 1:
             return 0
-        if not self._literals and type(valid) in self.variants:
-            return self.variants.index(type(valid))
         if (index := self._holding(valid)) is not None:
             return index
         for index, checker in enumerate(self._deep_checkers):
@@ -165,10 +205,10 @@ class Codec:
             if not all(self._is_default(found["loc"], found["input"]) for found in error.errors()):
                 raise CodecError(f"this {self.name} does not fit its type: {explain(error)}") from None
 
-    def to_tree(self, value: object, *, keeps_unset: bool = True) -> Any:
+    def to_tree(self, value: object) -> Any:
         """The tree of the exact form."""
         try:
-            return TreeWriter(self._classes, keeps_unset=keeps_unset).write(value)
+            return TreeWriter(self._classes).write(value)
         except UnstorableError as error:
             raise self._refusal(error) from None
         except RecursionError:
@@ -206,53 +246,72 @@ class Codec:
     def _validate(self, value: Any) -> tuple[int, Any]:
         if type(value) is self._own_class:
             return 0, value
-        bare = self.traits.bare_validators
+        traits, is_trusted = self.traits, False
         if type(value) is Validated:
-            seen = [function for codec in value.codecs for function in codec.traits.bare_validators]
-            value = value.value
-            if bare and all(function in seen for function in bare):
+            is_trusted, value = self.shares_validators(value.codecs), value.value
+            if is_trusted and traits.bare_validators:
                 return self.variant_of(value), value
+        if self._has_entry_checks and traits.plain_dataclasses and not is_trusted:
+            self._check_dataclasses(value)
         value = as_number(value)
-        variant = None if bare else self._variant_as_it_is(value)
-        if variant is not None and self.traits.runs_code:
+        if traits.bare_validators:
+            variant = None
+        else:
+            variant = self._holding(value) if traits.runs_code or len(self.adapters) > 1 else 0
+        if variant is not None and traits.runs_code:
             return variant, value
         adapter = self.whole if variant is None else self.adapters[variant]
         try:
             valid = adapter.validator.validate_python(value)
         except ValidationError as error:
             raise CodecError(f"expected {self.name}, got {type(value).__name__}: {explain(error)}") from None
-        is_unchanged = valid is value or (type(valid) is type(value) and is_equal(valid, value))
-        if not is_unchanged and not self.traits.takes_anything:
-            self._refuse_tables(value, [])
+        if valid is not value and not (traits.has_bare_dict and is_builtin(value)):
+            if type(valid) is not type(value) or not is_equal(valid, value):
+                self._refuse_tables(value, valid)
+            if traits.has_bare_dict and not traits.bare_validators:
+                valid = with_dict_types(value, valid)
         return self.variant_of(valid) if variant is None else variant, valid
 
-    def _variant_as_it_is(self, value: object) -> int | None:
-        if len(self.adapters) == 1 and not self.traits.runs_code:
-            return 0
-        if not self._literals and type(value) in self.variants:
-            return self.variants.index(type(value))
-        return self._holding(value)
-
     def _holding(self, value: object) -> int | None:
+        """The narrowest variant that holds `value` as it is."""
         exact = [self.variants.index(type(value))] if type(value) in self.variants else []
+        if exact and not self._literals:
+            return exact[0]
         for index in (*self._literals, *exact, *range(len(self.adapters))):
             with suppress(ValidationError):
                 if is_same(self._shallow_checkers[index].validate_python(value, strict=True), value):
                     return index
         return None
 
-    def _refuse_tables(self, value: Any, path: list[object]) -> None:
+    @cached_property
+    def _dataclass_validators(self) -> dict[type, SchemaValidator]:
+        return {cls: self.traits.field_validator(cls) for cls in self.traits.plain_dataclasses}
+
+    def _check_dataclasses(self, value: Any) -> None:
+        """Let the validators of plain dataclasses refuse an instance. It keeps the data that it was made with."""
+        for path, part in descendants(value):
+            for cls in self._dataclass_validators.keys() & part.__class__.__mro__:
+                try:
+                    self._dataclass_validators[cls].validate_python(deepcopy(parts_of(part)))
+                except ValidationError as error:
+                    raise CodecError(f"the {cls.__name__}{_at(path)} is not valid: {explain(error)}") from None
+                except (AttributeError, TypeError):
+                    pass  # A validator that expects raw data, and breaks on the field's type, has refused nothing.
+
+    def _refuse_tables(self, value: Any, valid: Any) -> None:
         """Pydantic makes a list of anything that it can iterate, and a DataFrame iterates over its columns."""
-        if hasattr(type(value), "columns") and hasattr(type(value), "shape"):
-            where = f" at {'.'.join(map(str, path))}" if path else ""
+        for path, part in descendants(value):
+            if not hasattr(type(part), "columns") or not hasattr(type(part), "shape"):
+                continue
+            names = list(part.columns)
+            if self.traits.takes_anything:  # The user's validator may have read the table properly.
+                made = [each for _, found in descendants(valid) for each in (found, *(parts_of(found) or {}).values())]
+                if not any(isinstance(each, list | tuple | set) and is_equal(type(each)(names), each) for each in made):
+                    continue
             raise CodecError(
-                f"expected {self.name}, got a {type(value).__name__}{where}, which would become a list of its "
+                f"expected {self.name}, got a {type(part).__name__}{_at(path)}, which would become a list of its "
                 "columns; give one column, or the rows as dicts"
             )
-        if isinstance(value, Mapping | list | tuple) and len(path) < _MAX_TABLE_DEPTH:
-            for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
-                if not isinstance(member, str | int | float | NoneType):
-                    self._refuse_tables(member, [*path, key])
 
     def _write_plain(self, valid: object, variant: int) -> tuple[int, bytes, Any] | None:
         adapter = self.adapters[variant]
@@ -265,7 +324,10 @@ class Codec:
             raise
         except Exception:  # The exact form either takes the value or says what is wrong with it.
             return None
-        return (variant, data, copy) if is_equal(copy, valid) else None
+        unset: UnsetFields = []
+        if not is_equal(copy, valid) or (self.traits.hides_details and not match_copy(valid, copy, unset)):
+            return None
+        return variant, with_unset(data, unset) if unset else data, copy
 
     def _write_exact(self, valid: object, variant: int, given: str | None) -> tuple[int, bytes, Any]:
         tree = self.to_tree(valid)
@@ -293,8 +355,12 @@ def untyped_json(value: object, *, by_alias: bool = False, context: object = Non
     try:
         data = to_json(value, by_alias=by_alias, context=context, bytes_mode="base64", fallback=own_json)
         return to_json(from_json(data), inf_nan_mode="null")
-    except (PydanticSerializationError, ValueError):
+    except (PydanticSerializationError, TypeError, ValueError):
         return plain_json(to_envelope(codec_for(Any).to_tree(value)))
+
+
+def _at(path: Sequence[object]) -> str:
+    return f" at {'.'.join(map(str, path))}" if path else ""
 
 
 def _bad_text_in(tree: Any) -> str | None:

@@ -1,15 +1,17 @@
 """Compares values where `==` is not enough: NaN is itself, and an array's `==` is no answer."""
 
 import cmath
+import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel
 
-Ignored = Callable[[BaseModel, BaseModel], set[str]]
+SCALARS = frozenset({str, int, float, bool, type(None)})
+Ignored = Callable[[Any, Any], set[str]]
 
 
 def is_equal(first: Any, second: Any) -> bool:
@@ -21,20 +23,37 @@ def is_equal(first: Any, second: Any) -> bool:
 
 
 def is_same(first: Any, second: Any, ignored: Ignored = lambda first, second: set()) -> bool:
-    """Whether they hold the same data, apart from the attributes of models that `ignored` names."""
+    """Whether they hold the same data, apart from the attributes of instances that `ignored` names."""
     if is_equal(first, second):
         return True
     if first.__class__ is not second.__class__:
         return False
-    ours, theirs = _parts(first), _parts(second)
+    if (numpy := sys.modules.get("numpy")) and isinstance(first, numpy.ndarray):
+        return first.shape == second.shape and is_same(first.tolist(), second.tolist())
+    ours, theirs = parts_of(first), parts_of(second)
     if ours is None or theirs is None:
         return _is_nan(first) and _is_nan(second)
-    skipped = ignored(first, second) if isinstance(first, BaseModel) else set()
+    skipped = ignored(first, second) if isinstance(first, BaseModel) or is_dataclass(first) else set()
     names = ours.keys() - skipped
     return names == theirs.keys() - skipped and all(is_same(ours[name], theirs[name], ignored) for name in names)
 
 
-def _parts(value: Any) -> Mapping[Any, Any] | None:
+def descendants(value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """`value` and all that it holds, each with its path, apart from scalars and what is inside a model."""
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), value)]
+    seen = set()
+    while pending:
+        path, value = pending.pop()
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield path, value
+            parts = dict(enumerate(value)) if isinstance(value, set | frozenset) else parts_of(value)
+            if parts and not isinstance(value, BaseModel):
+                pending += [((*path, key), part) for key, part in parts.items() if type(part) not in SCALARS]
+
+
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
+    """The members of a model, dataclass, sequence or mapping, by name, position or key."""
     if isinstance(value, BaseModel):
         own = {name: value.__dict__.get(name) for name in value.__pydantic_fields__}
         return own | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})

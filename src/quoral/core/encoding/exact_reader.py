@@ -10,9 +10,10 @@ from functools import lru_cache, partial
 from typing import Any
 
 from msgspec import json
+from pydantic_core import to_json
 
-from quoral.core.encoding.classes import Classes
-from quoral.core.encoding.exact_writer import DEFAULT_FACTORIES, own_adapter
+from quoral.core.encoding.classes import SUBCLASSED, Classes
+from quoral.core.encoding.exact_writer import DEFAULT_FACTORIES, ConstantFactory, own_adapter
 from quoral.core.encoding.scalars import read_scalar
 from quoral.core.encoding.stored import HEADER, TAG
 
@@ -43,8 +44,14 @@ def read_tree(tree: Any, classes: Classes) -> Any:
     kind, _, name = tag.partition(" ")
     if kind in ("model", "root", "dataclass"):
         return _instance(tree, kind, name, classes)
+    if kind == "defaultdict":
+        return defaultdict(ConstantFactory(read_tree(json.decode(name), classes)), _members(tree, classes))
     if kind == "json":
-        return _from_own_json(tree, classes.find(kind, name, frozenset(), lambda cls: True))
+        return _from_own_json(tree, classes, classes.find(kind, name, frozenset(), lambda cls: True))
+    if kind == "subclass":
+        cls = classes.find(kind, name, frozenset(), lambda cls: True)
+        base: Any = next(base for base in SUBCLASSED if issubclass(cls, base))
+        return base.__new__(cls, read_tree(tree["value"], classes))
     if kind == "enum":
         value = read_tree(tree["value"], classes)
         return classes.find(kind, name, frozenset(), partial(_has_member, value))(value)
@@ -64,14 +71,15 @@ def _members(tree: dict[str, Any], classes: Classes, owner: Any = None) -> dict[
         if type(member) not in _NESTED:
             members[key] = member
         elif owner is not None and type(member) is dict and member.get(TAG) == "field":
-            members[key] = _from_own_json(member, owner, key)
+            members[key] = _from_own_json(member, classes, owner, key)
         else:
             members[key] = read_tree(member, classes)
     return members
 
 
-def _from_own_json(tree: dict[str, Any], cls: Any, field: str | None = None) -> Any:
-    return own_adapter(cls, field).validate_json(json.encode(tree["value"]), by_alias=False, by_name=True)
+def _from_own_json(tree: dict[str, Any], classes: Classes, cls: Any, field: str | None = None) -> Any:
+    data = to_json(read_tree(tree["value"], classes))
+    return own_adapter(cls, field).validate_json(data, by_alias=False, by_name=True)
 
 
 def _has_member(value: Any, cls: Any) -> bool:
@@ -117,6 +125,10 @@ def _model_attributes(cls: Any, members: dict[str, Any], tree: dict[str, Any]) -
     for name, field in cls.__pydantic_fields__.items():
         is_stored = name in members
         own[name] = members.pop(name) if is_stored else field.get_default(call_default_factory=True, validated_data=own)
+    for name, attribute in cls.__private_attributes__.items():
+        if name not in private and (make := attribute.default_factory) is not None:
+            takes_data = getattr(attribute, "default_factory_takes_validated_data", False)
+            private[name] = make(own | private) if takes_data else make()
     attributes = {"__dict__": own, "__pydantic_fields_set__": given}
     if cls.__pydantic_root_model__:
         return attributes | ({"__pydantic_private__": private} if cls.__pydantic_post_init__ else {})

@@ -4,22 +4,27 @@ import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import is_dataclass
 from functools import cached_property, lru_cache
+from types import FunctionType
 from typing import Any
 
-from msgspec import json
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter
+from msgspec import Struct, json
+from pydantic import BaseModel, ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter
 from pydantic_core import from_json
 
-from quoral.core.encoding.classes import Classes, field_names, kind_of
-from quoral.core.encoding.equality import is_equal, is_same
+from quoral.core.encoding.classes import SUBCLASSED, Classes, field_names, kind_of
+from quoral.core.encoding.equality import SCALARS, is_equal, is_same
 from quoral.core.encoding.scalars import scalar_tree
+from quoral.core.encoding.schemas import has_json_form, imports
 from quoral.core.encoding.stored import TAG
 
 SECRETS = (Secret, SecretBytes, SecretStr)
 DEFAULT_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, frozenset, tuple, int, float, str, bool, Counter)}
-_PLAIN = frozenset({str, int, bool, type(None)})
+_PLAIN = SCALARS - {float}
+_FIELD_CONFIG = ConfigDict(arbitrary_types_allowed=True, ser_json_inf_nan="constants")
 _kind_of = lru_cache(maxsize=1024)(kind_of)
 
 
@@ -34,6 +39,15 @@ class UnstorableError(ValueError):
         return f"{'.'.join(map(str, self.path)) or 'it'} {self.cause}"
 
 
+class ConstantFactory(Struct):
+    """The `default_factory` of a `defaultdict` that was stored with one such as `lambda: 5`."""
+
+    default: Any
+
+    def __call__(self) -> Any:
+        return deepcopy(self.default)
+
+
 def as_number(value: Any) -> Any:
     """A NumPy scalar as the Python number that it stands for. Anything else stays as it is."""
     numpy = sys.modules.get("numpy") if type(value).__module__ == "numpy" else None
@@ -45,18 +59,24 @@ def as_number(value: Any) -> Any:
 
 @lru_cache(maxsize=1024)
 def own_adapter(cls: Any, field: str | None = None) -> TypeAdapter[Any]:
-    """Reads and writes the JSON that a class, or the annotation of one field of a model, defines for itself."""
-    if field is None:
-        return TypeAdapter(cls)
-    return TypeAdapter(cls.__pydantic_fields__[field].rebuild_annotation(), config={"arbitrary_types_allowed": True})
+    """Reads and writes the JSON that a class, or the annotation of one field of a model, defines for itself.
+
+    This is the only way in which a record can make a validator run. Raises `ValueError` for a type that would import
+    what the record names, and for a model or dataclass whose validators have no serializer to go with them.
+    """
+    annotation = cls if field is None else cls.__pydantic_fields__[field].rebuild_annotation()
+    has_config = field is None and kind_of(cls) is not None
+    adapter = TypeAdapter(annotation, config=None if has_config else _FIELD_CONFIG)
+    if imports(adapter.core_schema) or (kind_of(cls) and not has_json_form(adapter.core_schema)):
+        raise ValueError(f"a {cls.__name__} is never stored as its own JSON")
+    return adapter
 
 
 class TreeWriter:
-    """Writes one value. `keeps_unset` says whether a model's `model_fields_set` is part of it."""
+    """Writes one value."""
 
-    def __init__(self, classes: Classes, *, keeps_unset: bool = True) -> None:
+    def __init__(self, classes: Classes) -> None:
         self._classes = classes
-        self._keeps_unset = keeps_unset
         self._tags: dict[tuple[type, str], str] = {}
 
     def write(self, value: Any) -> Any:
@@ -65,8 +85,10 @@ class TreeWriter:
         if cls in _PLAIN or (cls is float and math.isfinite(value)):
             return value
         if isinstance(value, list):
-            return self._items(value)
-        kind = None if cls is dict else _kind_of(cls)
+            return list(value) if _PLAIN.issuperset(map(type, value)) else self._items(value)
+        if isinstance(value, dict) and not isinstance(value, Counter | OrderedDict | defaultdict):
+            return self._members(value, {})
+        kind = _kind_of(cls)
         if kind == "enum":
             return {TAG: self._tag(cls, kind), "value": self.write(value.value)}
         if kind == "namedtuple":
@@ -80,7 +102,7 @@ class TreeWriter:
                     raise
                 return tree
         if isinstance(value, dict) or (isinstance(value, Mapping) and is_equal(dict(value), value)):
-            return self._members(value.items(), _header_of(value))
+            return self._members(value, self._header_of(value))
         if isinstance(value, set | frozenset):
             items = sorted(self._items(value), key=repr)
             return {TAG: "set" if isinstance(value, set) else "frozenset", "value": items}
@@ -95,14 +117,17 @@ class TreeWriter:
             return self.write(number)
         if isinstance(value, SECRETS):
             raise UnstorableError(f"is a {type(value).__name__}, and a secret is never stored; use App(deps=)")
+        base = None
+        if isinstance(value, SUBCLASSED) and type(value) is not float:
+            base = str.__str__(value) if isinstance(value, str) else (int if isinstance(value, int) else float)(value)
+            if not hasattr(value, "__get_pydantic_core_schema__"):
+                return self.write(base)
+            if value.__getstate__() is None:
+                return {TAG: self._tag(type(value), "subclass"), "value": self.write(base)}
         if (tree := self._own_json(value)) is not None:
             return tree
-        if isinstance(value, str):
-            return str.__str__(value)
-        if isinstance(value, int):
-            return int(value)
-        if isinstance(value, float) and math.isfinite(value):
-            return float(value)
+        if base is not None:
+            return self.write(base)
         if (tree := scalar_tree(value)) is not None:
             return tree
         raise UnstorableError(
@@ -119,17 +144,27 @@ class TreeWriter:
             raise
         return trees
 
-    def _members(self, members: Iterable[tuple[Any, Any]], tree: dict[str, Any], owner: Any = None) -> dict[str, Any]:
-        for key, member in members:
+    def _members(self, members: Mapping[Any, Any], tree: dict[str, Any], owner: Any = None) -> dict[str, Any]:
+        for key, member in members.items():
             try:
                 written = member if type(member) in _PLAIN else self.write(member)
             except UnstorableError as error:
-                written = _field_json(owner, key, member)
-                if written is None:
+                if not error.path and _is_rebuilt(owner, key, member):
+                    continue
+                is_field = key in getattr(owner, "__pydantic_fields__", ())
+                if not is_field or (written := self._faithful_json(member, "field", owner, key)) is None:
                     error.path.insert(0, key if isinstance(key, str | int) else f"<{type(key).__name__}>")
                     raise
             tree[key if type(key) is str and key[:1] != TAG else self._key(key)] = written
         return tree
+
+    def _header_of(self, mapping: Mapping[Any, Any]) -> dict[str, Any]:
+        factory: Any = mapping.default_factory if isinstance(mapping, defaultdict) else None
+        if factory in DEFAULT_FACTORIES.values():
+            return {TAG: f"defaultdict {factory.__name__}"}
+        if _is_constant(factory):
+            return {TAG: f"defaultdict {json.encode(self.write(factory())).decode()}"}
+        return next(({TAG: cls.__name__} for cls in (Counter, OrderedDict) if isinstance(mapping, cls)), {})
 
     def _key(self, key: Any) -> str:
         try:
@@ -145,7 +180,7 @@ class TreeWriter:
             held = value.__dict__
             members = {name: held[name] for name in names if name in held}
             members |= (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
-            if self._keeps_unset and (unset := [name for name in names if name not in value.__pydantic_fields_set__]):
+            if unset := [name for name in names if name not in value.__pydantic_fields_set__]:
                 tree["$unset"] = unset
         else:
             members = {name: getattr(value, name) for name in names if hasattr(value, name)}
@@ -153,13 +188,22 @@ class TreeWriter:
             members, hidden = members | added, [*hidden, *added]
         if hidden:
             tree["$hidden"] = hidden
-        return self._members(members.items(), tree, cls)
+        return self._members(members, tree, cls)
 
     def _own_json(self, value: Any) -> dict[str, Any] | None:
         cls = value.__class__
         if not is_dataclass(cls) and not hasattr(cls, "__get_pydantic_core_schema__"):
             return None
-        return _faithful_json(value, self._tag(cls, "json"), cls)
+        return self._faithful_json(value, self._tag(cls, "json"), cls)
+
+    def _faithful_json(self, value: Any, tag: str, cls: Any, field: str | None = None) -> dict[str, Any] | None:
+        """The JSON that the user's own code gives `value`, if their code also makes an equal value from it."""
+        with suppress(Exception):  # The caller reports the part that has no stored form.
+            adapter = own_adapter(cls, field)
+            data = adapter.dump_json(value, by_alias=False, round_trip=True, warnings=False)
+            if is_same(adapter.validate_json(data, by_alias=False, by_name=True), value):
+                return {TAG: tag, "value": self.write(from_json(data))}
+        return None
 
     def _tag(self, cls: type, kind: str) -> str:
         if (tag := self._tags.get((cls, kind))) is None:
@@ -187,24 +231,15 @@ def _is_added(cls: Any, name: str) -> bool:
     return not is_known and not isinstance(getattr(cls, name, None), cached_property)
 
 
-def _header_of(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    if isinstance(mapping, defaultdict) and mapping.default_factory in DEFAULT_FACTORIES.values():
-        return {TAG: f"defaultdict {mapping.default_factory.__name__}"}  # type: ignore[union-attr]
-    return next(({TAG: cls.__name__} for cls in (Counter, OrderedDict) if isinstance(mapping, cls)), {})
+def _is_rebuilt(owner: Any, name: Any, value: Any) -> bool:
+    """Whether a live object, such as a lock, is a private attribute that its `default_factory` makes again."""
+    attribute = getattr(owner, "__private_attributes__", {}).get(name)
+    return attribute is not None and attribute.default_factory is not None and not isinstance(value, SECRETS)
 
 
-def _field_json(owner: Any, name: Any, value: Any) -> dict[str, Any] | None:
-    is_field = owner is not None and name in getattr(owner, "__pydantic_fields__", ())
-    return _faithful_json(value, "field", owner, name) if is_field else None
-
-
-def _faithful_json(value: Any, tag: str, cls: Any, field: str | None = None) -> dict[str, Any] | None:
-    """The JSON that the user's own code gives `value`, if their code also makes an equal value from it."""
-    try:
-        adapter = own_adapter(cls, field)
-        data = adapter.dump_json(value, by_alias=False, round_trip=True, warnings=False)
-        if is_same(adapter.validate_json(data, by_alias=False, by_name=True), value):
-            return {TAG: tag, "value": from_json(data, allow_inf_nan=False)}
-    except Exception:  # The caller reports the part that has no stored form.
-        return None
-    return None
+def _is_constant(factory: object) -> bool:
+    """Whether a factory uses only literals and standard containers, so that calling it has no effect."""
+    if not isinstance(factory, FunctionType):
+        return isinstance(factory, ConstantFactory)
+    names = {*DEFAULT_FACTORIES, "collections", "defaultdict"}
+    return not factory.__closure__ and not factory.__defaults__ and names.issuperset(factory.__code__.co_names)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import sys
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
@@ -54,11 +55,29 @@ _SCALARS: dict[type, Scalar] = {
     **{cls: Scalar(str, cls) for cls in _ADDRESSES},
 }
 _BY_NAME = {cls.__name__: scalar for cls, scalar in _SCALARS.items()}
+_OF_LIBRARIES: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    "NaTType": ("pandas", lambda _: None, lambda pandas, _: pandas.NaT),
+    "NAType": ("pandas", lambda _: None, lambda pandas, _: pandas.NA),
+    "Timestamp": ("pandas", lambda moment: moment.isoformat(), lambda pandas, text: pandas.Timestamp(text)),
+    "Timedelta": ("pandas", str, lambda pandas, text: pandas.Timedelta(text)),
+    "datetime64": ("numpy", str, lambda numpy, text: numpy.datetime64(text)),
+    "timedelta64": (
+        "numpy",
+        lambda span: [int(span.view("int64")), span.dtype.name],
+        lambda numpy, parts: numpy.int64(parts[0]).view(numpy.dtype(parts[1])),
+    ),
+}
+"""Cells of a DataFrame that no standard type can hold: the library, how to write one, and how to read it."""
 
 
 def scalar_tree(value: Any) -> dict[str, Any] | None:
     """The tree of `value`, if the table has its type or a base type that holds all of it."""
+    name = type(value).__name__
+    library, write, _ = _OF_LIBRARIES.get(name, (None, str, None))
+    own = {TAG: name, "value": write(value)} if library == type(value).__module__.partition(".")[0] else None
     cls = next((cls for cls in type(value).__mro__ if cls in _SCALARS), None)
+    if own is not None and (cls is None or own["value"] is None):
+        return own
     if cls is None or (isinstance(value, re.Pattern) and not isinstance(value.pattern, str)):
         return None
     tree: dict[str, Any] = {TAG: cls.__name__, "value": _SCALARS[cls].write(value)}
@@ -66,10 +85,18 @@ def scalar_tree(value: Any) -> dict[str, Any] | None:
         tree["flags"] = int(value.flags)
     elif isinstance(value, datetime | time) and isinstance(zone := value.tzinfo, ZoneInfo):
         tree |= {"zone": zone.key, "fold": value.fold} if zone.key in _known_zones() else {}
-    return tree if cls is type(value) or read_scalar(tree) == value else None
+    if cls is type(value) or (read_scalar(tree) == value and not getattr(value, "nanoseconds", 0)):
+        return tree
+    return own and tree | own
 
 
 def read_scalar(tree: dict[str, Any]) -> Any:
+    if tree[TAG] in _OF_LIBRARIES:
+        library, _, read = _OF_LIBRARIES[tree[TAG]]
+        if library not in sys.modules:
+            raise ValueError(f"it holds a {tree[TAG]}, and {library} is not loaded; import {library}")
+        value = read(sys.modules[library], tree["value"])
+        return value.tz_convert(_zone(tree["zone"])) if "zone" in tree else value
     if tree[TAG] not in _BY_NAME:
         raise ValueError(f"{tree[TAG]!r} is not a kind of value that this version stores")
     value = _BY_NAME[tree[TAG]].read(tree["value"])

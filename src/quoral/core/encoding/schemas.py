@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from pydantic.dataclasses import is_pydantic_dataclass
 from pydantic_core import SchemaValidator, core_schema
 
 from quoral.core.encoding.classes import field_names
@@ -15,6 +16,14 @@ _CHILD_KEYS = (
     *("lax_schema", "strict_schema", "python_schema", "arguments_schema", "definitions"),
 )
 _CLASSES = ("model", "dataclass")
+_TRANSPARENT = frozenset(
+    {
+        *("str", "int", "float", "bool", "none", "bytes", "decimal", "uuid", "date", "literal", "enum", "nullable"),
+        *("list", "tuple", "union", "tagged-union", "model", "model-fields", "model-field"),
+        *("dataclass", "dataclass-args", "dataclass-field"),
+    }
+)
+"""The kinds of schema whose values are the same in every way if they are equal."""
 _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "max_digits", "decimal_places")
 _LIBRARY_MODULES = ("pydantic._internal.", "pydantic.networks.", "collections.", "quoral.")
 _EMPTY_FACTORIES = (list, dict, set, frozenset, tuple, str, int, float, bool)
@@ -49,6 +58,33 @@ def user_function(schema: Schema) -> Any:
     return None if f"{module}.".startswith(_LIBRARY_MODULES) else function
 
 
+def imports(schema: Schema) -> bool:
+    """Whether validating imports what the data names, as an `ImportString` does."""
+    functions = (node["function"] for node in _nodes(schema) if "function" in node)
+    return any(getattr(function, "__name__", "") == "import_string" for function in functions)
+
+
+def has_user_serializer(schema: Schema) -> bool:
+    function = schema.get("serialization", {}).get("function")
+    return function is not None and not str(getattr(function, "__module__", "")).startswith("pydantic")
+
+
+def has_json_form(schema: Schema) -> bool:
+    """Whether validating runs none of the user's code, or the user gave a serializer to go with it."""
+    nodes = (node for node in _nodes(schema) if isinstance(node.get("serialization"), dict))
+    return not Traits([schema]).runs_code or any(map(has_user_serializer, nodes))
+
+
+def _nodes(part: Any) -> Iterator[Schema]:
+    """Every dict in a schema, under whichever key."""
+    if isinstance(part, dict):
+        yield part
+        is_field_list = not isinstance(part.get("type"), str)
+        part = [below for key, below in part.items() if is_field_list or key not in ("default", "metadata")]
+    for below in part if isinstance(part, list | tuple) else ():
+        yield from _nodes(below)
+
+
 class Traits:
     """What the codec needs to know of one type."""
 
@@ -61,6 +97,13 @@ class Traits:
         self.takes_anything = False
         """Whether a validator sees the value before Pydantic does."""
         self.writes_bad_json = False
+        self.hides_details = False
+        """Whether a value may hold something that `fidelity` looks for."""
+        self.has_bare_dict = False
+        """Whether it has a dict outside any model or dataclass, which validation makes a plain one."""
+        self.validators: list[Any] = []
+        self.plain_dataclasses: dict[type, Schema] = {}
+        """Those that validate nothing when they are made, unlike Pydantic's."""
         self.bare_validators: list[Any] = []
         """Those outside any model or dataclass. Nothing about a value shows whether they have run."""
         self.defaults: list[tuple[str, Any]] = []
@@ -75,12 +118,24 @@ class Traits:
         """Whether the same data may validate to different values."""
         return self.generates or self.runs_code
 
+    def field_validator(self, cls: type) -> SchemaValidator:
+        """Runs the validators on the fields of one of `plain_dataclasses`, given as a dict."""
+        arguments, definitions = self.plain_dataclasses[cls]["schema"], list(self._definitions.values())
+        while "fields" not in arguments:
+            arguments = arguments["schema"]
+        checks = {}
+        for name, field in children_of({"fields": arguments["fields"]}):
+            is_guarded = Traits([core_schema.definitions_schema(field["schema"], definitions)]).bare_validators
+            check = field["schema"] if is_guarded else core_schema.any_schema()
+            checks[str(name)] = core_schema.typed_dict_field(check, required=False)
+        return SchemaValidator(core_schema.definitions_schema(core_schema.typed_dict_schema(checks), definitions))
+
     def _visit(self, schema: Schema, is_bare: bool) -> None:
         schema = self._resolved(schema)
         if (id(schema), is_bare) in self._visited:
             return
         self._visited.add((id(schema), is_bare))
-        kind, function = schema.get("type"), user_function(schema)
+        kind, function, config = schema.get("type"), user_function(schema), schema.get("config", {})
         if kind in (*_CLASSES, "enum") and schema["cls"] not in self.classes:
             self.classes.append(schema["cls"])
         if kind == "call":
@@ -88,7 +143,13 @@ class Traits:
         self.runs_code |= bool(function or schema.get("post_init") or schema.get("custom_init") or kind == "json")
         self.generates |= is_generating(schema.get("default_factory"))
         self.takes_anything |= function is not None and kind != "function-after"
-        self.writes_bad_json |= schema.get("config", {}).get("ser_json_inf_nan") == "constants"
+        self.writes_bad_json |= config.get("ser_json_inf_nan") == "constants"
+        self.hides_details |= kind not in _TRANSPARENT or config.get("extra_fields_behavior") == "allow"
+        self.has_bare_dict |= is_bare and kind in ("dict", "typed-dict")
+        if kind == "dataclass" and not is_pydantic_dataclass(schema["cls"]):
+            self.plain_dataclasses[schema["cls"]] = schema
+        if function is not None:
+            self.validators.append(function)
         if function is not None and is_bare and not self._is_method(function, schema):
             self.bare_validators.append(function)
         for name, child in children_of(schema):

@@ -8,19 +8,45 @@ which lists, dicts and JSON's scalars are themselves, and anything else is an ob
 A dict key that is not text, or that begins with `$`, is written as `$` and the key's own tree as JSON.
 
 The tree is stored in an envelope whose first key is spelled with an escape that Pydantic never writes. So no plain
-value, of any format version, can be mistaken for an envelope.
+value, of any format version, can be mistaken for an envelope. A plain value whose models have unset fields gets an
+envelope of the same sort, which lists them beside the JSON.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Raw, json
+from msgspec import Raw, Struct, json
 
 TAG = "$"
 HEADER = frozenset({TAG, "$unset", "$hidden"})
 """The keys that describe an object. All its other keys are members."""
 
 _OPENING = b'{"\\u0024exact":'
+_UNSET_OPENING = b'{"\\u0024unset":'
 _KINDS_WITH_MEMBERS = frozenset({"", "model", "dataclass", "Counter", "OrderedDict", "defaultdict"})
+
+UnsetFields = list[tuple[Sequence[str | int], list[str]]]
+"""The path to each model that has unset fields, and their names. A dict's member is named by its position."""
+
+
+class _WithUnset(Struct, rename={"unset": "$unset"}):
+    unset: UnsetFields
+    value: Raw
+
+
+_decode_with_unset = json.Decoder(_WithUnset).decode
+
+
+def with_unset(data: bytes, unset: UnsetFields) -> bytes:
+    return b"".join((_UNSET_OPENING, json.encode(unset), b',"value":', data, b"}"))
+
+
+def split_unset(data: bytes) -> tuple[bytes, UnsetFields]:
+    """A value in the plain form as its JSON and its unset fields."""
+    if not data.startswith(_UNSET_OPENING):
+        return data, []
+    envelope = _decode_with_unset(data)
+    return bytes(envelope.value), envelope.unset
 
 
 def is_exact(data: bytes) -> bool:
@@ -40,13 +66,13 @@ def from_envelope(data: bytes) -> tuple[Any, str | None]:
 def plain_json(data: bytes | Raw) -> bytes:
     """A stored value as ordinary JSON, under its fields' names and without private or excluded fields."""
     data = bytes(data)
-    return json.encode(plain_value(data)) if is_exact(data) else data
+    return json.encode(plain_value(data)) if is_exact(data) else split_unset(data)[0]
 
 
 def plain_value(data: bytes | Raw) -> Any:
     """`plain_json`, decoded."""
     data = bytes(data)
-    return _untagged(from_envelope(data)[0]) if is_exact(data) else json.decode(data)
+    return _untagged(from_envelope(data)[0]) if is_exact(data) else json.decode(split_unset(data)[0])
 
 
 def plain_key(key: str) -> str:

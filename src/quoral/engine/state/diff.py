@@ -11,12 +11,13 @@ from typing import Any
 from msgspec import Struct
 from pydantic_core import to_json
 
+from quoral.core.encoding.equality import SCALARS
 from quoral.core.encoding.stored import HEADER, TAG, tag_of
 from quoral.engine.state.patch import ABSENT, Edit, child_of
-from quoral.engine.state.tracking import SCALARS, Watch, members_of
+from quoral.engine.state.tracking import Watch, members_of
 
 
-class _Spot(Struct):
+class _Position(Struct):
     """One place in the state."""
 
     path: tuple[str | int, ...]
@@ -39,97 +40,103 @@ class _Spot(Struct):
         if self.watch is None or not self.is_in_place:
             return set()
         held = self.watch.members
-        return {key for key, live in members if type(live) in SCALARS and held.get(key) is live} - self.watch.assigned
+        same = {key for key, live in members if type(live) in SCALARS and held.get(key, ABSENT) is live}
+        return same - self.watch.assigned
 
-    def below(self, key: str | int, live_key: Any, live: Any) -> "_Spot":
+    def below(self, key: str | int, live_key: Any, live: Any) -> "_Position":
         watch = self.watch.watches.get(live_key) if self.watch else None
         is_assigned = live_key in self.watch.assigned if self.watch and self.is_in_place else self.is_assigned
-        return _Spot((*self.path, key), child_of(self.old, key), self.new[key], live, watch, is_assigned)
+        return _Position((*self.path, key), child_of(self.old, key), self.new[key], live, watch, is_assigned)
 
 
 def diff(old: Any, new: Any, live: Any, watch: Watch | None) -> Iterator[Edit]:
-    return _edits(_Spot((), old, new, live, watch, False))
+    return _edits(_Position((), old, new, live, watch, False))
 
 
-def _edits(spot: _Spot) -> Iterator[Edit]:
+def _edits(at: _Position) -> Iterator[Edit]:
     """What is stored as its own JSON does not look like its live value, and is one leaf."""
-    new, live = spot.new, spot.live
-    if isinstance(new, list) and (spot.is_vacant or isinstance(spot.old, list)):
+    new, live = at.new, at.live
+    if at.is_in_place and at.watch is not None and at.watch.is_untouched():
+        return iter(())
+    if isinstance(new, list) and (at.is_vacant or isinstance(at.old, list)):
         if isinstance(live, list) and len(live) == len(new):
-            return _list_edits(spot)
-    elif isinstance(new, dict) and (spot.is_vacant or (isinstance(spot.old, dict) and tag_of(spot.old) == tag_of(new))):
+            return _list_edits(at)
+    elif isinstance(new, dict) and (at.is_vacant or (isinstance(at.old, dict) and tag_of(at.old) == tag_of(new))):
         kind = tag_of(new).partition(" ")[0]
         if kind in ("set", "frozenset"):
-            return _set_edits(spot)
+            return _set_edits(at)
         if isinstance(live, dict) and kind not in ("json", "field") and len(live) == len(new) - bool(kind):
-            return _dict_edits(spot)
+            return _dict_edits(at)
         is_instance = kind in ("model", "root", "dataclass")
-        if is_instance and spot.is_in_place and not spot.is_vacant and spot.old.keys() == new.keys():
-            return _instance_edits(spot)
-    return iter([("set", spot.path, new)] if spot.is_assigned or spot.old != new else [])
+        if is_instance and at.is_in_place and not at.is_vacant and at.old.keys() ^ new.keys() <= HEADER:
+            return _instance_edits(at)
+    return iter([("set", at.path, new)] if at.is_assigned or at.old != new else [])
 
 
-def _instance_edits(spot: _Spot) -> Iterator[Edit]:
-    members = {**(getattr(spot.live, "__pydantic_private__", None) or {}), **(members_of(spot.live) or {})}
-    skipped = spot.untouched(members.items()) | HEADER
-    for name in spot.new:
+def _instance_edits(at: _Position) -> Iterator[Edit]:
+    members = {**(getattr(at.live, "__pydantic_private__", None) or {}), **(members_of(at.live) or {})}
+    skipped = at.untouched(members.items()) | HEADER
+    was_unset = at.old.get("$unset", [])
+    if (unset := [name for name in was_unset if name in at.new.get("$unset", ())]) != was_unset:
+        yield "open", at.path, {"$unset": unset}
+    for name in at.new:
         if name not in skipped:
-            yield from _edits(spot.below(name, name, members.get(name)))
+            yield from _edits(at.below(name, name, members.get(name)))
 
 
-def _dict_edits(spot: _Spot) -> Iterator[Edit]:
-    old = {} if spot.is_vacant else spot.old
-    if spot.is_vacant:
-        yield "open", spot.path, {TAG: spot.new[TAG]} if TAG in spot.new else None
-    elif spot.is_assigned and not spot.is_in_place and not spot.live:
-        yield "set", spot.path, spot.new
+def _dict_edits(at: _Position) -> Iterator[Edit]:
+    old = {} if at.is_vacant else at.old
+    if at.is_vacant:
+        yield "open", at.path, {TAG: at.new[TAG]} if TAG in at.new else None
+    elif at.is_assigned and not at.is_in_place and not at.live:
+        yield "set", at.path, at.new
         return
-    yield from (("delete", (*spot.path, key), None) for key in old if key not in spot.new)
-    unpassed, untouched = iter(old), spot.untouched(spot.live.items())
-    for key, (live_key, live) in zip((key for key in spot.new if key != TAG), spot.live.items(), strict=True):
-        if key not in unpassed and key in old:
+    yield from (("delete", (*at.path, key), None) for key in old if key not in at.new)
+    remaining, untouched = iter(old), at.untouched(at.live.items())
+    for key, (live_key, live) in zip((key for key in at.new if key != TAG), at.live.items(), strict=True):
+        if key not in remaining and key in old:
             # The key has moved, and a dict keeps its order.
-            yield "delete", (*spot.path, key), None
-            yield "set", (*spot.path, key), spot.new[key]
+            yield "delete", (*at.path, key), None
+            yield "set", (*at.path, key), at.new[key]
         elif live_key not in untouched:
-            yield from _edits(spot.below(key, live_key, live))
+            yield from _edits(at.below(key, live_key, live))
 
 
-def _list_edits(spot: _Spot) -> Iterator[Edit]:
-    kept = 0 if spot.is_vacant else len(spot.old)
-    if _has_items_in_place(spot, kept):
-        untouched = spot.untouched(enumerate(spot.live))
+def _list_edits(at: _Position) -> Iterator[Edit]:
+    kept = 0 if at.is_vacant else len(at.old)
+    if _has_items_in_place(at, kept):
+        untouched = at.untouched(enumerate(at.live))
         for position in range(kept):
             if position not in untouched:
-                yield from _edits(spot.below(position, position, spot.live[position]))
-    elif not _extends_old(spot, kept):
-        yield "set", spot.path, spot.new
+                yield from _edits(at.below(position, position, at.live[position]))
+    elif not _extends_old(at, kept):
+        yield "set", at.path, at.new
         return
-    if spot.is_vacant or len(spot.new) > kept:
-        yield "append", spot.path, spot.new[kept:]
+    if at.is_vacant or len(at.new) > kept:
+        yield "append", at.path, at.new[kept:]
 
 
-def _has_items_in_place(spot: _Spot, kept: int) -> bool:
-    if spot.watch is None or not spot.is_in_place or not len(spot.watch.members) == kept <= len(spot.live):
+def _has_items_in_place(at: _Position, kept: int) -> bool:
+    if at.watch is None or not at.is_in_place or not len(at.watch.members) == kept <= len(at.live):
         return False
-    assigned = spot.watch.assigned
-    return all(position in assigned or spot.live[position] is item for position, item in spot.watch.members.items())
+    assigned = at.watch.assigned
+    return all(position in assigned or at.live[position] is item for position, item in at.watch.members.items())
 
 
-def _extends_old(spot: _Spot, kept: int) -> bool:
-    if spot.is_vacant:
-        return not spot.is_assigned
-    is_built_on_old = 0 < kept < len(spot.new) or not spot.is_assigned or bool(spot.watch and spot.watch.was_added_to)
-    return is_built_on_old and to_json(spot.new[:kept]) == to_json(spot.old)
+def _extends_old(at: _Position, kept: int) -> bool:
+    if at.is_vacant:
+        return not at.is_assigned
+    is_built_on_old = 0 < kept < len(at.new) or not at.is_assigned or bool(at.watch and at.watch.was_added_to)
+    return is_built_on_old and to_json(at.new[:kept]) == to_json(at.old)
 
 
-def _set_edits(spot: _Spot) -> Iterator[Edit]:
+def _set_edits(at: _Position) -> Iterator[Edit]:
     """A set's items are stored as a list, and adding to it is an append."""
-    old = set() if spot.is_vacant else set(map(to_json, spot.old["value"]))
-    new = {to_json(item): item for item in spot.new["value"]}
-    if (spot.is_assigned and not spot.is_in_place) or not old <= new.keys():
-        yield "set", spot.path, spot.new
-    elif spot.is_vacant or len(new) > len(old):
-        if spot.is_vacant:
-            yield "open", spot.path, {TAG: spot.new[TAG]}
-        yield "append", (*spot.path, "value"), [item for text, item in new.items() if text not in old]
+    old = set() if at.is_vacant else set(map(to_json, at.old["value"]))
+    new = {to_json(item): item for item in at.new["value"]}
+    if (at.is_assigned and not at.is_in_place) or not old <= new.keys():
+        yield "set", at.path, at.new
+    elif at.is_vacant or len(new) > len(old):
+        if at.is_vacant:
+            yield "open", at.path, {TAG: at.new[TAG]}
+        yield "append", (*at.path, "value"), [item for text, item in new.items() if text not in old]

@@ -25,7 +25,7 @@ class WrittenPlace(Struct):
 
 
 class BranchWrites(Struct):
-    """One branch, at one place."""
+    """What one branch wrote at one place, and the value that it left there."""
 
     name: str
     claim: WrittenPlace
@@ -59,9 +59,11 @@ def merge(base: Any, writers: Sequence[BranchWrites], codec: Codec, annotation: 
     merged = base.copy() if type(base) is type(first.value) else type(first.value)()
     if tag := tag_of(first.value):
         merged[TAG] = tag
+        if unset := tag_of(base) and base.get("$unset"):
+            merged["$unset"] = [name for name in unset if all(name in w.value.get("$unset", ()) for w in writers)]
     kept = len(merged)
-    for key, rivals in _by_key(writers, kept).items():
-        merged[key] = merge(child_of(base, key), rivals, codec, annotation_below(annotation, key), (*path, key))
+    for key, members in _by_key(writers, kept).items():
+        merged[key] = merge(child_of(base, key), members, codec, annotation_below(annotation, key), (*path, key))
     if isinstance(merged, list):
         return merged + [item for writer in writers for item in writer.value[kept:]]
     return {key: value for key, value in merged.items() if value is not ABSENT}
@@ -73,12 +75,12 @@ def _kind(tree: Any) -> tuple[type, str]:
 
 def _by_key(writers: Sequence[BranchWrites], kept: int) -> dict[str | int, list[BranchWrites]]:
     """Who wrote each member, leaving out the items that a branch appended itself."""
-    rivals: dict[str | int, list[BranchWrites]] = {}
+    members: dict[str | int, list[BranchWrites]] = {}
     for writer in writers:
         for key, claim in writer.claim.below.items():
             if isinstance(key, str) or key < kept:
-                rivals.setdefault(key, []).append(BranchWrites(writer.name, claim, child_of(writer.value, key)))
-    return rivals
+                members.setdefault(key, []).append(BranchWrites(writer.name, claim, child_of(writer.value, key)))
+    return members
 
 
 def _conflict(first: BranchWrites, second: BranchWrites, path: Path) -> StateConflictError:

@@ -12,8 +12,8 @@ from typing_inspection.typing_objects import is_typealiastype
 
 from quoral.core.encoding.codec import Codec, codec_for
 from quoral.core.reducer import Reducer
+from quoral.engine.state.contributions import combine
 from quoral.engine.state.patch import ABSENT
-from quoral.engine.state_contributions import contribution
 
 
 def reducer_of(annotation: Any) -> Reducer | None:
@@ -33,12 +33,9 @@ def annotation_below(annotation: Any, key: str | int) -> Any:
 def reduce_writes(reducer: Reducer, codec: Codec, annotation: Any, base: Any, written: Sequence[Any]) -> Any:
     """Combine the branches' values of one field. All values come and go as trees of the state's `codec`."""
     start = ABSENT if base is ABSENT else codec.from_tree(base)
-    merged, *others = map(codec.from_tree, written)
-    contribution(reducer.function, start, merged)  # The first branch, too, must have written as the reducer would.
-    for value in others:
-        merged = reducer.function(merged, contribution(reducer.function, start, value))
+    merged = combine(reducer, start, [codec.from_tree(tree) for tree in written])
     field = codec_for(annotation)
-    return codec.to_tree(field.validate(field.validated(merged)), keeps_unset=False)
+    return codec.to_tree(field.validate(field.validated(merged)))
 
 
 def _unwrap(annotation: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -11,12 +11,12 @@ from typing import Any
 from quoral.core.encoding.codec import Codec, CodecError, codec_for
 from quoral.core.encoding.stored import from_envelope, is_exact, to_envelope
 from quoral.core.errors import StateConflictError
+from quoral.engine.state.checks import check_writes, checked_tree, validates_assignments
 from quoral.engine.state.diff import diff
 from quoral.engine.state.merge import BranchWrites, claims_of, merge
 from quoral.engine.state.patch import Edit, apply_edits
 from quoral.engine.state.tracking import watch
-from quoral.engine.state_checks import check_writes, checked_tree, validates_assignments
-from quoral.engine.state_upgrade import upgraded
+from quoral.engine.state.upgrade import upgraded
 
 _Log = tuple[Sequence[Edit], "_Log"] | tuple[()]
 """The latest edits, and the log before them."""
@@ -98,15 +98,20 @@ class Draft:
     def __init__(self, codec: Codec, tree: Any, resumed: list[Edit]) -> None:
         self._codec = codec
         self._resumed = resumed
+        self._tree = tree
         value = codec.from_tree(tree)
-        # Written anew, since a class may have another module's name in the process that wrote the tree.
-        self._tree = codec.to_tree(value, keeps_unset=False)
+        if validates_assignments(codec):
+            value.model_fields_set.clear()  # Pydantic then notes assignments where only an emptied set shows them.
         self.value, self._watch = watch(value)
 
     def changes(self) -> bytes | None:
         """All that was written since `open`, as a patch. Raises `CodecError` if the value cannot be stored."""
         tree = checked_tree(self._codec, self.value)
         edits = list(diff(self._tree, tree, self.value, self._watch))
+        if any(verb == "set" and isinstance(value, dict | list) for verb, _, value in edits):
+            # An equal value may be stored differently, as when its class had another name in the process that wrote it.
+            rewritten = self._codec.to_tree(self._codec.from_tree(self._tree))
+            edits = list(diff(rewritten, tree, self.value, self._watch))
         if edits and not validates_assignments(self._codec):
             check_writes(self._codec, tree, edits)
         return to_envelope([*self._resumed, *edits]) if edits or self._resumed else None

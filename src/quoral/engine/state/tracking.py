@@ -1,23 +1,24 @@
 """Notices assignments to a copy of the state.
 
 Comparing values is not enough, because writing the value that a leaf already has is a write too. The copy
-stays an instance of the user's types: a Pydantic model notes assignments itself, and dicts, lists and
-dataclasses are swapped for subclasses that do, whose copies are plain again.
+stays an instance of the user's types: dicts, lists, dataclasses and a model's set of given fields are swapped for
+subclasses that note assignments, and whose copies are plain again.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
+from operator import is_
 from typing import Any, Self
 
 from msgspec import Struct
 from pydantic import BaseModel
 
-SCALARS = frozenset({str, int, float, bool})
+from quoral.core.encoding.equality import SCALARS
 
 
 class Watch(Struct):
-    """One container as it was handed out."""
+    """One container of the state, and what it held when the step received it."""
 
     container: Any
     members: dict[Any, Any]
@@ -27,13 +28,45 @@ class Watch(Struct):
     @property
     def assigned(self) -> set[Any]:
         if isinstance(self.container, BaseModel):
-            return self.container.model_fields_set
+            given: Any = self.container.model_fields_set
+            return given.assigned() if type(given) is _FieldsSet else set(given)
         return getattr(self.container, "_quoral_assigned", set())
+
+    def is_untouched(self) -> bool:
+        """Whether it is a list or dict of scalars that still holds the very same ones. This is only a shortcut."""
+        if self.watches or type(self.container) not in (_Dict, _List) or self.assigned:
+            return False
+        now, before = self.container, self.members
+        if type(now) is _Dict:
+            return (
+                len(now) == len(before) and all(map(is_, now, before)) and all(map(is_, now.values(), before.values()))
+            )
+        return len(now) == len(before) and all(map(is_, now, before.values()))
 
     @property
     def was_added_to(self) -> bool:
         """Whether it is a list that stood on the left of `+` or `+=`."""
         return getattr(self.container, "_quoral_was_added_to", False)
+
+
+class _FieldsSet(set[str]):
+    """A model's `model_fields_set`, to which Pydantic adds the name of each field that is assigned."""
+
+    __slots__ = ("_untouched",)
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__(names)
+        self._untouched = set(self)
+
+    def add(self, name: str) -> None:
+        self._untouched.discard(name)
+        super().add(name)
+
+    def assigned(self) -> set[str]:
+        return self - self._untouched
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, (set(self),)
 
 
 class _Dict(dict[Any, Any]):
@@ -100,10 +133,10 @@ def members_of(value: Any) -> dict[Any, Any] | None:
 
 
 def watch(value: Any) -> tuple[Any, Watch | None]:
-    """Take over a fresh value, and give what to hand out in its place."""
+    """The tracking version of a value that nothing else refers to, and its watch. The value may be changed."""
     if isinstance(value, set):
         return value, Watch(value, {}, {})
-    if isinstance(value, str | int | float) or (members := members_of(value)) is None:
+    if (members := members_of(value)) is None:
         return value, None
     watches = {}
     for key, member in members.items():
@@ -118,7 +151,7 @@ def _watched(value: Any, members: dict[Any, Any]) -> Any:
         extra = value.model_extra or {}
         for name, member in members.items():
             (extra if name in extra else value.__dict__)[name] = member
-        value.model_fields_set.clear()
+        object.__setattr__(value, "__pydantic_fields_set__", _FieldsSet(value.model_fields_set))
         return value
     if type(value) is dict:
         return _Dict(members)

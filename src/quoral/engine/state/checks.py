@@ -20,7 +20,7 @@ def checked_tree(codec: Codec, value: Any) -> Any:
         codec.check(value)
     except CodecError:
         value = codec.encode(value)[2]  # A NumPy number, or the text of an enum, still reads back equal.
-    tree = codec.to_tree(value, keeps_unset=False)
+    tree = codec.to_tree(value)
     codec.tree_json(tree)
     return tree
 

@@ -13,7 +13,7 @@ def upgraded(codec: Codec, tree: Any, patch: bytes) -> list[Edit]:
     """Edits that leave `tree` as `patch` leaves its JSON, and that claim the same places."""
     edits = from_json(patch)
     own = codec.whole.serializer.to_json(codec.from_tree(tree), by_alias=False, round_trip=True, warnings=False)
-    after = codec.to_tree(codec.decode(to_json(apply_edits(from_json(own), edits))), keeps_unset=False)
+    after = codec.to_tree(codec.decode(to_json(apply_edits(from_json(own), edits))))
     return [("load", (), after), *(_claim(verb, path, tree, after) for verb, path, _ in edits)]
 
 
