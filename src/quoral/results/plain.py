@@ -3,7 +3,7 @@
 from msgspec import Raw
 from msgspec.structs import replace
 
-from quoral.core.encoding.stored import is_exact, plain_json
+from quoral.core.encoding.stored import plain_json
 from quoral.journal import events
 
 _VALUE_FIELDS: dict[type[events.Event], tuple[str, ...]] = {
@@ -21,6 +21,6 @@ def plain_event(event: events.Event) -> events.Event:
     if type(event) is events.ChildReported:
         return replace(event, stop=plain_event(event.stop))
     for name in _VALUE_FIELDS.get(type(event), ()):
-        if is_exact(data := bytes(getattr(event, name))):
-            event = replace(event, **{name: Raw(plain_json(data))})
+        if (plain := plain_json(data := bytes(getattr(event, name)))) != data:
+            event = replace(event, **{name: Raw(plain)})
     return event
