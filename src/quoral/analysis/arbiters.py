@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import call
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
@@ -38,6 +39,7 @@ class ArbiterReader:
 
     def __init__(self, pass_: AnalysisPass, branches: list[AnalysedBranch], index: BranchIndex, place: Place) -> None:
         self.pass_, self.index, self.place = pass_, index, place
+        self.report = partial(pass_.report, place)
         self.branches = [branch for branch in branches if require_answer(pass_, branch, "an arbiter", place)]
 
     def add_checks(self, arbiters: Sequence[Any]) -> None:
@@ -47,26 +49,21 @@ class ArbiterReader:
             branch.checks += (tuple(found[branch] for found in checks if branch in found),)
 
     def _read(self, given: Any) -> dict[AnalysedBranch, plan.Check]:
-        arbiter = self._instance(given)
-        if arbiter is None:
+        if (arbiter := self._instance(given)) is None:
             return {}
         name = str(getattr(arbiter, "name", type(arbiter).__name__))
         self.pass_.claim_name(self.place, "arbiter", name, arbiter if isinstance(arbiter, Step) else type(arbiter))
         if not name.lower().endswith("arbiter"):
             message = f"the name of the arbiter {name} does not say its kind"
-            self.pass_.report(self.place, "name.kind-suffix", message, "end it with arbiter", is_style=True)
+            self.report("name.kind-suffix", message, "end it with arbiter", is_style=True)
         if isinstance(arbiter, FunctionArbiter):
-            here = self.place.at(arbiter.location)
-            return {
-                one: self._code_check(name, arbiter.function, arbiter.local_names, one, here) for one in self.branches
-            }
+            function, here = arbiter.function, self.place.at(arbiter.location)
+            return {one: self._code_check(name, function, arbiter.local_names, one, here) for one in self.branches}
         methods = marked_methods(arbiter)
         if isinstance(arbiter, ModelArbiter):
             if methods:
                 message = f"{name} decides by a model, so its @on_answer methods would never run"
-                self.pass_.report(
-                    self.place, "arbiter.answer-method-on-model", message, "move them to a subclass of Arbiter"
-                )
+                self.report("arbiter.answer-method-on-model", message, "move them to a subclass of Arbiter")
             criteria = self._assign(name, "criterion", arbiter.criteria)
             return {branch: self._model_check(arbiter, text, branch) for branch, text in criteria.items()}
         entries = [(mark.step, (mark, method)) for mark, method in methods]
@@ -90,7 +87,7 @@ class ArbiterReader:
                 return self.pass_.known.instance(given, call)
             except TypeError as error:
                 message, fix = f"{given.__name__} cannot be made without arguments ({error})", "pass an instance of it"
-        self.pass_.report(self.place, "arbiter.not-an-arbiter", message, fix)
+        self.report("arbiter.not-an-arbiter", message, fix)
         return None
 
     def _assign(self, arbiter: str, what: str, entries: Sequence[tuple[Any, Any]]) -> dict[AnalysedBranch, Any]:
@@ -105,14 +102,12 @@ class ArbiterReader:
             for branch in found:
                 if branch in assigned:
                     message = f"{arbiter} has more than one {what} for {branch.name}"
-                    self.pass_.report(self.place, "arbiter.duplicate-agent", message, "keep one")
+                    self.report("arbiter.duplicate-agent", message, "keep one")
                 assigned[branch] = entry
         for branch in self.branches:
             if branch not in assigned:
                 message = f"{arbiter} has no {what} for {branch.name}"
-                self.pass_.report(
-                    self.place, "arbiter.unhandled-agent", message, "add one, even if it accepts every answer"
-                )
+                self.report("arbiter.unhandled-agent", message, "add one, even if it accepts every answer")
         return {branch: assigned[branch] for branch in self.branches if branch in assigned}
 
     def _code_check(
@@ -121,12 +116,8 @@ class ArbiterReader:
         signature = self.pass_.signature(here, function, names)
         if signature is None:
             return plan.Check(name, ())
-        if signature.returns is MISSING or not all(map(_is_verdict, variants_in(signature.returns))):
-            found = (
-                "has no return annotation"
-                if signature.returns is MISSING
-                else f"returns {type_name(signature.returns)}"
-            )
+        if (returns := signature.returns) is MISSING or not all(map(_is_verdict, variants_in(returns))):
+            found = "has no return annotation" if returns is MISSING else f"returns {type_name(returns)}"
             self.pass_.report(here, "arbiter.return-type", f"{name} {found}", "return bool, Reject or Veto")
         first = signature.parameters[0] if signature.parameters else None
         if first is None or first.need is None or not _takes(first.need, branch):

@@ -91,10 +91,8 @@ def _read_items(pass_: AnalysisPass, fanout: s.Fanout, scope: Scope, place: Plac
 
 def _list_given_by(origin: Origin) -> tuple[Any, Any]:
     """The variant and annotation of its answer if that is a list, or else of the only list among its values."""
-    for candidates in (
-        origin.answer,
-        [v for v, offer in origin.offers.items() if offer.passes_out or offer.is_gathered],
-    ):
+    values = [variant for variant, offer in origin.offers.items() if offer.passes_out or offer.is_gathered]
+    for candidates in (origin.answer, values):
         lists = [one for one in candidates if element_of(one) is not MISSING and origin.covers(frozenset({one}))]
         if len(lists) == 1:
             return lists[0], origin.offers[lists[0]].annotation
