@@ -197,8 +197,8 @@ def labels_of(variant: Any) -> tuple[Any, ...]:
 
 def outcomes_of(*variants: Any) -> Variants:
     """The finest things that a case can ask for: a `Literal` for each label, and other variants whole."""
-    return frozenset(one for variant in variants for one in [*map(literal_of, labels_of(variant))] or [variant])
+    return frozenset(one for variant in variants for one in [*map(_literal, labels_of(variant))] or [variant])
 
 
-def literal_of(label: Any) -> Any:
+def _literal(label: Any) -> Any:
     return Literal[label]

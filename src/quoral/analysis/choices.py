@@ -6,22 +6,13 @@ that split its labels become the routes of a generated code router, `by-label`.
 
 from collections.abc import Iterable
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from quoral.analysis import plan
 from quoral.analysis.analysis_pass import AnalysisPass, Binding, Keys, RouteOptions
-from quoral.analysis.annotations import (
-    MISSING,
-    NONE,
-    Variants,
-    labels_of,
-    literal_of,
-    names_of,
-    outcomes_of,
-    variants_in,
-)
+from quoral.analysis.annotations import MISSING, NONE, Variants, labels_of, names_of, outcomes_of, variants_in
 from quoral.analysis.binding import what_came_last
 from quoral.analysis.scope import Fact, Place, Producer, Scope, answer_of
 from quoral.analysis.slots import Slot
@@ -76,7 +67,7 @@ def _label_router(
     by_outcome = {outcome: route.name for route, outcomes in routes for outcome in outcomes}
 
     async def pick(label: Any) -> str:
-        return by_outcome[literal_of(label)]
+        return by_outcome[Literal[label]]
 
     param, step = plan.Param(None, slot), Step("by-label")
     fact = Fact(frozenset(Producer(origin.name) for origin in scope.last))
