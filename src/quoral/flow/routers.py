@@ -1,1 +1,0 @@
-from quoral.flow.steps import router as router
