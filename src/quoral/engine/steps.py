@@ -17,7 +17,7 @@ from quoral.core.runtime import Input, Suspended
 from quoral.engine import pauses
 from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
-from quoral.engine.scope import UNREAD, Scope, Value, encoded
+from quoral.engine.scope import UNREAD, Scope, Value, encoded, returned
 from quoral.flow.steps import Question, Retry
 from quoral.journal.events import NOTHING, StepFailed, StepFinished, StepStarted
 
@@ -207,6 +207,8 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext, 
     if node.kind in ("question", "workflow"):
         output = node.output.codec.validated(output)
     try:
+        if node.kind == "action":
+            output = returned(output, node.output.codec, node.params, frame.scope)
         variant, data, copy = node.output.codec.encode(output)
         changes = None if frame.state is None else context.state_changes()
     except CodecError as error:
