@@ -35,6 +35,15 @@ FORMS = [
     "Incorrect API key provided: @.",
     "invalid token @",
     "rejected AIza@",
+    "X-Auth: @",
+    "smtpPass=@",
+    "Password=my @ pw;Server=x",
+    "https://host/weather?q=Oslo&appid=@",
+    "/callback?code=@",
+    "API key is @",
+    "https://api.telegram.org/bot123456:@/sendMessage",
+    "https://hooks.slack.com/services/T0/B0/@",
+    "https://discord.com/api/webhooks/1/@",
     "eyJhbGciOiJI.eyJzdWIiOiIx.@",
     "-----BEGIN RSA PRIVATE KEY-----\n@\n-----END RSA PRIVATE KEY-----",
 ]
@@ -49,7 +58,27 @@ def test_a_secret_is_masked_in_a_message_a_cause_and_a_detail(form):
     assert redact(redact(text)) == redact(text)
 
 
-@pytest.mark.parametrize("text", ["password=cat", "?key=cat", "{'api_key': 'cat'}", "--password cat"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "password=cat",
+        "?key=cat",
+        "{'api_key': 'cat'}",
+        "--password cat",
+        "DB_PASS=cat",
+        "Command '['curl', '-u', 'bob:cat', 'host']' returned 1",
+        "curl -u bob:cat host",
+        "curl -ubob:cat host",
+        "curl --user 'bob:cat' host",
+        "curl --proxy-user=bob:cat host",
+        "mysql -h db -pcat",
+        "['sshpass', '-p', 'cat']",
+        'get(url, auth=("bob", "cat"))',
+        "HTTPBasicAuth('bob', 'cat')",
+        "[(b'x-api-key', b'cat')]",
+        "db.password\n  String is too short [type=string_too_short, input_value=cat, input_type=str]",
+    ],
+)
 def test_a_short_secret_is_masked_where_the_name_leaves_no_doubt(text):
     assert redact(text) == text.replace("cat", "[redacted]")
 
@@ -66,6 +95,10 @@ def test_a_short_secret_is_masked_where_the_name_leaves_no_doubt(text):
         "api_key=None",
         "the bearer certificate expired",
         "https://host:8000/v1?page=2",
+        "/v1?api-version=2024-10-01-preview&id=123e4567-e89b-12d3-a456-426614174000&since=1700000000000000",
+        "missing columns: ['password', 'email']",
+        "python -u main.py; sort -u names; first_pass=3; bypass=12345678; the password is wrong",
+        "age\n  Input should be a valid integer [type=int_parsing, input_value='x', input_type=str]",
     ],
 )
 def test_ordinary_text_is_left_alone(text):
@@ -78,7 +111,11 @@ def test_a_field_is_masked_for_its_name():
 
 
 @pytest.mark.parametrize(
-    "unit", ["a", "key=", "key ", "key='", "pwd={", "pwd=)", ";pwd=)", "?key=.", "://a:", "eyJ-", "Bearer ", "\\", " "]
+    "unit",
+    [
+        *("a", "key=", "key ", "key='", "pwd={", "pwd=)", ";pwd=)", "?key=.", "://a:", "eyJ-", "Bearer ", "\\", " "),
+        *("-u ", "mysql ", "auth=('", "?a=1", "a\n  ", " input_value=", "'pwd', "),
+    ],
 )
 def test_masking_takes_linear_time(unit):
     began = time.process_time()

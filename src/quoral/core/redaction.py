@@ -2,7 +2,8 @@
 
 A secret is found by its value (it was given in code or is in the environment), by its shape, or by the name that it
 follows. Names such as `password` and `x-api-key` always mean a secret. Names such as `key` and `token` are ordinary
-words too, so their value is masked only in a URL's query or when it looks generated. Every pass is linear in the text.
+words too, so their value is masked only in a URL's query or when it looks generated. So is a
+generated value in a query, whatever its name. Every pass is linear in the text.
 """
 
 import os
@@ -12,34 +13,49 @@ from typing import Any
 MASK = "[redacted]"
 _MIN_SECRET_CHARS = 8
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE)$")
+# An alternative has one group at most, which is the text to keep before the secret.
 _SECRET_SHAPE = re.compile(
     r"(://?[^/\s:@]{0,256}+:)[^\s/]{1,256}(?=@)"
     r"|(://)[\w-]{20,256}+(?=@)"
     r"|(\b[Bb]earer )(?![a-z]{1,15}\b(?![~+/=-]|\.\w))[\w.~+/=-]{8,}"
+    r"|(/bot\d{1,20}+:|hooks\.slack\.com/[a-z]++/|discord(?:app)?\.com/api/webhooks/)[\w/-]++"
+    r"|((?<![\w-])(?:-[uU]|--(?:proxy-)?user)(?:\\{0,3}[\"'], ?b?|[ =]?)\\{0,3}[\"'][^\s:\"']{0,256}+:)[^\n\"']++"
+    r"|((?<![\w-])(?:-[uU] ?|--(?:proxy-)?user[ =])[^\s:\"']{0,256}+:)(?!//)[^\s\"']++"
+    r"|(\b(?:mysql\w{0,8}|mariadb|sshpass)\b[^\n]{0,256}?[ \"']-p)[^\s\"']++"
+    r"|(\bsshpass[\"', ]{1,4}-p[\"', ]{1,4})[^\s\"']++"
+    r"|([Aa]uth(?:[\"']?: ?| ?= ?)?[(\[]b?[\"'][^\n\"']{0,256}+[\"'], ?b?[\"'])[^\n\"']++"
     r"|\b(?:sk-[\w*-]{8,}|(?:AIza|gh[pousr]_|github_pat_|glpat-|gsk_|xox[abprs]-|[sr]k_live_)[\w-]{16,})"
     r"|\b(?:hf_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16}\b)"
     r"|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
 )
 _NAME = re.compile(
-    r"(?<![\w-])(?P<name>[\w-]++)(?: provided)?"
-    r"(?:(?P<assigns>\\{0,3}[\"']?\]? {0,8}(?:=>|=(?!=)|:(?!:|//)) {0,8}|%3[Dd]|>)|\\{0,3}[\"'], ?(?=b?\\{0,3}[\"'])| )"
+    r"(?<![\w-])(?P<name>[\w-]++)(?: provided| is(?=:? ))?"
+    r"(?:(?P<assigns>\\{0,3}[\"']?\]? {0,8}(?:=>|=(?!=)|:(?!:|//)) {0,8}|%3[Dd]|>)"
+    r"|(?P<pair>\\{0,3}[\"'], ?)(?=b?\\{0,3}[\"'])| )"
 )
 _ALWAYS_SECRET = re.compile(
     r"(?:pass(?:word|wd|phrase)|pwd|authorization|cookie|.secret"
     r"|(?:api|access|account|app|auth|client|encryption|license|master|private|secret|signing|subscription)key"
     r"|(?:access|api|auth|bearer|bot|id|private|refresh|security|session)token)$"
 )
-_OFTEN_SECRET = re.compile(r"(?:key|token|secret|credentials?|signature|sessionid)$|^(?:auth|sig|pass|jwt)$")
+_OFTEN_SECRET = re.compile(r"(?:key|token|secret|credentials?|signature|sessionid)$")
+_SECRET_LAST_WORD = re.compile(r"(?:(?i:(?:^|[_-])(?:auth|sig|pass|jwt))|[a-z](?:Auth|Sig|Pass|Jwt))$")
+_REFUSED_INPUT = re.compile(r"(?m)^(?P<field>\S++)\n  [^\n]*? input_value=(?P<value>[^\n]*?)(?=, input_type=|$)")
+"""Pydantic names a field on one line, and quotes its value on the next."""
 _NEVER_SECRET = re.compile(r"(?:cache|foreign|idempotency|partition|primary|public|sort|vote)key$")
 _QUOTED = re.compile(
     r"""b?(?:\\{1,3}["']((?:(?!\\{1,3}["']).)*+)|"((?:\\.|[^"\n])*+)|'((?:\\.|[^'\n])*+))|\{([^}\n"']*+)"""
 )
 _IN_QUERY = re.compile(r"[^\s&\"'<>]*")
 _IN_CONNECTION_STRING = re.compile(r"[^;\n]*")
+_BEFORE_NEXT_SETTING = re.compile(r"[^;\n]{0,256}+(?=; ?\w[\w ]{0,32}=)")
 _HEADER = re.compile(r"[^\n\"']*")
 _WORD = re.compile(r"(?:(?!</)\S)*")
 _GENERATED = re.compile(r"""(?:b?\\{0,3}["'])?(?:(?=[\w.~+/=%-]{0,63}\d)[\w.~+/=%-]{8}|[A-Za-z+/=-]{20})""")
+_GENERATED_IN_QUERY = re.compile(r"(?=[\w.~+/%-]{0,63}[A-Za-z]\d)(?=[\w.~+/%-]{0,63}?[^\W_]{16})[\w.~+/=%-]++")
+"""A long run of letters and digits. Dates, UUIDs and model names have shorter runs."""
+_PAIR_START = re.compile(r"""\(b?\\{0,3}["']$""")
 _NO_VALUE = frozenset({"", "None", "null", "true", "false", "True", "False"})
 _known: set[str] = set()
 
@@ -53,7 +69,8 @@ def keep_secret(secret: str) -> None:
 def is_secret_name(name: str) -> bool:
     """Whether a field, header or variable with this name may hold a secret."""
     letters = _letters(name)
-    return bool(_ALWAYS_SECRET.search(letters) or (_OFTEN_SECRET.search(letters) and not _NEVER_SECRET.search(letters)))
+    is_often = _OFTEN_SECRET.search(letters) and not _NEVER_SECRET.search(letters)
+    return bool(is_often or _ALWAYS_SECRET.search(letters) or _SECRET_LAST_WORD.search(name[-32:]))
 
 
 def redact(text: str) -> str:
@@ -62,7 +79,8 @@ def redact(text: str) -> str:
     for secret in sorted((*_known, *from_environment), key=len, reverse=True):
         if len(secret) >= _MIN_SECRET_CHARS:
             text = text.replace(secret, MASK)
-    return _mask_named(_SECRET_SHAPE.sub(lambda found: (found[1] or found[2] or found[3] or "") + MASK, text))
+    text = _SECRET_SHAPE.sub(lambda found: (found[found.lastindex] if found.lastindex else "") + MASK, text)
+    return _mask_named(_REFUSED_INPUT.sub(_mask_refused_input, text))
 
 
 def redact_json(value: Any, name: str = "") -> Any:
@@ -82,11 +100,17 @@ def _letters(name: str) -> str:
     return name[-32:].lower().replace("_", "").replace("-", "")
 
 
+def _mask_refused_input(found: re.Match[str]) -> str:
+    if not is_secret_name(found["field"].rpartition(".")[2]):
+        return found[0]
+    return found.string[found.start() : found.start("value")] + MASK
+
+
 def _mask_named(text: str) -> str:
     parts, copied, position = [], 0, 0
     while found := _NAME.search(text, position):
         position = found.end()
-        if is_secret_name(found["name"]) and (span := _secret_after(found)):
+        if span := _secret_after(found):
             position = max(position, span[1])
             if text[span[0] : span[1]] not in _NO_VALUE:
                 parts += [text[copied : span[0]], MASK]
@@ -96,11 +120,17 @@ def _mask_named(text: str) -> str:
 
 def _secret_after(found: re.Match[str]) -> tuple[int, int] | None:
     """Where the value after a name is, if it is a secret. A value that is scanned to its end is always given."""
-    text, start, name = found.string, found.end(), _letters(found["name"])
+    text, start = found.string, found.end()
     before = text[found.start() - 1 : found.start()]
     is_in_query = before in ("?", "&") and found["assigns"] == "="
+    if not is_secret_name(found["name"]):
+        generated = _GENERATED_IN_QUERY.match(text, start) if is_in_query else None
+        return generated.span() if generated else None
+    name = _letters(found["name"])
     is_assigned = found["assigns"] not in (None, ">") or (found["assigns"] == ">" and before == "<")
-    is_certain = _ALWAYS_SECRET.search(name) and (is_assigned or found["name"].startswith("--"))
+    is_pair = found["pair"] and _PAIR_START.search(text, max(0, found.start() - 6), found.start())
+    is_password = _ALWAYS_SECRET.search(name) or found["name"].endswith("_PASS")
+    is_certain = is_password and (is_assigned or is_pair or found["name"].startswith("--"))
     if not (is_in_query or is_certain or _GENERATED.match(text, start)):
         return None
     if quoted := _QUOTED.match(text, start):
@@ -109,8 +139,10 @@ def _secret_after(found: re.Match[str]) -> tuple[int, int] | None:
         form = _IN_QUERY
     elif is_certain and name.endswith(("authorization", "cookie")):
         form = _HEADER
+    elif before == ";" or (found["assigns"] == "=" and _BEFORE_NEXT_SETTING.match(text, start)):
+        form = _IN_CONNECTION_STRING
     else:
-        form = _IN_CONNECTION_STRING if before == ";" else _WORD
+        form = _WORD
     value = form.match(text, start)
     assert value is not None
     return start, start + len(value[0].rstrip(",.;)}\"'") or value[0])
