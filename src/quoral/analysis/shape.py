@@ -48,14 +48,14 @@ def shape_of(checked: plan.Plan) -> bytes:
 
 
 def prompt_version_of(checked: plan.Plan) -> str:
-    prompts: list[Any] = [[step.name, _prompt_of(step)] for step in checked.model_steps]
+    prompts: list[Any] = [[step.name, prompt_text_of(step)] for step in checked.model_steps]
     for node in all_nodes(checked):
         if isinstance(node, plan.RouteNode) and node.router.function is None:
             prompts += [[route.when, [branch.when for branch in route.optional]] for route in node.routes]
     return digest_of(json.encode(prompts))
 
 
-def _prompt_of(step: Any) -> Any:
+def prompt_text_of(step: Any) -> Any:
     if isinstance(step, ModelArbiter):
         return [step.prompt, [criterion for _, criterion in step.criteria]]
     if isinstance(step, PydanticAgent):
