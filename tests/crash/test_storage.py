@@ -199,12 +199,12 @@ async def test_the_wait_for_a_lock_is_not_repeated_on_the_way_out(office, monkey
     monkeypatch.setattr(file, "BUSY_SECONDS", 0.6)
     with closing(file.connect(office.path)) as intruder, closing(file.connect(office.path)) as connection:
         intruder.execute("BEGIN IMMEDIATE")
-        patience = file.Patience(connection)
-        with pytest.raises(sqlite3.OperationalError), patience:
+        busy_timeout = file.BusyTimeout(connection)
+        with pytest.raises(sqlite3.OperationalError), busy_timeout:
             connection.execute("BEGIN IMMEDIATE")
-        with patience:
+        with busy_timeout:
             assert connection.execute("PRAGMA busy_timeout").fetchall() == [(10,)]
         monkeypatch.setattr(file.time, "monotonic", lambda: float("inf"))
-        with patience:
+        with busy_timeout:
             monkeypatch.undo()
             assert connection.execute("PRAGMA busy_timeout").fetchall() == [(600,)]

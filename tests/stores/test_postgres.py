@@ -153,7 +153,7 @@ async def test_owners_get_time_to_renew_however_long_the_recovery_from_a_crash_t
     await admin.execute("INSERT INTO owners SELECT owner, date_part('epoch', now()) FROM executions")
     shared(Postgres).stop(signal.SIGQUIT)
     await asyncio.to_thread(shared(Postgres).start)
-    await asyncio.sleep(function.AMNESTY_SECONDS)  # As if it had taken no connections for this long.
+    await asyncio.sleep(function.RESTART_GRACE_SECONDS)  # As if it had taken no connections for this long.
     store = await new_owner()
     assert await store.claim("a") is None
     assert await eventually(lambda: store.claim("a"))

@@ -6,9 +6,11 @@ Stores count money in whole picodollars, which databases add exactly. A finer am
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from math import ceil
+from operator import add
 from typing import Literal
 
 from msgspec import Raw, Struct
+from msgspec.structs import astuple
 
 from quoral.core.money import Amount
 from quoral.core.paths import StepPath
@@ -63,13 +65,7 @@ class Units(Struct, frozen=True, gc=False):
         return Amount(Decimal(self.picos) / PICOS_PER_USD, self.tokens, self.calls)
 
     def __add__(self, other: "Units") -> "Units":
-        return Units(
-            self.picos + other.picos,
-            self.tokens + other.tokens,
-            self.calls + other.calls,
-            self.estimated + other.estimated,
-            self.unpriced + other.unpriced,
-        )
+        return Units(*map(add, astuple(self), astuple(other)))
 
 
 class StatusChange(Struct, frozen=True, gc=False):
@@ -134,7 +130,7 @@ def is_queued(started: ExecutionStarted) -> bool:
 
 
 def stands_alone(ancestors: Sequence[Link]) -> bool:
-    """Whether workers take up the execution below `ancestors` by themselves, as they do a root or a queued child."""
+    """Whether workers claim the execution below `ancestors` directly: a root or a queued child."""
     return not ancestors or ancestors[-1].is_queued
 
 
@@ -179,7 +175,7 @@ class StoredPause(Struct, frozen=True, kw_only=True):
         return cls(
             id=opened.id,
             execution_id=execution_id,
-            root_id=started.ancestors[0].execution_id if started.ancestors else execution_id,
+            root_id=root_of(execution_id, started),
             workflow=started.workflow,
             path=opened.path,
             name=opened.name,

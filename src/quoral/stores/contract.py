@@ -24,7 +24,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from quoral.core.errors import StoreError
+from quoral.core.errors import LeaseLostError, PauseClosedError, StoreError
 from quoral.core.money import Amount, PoolLimit, Refusal
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted
@@ -63,7 +63,7 @@ class Child(Struct, frozen=True):
 
 
 class Release(Struct, frozen=True):
-    """Give the execution up, and free all its holds."""
+    """Stop owning the execution, and free all its holds."""
 
     is_ready: bool = False
     wake_at: float | None = None
@@ -141,7 +141,31 @@ class StoreGoneError(StoreError):
     """The store's files were deleted or replaced while it was open, so trying again will not help."""
 
 
-class Journal(ABC):
+class Store(ABC):
+    address: str
+    """Where it is, without a password."""
+
+    @abstractmethod
+    async def exists(self) -> bool:
+        """Whether the store has been created. It creates nothing, and needs no `open`."""
+
+    @abstractmethod
+    async def open(self) -> None:
+        """Become a new owner. In a forked child, a store that the parent opened refuses all else until then."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Finish the writes in flight and stop being an owner. It may be opened again, on any event loop."""
+
+    def give_up_if_unreachable(self) -> None:  # noqa: B027
+        """If there is a server and it is down, fail the calls that wait for it, and later ones until it is back."""
+
+    @abstractmethod
+    def is_busy(self) -> bool:
+        """Whether a caller is waiting for work outside the event loop."""
+
+    # The journal
+
     @abstractmethod
     def append(self, write: Write, done: Callable[[StoreError | None], None]) -> None:
         """Commit `write` with its index rows, then call `done` on the event loop, perhaps before returning.
@@ -164,8 +188,8 @@ class Journal(ABC):
     @abstractmethod
     async def read_flow(self, digest: str) -> StoredFlow | None: ...
 
+    # Coordination between owners
 
-class Coordination(ABC):
     @abstractmethod
     async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
         """Take an execution, ready or not, ended or not.
@@ -228,9 +252,9 @@ class Coordination(ABC):
 
     @abstractmethod
     async def reserve(
-        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[PoolLimit]
+        self, execution_id: str, epoch: int, key: str, amount: Amount, limits: Sequence[PoolLimit]
     ) -> Refusal | None:
-        """Hold `amount` on every line, if spend plus holds plus `amount` stays within each. Fenced like a write.
+        """Hold `amount` in every pool, if spend, holds and `amount` stay within its limit. Fenced like a write.
 
         A hold is dead when its execution has no live owner or has moved to a later epoch.
         """
@@ -250,8 +274,8 @@ class Coordination(ABC):
         can share the store, which is how dead owners are noticed.
         """
 
+    # Queries
 
-class Queries(ABC):
     @abstractmethod
     async def summary(self, execution_id: str) -> Summary | None: ...
 
@@ -299,26 +323,24 @@ class Queries(ABC):
         """
 
 
-class Store(Journal, Coordination, Queries):
-    address: str
-    """Where it is, without a password."""
+def lease_lost(execution_id: str) -> LeaseLostError:
+    return LeaseLostError(f"this process no longer owns execution {execution_id!r}, so the store refused its write")
 
-    @abstractmethod
-    async def exists(self) -> bool:
-        """Whether the store has been created. It creates nothing, and needs no `open`."""
 
-    @abstractmethod
-    async def open(self) -> None:
-        """Become a new owner. In a forked child, a store that the parent opened refuses all else until then."""
+def execution_exists(execution_id: str) -> ExecutionExistsError:
+    return ExecutionExistsError(f"execution {execution_id!r} already exists")
 
-    @abstractmethod
-    async def close(self) -> None:
-        """Finish the writes in flight and stop being an owner. It may be opened again, on any event loop."""
 
-    @abstractmethod
-    def give_up_if_unreachable(self) -> None:
-        """If the server is away, fail the calls that wait for it, and all later ones until it is back."""
+def pause_closed(pause_id: str) -> PauseClosedError:
+    return PauseClosedError(f"pause {pause_id!r} is not open: it was answered, has expired or was withdrawn")
 
-    @abstractmethod
-    def is_busy(self) -> bool:
-        """Whether a caller is waiting for work outside the event loop."""
+
+def inherited(address: str) -> StoreError:
+    return StoreError(
+        f"the store {address} was opened before this process was forked, and its connections are the parent's. "
+        "Open the App after the fork"
+    )
+
+
+def not_open(address: str) -> StoreError:
+    return StoreError(f"the store {address} is not open")

@@ -1,4 +1,4 @@
-"""Who wants to hear of a store's topics, and which topics a write touches."""
+"""The callbacks that watch a store's topics, and which topics a write touches."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -30,15 +30,12 @@ def topics_of(write: Write) -> Topics:
 
 
 class Watchers:
-    """Calls back on the next turn of the event loop, once for each topic however often it was raised."""
+    """Calls back in the next iteration of the event loop, once for each topic however often it was raised."""
 
     def __init__(self) -> None:
         self._callbacks: dict[object, Callable[[Topic], None]] = {}
         self._raised: dict[Topic, None] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._callbacks)
 
     def add(self, callback: Callable[[Topic], None]) -> Callable[[], None]:
         loop, token = asyncio.get_running_loop(), object()

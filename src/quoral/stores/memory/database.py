@@ -29,7 +29,7 @@ from quoral.journal.index import (
     state_after,
 )
 from quoral.stores.contract import Child, Message, StoredFlow, StoredPause
-from quoral.stores.limits import Standing
+from quoral.stores.limits import PoolUsage
 from quoral.stores.watchers import Topics, Watchers
 
 _by_age = attrgetter("number")
@@ -108,7 +108,7 @@ class MemoryDatabase:
         row = self.rows[execution_id] = ExecutionRow(execution_id, next(self._numbers), started, events, RUNNING)
         if owner is None:
             row.outcome = QUEUED
-            self.hand_over(row, None, is_ready=True)
+            self.set_owner(row, None, is_ready=True)
         else:
             row.epoch, row.owner = 1, owner
             owner.held[execution_id] = row
@@ -119,7 +119,7 @@ class MemoryDatabase:
             self.flows[child.flow.digest] = child.flow
             self.create(child.id, child.started, [child.started], None if is_queued(child.started) else owner)
 
-    def hand_over(
+    def set_owner(
         self, row: ExecutionRow, owner: MemoryOwner | None, *, is_ready: bool = False, wake_at: float | None = None
     ) -> None:
         """Change who holds `row` and what would make it ready, keeping the lists that find it in step."""
@@ -151,9 +151,9 @@ class MemoryDatabase:
     def find_ready(
         self, workflows: Collection[str], now: float, limit: int, root_id: str | None, *, only_waiting: bool = False
     ) -> list[ExecutionRow]:
-        orphans = (row for owner in self.owners if not self.is_live(owner) for row in owner.held.values())
+        abandoned = (row for owner in self.owners if not self.is_live(owner) for row in owner.held.values())
         addressed = map(self.rows.__getitem__, self.inboxes)
-        others = [row for rows in (orphans, addressed) for row in rows if self.is_ready(row)]
+        others = [row for rows in (abandoned, addressed) for row in rows if self.is_ready(row)]
         others += takewhile(lambda row: row.wake_at is not None and row.wake_at <= now, self.timers)
         if only_waiting:
             others = [row for row in others if row.is_waiting]
@@ -179,21 +179,7 @@ class MemoryDatabase:
             return
         if event.id not in self.pauses:
             self.pauses_by_root.setdefault(row.root_id, []).append(event.id)
-        self.pauses[event.id] = StoredPause(
-            id=event.id,
-            execution_id=row.id,
-            root_id=row.root_id,
-            workflow=row.started.workflow,
-            path=event.path,
-            name=event.name,
-            input=event.input,
-            schema=event.schema,
-            opened_at=event.at,
-            closes_at=event.closes_at,
-            state="open",
-            refused_answer=event.refused_answer,
-            refusal=event.refusal,
-        )
+        self.pauses[event.id] = StoredPause.of(event, row.id, row.started)
 
     def mail_of(self, execution_id: str) -> Iterator[Message]:
         return (message for _, message in self.inboxes.get(execution_id, {}).values())
@@ -216,15 +202,15 @@ class MemoryDatabase:
         if not inbox:
             del self.inboxes[row.id]
 
-    def standing(self, line: PoolLimit) -> Standing:
-        gone, held, has_live_holds = self.spend.get(line.pool, NO_UNITS), NO_UNITS, False
-        for (execution_id, _), hold in self._holds_by_pool.get(line.pool, {}).items():
+    def usage(self, pool_limit: PoolLimit) -> PoolUsage:
+        spent, held, has_live_holds = self.spend.get(pool_limit.pool, NO_UNITS), NO_UNITS, False
+        for (execution_id, _), hold in self._holds_by_pool.get(pool_limit.pool, {}).items():
             row = self.rows[execution_id]
             if row.epoch == hold.epoch and self.is_live(row.owner):
                 held, has_live_holds = held + hold.units, True
-            elif not line.lapses:
-                gone += hold.units
-        return Standing(gone, held, has_live_holds)
+            elif not pool_limit.lapses:
+                spent += hold.units
+        return PoolUsage(spent, held, has_live_holds)
 
     def hold(self, execution_id: str, key: str, hold: Hold) -> None:
         self.holds.setdefault(execution_id, {})[key] = hold
@@ -242,7 +228,7 @@ class MemoryDatabase:
             self.holds.pop(execution_id, None)
 
     def delete(self, row: ExecutionRow) -> None:
-        self.hand_over(row, None)
+        self.set_owner(row, None)
         self.free(row.id, list(self.holds.get(row.id, ())))
         for pause_id in self.pauses_by_root.pop(row.id, ()):
             del self.pauses[pause_id]

@@ -12,15 +12,27 @@ from quoral.core.money import Amount, PoolLimit, Refusal
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered
 from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, map_pool, parent_of
-from quoral.stores.contract import Claim, Message, Store, StoredFlow, StoredPause, Summary, Topic, Write
+from quoral.stores.contract import (
+    Claim,
+    Message,
+    Store,
+    StoredFlow,
+    StoredPause,
+    Summary,
+    Topic,
+    Write,
+    execution_exists,
+    lease_lost,
+    not_open,
+    pause_closed,
+)
 from quoral.stores.limits import refusal_for, wait_for
 from quoral.stores.memory.database import ExecutionRow, Hold, MemoryDatabase, MemoryOwner
-from quoral.stores.refusals import execution_exists, lease_lost, not_open, pause_closed
 from quoral.stores.watchers import ALL_TOPICS, WORK, Watchers, topics_of, topics_of_mail
 
 
 class MemoryStore(Store):
-    """Keeps everything until the process ends. `stall`, `revive` and `kill` stage an owner's failures."""
+    """Keeps everything until the process ends. `stall`, `revive` and `kill` simulate an owner's failures."""
 
     address = "memory"
 
@@ -49,23 +61,20 @@ class MemoryStore(Store):
     def is_busy(self) -> bool:
         return False
 
-    def give_up_if_unreachable(self) -> None:
-        """There is no server to wait for."""
-
     def kill(self) -> None:
         """Stop being an owner at once, as when a process dies."""
         owner, self._owner, database = self._owner, None, self.database
         if owner is None:
             return
         for row in list(owner.held.values()):
-            database.hand_over(row, database.nobody)
+            database.set_owner(row, database.nobody)
         self._watchers.clear()
         database.owners.remove(owner)
         database.watchers.remove(self._watchers)
         database.notify(ALL_TOPICS)
 
     def stall(self) -> None:
-        """Stop renewing the lease, as a frozen process does. Watchers hear when it runs out."""
+        """Stop renewing the lease, as a frozen process does. Watchers are called when it runs out."""
         owner, database = self._open_owner(), self.database
         if owner.expires_at == inf:
             owner.expires_at = database.clock.time() + self._lease
@@ -108,7 +117,7 @@ class MemoryStore(Store):
         for message in write.messages:
             database.deliver(message)
         if write.release:
-            database.hand_over(row, None, is_ready=write.release.is_ready, wake_at=write.release.wake_at)
+            database.set_owner(row, None, is_ready=write.release.is_ready, wake_at=write.release.wake_at)
         database.notify(topics_of(write))
 
     async def read(self, execution_id: str, after: int = 0) -> list[Event]:
@@ -162,7 +171,7 @@ class MemoryStore(Store):
 
     async def abandon(self, execution_id: str, epoch: int) -> None:
         if row := self._held(execution_id, epoch):
-            self.database.hand_over(row, self.database.nobody)
+            self.database.set_owner(row, self.database.nobody)
             self.database.notify(WORK)
 
     async def salvage(self, execution_id: str) -> None:
@@ -187,16 +196,18 @@ class MemoryStore(Store):
         return [message for _, message in sorted(entry for to in addressed for entry in inboxes[to].values())]
 
     async def reserve(
-        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[PoolLimit]
+        self, execution_id: str, epoch: int, key: str, amount: Amount, limits: Sequence[PoolLimit]
     ) -> Refusal | None:
         if self._held(execution_id, epoch) is None:
             raise lease_lost(execution_id)
         database, wanted = self.database, Units.of(amount)
         database.free(execution_id, [key])
-        for line in lines:
-            if refusal := refusal_for(line, database.standing(line), wanted):
+        for pool_limit in limits:
+            if refusal := refusal_for(pool_limit, database.usage(pool_limit), wanted):
                 return refusal
-        database.hold(execution_id, key, Hold(epoch, wanted, tuple(dict.fromkeys(line.pool for line in lines))))
+        database.hold(
+            execution_id, key, Hold(epoch, wanted, tuple(dict.fromkeys(pool_limit.pool for pool_limit in limits)))
+        )
         return None
 
     async def pace(self, pool: str, amount: float, per_minute: float, *, now: float) -> float:
@@ -285,7 +296,7 @@ class MemoryStore(Store):
         return row if row and row.epoch == epoch else None
 
     def _take(self, row: ExecutionRow) -> Claim:
-        self.database.hand_over(row, self._open_owner())
+        self.database.set_owner(row, self._open_owner())
         row.epoch += 1
         return Claim(row.id, row.epoch, list(row.events), list(self.database.mail_of(row.id)))
 
@@ -293,8 +304,8 @@ class MemoryStore(Store):
         return not row.outcome.status.has_ended or row.id in self.database.inboxes or self.database.is_live(row.owner)
 
     def _status(self, row: ExecutionRow) -> ExecutionStatus:
-        is_orphan = row.outcome.status == ExecutionStatus.RUNNING and not self.database.is_live(row.owner)
-        return ExecutionStatus.INTERRUPTED if is_orphan else row.outcome.status
+        is_abandoned = row.outcome.status == ExecutionStatus.RUNNING and not self.database.is_live(row.owner)
+        return ExecutionStatus.INTERRUPTED if is_abandoned else row.outcome.status
 
     def _summarise(self, row: ExecutionRow) -> Summary:
         spent = self.database.spend.get(row.id, NO_UNITS)

@@ -1,4 +1,4 @@
-"""Connects to PostgreSQL, rides out its restarts, and explains its errors without the password."""
+"""Connects to PostgreSQL, retries across its restarts, and explains its errors without the password."""
 
 import asyncio
 import time
@@ -27,8 +27,8 @@ IDLE_SECONDS = 120.0
 """Firewalls and load balancers forget a connection that is idle for a few minutes, and may tell neither end."""
 
 # A broken connection, a shutdown or start-up, a deadlock, no free connection, and a demoted primary.
-_PASSING_STATES = ("08", "57P", "40", "53300", "25006")
-_PASSING = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+_TRANSIENT_STATES = ("08", "57P", "40", "53300", "25006")
+_TRANSIENT = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 # A bad value, a broken constraint, and a value that is too large.
 _REJECTED_STATES = ("22", "23", "54")
 
@@ -101,7 +101,7 @@ class Connections:
         self._address = address
         self._setup = setup
         self._settings = settings
-        self._turns = asyncio.Semaphore(size)
+        self._slots = asyncio.Semaphore(size)
         self._idle: dict[Connection, float] = {}
         """When each was last used."""
         self._busy: set[Connection] = set()
@@ -134,11 +134,11 @@ class Connections:
         give_up_at = None
         while True:
             try:
-                async with self._turns:
+                async with self._slots:
                     return await self._attempt(work)
             except Exception as error:
                 give_up_at = give_up_at or time.monotonic() + OUTAGE_SECONDS
-                if not _may_pass(error) or self._is_closed or time.monotonic() >= give_up_at:
+                if not _is_transient(error) or self._is_closed or time.monotonic() >= give_up_at:
                     raise explain(error, self._address) from None
                 self._drop_idle(0)
             await asyncio.sleep(RETRY_SECONDS)
@@ -159,20 +159,20 @@ class Connections:
         is_new = not self._idle
         connection = await connect(self._address, **self._settings) if is_new else self._idle.popitem()[0]
         self._busy.add(connection)
-        is_sound = False
+        is_reusable = False
         try:
             if is_new and self._setup:
                 await connection.execute(self._setup)
             try:
                 result = await work(connection)
             except asyncpg.PostgresError as error:
-                is_sound = not _may_pass(error)
+                is_reusable = not _is_transient(error)
                 raise
-            is_sound = True
+            is_reusable = True
             return result
         finally:
             self._busy.remove(connection)
-            if is_sound and not self._is_closed:
+            if is_reusable and not self._is_closed:
                 self._idle[connection] = time.monotonic()
             else:
                 connection.terminate()
@@ -188,7 +188,7 @@ def _state(error: Exception) -> str:
     return getattr(error, "sqlstate", None) or ""
 
 
-def _may_pass(error: Exception) -> bool:
-    return _state(error).startswith(_PASSING_STATES) or (
-        isinstance(error, _PASSING) and not isinstance(error, ValueError)
+def _is_transient(error: Exception) -> bool:
+    return _state(error).startswith(_TRANSIENT_STATES) or (
+        isinstance(error, _TRANSIENT) and not isinstance(error, ValueError)
     )

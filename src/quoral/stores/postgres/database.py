@@ -11,7 +11,7 @@ from msgspec.json import decode
 from quoral.stores.postgres import function
 from quoral.stores.postgres.address import PostgresAddress
 from quoral.stores.postgres.connections import Connections, check_pooler, connect, explain
-from quoral.stores.postgres.keeper import Keeper
+from quoral.stores.postgres.keeper import LeaseKeeper
 from quoral.stores.postgres.schema import format_of
 from quoral.stores.sql.database import PARAMETER, Committed, Database, Row, expand
 from quoral.stores.sql.operations import Operation
@@ -26,7 +26,7 @@ _WAIT_FOR_DISK = (
 
 class PostgresDatabase(Database):
     _owner: int
-    _keeper: Keeper
+    _keeper: LeaseKeeper
     _writer: Connections
     _readers: Connections
 
@@ -54,13 +54,13 @@ class PostgresDatabase(Database):
         # A plan outlives the small table that it was made for, so it must not depend on the table being small.
         self._readers = Connections(self._address, READERS, enable_seqscan="off", plan_cache_mode="force_generic_plan")
 
-        def heard_from_server(topics: Topics) -> None:
+        def on_keeper_notice(topics: Topics) -> None:
             if self._keeper.is_server_answering:
                 self._writer.resume()
                 self._readers.resume()
             notify(topics)
 
-        self._keeper = Keeper(self._address, owner, self._lease, heard_from_server, self._reset)
+        self._keeper = LeaseKeeper(self._address, owner, self._lease, on_keeper_notice, self._reset)
         await self._keeper.open()
 
     async def close(self) -> None:

@@ -1,7 +1,7 @@
 """Keeps a forked child away from its parent's connections.
 
-When the child's copy of a connection is collected, the driver says goodbye on the socket that both share. While
-the copy stays open, it hides the parent's death from the server. So the child lets go of each socket at once.
+When the child's copy of a connection is collected, the driver closes the session on the socket that both share.
+While the copy stays open, it hides the parent's death from the server. So the child detaches each socket.
 """
 
 import asyncio

@@ -16,13 +16,13 @@ from quoral.stores.sql.operations import CODES, OnExecution, OnPool, Operation, 
 CLOCK = "date_part('epoch', statement_timestamp())"
 GRACE_SECONDS = 2
 """Long enough for a healthy owner to connect again and renew its lease."""
-AMNESTY_SECONDS = 3
+RESTART_GRACE_SECONDS = 3
 """No lease counts as expired this soon after the server is back: its owner has had no chance to renew it."""
 _BACK_SINCE = "(SELECT greatest(at, date_part('epoch', pg_postmaster_start_time())) FROM recovery)"
 """NULL from a crash or failover until the first owner has connected, however long the recovery took."""
 
 MACROS = {
-    "now": f"(SELECT CASE WHEN {CLOCK} > {_BACK_SINCE} + {AMNESTY_SECONDS} THEN {CLOCK} ELSE 0 END)",
+    "now": f"(SELECT CASE WHEN {CLOCK} > {_BACK_SINCE} + {RESTART_GRACE_SECONDS} THEN {CLOCK} ELSE 0 END)",
     "least": "least({})",
     "greatest": "greatest({})",
     "in": "= ANY (ARRAY({}))",
@@ -47,14 +47,14 @@ def definition(channel: str) -> str:
     cases = "\n".join(f"WHEN {code} THEN {_body(kind)}" for kind, code in CODES.items())
     return f"""
     CREATE OR REPLACE FUNCTION pg_temp.apply(
-        _owner bigint, _batch bigint, _news text, _operations jsonb, _blobs bytea, _pools text[], _ids text[]
+        _owner bigint, _batch bigint, _topics text, _operations jsonb, _blobs bytea, _pools text[], _ids text[]
     ) RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $body$
     DECLARE _op jsonb; _answer jsonb; _answers jsonb[] := '{{}}';
     BEGIN
         INSERT INTO receipts VALUES (_owner, _batch, '[]')
         ON CONFLICT (owner) DO UPDATE SET batch = _batch, answers = '[]' WHERE receipts.batch < _batch;
         IF NOT FOUND THEN RETURN (SELECT answers FROM receipts WHERE owner = _owner); END IF;
-        -- An owner that has just thawed would otherwise find its own executions abandoned, and take them again.
+        -- An owner that was frozen would otherwise find its own executions abandoned, and take them again.
         UPDATE owners SET expires_at = {CLOCK} + {GRACE_SECONDS} WHERE id = _owner AND expires_at < {CLOCK};
         IF _pools <> '{{}}' THEN
             PERFORM pg_advisory_xact_lock(hashtext('{channel}'), hash)
@@ -65,7 +65,7 @@ def definition(channel: str) -> str:
             _op := _operations -> _at;
             CASE (_op -> 0)::integer {cases} END CASE;
         END LOOP;
-        IF _news <> '' THEN PERFORM pg_notify('{channel}', _owner || ' ' || _news); END IF;
+        IF _topics <> '' THEN PERFORM pg_notify('{channel}', _owner || ' ' || _topics); END IF;
         IF cardinality(_answers) > 0 THEN UPDATE receipts SET answers = to_jsonb(_answers) WHERE owner = _owner; END IF;
         RETURN to_jsonb(_answers);
     END $body$"""

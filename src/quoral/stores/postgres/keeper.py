@@ -26,10 +26,10 @@ from quoral.stores.sql.thread import Notify, StoreThread
 from quoral.stores.watchers import ALL_TOPICS
 
 TICK_SECONDS = 0.5
-NEWS_SECONDS = 0.02
-"""News that follows other news within this time is passed on together, so a busy fleet cannot swamp a worker."""
+COALESCE_SECONDS = 0.02
+"""Notifications that come within this time of another are forwarded together, so that they cannot swamp a worker."""
 SILENCE_SECONDS = 2.0
-"""A server that has not answered for this long counts as away."""
+"""A server that has not answered for this long counts as down."""
 
 logger = logging.getLogger("quoral")
 
@@ -41,7 +41,7 @@ _TICK = f"""
         WHERE CASE WHEN id <> $1 AND expires_at > {CLOCK} + {GRACE_SECONDS} THEN pg_try_advisory_xact_lock(id) END
         FOR UPDATE SKIP LOCKED)"""
 _NOTE_RECOVERY = f"INSERT INTO recovery VALUES (TRUE, {CLOCK}) ON CONFLICT DO NOTHING"
-_FORGET = f"""
+_DELETE_OWNERS = f"""
     WITH forgotten AS (
         DELETE FROM owners WHERE id IN (
             SELECT id FROM owners WHERE id = $1 OR expires_at < {CLOCK} - 86400 FOR UPDATE SKIP LOCKED)
@@ -49,7 +49,7 @@ _FORGET = f"""
     DELETE FROM receipts WHERE owner IN (SELECT id FROM forgotten)"""
 
 
-class Keeper(StoreThread):
+class LeaseKeeper(StoreThread):
     def __init__(
         self, address: PostgresAddress, owner: int, lease: float, notify: Notify, on_lost: Callable[[], None]
     ) -> None:
@@ -61,7 +61,7 @@ class Keeper(StoreThread):
         self._own_loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._is_connected = False
-        self._news: set[str] | None = None
+        self._topics: set[str] | None = None
         self._answered_at = time.monotonic()
 
     @property
@@ -80,7 +80,7 @@ class Keeper(StoreThread):
             self._own_loop.call_soon_threadsafe(self._stopping.set)
 
     async def _keep_until_stopped(self) -> None:
-        """A stop does not wait for a server that is away. The lease then runs out by itself."""
+        """A stop does not wait for a server that is down. The lease then runs out by itself."""
         keeping, stopped = asyncio.create_task(self._keep()), asyncio.create_task(self._stopping.wait())
         await asyncio.wait([keeping, stopped], return_when=asyncio.FIRST_COMPLETED)
         if keeping.done() or self.is_server_answering:
@@ -89,7 +89,7 @@ class Keeper(StoreThread):
             keeping.result()
 
     async def _keep(self) -> None:
-        while not self._stopping.is_set() and not self._is_orphan():
+        while not self._stopping.is_set() and not self._is_loop_closed():
             try:
                 await self._session()
             except Exception as error:
@@ -99,7 +99,7 @@ class Keeper(StoreThread):
                     logger.warning("%s; trying again", explain(error, self._address))
                     self._on_loop(lambda _: self._on_lost(), None)
                 self._is_connected = False
-                await self._rest(RETRY_SECONDS)
+                await self._sleep(RETRY_SECONDS)
 
     async def _session(self) -> None:
         if not self.is_open:
@@ -111,46 +111,46 @@ class Keeper(StoreThread):
                 await prepare(connection, self._address)
             await connection.execute("SELECT pg_advisory_lock_shared($1)", self._owner, timeout=CONNECT_SECONDS)
             await connection.execute(_NOTE_RECOVERY, timeout=CONNECT_SECONDS)
-            await connection.add_listener(self._address.schema, self._hear)
+            await connection.add_listener(self._address.schema, self._on_notification)
             await self._tick(connection)
             self._report_open()
             self._is_connected = True
-            while not await self._rest(min(TICK_SECONDS, self._lease / 4)) and not self._is_orphan():
+            while not await self._sleep(min(TICK_SECONDS, self._lease / 4)) and not self._is_loop_closed():
                 await self._tick(connection)
-            await self._leave(connection)
+            await self._end_lease(connection)
         finally:
             connection.terminate()
 
     async def _tick(self, connection: Connection) -> None:
         await connection.execute(_TICK, self._owner, self._lease, timeout=CONNECT_SECONDS)
         self._answered_at = time.monotonic()
-        self._tell(ALL_TOPICS)
+        self._notify_loop(ALL_TOPICS)
 
-    async def _leave(self, connection: Connection) -> None:
-        await connection.execute(_FORGET, self._owner, timeout=GRACE_SECONDS)
+    async def _end_lease(self, connection: Connection) -> None:
+        await connection.execute(_DELETE_OWNERS, self._owner, timeout=GRACE_SECONDS)
         await connection.execute("SELECT pg_notify($1, $2)", self._address.schema, f"{self._owner} work", timeout=1)
         await connection.close(timeout=1)
 
-    async def _rest(self, seconds: float) -> bool:
+    async def _sleep(self, seconds: float) -> bool:
         """Wait, and say whether the store is closing."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stopping.wait(), seconds)
         return self._stopping.is_set()
 
-    def _hear(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
+    def _on_notification(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
         sender, *topics = str(payload).split(" ")
         if sender == str(self._owner):
             return
-        if self._news is None:
-            self._news = set(topics)
-            self._pass_on_news()
+        if self._topics is None:
+            self._topics = set(topics)
+            self._forward_topics()
         else:
-            self._news.update(topics)
+            self._topics.update(topics)
 
-    def _pass_on_news(self) -> None:
-        if self._news:
-            self._tell(tuple(topic for topic in ALL_TOPICS if topic in self._news))
-            self._news = set()
-            self._own_loop.call_later(NEWS_SECONDS, self._pass_on_news)
+    def _forward_topics(self) -> None:
+        if self._topics:
+            self._notify_loop(tuple(topic for topic in ALL_TOPICS if topic in self._topics))
+            self._topics = set()
+            self._own_loop.call_later(COALESCE_SECONDS, self._forward_topics)
         else:
-            self._news = None
+            self._topics = None

@@ -60,15 +60,17 @@ def for_post(messages: Sequence[Message]) -> Iterator[Operation]:
 
 
 def for_hold(
-    id_: str, epoch: int, key: str, wanted: Units, lines: Sequence[PoolLimit], ticket: int
+    id_: str, epoch: int, key: str, wanted: Units, limits: Sequence[PoolLimit], ticket: int
 ) -> Iterator[Operation]:
     yield op.Fence(id_, epoch, None)
     yield op.Free(id_, key)
-    for position, line in enumerate(lines):
-        picos, tokens, calls = (None if (bound or 0) > _MAX_INTEGER else bound for bound in bounds_of(line.limit))
+    for position, pool_limit in enumerate(limits):
+        picos, tokens, calls = (None if (bound or 0) > _MAX_INTEGER else bound for bound in bounds_of(pool_limit.limit))
         amount = wanted.picos, wanted.tokens, wanted.calls
-        yield op.HoldLine(line.pool, id_, epoch, key, position, line.lapses, *amount, picos, tokens, calls, ticket)
-    yield op.FreePartialHold(id_, key, len(lines))
+        yield op.HoldInPool(
+            pool_limit.pool, id_, epoch, key, position, pool_limit.lapses, *amount, picos, tokens, calls, ticket
+        )
+    yield op.FreePartialHold(id_, key, len(limits))
 
 
 def _journal(write: Write, outcome: StatusChange | None) -> list[Operation]:
@@ -88,7 +90,7 @@ def _journal(write: Write, outcome: StatusChange | None) -> list[Operation]:
     if outcome:
         operations.append(op.SetOutcome(id_, outcome.status.value, outcome.finish, outcome.error))
     if release:
-        operations.append(op.LetGo(id_, release.is_ready, release.wake_at))
+        operations.append(op.ReleaseExecution(id_, release.is_ready, release.wake_at))
     return operations
 
 

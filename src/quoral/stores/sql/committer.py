@@ -1,7 +1,7 @@
 """Group commit. Jobs that arrive while one commit is in flight share the next.
 
 Under load the jobs split into two even batches, so that the event loop prepares one while the other commits.
-A batch that the database rejects is halved until the job at fault stands alone, so it leaves the others be.
+A batch that the database rejects is halved until the job at fault is alone, so that only that job fails.
 """
 
 import asyncio

@@ -57,8 +57,8 @@ class Database(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
-    @abstractmethod
-    def give_up_if_unreachable(self) -> None: ...
+    def give_up_if_unreachable(self) -> None:  # noqa: B027
+        """As in `Store`."""
 
     @abstractmethod
     def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:

@@ -24,12 +24,12 @@ _NUMBER = "(SELECT number FROM executions WHERE id = :id)"
 _EXTEND = f"UPDATE executions SET length = :length, updated_at = :at{{}} WHERE {_IS_MINE} AND length = :position"
 _ADD_CHUNK = f"INSERT INTO chunks VALUES ({_NUMBER}, :position, :events)"
 _OUTCOME = "status = :status, finish = :finish, error = :error"
-_LET_GO = "owner = NULL, is_ready = (:is_ready AND {0}), wake_at = CASE WHEN {0} THEN :wake_at END"
+_RELEASE = "owner = NULL, is_ready = (:is_ready AND {0}), wake_at = CASE WHEN {0} THEN :wake_at END"
 _FREE_ALL = "DELETE FROM holds WHERE execution_id = :id"
 _TAKE = """UPDATE executions
     SET owner = :owner, epoch = epoch + 1, claim_ticket = :ticket, is_ready = FALSE, wake_at = NULL"""
 _TAKEN = ("id, epoch, number", "executions WHERE owner = :owner AND claim_ticket = :ticket")
-_LINES_HELD = "(SELECT coalesce(max(line + 1), 0) FROM holds WHERE execution_id = :id AND key = :key)"
+_LIMITS_HELD = "(SELECT coalesce(max(line + 1), 0) FROM holds WHERE execution_id = :id AND key = :key)"
 _OTHER_HOLDS = "FROM holds WHERE pool = :pool AND NOT (execution_id = :id AND key = :key)"
 _TREE = (
     "SELECT {0} FROM executions WHERE id = :id "
@@ -106,7 +106,7 @@ class Append(OnExecution, frozen=True):
 
 
 class AppendLast(Append, frozen=True):
-    """`Append`, `SetOutcome` and `LetGo` in one change of the row, as most turns end. An ended one is never ready."""
+    """`Append`, `SetOutcome` and `ReleaseExecution` as one update, the usual last write. An ended one is not ready."""
 
     status: str
     finish: str | None
@@ -114,7 +114,7 @@ class AppendLast(Append, frozen=True):
     is_ready: bool
     wake_at: float | None
 
-    statements = (_EXTEND.format(f", {_OUTCOME}, {_LET_GO.format('stands_alone')}"), _ADD_CHUNK, _FREE_ALL)
+    statements = (_EXTEND.format(f", {_OUTCOME}, {_RELEASE.format('stands_alone')}"), _ADD_CHUNK, _FREE_ALL)
 
 
 class Fence(OnExecution, frozen=True):
@@ -133,11 +133,11 @@ class SetOutcome(OnExecution, frozen=True):
     statements = (f"UPDATE executions SET {_OUTCOME} WHERE id = :id",)
 
 
-class LetGo(OnExecution, frozen=True):
+class ReleaseExecution(OnExecution, frozen=True):
     is_ready: bool
     wake_at: float | None
 
-    statements = (f"UPDATE executions SET {_LET_GO.format(MAY_BE_TAKEN)} WHERE id = :id", _FREE_ALL)
+    statements = (f"UPDATE executions SET {_RELEASE.format(MAY_BE_TAKEN)} WHERE id = :id", _FREE_ALL)
 
 
 class InsertPause(OnExecution, frozen=True):
@@ -226,16 +226,17 @@ class SweepInbox(OnExecution, frozen=True):
     )
 
 
-class HoldLine(OnPool, frozen=True):
-    """Holds the amount on one line, if it fits and all the lines before it are held.
+class HoldInPool(OnPool, frozen=True):
+    """Holds the amount against one limit, if it fits and is held against all the earlier ones.
 
-    The first line that does not fit answers with what is spent on it, and what live and dead owners hold.
+    The first limit that it does not fit answers with what is spent in its pool, and what live and dead owners hold.
     """
 
     id: str
     epoch: int
     key: str
     line: int
+    """The limit's position in the reservation, named after the column that stores it."""
     lapses: bool
     picos: int
     tokens: int
@@ -247,7 +248,7 @@ class HoldLine(OnPool, frozen=True):
 
     statements = (
         f"""INSERT INTO holds SELECT :id, :key, :pool, :line, :epoch, :picos, :tokens, :calls
-        WHERE :line = {_LINES_HELD} AND NOT (
+        WHERE :line = {_LIMITS_HELD} AND NOT (
             SELECT coalesce(
                 coalesce(sum(picos), 0) + :picos > :max_picos OR coalesce(sum(tokens), 0) + :tokens > :max_tokens
                 OR coalesce(sum(calls), 0) + :calls > :max_calls, FALSE)
@@ -263,15 +264,15 @@ class HoldLine(OnPool, frozen=True):
             SELECT 'spent' AS kind, 0 AS picos, 0 AS tokens, 0 AS calls
             UNION ALL SELECT 'spent', picos, tokens, calls FROM spend WHERE pool = :pool
             UNION ALL SELECT CASE WHEN {IS_LIVE_HOLD} THEN 'live' ELSE 'dead' END, picos, tokens, calls {_OTHER_HOLDS}
-        ) AS used WHERE :line = {_LINES_HELD} GROUP BY kind""",
+        ) AS used WHERE :line = {_LIMITS_HELD} GROUP BY kind""",
     )
 
 
 class FreePartialHold(OnExecution, frozen=True):
     key: str
-    lines: int
+    limits: int
 
-    statements = (f"DELETE FROM holds WHERE execution_id = :id AND key = :key AND {_LINES_HELD} < :lines",)
+    statements = (f"DELETE FROM holds WHERE execution_id = :id AND key = :key AND {_LIMITS_HELD} < :limits",)
 
 
 class Free(OnExecution, frozen=True):
@@ -336,7 +337,7 @@ class AbandonTaken(Operation, frozen=True):
 
 
 class SetAside(OnExecution, frozen=True):
-    """Let go of a corrupt execution so that no worker takes it again."""
+    """Release a corrupt execution so that no worker takes it again."""
 
     epoch: int
     error: str

@@ -14,9 +14,8 @@ from quoral.core.errors import StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
 from quoral.journal.index import Units
-from quoral.stores.contract import CorruptError, Message, Store, StoredFlow, StoredPause, Summary
-from quoral.stores.refusals import inherited, not_open
-from quoral.stores.sql.conditions import HAS_WORK_LEFT, IS_ABANDONED, IS_HELD, IS_WAITING, MAY_BE_TAKEN, ready_numbers
+from quoral.stores.contract import CorruptError, Message, Store, StoredFlow, StoredPause, Summary, inherited, not_open
+from quoral.stores.sql.conditions import IS_ABANDONED, IS_HELD, IS_WAITING, MAY_BE_TAKEN, ready_numbers
 from quoral.stores.sql.database import Database, Row
 
 logger = logging.getLogger("quoral")
@@ -51,22 +50,11 @@ _MAIL = "SELECT recipient, key, CAST(event AS [bytes]), wakes FROM inbox WHERE r
 _ABANDONED = f"""
     SELECT id FROM executions WHERE {IS_ABANDONED} AND workflow [in [items :workflows]]
     ORDER BY number + 0 LIMIT :limit"""
-_READY = f"SELECT id FROM executions WHERE number [in {ready_numbers()}] ORDER BY number"
-_READY_AND_WAITING = f"SELECT id FROM executions WHERE number [in {ready_numbers(only_waiting=True)}] ORDER BY number"
+_READY = "SELECT id FROM executions WHERE number [in {}] ORDER BY number"
 _NEXT_WAKE = """
     SELECT wake_at FROM executions WHERE wake_at IS NOT NULL AND workflow [in [items :workflows]]
         AND root_id = coalesce(:root_id, root_id) AND {}
     ORDER BY wake_at LIMIT 1"""
-_PRUNABLE = f"""
-    WITH trees AS (
-        SELECT root_id, max(CASE WHEN parent_id IS NULL THEN map_id END) AS map_id,
-            max(CASE WHEN parent_id IS NULL THEN workflow END) AS workflow,
-            max(CASE WHEN {HAS_WORK_LEFT} THEN 1 ELSE 0 END) AS is_unfinished, max(updated_at) AS updated_at
-        FROM executions GROUP BY root_id)
-    SELECT root_id, map_id FROM (
-        SELECT *, max(is_unfinished) OVER (PARTITION BY map_id) AS is_map_unfinished FROM trees) AS marked
-    WHERE is_unfinished = 0 AND (map_id IS NULL OR is_map_unfinished = 0) AND updated_at < :before
-        AND workflow = coalesce(:workflow, workflow)"""
 
 
 class Mail(Struct, frozen=True):
@@ -110,13 +98,8 @@ class SqlReader(Store):
         root_id: str | None = None,
         only_waiting: bool = False,
     ) -> list[str]:
-        rows = await self._fetch(
-            _READY_AND_WAITING if only_waiting else _READY,
-            workflows=json_list(workflows),
-            now=now,
-            limit=limit,
-            root_id=root_id,
-        )
+        query = _READY.format(ready_numbers(only_waiting=only_waiting))
+        rows = await self._fetch(query, workflows=json_list(workflows), now=now, limit=limit, root_id=root_id)
         return [execution_id for (execution_id,) in rows]
 
     async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
@@ -209,9 +192,6 @@ class SqlReader(Store):
         for summary in map(_summary, await self._fetch(query, id=root_id)):
             children.setdefault(summary.parent_id, []).append(summary)
         return children
-
-    async def _prunable(self, before: float, workflow: str | None) -> Sequence[Row]:
-        return await self._fetch(_PRUNABLE, before=before, workflow=workflow)
 
     async def _fetch(self, query: str, **parameters: object) -> Sequence[Row]:
         if error := self._unusable():

@@ -15,21 +15,40 @@ from quoral.core.money import Amount, PoolLimit, Refusal
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, PauseAnswered
 from quoral.journal.index import NO_UNITS, Units, error_line, map_pool
-from quoral.stores.contract import Claim, CorruptError, Message, Topic, Write
-from quoral.stores.limits import Standing, refusal_for, wait_for
-from quoral.stores.refusals import execution_exists, lease_lost, pause_closed
+from quoral.stores.contract import (
+    Claim,
+    CorruptError,
+    Message,
+    Topic,
+    Write,
+    execution_exists,
+    lease_lost,
+    pause_closed,
+)
+from quoral.stores.limits import PoolUsage, refusal_for, wait_for
 from quoral.stores.sql import changes
 from quoral.stores.sql import operations as op
 from quoral.stores.sql.committer import MAX_BATCH_OPERATIONS, Committer, Job
+from quoral.stores.sql.conditions import HAS_WORK_LEFT
 from quoral.stores.sql.database import Database, GuardError, Row
 from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.reader import SqlReader, json_list, logger
-from quoral.stores.sql.salvage import stand_in
+from quoral.stores.sql.salvage import replacement_journal
 from quoral.stores.watchers import WORK, Topics, Watchers, topics_of, topics_of_mail
 
-GIVE_UP_RETRY_SECONDS = 1.0
+ABANDON_RETRY_SECONDS = 1.0
 _UNSTORABLE = (EncodeError, TypeError, ValueError, OverflowError, RecursionError)
 _HAVE_A_RESULT = (ExecutionStatus.FINISHED, ExecutionStatus.FAILED)
+_PRUNABLE = f"""
+    WITH trees AS (
+        SELECT root_id, max(CASE WHEN parent_id IS NULL THEN map_id END) AS map_id,
+            max(CASE WHEN parent_id IS NULL THEN workflow END) AS workflow,
+            max(CASE WHEN {HAS_WORK_LEFT} THEN 1 ELSE 0 END) AS is_unfinished, max(updated_at) AS updated_at
+        FROM executions GROUP BY root_id)
+    SELECT root_id, map_id FROM (
+        SELECT *, max(is_unfinished) OVER (PARTITION BY map_id) AS is_map_unfinished FROM trees) AS marked
+    WHERE is_unfinished = 0 AND (map_id IS NULL OR is_map_unfinished = 0) AND updated_at < :before
+        AND workflow = coalesce(:workflow, workflow)"""
 
 
 class SqlStore(SqlReader):
@@ -120,7 +139,7 @@ class SqlStore(SqlReader):
         try:
             await self._commit([op.Abandon(execution_id, epoch)], WORK)
         except StoreError:
-            self._give_up(op.Abandon(execution_id, epoch), self._owner)
+            self._abandon_until_stored(op.Abandon(execution_id, epoch), self._owner)
             raise
 
     async def salvage(self, execution_id: str) -> None:
@@ -134,7 +153,7 @@ class SqlStore(SqlReader):
             _, errors = await self._journals_of(ids)
             for row in level:
                 if row.id in errors and row.status not in _HAVE_A_RESULT:
-                    events = await stand_in(self, row, children.get(row.id, []), errors[row.id])
+                    events = await replacement_journal(self, row, children.get(row.id, []), errors[row.id])
                     await self._commit([op.ReplaceJournal(row.id, len(events), encode(events))], WORK)
             level = [child for row in level for child in children.get(row.id, ())]
 
@@ -146,12 +165,12 @@ class SqlStore(SqlReader):
             raise pause_closed(" or ".join(answer.id for answer in answers)) from None
 
     async def reserve(
-        self, execution_id: str, epoch: int, key: str, amount: Amount, lines: Sequence[PoolLimit]
+        self, execution_id: str, epoch: int, key: str, amount: Amount, limits: Sequence[PoolLimit]
     ) -> Refusal | None:
         wanted = Units.of(amount)
         while True:
             ticket = next(self._tickets)
-            holding = changes.for_hold(execution_id, epoch, key, wanted, lines, ticket)
+            holding = changes.for_hold(execution_id, epoch, key, wanted, limits, ticket)
             try:
                 rows = await self._commit(holding, ticket=ticket)
             except GuardError:
@@ -159,8 +178,8 @@ class SqlStore(SqlReader):
             if not rows:
                 return None
             # If there is no refusal after all, room was freed between the attempt and its answer.
-            line = lines[rows[0][0]]
-            if refusal := refusal_for(line, _standing(line, rows), wanted):
+            pool_limit = limits[rows[0][0]]
+            if refusal := refusal_for(pool_limit, _usage_of(pool_limit, rows), wanted):
                 return refusal
 
     async def pace(self, pool: str, amount: float, per_minute: float, *, now: float) -> float:
@@ -169,7 +188,7 @@ class SqlStore(SqlReader):
         return wait_for(amount, level, per_second)
 
     async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
-        trees = await self._prunable(before, workflow)
+        trees = await self._fetch(_PRUNABLE, before=before, workflow=workflow)
         if dry_run:
             return len(trees)
         deleted = 0
@@ -208,7 +227,7 @@ class SqlStore(SqlReader):
                 with suppress(GuardError):
                     await self._commit([op.SetAside(id_, epochs[id_], error_line(str(error)))], WORK)
         except BaseException:
-            self._give_up(op.AbandonTaken(ticket), self._owner)
+            self._abandon_until_stored(op.AbandonTaken(ticket), self._owner)
             raise
         claims = {id_: Claim(id_, epochs[id_], events, []) for id_, events in journals.items()}
         for message in mail.messages:
@@ -226,12 +245,14 @@ class SqlStore(SqlReader):
                 errors[id_] = error
         return journals, errors
 
-    def _give_up(self, operation: Operation, owner: int | None) -> None:
-        """Keep trying while this owner lives, because nobody else can take what it holds."""
+    def _abandon_until_stored(self, operation: Operation, owner: int | None) -> None:
+        """Retry while this owner is open, because no other owner can take its executions until this is stored."""
 
         def committed(outcome: Sequence[Row] | StoreError) -> None:
             if type(outcome) is StoreError:
-                asyncio.get_running_loop().call_later(GIVE_UP_RETRY_SECONDS, self._give_up, operation, owner)
+                asyncio.get_running_loop().call_later(
+                    ABANDON_RETRY_SECONDS, self._abandon_until_stored, operation, owner
+                )
 
         if owner == self._owner and not self._unusable():
             self._committer.submit(Job([operation], WORK, committed))
@@ -259,7 +280,7 @@ class SqlStore(SqlReader):
             self._committer.submit(job)
 
 
-def _standing(line: PoolLimit, rows: Sequence[Row]) -> Standing:
+def _usage_of(pool_limit: PoolLimit, rows: Sequence[Row]) -> PoolUsage:
     used = {kind: Units(*map(int, units)) for _, kind, *units in rows}
-    gone = used["spent"] + (NO_UNITS if line.lapses else used.get("dead", NO_UNITS))
-    return Standing(gone, used.get("live", NO_UNITS), "live" in used)
+    spent = used["spent"] + (NO_UNITS if pool_limit.lapses else used.get("dead", NO_UNITS))
+    return PoolUsage(spent, used.get("live", NO_UNITS), "live" in used)

@@ -48,11 +48,11 @@ class StoreThread(ABC):
         if not self.is_open:
             self._opened.set_result(None)
 
-    def _is_orphan(self) -> bool:
+    def _is_loop_closed(self) -> bool:
         """Whether the event loop ended without closing the store, which must then stop being an owner."""
         return self._loop.is_closed()
 
-    def _tell(self, topics: Topics) -> None:
+    def _notify_loop(self, topics: Topics) -> None:
         self._on_loop(self._notify, topics)
 
     def _on_loop(self, callback: Callable[[T], None], argument: T) -> None:

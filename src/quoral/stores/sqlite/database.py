@@ -6,16 +6,15 @@ import sqlite3
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from functools import cache
 from pathlib import Path
 
-from quoral.stores.refusals import inherited
-from quoral.stores.sql.database import Committed, Database, Row, expand
+from quoral.stores.contract import inherited
+from quoral.stores.sql.database import Committed, Database, Row
 from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.thread import Notify
 from quoral.stores.sqlite.file import FAILURES, connect, explain
 from quoral.stores.sqlite.forks import fork_guard
-from quoral.stores.sqlite.triggers import MACROS
+from quoral.stores.sqlite.triggers import for_sqlite
 from quoral.stores.sqlite.writer import SqliteWriter
 from quoral.stores.watchers import Topics
 
@@ -50,9 +49,6 @@ class SqliteDatabase(Database):
         finally:
             await self._writer.close()
 
-    def give_up_if_unreachable(self) -> None:
-        """There is no server to wait for."""
-
     def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
         # The files are looked at on the event loop, where it does not cost the writer a wait for the GIL.
         identity = self._writer.identity
@@ -71,7 +67,7 @@ class SqliteDatabase(Database):
             with fork_guard:
                 connection = self._borrow()
                 try:
-                    return connection.execute(_expanded(query), parameters).fetchall()
+                    return connection.execute(for_sqlite(query), parameters).fetchall()
                 finally:
                     self._idle.append(connection)
         except FAILURES as error:
@@ -88,8 +84,3 @@ class SqliteDatabase(Database):
         with fork_guard:
             while self._idle:
                 self._idle.pop().close()
-
-
-@cache
-def _expanded(query: str) -> str:
-    return expand(query, MACROS)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from quoral.core.errors import StoreError
 from quoral.journal.format import FORMAT_VERSION
-from quoral.stores.sql.database import GuardError, RejectedError, expand
+from quoral.stores.sql.database import GuardError, RejectedError
 from quoral.stores.sql.schema import foreign, in_use, migration_from
 from quoral.stores.sqlite.forks import TrackedConnection, fork_guard
-from quoral.stores.sqlite.triggers import GUARD_FAILED, MACROS
+from quoral.stores.sqlite.triggers import GUARD_FAILED, for_sqlite
 
 APPLICATION_ID = int.from_bytes(b"Qrl1")
 BUSY_SECONDS = 15.0
-IMPATIENT_SECONDS = 2.0
+SHORT_TIMEOUT_SECONDS = 2.0
 MAX_IDLE_WAL_BYTES = 64 * 2**20
 FAILURES = (sqlite3.Error, OSError, OverflowError, UnicodeError, MemoryError)
 
@@ -67,21 +67,21 @@ def connect(path: Path, *, timeout: float | None = None) -> sqlite3.Connection:
     return connection
 
 
-class Patience:
-    """Once a wait for the write lock has run out, the calls that follow on its heels do not each wait it out again."""
+class BusyTimeout:
+    """Shortens the wait for the write lock just after one has timed out, so that the next calls fail quickly."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
-        self._returns_at: float | None = None
+        self._restore_at: float | None = None
 
     def __enter__(self) -> None:
-        if self._returns_at is not None and time.monotonic() > self._returns_at:
-            self._returns_at = None
+        if self._restore_at is not None and time.monotonic() > self._restore_at:
+            self._restore_at = None
             self._wait_up_to(BUSY_SECONDS)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception) and is_busy(error):
-            self._returns_at = time.monotonic() + IMPATIENT_SECONDS
+            self._restore_at = time.monotonic() + SHORT_TIMEOUT_SECONDS
             self._wait_up_to(BUSY_SECONDS / 60)
 
     def _wait_up_to(self, seconds: float) -> None:
@@ -142,7 +142,7 @@ def _migrate(connection: sqlite3.Connection, path: Path, address: str) -> None:
             if any(file.exists() and not is_unlocked(file) for file in files):
                 raise in_use(found, address)
         for statement in _migration(connection, address):
-            connection.execute(expand(statement, MACROS))
+            connection.execute(for_sqlite(statement))
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 

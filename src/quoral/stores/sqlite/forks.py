@@ -1,4 +1,4 @@
-"""Keeps SQLite sound across `fork`.
+"""Keeps SQLite safe across `fork`.
 
 SQLite remembers a process's file locks in memory. A child inherits that memory but not the locks, so even a new
 connection in the child would go unprotected, and lose its commits when the parent removes the WAL. A fork

@@ -10,14 +10,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from quoral.stores.sql.database import expand
 from quoral.stores.sqlite.file import FAILURES, connect, create_private, is_unlocked, owner_file
-from quoral.stores.sqlite.triggers import MACROS
+from quoral.stores.sqlite.triggers import for_sqlite
 
 RENEWALS_PER_LEASE = 4
 
-_RENEW = expand("INSERT OR REPLACE INTO owners VALUES (?, [now] + ?)", MACROS)
-_OTHERS = expand("SELECT id, expires_at > [now] FROM owners WHERE id <> ?", MACROS)
+_RENEW = for_sqlite("INSERT OR REPLACE INTO owners VALUES (?, [now] + ?)")
+_OTHERS = for_sqlite("SELECT id, expires_at > [now] FROM owners WHERE id <> ?")
 
 
 class Lease:

@@ -3,6 +3,10 @@
 Python gives up the GIL several times in every `sqlite3` call, and a busy event loop can keep it for 5 ms
 each time. One statement keeps that to a minimum, and no Python runs between taking and freeing the write
 lock unless an operation answers.
+
+`benchmarks/sqlite_triggers.py` compares this with one `execute` for each statement. The CPU time is the same, and so is
+the elapsed time of one execution at a time. With 32 at once, plain statements take 1.3 times as long, and 1.6 times
+when the steps keep the event loop busy.
 """
 
 import sqlite3
@@ -13,7 +17,7 @@ from msgspec.structs import astuple
 from quoral.stores.sql.database import PARAMETER, Row, expand
 from quoral.stores.sql.operations import CODES, Operation, body_of
 
-MACROS = {
+_MACROS = {
     "now": "((julianday('now') - 2440587.5) * 86400)",
     "least": "min({})",
     "greatest": "max({})",
@@ -30,6 +34,11 @@ _ANSWER = "SELECT answer(:ticket, {}) FROM {}"
 _WIDTH = 1 + max(len(kind.__struct_fields__) for kind in CODES)
 _MAX_ROWS = 1024
 _PADDING = {kind: (0,) * (_WIDTH - 1 - len(kind.__struct_fields__)) for kind in CODES}
+
+
+@cache
+def for_sqlite(sql: str) -> str:
+    return expand(sql, _MACROS)
 
 
 class Triggers:
@@ -74,5 +83,5 @@ def _insert_of(rows: int) -> str:
 def _trigger(kind: type[Operation], code: int, owner: int) -> str:
     values = {name: f"NEW.c{position}" for position, name in enumerate(kind.__struct_fields__, 1)}
     values["owner"] = str(owner)
-    body = PARAMETER.sub(lambda found: values[found[1]], expand(body_of(kind, guard=_GUARD, answer=_ANSWER), MACROS))
+    body = PARAMETER.sub(lambda found: values[found[1]], for_sqlite(body_of(kind, guard=_GUARD, answer=_ANSWER)))
     return f"CREATE TEMP TRIGGER on_{code} INSTEAD OF INSERT ON operations WHEN NEW.c0 = {code} BEGIN {body}; END;"
