@@ -37,7 +37,7 @@ from quoral.core.money import Budget
 from quoral.core.providers import Price, ProviderLimits
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import plans_below
-from quoral.engine.services import Interceptor
+from quoral.engine.services import Interceptor, Services
 from quoral.journal.events import CancelRequested, ExecutionContinued, ExecutionStarted
 from quoral.models.service import Models
 from quoral.results.pauses import Pause, make_pause
@@ -113,15 +113,11 @@ class App:
         observers = tuple(observers)
 
         def new_host(broadcast: Broadcast) -> OpenApp:
-            return OpenApp(
-                store=self.store,
-                clock=self.clock,
-                models=Models(model, clock=self.clock, prices=prices, limits=limits),
-                broadcast=broadcast,
-                deps=deps,
-                intercept=intercept,
-                temporal=temporal,
+            models = Models(model, clock=self.clock, prices=prices, limits=limits)
+            services = Services(
+                store=self.store, clock=self.clock, models=models, listeners=broadcast, deps=deps, intercept=intercept
             )
+            return OpenApp(services, models, broadcast, temporal)
 
         self._lifetime = Lifetime(partial(Broadcast, self.store, observers), new_host)
         self._served: dict[str, Plan] = {}
@@ -214,13 +210,13 @@ class App:
         host, plans = self._host, self._prepare(workflow, budget)
         request = self._request(workflow, input, id, budget, retry)
         host.broadcast.begin(request.id)
-        host.broadcast.expected.add(request.id)
+        host.broadcast.expect(request.id)
         try:
             first = await open_execution(host.dispatcher, request)
         except BaseException:
-            host.broadcast.expected.discard(request.id)
+            host.broadcast.forget(request.id)
             raise
-        follower = host.follow_in_background(request.id, request.plan, plans, first, is_callers=True)
+        follower = host.follow_in_background(request.id, request.plan, plans, first, keeps_context=True)
         return self._handle(request.id, follower)
 
     def handle(self, id: str) -> Handle[Any]:
@@ -252,7 +248,7 @@ class App:
 
         Args:
             workflow: What to run.
-            inputs: Read only as there is room. `Keyed(key, value)` names an input by a key instead of its position.
+            inputs: Read only when a slot is free. `Keyed(key, value)` names an input by a key instead of its position.
             id: Names the batch, whose executions are `id:0`, `id:1` and so on. The same id continues it.
             max_concurrency: How many inputs run, or wait for the caller's loop, at once.
             budget: One budget for the whole batch, across restarts.
@@ -289,6 +285,8 @@ class App:
     async def get(self, id: str) -> Result[Any]:
         """Give an execution's result as it stands. It does not wait, and does not raise the execution's error.
 
+        Its `pauses` are those that can be answered now.
+
         Args:
             id: The id of a root or a child. Its output is typed if the app knows the workflow, and plain JSON if not.
 
@@ -296,7 +294,13 @@ class App:
             NotFoundError: No execution has this id.
         """
         check_id(id)
-        return await read_result(self._host.store, id, self._plans)
+        store = self._host.store
+        result = await read_result(store, id, self._plans)
+        if result.pauses:  # The journal does not show what has been answered or settled since its owner let go.
+            root_id = (await self._pause(result.pauses[0].id)).root_id
+            offered = {row.id for row in await open_pauses(store, now=self.clock.time(), root_id=root_id)}
+            result.pauses = [pause for pause in result.pauses if pause.id in offered]
+        return result
 
     async def pauses(self) -> list[Pause]:
         """Give the pauses of all executions that can be answered now, oldest first.
@@ -335,7 +339,7 @@ class App:
         try:
             await self.answer(pause_id, answer)
         except PauseClosedError:
-            host.follow_in_background(pause.root_id, plan, plans)  # What made it too late takes effect.
+            host.follow_in_background(pause.root_id, plan, plans)  # Applies the deadline or expiry.
             raise
         return self._handle(pause.root_id, host.follow_in_background(pause.root_id, plan, plans))
 
@@ -440,7 +444,7 @@ class App:
     async def _cancel(self, id: str) -> Result[Any]:
         host, started = self._host, await self._started(id)
         await post(host.dispatcher, id, started, CancelRequested(self.clock.time()))
-        await host.dispatcher.see_cancelled(id)
+        await host.dispatcher.finish_cancelling(id)
         if started.ancestors:
             root_id = started.ancestors[0].execution_id
             root = await self._started(root_id)

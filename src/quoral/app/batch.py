@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from quoral.analysis.plan import Plan
 from quoral.core.error_records import record_error
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.runner import logger
 from quoral.journal.events import NOTHING, ExecutionStarted, ExecutionStopped
 from quoral.results.result import Result
 
@@ -30,7 +31,7 @@ async def run_each(
     """Yield each result as it ends. After an interrupted one, nothing new is started."""
     rows, running = _keyed(inputs), set[asyncio.Task[Any]]()
     done: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
-    room = asyncio.Semaphore(max_concurrency)
+    slots = asyncio.Semaphore(max_concurrency)
 
     def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
@@ -39,7 +40,7 @@ async def run_each(
         return task
 
     async def feed() -> None:
-        while await room.acquire() and (row := await anext(rows, None)) is not None:
+        while await slots.acquire() and (row := await anext(rows, None)) is not None:
             spawn(run_one(*row))
 
     feeder = spawn(feed())
@@ -49,10 +50,10 @@ async def run_each(
             running.remove(task)
             if task is not feeder:
                 result = task.result()
-                if result.status is ExecutionStatus.INTERRUPTED:
-                    feeder.cancel()
+                if result.status is ExecutionStatus.INTERRUPTED and not feeder.cancelling() and feeder.cancel():
+                    logger.warning("%s was interrupted, so the batch reads no more inputs", result.id)
                 yield result
-                room.release()
+                slots.release()
         if not feeder.cancelled():
             feeder.result()  # An error from the inputs comes after the results of those that were read.
     finally:

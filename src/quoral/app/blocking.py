@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _END: Any = object()
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+"""By process id."""
 
 
 class Resource(Protocol):
@@ -41,29 +43,21 @@ class HasLifetime(Protocol):
 OwnerT = TypeVar("OwnerT", bound=HasLifetime)
 
 
-class _SharedLoop:
+def shared_loop() -> asyncio.AbstractEventLoop:
     """Started on first use, and again in a forked child, which has none of its parent's threads."""
-
-    def __init__(self) -> None:
-        self._loops: dict[int, asyncio.AbstractEventLoop] = {}
-
-    def __call__(self) -> asyncio.AbstractEventLoop:
-        if os.getpid() not in self._loops:
-            loop = asyncio.new_event_loop()
-            if self._loops.setdefault(os.getpid(), loop) is loop:  # No lock: a fork could inherit it while held.
-                threading.Thread(target=self._run, args=(loop,), name="quoral loop", daemon=True).start()
-            else:
-                loop.close()
-        return self._loops[os.getpid()]
-
-    @staticmethod
-    def _run(loop: asyncio.AbstractEventLoop) -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # The task that raised it has it as its outcome.
-                loop.run_forever()
+    if os.getpid() not in _loops:
+        loop = asyncio.new_event_loop()
+        if _loops.setdefault(os.getpid(), loop) is loop:  # No lock: a fork could inherit it while held.
+            threading.Thread(target=_run_forever, args=(loop,), name="quoral loop", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[os.getpid()]
 
 
-shared_loop = _SharedLoop()
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):  # The task that raised it has it as its outcome.
+            loop.run_forever()
 
 
 class Caller:

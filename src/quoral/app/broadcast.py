@@ -33,7 +33,7 @@ class Broadcast:
         self._queues = [ObserverQueue(observer) for observer in observers]
         self._telemetry = [observer for observer in observers if isinstance(observer, Telemetry)]
         self._listeners: dict[str, set[Listener]] = {}
-        self.expected: set[str] = set()
+        self._expected: set[str] = set()
         """The roots that run behind a handle. A listener may come at any moment, so their calls stream."""
         self._commits: deque[Commit] = deque()
         self._labellers: dict[str, Labeller] = {}
@@ -70,14 +70,21 @@ class Broadcast:
         for listener in self._listeners.get(root_id, ()):
             listener.offer((execution_id, token))
 
+    def expect(self, root_id: str) -> None:
+        """Stream this root's calls until `forget`, because it has a handle."""
+        self._expected.add(root_id)
+
+    def forget(self, root_id: str) -> None:
+        self._expected.discard(root_id)
+
     def has_listeners(self, root_id: str) -> bool:
-        return root_id in self._listeners or root_id in self.expected
+        return root_id in self._listeners or root_id in self._expected
 
     async def listen(self, execution_id: str, after: int | str = 0) -> AsyncGenerator[StreamEvent]:
         """The events that follow the first `after`, with children's events and tokens, until the execution stops."""
         if not _CURSOR.fullmatch(str(after)):
             raise UsageError(f"events(after=) takes the cursor of an event, or 0, not {str(after)[:40]!r}")
-        listener = Listener(self._store, execution_id, int(after), self.expected)
+        listener = Listener(self._store, execution_id, int(after), self._expected)
         # Most executions are roots. Subscribing before the first wait means that their first call streams.
         root_id = execution_id
         self._subscribe(root_id, listener)

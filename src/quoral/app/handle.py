@@ -28,6 +28,7 @@ class Handle(Generic[OutputT]):
     def __init__(
         self, id: str, lifetime: Lifetime, plans: Mapping[str, Plan], follower: "asyncio.Task[LiveResult] | None"
     ) -> None:
+        """Made by an app, with its `lifetime` and `plans`. `follower` is the task that runs `id` here, if any."""
         self.id = id
         self._lifetime = lifetime
         self._plans = plans

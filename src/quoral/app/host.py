@@ -12,7 +12,6 @@ from quoral.analysis.plan import Plan
 from quoral.app.broadcast import Broadcast
 from quoral.app.opening import RunRequest, describe_start, open_execution
 from quoral.app.reading import make_result, read_result, read_tree
-from quoral.core.clock import Clock
 from quoral.core.error_records import describe_error
 from quoral.core.errors import UsageError
 from quoral.core.statuses import ExecutionStatus
@@ -20,14 +19,13 @@ from quoral.dispatch.dispatcher import Dispatcher
 from quoral.dispatch.leases import LeaseDispatcher
 from quoral.dispatch.runner import Runner, logger
 from quoral.engine.execution import Execution
-from quoral.engine.services import Interceptor, Services
+from quoral.engine.services import Services
 from quoral.models.service import Models
 from quoral.results.result import Result
-from quoral.stores.contract import Store
 
 T = TypeVar("T")
 
-STRAGGLER_GRACE = 1.0
+UNWIND_SECONDS = 1.0
 """Real seconds for which a closing app waits for cancelled steps to unwind."""
 
 
@@ -49,27 +47,15 @@ class LiveResult(Struct, frozen=True):
 class OpenApp:
     dispatcher: Dispatcher
 
-    def __init__(
-        self,
-        *,
-        store: Store,
-        clock: Clock,
-        models: Models,
-        broadcast: Broadcast,
-        deps: Any,
-        intercept: Interceptor | None,
-        temporal: str | bool | None,
-    ) -> None:
+    def __init__(self, services: Services, models: Models, broadcast: Broadcast, temporal: str | bool | None) -> None:
         self.loop = asyncio.get_running_loop()
         self._temporal = temporal
-        self.store = store
+        self.store = services.store
         self.models = models
         self.broadcast = broadcast
-        self.services = Services(
-            store=store, clock=clock, models=models, listeners=broadcast, deps=deps, intercept=intercept
-        )
+        self.services = services
         self.followers: dict[str, asyncio.Task[LiveResult]] = {}
-        """The latest background task that sees each root through."""
+        """The latest background task that runs each root."""
         self.background: set[asyncio.Task[Any]] = set()
         self._calls = 0
         """How many callers are inside `follow`."""
@@ -104,7 +90,7 @@ class OpenApp:
         while self._calls:
             await self.services.changes.wait(self.services.changes.version)
         if self.services.stragglers:
-            await asyncio.wait(self.services.stragglers, timeout=STRAGGLER_GRACE)
+            await asyncio.wait(self.services.stragglers, timeout=UNWIND_SECONDS)
         self.services.threads.close()
 
     async def run(self, request: RunRequest, plans: Mapping[str, Plan]) -> LiveResult:
@@ -112,9 +98,8 @@ class OpenApp:
         if self.is_closing:
             raise UsageError("the App was closed before this execution began")
         if request.is_id_new:
-            first: Execution | None = self.dispatcher.begin(
-                request.id, request.plan, describe_start(self.dispatcher, request)
-            )
+            started = describe_start(self.dispatcher, request)
+            first: Execution | None = self.dispatcher.begin(request.id, request.plan, started)
         else:
             first = await open_execution(self.dispatcher, request)
         return await self.follow(request.id, request.plan, plans, first)
@@ -122,7 +107,7 @@ class OpenApp:
     async def follow(
         self, root_id: str, plan: Plan | None, plans: Mapping[str, Plan], first: Execution | None = None
     ) -> LiveResult:
-        """See an execution through, or without its `plan` only wait for it."""
+        """Run an execution until it ends or pauses. Without its `plan`, only wait for that."""
         self._calls += 1
         try:
             ending = await (self.dispatcher.follow(root_id, plan, first) if plan else self.dispatcher.watch(root_id))
@@ -145,19 +130,19 @@ class OpenApp:
         plans: Mapping[str, Plan],
         first: Execution | None = None,
         *,
-        is_callers: bool = False,
+        keeps_context: bool = False,
     ) -> "asyncio.Task[LiveResult]":
-        """Steps see the caller's context variables only if it `is_callers`: one who answers or cancels is another."""
+        """Steps see the caller's context variables only with `keeps_context`, which is not for answers or cancels."""
         work = self.follow(root_id, plan, plans, first)
-        task = self.followers[root_id] = asyncio.create_task(work) if is_callers else without_context(work)
+        task = self.followers[root_id] = asyncio.create_task(work) if keeps_context else without_context(work)
         self.background.add(task)
-        self.broadcast.expected.add(root_id)
+        self.broadcast.expect(root_id)
 
         def forget(_: object) -> None:
             self.background.discard(task)
             if self.followers.get(root_id) is task:
                 del self.followers[root_id]
-                self.broadcast.expected.discard(root_id)
+                self.broadcast.forget(root_id)
             if not task.cancelled() and (error := task.exception()) is not None:
                 logger.warning("execution %s was interrupted: %s", root_id, describe_error(error))
 

@@ -163,5 +163,5 @@ class Lifetime:
                 await self.close()
 
         if (host := self.current) is not None:
-            with suppress(TimeoutError, RuntimeError):  # By now, Python's thread pools refuse the last of the tidying.
+            with suppress(TimeoutError, RuntimeError):  # By now, Python's thread pools refuse the last of the cleanup.
                 asyncio.run_coroutine_threadsafe(close(), host.loop).result(_EXIT_SECONDS)

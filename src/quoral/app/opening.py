@@ -14,7 +14,7 @@ from quoral.core.money import Budget, PoolLimit
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher
 from quoral.engine.execution import Execution
-from quoral.engine.starts import new_start, pick_start, same_input
+from quoral.engine.starts import conflict_hint, new_start, pick_start, same_input
 from quoral.engine.tree.routing import route
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, Terms
 from quoral.journal.index import map_pool
@@ -36,24 +36,24 @@ class RunRequest(Struct, frozen=True):
     map_id: str | None = None
 
     def terms(self) -> Terms:
-        plan, lines = self.plan, []
+        plan, limits = self.plan, []
         own = self.budget or plan.budget or self.default_budget
         if self.map_id is not None:
             own, shared = plan.budget, self.budget or self.default_budget
             if shared is not None:
-                lines.append(PoolLimit(map_pool(self.map_id), shared.limit))
+                limits.append(PoolLimit(map_pool(self.map_id), shared.limit))
         if own is not None:
-            lines.append(PoolLimit(self.id, own.limit))
-        return Terms(tuple(lines), plan.max_concurrent_executions, plan.is_spread, self.budget is not None)
+            limits.append(PoolLimit(self.id, own.limit))
+        return Terms(tuple(limits), plan.max_concurrent_executions, plan.is_spread, self.budget is not None)
 
 
 async def earlier_map_budget(store: Store, map_id: str, default: Budget | None) -> Budget | None:
     """The budget that a map was run under, which its later rows keep by the rule of `_terms_to_go_on`."""
     for newest in await store.summaries(map_id=map_id, limit=1):
         terms = ReplayState(await store.read(newest.id)).terms
-        for line in terms.budgets:
-            if line.pool == map_pool(map_id) and (terms.is_budget_given or default is None):
-                return Budget(usd=line.limit.usd, tokens=line.limit.tokens, calls=line.limit.calls)
+        for pool_limit in terms.budgets:
+            if pool_limit.pool == map_pool(map_id) and (terms.is_budget_given or default is None):
+                return Budget(usd=pool_limit.limit.usd, tokens=pool_limit.limit.tokens, calls=pool_limit.limit.calls)
     return None
 
 
@@ -74,16 +74,16 @@ async def open_execution(dispatcher: Dispatcher, request: RunRequest) -> Executi
         if events:
             await _reopen(dispatcher, request, started, events)
             return None
-        rival = runner.live.get(request.id)
-        execution = rival or dispatcher.begin(request.id, request.plan, started)
+        concurrent = runner.live.get(request.id)
+        execution = concurrent or dispatcher.begin(request.id, request.plan, started)
         try:
             await execution.wait_until_stored()
         except asyncio.CancelledError:
-            if rival is None:
+            if concurrent is None:
                 execution.interrupt()
             raise
         failure = execution.journal.failure
-        if rival is None and failure is None:
+        if concurrent is None and failure is None:
             return execution
         if failure is not None:
             await asyncio.wait([execution.lifecycle.ending])
@@ -92,22 +92,23 @@ async def open_execution(dispatcher: Dispatcher, request: RunRequest) -> Executi
 
 
 async def _reopen(dispatcher: Dispatcher, request: RunRequest, wanted: ExecutionStarted, events: list[Event]) -> None:
-    stored, plan, records = events[0], request.plan, ReplayState(events)
+    stored, plan, replay = events[0], request.plan, ReplayState(events)
     assert isinstance(stored, ExecutionStarted)
     if stored.workflow != plan.name or stored.ancestors:
         what = f"a child of {stored.ancestors[0].execution_id!r}" if stored.ancestors else f"a run of {stored.workflow}"
         raise ExecutionConflictError(f"execution {request.id!r} is {what}, not a run of {plan.name}; use another id")
-    is_finished = records.stop is not None and records.stop.status is ExecutionStatus.FINISHED
-    is_retry = request.retry and records.has_ended and not is_finished
-    goes_on = is_retry or not records.has_ended
+    is_finished = replay.stop is not None and replay.stop.status is ExecutionStatus.FINISHED
+    is_retry = request.retry and replay.has_ended and not is_finished
+    goes_on = is_retry or not replay.has_ended
     if goes_on:
         await check_unchanged(dispatcher.runner.store, request.id, stored, plan)
     else:
         await check_same_version(dispatcher.runner.store, request.id, stored, plan)
     if not same_input(plan, stored, wanted):
-        raise ExecutionConflictError(f"execution {request.id!r} was started with another input; use another id")
-    terms = _terms_to_go_on(records.terms, wanted.terms)
-    if is_retry or (goes_on and terms != records.terms):
+        hint = conflict_hint(plan, stored, wanted)
+        raise ExecutionConflictError(f"execution {request.id!r} was started with another input; {hint}")
+    terms = _terms_to_go_on(replay.terms, wanted.terms)
+    if is_retry or (goes_on and terms != replay.terms):
         await post(dispatcher, request.id, stored, ExecutionContinued(wanted.at, is_retry=is_retry, terms=terms))
 
 
@@ -119,7 +120,7 @@ def _terms_to_go_on(stored: Terms, wanted: Terms) -> Terms:
 
 
 async def post(dispatcher: Dispatcher, execution_id: str, started: ExecutionStarted, event: Event) -> None:
-    """Put news from outside in an execution's inbox."""
+    """Put a caller's event in an execution's inbox."""
     messages = route(execution_id, started.ancestors, event, from_root=True)
     await dispatcher.runner.store.post(messages)
     dispatcher.runner.announce(messages)

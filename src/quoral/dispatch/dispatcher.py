@@ -20,7 +20,7 @@ class Dispatcher(ABC):
         self.runner = runner
 
     async def open(self) -> None:  # noqa: B027
-        """Connect to whatever places the work."""
+        """Connect to the service that assigns the work, if there is one."""
 
     async def close(self) -> None:
         await self.runner.close()
@@ -31,7 +31,7 @@ class Dispatcher(ABC):
 
     @abstractmethod
     def follow(self, root_id: str, plan: Plan, first: Execution | None = None) -> Awaitable[Ending | None]:
-        """See that a root runs until it has ended or only pauses remain. `first` is what `begin` gave.
+        """Have a root run until it has ended or only pauses remain. `first` is what `begin` gave.
 
         Gives its ending if this process drove it there; otherwise the store has it. Cancelling this call
         interrupts the work that it took on.
@@ -39,34 +39,36 @@ class Dispatcher(ABC):
 
     @abstractmethod
     async def serve(self, plans: Mapping[str, Plan], *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
-        """Take ready executions of `plans` until `stop`; give those in hand `grace` seconds, then interrupt them."""
+        """Take ready executions of `plans` until `stop`; give running ones `grace` seconds, then interrupt them."""
 
-    async def watch(self, execution_id: str, *, until_interrupted: bool = True) -> None:
-        """Wait, taking nothing, until an execution has ended or only pauses remain."""
+    async def watch(self, execution_id: str) -> None:
+        """Wait, without claiming it, until an execution has ended, is interrupted, or only pauses remain."""
         changes = self.runner.services.changes
         while not self.runner.is_closing:
             version = changes.version
             summary = await self.summary(execution_id)
-            is_left = until_interrupted and summary.status is ExecutionStatus.INTERRUPTED and not summary.is_held
-            if is_left or is_at_rest(summary):
+            if (summary.status is ExecutionStatus.INTERRUPTED and not summary.is_held) or is_at_rest(summary):
                 return
             await changes.wait(version)
 
-    async def see_cancelled(self, execution_id: str) -> None:
+    async def finish_cancelling(self, execution_id: str) -> None:
         """Act on the cancel request in an execution's inbox, or wait until its owner has. Then on its children's."""
         pending = [execution_id]
         while pending and not self.runner.is_closing:
-            await self._see_one_cancelled(pending[-1])
+            await self._finish_cancelling_one(pending[-1])
             children = ReplayState(await self.runner.store.read(pending.pop())).children.values()
             pending += [child.started.child_id for child in children if child.is_cancelled]
 
-    async def _see_one_cancelled(self, execution_id: str) -> None:
+    async def _finish_cancelling_one(self, execution_id: str) -> None:
         changes = self.runner.services.changes
         while not self.runner.is_closing:
             version = changes.version
             if (await self.summary(execution_id)).status.has_ended or await self.runner.cancel(execution_id):
                 return
             await changes.wait(version)
+
+    def is_due(self, summary: Summary) -> bool:
+        return summary.wake_at is not None and summary.wake_at <= self.runner.services.clock.time()
 
     async def summary(self, execution_id: str) -> Summary:
         summary = await self.runner.store.summary(execution_id)
@@ -76,7 +78,7 @@ class Dispatcher(ABC):
 
 
 def is_at_rest(summary: Summary) -> bool:
-    """Whether it has ended or is paused, and nothing has come for it since."""
+    """Whether it has ended or is paused, and no message has woken it since."""
     is_stopped = summary.status.has_ended or summary.status is ExecutionStatus.PAUSED
     return is_stopped and not summary.is_ready and not summary.is_held
 

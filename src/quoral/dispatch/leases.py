@@ -1,4 +1,9 @@
-"""Dispatch by the store alone: whoever claims a ready execution runs it, under its own lease."""
+"""Dispatch by the store alone: whoever claims a ready execution runs it, under its own lease.
+
+A caller runs the root that it starts, and claims it again whenever it becomes ready. A worker has one `_Claimer` for
+all its workflows; a caller whose tree has queued children has one for that tree. A claimer takes ready executions while
+it has free slots, and otherwise sleeps until the store changes or the next timer is due.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Mapping
@@ -9,7 +14,7 @@ from quoral.analysis.plan import Plan
 from quoral.core.errors import LeaseLostError, RepeatedCrashError, StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher, is_at_rest, plans_below
-from quoral.dispatch.runner import RETRY_DELAY, SPARE_PLACES, Runner, log_ending, logger
+from quoral.dispatch.runner import RETRY_DELAY, SPARE_SLOTS, Runner, endings_of, log_ending, logger
 from quoral.engine.execution import Execution
 from quoral.engine.lifecycle import Ending
 from quoral.journal.events import ExecutionStarted
@@ -49,14 +54,14 @@ class LeaseDispatcher(Dispatcher):
                         await asyncio.wait([execution.lifecycle.ending])
                     raise
                 goes_on = isinstance(ending.error, LeaseLostError | RepeatedCrashError)  # Only workers back off.
-                is_left = taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not goes_on
-                if is_left or (ending.stop.status.has_ended and taken is not None):
+                is_interrupted = taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not goes_on
+                if is_interrupted or (ending.stop.status.has_ended and taken is not None):
                     return ending
             if runner.is_closing:
                 return None
             taken, version = None, services.changes.version
             summary = await self.summary(root_id)
-            is_due = summary.wake_at is not None and summary.wake_at <= services.clock.time()
+            is_due = self.is_due(summary)
             if is_at_rest(summary) and not is_due:
                 return None
             if not summary.is_held and (is_due or summary.is_ready or summary.status is ExecutionStatus.INTERRUPTED):
@@ -69,26 +74,26 @@ class LeaseDispatcher(Dispatcher):
         try:
             await claimer.claim_until(stop)
             if claimer.running:
-                await asyncio.wait([execution.lifecycle.ending for execution in claimer.running], timeout=grace)
+                await asyncio.wait(endings_of(claimer.running), timeout=grace)
         finally:
             await claimer.stop()
 
 
 class _Claimer:
-    """Claims ready executions, of one tree or of all, as long as it has room."""
+    """Claims ready executions, of one tree or of all, while it has free slots."""
 
-    def __init__(self, runner: Runner, plans: Mapping[str, Plan], room: int, root_id: str | None) -> None:
+    def __init__(self, runner: Runner, plans: Mapping[str, Plan], slots: int, root_id: str | None) -> None:
         self.running: dict[Execution, None] = {}
         self._runner = runner
         self._plans = plans
-        self._room = room
-        self._spare = SPARE_PLACES if any(plan.is_spread for plan in plans.values()) else 0
+        self._slots = slots
+        self._spare = SPARE_SLOTS if any(plan.is_spread for plan in plans.values()) else 0
         self._root_id = root_id
         self._is_worker = root_id is None
         self._wake_at: float | None = None
         self._knows_wake_at = False
         """A claimer of one tree asks again only when that time has passed, or it has set a timer itself."""
-        self._task = runner.chore(self._claim_forever())
+        self._task = runner.spawn(self._claim_forever())
 
     async def claim_until(self, stop: asyncio.Event) -> None:
         """Ends early if the app closes, and raises what broke the claiming: a worker never idles unnoticed."""
@@ -105,8 +110,8 @@ class _Claimer:
         self._task.cancel()
         for execution in self.running:
             execution.interrupt()
-        ends: list[asyncio.Future[Any]] = [self._task, *(execution.lifecycle.ending for execution in self.running)]
-        await (self._runner.hand_over(ends) if self._is_worker else asyncio.wait(ends))
+        ends: list[asyncio.Future[Any]] = [self._task, *endings_of(self.running)]
+        await (self._runner.wait_for_last_writes(ends) if self._is_worker else asyncio.wait(ends))
 
     async def _claim_forever(self) -> None:
         while not self._runner.is_closing:
@@ -122,9 +127,11 @@ class _Claimer:
     async def _claim_or_wait(self) -> None:
         runner, changes = self._runner, self._runner.services.changes
         version, until = changes.version, None
-        is_full = len(self.running) >= self._room
-        if (places := self._room + (self._spare if is_full else 0) - len(self.running)) > 0:
-            taken = await runner.claim_ready(self._plans, min(places, CLAIM_BATCH), self._root_id, only_waiting=is_full)
+        is_full = len(self.running) >= self._slots
+        if (free_slots := self._slots + (self._spare if is_full else 0) - len(self.running)) > 0:
+            taken = await runner.claim_ready(
+                self._plans, min(free_slots, CLAIM_BATCH), self._root_id, only_waiting=is_full
+            )
             for execution in taken:
                 self.running[execution] = None
                 execution.lifecycle.ending.add_done_callback(partial(self._ended, execution))

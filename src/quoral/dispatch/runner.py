@@ -1,4 +1,9 @@
-"""The executions that this process holds: takes them from the store, brings them their mail, and lets them go."""
+"""The executions that this process owns: claims them from the store, delivers their messages, and releases them.
+
+Every way of getting an execution ends in `_hold`, which keeps it in `live` until it stops. A claim runs as a task of
+its own, so that a cancelled caller cannot leave an execution owned with nothing running it. If an execution's write
+fails, it is abandoned in the store, where another owner can claim it.
+"""
 
 import asyncio
 import logging
@@ -21,7 +26,7 @@ from quoral.stores.contract import Child, Claim, ExecutionExistsError, Message, 
 
 RETRY_DELAY = 0.5
 """Real seconds between tries of a background task whose store call failed."""
-SPARE_PLACES = 4
+SPARE_SLOTS = 4
 """A full worker still takes this many waiting parents, which may have to cancel the children that fill it."""
 LAST_WRITE_SECONDS = 0.25
 """How often a stopping worker asks whether its last writes still have a server to go to."""
@@ -37,9 +42,9 @@ class Runner:
         self.live: dict[str, Execution] = {}
         self.is_closing = False
         self.on_ready: Callable[[list[str]], None] | None = None
-        """Told the ids that a commit has made ready, for a dispatcher that must pass them on."""
+        """Called with the ids that a commit has made ready, for a dispatcher that must pass them on."""
         self._claims: set[asyncio.Task[Any]] = set()
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._has_mail = False
         self._mail_task: asyncio.Task[None] | None = None
         self._unwatch = self.store.watch(self._store_changed)
@@ -50,14 +55,14 @@ class Runner:
         while self.live or self._claims:
             for execution in tuple(self.live.values()):
                 execution.interrupt()
-            await asyncio.wait([*self._claims, *(execution.lifecycle.ending for execution in self.live.values())])
+            await asyncio.wait([*self._claims, *endings_of(self.live.values())])
         self._unwatch()
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def hand_over(self, work: Iterable["asyncio.Future[Any]"]) -> None:
-        """Wait for a stopping worker's last writes, unless the store is away. What they held then runs again."""
+    async def wait_for_last_writes(self, work: Iterable["asyncio.Future[Any]"]) -> None:
+        """Wait for a stopping worker's last writes, unless the store is down. Unwritten steps then run again."""
         pending = {*work, *self._claims}
         while pending:
             _, pending = await asyncio.wait(pending, timeout=LAST_WRITE_SECONDS)
@@ -86,7 +91,7 @@ class Runner:
         return await self._take(claims, plans.get)
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
-        """See a cancel request through. False if the execution is another owner's, who will."""
+        """Carry out a cancel request. False if another owner has the execution, and will carry it out."""
         if self._claims:  # One of them may be taking it, with the mail as it was before the request.
             await asyncio.wait(self._claims)
         while not self.is_closing:
@@ -121,7 +126,7 @@ class Runner:
     def sent(self, write: Write) -> Sequence["asyncio.Future[Any]"]:
         self.announce(write.messages, [child.id for child in write.children if is_queued(child.started)])
         cancels = [message for message in write.messages if isinstance(message.event, CancelRequested)]
-        return [self.chore(self._cancel_child(message)) for message in cancels]
+        return [self.spawn(self._cancel_child(message)) for message in cancels]
 
     def announce(self, messages: Sequence[Message], created: Sequence[str] = ()) -> None:
         """Pass on what has just been stored, without waiting for the store to say so."""
@@ -134,15 +139,15 @@ class Runner:
     async def fetch_mail(self) -> None:
         holders = dict(self.live)
         for message in await self.store.mail():
-            # Mail that was read before a change of turns may have been journalled since.
+            # Mail that was read before the execution was claimed again may have been journalled since.
             if message.to in holders:
                 holders[message.to].deliver(message)
 
-    def chore(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Run `work` in the background until it ends or the runner closes."""
         task = asyncio.create_task(work)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         return task
 
     async def _take(
@@ -155,9 +160,8 @@ class Runner:
             for claim in await claiming():
                 started = claim.events[0]
                 assert isinstance(started, ExecutionStarted)
-                taken.append(
-                    self._hold(claim.execution_id, claim.epoch, started, claim.events, plan_of(started.workflow))
-                )
+                plan = plan_of(started.workflow)
+                taken.append(self._hold(claim.execution_id, claim.epoch, started, claim.events, plan))
                 taken[-1].resume(claim.mail)
             if taken:
                 self._check_mail()
@@ -194,11 +198,9 @@ class Runner:
             del self.live[execution.id]
         error = execution.journal.failure
         if error is not None and not isinstance(error, LeaseLostError | ExecutionExistsError) and not self.is_closing:
-            for execution_id, epoch in (
-                (execution.id, execution.journal.epoch),
-                *((id, 1) for id in execution.uncommitted_children),
-            ):
-                self.chore(self._persist(partial(self.store.abandon, execution_id, epoch)))
+            epochs = {execution.id: execution.journal.epoch} | dict.fromkeys(execution.uncommitted_children, 1)
+            for execution_id, epoch in epochs.items():
+                self.spawn(self._retry_store_call(partial(self.store.abandon, execution_id, epoch)))
 
     async def _cancel_child(self, request: Message) -> None:
         try:
@@ -206,7 +208,7 @@ class Runner:
         except StoreError as error:  # The request is stored, so whoever takes the child next acts on it.
             logger.warning("could not cancel execution %s at once: %s", request.to, error)
 
-    async def _persist(self, call: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    async def _retry_store_call(self, call: Callable[[], Coroutine[Any, Any, None]]) -> None:
         while True:
             try:
                 return await call()
@@ -222,12 +224,16 @@ class Runner:
     def _check_mail(self) -> None:
         self._has_mail = True
         if self._mail_task is None or self._mail_task.done():
-            self._mail_task = self.chore(self._deliver_mail())
+            self._mail_task = self.spawn(self._deliver_mail())
 
     async def _deliver_mail(self) -> None:
         while self._has_mail:
             self._has_mail = False
-            await self._persist(self.fetch_mail)
+            await self._retry_store_call(self.fetch_mail)
+
+
+def endings_of(executions: Iterable[Execution]) -> "list[asyncio.Future[Ending]]":
+    return [execution.lifecycle.ending for execution in executions]
 
 
 def log_ending(execution_id: str, ending: Ending, *, with_failures: bool) -> None:

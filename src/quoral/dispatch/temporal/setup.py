@@ -5,7 +5,7 @@ signal that also starts its workflow if need be, so telling Temporal twice does 
 between the commit and the signal, the workers find the ready execution in the store and send it themselves.
 
 Only the store's lease says whether a worker is alive. When it ends, the other workers complete that worker's
-activities, so that Temporal hands out new turns.
+activities, so that Temporal schedules new ones.
 """
 
 import os

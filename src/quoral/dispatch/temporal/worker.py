@@ -18,14 +18,14 @@ from quoral.dispatch.temporal.workflow import ACTIVITY, HEARTBEAT_TIMEOUT, Execu
 
 HEARTBEAT = HEARTBEAT_TIMEOUT / 3
 """Each is a billed action on Temporal Cloud."""
-TakeTurn = Callable[[str], Coroutine[Any, Any, Wait]]
+RunActivity = Callable[[str], Coroutine[Any, Any, Wait]]
 
 
 class WorkerThread:
-    def __init__(self, server: Server, take_turn: TakeTurn, room: int) -> None:
+    def __init__(self, server: Server, run_activity: RunActivity, slots: int) -> None:
         self._server = server
-        self._take_turn = take_turn
-        self._room = room
+        self._run_activity = run_activity
+        self._slots = slots
         self._app_loop = asyncio.get_running_loop()
         self._stopping: Future[None] = Future()
         self._failure: Future[Exception | None] = Future()
@@ -35,7 +35,7 @@ class WorkerThread:
         threading.Thread(target=self._run, name="quoral-temporal-worker", daemon=True).start()
 
     def stop(self) -> None:
-        """Take no more turns, and end once those in hand have."""
+        """Take no more activities, and end once the running ones have."""
         self._stopping.cancel()
 
     def _run(self) -> None:
@@ -51,9 +51,9 @@ class WorkerThread:
             await self._server.connect(),
             task_queue=self._server.task_queue,
             workflows=[ExecutionWorkflow],
-            activities=[self._turn],
+            activities=[self._activity],
             build_id="quoral",  # The default reads and hashes every loaded module.
-            max_concurrent_activities=self._room,
+            max_concurrent_activities=self._slots,
             # A busy worker that took more would let them time out, and be busier still with their repeats.
             max_concurrent_workflow_tasks=4,
             # This is how long a workflow's next task waits for the worker that has it cached, which may be dead.
@@ -72,16 +72,18 @@ class WorkerThread:
         await running
 
     @activity.defn(name=ACTIVITY)
-    async def _turn(self, execution_id: str) -> Wait:
-        turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._take_turn(execution_id), self._app_loop))
+    async def _activity(self, execution_id: str) -> Wait:
+        running = asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(self._run_activity(execution_id), self._app_loop)
+        )
         try:
-            while not (await asyncio.wait([turn], timeout=HEARTBEAT.total_seconds()))[0]:
+            while not (await asyncio.wait([running], timeout=HEARTBEAT.total_seconds()))[0]:
                 activity.heartbeat()
-            return turn.result()
+            return running.result()
         except asyncio.CancelledError:
             if activity.cancellation_details() is None:
                 raise
-            # Temporal has lost sight of the turn, as in an outage. It goes on for as long as the store lets it.
-            return await turn
+            # Temporal timed the activity out, as in an outage. The execution goes on under the store's lease.
+            return await running
         finally:
-            turn.cancel()
+            running.cancel()

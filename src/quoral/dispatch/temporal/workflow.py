@@ -1,4 +1,4 @@
-"""The Temporal workflow of one execution: give it a turn on some worker, wait, and repeat.
+"""The Temporal workflow of one execution: run it in an activity on some worker, wait, and repeat.
 
 It sees only the execution's id and how long to wait. Runs of it that are under way replay this code, so a
 change to the order of its commands needs `workflow.patched`.
@@ -12,22 +12,22 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 WORKFLOW = "QuoralExecution"
-ACTIVITY = "QuoralTurn"
+ACTIVITY = "QuoralTurn"  # Temporal stores these three names, so they must not change.
 SIGNAL = "wake"
 
 TASK_TIMEOUT = timedelta(seconds=3)
 """How long a worker may take over a workflow task before it goes to another."""
 HEARTBEAT_TIMEOUT = timedelta(minutes=3)
-"""Only tidies up. It is the store's lease that tells whether a turn's worker is alive, and far sooner."""
-TURNS_PER_RUN = 16
+"""A fallback. The store's lease tells far sooner whether an activity's worker is alive."""
+ACTIVITIES_PER_RUN = 16
 """Keeps the history short, because a worker replays it whenever the workflow is not in its cache."""
-_LONGEST_TURN = timedelta(days=365)
+_LONGEST_ACTIVITY = timedelta(days=365)
 _RETRY_AT_ONCE = RetryPolicy(initial_interval=timedelta(milliseconds=100), backoff_coefficient=1)
 
 
 @dataclass(frozen=True)
 class Wait:
-    """What follows a turn, unless a signal asks for the next one sooner."""
+    """What follows an activity, unless a signal asks for the next one sooner."""
 
     seconds: float
     then_ends: bool = False
@@ -48,8 +48,8 @@ class ExecutionWorkflow:
 
     @workflow.run
     async def run(self, execution_id: str) -> None:
-        for _ in range(TURNS_PER_RUN):
-            wait = await self._turn(execution_id)
+        for _ in range(ACTIVITIES_PER_RUN):
+            wait = await self._activity(execution_id)
             if wait.seconds > 0:
                 with suppress(TimeoutError):
                     await workflow.wait_condition(lambda: self._is_woken, timeout=wait.seconds)
@@ -57,19 +57,19 @@ class ExecutionWorkflow:
                 return
         workflow.continue_as_new(execution_id)
 
-    async def _turn(self, execution_id: str) -> Wait:
+    async def _activity(self, execution_id: str) -> Wait:
         self._is_woken = False
-        turn = workflow.start_activity(
+        activity = workflow.start_activity(
             ACTIVITY,
             execution_id,
             result_type=Wait,
-            start_to_close_timeout=_LONGEST_TURN,
+            start_to_close_timeout=_LONGEST_ACTIVITY,
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
             retry_policy=_RETRY_AT_ONCE,
         )
-        # Signals can pile up while no worker has room.
-        await workflow.wait_condition(lambda: turn.done() or workflow.info().is_continue_as_new_suggested())
-        if not turn.done():
+        # Signals can pile up while no worker has a free slot.
+        await workflow.wait_condition(lambda: activity.done() or workflow.info().is_continue_as_new_suggested())
+        if not activity.done():
             workflow.continue_as_new(execution_id)
-        wait: Wait = await turn
+        wait: Wait = await activity
         return wait
