@@ -481,3 +481,22 @@ def test_a_patch_rebuilds_exactly_what_the_step_left(start, data):
     for _ in range(data.draw(st.integers(1, 4))):
         mutate(data, draft.value)
     assert json.dumps(read(state.apply(draft.changes() or b"[]"))) == json.dumps(draft.value)
+
+
+def test_a_model_that_validates_assignments_still_shows_its_writes():
+    class Inner(BaseModel, validate_assignment=True):
+        given: int
+        other: int = 0
+
+    class Outer(BaseModel, validate_assignment=True):
+        inner: Inner = Inner(given=1)
+        owner: str = ""
+
+    def change(state):
+        state.inner.other = 0
+        state.owner = "me"
+
+    state = joined(State.initial(Outer), change)
+    assert read(state).inner.model_fields_set == {"given", "other"}
+    with pytest.raises(StateConflictError, match=r"state\.owner"):
+        joined(state, put("owner", "me"), put("owner", "me"))

@@ -35,15 +35,15 @@ def read_tree(tree: Any, classes: Classes) -> Any:
     tag = tree.get(TAG)
     if tag is None:
         return _members(tree, classes)
+    kind, _, name = tag.partition(" ")
+    if kind in ("model", "root", "dataclass"):
+        return _instance(tree, kind, name, classes)
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](_members(tree, classes))
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](read_tree(tree["value"], classes))
     if tag == "deque":
         return deque(read_tree(tree["value"], classes), tree["maxlen"])
-    kind, _, name = tag.partition(" ")
-    if kind in ("model", "root", "dataclass"):
-        return _instance(tree, kind, name, classes)
     if kind == "defaultdict":
         return defaultdict(ConstantFactory(read_tree(json.decode(name), classes)), _members(tree, classes))
     if kind == "json":

@@ -39,7 +39,7 @@ def with_dict_types(given: Any, valid: Any) -> Any:
         return type(valid)(map(with_dict_types, given, valid))
     if type(valid) is not dict or not isinstance(given, dict):
         return valid
-    restored = shallow_copy(given) if isinstance(given, _SPECIAL_DICTS) else {}
+    restored: dict[Any, Any] = shallow_copy(given) if isinstance(given, _SPECIAL_DICTS) else {}
     restored.clear()
     for key, member in valid.items():
         restored[key] = with_dict_types(given.get(key), member)
@@ -58,7 +58,7 @@ def match_copy(value: Any, copy: Any, unset: UnsetFields, path: tuple[Any, ...] 
             return True
     elif hasattr(cls, "__pydantic_fields_set__"):
         held, given = value.__dict__, value.__pydantic_fields_set__
-        if names := [name for name in cls.__pydantic_fields__ if name not in given]:
+        if not given.issuperset(held) and (names := [name for name in cls.__pydantic_fields__ if name not in given]):
             copy.__pydantic_fields_set__.difference_update(names)
             unset.append((path, names))
         if not value.__pydantic_extra__ and SCALARS.issuperset(map(type, held.values())):
@@ -73,7 +73,8 @@ def match_copy(value: Any, copy: Any, unset: UnsetFields, path: tuple[Any, ...] 
     ):
         return False
     if isinstance(value, dict):
-        if not match_copy(list(value), list(copy), keys := [], path) or keys:
+        unset_in_keys: UnsetFields = []
+        if not match_copy(list(value), list(copy), unset_in_keys) or unset_in_keys:
             return False
         members, copies = enumerate(value.values()), list(copy.values())
     elif cls is list:

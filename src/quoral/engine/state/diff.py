@@ -11,10 +11,10 @@ from typing import Any
 from msgspec import Struct
 from pydantic_core import to_json
 
-from quoral.core.encoding.equality import SCALARS
+from quoral.core.encoding.equality import SCALARS, parts_of
 from quoral.core.encoding.stored import HEADER, TAG, tag_of
 from quoral.engine.state.patch import ABSENT, Edit, child_of
-from quoral.engine.state.tracking import Watch, members_of
+from quoral.engine.state.tracking import Watch
 
 
 class _Position(Struct):
@@ -56,7 +56,8 @@ def diff(old: Any, new: Any, live: Any, watch: Watch | None) -> Iterator[Edit]:
 def _edits(at: _Position) -> Iterator[Edit]:
     """What is stored as its own JSON does not look like its live value, and is one leaf."""
     new, live = at.new, at.live
-    if at.is_in_place and at.watch is not None and at.watch.is_untouched():
+    is_equal = not at.is_assigned and at.old == new and not (at.watch and at.watch.has_assignments())
+    if is_equal and to_json(at.old) == to_json(new):  # Unlike `==`, the JSON shows the order of keys.
         return iter(())
     if isinstance(new, list) and (at.is_vacant or isinstance(at.old, list)):
         if isinstance(live, list) and len(live) == len(new):
@@ -74,7 +75,7 @@ def _edits(at: _Position) -> Iterator[Edit]:
 
 
 def _instance_edits(at: _Position) -> Iterator[Edit]:
-    members = {**(getattr(at.live, "__pydantic_private__", None) or {}), **(members_of(at.live) or {})}
+    members = parts_of(at.live) or {}
     skipped = at.untouched(members.items()) | HEADER
     was_unset = at.old.get("$unset", [])
     if (unset := [name for name in was_unset if name in at.new.get("$unset", ())]) != was_unset:

@@ -101,7 +101,7 @@ class Draft:
         self._tree = tree
         value = codec.from_tree(tree)
         if validates_assignments(codec):
-            value.model_fields_set.clear()  # Pydantic then notes assignments where only an emptied set shows them.
+            value.model_fields_set.clear()  # So that `watch` sees each assignment.
         self.value, self._watch = watch(value)
 
     def changes(self) -> bytes | None:

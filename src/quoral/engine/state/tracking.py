@@ -8,7 +8,6 @@ subclasses that note assignments, and whose copies are plain again.
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
-from operator import is_
 from typing import Any, Self
 
 from msgspec import Struct
@@ -25,23 +24,14 @@ class Watch(Struct):
     """What it held, by key, field or position."""
     watches: dict[Any, "Watch | None"]
 
-    @property
-    def assigned(self) -> set[Any]:
-        if isinstance(self.container, BaseModel):
-            given: Any = self.container.model_fields_set
-            return given.assigned() if type(given) is _FieldsSet else set(given)
-        return getattr(self.container, "_quoral_assigned", set())
+    assigned: set[Any]
+    """The keys, fields or positions that the step has assigned so far."""
 
-    def is_untouched(self) -> bool:
-        """Whether it is a list or dict of scalars that still holds the very same ones. This is only a shortcut."""
-        if self.watches or type(self.container) not in (_Dict, _List) or self.assigned:
-            return False
-        now, before = self.container, self.members
-        if type(now) is _Dict:
-            return (
-                len(now) == len(before) and all(map(is_, now, before)) and all(map(is_, now.values(), before.values()))
-            )
-        return len(now) == len(before) and all(map(is_, now, before.values()))
+    def has_assignments(self) -> bool:
+        """Whether the step assigned anything in it, at any depth."""
+        if self.assigned:
+            return True
+        return any(below and below.has_assignments() for below in self.watches.values()) if self.watches else False
 
     @property
     def was_added_to(self) -> bool:
@@ -52,18 +42,12 @@ class Watch(Struct):
 class _FieldsSet(set[str]):
     """A model's `model_fields_set`, to which Pydantic adds the name of each field that is assigned."""
 
-    __slots__ = ("_untouched",)
-
-    def __init__(self, names: Iterable[str]) -> None:
-        super().__init__(names)
-        self._untouched = set(self)
+    __slots__ = ("_quoral_assigned",)
+    _quoral_assigned: set[str]
 
     def add(self, name: str) -> None:
-        self._untouched.discard(name)
+        self._quoral_assigned.add(name)
         super().add(name)
-
-    def assigned(self) -> set[str]:
-        return self - self._untouched
 
     def __reduce__(self) -> tuple[Any, ...]:
         return set, (set(self),)
@@ -135,24 +119,27 @@ def members_of(value: Any) -> dict[Any, Any] | None:
 def watch(value: Any) -> tuple[Any, Watch | None]:
     """The tracking version of a value that nothing else refers to, and its watch. The value may be changed."""
     if isinstance(value, set):
-        return value, Watch(value, {}, {})
+        return value, Watch(value, {}, {}, set())
     if (members := members_of(value)) is None:
         return value, None
     watches = {}
     for key, member in members.items():
         if type(member) not in SCALARS:
             members[key], watches[key] = watch(member)
+    if isinstance(value, BaseModel):
+        extra = value.__pydantic_extra__ or {}
+        for name in watches:
+            (extra if name in extra else value.__dict__)[name] = members[name]
+        given = _FieldsSet(value.__pydantic_fields_set__)
+        # Under `validate_assignment` Pydantic bypasses `add`, so only a set that began empty shows each assignment.
+        given._quoral_assigned = set()
+        object.__setattr__(value, "__pydantic_fields_set__", given)
+        return value, Watch(value, members, watches, given._quoral_assigned if given else given)
     container = _watched(value, members)
-    return container, Watch(container, members, watches)
+    return container, Watch(container, members, watches, getattr(container, "_quoral_assigned", set()))
 
 
 def _watched(value: Any, members: dict[Any, Any]) -> Any:
-    if isinstance(value, BaseModel):
-        extra = value.model_extra or {}
-        for name, member in members.items():
-            (extra if name in extra else value.__dict__)[name] = member
-        object.__setattr__(value, "__pydantic_fields_set__", _FieldsSet(value.model_fields_set))
-        return value
     if type(value) is dict:
         return _Dict(members)
     if type(value) is list:
