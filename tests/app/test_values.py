@@ -310,3 +310,30 @@ async def test_models_in_the_state_remember_which_fields_were_set():
 
     flow = start(str).to(begin).parallel(setter("email"), setter("phone")).join().to(show).finish(dict)
     assert (await run(Workflow("w", flow, state=Changes), "x")).output == {"name": "A", "email": "", "phone": ""}
+
+
+async def test_an_action_that_takes_and_returns_a_converted_value_does_not_convert_it_again():
+    seen = []
+    percent = Annotated[float, AfterValidator(lambda value: seen.append(value) or value / 100)]
+
+    @action
+    def keep(rate: percent) -> percent:
+        return rate
+
+    @action
+    def halve(rate: percent) -> percent:
+        return rate / 2
+
+    assert (await run(Workflow("w", start(percent).to(keep).finish(percent)), 50)).output == 0.5
+    assert seen == [50]
+    assert (await run(Workflow("w", start(percent).to(keep).to(halve).finish(percent)), 50)).output == 0.25
+
+
+async def test_a_conflict_over_a_generated_field_of_a_dataclass_says_what_to_pass():
+    workflow = Workflow("w", start(PlainTicket).finish(PlainTicket))
+    async with App(store="memory") as app:
+        await app.execute(workflow, PlainTicket("hi"), id="a")
+        with pytest.raises(ExecutionConflictError, match=r"only PlainTicket\.id differs.*Pass a dict"):
+            await app.execute(workflow, PlainTicket("hi"), id="a")
+        with pytest.raises(ExecutionConflictError, match="another input; use another id"):
+            await app.execute(workflow, PlainTicket("ho"), id="a")
