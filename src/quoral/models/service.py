@@ -1,4 +1,4 @@
-"""The engine's one door to models. Importing and building it loads no model library."""
+"""The engine's only entry point to models. Importing and building it loads no model library."""
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic import PydanticUserError
 
+from quoral.analysis.plan import Plan
 from quoral.core.clock import Clock
 from quoral.core.encoding.codec import Codec
 from quoral.core.errors import ConfigurationError
@@ -27,6 +28,7 @@ from quoral.models.agents.transcript import Transcript
 from quoral.models.exchange import Backend, RequestTemplate
 from quoral.models.metering.meter import Meter, unpriced
 from quoral.models.providers.backends import Backends
+from quoral.models.versions import SettingsVersions
 
 if TYPE_CHECKING:
     from quoral.models.agents.toolsets import Sessions
@@ -53,10 +55,11 @@ class Models:
             if ":" in name and not name.rpartition(":")[2].isdigit():
                 raise ConfigurationError(f'limits are set for a provider, such as "openai", or HOST:PORT; not {name!r}')
         self._agents: WeakKeyDictionary[Agent, ReadyAgent] = WeakKeyDictionary()
-        self._briefs: WeakKeyDictionary[Step, dict[Hashable, RequestTemplate]] = WeakKeyDictionary()
+        self._templates: WeakKeyDictionary[Step, dict[Hashable, RequestTemplate]] = WeakKeyDictionary()
         self._backends = Backends(self._prices)
         self._meter = Meter(clock, self._limits)
         self._sessions: Sessions | None = None
+        self._settings_versions = SettingsVersions(self._model_of)
 
     def check(self, steps: Iterable[Step], *, has_money_budget: bool) -> None:
         """Raise `ConfigurationError` if one of `steps` could not call its model."""
@@ -70,6 +73,10 @@ class Models:
     def version(self, steps: Iterable[Step]) -> str:
         """A digest of which step uses which model. It needs no key."""
         return _digest(tuple((step.name, self.name_of(step) or "") for step in steps))
+
+    def settings_versions(self, plan: Plan) -> dict[str, str]:
+        """By step name, a digest of the settings, tools and output schema that it sends."""
+        return self._settings_versions.of(plan)
 
     def name_of(self, step: Step) -> str | None:
         """The name of the model that `step` would call, if it has one."""
@@ -97,16 +104,16 @@ class Models:
     async def judge(
         self, arbiter: ModelArbiter, criterion: str, answer: Input, inputs: Sequence[Input], runtime: StepRuntime
     ) -> bool | Reject:
-        brief = self._brief(arbiter, criterion, judges.arbiter_brief)
+        template = self._template(arbiter, criterion, judges.arbiter_brief)
         backend, transcript = await self._open_backend(arbiter), Transcript(runtime, self._meter)
-        return await judges.judge(arbiter, criterion, brief, [answer, *inputs], backend, transcript)
+        return await judges.judge(arbiter, criterion, template, [answer, *inputs], backend, transcript)
 
     async def choose(
         self, router: ModelRouter, inputs: Sequence[Input], options: Sequence[RouteOption], runtime: StepRuntime
     ) -> Choice:
-        brief = self._brief(router, tuple(options), judges.router_brief)
+        template = self._template(router, tuple(options), judges.router_brief)
         backend, transcript = await self._open_backend(router), Transcript(runtime, self._meter)
-        return await judges.choose(router, options, brief, inputs, backend, transcript)
+        return await judges.choose(router, options, template, inputs, backend, transcript)
 
     def is_busy(self) -> bool:
         """Whether a call waits on the network or on an MCP server."""
@@ -148,11 +155,11 @@ class Models:
                 raise ConfigurationError(f"{agent.name}: {str(error).splitlines()[0]}") from None
         return self._agents[agent]
 
-    def _brief(self, step: Step, variant: Hashable, make: Callable[[Any, Any], RequestTemplate]) -> RequestTemplate:
-        briefs = self._briefs.setdefault(step, {})
-        if variant not in briefs:
-            briefs[variant] = make(step, variant)
-        return briefs[variant]
+    def _template(self, step: Step, variant: Hashable, make: Callable[[Any, Any], RequestTemplate]) -> RequestTemplate:
+        templates = self._templates.setdefault(step, {})
+        if variant not in templates:
+            templates[variant] = make(step, variant)
+        return templates[variant]
 
     def _open_sessions(self) -> "Sessions":
         if self._sessions is None:
