@@ -31,7 +31,7 @@ async def test_an_old_result_is_refused_for_a_raised_version_and_for_no_other_ch
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"prompt": "Other."}, "a prompt of inner"),
+        ({"prompt": "Other."}, "the prompt of label in inner"),
         ({"version": "2"}, "version changed"),
         ({"name": "tag"}, "tag was added"),
     ],
@@ -47,7 +47,7 @@ async def test_a_changed_batch_is_refused_before_an_input_is_read(site, change, 
 
 async def test_a_batch_with_another_model_is_refused(site):
     await run_batch(site, labelling(), ScriptedModel(default="old"))
-    with pytest.raises(FlowChangedError, match=r"a model of inner changed \(it now uses other@"):
+    with pytest.raises(FlowChangedError, match=r"the model of label in inner changed \(it now uses other@"):
         await run_batch(site, labelling(), "other@http://127.0.0.1:1/v1", [])
 
 

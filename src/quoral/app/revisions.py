@@ -1,4 +1,8 @@
-"""Refuses to pass off stored results as the work of a workflow that has changed since."""
+"""Refuses to pass off stored results as the work of a workflow that has changed since.
+
+An execution records the digest of its flow, and the version of what each of its steps sends to a model. It records the
+versions again whenever it goes on with other ones, so its journal tells which version gave each stored answer.
+"""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 
@@ -7,8 +11,9 @@ from quoral.analysis.plan import Plan
 from quoral.core.errors import FlowChangedError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.runner import logger
-from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted
+from quoral.journal.events import ArbiterChecked, Event, ExecutionContinued, ExecutionStarted, StepFinished, StepStarted
 from quoral.models.service import Models
+from quoral.models.versions import changed_parts
 from quoral.results.render.wording import count_of
 from quoral.stores.contract import Store, Summary
 
@@ -41,86 +46,114 @@ async def check_same_version(store: Store, execution_id: str, started: Execution
 async def check_batch(
     store: Store, models: Models, map_id: str, plan: Plan, plans: Mapping[str, Plan], *, retry: bool
 ) -> None:
-    """Refuse to continue a batch whose stored rows were made by another flow, prompt or model.
+    """Refuse to continue a batch whose stored answers came from another flow, or from other requests to a model.
 
-    `plans` are those of the whole tree. `retry` accepts other prompts and models where they may be the fix for an
-    unfinished row, or have already been accepted for this batch.
+    `plans` are those of the whole tree. `retry` accepts other requests where they may be the fix for an unfinished
+    row, or have already been accepted for this batch.
     """
-    survey = _Survey(models, plan, plans)
+    batch = _BatchChanges(models, plan, plans)
     async for summary, events in _executions(store, map_id):
-        survey.add(summary, events)
-    if survey.other_flows:
-        changes = await _flow_changes(store, survey.other_flows[0], plan)
+        batch.add(summary, events)
+    if batch.other_flows:
+        changes = await _flow_changes(store, batch.other_flows[0], plan)
         raise FlowChangedError(
-            f"{plan.name} has changed since {count_of(len(survey.other_flows), 'row')} of batch {map_id!r} began: "
+            f"{plan.name} has changed since {count_of(len(batch.other_flows), 'row')} of batch {map_id!r} began: "
             f"{changes}. Use another id to run every row afresh, or continue with the earlier code"
         )
-    if not (stale := survey.stale_rows()):
+    if not batch.stale_rows:
         return
-    changes = _listed(sorted({change for row in stale for change in survey.changes[row]}))
-    may_retry = survey.has_unfinished or not survey.changed_workflows.isdisjoint(survey.current_workflows)
+    changes = _listed(sorted(batch.changes))
+    may_retry = batch.has_unfinished or not batch.changed_workflows.isdisjoint(batch.current_workflows)
     if not (retry and may_retry):
-        keep = ", or retry (retry=True, --retry) to keep the finished rows and run the others" * may_retry
+        keep = ", or retry (retry=True, --retry) to keep the finished rows" * may_retry
         raise FlowChangedError(
-            f"{plan.name} has changed since {count_of(len(stale), 'row')} of batch {map_id!r} ended: {changes}. "
-            f"Use another id to run every row afresh{keep}"
+            f"{plan.name} has changed since {count_of(len(batch.stale_rows), 'row')} of batch {map_id!r} ran: "
+            f"{changes}. Use another id to run every row afresh{keep}{' and run the others' * batch.has_unfinished}"
         )
-    if kept := sum(survey.rows[row] is ExecutionStatus.FINISHED for row in stale):
-        logger.warning("batch %s keeps %s from before a change: %s", map_id, count_of(kept, "finished row"), changes)
+    finished = batch.stale_rows.count(ExecutionStatus.FINISHED)
+    for count, kept in ((finished, "finished row"), (batch.begun_rows, "partly finished row")):
+        if count:
+            logger.warning("batch %s keeps %s from before a change: %s", map_id, count_of(count, kept), changes)
 
 
-class _Survey:
+class _BatchChanges:
     """How the stored executions of a batch differ from today's workflows."""
 
     def __init__(self, models: Models, plan: Plan, plans: Mapping[str, Plan]) -> None:
+        self._models = models
         self._plan = plan
-        self._versions = {name: (each.prompt_version, models.version(each.model_steps)) for name, each in plans.items()}
-        self._models = {
-            name: ", ".join(sorted({models.name_of(step) or "none" for step in each.model_steps}))
-            for name, each in plans.items()
-        }
+        self._plans = plans
+        self._in_answers: dict[str, set[str]] = {}
+        """By row: the changes since its steps gave their stored answers."""
+        self._in_outcomes: dict[str, set[str]] = {}
+        """By row: the changes since its executions last ran. An open row goes on with today's versions."""
         self.other_flows: list[str] = []
         """The digest of each row's flow, where it is not today's."""
-        self.changes: dict[str, set[str]] = {}
-        """By row."""
-        self.rows: dict[str, ExecutionStatus] = {}
-        """The status of each row in `changes`."""
+        self.stale_rows: list[ExecutionStatus] = []
+        """The status of each row whose outcome or stored answers are from before `changes`."""
+        self.begun_rows = 0
+        """How many unfinished rows have such answers."""
+        self.changes: set[str] = set()
         self.changed_workflows: set[str] = set()
         self.current_workflows: set[str] = set()
+        """Those that have already run with today's versions."""
         self.has_unfinished = False
 
     def add(self, summary: Summary, events: Sequence[Event]) -> None:
         """Take one execution. A row comes after its descendants."""
         started, name, is_row = events[0], summary.workflow, summary.parent_id is None
         assert isinstance(started, ExecutionStarted)
-        if name not in self._versions or (is_row and name != self._plan.name):
+        if name not in self._plans or (is_row and name != self._plan.name):
             return  # The row of another workflow is refused by its id.
-        if is_row and started.flow != self._plan.digest:
-            self.other_flows.append(started.flow)
-        if changes := self._changes_since(name, events):
+        in_answers, in_outcome = self._compare(self._plans[name], events)
+        if in_answers or in_outcome:
             self.changed_workflows.add(name)
-            self.changes.setdefault(summary.root_id, set()).update(changes)
-        else:
+            self._in_answers.setdefault(summary.root_id, set()).update(in_answers)
+            self._in_outcomes.setdefault(summary.root_id, set()).update(in_outcome)
+        if not in_outcome:
             self.current_workflows.add(name)
         if is_row:
-            self.has_unfinished |= summary.status is not ExecutionStatus.FINISHED
-            if summary.id in self.changes:
-                self.rows[summary.id] = summary.status
+            self._add_row(summary, started)
 
-    def stale_rows(self) -> list[str]:
-        """The rows with an outcome from other prompts or models. An open row goes on with today's."""
-        return [row for row, status in self.rows.items() if status in _GIVEN_AS_STORED]
+    def _add_row(self, row: Summary, started: ExecutionStarted) -> None:
+        if started.flow != self._plan.digest:
+            self.other_flows.append(started.flow)
+        in_answers, in_outcome = self._in_answers.pop(row.id, set()), self._in_outcomes.pop(row.id, set())
+        if changes := in_answers | in_outcome if row.status in _GIVEN_AS_STORED else in_answers:
+            self.stale_rows.append(row.status)
+            self.changes |= changes
+        if row.status is not ExecutionStatus.FINISHED:
+            self.has_unfinished = True
+            self.begun_rows += bool(in_answers)
 
-    def _changes_since(self, name: str, events: Sequence[Event]) -> list[str]:
+    def _compare(self, plan: Plan, events: Sequence[Event]) -> tuple[set[str], set[str]]:
+        """What has changed since an execution's steps answered, and since it last ran."""
         prompts = models = ""
+        versions: Mapping[str, str] = {}
+        steps: dict[str, str] = {}
+        answered: set[tuple[str, str]] = set()
         for event in events:
             if isinstance(event, ExecutionStarted | ExecutionContinued):
                 prompts, models = event.prompt_version or prompts, event.model_version or models
-        changes = []
-        if prompts != self._versions[name][0]:
-            changes.append(f"a prompt of {name} changed")
-        if models != self._versions[name][1]:
-            changes.append(f"a model of {name} changed (it now uses {self._models[name] or 'none'})")
+                versions = event.settings_versions or versions
+            elif isinstance(event, StepStarted):
+                steps[event.path] = event.step
+            elif isinstance(event, StepFinished | ArbiterChecked):
+                step = event.arbiter if isinstance(event, ArbiterChecked) else steps.get(event.path, "")
+                answered.add((step, versions.get(step, "")))
+        in_answers = {change for step, version in answered for change in self._describe(plan, {step: version})}
+        if versions:
+            return in_answers, self._describe(plan, versions)
+        # Format 1 has only one digest of all the prompts, and one of all the models.
+        differs = {"prompt": prompts != plan.prompt_version, "model": models != self._models.version(plan.model_steps)}
+        return in_answers, {f"a {part} of {plan.name} changed" for part in differs if differs[part]}
+
+    def _describe(self, plan: Plan, versions: Mapping[str, str]) -> set[str]:
+        changes = set()
+        for name, part in changed_parts(versions, self._models.settings_versions(plan)):
+            step = next(step for step in plan.model_steps if step.name == name)
+            now = f" (it now uses {self._models.name_of(step)})" * (part == "model")
+            changes.add(f"the {part} of {name} in {plan.name} changed{now}")
         return changes
 
 
