@@ -56,6 +56,8 @@ class Units(Struct, frozen=True, gc=False):
         """A request that used nothing and gave no answer, such as a 429, is not a call."""
         usage = call.usage
         picos, tokens = ceil((usage.usd or 0) * PICOS_PER_USD), usage.input_tokens + usage.output_tokens
+        if usage.most is not None:
+            picos, tokens = ceil(usage.most.usd * PICOS_PER_USD), usage.most.tokens
         if not (picos or tokens or call.outcome == "answered"):
             return NO_UNITS
         return cls(picos, tokens, 1, int(usage.is_estimated), int(usage.usd is None))
