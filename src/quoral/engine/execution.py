@@ -160,10 +160,12 @@ class Execution:
 
     def _continuation(self, plan: Plan, deaths: int) -> ev.ExecutionContinued:
         replay, models = self.journal.replay, model_version(self._env.services, plan)
+        settings = self._env.services.models.settings_versions(plan) if plan.model_steps else {}
         return ev.ExecutionContinued(
             self._env.clock.time(),
             prompt_version=None if plan.prompt_version == replay.prompt_version else plan.prompt_version,
             model_version=None if models == replay.model_version else models,
+            settings_versions=None if settings == replay.settings_versions else settings,
             deaths=deaths,
         )
 

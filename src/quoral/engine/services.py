@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
+from quoral.analysis.plan import Plan
 from quoral.core.clock import Clock
 from quoral.core.encoding.codec import Codec
 from quoral.core.runtime import Input, RouteOption, StepRuntime
@@ -26,6 +27,8 @@ class ModelSteps(Protocol):
     """What `models` does for the engine. Neither package imports the other."""
 
     def version(self, steps: Iterable[Step]) -> str: ...
+
+    def settings_versions(self, plan: Plan) -> dict[str, str]: ...
 
     async def answer(
         self, step: Any, inputs: Sequence[Input], output: Codec, withheld: frozenset[int], runtime: StepRuntime
