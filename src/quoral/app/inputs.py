@@ -10,7 +10,7 @@ from quoral.core.errors import InputError, UsageError
 from quoral.core.money import Budget
 
 MAX_ID_CHARS = 256
-_UNFIT_FOR_ID = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_FORBIDDEN_IN_ID = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def parse_input(workflow: Workflow[Any, Any], text: str | bytes) -> Any:
@@ -37,7 +37,7 @@ def parse_input(workflow: Workflow[Any, Any], text: str | bytes) -> Any:
 def check_id(execution_id: object, refusal: type[UsageError] = UsageError) -> None:
     if not isinstance(execution_id, str):
         raise TypeError(f"an id is a string, not {execution_id!r}")
-    if not 0 < len(execution_id) <= MAX_ID_CHARS or _UNFIT_FOR_ID.search(execution_id):
+    if not 0 < len(execution_id) <= MAX_ID_CHARS or _FORBIDDEN_IN_ID.search(execution_id):
         raise refusal(f"an id has 1 to {MAX_ID_CHARS} characters and no control characters: {execution_id[:80]!r}")
 
 

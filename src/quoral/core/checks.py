@@ -3,7 +3,7 @@
 import re
 
 MAX_NAME_CHARS = 200
-_UNFIT_FOR_NAME = re.compile(r"[/#\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_FORBIDDEN_IN_NAME = re.compile(r"[/#\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def check_count(option: str, value: object, *, least: int = 1) -> None:
@@ -20,7 +20,7 @@ def check_name(what: str, name: object) -> None:
     """Refuse a name that could not be one segment of a step path."""
     if not isinstance(name, str):
         raise TypeError(f"{what} takes a name as its first argument, not {name!r}")
-    if not 0 < len(name) <= MAX_NAME_CHARS or _UNFIT_FOR_NAME.search(name):
+    if not 0 < len(name) <= MAX_NAME_CHARS or _FORBIDDEN_IN_NAME.search(name):
         raise ValueError(
             f"{what} needs a name of 1 to {MAX_NAME_CHARS} characters without '/', '#' or control characters, "
             f"not {name[:MAX_NAME_CHARS]!r}"

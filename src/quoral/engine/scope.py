@@ -16,7 +16,7 @@ from quoral.core.paths import ROOT, StepPath, split
 from quoral.core.values import Answer
 
 UNREAD: Any = object()
-"""In place of a spare copy, when the value must be read from its JSON."""
+"""Marks a `Value` that has no decoded copy ready, and must be read from its JSON."""
 
 
 class Value(Struct, eq=False):
@@ -88,7 +88,7 @@ class JoinedList:
 
 
 class Made(JoinedList):
-    """What the engine itself puts in the scope: an error, failures or a vote."""
+    """A value that the engine itself puts in the scope, made anew for each reader: an error, failures or a vote."""
 
     __slots__ = ("take",)
 

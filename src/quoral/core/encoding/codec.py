@@ -1,7 +1,8 @@
 """Values to JSON and back. A value reads back equal to what was written, or the write fails.
 
-A value is stored as its type's own JSON where that reads back equal without running the user's code, and in the exact
-form of `stored` otherwise. So a validator runs when a value enters, and never again.
+`Codec.encode` validates a value, writes it as its type's own JSON and reads it back. That plain form is kept if the copy
+is equal, loses nothing that `fidelity` looks for, and needs none of the user's code to read. Otherwise the value is
+stored in the exact form of `stored`. So a validator runs when a value enters, and never again.
 
 A union is stored with the index of its variant, so two variants of one shape stay apart. Variants are
 sorted by name, which makes the index independent of how the union was spelled.

@@ -74,7 +74,7 @@ def match_copy(value: Any, copy: Any, unset: UnsetFields, path: tuple[Any, ...] 
         return False
     if isinstance(value, dict):
         unset_in_keys: UnsetFields = []
-        if not match_copy(list(value), list(copy), unset_in_keys) or unset_in_keys:
+        if list(value) != list(copy) or not match_copy(list(value), list(copy), unset_in_keys) or unset_in_keys:
             return False
         members, copies = enumerate(value.values()), list(copy.values())
     elif cls is list:

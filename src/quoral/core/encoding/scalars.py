@@ -1,4 +1,4 @@
-"""The fixed table of types that the exact form stores as one piece of text."""
+"""The fixed tables of types that the exact form stores as one leaf. Reading one imports nothing."""
 
 import ipaddress
 import re

@@ -102,7 +102,7 @@ class _List(list[Any]):
         return list, (list(self),)
 
 
-def members_of(value: Any) -> dict[Any, Any] | None:
+def _members_of(value: Any) -> dict[Any, Any] | None:
     """What a list, dict, model or dataclass holds. Anything else is a leaf."""
     if isinstance(value, list):
         return dict(enumerate(value))
@@ -120,7 +120,7 @@ def watch(value: Any) -> tuple[Any, Watch | None]:
     """The tracking version of a value that nothing else refers to, and its watch. The value may be changed."""
     if isinstance(value, set):
         return value, Watch(value, {}, {}, set())
-    if (members := members_of(value)) is None:
+    if (members := _members_of(value)) is None:
         return value, None
     watches = {}
     for key, member in members.items():
@@ -166,7 +166,7 @@ def _watching_class(cls: Any) -> type:
         self._quoral_assigned.add(name)
 
     def plain_copy(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _instance, (cls, {**getattr(self, "__dict__", {}), **(members_of(self) or {})})
+        return _instance, (cls, {**getattr(self, "__dict__", {}), **(_members_of(self) or {})})
 
     namespace = {
         "__slots__": ("_quoral_assigned",),
