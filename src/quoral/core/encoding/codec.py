@@ -1,7 +1,7 @@
 """Values to JSON and back. A value reads back equal to what was written, or the write fails.
 
-`Codec.encode` validates a value, writes it as its type's own JSON and reads it back. That plain form is kept if the copy
-is equal, loses nothing that `fidelity` looks for, and needs none of the user's code to read. Otherwise the value is
+`Codec.encode` validates a value, writes it as its type's own JSON and reads it back. That plain form is kept if the
+copy is equal, loses nothing that `fidelity` looks for, and needs no code of the user to read. Otherwise the value is
 stored in the exact form of `stored`. So a validator runs when a value enters, and never again.
 
 A union is stored with the index of its variant, so two variants of one shape stay apart. Variants are
