@@ -86,6 +86,7 @@ def new_start(
         version=plan.version,
         prompt_version=plan.prompt_version,
         model_version=model_version(services, plan),
+        settings_versions=services.models.settings_versions(plan) if plan.model_steps else {},
         terms=terms,
         ancestors=ancestors,
         map_id=map_id,
