@@ -42,6 +42,7 @@ class Driver:
         self, runner: BranchRunner, rule: Rule, join: Join, *, path: StepPath, clock: Clock, max_concurrency: int | None
     ) -> None:
         self.rule = rule
+        self.join = join
         self.is_closed = False
         """Whether the branches that are left have been cancelled."""
         self.keeps_losers = join.losers == "finish"
@@ -52,9 +53,7 @@ class Driver:
         self._path = path
         self._clock = clock
         self._steady = SteadyClock(clock)
-        self._grace = join.grace
         self._gives_verdicts = join.kind != "all"
-        self._absorbs_failures = join.skips_failures
         self._hedge_after = join.hedge_after
         self._free_slots = inf if max_concurrency is None else max_concurrency
         self._loop = asyncio.get_running_loop()
@@ -316,7 +315,7 @@ class Driver:
     def _judge(self, index: int, outcome: BranchOutcome, is_late: bool) -> ev.BranchEnded:
         path, finished, at = self._path, BranchStatus.FINISHED, outcome.given_at or self._clock.time()
         if outcome.error is not None:
-            is_absorbed = not outcome.is_fatal and (self._absorbs_failures or is_late)
+            is_absorbed = not outcome.is_fatal and (self.join.skips_failures or is_late)
             status = BranchStatus.SKIPPED if is_absorbed else BranchStatus.FAILED
             return ev.BranchEnded(at, path, index, status=status, error=outcome.record)
         if not self._gives_verdicts:
@@ -363,7 +362,7 @@ class Driver:
         if self.is_decided:
             return
         for index in late:
-            until = self._runner.deadline_of(index) + self._grace
+            until = self._runner.deadline_of(index) + self.join.grace
             if self.keeps_losers and self._is_working(index) and until > self._steady.time():
                 self._drop_timers(index)
                 self._graces.start(self._steady, index, until, partial(self._cancel_now, index))
