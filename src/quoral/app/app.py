@@ -255,7 +255,8 @@ class App:
             retry: Whether to go on with failed inputs, also with a corrected prompt or model. Finished ones are kept.
 
         Raises:
-            FlowChangedError: The batch has rows from another flow, `version`, prompt or model. No input was read.
+            FlowChangedError: The batch has answers from another flow, `version`, prompt, model, settings, tools or
+                output schema. No input was read.
             ConfigurationError: A step has no usable model, or no price under a budget in money.
             StoreError: The store failed. Make the same call again to continue.
         """
