@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from quoral.analysis.plan import Plan
 from quoral.core.errors import NotFoundError
@@ -43,27 +43,24 @@ class Dispatcher(ABC):
 
     async def watch(self, execution_id: str) -> None:
         """Wait, without claiming it, until an execution has ended, is interrupted, or only pauses remain."""
-        changes = self.runner.services.changes
-        while not self.runner.is_closing:
-            version = changes.version
-            summary = await self.summary(execution_id)
-            if (summary.status is ExecutionStatus.INTERRUPTED and not summary.is_held) or is_at_rest(summary):
-                return
-            await changes.wait(version)
+        await self._wait_until(execution_id, _is_stopped)
 
     async def finish_cancelling(self, execution_id: str) -> None:
         """Act on the cancel request in an execution's inbox, or wait until its owner has. Then on its children's."""
         pending = [execution_id]
         while pending and not self.runner.is_closing:
-            await self._finish_cancelling_one(pending[-1])
+            await self._wait_until(pending[-1], self._is_cancelled)
             children = ReplayState(await self.runner.store.read(pending.pop())).children.values()
             pending += [child.started.child_id for child in children if child.is_cancelled]
 
-    async def _finish_cancelling_one(self, execution_id: str) -> None:
+    async def _is_cancelled(self, summary: Summary) -> bool:
+        return summary.status.has_ended or await self.runner.cancel(summary.id)
+
+    async def _wait_until(self, execution_id: str, is_done: Callable[[Summary], Awaitable[bool]]) -> None:
         changes = self.runner.services.changes
         while not self.runner.is_closing:
             version = changes.version
-            if (await self.summary(execution_id)).status.has_ended or await self.runner.cancel(execution_id):
+            if await is_done(await self.summary(execution_id)):
                 return
             await changes.wait(version)
 
@@ -81,6 +78,10 @@ def is_at_rest(summary: Summary) -> bool:
     """Whether it has ended or is paused, and no message has woken it since."""
     is_stopped = summary.status.has_ended or summary.status is ExecutionStatus.PAUSED
     return is_stopped and not summary.is_ready and not summary.is_held
+
+
+async def _is_stopped(summary: Summary) -> bool:
+    return (summary.status is ExecutionStatus.INTERRUPTED and not summary.is_held) or is_at_rest(summary)
 
 
 def plans_below(plan: Plan) -> dict[str, Plan]:

@@ -55,10 +55,6 @@ class ActivityRunner:
     def stop_taking(self) -> None:
         self._is_stopping = True
 
-    def interrupt(self) -> None:
-        for execution in self.running:
-            execution.interrupt()
-
     async def _run_once(self, execution_id: str) -> Wait | None:
         summary = await self._runner.store.summary(execution_id)
         if summary is None:

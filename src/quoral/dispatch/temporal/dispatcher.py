@@ -87,7 +87,8 @@ class TemporalDispatcher(Dispatcher):
             stop_taking()
             for task in (sweeping, taking_parents, stopped):
                 task.cancel()
-            activities.interrupt()
+            for execution in activities.running:
+                execution.interrupt()
             self._workers.discard(worker)
             left = self.runner.spawn(asyncio.wait([worker.ended], timeout=CLOSE_SECONDS))
             await self.runner.wait_for_last_writes([left, *endings_of(activities.running)])

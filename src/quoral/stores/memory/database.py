@@ -157,10 +157,8 @@ class MemoryDatabase:
         others += takewhile(lambda row: row.wake_at is not None and row.wake_at <= now, self.timers)
         if only_waiting:
             others = [row for row in others if row.is_waiting]
-        rows = (
-            row
-            for row, _ in groupby(merge(() if only_waiting else self._ready, sorted(others, key=_by_age), key=_by_age))
-        )
+        oldest_first = merge(() if only_waiting else self._ready, sorted(others, key=_by_age), key=_by_age)
+        rows = (row for row, _ in groupby(oldest_first))
         wanted = (row for row in rows if row.started.workflow in workflows and root_id in (None, row.root_id))
         return list(islice(wanted, limit))
 

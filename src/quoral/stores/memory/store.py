@@ -162,11 +162,8 @@ class MemoryStore(Store):
     async def next_wake(
         self, workflows: Collection[str], root_id: str | None = None, *, only_waiting: bool = False
     ) -> float | None:
-        rows = (
-            row
-            for row in self.database.timers
-            if row.started.workflow in workflows and (row.is_waiting or not only_waiting)
-        )
+        timers = (row for row in self.database.timers if row.is_waiting or not only_waiting)
+        rows = (row for row in timers if row.started.workflow in workflows)
         return next((row.wake_at for row in rows if root_id in (None, row.root_id)), None)
 
     async def abandon(self, execution_id: str, epoch: int) -> None:

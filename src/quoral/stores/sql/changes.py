@@ -37,8 +37,7 @@ def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
         operations += _index(id_, changes, write.pools)
     if write.consumed or (changes.outcome and changes.outcome.status.has_ended):
         operations += [*(op.Consume(id_, key) for key in write.consumed), op.SweepInbox(id_)]
-    if write.freed:
-        operations += (op.Free(id_, key) for key in write.freed)
+    operations += (op.Free(id_, key) for key in write.freed)
     if write.frees_stale_holds:
         operations.append(op.FreeStale(id_, write.epoch))
     if write.children or (write.flow and write.flow.digest not in saved_flows):
@@ -47,8 +46,7 @@ def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
         operations += (
             _create(op.CreateIfNew, child.id, [child.started], is_queued(child.started)) for child in write.children
         )
-    if write.messages:
-        operations += map(_send, write.messages)
+    operations += map(_send, write.messages)
     return operations
 
 

@@ -57,15 +57,12 @@ class Committer:
 
     def _commit_next(self) -> None:
         batch = self._batch = self._halves.pop() if self._halves else self._take_waiting()
-        if len(batch) == 1:
-            operations, self._topics = batch[0].operations, batch[0].topics
-        elif batch:
-            operations = [operation for job in batch for operation in job.operations]
-            self._topics = tuple(sorted({topic for job in batch for topic in job.topics}))
-        else:
+        if not batch:
             while self._drained:
                 resolve(self._drained.pop())
             return
+        operations = [operation for job in batch for operation in job.operations]
+        self._topics = tuple(sorted({topic for job in batch for topic in job.topics}))
         self._database.commit(operations, self._topics, self._committed)
 
     def _take_waiting(self) -> list[Job]:

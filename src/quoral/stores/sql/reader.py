@@ -252,27 +252,13 @@ def _filters(**filters: tuple[str, object]) -> tuple[str, dict[str, object]]:
 
 
 def _summary(row: Row) -> Summary:
-    id_, root_id, parent_id, map_id, workflow, status, started_at, updated_at, *rest = row
-    finish, error, is_held, has_cause_to_run, wake_at, *sums = rest
-    spent = Units(*(int(total or 0) for total in sums))
-    return Summary(
-        id=id_,
-        root_id=root_id,
-        parent_id=parent_id,
-        map_id=map_id,
-        workflow=workflow,
-        status=ExecutionStatus(status),
-        started_at=started_at,
-        updated_at=updated_at,
-        finish=finish,
-        error=error,
-        is_held=bool(is_held),
-        is_ready=bool(has_cause_to_run and not is_held),
-        wake_at=wake_at,
-        spend=spent.amount,
-        is_spend_estimated=spent.estimated > 0,
-        has_unpriced_calls=spent.unpriced > 0,
-    )
+    """The columns are in the order of `Summary`'s fields, and end with those of `Units`."""
+    width = len(row) - len(Units.__struct_fields__)
+    fields = dict(zip(Summary.__struct_fields__[:width], row[:width], strict=True))
+    spent, is_held = Units(*(int(total or 0) for total in row[width:])), bool(fields["is_held"])
+    fields.update(status=ExecutionStatus(fields["status"]), is_held=is_held)
+    fields.update(is_ready=bool(fields["is_ready"]) and not is_held, spend=spent.amount)
+    return Summary(**fields, is_spend_estimated=spent.estimated > 0, has_unpriced_calls=spent.unpriced > 0)
 
 
 def _pause(row: Row) -> StoredPause:
