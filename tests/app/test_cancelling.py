@@ -12,6 +12,7 @@ from quoral import (
     start,
     to,
 )
+from quoral.results.plain import plain_event
 from tests.support.flows import Doc, Note, Score
 from tests.support.sites import settled, states
 
@@ -154,7 +155,7 @@ async def test_a_listener_that_reconnects_misses_and_repeats_nothing(site):
         await events.aclose()
         site.gates["busy"].set()
         seen += [event async for event in app.handle(handle.id).events(after=seen[-1].cursor)]
-        assert [event.data for event in seen] == list((await handle.result()).events)
+        assert [event.data for event in seen] == list(map(plain_event, (await handle.result()).events))
 
 
 async def test_a_handle_on_an_unknown_id_says_so(site):

@@ -17,6 +17,7 @@ from quoral.analysis.workflow import Workflow
 from quoral.app.app import App
 from quoral.cli.loading import load_file, split_target, user_errors
 from quoral.cli.output import command_line
+from quoral.cli.run.revision import Versions
 from quoral.core.errors import ConfigurationError, QuoralError
 from quoral.core.money import Budget
 from quoral.core.redaction import redact
@@ -32,11 +33,12 @@ _SIGNAL_POLL_SECONDS = 0.5
 class HostedApp(App):
     """The app of a command."""
 
-    def versions(self, root: Plan) -> dict[str, tuple[str, str, str]]:
-        """For `root` and each workflow below it: the digests of its flow, of its prompts and of its models."""
+    def versions(self, root: Plan) -> Versions:
+        """Those of `root` and of each workflow below it."""
         models = self._host.models
         return {
-            name: (p.digest, p.prompt_version, models.version(p.model_steps)) for name, p in plans_below(root).items()
+            name: (plan.digest, plan.prompt_version, models.version(plan.model_steps), models.settings_versions(plan))
+            for name, plan in plans_below(root).items()
         }
 
 

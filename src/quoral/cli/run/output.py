@@ -102,8 +102,9 @@ class FileOutput(BatchOutput):
         for id in () if retry else self._outdated:
             if await store.read_start(id) is None:
                 raise FlowChangedError(
-                    f"the flow, a prompt or a model has changed since {self._path} got its row {id!r}. Give a new --id "
-                    "and --output to run every row afresh, or --retry to keep the finished rows"
+                    f"the flow, a prompt or a model has changed since {self._path} got its row {id!r} (settings, tools "
+                    "and schemas count too). Give a new --id and --output to run every row afresh, or --retry to keep "
+                    "the finished rows"
                 )
         stale = [key for key in self._earlier if key not in self._rows.numbers]
         for key, row in self._rows if self._earlier or invalid else ():

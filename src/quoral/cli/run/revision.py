@@ -11,22 +11,25 @@ from typing import Any
 from quoral.journal.events import ExecutionContinued, ExecutionStarted
 from quoral.results.result import Result
 
-Versions = Mapping[str, tuple[str, str, str]]
-"""By workflow: the digests of its flow, of its prompts and of its models."""
+Versions = Mapping[str, tuple[str, str, str, Mapping[str, str]]]
+"""By workflow: the digests of its flow, of its prompts and of its models, and the version of each model step."""
 
 
 def revision_of(today: Versions, result: Result[Any] | None = None) -> str:
     """That of `result`, or else of today's code. A child workflow that did not run counts as it is today."""
     versions = dict(today)
     for member in () if result is None else result.tree:
+        if member.workflow not in today:
+            continue
         flow = prompts = models = ""
+        steps = today[member.workflow][3]  # Format 1 did not record these.
         for event in member.events:
             if isinstance(event, ExecutionStarted | ExecutionContinued):
                 flow = event.flow if isinstance(event, ExecutionStarted) else flow
                 prompts, models = event.prompt_version or prompts, event.model_version or models
-        if member.workflow in versions:
-            versions[member.workflow] = flow, prompts, models
-    return _digest(tuple(sorted(versions.items())))
+                steps = event.settings_versions or steps
+        versions[member.workflow] = flow, prompts, models, steps
+    return _digest(tuple((name, *own, *sorted(steps.items())) for name, (*own, steps) in sorted(versions.items())))
 
 
 @cache
