@@ -2,17 +2,19 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 from pydantic_ai.models import infer_model
 
-from quoral import App, Budget, Price, ProviderLimits
+from quoral import App, Budget, BudgetExceededError, Price, ProviderLimits, Workflow, seconds, start
 from quoral.core.errors import ModelError, StepFailedError
 from quoral.models import exchange
 from quoral.models.metering.billing import stops_on_close
-from tests.models.flows import SEVEN, Score, alone, fan_out, run, scorer
+from quoral.testing import Reply, ScriptedModel
+from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
 
 LARGE = Budget(tokens=1_000_000)
@@ -43,10 +45,43 @@ async def test_an_interrupted_batch_is_charged_by_what_arrived_unless_the_provid
     async with App(**options) as app:
         spend = (await app.execute(workflow, items, id="x")).spend
     assert spend.is_estimated
+    most = sum(call.usage.most.usd for call in spend.by_call if call.usage.most)
     if bills_whole:
-        assert spend.output_tokens == caps + 30 and spend.usd < Decimal("0.51")
+        assert caps * Decimal("15e-6") < most < Decimal("0.51") and spend.usd < Decimal("0.02")
     else:
-        assert spend.usd < Decimal("0.005")
+        assert spend.usd < most < Decimal("0.005")
+
+
+async def race(budget):
+    script = {"quick": Reply("a", delay=seconds(1)), "slow": Reply("b", delay=seconds(9))}
+    flow = start(str).parallel(*(scorer(name, output=str) for name in script)).join_quorum(min=1).finish(list[str])
+    limits = {"scripted": ProviderLimits(bills_cancelled_calls=True)}
+    model = ScriptedModel(script, price=Price(input=3, output=15))
+    return (await run(Workflow("race", flow), model, budget=budget, limits=limits)).spend
+
+
+@pytest.mark.parametrize("usd", [1, 100, 10_000])
+async def test_the_spend_of_a_lost_race_does_not_grow_with_the_budget(usd):
+    assert (await race(Budget(usd=usd))).usd == (await race(None)).usd
+
+
+async def test_a_budget_is_charged_the_whole_cap_of_a_call_that_the_provider_may_have_finished():
+    script = {"quick": Reply("a", delay=seconds(1)), "slow": Reply("b", delay=seconds(9))}
+    racers = (scorer(name, output=str, settings={"max_tokens": 4000}) for name in script)
+    flow = Workflow("race", start(str).parallel(*racers).join_quorum(min=1).finish(list[str]))
+    model, limits = ScriptedModel(script), {"scripted": ProviderLimits(bills_cancelled_calls=True)}
+    async with app_for(model, limits=limits) as app:
+        with suppress(BudgetExceededError):
+            async for _ in app.map(flow, ["x"] * 20, budget=Budget(tokens=20_000), max_concurrency=1):
+                pass
+    assert 0 < sum(request.max_tokens for request in model.requests_of("slow")) <= 20_000
+
+
+@pytest.mark.parametrize("budget", [None, LARGE])
+async def test_a_stream_that_ends_neatly_but_early_is_not_an_answer_whoever_asked_for_it(server, budget):
+    server.replies = [Say("Pay the invoice in full unless it is late " * 3, cut="neat"), Say("whole")]
+    result = await run(alone(scorer(output=str)), MODELS["anthropic"], budget=budget)
+    assert (result.output, result.spend.is_estimated) == ("whole", True)
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,43 @@ async def test_an_answer_to_an_earlier_call_does_not_hide_an_outage(status):
     assert "failed" not in await statuses(ScriptedModel(default=reply), map(str, range(20)), max_concurrency=2)
 
 
+@pytest.mark.parametrize("at_once", [1, 8])
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [
+        (403, "Against our guidelines"),
+        (400, "Bad value: invalid api key"),
+        (404, "?"),
+        (429, "?"),
+        (500, "?"),
+        (502, "?"),
+    ],
+)
+async def test_no_error_of_some_rows_stops_a_batch_while_the_model_answers(server, status, words, at_once):
+    server.replies = lambda seen: Say(words, status=status) if "the bad row" in seen.text else Say(SEVEN)
+    rows = ["the bad row", *"abc", "the bad row", *"de"]
+    assert await statuses(CHAT, rows, max_concurrency=at_once) == ["failed"] * 2 + ["finished"] * 5
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 429, 500, 502])
+async def test_an_error_of_every_request_stops_a_batch_and_fails_no_row(server, status):
+    server.replies = lambda seen: Say(SEVEN) if len(server.requests) < 3 else Say("no", status=status)
+    assert await statuses(CHAT, "abcdefgh", max_concurrency=1) == ["finished", "finished", "interrupted"]
+
+
+async def test_rows_that_are_billed_and_fail_one_after_another_stop_a_batch(server):
+    server.replies = lambda seen: Say("OK") if "Say OK" in seen.text else Say(SEVEN, cut="abrupt")
+    assert await statuses(CHAT, "abcdefgh", max_concurrency=1) == ["failed", "failed", "interrupted"]
+
+
+async def test_a_prompt_that_the_server_cut_short_in_silence_is_an_overflow(server):
+    server.replies = Say(SEVEN, input_tokens=2048)
+    assert (await run(alone(scorer()), f"tiny@{server.url}", "word " * 1900)).output == Score(score=7)
+    with pytest.raises(ContextOverflowError, match="read only 2,048 tokens") as caught:
+        await run(alone(scorer()), f"tiny@{server.url}", "word " * 5000)
+    assert caught.value.result.spend.input_tokens == 2048
+
+
 async def test_a_fallback_with_a_bad_key_does_not_bar_a_model_that_is_only_busy(server):
     server.replies = [Say("busy", status=529), Say("bad key", status=401), Say(SEVEN)]
     assert (await run(alone(scorer()), FallbackModel(MODELS["anthropic"], CHAT))).output == Score(score=7)

@@ -1,10 +1,14 @@
 """What a request's input reserves."""
 
+import random
+import string
 import zlib
 
 import pytest
+from pydantic_ai.models import infer_model
+from pydantic_ai.models.fallback import FallbackModel
 
-from quoral import Budget, BudgetExceededError, File
+from quoral import Budget, BudgetExceededError, File, StepFailedError
 from quoral.models.metering.pdf import MAX_INFLATED_BYTES, most_pages
 from quoral.models.metering.sizing import estimate_tokens
 from tests.models.flows import SEVEN, Score, alone, fan_out, run, scorer
@@ -62,7 +66,7 @@ async def test_thirty_thousand_tokens_of_prompt_fit_in_a_hundred_thousand(server
     assert (await run(alone(scorer()), wire, prompt, budget=Budget(tokens=100_000))).spend.calls == 1
 
 
-@pytest.mark.parametrize("text", ["1234567890" * 50, "{[(<>)]}" * 50, "a,b,c,d," * 50, "🙂" * 50])
+@pytest.mark.parametrize("text", ["1234567890" * 50, "{[(<>)]}" * 50, "🙂" * 50])
 def test_text_that_may_take_a_token_for_each_byte_is_estimated_so(text):
     assert estimate_tokens(text.encode()) == len(text.encode())
 
@@ -77,7 +81,7 @@ async def test_the_estimate_rises_for_a_model_whose_prompts_take_more(server):
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
-        (MODELS["responses"], {"openai_native_tools": [{"type": "web_search"}]}),
+        (MODELS["responses"], {"openai_native_tools": [{"type": "web_search"}], "extra_body": {"max_tool_calls": 1}}),
         (MODELS["responses"], {"openai_previous_response_id": "resp_1"}),
         (MODELS["chat"], {"extra_body": {"web_search_options": {}}}),
         (MODELS["anthropic"], {"extra_body": {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}}),
@@ -94,3 +98,42 @@ async def test_input_that_the_provider_adds_reserves_the_context_window(server, 
 async def test_reasoning_that_only_the_total_shows_is_counted(server, budget):
     server.replies = Say(SEVEN, reasoning_tokens=900)
     assert (await run(alone(scorer()), f"tiny@{server.url}", budget=budget)).spend.output_tokens == 910
+
+
+@pytest.mark.parametrize("wrap", [infer_model, FallbackModel])
+async def test_reasoning_that_only_the_total_shows_is_counted_on_a_model_object_too(server, wrap):
+    server.replies = Say(SEVEN, reasoning_tokens=900)
+    assert (await run(alone(scorer()), wrap(MODELS["chat"]))).spend.output_tokens == 910
+
+
+@pytest.mark.parametrize("letters", [string.ascii_lowercase, "абвгдежзиклмнопрстуфхцчшщэюя"], ids=["latin", "russian"])
+@pytest.mark.parametrize("tokens_per_byte", [0.5, 0.6, 0.65, 0.9, 1.2])
+async def test_dense_text_does_not_pass_a_budget(server, letters, tokens_per_byte):
+    dice = random.Random(1)
+    prompt = " ".join("".join(dice.choices(letters, k=10)) for _ in range(2000))
+    size = len(prompt.encode())
+    server.replies, budget = Say(SEVEN, input_tokens=int(size * 0.66)), Budget(tokens=int(size * tokens_per_byte))
+    if tokens_per_byte > 0.66:
+        assert (await run(alone(scorer()), MODELS["chat"], prompt, budget=budget)).spend.tokens <= budget.tokens
+    else:
+        with pytest.raises(BudgetExceededError):
+            await run(alone(scorer()), MODELS["chat"], prompt, budget=budget)
+        assert not server.requests
+
+
+async def test_each_use_of_a_built_in_tool_reserves_a_window_and_endless_uses_are_refused(server):
+    server.replies, tools = Say(SEVEN), {"openai_native_tools": [{"type": "web_search"}]}
+    with pytest.raises(StepFailedError, match="max_tool_calls"):
+        await run(alone(scorer(settings=tools)), MODELS["responses"], budget=Budget(tokens=200_000))
+    workflow = alone(scorer(settings={**tools, "extra_body": {"max_tool_calls": 3}}))
+    with pytest.raises(BudgetExceededError, match="Each of 3 uses"):
+        await run(workflow, MODELS["responses"], budget=Budget(tokens=500_000))
+    assert not server.requests
+    assert (await run(workflow, MODELS["responses"], budget=Budget(tokens=600_000))).output == Score(score=7)
+
+
+async def test_an_image_for_claude_fits_a_few_cents_and_a_refusal_names_it(server):
+    server.replies, workflow, image = Say(SEVEN), alone(scorer(input=File), File), File(b"\x89PNG", "image/png")
+    assert (await run(workflow, MODELS["anthropic"], image, budget=Budget(usd="0.04"))).output == Score(score=7)
+    with pytest.raises(BudgetExceededError, match="Each image"):
+        await run(workflow, MODELS["anthropic"], image, budget=Budget(usd="0.004"))

@@ -1,6 +1,7 @@
 """The cap that a budget puts on a call: large enough not to matter, and one that the model accepts."""
 
 import random
+from contextlib import nullcontext
 from decimal import Decimal
 
 import pytest
@@ -10,8 +11,8 @@ from pydantic_ai.providers.azure import AzureProvider
 
 from quoral import Budget, BudgetExceededError, Price, ProviderLimits, Workflow, minutes, seconds, start
 from quoral.core.errors import ModelError
-from quoral.models.metering.output_limits import OutputLimits, other_field
-from quoral.models.metering.retries import Fault
+from quoral.models.exchange import Fault
+from quoral.models.metering.output_limits import CapSearch, OutputLimits, other_field
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
@@ -39,6 +40,8 @@ def writing(length_of):
         ([5000] * 8, "0.8"),
         ([5000] * 15, "1.5"),
         ([5] * 150 + [20_000], 100),
+        ([5] * 300 + [6000] * 10, 10),
+        ([5] * 300 + [6000] * 10, 3),
     ],
 )
 async def test_a_budget_that_is_large_enough_changes_neither_the_bill_nor_the_outcome(lengths, usd):
@@ -171,14 +174,18 @@ async def test_a_budget_does_not_fail_a_model_that_may_not_be_streamed(server):
         (402, "This needs more credits, or fewer max_tokens. You can only afford 7000", 7000),
         (413, "Request too large on tokens per minute (TPM): Limit 6000, Requested 50100", 32_768),
         (400, "bad max_tokens", 32_768),
-        (400, "prompt is too long: 250000 tokens > 200000 maximum", None),
-        (400, "temperature must be at most 2", None),
-        (500, "max_tokens must be at most 100", None),
+        (400, "temperature must be at most 2", 32_768),
+        (400, "The maximum context length is 16384 tokens. You requested 50010 (10 in your prompt)", 16_374),
+        (400, "The maximum context length is 4096 tokens; you have 9000 input tokens", None),
+        (500, "max_tokens must be at most 100", 100),
+        (500, "Something broke", None),
+        (403, "Flagged", None),
     ],
 )
 def test_refusals_of_a_cap_are_told_from_other_errors(status, said, lower):
     fault = Fault.of_status(status, said, None)
-    assert OutputLimits(None, None, counts_cap=False).learn(fault, 50_000) == lower
+    search = CapSearch(OutputLimits(None, None))
+    assert (search.lowers(fault, 50_000), search.ceiling) == (lower is not None, lower)
     assert other_field(fault) is None
 
 
@@ -195,3 +202,103 @@ async def test_a_first_choice_is_not_passed_over_because_of_the_cap(server):
     server.replies = Say(SEVEN)
     await run(alone(scorer()), FallbackModel(MODELS["chat"], MODELS["anthropic"]), budget=LARGE)
     assert [seen.wire for seen in server.requests] == ["chat"]
+
+
+def writing_up_to_the_cap(tokens, **say):
+    def reply(seen):
+        written = min(tokens, seen.cap or tokens)
+        return Say(seen.body["model"], output_tokens=written, stop="done" if written == tokens else "length", **say)
+
+    return reply
+
+
+async def test_no_cap_is_sent_when_the_budget_holds_all_that_the_model_can_write(server):
+    server.replies, prompt = writing_up_to_the_cap(10_000), "The quick brown fox jumps over a lazy dog. " * 8000
+    await run(alone(scorer(output=str)), MODELS["chat"], prompt, budget=Budget(usd=1000))
+    assert [seen.cap for seen in server.requests] == [None]
+
+
+async def test_a_long_prompt_leaves_the_answer_the_rest_of_the_window(server):
+    server.replies, prompt = writing_up_to_the_cap(10_000), "The quick brown fox jumps over a lazy dog. " * 8000
+    result = await run(alone(scorer(output=str)), MODELS["chat"], prompt, budget=Budget(usd="0.12"))
+    assert result.spend.calls == 1 and server.requests[-1].cap > 10_000
+
+
+@pytest.mark.parametrize(
+    ("status", "said"),
+    [
+        (400, "Invalid request"),
+        (413, "Too big"),
+        (422, "Unprocessable"),
+        (500, "max_tokens is too large"),
+        (500, "Something broke"),
+        (400, "Requested token count exceeds the model's maximum context length of 8192 tokens"),
+    ],
+)
+async def test_a_cap_that_is_refused_in_any_words_is_lowered(server, status, said):
+    answer = writing_up_to_the_cap(6000)
+    server.replies = lambda seen: Say(said, status=status) if (seen.cap or 0) > 8192 else answer(seen)
+    result = await run(alone(scorer(output=str)), f"tiny@{server.url}", budget=LARGE)
+    assert (result.output, result.spend.calls) == ("tiny", 1)
+
+
+@pytest.mark.parametrize("said", ["Unrecognized request argument supplied: stream_options", "Invalid request"])
+async def test_a_stream_that_is_refused_in_any_words_is_dropped_and_the_cap_kept(server, said):
+    server.replies = lambda seen: Say(said, status=400) if "stream_options" in seen.body else Say(SEVEN)
+    async with app_for(f"tiny@{server.url}") as app:
+        await app.execute(alone(scorer()), "cv", budget=LARGE)
+        server.requests.clear()
+        await app.execute(alone(scorer()), "cv", budget=LARGE)
+    assert [seen.cap for seen in server.requests] == [128_000]
+
+
+@pytest.mark.parametrize("budget", [LARGE, Budget(tokens=12_000)])
+@pytest.mark.parametrize("prompt_tokens", [200, 9000])
+async def test_a_refusal_whose_numbers_follow_the_cap_takes_a_few_requests(server, budget, prompt_tokens):
+    def reply(seen):
+        if prompt_tokens + (seen.cap or 0) <= 8192:
+            return Say(SEVEN)
+        least = max(8193 - (seen.cap or 0), 0)
+        said = f"This model's maximum context length is 8192 tokens. Your prompt has at least {least} input tokens"
+        return Say(said, status=400)
+
+    server.replies = reply
+    with pytest.raises(ModelError, match="too large") if prompt_tokens > 8192 else nullcontext():
+        await run(alone(scorer()), f"tiny@{server.url}", budget=budget)
+    assert len(server.requests) <= 5
+
+
+async def test_what_an_account_can_afford_at_one_moment_is_not_remembered(server):
+    refusal, answer = Say("Needs fewer max_tokens: you can only afford 60", status=402), writing_up_to_the_cap(500)
+    server.replies = lambda seen: refusal if len(server.requests) == 1 else answer(seen)
+    async with app_for(f"tiny@{server.url}") as app:
+        calls = [(await app.execute(alone(scorer(output=str)), "cv", budget=LARGE)).spend.calls for _ in range(2)]
+    assert calls == [2, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": minutes(5)}], ids=["whole", "streamed"])
+@pytest.mark.parametrize("budget", [Budget(usd=1000), Budget(usd=3)])
+async def test_a_budget_does_not_change_which_model_of_a_fallback_answers(server, budget, options):
+    refusal, answer = Say("Invalid request", status=400), writing_up_to_the_cap(3000)
+    server.replies = lambda seen: refusal if "turbo" in seen.body["model"] and (seen.cap or 0) > 4096 else answer(seen)
+    model = FallbackModel("openai-chat:gpt-4-turbo", "openai-chat:gpt-4o")
+    result = await run(alone(scorer(output=str, **options)), model, budget=budget)
+    assert (result.output, result.spend.calls) == ("gpt-4-turbo", 1)
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite"])
+@pytest.mark.parametrize("usd", [1, 5])
+async def test_the_quorums_of_a_batch_do_not_wait_for_a_roomy_budget_while_their_deadlines_run(usd, store, tmp_path):
+    flow = start(str).parallel(scorer().times(5)).join_quorum(min=2, deadline=seconds(3)).finish(list[Score])
+    model = ScriptedModel(default=ONE, delay=seconds(2), price=Price(input=1, output=5))
+    async with app_for(model, store=store.replace("sqlite", f"sqlite:///{tmp_path}/q.db")) as app:
+        results = [each async for each in app.map(Workflow("panel", flow), ["x"] * 20, budget=Budget(usd=usd))]
+    assert [result.status for result in results] == ["finished"] * 20
+
+
+async def test_a_tight_budget_is_not_spent_on_caps_too_low_for_a_model_that_thinks(server):
+    server.replies, prices = writing_up_to_the_cap(3000), {"tiny": Price(input=0, output=5)}
+    workflow = fan_out(scorer(output=str, settings={"openai_reasoning_effort": "high"}))
+    with pytest.raises(BudgetExceededError) as caught:
+        await run(workflow, f"tiny@{server.url}", ["x"] * 20, budget=Budget(usd="0.095"), prices=prices)
+    assert (caught.value.result.spend.calls, caught.value.result.spend.output_tokens) == (6, 18_000)

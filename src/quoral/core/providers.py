@@ -14,7 +14,18 @@ Dollars = Decimal | float | str
 
 
 class Price:
-    """Dollars for a million tokens. Reading and writing the prompt cache cost as much as `input` unless given."""
+    """Dollars for a million tokens.
+
+    Args:
+        input: The rate for input.
+        output: The rate for output, reasoning included.
+        cached_input: The rate for input read from the prompt cache. By default `input`.
+        cache_write: The rate for input written to the prompt cache. By default `input`.
+        per_call: Dollars for each call, on top of its tokens.
+
+    Raises:
+        ValueError: A rate is negative or not a number.
+    """
 
     __slots__ = ("cache_write", "cached_input", "input", "output", "per_call")
 
@@ -34,13 +45,20 @@ class Price:
         self.per_call = dollars("Price(per_call=)", per_call)
 
     def cost(self, input_tokens: int, output_tokens: int, *, cached: int = 0, written: int = 0) -> Decimal:
-        """The cost of one call. `input_tokens` includes those read from and written to the cache."""
+        """The cost of one call, in dollars.
+
+        Args:
+            input_tokens: All the input, including `cached` and `written`.
+            output_tokens: All the output.
+            cached: The input that was read from the prompt cache.
+            written: The input that was written to it.
+        """
         fresh = max(input_tokens - cached - written, 0)
         reading = fresh * self.input + cached * self.cached_input + written * self.cache_write
         return (reading + output_tokens * self.output) / MILLION + self.per_call
 
     def most(self, input_tokens: int, output_tokens: int) -> Decimal:
-        """The most that such a call can cost, whatever the cache does."""
+        """The most that a call of `input_tokens` and `output_tokens` can cost, whatever the cache does."""
         dearest = max(self.input, self.cached_input, self.cache_write)
         return (input_tokens * dearest + output_tokens * self.output) / MILLION + self.per_call
 

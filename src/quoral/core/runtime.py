@@ -7,6 +7,7 @@ A step that must wait for a person or for a child on another worker does not blo
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -29,7 +30,7 @@ class Suspended(BaseException):
 
     def __init__(self, waits: Iterable[StepPath], wake_at: float | None = None, *, is_paused: bool = True) -> None:
         self.waits = tuple(waits)
-        """The paths of the pauses and children whose news would let it go on."""
+        """The paths of the pauses and children that it waits for."""
         self.wake_at = wake_at
         self.is_paused = is_paused
         """False while a child works elsewhere: the branch then keeps its slot."""
@@ -59,24 +60,56 @@ class RouteOption(Struct, frozen=True):
     optional: tuple[tuple[str, str], ...] = ()
 
 
-class StepRuntime(Context[Any, Any], Protocol):
-    """The engine, as one step, arbiter check or routing sees it. It is also that step's `Context`."""
+class CallConditions(Struct, frozen=True):
+    """What holds for every model call of one step."""
+
+    budgets: tuple[PoolLimit, ...]
+    may_be_cancelled: bool
+    """Whether a join above the step, in any ancestor, can end without it."""
+    is_in_batch: bool
+
+
+class ModelCall(Protocol):
+    """One request to a model. Each attempt at it goes from `reserve` through `begin` to `end`."""
 
     @property
-    def may_be_cancelled(self) -> bool:
-        """Whether a join above this step, in any ancestor, can end without it."""
+    def conditions(self) -> CallConditions: ...
 
     @property
     def has_listeners(self) -> bool:
         """Whether anyone would receive `token`."""
 
+    async def reserve(self, amount: Amount, limits: Sequence[PoolLimit]) -> Refusal | None:
+        """Try once to hold `amount` within all of `limits`, across processes."""
+
+    async def wait_for_release(self) -> None:
+        """Wait until a hold may have been freed since the last refusal. Returns within a second anyway."""
+
+    async def pace(self, pool: str, amount: float, per_minute: float) -> float:
+        """Book `amount` (or refund it, if negative) on a rate shared across processes; gives the seconds to wait."""
+
+    async def begin(self, *, account: str, model: str, estimate: Usage, provider: str, address: str) -> None:
+        """Journal the attempt, and wait until that is on disk. If it never ends, as after a crash, it used `estimate`."""
+
+    def token(self, text: str) -> None:
+        """Stream a piece of the answer to listeners. It is not journalled."""
+
+    def end(self, outcome: CallOutcome, usage: Usage) -> None:
+        """Journal what the attempt used, and free its hold in the same commit. Works in a cancelled step."""
+
+
+class StepRuntime(Context[Any, Any], Protocol):
+    """The engine, as one step, arbiter check or routing sees it. It is also that step's `Context`."""
+
     @property
     def can_recurse(self) -> bool:
         """False at `max_depth`."""
 
-    @property
-    def budgets(self) -> tuple[PoolLimit, ...]:
-        """Every budget that this step spends from."""
+    def model_call(self, outage: Callable[[], str | None]) -> AbstractAsyncContextManager[ModelCall]:
+        """A new call. Leaving the block frees whatever it still holds.
+
+        `outage` gives the provider's fault that the call is waiting out, if there is one.
+        """
 
     def part(self, key: str) -> StepRuntime:
         """A runtime at `path/key`, for one tool call: its own records, pause, child and idempotency key.
@@ -113,27 +146,3 @@ class StepRuntime(Context[Any, Any], Protocol):
 
     def add_history(self, turns: bytes) -> None:
         """Add JSON to the conversation, if this step succeeds."""
-
-    def new_key(self) -> str:
-        """A key for a call or hold that this execution has never used."""
-
-    async def reserve(self, key: str, amount: Amount, lines: Sequence[PoolLimit]) -> Refusal | None:
-        """Try once to hold `amount` on all of `lines`, across processes. `end_call` or `release` frees it."""
-
-    def release(self, key: str) -> None:
-        """Free the hold under `key`, if there is one, with the next commit."""
-
-    async def hold_freed(self) -> None:
-        """Wait until a hold may have been freed since the last refusal. Returns within a second anyway."""
-
-    async def pace(self, pool: str, amount: float, per_minute: float) -> float:
-        """Book `amount` (or refund it, if negative) on a rate shared across processes; gives the seconds to wait."""
-
-    def begin_call(self, key: str, *, account: str, model: str, estimate: Usage, provider: str, address: str) -> None:
-        """Journal a request before it is sent. If it never ends, as after a crash, it costs `estimate`."""
-
-    def end_call(self, key: str, outcome: CallOutcome, usage: Usage) -> None:
-        """Journal what the request used, and free its hold in the same commit. Works in a cancelled step."""
-
-    def token(self, text: str, call: str) -> None:
-        """Stream a piece of the answer of the call with this key to listeners. It is not journalled."""

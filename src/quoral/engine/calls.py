@@ -1,11 +1,12 @@
 """The model calls of one execution that are in flight, and its holds on budgets and slots."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from quoral.core.clock import resolve
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, PoolLimit, Refusal, Usage
+from quoral.core.paths import StepPath, is_within
 from quoral.core.runtime import CallOutcome
 from quoral.engine.services import Services
 from quoral.engine.writer import JournalWriter
@@ -16,7 +17,7 @@ CALL_GRACE = 0.5
 
 
 class CallLedger:
-    __slots__ = ("_all_ended", "_execution_id", "_holds", "_journal", "_keys", "_services")
+    __slots__ = ("_all_ended", "_execution_id", "_holds", "_journal", "_keys", "_outages", "_services")
 
     def __init__(self, services: Services, execution_id: str, journal: JournalWriter) -> None:
         self._services = services
@@ -24,6 +25,7 @@ class CallLedger:
         self._journal = journal
         self._keys = 0
         self._holds: set[str] = set()
+        self._outages: dict[Callable[[], str | None], StepPath] = {}
         self._all_ended: asyncio.Future[None] | None = None
 
     def new_key(self) -> str:
@@ -31,10 +33,21 @@ class CallLedger:
         self._keys += 1
         return f"{self._journal.epoch}.{self._keys}"
 
-    async def reserve(self, key: str, amount: Amount, lines: Sequence[PoolLimit]) -> Refusal | None:
-        """Try once to hold `amount` on all of `lines`. A hold that is granted after its caller has left is freed."""
+    def watch(self, outage: Callable[[], str | None], path: StepPath) -> None:
+        self._outages[outage] = path
+
+    def unwatch(self, outage: Callable[[], str | None]) -> None:
+        del self._outages[outage]
+
+    def outage_below(self, path: StepPath) -> str | None:
+        """The provider's fault that some request at or below `path` is waiting out."""
+        faults = (outage() for outage, where in self._outages.items() if is_within(where, path))
+        return next(filter(None, faults), None)
+
+    async def reserve(self, key: str, amount: Amount, limits: Sequence[PoolLimit]) -> Refusal | None:
+        """Try once to hold `amount` on all of `limits`. A hold that is granted after its caller has left is freed."""
         journal = self._journal
-        reserving = self._services.store.reserve(self._execution_id, journal.epoch, key, amount, lines)
+        reserving = self._services.store.reserve(self._execution_id, journal.epoch, key, amount, limits)
         attempt = asyncio.ensure_future(reserving)
         try:
             refusal = await asyncio.shield(attempt)

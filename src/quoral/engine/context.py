@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Raw, json
 from msgspec.structs import replace
@@ -15,10 +15,10 @@ from quoral.core.clock import Clock
 from quoral.core.context import StepInfo
 from quoral.core.encoding.codec import Codec
 from quoral.core.errors import DepthLimitExceededError, StoreError, UsageError
-from quoral.core.money import Amount, PoolLimit, Refusal, Usage
+from quoral.core.money import NO_USAGE, Amount, PoolLimit, Refusal, Usage
 from quoral.core.paths import StepPath, below
 from quoral.core.redaction import redact_json
-from quoral.core.runtime import CallOutcome, Input, PartKind, Placement
+from quoral.core.runtime import CallConditions, CallOutcome, Input, PartKind, Placement
 from quoral.engine import pauses
 from quoral.engine.frame import Frame, turns_since
 from quoral.engine.starts import input_codec, new_start, pick_start
@@ -39,10 +39,9 @@ class StepContext:
     _draft: Draft | None = None
     _notes: dict[str, Any] | None = None
     _share: AbstractAsyncContextManager[None] | None = None
-    _needs = 0
+    _last_event = 0
     _awaited_children = 0
-    _seen_changes = 0
-    _calls: tuple[str, ...] = ()
+    _calls_begun = 0
 
     def __init__(self, frame: Frame, name: str, path: StepPath, attempt: int = 1) -> None:
         self._frame = frame
@@ -105,20 +104,11 @@ class StepContext:
         return self._draft
 
     @property
-    def may_be_cancelled(self) -> bool:
-        return self._frame.may_cancel or any(link.may_cancel for link in self._env.started.ancestors)
-
-    @property
-    def has_listeners(self) -> bool:
-        return self._env.services.listeners.has_listeners(self._env.root_id)
-
-    @property
     def can_recurse(self) -> bool:
         return self._frame.plan.max_depth is None or self._env.depth < self._frame.plan.max_depth
 
-    @property
-    def budgets(self) -> tuple[PoolLimit, ...]:
-        return self._env.replay.terms.budgets
+    def model_call(self, outage: Callable[[], str | None]) -> "_JournalledCall":
+        return _JournalledCall(self, outage)
 
     def part(self, key: str) -> "StepContext":
         part = StepContext(self._frame, self._name, below(self._path, key), self._attempt)
@@ -136,14 +126,14 @@ class StepContext:
         changes, saved = whole.state_changes(), self._env.replay.states.get(whole._path)
         if changes is not None and (saved is None or bytes(saved.state) != changes):
             journal.add(ev.StateSaved(self.clock.time(), whole._path, Raw(changes)))
-        whole._needs = journal.add(
+        whole._last_event = journal.add(
             ev.PartRecorded(self.clock.time(), below(self._path, key), kind=kind, data=Raw(data))
         )
 
     async def durable(self) -> None:
         whole = self._whole or self
-        if whole._needs > self._env.journal.committed:
-            await self._env.journal.flush(whole._needs)
+        if whole._last_event > self._env.journal.committed:
+            await self._env.journal.flush(whole._last_event)
         self._check()
 
     def _check(self) -> None:
@@ -223,34 +213,56 @@ class StepContext:
     def add_history(self, turns: bytes) -> None:
         (self._whole or self).turns = turns
 
-    def new_key(self) -> str:
-        return self._env.calls.new_key()
 
-    async def reserve(self, key: str, amount: Amount, lines: Sequence[PoolLimit]) -> Refusal | None:
-        self._seen_changes = self._env.services.changes.version
-        return await self._env.calls.reserve(key, amount, lines)
+class _JournalledCall:
+    """The engine's `ModelCall`."""
 
-    def release(self, key: str) -> None:
-        self._env.calls.release(key)
+    def __init__(self, context: StepContext, outage: Callable[[], str | None]) -> None:
+        self._context = context
+        self._env = context._env
+        self._key = self._env.calls.new_key()
+        self._seen_version = self._number = 0
+        self._outage = outage
+        started = self._env.started
+        may_be_cancelled = context._frame.may_cancel or any(link.may_cancel for link in started.ancestors)
+        self.conditions = CallConditions(self._env.replay.terms.budgets, may_be_cancelled, started.map_id is not None)
 
-    async def hold_freed(self) -> None:
-        await self._env.services.changes.wait(self._seen_changes)
+    async def __aenter__(self) -> Self:
+        self._env.calls.watch(self._outage, self._context._path)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._env.calls.unwatch(self._outage)
+        # An attempt that began and has not ended was cancelled before it was sent.
+        self._env.calls.end(self._key, "cancelled", NO_USAGE)
+
+    @property
+    def has_listeners(self) -> bool:
+        return self._env.services.listeners.has_listeners(self._env.root_id)
+
+    async def reserve(self, amount: Amount, limits: Sequence[PoolLimit]) -> Refusal | None:
+        self._seen_version = self._env.services.changes.version
+        return await self._env.calls.reserve(self._key, amount, limits)
+
+    async def wait_for_release(self) -> None:
+        await self._env.services.changes.wait(self._seen_version)
 
     async def pace(self, pool: str, amount: float, per_minute: float) -> float:
         try:
-            return await self._env.services.store.pace(pool, amount, per_minute, now=self.clock.time())
+            return await self._env.services.store.pace(pool, amount, per_minute, now=self._env.clock.time())
         except StoreError as error:
             raise self._env.journal.abort(error) from None
 
-    def begin_call(self, key: str, *, account: str, model: str, estimate: Usage, provider: str, address: str) -> None:
-        self._check()
-        whole = self._whole or self
-        whole._calls += (key,)
-        whole._needs = self._env.journal.add(
+    async def begin(self, *, account: str, model: str, estimate: Usage, provider: str, address: str) -> None:
+        context, now = self._context, self._env.clock.time()
+        context._check()
+        whole = context._whole or context
+        self._number = whole._calls_begun = whole._calls_begun + 1
+        whole._last_event = self._env.journal.add(
             ev.CallStarted(
-                self.clock.time(),
-                self._path,
-                key=key,
+                now,
+                context._path,
+                key=self._key,
                 account=account,
                 model=model,
                 estimate=estimate,
@@ -258,20 +270,22 @@ class StepContext:
                 address=address,
             )
         )
+        await context.durable()
 
-    def end_call(self, key: str, outcome: CallOutcome, usage: Usage) -> None:
-        self._env.calls.end(key, outcome, usage)
-
-    def token(self, text: str, call: str) -> None:
-        whole, frame, env = self._whole or self, self._frame, self._env
+    def token(self, text: str) -> None:
+        context, env = self._context, self._env
         token = ev.Token(
-            self.clock.time(),
-            self._path,
-            step=self._name,
+            env.clock.time(),
+            context._path,
+            step=context._name,
             text=text,
-            call=call,
-            copy_number=frame.copy_number,
-            item_index=frame.item_index,
-            attempt=whole._calls.index(call) + 1 if call in whole._calls else 1,
+            call=self._key,
+            copy_number=context._frame.copy_number,
+            item_index=context._frame.item_index,
+            attempt=self._number,
         )
         env.services.listeners.token(env.id, env.root_id, token)
+
+    def end(self, outcome: CallOutcome, usage: Usage) -> None:
+        self._env.calls.end(self._key, outcome, usage)
+        self._key = self._env.calls.new_key()

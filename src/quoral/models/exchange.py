@@ -16,9 +16,55 @@ from quoral.core.files import File
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.flow.steps import Step
-from quoral.models.metering.retries import Fault
 
 NOTHING = Raw(b"null")
+
+FaultKind = Literal["throttled", "unavailable", "transient", "garbled", "rejected", "overflow", "barred"]
+"""
+| Kind        | Example                     | Tried again | In the end                                           |
+| throttled   | 429                         | yes         | an outage, unless the model answers other requests   |
+| unavailable | 529, a refused connection   | yes         | the same                                             |
+| transient   | 500, a timeout              | yes         | the same                                             |
+| barred      | a bad key, a 403            | no          | the same                                             |
+| garbled     | a malformed function call   | yes         | this request fails                                   |
+| rejected    | 400                         | no          | this request fails                                   |
+| overflow    | more than the context holds | no          | this request fails, and its conversation is given up |
+"""
+_KINDS: dict[int, FaultKind] = {
+    **dict.fromkeys((401, 402, 403, 404), "barred"),
+    **dict.fromkeys((408, 409, 424), "transient"),
+    **dict.fromkeys((498, 502, 503, 529), "unavailable"),  # Groq's flex tier sends 498 when it is full.
+    413: "overflow",
+    429: "throttled",
+}
+
+
+class Fault(Exception):
+    """An attempt failed."""
+
+    status: int | None = None
+    usage: Usage | None = None
+    """What the provider says that the attempt used."""
+
+    def __init__(
+        self, kind: FaultKind, message: str, *, retry_after: float | None = None, is_billed: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after = retry_after
+        self.is_billed = is_billed
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request may work if it is sent again."""
+        return self.kind in ("throttled", "unavailable", "transient", "garbled")
+
+    @classmethod
+    def of_status(cls, status: int, detail: str, retry_after: float | None) -> "Fault":
+        kind = _KINDS.get(status, "transient" if status >= 500 else "rejected")
+        fault = cls(kind, f"HTTP {status}: {detail}" if detail else f"HTTP {status}", retry_after=retry_after)
+        fault.status = status
+        return fault
 
 
 class Prompt(Struct, frozen=True):
@@ -112,6 +158,25 @@ class Request(Struct):
         return self.brief
 
 
+class RequestTraits(Struct, frozen=True, kw_only=True):
+    """What a request's settings, with the model's own, mean for its cost."""
+
+    max_tokens: int | None = None
+    """The user's own output cap."""
+    thinks: bool = False
+    """Whether the model may spend output tokens that a stream does not show."""
+    thinking_budget: int = 0
+    """The output tokens that are set aside for thinking, which the cap must exceed."""
+    is_open_ended: bool = False
+    """Whether the provider may add input of its own, such as search results."""
+    tool_uses: int = 0
+    """How often the provider may run its built-in tools."""
+    is_premium: bool = False
+    """Whether a dearer service than the standard one may be chosen."""
+    budget_problem: str | None = None
+    """Why no bound on the cost would hold."""
+
+
 class Progress:
     """What has arrived of a response, which is all there is to go by if it is cut off."""
 
@@ -149,10 +214,10 @@ class Backend(ABC):
     address: str | None = None
     is_scripted = False
     context_window: int | None = None
-    max_tokens: int | None = None
-    """An output cap that the model's own settings carry."""
     output_limit: int | None = None
     """The largest cap that the model accepts, if that is known before it is asked."""
+    longest_output: int | None = None
+    """The most that the model writes when it is sent no cap, if that is certain."""
     has_fallbacks = False
     can_stream = True
     stops_on_close = True
@@ -164,38 +229,22 @@ class Backend(ABC):
 
     @abstractmethod
     def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
-        """The price of a request of this size. A premium one may use a dearer service tier or kind of token."""
+        """The price at `input_tokens`. With `is_premium`, that of the dearest service tier and kind of token."""
 
     @abstractmethod
-    def added_tokens(self, brief: RequestTemplate) -> int:
-        """The most input tokens that are billed beyond the text of the request."""
+    def added_tokens(self, template: RequestTemplate) -> int:
+        """The most input tokens that are billed beyond the text of a request made from `template`."""
 
     @abstractmethod
     async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[ModelTurn, Usage | None]:
-        """Make one attempt, or raise `Fault`. The usage is `None` if the provider reported none."""
+        """Make one attempt at `request`, with at most `cap` output tokens, noting what arrives in `progress`.
 
-    def thinks(self, settings: Mapping[str, Any]) -> bool:
-        """Whether it may spend output tokens that a stream does not show."""
-        return False
+        The usage is `None` if the provider reported none. Raises `Fault` if the attempt fails.
+        """
 
-    def thinking_budget(self, settings: Mapping[str, Any]) -> int:
-        """The output tokens that are set aside for thinking, which the cap must exceed."""
-        return 0
-
-    def is_open_ended(self, settings: Mapping[str, Any]) -> bool:
-        """Whether the provider may add input of its own, such as the results of a built-in tool."""
-        return False
-
-    def check(self, settings: Mapping[str, Any]) -> None:  # noqa: B027
-        """Raise `ConfigurationError` for a setting that cannot be honoured."""
-
-    def is_premium(self, settings: Mapping[str, Any]) -> bool:
-        """Whether these settings may choose a dearer service than the standard one."""
-        return False
-
-    def extra_body(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The fields that go into the request as they are, over any that Quoral sets."""
-        return {}
+    def traits(self, request: Request) -> RequestTraits:
+        """What bears on the cost of `request`. Raises `ConfigurationError` for a setting that cannot be honoured."""
+        return RequestTraits(max_tokens=request.template.settings.get("max_tokens"))
 
     async def open(self) -> None:  # noqa: B027
         """Get ready to send on this event loop. Called before every attempt."""

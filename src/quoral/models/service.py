@@ -117,7 +117,7 @@ class Models:
 
     def is_busy(self) -> bool:
         """Whether a call waits on the network or on an MCP server."""
-        return self._meter.busy > 0
+        return self._meter.is_busy
 
     async def aclose(self) -> None:
         """Close connections and MCP sessions. They open again when needed, on any event loop."""

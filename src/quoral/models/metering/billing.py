@@ -1,6 +1,6 @@
 """What providers bill, or count towards a rate limit, beyond the messages of a request and the answer received."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ipaddress import ip_address
 from typing import Any
 from urllib.parse import urlsplit
@@ -25,6 +25,11 @@ _UNSEEN_INPUT = (
 )
 """The endings of settings by which a provider runs tools of its own, or adds content that it has stored."""
 _SEARCHING_MODELS = ("-search", "deep-research", ":online", "sonar", "compound")
+_TOOL_SETTINGS = ("native_tools", "builtin_tools", "mcp_servers")
+UNSTATED_TOOL_USES = 10
+"""Anthropic pauses a response after this many rounds of its own tools."""
+_CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "n", "best_of")
+"""What a provider would obey in place of the output cap, or multiply it by."""
 _THINKING_BUDGETS = ("budget_tokens", "thinking_budget")
 
 
@@ -49,6 +54,32 @@ def adds_input(model_name: str, settings: Mapping[str, Any], extra_body: Mapping
     given = (name for name, value in (*settings.items(), *extra_body.items()) if value not in (None, False, [], ()))
     is_asked = any(name == "tools" or name.endswith(_UNSEEN_INPUT) for name in given)
     return is_asked or any(word in model_name for word in _SEARCHING_MODELS)
+
+
+def tool_uses(settings: Mapping[str, Any], extra_body: Mapping[str, Any], tools: Sequence[Any]) -> int:
+    """How often the provider may run `tools` and those in the settings. It reads the conversation again each time."""
+    for name, value in (*settings.items(), *extra_body.items()):
+        if (name == "tools" or name.endswith(_TOOL_SETTINGS)) and isinstance(value, Sequence):
+            tools = [*tools, *value]
+    stated = [tool.get("max_uses") if isinstance(tool, Mapping) else getattr(tool, "max_uses", None) for tool in tools]
+    uses = sum(filter(None, stated)) + (0 if all(stated) else UNSTATED_TOOL_USES)
+    return uses and int(extra_body.get("max_tool_calls") or uses)
+
+
+def budget_problem(extra_body: Mapping[str, Any], *, has_endless_tools: bool) -> str | None:
+    """Why a call could pass its budget whatever it reserved. `has_endless_tools` is for OpenAI's Responses API."""
+    for field in _CAP_FIELDS:
+        if extra_body.get(field, 1) != 1:
+            return (
+                f"extra_body sets {field!r}, which would let a call pass its budget. "
+                'Remove it; the output cap is settings={"max_tokens": ...}'
+            )
+    if has_endless_tools and not extra_body.get("max_tool_calls"):
+        return (
+            "nothing limits the uses of a built-in tool, each of which may read the whole context window, so a call "
+            'could pass its budget. Add settings={"extra_body": {"max_tool_calls": ...}}'
+        )
+    return None
 
 
 def thinking_budget(settings: Mapping[str, Any], within: str = "") -> int:

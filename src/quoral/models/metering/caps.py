@@ -2,29 +2,38 @@
 
 A cap that is too low cuts an answer, which is then paid for twice. One that is too high keeps other calls waiting,
 because the whole cap is reserved. So the calls that are about to be sent divide between them the part of the budget
-that may be reserved, and each gets at least a floor. The floor is high while nothing is known of a step's answers, and
-falls towards a multiple of the longest one as they arrive.
+that may be reserved. If a call's share holds all that the model can write, it is sent with no cap at all.
+
+Each call gets at least a floor, and waits if that does not fit. The floor is high while nothing is known of a step's
+answers, and falls towards a multiple of the longest one as they arrive. A call that races others or a deadline must not
+wait, so its floor is lower.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from math import inf
 
 from quoral.core.money import Amount, Limit
 from quoral.core.providers import MILLION, Price
+from quoral.core.runtime import CallConditions
+from quoral.models.exchange import RequestTraits
 
-OPEN_PART = Decimal("0.5")
-"""Of what a budget has left, the most that is reserved at once for caps that Quoral chose. A crash costs no more."""
-FIRST_OPEN_PART = Decimal("0.9")
-"""For the first answers of a few calls, which could not all be given their share and run side by side in less."""
+OPEN_PART = 0.5
+"""Of what a budget has left, the most that calls divide between them. A crash costs the budget no more."""
+HURRIED_PART = 0.9
+"""The most that is reserved so that a race, or a handful of first calls, can run side by side."""
+CHARGED_WHOLE_PART = 0.1
+"""Replaces `OPEN_PART` where an interruption costs the budget every open cap."""
 SMALLEST_CAP = 16
 """OpenAI's Responses API refuses a lower one."""
 LEAST_FIRST_CAP = 256
 LEAST_LEARNED_CAP = 512
+LEAST_THINKING_CAP = 4_096
+STEADY_CAP = 8_192
+"""The floor stays here, however short the answers, while the budget lets eight such calls be open."""
 FIRST_CAP = 16_384
 LARGEST_CAP = 128_000
-LARGEST_CAP_WITH_FALLBACKS = 8_192
-"""A model that refused a larger one would be passed over for the next, unseen."""
 THINKING_FACTOR = 4
 HEADROOM = 4
 """A cap is at least this many times the longest answer so far."""
@@ -34,17 +43,22 @@ FIRST_SHARES = 16
 """However many calls there are, one whose answer is of unknown length may reserve this fraction of what is left."""
 MOST_SHARES = 200
 """With this fraction each, 100 open calls fill `OPEN_PART`."""
-MOST_SHARES_IF_CHARGED_WHOLE = 2_000
+LOSER_SHARES = 2_000
+"""For a call that may lose a race, and then costs the budget its whole cap."""
+TOOL_FEE = Decimal("0.05")
+"""More than providers charge for one use of a built-in tool."""
 
 
 @dataclass(slots=True)
-class Answers:
-    """What one step has had from one model."""
+class AnswerSizes:
+    """The output tokens of the answers that one step has had from one model."""
 
     count: int = 0
     longest: int = 0
+    shortest: int = 0
 
     def add(self, output_tokens: int) -> None:
+        self.shortest = min(self.shortest, output_tokens) if self.count else output_tokens
         self.count += 1
         self.longest = max(self.longest, output_tokens)
 
@@ -61,118 +75,117 @@ class Headroom:
 
 
 @dataclass(slots=True, kw_only=True)
-class Bid:
-    """What one attempt reserves. `fit` sets `input_tokens`, `cap` and `open_part`."""
+class Reservation:
+    """What one attempt reserves. `fit` sets the fields from `input_tokens` on."""
 
     model: str
     price_at: Callable[[int], Price | None]
-    answers: Answers
-    most_input: int
-    close_input: Callable[[], int]
-    own_cap: int | None
+    answers: AnswerSizes
+    traits: RequestTraits
+    conditions: CallConditions
+    most_input: int = 0
+    estimated_input: Callable[[], int]
     ceiling: int | None = None
-    """The most output that the model accepts."""
+    """The largest cap that the model accepts."""
+    longest_output: int | None = None
+    """The most that the model writes when it is sent no cap."""
     largest: int = LARGEST_CAP
     """The most to ask for until an answer needs more."""
     cut_at: int = 0
     """The cap that cut the answer of an earlier attempt."""
-    thinks: bool = False
-    thinking_budget: int = 0
-    is_racing: bool = False
-    is_charged_whole: bool = False
-    """Whether the whole cap is charged if the call is cancelled."""
-    counts_towards_rate: bool = False
+    is_charged_whole: bool
+    """Whether the budget is charged the whole cap if the call is cancelled."""
+    counts_towards_rate: bool
     remark: str = ""
-    """For an error: why the bid is as large as it is."""
+    """For an error: why the reservation is as large as it is."""
     input_tokens: int = 0
+    output_tokens: int = 0
     cap: int | None = None
-    open_part: Decimal = Decimal(1)
-    """The part of what is left that may be reserved, with this bid, while other calls are open."""
-
-    @property
-    def price(self) -> Price | None:
-        return self.price_at(self.input_tokens)
+    """What the request is sent with."""
+    open_part: float = 1
+    """The part of what is left that may be reserved, with this call, while others are open."""
 
     @property
     def amount(self) -> Amount:
-        output, price = self.cap or 0, self.price
-        usd = price.most(self.input_tokens, output) if price else Decimal(0)
-        return Amount(usd, self.input_tokens + output, 1)
-
-    @property
-    def least_cap(self) -> int:
-        """A lower cap would be refused by the provider, or would cut the answer where it was cut before."""
-        least = max(SMALLEST_CAP, self.cut_at + 1, self.thinking_budget + 1)
-        return min(least, self.own_cap or self.ceiling or least)
+        return Amount(self._cost(self.input_tokens, self.output_tokens), self.input_tokens + self.output_tokens, 1)
 
     def fit(self, budgets: Sequence[Headroom]) -> bool:
-        """Size the bid, and give whether it fits in what is left."""
-        lefts = [budget.left for budget in budgets]
+        """Size the reservation, and give whether it fits in what is left."""
+        lefts, own_cap = [budget.left for budget in budgets], self.traits.max_tokens
         self.input_tokens = self.most_input
-        if not all(self._is_small_in(left) for left in lefts):
-            self.input_tokens = self.close_input()
-        affordable = min((self._output_within(left) for left in lefts), default=float("inf"))
-        if affordable == float("inf"):
-            self.cap = self.own_cap
+        if any(self._output_within(left, HURRIED_PART) < 0 for left in lefts):
+            self.input_tokens = self.estimated_input()
+        affordable = min((self._output_within(left) for left in lefts), default=inf)
+        if affordable == inf:
             return True
-        wanted = self.own_cap or self._chosen_cap(budgets)
-        self.cap = max(int(min(wanted, affordable)), self.least_cap)
+        wanted, offered = (own_cap, 0) if own_cap else self._choose(budgets)
+        if self.longest_output and self.longest_output <= min(offered, affordable):
+            self.cap, self.output_tokens = None, self.longest_output
+            return True
+        # A lower cap would be refused by the provider, or would be all but sure to cut the answer.
+        least = max(SMALLEST_CAP, self.cut_at + 1, self.traits.thinking_budget + 1, self.answers.shortest // 2)
+        limit = own_cap or self.ceiling or inf
+        self.cap = self.output_tokens = int(min(max(min(wanted, affordable), least), limit))
         return self.cap <= affordable
 
-    def _chosen_cap(self, budgets: Sequence[Headroom]) -> int:
-        answers, factor = self.answers, THINKING_FACTOR if self.thinks else 1
-        first = min(FIRST_CAP * factor, *(self._share(budget.left, 1 / FIRST_SHARES) for budget in budgets))
-        self.open_part = OPEN_PART
+    def _choose(self, budgets: Sequence[Headroom]) -> tuple[float, float]:
+        """The cap to send if one is needed, and the most output that the budgets offer."""
+        answers, is_racing = self.answers, self.conditions.may_be_cancelled
+        factor = THINKING_FACTOR if self.traits.thinks else 1
+
+        def share(part: float) -> float:
+            return min(self._share(budget.left, part) for budget in budgets)
+
+        spare = min(self._spare(budget) for budget in budgets)
+        first = min(FIRST_CAP * factor, spare if is_racing else share(1 / FIRST_SHARES))
+        self.open_part = HURRIED_PART if is_racing else OPEN_PART
         calls = max(budget.asking + budget.held.calls for budget in budgets)
-        if not answers.count and calls < FIRST_SHARES and not (self.is_charged_whole and self.is_racing):
+        if is_racing and self.is_charged_whole:
+            spare = share(1 / LOSER_SHARES)
+        elif not answers.count and calls < FIRST_SHARES and not (is_racing and self.conditions.is_in_batch):
             # If every answer were longer than this even share, the budget would be too small whatever the caps.
-            even = float(FIRST_OPEN_PART) / max(calls, 3 if self.is_racing else 2)
-            first = max(first, min(FIRST_CAP, *(self._share(budget.left, even) for budget in budgets)))
-            if self.input_tokens == self.most_input:
-                self.open_part = FIRST_OPEN_PART
-        if answers.count:
-            floor = max(first / (1 + answers.count), HEADROOM * answers.longest, LEAST_LEARNED_CAP * factor)
-        else:
-            floor = max(first, LEAST_FIRST_CAP * factor)
-        spare = 0 if self.counts_towards_rate else min(self._spare(budget) for budget in budgets)
+            first = max(first, min(FIRST_CAP, share(HURRIED_PART / max(calls, 3 if is_racing else 2))))
+            self.open_part = OPEN_PART if self.is_charged_whole else HURRIED_PART
+        least = LEAST_LEARNED_CAP if answers.count else LEAST_FIRST_CAP
+        floor = max(first / (1 + answers.count), HEADROOM * answers.longest, least * factor)
+        if not is_racing:
+            floor = max(floor, STEADY_CAP * (first >= STEADY_CAP), LEAST_THINKING_CAP * self.traits.thinks)
         cap = max(
-            min(max(floor, spare), self.largest),
+            min(max(floor, 0 if self.counts_towards_rate else spare), self.largest),
             min(floor, answers.longest * 2),
             GROWTH * self.cut_at,
-            self.thinking_budget + min(floor / factor, self.largest),
+            self.traits.thinking_budget + min(floor / factor, self.largest),
         )
-        return int(min(cap, self.ceiling or cap))
+        return cap, max(cap, spare)
 
     def _spare(self, budget: Headroom) -> float:
         """The cap that this budget can give without keeping other calls waiting."""
-        left, held = budget.left, budget.held
-        if self.is_charged_whole and (self.is_racing or self.answers.count):
-            return self._share(left, 1 / MOST_SHARES_IF_CHARGED_WHOLE)
+        left, held, is_racing = budget.left, budget.held, self.conditions.may_be_cancelled
+        part = CHARGED_WHOLE_PART if self.is_charged_whole and not is_racing else OPEN_PART
         free = Limit(
-            None if left.usd is None else left.usd * OPEN_PART - held.usd,
-            None if left.tokens is None else int(left.tokens * OPEN_PART) - held.tokens,
+            None if left.usd is None else left.usd * Decimal(part) - held.usd,
+            None if left.tokens is None else int(left.tokens * part) - held.tokens,
         )
         # Some is kept for calls that come later, and more in a race, where they must not wait.
-        shares = max(budget.asking + 0.5, FIRST_SHARES * float(OPEN_PART) if self.is_racing else 0)
-        return max(self._share(free, 1 / shares), self._share(left, 1 / MOST_SHARES))
+        expected = (FIRST_SHARES * 2 if self.conditions.is_in_batch else FIRST_SHARES / 2) if is_racing else 0
+        even = self._share(free, 1 / max(budget.asking + 0.5, expected))
+        return max(even, self._share(left, part / OPEN_PART / MOST_SHARES))
 
-    def _is_small_in(self, left: Limit) -> bool:
-        """Whether the input can be reserved at its very most without crowding out other calls."""
-        # Until an answer has tested the close estimate, safety comes before running side by side.
-        shares = min(FIRST_SHARES * self.answers.count, MOST_SHARES) or 2
-        return self._output_within(left, 1 / shares) >= 0
+    def _cost(self, input_tokens: int, output_tokens: int) -> Decimal:
+        price = self.price_at(self.input_tokens)
+        return price.most(input_tokens, output_tokens) + TOOL_FEE * self.traits.tool_uses if price else Decimal(0)
 
     def _share(self, limit: Limit, part: float) -> float:
-        """The cap with which the bid takes `part` of `limit`. A long input takes at most half of that room away."""
+        """The cap with which the call takes `part` of `limit`. A long input takes at most half of that room away."""
         return max(self._output_within(limit, part), self._output_within(limit, part / 2, with_input=False))
 
     def _output_within(self, limit: Limit, part: float = 1, *, with_input: bool = True) -> float:
         """The most output that fits in `part` of `limit`, which is negative if the input alone does not."""
-        most, price, used = float("inf"), self.price, self.input_tokens if with_input else 0
+        most, price, used = inf, self.price_at(self.input_tokens), self.input_tokens if with_input else 0
         if limit.tokens is not None:
             most = int(limit.tokens * part) - used
         if limit.usd is not None and price:
-            rest = limit.usd * Decimal(part) - price.most(used, 0)
+            rest = limit.usd * Decimal(part) - self._cost(used, 0)
             if rest < 0:
                 return -1
             if price.output:

@@ -1,28 +1,46 @@
-"""The one way to a model. Each attempt queues, reserves, keeps pace, is journalled, sent and settled."""
+"""The only path to a model.
+
+Each attempt takes a slot in the provider's queue, reserves its cost, keeps to the rate limits, is journalled, is sent,
+and records what it used. `Allowance` sizes the attempts, and `Retries` decides whether another follows a fault.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from decimal import Decimal
 from urllib.parse import urlsplit
 
 from quoral.core.clock import Clock
 from quoral.core.errors import ConfigurationError
-from quoral.core.money import Usage
+from quoral.core.money import NO_USAGE, Usage
 from quoral.core.providers import ProviderLimits
-from quoral.core.runtime import StepRuntime
+from quoral.core.redaction import redact
+from quoral.core.runtime import ModelCall, StepRuntime
 from quoral.flow.agents import ModelArbiter, ModelRouter
 from quoral.flow.steps import Step
-from quoral.models.exchange import Backend, ModelTurn, Progress, Request
+from quoral.models.exchange import Backend, Fault, ModelTurn, Progress, Prompt, Request, RequestTemplate
 from quoral.models.metering.allowance import Allowance, ModelHistory
-from quoral.models.metering.caps import Bid
+from quoral.models.metering.caps import SMALLEST_CAP, Reservation
 from quoral.models.metering.rate_limiter import DEFAULT_CONCURRENT_CALLS, RateLimiter
-from quoral.models.metering.reservations import Reservations
-from quoral.models.metering.retries import Fault, Retries
+from quoral.models.metering.reservations import Pools
+from quoral.models.metering.retries import Retries
 from quoral.models.metering.watchdog import Watchdog
 
-_FREE = Usage(usd=Decimal(0))
+MAX_COSTLY_FAILURES = 3
+"""So many requests in a row that are billed and fail are an outage, even if the model would answer a probe."""
+_ACCOUNT_STATUSES = (401, 402)
+
+
+class _PlainText:
+    name = "text"
+    schema = None
+    is_file = False
+
+    def write(self, value: object) -> ModelTurn:
+        return ModelTurn(str(value))
+
+
+_PROBE = RequestTemplate("", _PlainText(), {"max_tokens": SMALLEST_CAP})
 
 
 class Meter:
@@ -30,36 +48,42 @@ class Meter:
 
     def __init__(self, clock: Clock, limits: Mapping[str, ProviderLimits]) -> None:
         self.clock = clock
-        self.reservations = Reservations()
-        self.busy = 0
-        """How many things outside the event loop are being waited for."""
+        self.pools = Pools()
+        self._outside_waits = 0
         self._limits = limits
-        self._gates: dict[tuple[str, str | None], RateLimiter] = {}
+        self._limiters: dict[tuple[str, str | None], RateLimiter] = {}
         self._histories: dict[tuple[str, str | None], ModelHistory] = {}
 
     async def ask(
         self, backend: Backend, request: Request, runtime: StepRuntime, keep: Callable[[ModelTurn], None]
     ) -> ModelTurn:
         """The model's response. `keep` journals it, in the same commit as its cost."""
-        return await _Call(self, backend, request, runtime, keep).run()
+        async with runtime.model_call(lambda: metered.outage()) as call:
+            metered = _MeteredRequest(self, backend, request, call)
+            return await metered.run(keep)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether anything outside the event loop is being waited for."""
+        return self._outside_waits > 0
 
     @contextmanager
     def waiting_outside(self) -> Iterator[None]:
-        self.busy += 1
+        self._outside_waits += 1
         try:
             yield
         finally:
-            self.busy -= 1
+            self._outside_waits -= 1
 
-    def gate(self, backend: Backend) -> RateLimiter:
+    def limiter(self, backend: Backend) -> RateLimiter:
         """The queue of the backend's server. Limits may name the server or, more widely, its provider."""
         key = backend.provider, backend.address
-        if key not in self._gates:
+        if key not in self._limiters:
             host = urlsplit(backend.address or "").netloc
             name = host if host in self._limits else backend.provider
             width = math.inf if backend.is_scripted else DEFAULT_CONCURRENT_CALLS
-            self._gates[key] = RateLimiter(name, self._limits.get(name, ProviderLimits()), width, self.clock)
-        return self._gates[key]
+            self._limiters[key] = RateLimiter(name, self._limits.get(name, ProviderLimits()), width, self.clock)
+        return self._limiters[key]
 
     def history(self, backend: Backend) -> ModelHistory:
         key = backend.model_id, backend.address
@@ -68,122 +92,151 @@ class Meter:
         return self._histories[key]
 
 
-class _Call:
+class _MeteredRequest:
     """One request, through all its attempts."""
 
-    def __init__(
-        self, meter: Meter, backend: Backend, request: Request, runtime: StepRuntime, keep: Callable[[ModelTurn], None]
-    ) -> None:
-        backend.check(request.brief.settings)
-        if any(line.limit.usd is not None for line in runtime.budgets) and backend.price(0) is None:
+    def __init__(self, meter: Meter, backend: Backend, request: Request, call: ModelCall) -> None:
+        self._conditions = conditions = call.conditions
+        if any(each.limit.usd is not None for each in conditions.budgets) and backend.price(0) is None:
             raise unpriced(backend)
         self._meter = meter
         self._backend = backend
         self._request = request
-        self._runtime = runtime
-        self._keep = keep
-        self._gate = meter.gate(backend)
-        self._retries = Retries(self._gate, _where(backend))
-        self._allowance = Allowance(backend, request, runtime, meter.history(backend), self._gate.limits)
+        self._call = call
+        self._fault: Fault | None = None
+        self._progress: Progress | None = None
+        """Of the attempt that is in flight."""
+        self._limiter = meter.limiter(backend)
+        self._history = meter.history(backend)
+        self._retries = Retries(self._limiter, _where(backend))
+        self._allowance = Allowance(backend, request, conditions, self._history, self._limiter.limits)
 
-    async def run(self) -> ModelTurn:
+    def outage(self) -> str | None:
+        """The provider's fault that this request is waiting out, with nothing heard since."""
+        if self._progress is None:
+            fault = self._fault or self._limiter.throttle
+        else:
+            fault = None if self._progress.output_bytes else self._fault
+        return fault and redact(f"{self._retries.where}: {fault}")
+
+    async def run(self, keep: Callable[[ModelTurn], None]) -> ModelTurn:
         while True:
-            await self._retries.enter()
-            wait = 0.0
             try:
-                bid = self._allowance.bid()
-                if (turn := await self._attempt(bid)) is not None:
-                    return turn
-            except Fault as fault:
-                if not self._allowance.adapts_to(fault, bid):
-                    wait = self._retries.wait_after(fault)
-            finally:
-                self._gate.leave()
-            if wait:
-                await self._meter.clock.sleep(timedelta(seconds=wait))
+                async with self._limiter.slot(is_retry=self._retries.goes_first):
+                    outcome = await self._answer_or_wait(keep)
+            except Fault as fault:  # The queue has given up.
+                raise self._retries.failure(fault, is_outage=True) from None
+            if isinstance(outcome, ModelTurn):
+                self._history.costly_failures = 0
+                return outcome
+            if outcome:
+                await self._meter.clock.sleep(timedelta(seconds=outcome))
 
-    async def _attempt(self, bid: Bid) -> ModelTurn | None:
-        """The response, or `None` if the budget's cap cut it short."""
-        runtime, gate = self._runtime, self._gate
-        key = runtime.new_key()
-        lines = runtime.budgets + gate.lines
-        async with self._meter.reservations.hold(key, bid, lines, runtime) if lines else nullcontext():
-            booked = await self._begin(key, bid)
-            turn, usage = await self._send_and_settle(key, bid)
-        self._retries.note_answer()
-        if (per_minute := gate.limits.tokens_per_minute) and not bid.counts_towards_rate:
-            await runtime.pace(f"{gate.pool}:tokens", usage.input_tokens + usage.output_tokens - booked, per_minute)
-        return turn
-
-    async def _begin(self, key: str, bid: Bid) -> int:
-        """Keep pace and journal the call. Gives the tokens that were booked on the provider's rate."""
-        runtime, backend = self._runtime, self._backend
-        booked = self._allowance.tokens_for_rate(bid)
-        await self._keep_pace(booked)
-        await backend.open()
-        runtime.begin_call(
-            key,
-            account=_account(self._request.step),
-            model=bid.model,
-            estimate=self._allowance.cost_if_lost(bid),
-            provider=backend.provider,
-            address=backend.address or "",
-        )
+    async def _answer_or_wait(self, keep: Callable[[ModelTurn], None]) -> ModelTurn | float:
+        """The response, or the seconds to wait before the next attempt. Raises `ModelError` if there is none."""
+        allowance, retries = self._allowance, self._retries
+        planned = allowance.reservation()
         try:
-            await runtime.durable()
-        except BaseException:
-            runtime.end_call(key, "cancelled", _FREE)
-            raise
-        return booked
+            return await self._attempt(planned, keep) or 0
+        except Fault as fault:
+            if allowance.adapts_to(fault, planned.cap):
+                return 0
+            self._fault = fault if fault.may_pass and fault.kind != "garbled" else None
+            if (wait := retries.wait_after(fault)) is not None:
+                return wait
+            if fault.may_pass and allowance.adapts_to(fault, planned.cap, is_last_resort=True):
+                return 0
+            if retries.is_outage(fault) and await self._answers_probe(fault):
+                retries.is_probe_answered = True
+                if fault.may_pass:
+                    return 0  # The outage may have ended just now.
+            raise retries.failure(fault, is_outage=retries.is_outage(fault)) from None
+
+    async def _answers_probe(self, fault: Fault) -> bool:
+        """Whether the model answers a trivial request. It is asked only where `fault` would stop a batch."""
+        self._history.costly_failures += fault.is_billed
+        is_plain_outage = fault.status in _ACCOUNT_STATUSES or self._history.costly_failures >= MAX_COSTLY_FAILURES
+        if self._conditions.is_in_batch and not (is_plain_outage or self._backend.is_scripted):
+            request = Request(self._request.step, self._request.context, _PROBE, [Prompt("Say OK.")])
+            probe = _MeteredRequest(self._meter, self._backend, request, self._call)
+            with suppress(Fault):
+                await probe._attempt(probe._allowance.reservation(), None)
+                return True
+        return False
+
+    async def _attempt(self, planned: Reservation, keep: Callable[[ModelTurn], None] | None) -> ModelTurn | None:
+        """The response, or `None` if the budget's cap cut it short. Without `keep`, nothing is learned from it."""
+        backend, limiter, call = self._backend, self._limiter, self._call
+        async with self._meter.pools.hold(call, planned, self._conditions.budgets + limiter.slot_limits):
+            booked = self._allowance.tokens_for_rate(planned)
+            await self._keep_pace(booked)
+            await backend.open()
+            await call.begin(
+                account=_account(self._request.step),
+                model=backend.model_id,
+                estimate=self._allowance.usage_if_lost(planned),
+                provider=backend.provider,
+                address=backend.address or "",
+            )
+            turn, usage = await self._send_and_record(planned, is_shown=keep is not None)
+        if keep is None:
+            return None
+        if is_accepted := self._allowance.accepts(turn, usage, planned.cap):
+            keep(turn)
+        self._fault = None
+        self._retries.note_answer()
+        if (per_minute := limiter.limits.tokens_per_minute) and not planned.counts_towards_rate:
+            await call.pace(f"{limiter.pool}:tokens", usage.input_tokens + usage.output_tokens - booked, per_minute)
+        return turn if is_accepted else None
 
     async def _keep_pace(self, tokens: int) -> None:
-        gate, wait = self._gate, 0.0
-        if per_minute := gate.limits.requests_per_minute:
-            wait = await self._runtime.pace(f"{gate.pool}:requests", 1, per_minute)
-        if per_minute := gate.limits.tokens_per_minute:
-            wait = max(wait, await self._runtime.pace(f"{gate.pool}:tokens", tokens, per_minute))
+        limiter, call, wait = self._limiter, self._call, 0.0
+        if per_minute := limiter.limits.requests_per_minute:
+            wait = await call.pace(f"{limiter.pool}:requests", 1, per_minute)
+        if per_minute := limiter.limits.tokens_per_minute:
+            wait = max(wait, await call.pace(f"{limiter.pool}:tokens", tokens, per_minute))
         if wait > 0:
             await self._meter.clock.sleep(timedelta(seconds=wait))
-        await gate.wait_out_pause()
+        await limiter.wait_out_pause()
 
-    async def _send_and_settle(self, key: str, bid: Bid) -> tuple[ModelTurn | None, Usage]:
-        runtime, clock, allowance = self._runtime, self._meter.clock, self._allowance
-        # A call that is cut off can only be charged by what arrived if it was streamed.
-        may_be_cut_off = runtime.may_be_cancelled or self._request.step.timeout is not None or allowance.is_capped
-        progress = Progress(lambda text: runtime.token(text, key), is_streamed=may_be_cut_off or runtime.has_listeners)
+    async def _send_and_record(self, planned: Reservation, *, is_shown: bool) -> tuple[ModelTurn, Usage]:
+        call, clock, allowance = self._call, self._meter.clock, self._allowance
+        is_streamed = allowance.streams(has_listeners=call.has_listeners)
+        progress = self._progress = Progress(call.token if is_shown else lambda _: None, is_streamed=is_streamed)
         started = clock.time()
         self._retries.note_sent()
 
         def estimate(*, is_finished: bool) -> Usage:
-            return allowance.unreported(bid, progress, clock.time() - started, is_finished=is_finished)
+            return allowance.unreported(planned, progress, clock.time() - started, is_finished=is_finished)
 
         try:
-            turn, usage = await self._send(bid, progress)
+            turn, usage = await self._send(planned.cap, progress)
+            allowance.check_input_was_read(usage)
         except Fault as fault:
             fault.is_billed = fault.is_billed or bool(progress.output_bytes)
-            runtime.end_call(key, "failed", estimate(is_finished=fault.kind == "garbled") if fault.is_billed else _FREE)
+            billed = fault.usage or estimate(is_finished=fault.kind == "garbled") if fault.is_billed else NO_USAGE
+            call.end("failed", billed)
             raise
         except Exception:
-            runtime.end_call(key, "failed", estimate(is_finished=False) if progress.output_bytes else _FREE)
+            call.end("failed", estimate(is_finished=False) if progress.output_bytes else NO_USAGE)
             raise
         except BaseException:
-            runtime.end_call(key, "cancelled", estimate(is_finished=False))
-            allowance.note_cancelled(bid, progress)
+            call.end("cancelled", estimate(is_finished=False))
+            allowance.note_cancelled(planned, progress)
             raise
+        finally:
+            self._progress = None
         usage = usage or estimate(is_finished=True)
-        runtime.end_call(key, "answered", usage)
-        if not allowance.accepts(turn, usage, bid):
-            return None, usage
-        self._keep(turn)
+        call.end("answered", usage)
         return turn, usage
 
-    async def _send(self, bid: Bid, progress: Progress) -> tuple[ModelTurn, Usage | None]:
+    async def _send(self, cap: int | None, progress: Progress) -> tuple[ModelTurn, Usage | None]:
         if self._backend.is_scripted:
-            return await self._backend.send(self._request, bid.cap, progress)
+            return await self._backend.send(self._request, cap, progress)
         with self._meter.waiting_outside():
-            watchdog = Watchdog(self._gate.limits, progress, thinks=bid.thinks)
+            watchdog = Watchdog(self._limiter.limits, progress, thinks=self._allowance.traits.thinks)
             async with watchdog.watch(self._retries.where, self._request.step.name):
-                return await self._backend.send(self._request, bid.cap, progress)
+                return await self._backend.send(self._request, cap, progress)
 
 
 def unpriced(backend: Backend) -> ConfigurationError:

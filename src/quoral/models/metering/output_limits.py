@@ -1,18 +1,26 @@
-"""What a server's refusals say about the largest output cap, the cap's name and streaming."""
+"""Finding an output cap that a server accepts, from its refusals. A refusal is free, and a cut answer is not.
+
+Servers word their refusals in many ways, so any refusal of a cap that Quoral chose leads to a lower one. A number in
+the message is only a shortcut.
+"""
 
 import re
 
-from quoral.models.metering.retries import Fault
+from quoral.models.exchange import Fault
 
 USUAL_CAP = 4_096
 """Nearly every model accepts this much."""
+_GUESSES = (32_768, 16_384, 8_192, USUAL_CAP, 1_024, 256)
 _CAP = r"max_?(?:completion_|output_?|new_)?tokens"
 _NAMES_CAP = re.compile(rf"{_CAP}|maximum tokens|output tokens|completion tokens", re.IGNORECASE)
 _PER_MINUTE = re.compile(r"tokens per min|\bTPM\b|token rate limit", re.IGNORECASE)
 _WINDOW = re.compile(
     r"(?:context (?:length|window|size|limit)(?: is| of)?(?: only)?|max_model_len=|must be <=|\+ \d+ >) ?\(?(\d+)"
 )
-_INPUT = re.compile(r"(\d+) (?:input tokens|in the messages|tokens from the input|`inputs` tokens|of text input|\+ \d)")
+_INPUT = re.compile(  # vLLM's "at least" is worked out from the cap, and says nothing about the prompt.
+    r"(?<!at least )\b(\d+) (?:input tokens|in (?:the|your) (?:messages|prompt)"
+    r"|tokens from the input|of text input|\+ \d)"
+)
 _LIMIT = re.compile(
     r"(?:at most|less than or equal to|<=|\d >|limit of|only afford|\[1,|range is from 1 \(inclusive\) to) `?(\d+)"
     r"`?( \(exclusive\))?"
@@ -22,49 +30,71 @@ _WRONG_FIELD = re.compile(
 )
 _FIELD = re.compile(r"max_(?:completion_)?tokens")
 
-_NO_STREAM = re.compile(r"verified to stream|treaming is not supported|not support streaming|'stream' does not")
-
 
 class OutputLimits:
     """What is known of one model."""
 
-    def __init__(self, limit: int | None, window: int | None, *, counts_cap: bool) -> None:
+    def __init__(self, limit: int | None, window: int | None, *, counts_cap: bool = False) -> None:
         self.counts_cap = counts_cap
         """Whether the cap counts towards the provider's tokens per minute."""
-        self._limit = limit
+        self.stated_window: int | None = None
+        """The context window, once the server has said that it enforces one."""
         self._window = window
+        self._limit = limit
+        self._guess: int | None = None
 
     def ceiling(self, input_tokens: int) -> int | None:
         """The most output that the model can give after this much input, as far as is known."""
-        if self._window is None:
-            return self._limit
+        window = self.stated_window or self._window
         # An estimate of the input may be far too high, and only the server can say that a request does not fit.
-        room = max(self._window - input_tokens, min(self._window // 16, USUAL_CAP))
-        return min(room, self._limit or room)
+        room = window and max(window - input_tokens, min(window // 16, USUAL_CAP))
+        return min(filter(None, (room, self._limit, self._guess)), default=None)
 
-    def learn(self, fault: Fault, cap: int) -> int | None:
-        """A lower cap to try, if `fault` may be a refusal of `cap`."""
-        said = re.sub(r"(?<=\d),(?=\d{3}\b)", "", str(fault))
-        if fault.is_billed:
-            return None
-        if _PER_MINUTE.search(said):
-            self.counts_cap = True
-            return _guess_below(cap) if fault.kind == "overflow" else None
-        if fault.kind not in ("rejected", "overflow", "barred"):
-            return None
-        if (window := _WINDOW.search(said)) and (used := _INPUT.search(said)):
-            self._window = int(window[1])
-            room = self._window - int(used[1])
-            return room if 0 < room < cap else _guess_below(cap) if room > 0 else None
-        if not _NAMES_CAP.search(said):
-            return None
-        stated = _LIMIT.search(said)
-        limit = int(stated[1]) - bool(stated[2]) if stated else 0
-        lower = limit if 0 < limit < cap else _guess_below(cap)
-        # A guess is remembered only while it is large: the refusal may have had another cause.
-        if lower == limit or (lower and lower >= USUAL_CAP and fault.kind == "rejected"):
-            self._limit = lower
-        return lower
+    def forget_guess(self) -> None:
+        """For when an answer was cut, since the model may accept more."""
+        self._guess = None
+
+
+class CapSearch:
+    """The caps that one request tries."""
+
+    def __init__(self, limits: OutputLimits) -> None:
+        self.ceiling: int | None = None
+        """What the last refusal leaves."""
+        self._limits = limits
+        self._is_stated = self._is_lasting = False
+
+    def lowers(self, fault: Fault, cap: int, *, is_last_resort: bool = False) -> bool:
+        """Whether `fault` may be a refusal of `cap`, and there is a lower `ceiling` to try."""
+        said, limits = re.sub(r"(?<=\d),(?=\d{3}\b)", "", str(fault)), self._limits
+        is_per_minute, names_cap = _PER_MINUTE.search(said), _NAMES_CAP.search(said)
+        limits.counts_cap |= bool(is_per_minute)
+        is_suspect = fault.kind == "overflow" or is_bad_request(fault) or (is_last_resort and fault.status == 500)
+        if fault.is_billed or not (is_suspect or (names_cap and fault.kind != "throttled")):
+            return False
+        stated = 0
+        if window := _WINDOW.search(said):
+            limits.stated_window = int(window[1])
+            if (used := _INPUT.search(said)) and (stated := int(window[1]) - int(used[1])) <= 0:
+                return False
+        elif names_cap and (limit := _LIMIT.search(said)):
+            stated = int(limit[1]) - bool(limit[2])
+        # Two numbers in a row could creep down a token at a time.
+        self._is_stated = 0 < stated < cap and not self._is_stated
+        self._is_lasting = fault.kind in ("rejected", "transient") and not (window or is_per_minute)
+        self.ceiling = stated if self._is_stated else next((guess for guess in _GUESSES if guess < cap), None)
+        return self.ceiling is not None
+
+    def note_answer(self) -> None:
+        """Remember a limit that is the model's own, and does not depend on the prompt or the account's credit."""
+        if self._is_lasting and self._is_stated:
+            self._limits._limit = self.ceiling
+        elif self._is_lasting and (self.ceiling or 0) >= USUAL_CAP:
+            self._limits._guess = self.ceiling
+
+
+def is_bad_request(fault: Fault) -> bool:
+    return fault.kind == "rejected" and fault.status in (400, 422)
 
 
 def other_field(fault: Fault) -> str | None:
@@ -73,12 +103,3 @@ def other_field(fault: Fault) -> str | None:
     if fault.kind != "rejected" or not _WRONG_FIELD.search(said) or not (refused := _FIELD.search(said)):
         return None
     return "max_completion_tokens" if refused[0] == "max_tokens" else "max_tokens"
-
-
-def refuses_stream(fault: Fault) -> bool:
-    return fault.kind == "rejected" and _NO_STREAM.search(str(fault)) is not None
-
-
-def _guess_below(cap: int) -> int | None:
-    """The next power of two, which is what most limits are."""
-    return 1 << (cap - 1).bit_length() - 1 if cap > USUAL_CAP // 4 else None

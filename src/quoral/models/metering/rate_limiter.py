@@ -10,12 +10,14 @@ call is open, everything that waits fails.
 import asyncio
 import random
 from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from datetime import timedelta
-from typing import Protocol
 
 from quoral.core.clock import Clock, Timer
 from quoral.core.money import Limit, PoolLimit
 from quoral.core.providers import ProviderLimits
+from quoral.models.exchange import Fault
 
 DEFAULT_CONCURRENT_CALLS = 100
 FIRST_BACKOFF = 0.25
@@ -26,52 +28,60 @@ PROBE_AFTER = 1.0
 """Seconds that the queue stands still, behind a narrowed window, before it lets one more call out."""
 
 
-class QueueFailure(Protocol):
-    retry_after: float | None
-
-
 class RateLimiter:
     def __init__(self, provider: str, limits: ProviderLimits, width: float, clock: Clock) -> None:
         self.limits = limits
         self.pool = f"provider:{provider}"
         slots = limits.max_concurrent_calls
-        self.lines = (PoolLimit(self.pool, Limit(calls=slots), lapses=True),) if slots else ()
+        self.slot_limits = (PoolLimit(self.pool, Limit(calls=slots), lapses=True),) if slots else ()
         self.round = 0
         """How many pauses there have been. A call notes it when it is sent."""
         self.sent = 0
         """How many calls have been sent, which numbers them."""
         self.last_answered = 0
         """The highest number of a call that was answered."""
+        self.throttle: Fault | None = None
+        """The last 429, until a call is answered or the queue gives up."""
         self._clock = clock
         self._width = self._window = slots or width
         self._open = 0
-        self._waiters: deque[asyncio.Future[QueueFailure | None]] = deque()
+        self._waiters: deque[asyncio.Future[Fault | None]] = deque()
         self._pauses = 0
         self._paused_until = 0.0
         self._timer: Timer | None = None
         self._probe_timer: Timer | None = None
 
-    async def enter(self, *, is_retry: bool) -> QueueFailure | None:
-        """Take a place, which `leave` gives back, or learn why the queue gave up. A retry goes to the front."""
+    @asynccontextmanager
+    async def slot(self, *, is_retry: bool) -> AsyncIterator[None]:
+        """Wait for a slot and hold it. A retry goes to the front. Raises `Fault` if the queue gives up."""
         if not self._waiters and self._has_room():
             self._open += 1
-            return None
-        admitted: asyncio.Future[QueueFailure | None] = asyncio.get_running_loop().create_future()
+        else:
+            await self._queue(is_retry)
+        try:
+            yield
+        finally:
+            self._leave()
+
+    async def _queue(self, is_retry: bool) -> None:
+        admitted: asyncio.Future[Fault | None] = asyncio.get_running_loop().create_future()
         (self._waiters.appendleft if is_retry else self._waiters.append)(admitted)
         self._admit()
         try:
-            return await admitted
+            fault = await admitted
         except asyncio.CancelledError:
             if admitted.done() and not admitted.cancelled() and admitted.result() is None:
-                self.leave()
+                self._leave()
             raise
+        if fault is not None:
+            raise Fault("throttled", str(fault))
 
-    def leave(self) -> None:
+    def _leave(self) -> None:
         self._open -= 1
         self._admit()
 
     async def wait_out_pause(self) -> None:
-        """For a call that took its place before the pause began."""
+        """For a call that took its slot before the pause began."""
         while self._timer is not None and (left := self._paused_until - self._clock.time()) > 1e-3:
             await self._clock.sleep(timedelta(seconds=left))
 
@@ -80,13 +90,14 @@ class RateLimiter:
         self.sent += 1
         return self.sent
 
-    def note_answer(self, number: int = 0) -> None:
+    def note_answer(self, number: int) -> None:
         self.last_answered = max(self.last_answered, number)
-        self._pauses = 0
+        self._pauses, self.throttle = 0, None
         self._window = min(self._window + max(0.1, 1 / self._window), self._width)
 
-    def note_throttle(self, fault: QueueFailure, sent_in_round: int) -> bool:
+    def note_throttle(self, fault: Fault, sent_in_round: int) -> bool:
         """Slow the queue down. Gives whether it is worth trying again."""
+        self.throttle = fault
         if sent_in_round == self.round:
             self.round += 1
             self._pauses += 1
@@ -99,12 +110,12 @@ class RateLimiter:
             self._pause(self.backoff(1, fault))
         return True
 
-    def backoff(self, failures: int, fault: QueueFailure) -> float:
+    def backoff(self, failures: int, fault: Fault) -> float:
         """Seconds to wait after so many failures in a row: never less than the provider asked for."""
         ceiling = min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 20), LONGEST_BACKOFF)
         return max(self._honoured(fault), ceiling / 2) + random.uniform(0, ceiling / 2)
 
-    def _honoured(self, fault: QueueFailure) -> float:
+    def _honoured(self, fault: Fault) -> float:
         return min(fault.retry_after or 0, self.limits.max_retry_after.total_seconds())
 
     def _has_room(self) -> bool:
@@ -149,8 +160,8 @@ class RateLimiter:
         self._timer = None
         self._admit()
 
-    def _give_up(self, fault: QueueFailure) -> None:
-        self._pauses = 0
+    def _give_up(self, fault: Fault) -> None:
+        self._pauses, self.throttle = 0, None
         while self._waiters:
             waiter = self._waiters.popleft()
             if not waiter.done():

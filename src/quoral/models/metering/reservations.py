@@ -1,8 +1,12 @@
-"""Holding the most that a request can cost before it is sent."""
+"""Holding the most that a call can cost before it is sent.
+
+The store grants or refuses each hold, for all processes. This module keeps the process's own view of each pool, from
+which a reservation is sized, and queues the calls that were refused. While other calls are open, a call may reserve
+only a part of what is left, which it does by asking the store with a lowered limit.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from decimal import Decimal
 from weakref import WeakValueDictionary
 
@@ -10,123 +14,111 @@ from msgspec.structs import replace
 
 from quoral.core.errors import BudgetExceededError
 from quoral.core.money import Amount, Limit, PoolLimit, Refusal
-from quoral.core.runtime import StepRuntime
-from quoral.models.metering.caps import Bid, Headroom
+from quoral.core.runtime import ModelCall
+from quoral.models.metering.caps import Headroom, Reservation
 
 
 class _Pool(Headroom):
-    """One line as this process sees it. Only the store's answer to a reservation is binding."""
+    """One pool as this process sees it. Only the store's answer to a reservation is binding."""
 
-    def __init__(self, line: PoolLimit) -> None:
-        super().__init__(line.limit)
-        self.line = line
+    def __init__(self, limit: PoolLimit) -> None:
+        super().__init__(limit.limit)
+        self.name = limit.pool
+        self.whole = limit
         self.queue = asyncio.Lock()
 
     @property
     def is_money(self) -> bool:
-        return self.line.limit.usd is not None or self.line.limit.tokens is not None
+        return self.whole.limit.usd is not None or self.whole.limit.tokens is not None
 
-    def lowered(self, open_part: Decimal) -> PoolLimit:
-        """The line with a limit under which only `open_part` of what is left can be reserved."""
-        limit, left, closed = self.line.limit, self.left, 1 - open_part
+    def lowered(self, open_part: float) -> PoolLimit:
+        """A limit under which only `open_part` of what is left can be reserved."""
+        limit, left, closed = self.whole.limit, self.left, Decimal(str(round(1 - open_part, 2)))
         usd = None if limit.usd is None else limit.usd - (left.usd or 0) * closed
         tokens = None if limit.tokens is None else limit.tokens - int((left.tokens or 0) * closed)
-        return replace(self.line, limit=Limit(usd, tokens, limit.calls))
+        return replace(self.whole, limit=Limit(usd, tokens, limit.calls))
 
     def add(self, amount: Amount, sign: int) -> None:
         held = self.held
         self.held = Amount(held.usd + sign * amount.usd, held.tokens + sign * amount.tokens, held.calls + sign)
         self.asking -= sign
 
-    async def read(self, key: str, runtime: StepRuntime) -> None:
+    async def read(self, call: ModelCall) -> None:
         """A store says what is left when it refuses, so this asks for more than the limit."""
-        limit = self.line.limit
+        limit = self.whole.limit
         too_much = Amount((limit.usd or Decimal(0)) + 1, (limit.tokens or 0) + 1)
-        if refusal := await runtime.reserve(key, too_much, (self.line,)):
+        if refusal := await call.reserve(too_much, (self.whole,)):
             self.left = refusal.left
 
 
-class Reservations:
-    """Requests that must wait line up for each pool, and only the first of them asks the store again."""
+class Pools:
+    """The pools that one app's calls reserve from."""
 
     def __init__(self) -> None:
         self._pools: WeakValueDictionary[PoolLimit, _Pool] = WeakValueDictionary()
 
-    @asynccontextmanager
-    async def hold(self, key: str, bid: Bid, lines: Sequence[PoolLimit], runtime: StepRuntime) -> AsyncIterator[None]:
-        """Size the bid and hold it on all `lines`, waiting while other holds are open.
-
-        The body frees the hold by ending its call. Raises `BudgetExceededError`.
-        """
-        claim = _Claim(key, bid, [self._pools.setdefault(line, _Pool(line)) for line in lines], runtime)
-        try:
-            await claim.make()
-            yield
-        except BaseException:
-            runtime.release(key)  # In case the call never began.
-            raise
-        finally:
-            claim.withdraw()
+    def hold(self, call: ModelCall, reservation: Reservation, limits: Sequence[PoolLimit]) -> "_Hold":
+        """Entering sizes `reservation` and holds it within `limits`, or raises `BudgetExceededError`."""
+        return _Hold(call, reservation, [self._pools.setdefault(limit, _Pool(limit)) for limit in limits])
 
 
-class _Claim:
-    def __init__(self, key: str, bid: Bid, pools: Sequence[_Pool], runtime: StepRuntime) -> None:
-        self._key = key
-        self._bid = bid
-        self._pools = pools
+class _Hold:
+    def __init__(self, call: ModelCall, reservation: Reservation, pools: Sequence[_Pool]) -> None:
+        self._call = call
+        self._reservation = reservation
+        self._pools = {pool.name: pool for pool in pools}
         self._budgets = [pool for pool in pools if pool.is_money]
-        self._runtime = runtime
         self._counted: Amount | None = None
-        """What is counted as held in the pools. Until then the claim is counted as asking."""
-        for pool in pools:
+        """What is counted as held in the budgets. Until then the call is counted as asking."""
+
+    async def __aenter__(self) -> None:
+        for pool in self._budgets:
             pool.asking += 1
+        try:
+            if self._budgets:
+                await asyncio.sleep(0)  # Branches that started together all ask before the first takes its share.
+                self._reservation.fit(self._budgets)
+            refusal = await self._reserve(self._reservation.open_part) if self._pools else None
+            while refusal is not None:
+                name = refusal.line.pool
+                async with self._pools[name].queue:  # Only the first of those that wait asks the store again.
+                    while (refusal := await self._try_again()) and refusal.line.pool == name:
+                        await self._call.wait_for_release()
+        except BaseException:
+            await self.__aexit__()
+            raise
 
-    async def make(self) -> None:
-        if self._budgets:
-            await asyncio.sleep(0)  # Branches that started together all ask before the first takes its share.
-        self._bid.fit(self._budgets)
-        refusal = await self._reserve(is_lowered=True)
-        while refusal is not None:
-            name = refusal.line.pool
-            async with next(pool for pool in self._pools if pool.line.pool == name).queue:
-                while (refusal := await self._try_again()) and refusal.line.pool == name:
-                    await self._runtime.hold_freed()
-
-    def withdraw(self) -> None:
+    async def __aexit__(self, *_: object) -> None:
         self._count(None)
-        for pool in self._pools:
+        for pool in self._budgets:
             pool.asking -= 1
 
     async def _try_again(self) -> Refusal | None:
-        """A refusal that waiting may cure, or `None` once the bid is held."""
+        """A refusal that waiting may cure, or `None` once the reservation is held."""
         for pool in self._budgets:
-            await pool.read(self._key, self._runtime)
+            await pool.read(self._call)
         while True:
-            fits = self._bid.fit(self._budgets)
-            refusal = await self._reserve(is_lowered=True)
-            if refusal is None or refusal.may_free or refusal.line.lapses:
-                return refusal
-            # No other call is open, so this one may take all that is left.
-            refusal = await self._reserve(is_lowered=False)
-            if refusal is None or refusal.may_free or refusal.line.lapses:
-                return refusal
-            pool = next(pool for pool in self._pools if pool.line.pool == refusal.line.pool)
+            fits = self._reservation.fit(self._budgets)
+            for part in (self._reservation.open_part, 1):  # When no other call is open, one may take all that is left.
+                refusal = await self._reserve(part)
+                if refusal is None or refusal.may_free or refusal.line.lapses:
+                    return refusal
+            assert refusal is not None
+            pool = self._pools[refusal.line.pool]
             if not fits or refusal.left.calls == 0 or refusal.left == pool.left:
-                raise BudgetExceededError(_shortfall(self._bid, refusal), pool=refusal.line.pool)
+                raise BudgetExceededError(_shortfall(self._reservation, refusal), pool=pool.name)
             pool.left = refusal.left
 
-    async def _reserve(self, *, is_lowered: bool) -> Refusal | None:
-        part = self._bid.open_part if is_lowered else 1
-        lines = [pool.lowered(Decimal(part)) if part < 1 and pool.is_money else pool.line for pool in self._pools]
-        amount = self._bid.amount
+    async def _reserve(self, part: float) -> Refusal | None:
+        amount = self._reservation.amount
         self._count(amount)
-        refusal = await self._runtime.reserve(self._key, amount, lines)
+        refusal = await self._call.reserve(amount, [pool.lowered(part) for pool in self._pools.values()])
         if refusal is not None:
             self._count(None)
         return refusal
 
     def _count(self, amount: Amount | None) -> None:
-        for pool in self._pools:
+        for pool in self._budgets:
             if self._counted is not None:
                 pool.add(self._counted, -1)
             if amount is not None:
@@ -134,14 +126,13 @@ class _Claim:
         self._counted = amount
 
 
-def _shortfall(bid: Bid, refusal: Refusal) -> str:
-    limit, left, least = refusal.line.limit, refusal.left, bid.amount
+def _shortfall(reservation: Reservation, refusal: Refusal) -> str:
+    limit, left, least = refusal.line.limit, refusal.left, reservation.amount
     if left.calls is not None and left.calls < 1:
         found = f"the budget of {limit.calls:,} calls is used up"
     elif left.tokens is not None and left.tokens < least.tokens:
         found = f"it must reserve {least.tokens:,} tokens, and {max(left.tokens, 0):,} of {limit.tokens:,} are left"
     else:
         found = f"it must reserve ${least.usd:.6f}, and ${max(left.usd or 0, 0):.6f} of ${limit.usd} is left"
-    return (
-        f"a call to {bid.model} does not fit in the budget: {found}.{bid.remark} Retry with a larger budget to continue"
-    )
+    advice = f"{reservation.remark} Retry with a larger budget to continue"
+    return f"a call to {reservation.model} does not fit in the budget: {found}.{advice}"

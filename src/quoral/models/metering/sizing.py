@@ -1,11 +1,11 @@
-"""How many input tokens a request takes: at most, by a close estimate with a margin, and probably.
+"""How many input tokens a request takes: at most, by an estimate with a margin, and probably.
 
-No tokenizer is loaded. A token is at least one byte, so the bytes of a text bound its tokens. That bound is about four
-times too high for prose, so the close estimate counts words, digits and punctuation instead.
+No tokenizer is loaded. A token is at least one byte, so the bytes of a text bound its tokens. That bound is reserved
+whenever it fits in the budget. Only when it does not is the estimate used, which allows for random letters.
 """
 
 from functools import cached_property
-from string import ascii_lowercase, ascii_uppercase
+from string import ascii_lowercase
 
 from quoral.models.exchange import NOTHING, Backend, Prompt, Request, ToolResult
 from quoral.models.metering.pdf import most_pages
@@ -21,49 +21,31 @@ PAGE_IMAGE_TOKENS = 5_000
 LARGEST_WINDOW = 2_000_000
 _DEAR_IMAGES = "gpt-4o-mini"
 """It counts an image as about 33 times the tokens that other models do."""
-
-_CLASSES = {
-    b"a": ascii_lowercase.encode(),
-    b"A": ascii_uppercase.encode(),
-    b" ": b" ",
-    b"-": range(0x80, 0xC0),
-    b"2": range(0xC0, 0xE0),
-    b"3": range(0xE0, 0xF0),
-    b"4": range(0xF0, 0x100),
-}
-"""Bytes of UTF-8. A digit is the first byte of a character of that length, and `.` is any other ASCII."""
-_TO_CLASS = b"".join(next((name for name, run in _CLASSES.items() if byte in run), b".") for byte in range(256))
-_TWELFTHS = {
-    **dict.fromkeys((b" a", b".a", b" A", b".A", b"aA", b" .", b"."), 12),  # The start of a word, a digit, a mark.
-    b"a": 4,
-    b"a" * 12: 48,  # A run this long is seldom a known word.
-    b"A": 8,
-    b"  ": 6,
-    b"2": 10,
-    b"3": 24,
-    b"4": 48,
-}
-"""What each pattern of classes adds to the close estimate, in twelfths of a token."""
+_SMALL_IMAGES = "claude"
+"""It scales every image down to fewer than `PAGE_IMAGE_TOKENS`."""
+_SAVED_TENTHS = {ascii_lowercase.encode(): 3, b" ": 7, bytes(range(0xC0, 0xE0)): 4, bytes(range(0xE0, 0xF0)): 6}
+"""How far below a token each of these bytes counts. The last two sets begin characters of two and three bytes."""
 
 
 def estimate_tokens(text: bytes) -> int:
-    """More tokens than common tokenizers make of this UTF-8: about twice as many for English prose."""
-    classes = b" " + text.translate(_TO_CLASS)
-    twelfths = sum(classes.count(pattern) * weight for pattern, weight in _TWELFTHS.items())
-    return min(twelfths // 12 + 1, len(text))
+    """More tokens than common tokenizers make of this UTF-8: about three times as many for English prose."""
+    saved = sum((len(text) - len(text.translate(None, kind))) * tenths for kind, tenths in _SAVED_TENTHS.items())
+    return len(text) - saved // 10
 
 
 class Size:
     """The input of one request to one model."""
 
     def __init__(self, request: Request, backend: Backend) -> None:
-        brief = request.brief
-        self._backend = backend
-        self._texts = texts = [brief.instructions.encode(), brief.definitions]
+        template = request.template
+        self.traits = traits = backend.traits(request)
+        self._model = backend.model_id
+        self._texts = texts = [template.instructions.encode(), template.definitions]
         self._window = backend.context_window or LARGEST_WINDOW
         self._documents: list[bytes] = []
+        self._messages = request.messages
         self._images = 0
-        self._is_open_ended = request.is_open_ended or backend.is_open_ended(brief.settings)
+        self._is_open_ended = request.is_open_ended or traits.is_open_ended
         frames, files = 2, 0
         for message in request.messages:
             frames += 1
@@ -88,42 +70,47 @@ class Size:
                 else:
                     self._is_open_ended = True
         self._bytes = sum(map(len, texts))
-        self._framing = frames * FRAME_TOKENS + backend.added_tokens(brief)
+        self._framing = frames * FRAME_TOKENS + backend.added_tokens(template)
         self.likely = self._bytes // BYTES_PER_TOKEN + frames * 2 + files * USUAL_FILE_TOKENS
-        self.is_premium = self._is_open_ended or brief.form.is_file or backend.is_premium(brief.settings)
+        self.is_premium = self._is_open_ended or template.form.is_file or traits.is_premium
 
     @property
     def is_unbounded(self) -> bool:
         """Whether only the context window bounds it."""
         return self._is_open_ended or self._pages is None
 
+    @property
+    def words(self) -> int:
+        """In the user's messages and the tools' results, which are sent as they are."""
+        said = (each.text if isinstance(each, Prompt) else getattr(each, "content", "") for each in self._messages)
+        return sum(len(text.split()) for text in said)
+
+    @property
+    def remark(self) -> str:
+        """For an error: what makes the input reserve so much."""
+        if self.traits.tool_uses:
+            return f" Each of {self.traits.tool_uses} uses of a built-in tool reserves the whole context window."
+        if self.is_unbounded:
+            return " A recording, link, search or file of unknown length reserves the whole context window."
+        return " Each image and page reserves the most that it can cost." if self._images or self._pages else ""
+
     @cached_property
     def most(self) -> int:
         """A token for each byte, and the dearest image for each page."""
-        return self._with_files(self._bytes + self._framing, MAX_IMAGE_TOKENS)
+        return self._with_files(self._bytes + self._framing, MAX_IMAGE_TOKENS, MAX_IMAGE_TOKENS)
 
     @cached_property
-    def close(self) -> int:
-        """The close estimate, with its margin."""
-        is_dear = _DEAR_IMAGES in self._backend.model_id
-        return self._with_files(self._text, MAX_IMAGE_TOKENS if is_dear else PAGE_IMAGE_TOKENS)
-
-    @property
-    def cautious(self) -> int:
-        """To charge when the provider never said: text by the close estimate, files at their usual size."""
-        pages = len(self._documents) if self._pages is None else self._pages
-        return max(self._text + self._images * USUAL_FILE_TOKENS + pages * PAGE_TEXT_TOKENS, self.likely)
-
-    @cached_property
-    def _text(self) -> int:
-        return estimate_tokens(b"".join(self._texts)) + self._framing
+    def estimate(self) -> int:
+        image = PAGE_IMAGE_TOKENS if _SMALL_IMAGES in self._model else MAX_IMAGE_TOKENS
+        page_image = MAX_IMAGE_TOKENS if _DEAR_IMAGES in self._model else PAGE_IMAGE_TOKENS
+        return self._with_files(estimate_tokens(b"".join(self._texts)) + self._framing, image, page_image)
 
     @cached_property
     def _pages(self) -> int | None:
         counts = [most_pages(document) for document in self._documents]
         return None if None in counts else sum(filter(None, counts))
 
-    def _with_files(self, text: int, page_image: int) -> int:
+    def _with_files(self, text: int, image: int, page_image: int) -> int:
         if self._is_open_ended or self._pages is None:
-            return max(self._window, text)
-        return text + min(self._images * MAX_IMAGE_TOKENS + self._pages * (PAGE_TEXT_TOKENS + page_image), self._window)
+            return max(self._window, text) * (1 + self.traits.tool_uses)
+        return text + min(self._images * image + self._pages * (PAGE_TEXT_TOKENS + page_image), self._window)

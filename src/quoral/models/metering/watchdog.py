@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from quoral.core.providers import ProviderLimits
-from quoral.models.exchange import Progress
-from quoral.models.metering.retries import Fault
+from quoral.models.exchange import Fault, Progress
 
 log = logging.getLogger("quoral")
 

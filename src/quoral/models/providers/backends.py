@@ -19,7 +19,7 @@ RECENT_NAMES = 8
 _log = logging.getLogger("quoral")
 
 
-class _Connected:
+class _SharedBackend:
     __slots__ = ("__weakref__", "backend")
 
     def __init__(self, backend: Backend) -> None:
@@ -29,9 +29,9 @@ class _Connected:
 class Backends:
     def __init__(self, prices: Mapping[str, Price]) -> None:
         self._prices = prices
-        self._by_model: weakref.WeakValueDictionary[str | int, _Connected] = weakref.WeakValueDictionary()
-        self._by_user: weakref.WeakKeyDictionary[object, set[_Connected]] = weakref.WeakKeyDictionary()
-        self._recent: deque[_Connected] = deque(maxlen=RECENT_NAMES)
+        self._by_model: weakref.WeakValueDictionary[str | int, _SharedBackend] = weakref.WeakValueDictionary()
+        self._by_user: weakref.WeakKeyDictionary[object, set[_SharedBackend]] = weakref.WeakKeyDictionary()
+        self._recent: deque[_SharedBackend] = deque(maxlen=RECENT_NAMES)
         self._open: set[AsyncExitStack] = set()
         self._unused: deque[AsyncExitStack] = deque()
 
@@ -40,11 +40,11 @@ class Backends:
         if isinstance(model, Backend):
             return model
         key = model if isinstance(model, str) else id(model)
-        connected = self._by_model.get(key)
-        if connected is None:
-            connected = self._by_model[key] = self._connect(model)
-        self._by_user.setdefault(user, set()).add(connected)
-        return connected.backend
+        shared = self._by_model.get(key)
+        if shared is None:
+            shared = self._by_model[key] = self._connect(model)
+        self._by_user.setdefault(user, set()).add(shared)
+        return shared.backend
 
     async def close_unused(self) -> None:
         while self._unused:
@@ -60,14 +60,14 @@ class Backends:
             while self._open:
                 stack.push_async_callback(self._open.pop().aclose)
 
-    def _connect(self, model: Any) -> _Connected:
+    def _connect(self, model: Any) -> _SharedBackend:
         from quoral.models.providers.connect import connect
 
         cleanup = AsyncExitStack()
-        connected = _Connected(connect(model, self._prices, cleanup))
-        cleanup.push_async_callback(connected.backend.close)
+        shared = _SharedBackend(connect(model, self._prices, cleanup))
+        cleanup.push_async_callback(shared.backend.close)
         self._open.add(cleanup)
-        weakref.finalize(connected, self._unused.append, cleanup)
+        weakref.finalize(shared, self._unused.append, cleanup)
         if isinstance(model, str):
-            self._recent.append(connected)
-        return connected
+            self._recent.append(shared)
+        return shared

@@ -16,9 +16,10 @@ from pydantic_ai.providers import infer_provider_class
 from quoral.core.errors import ConfigurationError
 from quoral.core.providers import Price
 from quoral.core.redaction import keep_secret, redact
+from quoral.models.providers.candidates import candidates_of
 from quoral.models.providers.decisions import DecisionBackend
 from quoral.models.providers.http_client import new_client
-from quoral.models.providers.provider import ProviderBackend, candidates_of
+from quoral.models.providers.provider import ProviderBackend
 
 KEY_VARIABLE = "QUORAL_MODEL_API_KEY"
 _AT_ADDRESS = re.compile(r"(?P<name>.+?)@(?P<address>https?://.*)")
@@ -76,8 +77,7 @@ def _build(name: str, own_client: Callable[[], httpx2.AsyncClient]) -> Model:
         if served := _AT_ADDRESS.fullmatch(name):
             return _served(served["name"], served["address"], own_client())
         if name.partition(":")[0] in _TAKES_CLIENT and ":" in name:
-            model = infer_model(name, lambda kind: cast(Any, infer_provider_class(kind))(http_client=own_client()))
-            return model if model.system == "anthropic" else _counting_all_output(model)
+            return infer_model(name, lambda kind: cast(Any, infer_provider_class(kind))(http_client=own_client()))
         return infer_model(name)
     except ImportError as error:
         extra = _EXTRA.search(str(error))
@@ -87,17 +87,6 @@ def _build(name: str, own_client: Callable[[], httpx2.AsyncClient]) -> Model:
         raise ConfigurationError(_explain(shown, redact(str(error)))) from None
     except Exception as error:  # Each provider's SDK has its own errors for missing credentials and bad addresses.
         raise ConfigurationError(f"the model {shown} cannot be set up: {redact(str(error))}") from None
-
-
-def _counting_all_output(model: Model) -> Model:
-    """Some Chat Completions servers bill reasoning tokens that they report only in the total."""
-    from pydantic_ai.models.openai import OpenAIChatModel
-    from pydantic_ai.profiles.openai import OpenAIModelProfile
-
-    if not isinstance(model, OpenAIChatModel):
-        return model
-    profile = OpenAIModelProfile(openai_chat_completion_tokens_omit_reasoning=True)
-    return type(model)(model.model_name, provider=cast(Any, model.provider), profile=profile)
 
 
 def _explain(name: str, problem: str) -> str:
@@ -123,7 +112,6 @@ def _served(name: str, address: str, client: httpx2.AsyncClient) -> Model:
         # Local servers hold the model to the schema without showing it, and many know only `max_tokens`.
         native_output_requires_schema_in_instructions=True,
         openai_chat_supports_max_completion_tokens=False,
-        openai_chat_completion_tokens_omit_reasoning=True,
     )
     key = os.environ.get(KEY_VARIABLE, "").strip()
     host = f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname

@@ -9,7 +9,7 @@ import re
 from pydantic_ai import exceptions as errors
 
 from quoral.core.redaction import redact
-from quoral.models.metering.retries import Fault, FaultKind
+from quoral.models.exchange import Fault, FaultKind
 from quoral.models.providers.bodies import ResponseTooLarge
 
 MAX_DETAIL_CHARS = 500

@@ -18,7 +18,7 @@ _TIMEOUT = httpx2.Timeout(None, connect=5)
 
 def new_client() -> httpx2.AsyncClient:
     # HTTPX2 applies the environment's proxies only to transports that it builds itself.
-    transport = None if getproxies().keys() & {"http", "https", "all"} else _Lanes()
+    transport = None if getproxies().keys() & {"http", "https", "all"} else _ConnectionStack()
     return httpx2.AsyncClient(
         timeout=_TIMEOUT,
         limits=httpx2.Limits(max_keepalive_connections=100),
@@ -27,7 +27,7 @@ def new_client() -> httpx2.AsyncClient:
     )
 
 
-class _Lanes(httpx2.AsyncBaseTransport):
+class _ConnectionStack(httpx2.AsyncBaseTransport):
     def __init__(self) -> None:
         self._tls = httpx2.create_ssl_context()
         self._all: list[httpx2.AsyncHTTPTransport] = []
@@ -37,18 +37,18 @@ class _Lanes(httpx2.AsyncBaseTransport):
         if not self._free:
             self._all.append(httpx2.AsyncHTTPTransport(verify=self._tls))
             self._free.append(self._all[-1])
-        lane = self._free.pop()
+        connection = self._free.pop()
         try:
-            response = await lane.handle_async_request(request)
+            response = await connection.handle_async_request(request)
         except BaseException:
-            self._free.append(lane)
+            self._free.append(connection)
             raise
-        response.stream = _Body(cast(httpx2.AsyncByteStream, response.stream), lambda: self._free.append(lane))
+        response.stream = _Body(cast(httpx2.AsyncByteStream, response.stream), lambda: self._free.append(connection))
         return response
 
     async def aclose(self) -> None:
-        for lane in self._all:
-            await lane.aclose()
+        for connection in self._all:
+            await connection.aclose()
 
 
 class _Body(httpx2.AsyncByteStream):

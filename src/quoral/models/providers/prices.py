@@ -9,19 +9,11 @@ from functools import lru_cache
 
 from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, Tier, TieredPrices
-from pydantic_ai import ModelResponse, RequestUsage
+from pydantic_ai import ModelResponse
 from pydantic_ai.models import Model
 
 from quoral.core.providers import Price
 
-_PLAIN_USAGE = {
-    "input_tokens",
-    "output_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-    "output_reasoning_tokens",
-    "details",
-}
 _TEXT_OUTPUT = ("output_mtok", "output_reasoning_mtok")
 
 
@@ -51,9 +43,8 @@ class PriceList:
         # The response may name a version that is not listed yet.
         if price is None and (listing := _look_up(response.model_name, *self._source) or self._listing):
             table = listing.get_prices(response.timestamp, response.provider_details)
-            if not _is_plain(used) or "output_reasoning_mtok" in vars(table):
-                with suppress(ValueError):  # Counts that contradict each other.
-                    return table.calc_price(used)["total_price"]
+            with suppress(ValueError):  # Counts that contradict each other.
+                return table.calc_price(used)["total_price"]
             price = _dearest([table], used.input_tokens, any_kind=False)
         if price is None:
             return None
@@ -71,11 +62,6 @@ def dearest_of(prices: Sequence[Price | None]) -> Price | None:
     if len(known) < len(prices):
         return None
     return Price(**{rate: max(getattr(price, rate) for price in known) for rate in Price.__slots__})
-
-
-def _is_plain(used: RequestUsage) -> bool:
-    """Whether `Price` can price it, which takes a fifth of the time of the library's general method."""
-    return all(unit in _PLAIN_USAGE or not count for unit, count in vars(used).items())
 
 
 @lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from decimal import Decimal
 from functools import partial
 from typing import Any, cast
@@ -17,20 +18,18 @@ from pydantic_ai import (
 )
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.exceptions import UserError
-from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.decision import DecisionModel
-from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 
 from quoral.core.errors import ConfigurationError
 from quoral.core.money import Usage
 from quoral.core.providers import Price
 from quoral.core.redaction import redact
-from quoral.models.exchange import Backend, ModelTurn, Progress, Request, RequestTemplate
+from quoral.models.exchange import Backend, Fault, ModelTurn, Progress, Request, RequestTemplate, RequestTraits
 from quoral.models.metering import billing
-from quoral.models.metering.retries import Fault
+from quoral.models.providers.candidates import IS_CAP_CHOSEN, candidates_of, is_openai, metered
 from quoral.models.providers.faults import PROVIDER_ERRORS, fault_of
 from quoral.models.providers.preparation import Preparer
 from quoral.models.providers.prices import PriceList, dearest_of, own_price
@@ -43,6 +42,7 @@ SCHEMA_PROMPT_TOKENS = 768
 DECISION_TOKENS = 1_024
 """Reserved for the output of a decision model, which writes no text."""
 _THINKING_SETTINGS = ("thinking", "thinking_config", "_reasoning", "reasoning_effort")
+_PREMIUM_SETTINGS = ("tier", "speed", "cache", "geo", "extra_body")
 _NO_THINKING = (False, "none", {"type": "disabled"})
 _DEADLINES = frozenset({"request_timeout", "first_event_timeout"})
 """Pydantic AI enforces these around a model's request, not inside it."""
@@ -52,69 +52,70 @@ class ProviderBackend(Backend):
     def __init__(self, model: Model, name: str, prices: Mapping[str, Price], clients: Sequence[AsyncClient]) -> None:
         self._clients = clients
         """Those that were built for this model, which its provider does not close."""
-        self.model = model
+        self._given = model
+        """Kept, because backends are found by its id."""
+        self.model = metered(model)
         self.model_id = name
-        self._candidates = candidates = candidates_of(model)
+        self._candidates = candidates = candidates_of(self.model)
         first = candidates[0]
         self.provider = first.system
         self.address = first.base_url and redact(first.base_url)
         self._thinks_by_default = any(map(_thinks, candidates))
-        windows = [each.context_window or 0 for each in candidates]
-        self.context_window = max(windows) if all(windows) else None
+        self.context_window = _largest([each.context_window for each in candidates])
         self._own_settings = {key: value for each in candidates for key, value in (each.settings or {}).items()}
-        self.max_tokens = cast(int | None, self._own_settings.get("max_tokens"))
-        self._tariffs = [
+        self._price_lists = [
             PriceList(each, own_price(prices, name, each.model_id, each.model_name)) for each in candidates
         ]
         self.can_stream = all(map(_can_stream, candidates))
         self.has_fallbacks = len(candidates) > 1
         self.stops_on_close = all(_stops_on_close(each) for each in candidates)
         self.counts_cap = any(billing.counts_cap(each.system, each.base_url) for each in candidates)
-        self.output_limit = min(filter(None, map(_output_limit, candidates)), default=None)
+        self.output_limit = _largest([_output_limit(each) for each in candidates])
+        self.longest_output = _largest([_longest_output(each) for each in candidates])
         self._no_retries = {"max_retries": 0} if any(map(_retries, candidates)) else {}
-        self._preparer = Preparer(model, candidates)
+        self._preparer = Preparer(self.model, candidates)
         self._is_open = False
         self._opening = asyncio.Lock()
 
     def price(self, input_tokens: int, *, is_premium: bool = False) -> Price | None:
-        prices = [tariff.price(input_tokens, is_premium=is_premium) for tariff in self._tariffs]
+        prices = [each.price(input_tokens, is_premium=is_premium) for each in self._price_lists]
         return prices[0] if len(prices) == 1 else dearest_of(prices)
 
-    def thinks(self, settings: Mapping[str, Any]) -> bool:
-        given = {**self._own_settings, **settings}
-        asked = [value for name, value in given.items() if name.endswith(_THINKING_SETTINGS)]
-        return any(value not in _NO_THINKING for value in asked) if asked else self._thinks_by_default
-
-    def thinking_budget(self, settings: Mapping[str, Any]) -> int:
-        given = {**self._own_settings, **settings}
-        if (stated := billing.thinking_budget(given)) or not any(map(_has_thinking_budget, self._candidates)):
-            return stated
-        return ANTHROPIC_THINKING_BUDGET_MAP.get(given.get("thinking", False), 0)
-
-    def is_open_ended(self, settings: Mapping[str, Any]) -> bool:
-        names = " ".join(each.model_name for each in self._candidates)
-        return billing.adds_input(names, {**self._own_settings, **settings}, self.extra_body(settings))
-
-    def check(self, settings: Mapping[str, Any]) -> None:
-        for name, value in {**self._own_settings, **settings, **self.extra_body(settings)}.items():
+    def traits(self, request: Request) -> RequestTraits:
+        settings, body = self._merged(request.template.settings)
+        for name, value in {**settings, **body}.items():
             if value and name.endswith("background"):
                 raise ConfigurationError(
                     f"{self.model_id} has the setting {name!r}, but a response that runs in the background goes on, "
                     "and is billed, after its call is cancelled or lost. Remove it; for a slow model, raise "
                     "ProviderLimits(timeout=...)"
                 )
+        thinking = [value not in _NO_THINKING for name, value in settings.items() if name.endswith(_THINKING_SETTINGS)]
+        thinking_budget = billing.thinking_budget(settings)
+        if not thinking_budget and "thinking" in settings and any(map(_has_thinking_budget, self._candidates)):
+            thinking_budget = ANTHROPIC_THINKING_BUDGET_MAP.get(settings["thinking"], 0)
+        uses = billing.tool_uses(settings, body, request.native[1].native_tools if request.native else ())
+        has_endless_tools = uses > 0 and any(is_openai(each, "OpenAIResponsesModel") for each in self._candidates)
+        return RequestTraits(
+            max_tokens=settings.get("max_tokens"),
+            thinks=any(thinking) if thinking else self._thinks_by_default,
+            thinking_budget=thinking_budget,
+            is_open_ended=billing.adds_input(" ".join(each.model_name for each in self._candidates), settings, body),
+            tool_uses=uses,
+            is_premium=any(word in name for name in settings for word in _PREMIUM_SETTINGS),
+            budget_problem=billing.budget_problem(body, has_endless_tools=has_endless_tools),
+        )
 
-    def is_premium(self, settings: Mapping[str, Any]) -> bool:
-        names = (*settings, *self._own_settings)
-        return any(word in name for name in names for word in ("tier", "speed", "cache", "geo", "extra_body"))
+    def _merged(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any]]:
+        """The model's own settings under `given`, and the fields that they put into the request as they are."""
+        settings = {**self._own_settings, **given}
+        body = settings.get("extra_body")
+        return settings, body if isinstance(body, Mapping) else {}
 
-    def extra_body(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        body = settings.get("extra_body", self._own_settings.get("extra_body"))
-        return body if isinstance(body, Mapping) else {}
-
-    def added_tokens(self, brief: RequestTemplate) -> int:
+    def added_tokens(self, template: RequestTemplate) -> int:
         # The schema may be sent twice: as the format, and in the instructions.
-        return TEMPLATE_TOKENS + (SCHEMA_PROMPT_TOKENS + brief.schema_bytes if brief.tools or brief.schema_bytes else 0)
+        is_explained = template.tools or template.schema_bytes
+        return TEMPLATE_TOKENS + (SCHEMA_PROMPT_TOKENS + template.schema_bytes if is_explained else 0)
 
     async def open(self) -> None:
         if not self._is_open:
@@ -131,10 +132,12 @@ class ProviderBackend(Backend):
             await client.aclose()
 
     async def send(self, request: Request, cap: int | None, progress: Progress) -> tuple[ModelTurn, Usage | None]:
-        settings = cast(ModelSettings, {**request.brief.settings, **self._no_retries})
+        settings = cast(ModelSettings, {**request.template.settings, **self._no_retries})
+        merged, body = self._merged(settings)
+        IS_CAP_CHOSEN.set(cap is not None and not merged.get("max_tokens"))
         if cap is not None and self.cap_field:
             settings.pop("max_tokens", None)
-            settings["extra_body"] = {**self.extra_body(settings), self.cap_field: cap}
+            settings["extra_body"] = {**body, self.cap_field: cap}
         elif cap is not None:
             settings["max_tokens"] = cap
         try:
@@ -148,15 +151,23 @@ class ProviderBackend(Backend):
                 raise
             # The SDKs do not validate responses, so JSON of the wrong shape fails wherever it is first used.
             raise fault_of(error) from None
-        turn = read_reply(response, request)
+        usage = self._usage(response)
+        try:
+            turn = read_reply(response, request)
+        except Fault as fault:
+            fault.usage = usage
+            raise
+        if usage is None and not progress.output_bytes:
+            progress.add(turn.text + "".join(call.arguments for call in turn.calls), is_answer=False)
+        return turn, usage
+
+    def _usage(self, response: ModelResponse) -> Usage | None:
         used = response.usage
         if (reasoning := used.details.get("reasoning_tokens", 0)) > used.output_tokens > 0:
             used.output_tokens += reasoning  # A part cannot exceed the whole, so this server counts them apart.
         if used.unmeasured_requests or not (used.input_tokens or used.output_tokens):
-            if not progress.output_bytes:
-                progress.add(turn.text + "".join(call.arguments for call in turn.calls), is_answer=False)
-            return turn, None
-        return turn, Usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, self._cost(response))
+            return None
+        return Usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, self._cost(response))
 
     async def _respond(self, request: Request, settings: ModelSettings, progress: Progress) -> ModelResponse:
         return await self._preparer.send(request, partial(self._request, settings=settings, progress=progress))
@@ -172,32 +183,37 @@ class ProviderBackend(Backend):
         given = {*self._own_settings, *settings}
         has_deadline = not _DEADLINES.isdisjoint(given)
         progress.is_streamed = self.can_stream and (progress.is_streamed or "first_event_timeout" in given)
+        # Pydantic AI's direct calls cost more than the model's own methods, and only they enforce its deadlines.
+        direct: dict[str, Any] = {
+            "model_settings": settings,
+            "model_request_parameters": parameters,
+            "instrument": False,
+        }
         if progress.is_streamed:
-            return await self._stream(messages, settings, parameters, progress, has_deadline=has_deadline)
-        if has_deadline:
-            return await model_request(
-                self.model, messages, model_settings=settings, model_request_parameters=parameters, instrument=False
+            opening = (
+                model_request_stream(self.model, messages, **direct)
+                if has_deadline
+                else self.model.request_stream(messages, settings, parameters)
             )
-        return await self.model.request(messages, settings, parameters)
+            response = await self._read_stream(opening, parameters, progress)
+        elif has_deadline:
+            response = await model_request(self.model, messages, **direct)
+        else:
+            response = await self.model.request(messages, settings, parameters)
+        # Anthropic's model streams a long request without being asked to.
+        if self.address and (progress.is_streamed or response.provider_name == "anthropic") and _ended_early(response):
+            raise Fault("transient", "the stream ended before the answer did", is_billed=True)
+        return response
 
-    async def _stream(
+    async def _read_stream(
         self,
-        messages: list[ModelMessage],
-        settings: ModelSettings,
+        opening: AbstractAsyncContextManager[StreamedResponse],
         parameters: ModelRequestParameters,
         progress: Progress,
-        *,
-        has_deadline: bool,
     ) -> ModelResponse:
         answer_tools = {tool.name for tool in parameters.output_tools}
         answer_parts: set[int] = set()
         calls = StreamedCalls()
-        if has_deadline:
-            opening = model_request_stream(
-                self.model, messages, model_settings=settings, model_request_parameters=parameters, instrument=False
-            )
-        else:
-            opening = self.model.request_stream(messages, settings, parameters)
         async with opening as stream:
             try:
                 async for event in stream:
@@ -216,25 +232,23 @@ class ProviderBackend(Backend):
                         progress.add(piece, is_answer=event.index in answer_parts)
             finally:
                 progress.input_tokens = stream.usage.input_tokens
-            response = calls.separate(stream.get())
-        if self.address and _ended_early(response):
-            raise Fault("transient", "the stream ended before the answer did", is_billed=True)
-        return response
+            return calls.separate(stream.get())
 
     def _cost(self, response: ModelResponse) -> Decimal | None:
-        """By the tariff of the candidate that answered. A response may add a date to the model's name."""
+        """By the prices of the candidate that answered. A response may add a date to the model's name."""
         names = [each.model_name for each in self._candidates]
         answered = max((name for name in names if (response.model_name or "").startswith(name)), key=len, default=None)
-        return self._tariffs[names.index(answered) if answered else 0].cost(response)
+        return self._price_lists[names.index(answered) if answered else 0].cost(response)
 
 
-def candidates_of(model: Model) -> list[Model]:
-    """The models that may serve a request to `model`, below any wrappers and fallbacks."""
-    if isinstance(model, WrapperModel):
-        return candidates_of(model.wrapped)
-    if isinstance(model, FallbackModel):
-        return [candidate for each in model.models for candidate in candidates_of(each)]
-    return [model]
+def _largest(sizes: Sequence[int | None]) -> int | None:
+    """`None` if any is unknown."""
+    return max(filter(None, sizes)) if all(sizes) else None
+
+
+def _longest_output(model: Model) -> int | None:
+    """Ollama goes on writing past the context window."""
+    return None if model.system == "ollama" else _output_limit(model) or model.context_window
 
 
 def _thinks(model: Model) -> bool:
