@@ -89,7 +89,7 @@ class ModelCall(Protocol):
         """Book `amount` (or refund it, if negative) on a rate shared across processes; gives the seconds to wait."""
 
     async def begin(self, *, account: str, model: str, estimate: Usage, provider: str, address: str) -> None:
-        """Journal the attempt, and wait until that is on disk. If it never ends, as after a crash, it used `estimate`."""
+        """Journal the attempt and wait until it is on disk. If it never ends, as after a crash, it used `estimate`."""
 
     def token(self, text: str) -> None:
         """Stream a piece of the answer to listeners. It is not journalled."""

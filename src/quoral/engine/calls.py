@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from quoral.core.clock import resolve
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, PoolLimit, Refusal, Usage
-from quoral.core.paths import StepPath, is_within
+from quoral.core.paths import StepPath, prefixes
 from quoral.core.runtime import CallOutcome
 from quoral.engine.services import Services
 from quoral.engine.writer import JournalWriter
@@ -41,7 +41,7 @@ class CallLedger:
 
     def outage_below(self, path: StepPath) -> str | None:
         """The provider's fault that some request at or below `path` is waiting out."""
-        faults = (outage() for outage, where in self._outages.items() if is_within(where, path))
+        faults = (outage() for outage, where in self._outages.items() if path in prefixes(where))
         return next(filter(None, faults), None)
 
     async def reserve(self, key: str, amount: Amount, limits: Sequence[PoolLimit]) -> Refusal | None:

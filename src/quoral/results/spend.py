@@ -115,6 +115,12 @@ class Spend:
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    @property
+    def held_usd(self) -> Decimal:
+        """What budgets were charged beyond `usd`, for calls whose real cost is unknown."""
+        usages = (call.usage for call in self.by_call)
+        return sum((max(used.most.usd - (used.usd or 0), Decimal(0)) for used in usages if used.most), Decimal(0))
+
     @cached_property
     def by_call(self) -> list[Call]:
         """Every request, void ones and children's too, in the order in which they started."""
@@ -146,7 +152,10 @@ class Spend:
     def __str__(self) -> str:
         if not self.calls:
             return "no model calls"
-        return f"{self.cost}, {count_of(self.tokens, 'token')}, {count_of(self.calls, 'call')}"
+        text = f"{self.cost}, {count_of(self.tokens, 'token')}, {count_of(self.calls, 'call')}"
+        if self.is_estimated and (held := self.held_usd) >= Decimal("0.01"):
+            text += f" (the budget holds ${held:.2f} more for calls that were cut off)"
+        return text
 
     def __repr__(self) -> str:
         return f"<Spend {self}>"
