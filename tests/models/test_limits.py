@@ -181,3 +181,23 @@ async def test_a_provider_that_takes_one_slow_call_at_a_time_serves_them_all():
     provider = Timed(reply)
     assert len((await provider.run(4)).output) == 4
     assert len(provider.times) < 60
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_request_says_which_fault_it_is_waiting_out_until_it_ends(status):
+    seen = []
+
+    def reply(request):
+        ledger = request_contexts[0]._env.calls
+        seen.append((ledger.outage_below(request.step.path), ledger.outage_below("elsewhere")))
+        return Reply(status=status) if len(seen) == 1 else ONE
+
+    class Watched(ScriptedModel):
+        async def send(self, request, cap, progress):
+            request_contexts.append(request.context)
+            return await super().send(request, cap, progress)
+
+    request_contexts = []
+    await run(alone(scorer()), Watched(default=reply))
+    assert seen == [(None, None), (f"scripted: HTTP {status}", None)]
+    assert request_contexts[0]._env.calls.outage_below("") is None

@@ -193,8 +193,8 @@ async def test_on_azure_the_cap_is_modest_and_counts_towards_tokens_per_minute(s
     provider = AzureProvider(azure_endpoint=f"http://{server.host}", api_version="2024-10-21", api_key="azure-key-1234")
     server.replies, limits = Say(SEVEN), {"azure": ProviderLimits(tokens_per_minute=8000)}
     model = OpenAIChatModel("gpt-4o-mini", provider=provider)
-    result = await run(fan_out(scorer()), model, ["x"] * 17, budget=LARGE, limits=limits)
-    assert max(seen.cap for seen in server.requests) == 1000
+    result = await run(fan_out(scorer()), model, ["x"] * 17, budget=Budget(tokens=1_000_000), limits=limits)
+    assert max(seen.cap or 0 for seen in server.requests) == 1000
     assert result.duration >= minutes(2)
 
 
@@ -280,10 +280,10 @@ async def test_what_an_account_can_afford_at_one_moment_is_not_remembered(server
 @pytest.mark.parametrize("budget", [Budget(usd=1000), Budget(usd=3)])
 async def test_a_budget_does_not_change_which_model_of_a_fallback_answers(server, budget, options):
     refusal, answer = Say("Invalid request", status=400), writing_up_to_the_cap(3000)
-    server.replies = lambda seen: refusal if "turbo" in seen.body["model"] and (seen.cap or 0) > 4096 else answer(seen)
-    model = FallbackModel("openai-chat:gpt-4-turbo", "openai-chat:gpt-4o")
+    server.replies = lambda seen: refusal if "mini" in seen.body["model"] and (seen.cap or 0) > 4096 else answer(seen)
+    model = FallbackModel("openai-chat:gpt-4o-mini", "openai-chat:gpt-4o")
     result = await run(alone(scorer(output=str, **options)), model, budget=budget)
-    assert (result.output, result.spend.calls) == ("gpt-4-turbo", 1)
+    assert (result.output, result.spend.calls) == ("gpt-4o-mini", 1)
 
 
 @pytest.mark.parametrize("store", ["memory", "sqlite"])

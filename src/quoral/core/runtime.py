@@ -66,6 +66,8 @@ class CallConditions(Struct, frozen=True):
     budgets: tuple[PoolLimit, ...]
     may_be_cancelled: bool
     """Whether a join above the step, in any ancestor, can end without it."""
+    is_racing: bool
+    """Whether a deadline runs, or a quorum or vote can be decided without the step."""
     is_in_batch: bool
 
 

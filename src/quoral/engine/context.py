@@ -214,6 +214,14 @@ class StepContext:
         (self._whole or self).turns = turns
 
 
+def _is_racing(frame: Frame | None) -> bool:
+    while frame is not None and frame.may_cancel:
+        if frame.deadline is not None or (frame.driver is not None and frame.driver._gives_verdicts):
+            return True
+        frame = frame.parent
+    return False
+
+
 class _JournalledCall:
     """The engine's `ModelCall`."""
 
@@ -223,9 +231,13 @@ class _JournalledCall:
         self._key = self._env.calls.new_key()
         self._seen_version = self._number = 0
         self._outage = outage
-        started = self._env.started
-        may_be_cancelled = context._frame.may_cancel or any(link.may_cancel for link in started.ancestors)
-        self.conditions = CallConditions(self._env.replay.terms.budgets, may_be_cancelled, started.map_id is not None)
+        frame, ancestors = context._frame, self._env.started.ancestors
+        self.conditions = CallConditions(
+            budgets=self._env.replay.terms.budgets,
+            may_be_cancelled=frame.may_cancel or any(link.may_cancel for link in ancestors),
+            is_racing=_is_racing(frame) or any(link.has_deadline for link in ancestors),
+            is_in_batch=self._env.started.map_id is not None,
+        )
 
     async def __aenter__(self) -> Self:
         self._env.calls.watch(self._outage, self._context._path)

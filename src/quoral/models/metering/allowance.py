@@ -154,7 +154,7 @@ class Allowance:
     def note_cancelled(self, planned: Reservation, progress: Progress) -> None:
         """A step that always loses its race would otherwise cost the budget its large first cap every time."""
         if planned.is_charged_whole:
-            self._answers.add(progress.output_bytes // BYTES_PER_TOKEN)
+            self._answers.add(progress.output_bytes // BYTES_PER_TOKEN, is_lost=True)
 
     def tokens_for_rate(self, planned: Reservation) -> int:
         cap = planned.cap or USUAL_OUTPUT_TOKENS

@@ -56,8 +56,11 @@ class AnswerSizes:
     count: int = 0
     longest: int = 0
     shortest: int = 0
+    has_lost: bool = False
+    """Whether one was cancelled, and cost the budget its whole cap."""
 
-    def add(self, output_tokens: int) -> None:
+    def add(self, output_tokens: int, *, is_lost: bool = False) -> None:
+        self.has_lost |= is_lost
         self.shortest = min(self.shortest, output_tokens) if self.count else output_tokens
         self.count += 1
         self.longest = max(self.longest, output_tokens)
@@ -130,7 +133,7 @@ class Reservation:
 
     def _choose(self, budgets: Sequence[Headroom]) -> tuple[float, float]:
         """The cap to send if one is needed, and the most output that the budgets offer."""
-        answers, is_racing = self.answers, self.conditions.may_be_cancelled
+        answers, is_racing = self.answers, self.conditions.is_racing
         factor = THINKING_FACTOR if self.traits.thinks else 1
 
         def share(part: float) -> float:
@@ -140,7 +143,8 @@ class Reservation:
         first = min(FIRST_CAP * factor, spare if is_racing else share(1 / FIRST_SHARES))
         self.open_part = HURRIED_PART if is_racing else OPEN_PART
         calls = max(budget.asking + budget.held.calls for budget in budgets)
-        if is_racing and self.is_charged_whole:
+        may_lose = answers.has_lost or (is_racing and self.is_charged_whole)
+        if may_lose:
             spare = share(1 / LOSER_SHARES)
         elif not answers.count and calls < FIRST_SHARES and not (is_racing and self.conditions.is_in_batch):
             # If every answer were longer than this even share, the budget would be too small whatever the caps.
@@ -148,7 +152,7 @@ class Reservation:
             self.open_part = OPEN_PART if self.is_charged_whole else HURRIED_PART
         least = LEAST_LEARNED_CAP if answers.count else LEAST_FIRST_CAP
         floor = max(first / (1 + answers.count), HEADROOM * answers.longest, least * factor)
-        if not is_racing:
+        if not (is_racing or may_lose):
             floor = max(floor, STEADY_CAP * (first >= STEADY_CAP), LEAST_THINKING_CAP * self.traits.thinks)
         cap = max(
             min(max(floor, 0 if self.counts_towards_rate else spare), self.largest),
@@ -160,7 +164,7 @@ class Reservation:
 
     def _spare(self, budget: Headroom) -> float:
         """The cap that this budget can give without keeping other calls waiting."""
-        left, held, is_racing = budget.left, budget.held, self.conditions.may_be_cancelled
+        left, held, is_racing = budget.left, budget.held, self.conditions.is_racing
         part = CHARGED_WHOLE_PART if self.is_charged_whole and not is_racing else OPEN_PART
         free = Limit(
             None if left.usd is None else left.usd * Decimal(part) - held.usd,

@@ -150,7 +150,9 @@ class _MeteredRequest:
                 retries.is_probe_answered = True
                 if fault.may_pass:
                     return 0  # The outage may have ended just now.
-            raise retries.failure(fault, is_outage=retries.is_outage(fault)) from None
+            if is_outage := retries.is_outage(fault):
+                self._limiter.note_outage(fault)
+            raise retries.failure(fault, is_outage=is_outage) from None
 
     async def _answers_probe(self, fault: Fault) -> bool:
         """Whether the model answers a trivial request. It is asked only where `fault` would stop a batch."""

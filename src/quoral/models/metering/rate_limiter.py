@@ -102,8 +102,7 @@ class RateLimiter:
             self.round += 1
             self._pauses += 1
             self._window = max(min(self._window, self._open) / 2, 1)
-            if self._pauses > MAX_PAUSES and self._open <= 1:
-                self._give_up(fault)
+            if self._is_exhausted():
                 return False
             self._pause(self.backoff(self._pauses, fault))
         elif fault.retry_after and self._clock.time() + self._honoured(fault) > self._paused_until:
@@ -160,7 +159,13 @@ class RateLimiter:
         self._timer = None
         self._admit()
 
-    def _give_up(self, fault: Fault) -> None:
+    def _is_exhausted(self) -> bool:
+        return self._pauses > MAX_PAUSES and self._open <= 1
+
+    def note_outage(self, fault: Fault) -> None:
+        """Fail every call that waits, if pause after pause has brought no answer."""
+        if not self._is_exhausted():
+            return
         self._pauses, self.throttle = 0, None
         while self._waiters:
             waiter = self._waiters.popleft()
