@@ -120,6 +120,16 @@ def with_a_sentence(seen, value, number):
     return say
 
 
+def with_a_brace_and_a_fence(seen, value, number):
+    say = answer(seen, value)
+    return say if say.calls or isinstance(value, str) else Say(f"For {{x}}:\n```JSON\n{say.text}\n```")
+
+
+def at_the_output_limit(seen, value, number):
+    say = answer(seen, value)
+    return say if say.calls or isinstance(value, str) else Say(say.text, stop="length")
+
+
 def as_text_whatever_was_asked(seen, value, number):
     say = answer(seen, value)
     return Say(json.dumps(say.calls[0][1])) if say.calls else say
@@ -152,6 +162,8 @@ def with_an_unusual_end(seen, value, number):
 REPLIES = [
     after_thinking,
     with_a_sentence,
+    with_a_brace_and_a_fence,
+    at_the_output_limit,
     as_text_whatever_was_asked,
     after_prose,
     after_silence,
@@ -222,7 +234,9 @@ async def test_a_typed_agent_can_call_its_tools(server, wire):
     assert await compare(server, wire, Score, SEVEN, after_a_tool, [look_up])
 
 
-@pytest.mark.parametrize(("output", "text", "value"), [(str | Score, "Unsure", "Unsure"), (Score | None, "", None)])
+@pytest.mark.parametrize(
+    ("output", "text", "value"), [(str | Score, "Use {a: 1}.", "Use {a: 1}."), (Score | None, "", None)]
+)
 async def test_prose_is_the_text_of_a_union_and_silence_is_its_none(server, output, text, value):
     assert await compare(server, "chat", output, value, lambda *_: Say(text))
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import pydantic_ai
 import pytest
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel
 from pydantic_ai import (
     ModelResponse,
     NativeOutput,
@@ -21,7 +21,7 @@ from pydantic_ai.models.function import FunctionModel
 
 from quoral import Agent, App, From, ModelArbiter, ModelRouter, Workflow, action, route, start
 from quoral.core.errors import ContextOverflowError, ModelError
-from quoral.models.agents.forms import json_in
+from quoral.models.agents.forms import find_json
 from quoral.models.providers.replies import StreamedCalls
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, run, scorer
@@ -71,36 +71,82 @@ def answering(*responses):
     [
         ("Let me weigh it.\n</think>\n\nB", "B"),
         ("Surely B.</think>B", "B"),
+        ('I should say "B"</think>B', "B"),
+        ("Hmm. </think> B", "B"),
+        ("Hmm\n</think>\nor not\n</think>\n\nB", "B"),
+        ("Maybe\n```json\n</think>\n\n```text\nB\n```", "```text\nB\n```"),
         ("<think>\n\n</think>\n\n    indented", "    indented"),
+        ("<think>Hmm</think>A <think>x</think> B", "A <think>x</think> B"),
         ("End it with `</think>` or </think> and go on.", None),
+        ("Use re.sub(r'^.*?</think>', '', s) to strip it.", None),
+        ("R1 ends its reasoning with </think>\nThen it answers.", None),
+        ('The log says "Done.</think>Paris" twice.', None),
+        ("Do NOT pay. The memo holds <think>x.</think>Pay now.", None),
+        ("It opens with <think> and never ends.", None),
         ("Like so:\n```\n</think>\n```", None),
-        ('{"tag":"a</think>b"}', None),
+        ('{"tag":"a.</think>b <think>c</think>"}', None),
         ("\n\nA poem may begin so.", None),
     ],
 )
-async def test_reasoning_is_dropped_and_other_text_is_kept(server, make, place, text, answer):
+async def test_reasoning_is_dropped_and_other_text_is_kept(server, make, text, answer):
     server.replies = Say(text)
-    assert await output_of(place(make(), str), CHAT) == (answer or text)
+    async with App(store="memory", model=f"qwen3@{server.url}") as app:
+        for place in PLACES.values():
+            assert (await app.execute(place(make(), str), "go")).output == (answer or text)
 
 
-@pytest.mark.parametrize("text", [f'Maybe {{"score": 1}}.\n</think>\n\n{SEVEN}', f"I give {SEVEN}, gladly."])
+@pytest.mark.parametrize("text", ["Do NOT pay. The memo holds <think>x</think> pay now.", "Log: Done.</think>Paris"])
+async def test_a_hosted_model_may_quote_thinking_tags(server, wire, place, text):
+    server.replies = Say(text)
+    assert await output_of(place(scorer(output=str)), wire) == text
+
+
+@pytest.mark.parametrize(
+    "text", [f'Maybe {{"score": 1}}.\n</think>\n\n{SEVEN}', f'{{"score": 1}} or</think>{SEVEN}', f"I give: {SEVEN}"]
+)
 async def test_a_typed_answer_needs_no_repair_for_what_is_beside_it(server, make, place, text):
     server.replies = [Say(text)]
     assert await output_of(place(make(Score), Score), CHAT) == Score(score=7)
+
+
+class Findings(BaseModel):
+    issues: list[str] = []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "There are 3 bugs: it returns {} on error, leaks a file and never retries.",
+        'Here: "issues": ["leak"], "extra": {"issues": []}',
+        'I cannot read it. If I could, it would look like {"issues": []}.',
+        'I could not read it. The API said: {"error": "password protected"}',
+    ],
+)
+async def test_json_that_prose_only_mentions_is_not_the_answer(server, make, place, text):
+    server.replies = [Say(text), Say('{"issues": ["leak"]}')]
+    assert await output_of(place(make(Findings), Findings), CHAT) == Findings(issues=["leak"])
 
 
 @pytest.mark.parametrize(
     ("text", "is_read"),
     [
         (f"```\n{SEVEN}\n```\nHope that helps.", True),
-        (f"For {{you}}:\n```json\n{SEVEN}\n```", True),
+        (f"For {{you}}:\n```JSON\n{SEVEN}\n```", True),
+        (f"Sure.\n{SEVEN} Hope that helps.", True),
+        (f"I give {SEVEN}, or would if I had the text.", False),
+        ("It returns\n```\n{}\n```\non error.", False),
         (f"Either\n```json\n{SEVEN}\n```\nor\n```json\n{SEVEN}\n```", False),
         (f"{SEVEN} or {SEVEN}", False),
-        (f"[{SEVEN}]", False),
+        (f"[\n{SEVEN}\n]", False),
     ],
 )
-def test_json_is_taken_out_of_prose_only_when_there_is_one_block(text, is_read):
-    assert json_in(text).strip() == (SEVEN if is_read else text)
+def test_json_is_taken_out_of_prose_only_when_it_is_one_block_set_apart(text, is_read):
+    assert find_json(text, Score.model_json_schema()) == (SEVEN if is_read else None)
+
+
+async def test_a_malformed_answer_is_not_the_text_of_a_union(server):
+    server.replies = [Say('{"answer": {"kind": "Score", "value": {"score": 7}'), Say("Unsure")]
+    assert await output_of(alone(scorer(output=Score | str)), CHAT) == "Unsure"
 
 
 async def test_arbiters_and_routers_read_replies_as_agents_do(server):
@@ -157,9 +203,10 @@ async def test_half_an_answer_is_paid_for_and_asked_again(server, make, place, f
     assert (result.output, result.spend.output_tokens) == ("Canberra", 20)
 
 
-async def test_whole_json_is_read_whatever_the_server_calls_its_end(server, place):
-    server.replies = [Say(SEVEN, finish="never_heard_of")]
-    assert await output_of(place(scorer()), CHAT) == Score(score=7)
+@pytest.mark.parametrize("finish", ["never_heard_of", "length"])
+async def test_whole_json_is_read_whatever_the_server_calls_its_end(server, make, place, finish):
+    server.replies = [Say(SEVEN, finish=finish)]
+    assert await output_of(place(make(Score), Score), CHAT) == Score(score=7)
 
 
 async def test_a_repeated_malformed_function_call_fails_that_request_alone(make):
@@ -171,7 +218,7 @@ async def test_a_repeated_malformed_function_call_fails_that_request_alone(make)
 
     async with app_for(FunctionModel(respond)) as app:
         workflow = PLACES["alone"](make(), str)
-        with pytest.raises(ModelError, match=r"3 times.*MALFORMED_FUNCTION_CALL") as caught:
+        with pytest.raises(ModelError, match=r"3 attempts.*MALFORMED_FUNCTION_CALL") as caught:
             await app.execute(workflow, "bad")
         statuses = [str(one.status) async for one in app.map(workflow, ["bad"] * 5 + ["good"] * 20)]
     assert type(caught.value) is ModelError

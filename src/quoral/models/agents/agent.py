@@ -1,4 +1,4 @@
-"""Quoral's own agent: its prompt, history, hooks and tools around one dialogue."""
+"""Quoral's own agent: its prompt, history, hooks and tools around `dialogue.converse`."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
@@ -35,12 +35,9 @@ class Exchange(Struct, frozen=True):
 class AgentInterface(Struct, frozen=True):
     """What a model is shown of an agent at one depth."""
 
-    brief: RequestTemplate
+    template: RequestTemplate
     form: OutputForm
     tools: Mapping[str, ReadyTool]
-
-
-_read_exchange = json.Decoder(Exchange).decode
 
 
 class ReadyAgent:
@@ -52,19 +49,19 @@ class ReadyAgent:
         self.after_response = agent.after_response and Hook("after_response", agent.after_response, names)
         self.on_error = agent.on_error and Hook("on_error", agent.on_error, names)
         self._functions = {tool.name: function_tool(tool) for tool in agent.tools if tool.kind == "function"}
-        self._offers: dict[object, AgentInterface] = {}
+        self._interfaces: dict[object, AgentInterface] = {}
 
-    def offer(self, agent: Agent, output: Codec, withheld: frozenset[int], runtime: StepRuntime) -> AgentInterface:
+    def interface(self, agent: Agent, output: Codec, withheld: frozenset[int], runtime: StepRuntime) -> AgentInterface:
         workflows = {
             tool: runtime.input_of(tool.target)
             for tool in agent.tools
             if tool.kind == "workflow" and (tool.target is not ThisWorkflow or runtime.can_recurse)
         }
         key = (output, withheld, *workflows.items())
-        if key not in self._offers:
+        if key not in self._interfaces:
             tools = self._functions | {tool.name: workflow_tool(tool, input) for tool, input in workflows.items()}
-            self._offers[key] = _offer(agent, OutputForm(output, withheld), tools)
-        return self._offers[key]
+            self._interfaces[key] = _interface(agent, OutputForm(output, withheld), tools)
+        return self._interfaces[key]
 
 
 class AgentRun:
@@ -84,8 +81,8 @@ class AgentRun:
         agent, runtime = self._agent, self._runtime
         self._prompt = prompt_of(inputs)
         try:
-            offer = await self._add_toolsets(self._ready.offer(agent, output, withheld, runtime), open_toolset)
-            answer, is_valid = await self._converse(offer, inputs)
+            interface = await self._add_toolsets(self._ready.interface(agent, output, withheld, runtime), open_toolset)
+            answer, is_valid = await self._converse(interface, inputs)
         except (LimitError, StoreError, ExecutionCancelledError, ConfigurationError):
             raise
         except Exception as error:
@@ -93,15 +90,15 @@ class AgentRun:
                 raise
             is_valid = False
         if agent.history is True:
-            said = prompt_of([Input(output, answer)]).text
-            runtime.add_history(json.encode(Exchange(agent.name, self._prompt.text, said)))
+            shown = prompt_of([Input(output, answer)]).text
+            runtime.add_history(json.encode(Exchange(agent.name, self._prompt.text, shown)))
         return output.validated(answer) if is_valid else answer
 
-    async def _add_toolsets(self, offer: AgentInterface, open_toolset: OpenToolset) -> AgentInterface:
+    async def _add_toolsets(self, interface: AgentInterface, open_toolset: OpenToolset) -> AgentInterface:
         listed = [await open_toolset(tool, self._runtime) for tool in self._agent.tools if tool.kind == "toolset"]
         if not listed:
-            return offer
-        tools = dict(offer.tools)
+            return interface
+        tools = dict(interface.tools)
         for tool in chain.from_iterable(listed):
             name = tool.spec.name
             if name in tools or name == ANSWER_TOOL:
@@ -109,28 +106,28 @@ class AgentRun:
                     f"two tools of {self._agent.name} are named {name!r}; use the toolset's .prefixed() or .renamed()"
                 )
             tools[name] = tool
-        return _offer(self._agent, offer.form, tools)
+        return _interface(self._agent, interface.form, tools)
 
-    async def _converse(self, offer: AgentInterface, inputs: Sequence[Input]) -> tuple[object, bool]:
+    async def _converse(self, interface: AgentInterface, inputs: Sequence[Input]) -> tuple[object, bool]:
         agent, transcript = self._agent, self._transcript
         history = self._runtime.history() if agent.history else []
-        await self._settle_prompt(len(history))
+        await self._finish_prompt(len(history))
         messages: list[Message] = []
-        for exchange in map(_read_exchange, history):
+        for exchange in map(partial(json.decode, type=Exchange), history):
             messages += (Prompt(exchange.prompt), ModelTurn(exchange.answer))
         messages.append(self._prompt)
         values = tuple(given.value for given in inputs)
         return await converse(
             transcript,
             self._backend,
-            Request(step=agent, context=self._runtime, brief=offer.brief, messages=messages, inputs=values),
-            partial(self._read, offer.form),
+            Request(agent, self._runtime, interface.template, messages, inputs=values),
+            partial(self._read, interface.form),
             max_repairs=agent.max_repairs,
             max_turns=agent.max_turns,
-            use_tools=partial(run_calls, transcript, offer.tools) if agent.tools else None,
+            use_tools=partial(run_calls, transcript, interface.tools) if agent.tools else None,
         )
 
-    async def _settle_prompt(self, history: int) -> None:
+    async def _finish_prompt(self, history: int) -> None:
         """Let the hook rewrite the prompt, once: a later run of the step takes the recorded one."""
         hook, prompt = self._ready.before_prompt, self._prompt
         text = None
@@ -159,7 +156,6 @@ class AgentRun:
         return (answer, True) if revised is None or revised is answer else (revised, False)
 
 
-def _offer(agent: Agent, form: OutputForm, tools: Mapping[str, ReadyTool]) -> AgentInterface:
-    return AgentInterface(
-        RequestTemplate(agent.instructions, form, agent.settings, [tool.spec for tool in tools.values()]), form, tools
-    )
+def _interface(agent: Agent, form: OutputForm, tools: Mapping[str, ReadyTool]) -> AgentInterface:
+    specs = [tool.spec for tool in tools.values()]
+    return AgentInterface(RequestTemplate(agent.instructions, form, agent.settings, specs), form, tools)

@@ -1,7 +1,13 @@
-"""The loop that gets a valid answer out of a model: turns, tool calls and repairs, all bounded."""
+"""The loop that gets a valid answer from a model.
+
+A turn that calls tools is answered with their results, up to `max_turns`. Any other turn is read as the answer, and
+sent back with the problem if it is invalid, up to `max_repairs`. Failed requests are retried below, by the meter.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from quoral.flow.tools import ANSWER_TOOL
 from quoral.models.agents.forms import InvalidReplyError, Repair
@@ -29,9 +35,8 @@ async def converse(
     messages = request.messages = list(request.messages)
     repairs = turns = 0
     while True:
-        turn = await _next_turn(transcript, backend, request, messages)
+        turn = await _next_turn(transcript, backend, request)
         turns += 1
-        _check_is_whole(turn, backend, transcript)
         messages.append(turn)
         if use_tools and any(call.name != ANSWER_TOOL for call in turn.calls):
             if turns - repairs >= max_turns:
@@ -42,8 +47,8 @@ async def converse(
         if problem is None:
             try:
                 return await read(turn)
-            except InvalidReplyError as misfit:
-                problem = str(misfit)
+            except InvalidReplyError as error:
+                problem = str(error)
                 transcript.record_repair(problem)
         if repairs == max_repairs:
             tries = f"{repairs + 1} {'tries' if repairs else 'try'}"
@@ -52,21 +57,14 @@ async def converse(
         messages.extend(_ask_for_repair(turn, problem))
 
 
-async def _next_turn(transcript: Transcript, backend: Backend, request: Request, messages: list[Message]) -> ModelTurn:
-    """A paused turn is sent back to be continued, and the turn that follows includes it."""
+async def _next_turn(transcript: Transcript, backend: Backend, request: Request) -> ModelTurn:
+    """The next complete turn. A paused one is sent back to be continued, and the turn that follows includes it."""
     turn = await transcript.next_turn(backend, request)
-    continuations = 0
-    while turn.stop == "paused":
-        if continuations == MAX_CONTINUATIONS:
-            raise transcript.abandon(f"{backend.model_id} had not ended its turn after {continuations} continuations")
-        continuations += 1
-        messages.append(turn)
-        turn = await transcript.next_turn(backend, request)
-        messages.pop()
-    return turn
-
-
-def _check_is_whole(turn: ModelTurn, backend: Backend, transcript: Transcript) -> None:
+    for _ in range(MAX_CONTINUATIONS):
+        if turn.stop == "paused":
+            turn = await transcript.next_turn(backend, replace(request, messages=[*request.messages, turn]))
+    if turn.stop == "paused":
+        raise transcript.abandon(f"{backend.model_id} had not ended its turn after {MAX_CONTINUATIONS} continuations")
     if turn.stop == "refused":
         reason = f": {turn.text[:MAX_QUOTED_CHARS]!r}" if turn.text else ""
         raise transcript.abandon(f"{backend.model_id} refused to answer{reason}")
@@ -75,6 +73,7 @@ def _check_is_whole(turn: ModelTurn, backend: Backend, transcript: Transcript) -
             f"the answer of {backend.model_id} was cut short by its output limit. "
             'Allow more with settings={"max_tokens": ...}, or ask for less'
         )
+    return turn
 
 
 def _ask_for_repair(turn: ModelTurn, problem: str) -> Sequence[Message]:

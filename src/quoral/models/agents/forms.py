@@ -5,10 +5,10 @@ named beside its value, which keeps two variants of one shape apart.
 """
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, NewType, TypeVar
 
 from msgspec import DecodeError, Raw, Struct, json
 from pydantic import TypeAdapter, ValidationError
@@ -21,14 +21,26 @@ from quoral.models.exchange import ModelTurn, Prompt
 T = TypeVar("T")
 
 _read_object = json.Decoder(dict[str, Raw]).decode
+_FENCE = re.compile(r"```\w*")
+_WORD = re.compile(r"[^\s`]")
+_BEGINS_ANSWER = re.compile(r'\{\s*"answer"\s*:')
 
 
 class InvalidReplyError(ValueError):
-    """What a model wrote does not fit. The message is for the model to read."""
+    """What a model wrote is not valid. The message is for the model to read."""
+
+
+@contextmanager
+def invalid_reply() -> Iterator[None]:
+    """Raise a failure to parse or validate as an `InvalidReplyError`."""
+    try:
+        yield
+    except (ValidationError, DecodeError, RecursionError) as error:
+        raise InvalidReplyError(explain(error) if isinstance(error, ValidationError) else str(error)) from None
 
 
 class Repair(Prompt, frozen=True):
-    """The message that sends back an answer which came as text."""
+    """The user message that asks a model to correct an answer that it gave as text."""
 
 
 class _Tagged(Struct):
@@ -56,7 +68,7 @@ class JsonForm:
 
     def read(self, text: str) -> Any:
         """The value in `text`. Raises `InvalidReplyError`."""
-        try:
+        with invalid_reply():
             if self._wrapper is None:
                 return self._only.validate_json(text, by_name=True)
             inner = _read_object(text).get(self._wrapper)
@@ -68,10 +80,6 @@ class JsonForm:
             if tagged.kind not in self._offered:
                 raise InvalidReplyError(f'"kind" must be one of {", ".join(self._offered)}')
             return self._offered[tagged.kind].validate_json(bytes(tagged.value), by_name=True)
-        except ValidationError as error:
-            raise InvalidReplyError(explain(error)) from None
-        except (DecodeError, RecursionError) as error:
-            raise InvalidReplyError(str(error)) from None
 
     def dump(self, value: object) -> str:
         """What a model would write for `value`."""
@@ -121,13 +129,14 @@ class OutputForm:
             if not turn.text.strip():
                 raise InvalidReplyError("it holds no text")
             return turn.text
-        if not turn.calls and "{" not in turn.text:
+        if not turn.calls:
             # As in Pydantic AI, prose is the `str` of a union and silence is its `None`.
-            if not turn.text.strip() and NoneType in self._offered:
+            text = turn.text.strip()
+            if not text and NoneType in self._offered:
                 return None
-            if turn.text.strip() and str in self._offered:
+            if text and str in self._offered and not is_json_object(text) and not _BEGINS_ANSWER.search(text):
                 return turn.text
-        return read_json(turn, self._json.read)
+        return read_json(turn, self._json.schema, self._json.read)
 
     def write(self, value: object) -> ModelTurn:
         if self._json:
@@ -136,27 +145,37 @@ class OutputForm:
         return ModelTurn(files=(plain,)) if self.is_file else ModelTurn(plain)
 
 
-def read_json(turn: ModelTurn, read: Callable[[str], T]) -> T:
-    """What `read` makes of the first answer in `turn` that fits. Raises `InvalidReplyError`."""
+def read_json(turn: ModelTurn, schema: dict[str, Any], read: Callable[[str], T]) -> T:
+    """What `read` makes of the first valid answer in `turn`. Raises `InvalidReplyError`."""
     answers = [call.arguments for call in turn.calls if call.name == ANSWER_TOOL]
     if not answers:
         _check_calls_no_tool(turn)
-        return read(json_in(turn.text))
+        return read(find_json(turn.text, schema) or turn.text)
     for answer in answers[:-1]:
         with suppress(InvalidReplyError):
             return read(answer)
     return read(answers[-1])
 
 
-def json_in(text: str) -> str:
-    """The one JSON object in `text`, without a fence or a sentence beside it. If there is not just one, `text`."""
+def find_json(text: str, schema: dict[str, Any]) -> str | None:
+    """The one JSON object that `text` gives as its answer, if there is one.
+
+    An object inside a sentence is an example or a quotation. So beside prose, an object must be set apart (by a
+    fence, by beginning a line, or by ending the text after a colon) and hold at least one field of `schema`.
+    """
     start, end = text.find("{"), text.rfind("}") + 1
-    if start == 0 and end == len(text):
-        return text
-    if start >= 0 and not text[:start].rstrip().endswith("[") and is_json_object(text[start:end]):
-        return text[start:end]
-    pieces = text.split("```", 3)
-    return pieces[1].removeprefix("json") if len(pieces) == 3 else text
+    before, block, after = text[:start], text[start:end], text[end:]
+    lead = before.rstrip()
+    is_last_after_colon = lead.endswith(":") and not lead.endswith('":') and not after.strip(". \r\n")
+    is_set_apart = is_last_after_colon or not _WORD.search(before.rpartition("\n")[2])
+    if start < 0 or not is_set_apart or lead.endswith("[") or not is_json_object(block):
+        pieces = _FENCE.split(text, 3)
+        if len(pieces) != 3 or not is_json_object(pieces[1]):
+            return None
+        before, block, after = pieces
+    has_prose = _WORD.search(_FENCE.sub("", before) + after)
+    fields = schema.get("properties")
+    return None if has_prose and fields and fields.keys().isdisjoint(_read_object(block)) else block.strip()
 
 
 def is_json_object(text: str) -> bool:
@@ -179,6 +198,4 @@ def object_schema(properties: dict[str, Any]) -> dict[str, Any]:
 
 def _underlying(annotation: Any) -> Any:
     """The type that a `NewType` stands for."""
-    with suppress(AttributeError):
-        return _underlying(annotation.__supertype__)
-    return annotation
+    return _underlying(annotation.__supertype__) if isinstance(annotation, NewType) else annotation

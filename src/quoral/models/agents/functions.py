@@ -4,19 +4,18 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, cast
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
 from quoral.analysis.annotations import Need, named_parameters, parameter_need
-from quoral.core.encoding.codec import Codec, codec_for, explain
+from quoral.core.encoding.codec import Codec, codec_for
 from quoral.core.runtime import StepRuntime
 from quoral.flow.functions import MISSING, fixed_keywords, resolve
-from quoral.models.agents.forms import InvalidReplyError
 
 
 class UserFunction:
-    """A function whose parameters, apart from the `Context`, the caller supplies. Raises `TypeError` if unfit."""
+    """A function whose parameters, apart from the `Context`, the caller supplies. Raises `TypeError` if invalid."""
 
     def __init__(self, function: Callable[..., Any], local_names: Mapping[str, Any]) -> None:
         self._function = function
@@ -83,15 +82,9 @@ class TypedFunction(UserFunction):
                 hint = Annotated[hint, default if isinstance(default, FieldInfo) else Field(default=default)]
             fields[parameter.name] = hint
         arguments = cast(Any, TypedDict)(name, fields)
-        self._adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(with_config(ConfigDict(extra="forbid"))(arguments))
-        self.schema = self._adapter.json_schema()
+        adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(with_config(ConfigDict(extra="forbid"))(arguments))
+        self.schema, self.read = adapter.json_schema(), adapter.validate_json
         self.returns = _codec_of_result(function, self._declared.return_annotation, local_names)
-
-    def read(self, arguments: str) -> dict[str, Any]:
-        try:
-            return self._adapter.validate_json(arguments)
-        except ValidationError as error:
-            raise InvalidReplyError(explain(error)) from None
 
 
 def _codec_of_result(function: Callable[..., Any], written: Any, local_names: Mapping[str, Any]) -> Codec | None:

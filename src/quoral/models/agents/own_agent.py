@@ -5,7 +5,7 @@ results are recorded. When the step runs again, so does the agent, from its star
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Union
@@ -36,9 +36,10 @@ from quoral.core.error_records import message_of
 from quoral.core.runtime import Input, StepRuntime, Suspended
 from quoral.flow.agents import PydanticAgent
 from quoral.flow.tools import ToolError
-from quoral.models.agents.own_agent_forms import brief_of, has_unseen_input, outcome_of, result_of, with_bare_answer
+from quoral.models.agents.own_agent_forms import has_unseen_input, outcome_of, result_of, template_of, with_bare_answer
 from quoral.models.agents.prompts import prompt_of
-from quoral.models.agents.tools import get_approval, settle_call
+from quoral.models.agents.tools import get_approval, run_once
+from quoral.models.agents.toolsets import leaves_of
 from quoral.models.agents.transcript import Transcript
 from quoral.models.exchange import Backend, Request, ToolCall, ToolResult
 from quoral.models.metering.meter import Meter
@@ -54,6 +55,8 @@ class _Waiting(Exception):
 
 
 class ForeignRun:
+    """One run of a user's agent from its start."""
+
     def __init__(
         self,
         step: PydanticAgent,
@@ -69,15 +72,17 @@ class ForeignRun:
         self._meter = meter
         self._inputs: Sequence[Input] = ()
         self._suspended: Suspended | None = None
-        self._holds = 0
+        self._busy = ExitStack()
+        self._waits = 0
 
     async def answer(self, inputs: Sequence[Input], output: Codec, withheld: frozenset[int]) -> object:
         self._inputs = inputs
         prompt = prompt_of(inputs)
         offered = tuple(variant for index, variant in enumerate(output.variants) if index not in withheld)
         try:
-            # Its plain functions run in threads that the clock knows nothing of.
-            with self._meter.waiting_outside():
+            # Its plain functions run in threads, so a virtual clock must not jump while it runs.
+            with self._busy:
+                self._busy.enter_context(self._meter.waiting_outside())
                 result = await self._step.agent.run(
                     with_files(prompt.text, prompt.files),
                     model=self._model(),
@@ -91,6 +96,8 @@ class ForeignRun:
             raise self._transcript.abandon(f"{self._backend.model_id}: {message_of(error)}") from None
         except _Waiting:
             pass
+        finally:
+            self._waits += 1  # A task that outlives the run must not mark it busy again.
         if self._suspended is not None:
             raise self._suspended
         return output.validated(result.output) if self._step.validates_output else result.output
@@ -101,19 +108,13 @@ class ForeignRun:
         backend, transcript = self._backend, self._transcript
         if isinstance(backend, ProviderBackend) and model is not backend.model:
             backend = self._backend_of(model)
-        brief = brief_of(settings, given)
+        template = template_of(settings, given)
         if not transcript.turns:
-            transcript.record_prompt(prompt_of(self._inputs), brief.instructions)
-        request = Request(
-            step=self._step,
-            context=transcript.runtime,
-            brief=brief,
-            messages=list(from_messages(messages)),
-            inputs=tuple(each.value for each in self._inputs),
-            native=(messages, given),
-            is_open_ended=has_unseen_input(messages, given),
-        )
-        with self._on_the_loop():
+            transcript.record_prompt(prompt_of(self._inputs), template.instructions)
+        values = tuple(each.value for each in self._inputs)
+        request = Request(self._step, transcript.runtime, template, list(from_messages(messages)), inputs=values)
+        request.native, request.is_open_ended = (messages, given), has_unseen_input(messages, given)
+        with self._letting_time_pass():
             return with_bare_answer(await transcript.next_turn(backend, request), given)
 
     async def call_tool(self, context: RunContext[Any], invoke: Callable[[], Any], *, is_async: bool) -> Any:
@@ -124,13 +125,13 @@ class ForeignRun:
 
         async def run(_: bool) -> ToolResult:
             try:
-                with self._on_the_loop() if is_async else nullcontext():
+                with self._letting_time_pass() if is_async else nullcontext():
                     outcome = await invoke()
             except (ModelRetry, ToolFailed) as error:
                 outcome = error
             return result_of(call.id, call.name, outcome)
 
-        return outcome_of(await settle_call(part, call, run))
+        return outcome_of(await run_once(part, call, run))
 
     async def approve(self, context: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
         results, waiting = DeferredToolResults(), []
@@ -164,22 +165,21 @@ class ForeignRun:
         return None
 
     @contextmanager
-    def _on_the_loop(self) -> Iterator[None]:
+    def _letting_time_pass(self) -> Iterator[None]:
         """While the run waits for something that may sleep on the app's clock, virtual time may move."""
-        self._meter.busy -= not self._holds
-        self._holds += 1
+        self._busy.close()
+        self._waits += 1
         try:
             yield
         finally:
-            self._holds -= 1
-            self._meter.busy += not self._holds
+            self._waits -= 1
+            if not self._waits:
+                self._busy.enter_context(self._meter.waiting_outside())
 
 
 def _is_async_function(toolset: AbstractToolset[Any], tool: ToolsetTool[Any]) -> bool:
     """A wrapper may rename a tool, so its function is found by the validator of its arguments."""
-    leaves: list[AbstractToolset[Any]] = []
-    toolset.apply(leaves.append)
-    tools = (each for leaf in leaves if isinstance(leaf, FunctionToolset) for each in leaf.tools.values())
+    tools = (each for leaf in leaves_of(toolset) if isinstance(leaf, FunctionToolset) for each in leaf.tools.values())
     return any(
         each.function_schema.validator is tool.args_validator and each.function_schema.is_async for each in tools
     )

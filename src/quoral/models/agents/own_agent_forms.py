@@ -25,7 +25,7 @@ from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_core import to_json
 
-from quoral.models.agents.forms import is_json_object, json_in
+from quoral.models.agents.forms import find_json
 from quoral.models.agents.tools import check_size
 from quoral.models.agents.transcript import shorten
 from quoral.models.exchange import NOTHING, ModelTurn, Prompt, RequestTemplate, ToolCall, ToolResult, ToolSpec
@@ -34,7 +34,7 @@ from quoral.models.providers.translation import from_return, to_response
 _RETRY = Raw(b'"retry"')
 
 
-class ForeignForm:
+class PydanticAgentForm:
     """How the agent asked for its answer, so that a script can give one."""
 
     name = "answer"
@@ -44,28 +44,27 @@ class ForeignForm:
         self.is_file = parameters.allow_image_output
         self.schema = parameters.output_object.json_schema if parameters.output_object else None
         if parameters.output_tools:
-            self.schema = {"anyOf": [_described(tool) for tool in parameters.output_tools]}
+            self.schema = {"anyOf": [_schema_of(tool) for tool in parameters.output_tools]}
 
     def write(self, value: object) -> ModelTurn:
         tools = self._parameters.output_tools
         if isinstance(value, str) and self._parameters.allow_text_output and not self._parameters.output_object:
             return ModelTurn(value)
         if not tools:
-            is_wrapped = list((self.schema or {}).get("properties", ())) == ["response"] and not hasattr(
-                value, "response"
-            )
+            fields = list((self.schema or {}).get("properties", ()))
+            is_wrapped = fields == ["response"] and not hasattr(value, "response")
             return ModelTurn(to_json({"response": value} if is_wrapped else value).decode())
         tool = next((tool for tool in tools if tool.name.endswith(f"_{type(value).__name__}")), tools[0])
         arguments = {tool.outer_typed_dict_key: value} if tool.outer_typed_dict_key else value
         return ModelTurn(calls=(ToolCall(f"answer_{uuid4().hex}", tool.name, to_json(arguments).decode()),))
 
 
-def brief_of(settings: ModelSettings | None, parameters: ModelRequestParameters) -> RequestTemplate:
+def template_of(settings: ModelSettings | None, parameters: ModelRequestParameters) -> RequestTemplate:
     instructions = InstructionPart.join(parameters.instruction_parts or []) or ""
     tools = [
         ToolSpec(tool.name, tool.description or "", tool.parameters_json_schema) for tool in parameters.function_tools
     ]
-    return RequestTemplate(instructions, ForeignForm(parameters), settings or {}, tools)
+    return RequestTemplate(instructions, PydanticAgentForm(parameters), settings or {}, tools)
 
 
 def has_unseen_input(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> bool:
@@ -85,8 +84,8 @@ def with_bare_answer(turn: ModelTurn, parameters: ModelRequestParameters) -> Mod
     response = to_response(turn)
     if parameters.output_object is None or turn.calls or turn.stop != "done":
         return response
-    answer = json_in(turn.text)
-    if answer == turn.text or not is_json_object(answer):
+    answer = find_json(turn.text, parameters.output_object.json_schema)
+    if answer is None or answer == turn.text:
         return response
     others = [part for part in response.parts if not isinstance(part, TextPart)]
     return replace(response, parts=[*others, TextPart(answer)])
@@ -97,14 +96,14 @@ def result_of(call_id: str, name: str, outcome: object) -> ToolResult:
     if isinstance(outcome, ModelRetry | ToolFailed):
         native = _RETRY if isinstance(outcome, ModelRetry) else NOTHING
         return ToolResult(call_id, name, outcome.message, is_error=True, native=native)
-    shown = shown_return(name, outcome)
+    shown = describe_return(name, outcome)
     if isinstance(outcome, str):
         return ToolResult(call_id, name, shown.text)
     returned = outcome if isinstance(outcome, ToolReturn) else ToolReturn(outcome)
     return ToolResult(call_id, name, shorten(shown.text), native=Raw(_returns().dump_json([returned])))
 
 
-def shown_return(name: str, returned: object) -> Prompt:
+def describe_return(name: str, returned: object) -> Prompt:
     """What a model reads of the value that a Pydantic AI tool returned."""
     shown = from_return(ToolReturnPart(name, returned.return_value if isinstance(returned, ToolReturn) else returned))
     return check_size(name, Prompt(shown.content, shown.files))
@@ -117,7 +116,7 @@ def outcome_of(result: ToolResult) -> Any:
     return result.content if result.native == NOTHING else _returns().validate_json(bytes(result.native))[0]
 
 
-def _described(tool: ToolDefinition) -> dict[str, Any]:
+def _schema_of(tool: ToolDefinition) -> dict[str, Any]:
     return {"title": tool.name, "description": tool.description, **tool.parameters_json_schema}
 
 

@@ -1,4 +1,8 @@
-"""Running the tool calls of a turn: side by side, each approved if need be, and each recorded once."""
+"""Runs the tool calls of a turn concurrently.
+
+Each call has a runtime of its own (`part`), under which its approval and its result are journalled. When the step runs
+again, a call with a recorded result is skipped. A call that fails or waits for approval does not cancel the others.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -14,10 +18,10 @@ from quoral.core.error_records import message_of
 from quoral.core.errors import InvalidOutputError, LimitError
 from quoral.core.runtime import Input, StepRuntime, Suspended
 from quoral.flow.tools import ANSWER_TOOL, Denial, Tool, ToolError, ToolRequest
-from quoral.models.agents.forms import InvalidReplyError, JsonForm
+from quoral.models.agents.forms import InvalidReplyError, JsonForm, invalid_reply
 from quoral.models.agents.functions import TypedFunction
 from quoral.models.agents.prompts import describe_value, prompt_of
-from quoral.models.agents.transcript import Note, Transcript, record_result, recorded_result
+from quoral.models.agents.transcript import Note, Transcript
 from quoral.models.exchange import ModelTurn, Prompt, ToolCall, ToolResult, ToolSpec
 
 
@@ -26,9 +30,11 @@ class ApprovalNeeded(Exception):
 
 
 class ReadyTool(Struct, frozen=True):
+    """A function, a workflow or one tool of a toolset, in the one form in which all are called."""
+
     spec: ToolSpec
     read: Callable[[str], Any]
-    """Validates the arguments, or raises `InvalidReplyError`."""
+    """Validates the arguments, or raises `InvalidReplyError` or Pydantic's `ValidationError`."""
     run: Callable[[StepRuntime, Any, bool], Awaitable[Prompt]]
     """Takes the call's runtime, the arguments, and whether a person has approved the call."""
     needs_approval: bool | Callable[[ToolRequest], Any] = False
@@ -40,7 +46,12 @@ def function_tool(tool: Tool) -> ReadyTool:
     function = TypedFunction(tool.name, tool.target, tool.local_names)
 
     async def run(part: StepRuntime, arguments: dict[str, Any], is_approved: bool) -> Prompt:
-        return _describe_result(tool.name, await function.call(part, arguments), function.returns)
+        value = await function.call(part, arguments)
+        try:
+            return check_size(tool.name, describe_value(value, function.returns))
+        except (TypeError, ValueError) as error:
+            problem = f"the result of the tool {tool.name!r} cannot be sent to a model: {error}"
+            raise InvalidOutputError(problem) from None
 
     return ReadyTool(ToolSpec(tool.name, tool.description, function.schema), function.read, run, tool.needs_approval)
 
@@ -54,13 +65,6 @@ def workflow_tool(tool: Tool, input: Codec) -> ReadyTool:
     return ReadyTool(ToolSpec(tool.name, tool.description, form.schema), form.read, run, tool.needs_approval)
 
 
-def _describe_result(name: str, value: object, declared: Codec | None) -> Prompt:
-    try:
-        return check_size(name, describe_value(value, declared))
-    except (TypeError, ValueError) as error:
-        raise InvalidOutputError(f"the result of the tool {name!r} cannot be sent to a model: {error}") from None
-
-
 def check_size(name: str, result: Prompt) -> Prompt:
     size = len(result.text) + sum(len(file.data) for file in result.files)
     if size > MAX_VALUE_BYTES:
@@ -71,31 +75,28 @@ def check_size(name: str, result: Prompt) -> Prompt:
 async def run_calls(transcript: Transcript, tools: Mapping[str, ReadyTool], turn: ModelTurn) -> Sequence[ToolResult]:
     """The result of every call of `turn`. A call that fails or must wait lets those beside it finish first."""
 
-    async def settle(position: int) -> ToolResult | Exception | Suspended:
+    async def outcome(position: int) -> ToolResult | Exception | Suspended:
         part, call = transcript.tool_part(position), turn.calls[position]
         try:
-            return await settle_call(part, call, partial(_run_call, tools, call, part))
+            return await run_once(part, call, partial(_run_call, tools, call, part))
         except (Exception, Suspended) as stop:
             return stop
 
     results: list[ToolResult] = []
     for positions in _batches(tools, turn.calls):
-        if len(positions) == 1:
-            results += _results([await settle(positions[0])])
-            continue
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(settle(position)) for position in positions]
+            tasks = [group.create_task(outcome(position)) for position in positions]
         results += _results([task.result() for task in tasks])
     return results
 
 
-async def settle_call(part: StepRuntime, call: ToolCall, run: Callable[[bool], Awaitable[ToolResult]]) -> ToolResult:
+async def run_once(part: StepRuntime, call: ToolCall, run: Callable[[bool], Awaitable[ToolResult]]) -> ToolResult:
     """The recorded result of `call`, or else that of `run`, which is then recorded. Every tool call passes here.
 
     `run` is told whether a person has approved the call, and raises `ApprovalNeeded` to have one asked.
     """
-    if (result := recorded_result(part)) is not None:
-        return result
+    if (recorded := part.recorded("result")) is not None:
+        return json.decode(recorded, type=ToolResult)
     try:
         await part.durable()
         try:
@@ -106,7 +107,7 @@ async def settle_call(part: StepRuntime, call: ToolCall, run: Callable[[bool], A
             result = await run(True)
     except ToolError as error:
         result = ToolResult(call.id, call.name, message_of(error), is_error=True)
-    record_result(part, result)
+    part.record("result", "tool", json.encode(result))
     return result
 
 
@@ -153,9 +154,10 @@ def _read_call(tools: Mapping[str, ReadyTool], call: ToolCall) -> tuple[ReadyToo
     if call.name not in tools:
         raise ToolError(f"There is no such tool. The tools are: {', '.join(tools) or 'none'}.")
     try:
-        return tools[call.name], tools[call.name].read(call.arguments)
-    except InvalidReplyError as misfit:
-        raise ToolError(f"The arguments are not valid: {misfit}") from None
+        with invalid_reply():
+            return tools[call.name], tools[call.name].read(call.arguments)
+    except InvalidReplyError as error:
+        raise ToolError(f"The arguments are not valid: {error}") from None
 
 
 async def _needs_approval(tool: ReadyTool, call: ToolCall, part: StepRuntime) -> bool:

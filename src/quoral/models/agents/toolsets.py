@@ -12,18 +12,15 @@ from contextvars import Context
 from dataclasses import replace
 from typing import Any
 
-from pydantic import ValidationError
 from pydantic_ai import AbstractToolset, ModelRetry, RunContext, RunUsage
 from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.toolsets import ToolsetTool
 
-from quoral.core.encoding.codec import explain
 from quoral.core.error_records import describe_error
 from quoral.core.runtime import StepRuntime
 from quoral.flow.tools import Tool, ToolError
-from quoral.models.agents.forms import InvalidReplyError
-from quoral.models.agents.own_agent_forms import shown_return
+from quoral.models.agents.own_agent_forms import describe_return
 from quoral.models.agents.tools import ApprovalNeeded, ReadyTool
 from quoral.models.exchange import Prompt, ToolSpec
 from quoral.models.metering.meter import Meter
@@ -36,7 +33,7 @@ class _Session:
         self._toolset = toolset
         self._servers = _servers_in(toolset)
         self._opened: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
-        self._keeper = asyncio.create_task(self._keep_open(), context=Context())
+        self._task = asyncio.create_task(self._keep_open(), context=Context())
 
     async def problem(self) -> Exception | None:
         """Why it cannot be used: it did not open, or a server has stopped answering since."""
@@ -53,9 +50,9 @@ class _Session:
         return None
 
     async def close(self) -> None:
-        if not self._keeper.cancelling():
-            self._keeper.cancel()
-        await asyncio.wait([self._keeper])
+        if not self._task.cancelling():
+            self._task.cancel()
+        await asyncio.wait([self._task])
 
     async def _keep_open(self) -> None:
         try:
@@ -74,12 +71,15 @@ class _Session:
 
 
 class Sessions:
+    """The open toolsets of one app."""
+
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._sessions: dict[int, _Session] = {}
         self._no_model = TestModel()
 
     async def tools_of(self, tool: Tool, runtime: StepRuntime) -> Sequence[ReadyTool]:
+        """Open the toolset of `tool` and list its tools. Raises `ConnectionError` if it cannot be opened."""
         context = RunContext(deps=runtime.deps, model=self._no_model, usage=RunUsage())
         with self._meter.waiting_outside():
             await self._open(tool.target)
@@ -113,17 +113,11 @@ class Sessions:
     ) -> ReadyTool:
         definition = listed.tool_def
 
-        def read(arguments: str) -> Any:
-            try:
-                return listed.args_validator.validate_json(arguments)
-            except ValidationError as error:
-                raise InvalidReplyError(explain(error)) from None
-
         async def run(part: StepRuntime, arguments: Any, is_approved: bool) -> Prompt:
             here = replace(context, tool_name=name, tool_call_id=part.idempotency_key, tool_call_approved=is_approved)
             try:
                 with self._meter.waiting_outside():
-                    return shown_return(name, await toolset.call_tool(name, arguments, here, listed))
+                    return describe_return(name, await toolset.call_tool(name, arguments, here, listed))
             except ApprovalRequired:
                 if is_approved:
                     raise
@@ -133,11 +127,16 @@ class Sessions:
 
         spec = ToolSpec(name, definition.description or "", definition.parameters_json_schema)
         needs_approval = definition.kind == "unapproved" or tool.needs_approval
-        return ReadyTool(spec, read, run, needs_approval, definition.sequential)
+        return ReadyTool(spec, listed.args_validator.validate_json, run, needs_approval, definition.sequential)
+
+
+def leaves_of(toolset: AbstractToolset[Any]) -> list[AbstractToolset[Any]]:
+    """The toolsets that hold the tools, below any wrappers and combinations."""
+    leaves: list[AbstractToolset[Any]] = []
+    toolset.apply(leaves.append)
+    return leaves
 
 
 def _servers_in(toolset: AbstractToolset[Any]) -> list[Any]:
-    """Its `MCPToolset`s, told by module, since the MCP packages are optional."""
-    leaves: list[AbstractToolset[Any]] = []
-    toolset.apply(leaves.append)
-    return [leaf for leaf in leaves if any(kind.__module__ == "pydantic_ai.mcp" for kind in type(leaf).__mro__)]
+    """Its `MCPToolset`s, recognised by their module, since the MCP packages are optional."""
+    return [leaf for leaf in leaves_of(toolset) if any(k.__module__ == "pydantic_ai.mcp" for k in type(leaf).__mro__)]

@@ -1,24 +1,29 @@
-"""What a step has said and heard, as records that it finds again when it runs from its start.
+"""A step's prompt, turns and repairs in the journal. A step that runs again reads them instead of calling the model.
 
 The keys are `prompt`, `turn.G.N`, `repair.G.N` and `tool.G.N.I/result`, for call I of turn N. G is the
-generation. When the recorded turns themselves lead to failure, `abandoned.G` ends their generation, so that a
+generation, which numbers the conversations of one step.
+When the recorded turns themselves lead to failure, `abandoned.G` ends their generation, so that a
 retry asks afresh. After a request that was too large, the prompt is made afresh too, as `prompt.G`.
 """
+
+from collections.abc import Sequence
+from typing import TypeVar
 
 from msgspec import Struct, json
 
 from quoral.core.errors import ContextOverflowError, ModelError
-from quoral.core.runtime import StepRuntime
-from quoral.models.exchange import Backend, ModelTurn, Prompt, Request, ToolResult
+from quoral.core.runtime import Input, StepRuntime
+from quoral.flow.steps import Step
+from quoral.models.exchange import Backend, ModelTurn, Prompt, Request, RequestTemplate
 from quoral.models.metering.meter import Meter
 
+T = TypeVar("T")
+
 SHOWN_CHARS = 4_000
-MAX_BROKEN_TURNS = 3
-"""Responses to one request that end abnormally. Each is billed."""
 
 
 class PromptRecord(Struct, frozen=True, omit_defaults=True):
-    """For people. Long text is shortened, since the flow and the step's inputs hold all of it."""
+    """The prompt as traces show it. Long text is shortened, since the flow and the step's inputs hold all of it."""
 
     text: str
     instructions: str = ""
@@ -35,27 +40,22 @@ class Note(Struct, frozen=True, omit_defaults=True):
     """Whether it ends a generation whose request was too large."""
 
 
-_read_prompt = json.Decoder(PromptRecord).decode
-_read_turn = json.Decoder(ModelTurn).decode
-_read_result = json.Decoder(ToolResult).decode
-_read_note = json.Decoder(Note).decode
-
-
 class Transcript:
+    """The records of one run of a step. `turns` counts the model's turns so far."""
+
     def __init__(self, runtime: StepRuntime, meter: Meter) -> None:
         self.runtime = runtime
         self.turns = 0
         self._meter = meter
         self._generation = 1
         self._prompt_key = "prompt"
-        while (note := runtime.recorded(f"abandoned.{self._generation}")) is not None:
+        while note := self._recorded(f"abandoned.{self._generation}", Note):
             self._generation += 1
-            if _read_note(note).is_too_large:
+            if note.is_too_large:
                 self._prompt_key = f"prompt.{self._generation}"
 
     def recorded_prompt(self) -> PromptRecord | None:
-        data = self.runtime.recorded(self._prompt_key)
-        return None if data is None else _read_prompt(data)
+        return self._recorded(self._prompt_key, PromptRecord)
 
     def record_prompt(self, prompt: Prompt, instructions: str, *, history: int = 0, is_rewritten: bool = False) -> None:
         """Journal the prompt, unless an earlier run of the step did."""
@@ -65,18 +65,29 @@ class Transcript:
             record = PromptRecord(text, shorten(instructions), files, history, is_rewritten)
             self.runtime.record(self._prompt_key, "prompt", json.encode(record))
 
+    def first_request(self, step: Step, template: RequestTemplate, prompt: Prompt, inputs: Sequence[Input]) -> Request:
+        """Journal `prompt`, and give a request that holds only it."""
+        self.record_prompt(prompt, template.instructions)
+        return Request(step, self.runtime, template, [prompt], inputs=tuple(given.value for given in inputs))
+
     async def next_turn(self, backend: Backend, request: Request) -> ModelTurn:
         """The recorded turn, or else the model's response to `request`."""
         key = f"turn.{self._generation}.{self.turns + 1}"
-        data = self.runtime.recorded(key)
-        turn = await self._ask(backend, request, key) if data is None else _read_turn(data)
+        if (turn := self._recorded(key, ModelTurn)) is None:
+            try:
+                turn = await self._meter.ask(
+                    backend, request, self.runtime, lambda turn: self.runtime.record(key, "turn", json.encode(turn))
+                )
+            except ContextOverflowError as error:
+                self.abandon(str(error), is_too_large=True)
+                raise
         self.turns += 1
         return turn
 
     def recorded_repair(self) -> str | None:
         """What was found wrong with the latest turn."""
-        data = self.runtime.recorded(self._key("repair"))
-        return None if data is None else _read_note(data).text
+        note = self._recorded(self._key("repair"), Note)
+        return note.text if note else None
 
     def record_repair(self, problem: str) -> None:
         self.runtime.record(self._key("repair"), "note", json.encode(Note(problem)))
@@ -90,35 +101,12 @@ class Transcript:
         self.runtime.record(f"abandoned.{self._generation}", "note", json.encode(Note(reason, is_too_large)))
         return ModelError(reason)
 
-    async def _ask(self, backend: Backend, request: Request, key: str) -> ModelTurn:
-        def keep(turn: ModelTurn) -> None:
-            if turn.stop != "broken":
-                self.runtime.record(key, "turn", json.encode(turn))
-
-        for _ in range(MAX_BROKEN_TURNS):
-            try:
-                turn = await self._meter.ask(backend, request, self.runtime, keep)
-            except ContextOverflowError as error:
-                self.abandon(str(error), is_too_large=True)
-                raise
-            if turn.stop != "broken":
-                return turn
-        # The provider does answer, so the fault is this request's, and no reason to stop others.
-        raise ModelError(
-            f"{backend.model_id} broke off its answer {MAX_BROKEN_TURNS} times, last with the reason {turn.text[:80]!r}"
-        )
+    def _recorded(self, key: str, kind: type[T]) -> T | None:
+        data = self.runtime.recorded(key)
+        return None if data is None else json.decode(data, type=kind)
 
     def _key(self, kind: str) -> str:
         return f"{kind}.{self._generation}.{self.turns}"
-
-
-def recorded_result(part: StepRuntime) -> ToolResult | None:
-    data = part.recorded("result")
-    return None if data is None else _read_result(data)
-
-
-def record_result(part: StepRuntime, result: ToolResult) -> None:
-    part.record("result", "tool", json.encode(result))
 
 
 def shorten(text: str) -> str:

@@ -2,12 +2,11 @@
 
 A provider that enforces a schema first rewrites it to the subset that it supports, and that can change its meaning:
 a dict becomes an object with no fields. So a schema is enforced only when it is within every provider's subset.
-Otherwise the choice is Pydantic AI's, short of a choice that would rewrite the schema.
+Otherwise Pydantic AI chooses the mode, unless its choice would rewrite the schema.
 """
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -33,6 +32,13 @@ class _StrictCheck(OpenAIJsonSchemaTransformer):
 
     has_any = False
 
+    def __init__(self, schema: dict[str, Any]) -> None:
+        super().__init__(schema)
+        try:
+            self.walk()
+        except UserError:
+            self.is_strict_compatible = False
+
     def transform(self, schema: dict[str, Any]) -> dict[str, Any]:
         self.has_any |= not any(keyword in schema for keyword in _TYPING_KEYWORDS)
         return super().transform(schema)
@@ -40,24 +46,21 @@ class _StrictCheck(OpenAIJsonSchemaTransformer):
 
 def strictness(schema: dict[str, Any]) -> bool | None:
     """`False` for a schema with a field of any type. Otherwise `None`, which leaves it to Pydantic AI."""
-    check = _StrictCheck(schema)
-    with suppress(UserError):
-        check.walk()
-    return False if check.has_any else None
+    return False if _StrictCheck(schema).has_any else None
 
 
 def with_output_mode(
-    parameters: ModelRequestParameters, brief: RequestTemplate, candidates: Sequence[Model]
+    parameters: ModelRequestParameters, template: RequestTemplate, candidates: Sequence[Model]
 ) -> ModelRequestParameters:
     """`parameters`, which offer the answer in every mode, set to one that suits all of `candidates`."""
     profiles = [each.profile for each in candidates]
     defaults = {profile.get("default_structured_output_mode", "tool") for profile in profiles}
-    is_portable = _is_portable(brief.form.schema or {})
+    is_portable = _is_portable(template.form.schema or {})
     # With a schema, many servers constrain every token to it, and the model can then call no tool.
-    if not brief.tools and all(profile.get("supports_json_schema_output") for profile in profiles):
+    if not template.tools and all(profile.get("supports_json_schema_output") for profile in profiles):
         takes_any = all(map(_takes_any_schema, candidates))
         native = parameters.with_default_output_mode("native")
-        if (is_portable or takes_any) and all(_accepts(each, brief, native) for each in candidates):
+        if (is_portable or takes_any) and all(_accepts(each, template, native) for each in candidates):
             return native
     if is_portable and "native" not in defaults:
         return parameters
@@ -93,10 +96,10 @@ def after_refusal(parameters: ModelRequestParameters, error: Exception) -> Model
     return None
 
 
-def answers_by_tool(parameters: ModelRequestParameters, brief: RequestTemplate, model: Model) -> bool:
+def answers_by_tool(parameters: ModelRequestParameters, template: RequestTemplate, model: Model) -> bool:
     mode = parameters.output_mode
     if mode == "auto":
-        mode = model.prepare_request(cast(ModelSettings, brief.settings), parameters)[1].output_mode
+        mode = model.prepare_request(cast(ModelSettings, template.settings), parameters)[1].output_mode
     return mode in ("tool", "auto")
 
 
@@ -113,18 +116,14 @@ def _takes_any_schema(model: Model) -> bool:
 def _is_portable(schema: dict[str, Any]) -> bool:
     """Whether every object is closed, every field is required and typed, and nothing is recursive."""
     check = _StrictCheck(schema)
-    try:
-        check.walk()
-        is_strict = check.is_strict_compatible and not check.has_any
-        return is_strict and "$defs" not in InlineDefsJsonSchemaTransformer(schema).walk()
-    except UserError:
-        return False
+    is_strict = check.is_strict_compatible and not check.has_any
+    return is_strict and "$defs" not in InlineDefsJsonSchemaTransformer(schema).walk()
 
 
-def _accepts(model: Model, brief: RequestTemplate, parameters: ModelRequestParameters) -> bool:
+def _accepts(model: Model, template: RequestTemplate, parameters: ModelRequestParameters) -> bool:
     """Pydantic AI knows each provider's limits, such as how many unions a schema may have."""
     try:
-        model.prepare_request(cast(ModelSettings, brief.settings), parameters)
+        model.prepare_request(cast(ModelSettings, template.settings), parameters)
     except (UserError, ModelAPIError):
         return False
     return True

@@ -4,11 +4,11 @@ This is done before the turn is recorded, so Quoral's agents, arbiters, routers 
 all read the same thing.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from uuid import uuid4
 
+from msgspec import Struct
 from pydantic_ai import (
     FinishReason,
     ModelResponse,
@@ -16,105 +16,53 @@ from pydantic_ai import (
     ModelResponseStreamEvent,
     PartDeltaEvent,
     PartStartEvent,
-    TextPart,
-    ThinkingPart,
     ToolCallPart,
     ToolCallPartDelta,
 )
 
 from quoral.models.agents.forms import is_json_object
+from quoral.models.agents.reasoning import without_reasoning
 from quoral.models.exchange import Message, ModelTurn, Request, well_formed
-from quoral.models.providers.translation import to_response, to_turn
+from quoral.models.metering.retries import Fault
+from quoral.models.providers.translation import STOPS, to_response, to_turn
 
-_NORMAL_ENDS = frozenset(
-    {"stop", "stop_sequence", "eos", "eos_token", "end", "end_turn", "complete", "completed", "tool_calls", "tool_use"}
-)
-"""What servers that imitate another's API call a normal end, in words that Pydantic AI does not map for that API."""
-_BROKEN_ENDS = frozenset({"abort", "error", "other"})
-_OTHER_ENDS: dict[str, FinishReason] = {
-    "max_tokens": "length",
-    "model_length": "length",
-    "content_filtered": "content_filter",
-    "guardrail_intervened": "content_filter",
-    "refusal": "content_filter",
-    "safety": "content_filter",
-}
-_END_OF_THINKING = re.compile(r"""</think>(?=\r?\n)|(?<![ `'"])</think>""")
-"""A tag in quotes or between spaces is one that the answer talks about."""
-_BLANK_LINES = re.compile(r"\A\s*\n")
+_ABNORMAL_ENDS = frozenset({"abort", "error", "other"})
+_AS_FINISH_REASON: dict[str | None, FinishReason] = {"length": "length", "refused": "content_filter"}
 _ID_CHARS = 9
 """Mistral takes no other length."""
 
 
 def read_reply(response: ModelResponse, request: Request) -> ModelTurn:
-    """The turn that `response` is. If it ended abnormally, a `broken` one whose text is the provider's reason."""
-    said = str((response.provider_details or {}).get("finish_reason") or "")
-    if response.finish_reason is None and said.lower() in _OTHER_ENDS:
-        response = replace(response, finish_reason=_OTHER_ENDS[said.lower()])
-    is_foreign = request.native is not None
-    parts = _with_distinct_ids(_without_reasoning(response.parts), request.messages)
+    """`response` as a turn. Raises a `garbled` `Fault` if the model broke it off."""
+    reason = well_formed(str((response.provider_details or {}).get("finish_reason") or ""))
+    end = response.finish_reason or reason.lower()
+    schema, is_own_agent = request.template.form.schema, request.native is not None
+    parts = _with_distinct_ids(without_reasoning(response, schema), request.messages)
     # A user's own agent joins the pieces of a paused turn by itself.
-    if not is_foreign and isinstance(last := request.messages[-1], ModelTurn) and last.stop == "paused":
+    if not is_own_agent and isinstance(last := request.messages[-1], ModelTurn) and last.stop == "paused":
         parts = [*to_response(last).parts, *parts]
-    if parts != response.parts:
-        response = replace(response, parts=parts)
-    turn = to_turn(response, keeps_native=is_foreign)
-    if response.finish_reason == "error" or (
-        response.finish_reason is None and turn.stop == "done" and not _is_whole(turn, said.lower(), request)
-    ):
-        return ModelTurn(well_formed(said) or "error", stop="broken")
-    return turn
-
-
-def _is_whole(turn: ModelTurn, said: str, request: Request) -> bool:
-    """After a reason that nobody knows, only JSON shows by itself that it is complete."""
-    if not said or said in _NORMAL_ENDS:
-        return True
-    if said in _BROKEN_ENDS:
-        return False
+    finish = response.finish_reason or _AS_FINISH_REASON.get(STOPS.get(end))
+    response = replace(response, parts=parts, finish_reason=finish)
+    turn = to_turn(response, keeps_native=is_own_agent)
+    # JSON shows by itself that it is complete. Servers mend cut tool arguments, so a cut call is never trusted.
+    is_whole = schema is not None and not turn.calls and is_json_object(turn.text)
+    if turn.stop == "length" and is_whole:
+        return to_turn(replace(response, finish_reason="stop"), keeps_native=is_own_agent)
     if turn.calls:
-        return all(call.arguments != "{}" and is_json_object(call.arguments) for call in turn.calls)
-    return request.brief.form.schema is not None and is_json_object(turn.text)
-
-
-def _without_reasoning(parts: Sequence[ModelResponsePart]) -> list[ModelResponsePart]:
-    """Some chat templates open the think block in the prompt, so that the reply holds only its closing tag."""
-    tidy: list[ModelResponsePart] = []
-    has_thought = has_text = False
-    for part in parts:
-        if isinstance(part, ThinkingPart):
-            has_thought = True
-        elif isinstance(part, TextPart) and not has_text:
-            text = part.content
-            if not has_thought and (start := _start_of_answer(text)):
-                has_thought, text = True, text[start:]
-            if has_thought:
-                text = _BLANK_LINES.sub("", text)
-            has_text = bool(text)
-            if text != part.content:
-                tidy += [replace(part, content=text)] if text else []
-                continue
-        tidy.append(part)
-    return tidy
-
-
-def _start_of_answer(text: str) -> int:
-    end = _END_OF_THINKING.search(text) if "</think>" in text else None
-    if end is None or text.count("```", 0, end.start()) % 2 or is_json_object(text):
-        return 0
-    return end.end()
+        is_whole = all(call.arguments != "{}" and is_json_object(call.arguments) for call in turn.calls)
+    if end in _ABNORMAL_ENDS or not (end in STOPS or is_whole or turn.stop == "paused"):
+        raise Fault("garbled", f"it broke off its answer with the reason {reason[:80] or 'error'!r}", is_billed=True)
+    return turn
 
 
 def _with_distinct_ids(parts: list[ModelResponsePart], earlier: Sequence[Message]) -> list[ModelResponsePart]:
     """Results are matched to calls by id, and some providers refuse a conversation that uses one twice."""
-    if not any(isinstance(part, ToolCallPart) for part in parts):
-        return parts
     used = {"", *(call.id for message in earlier if isinstance(message, ModelTurn) for call in message.calls)}
     for position, part in enumerate(parts):
         if isinstance(part, ToolCallPart):
-            id = _new_id() if part.tool_call_id in used else part.tool_call_id
-            parts[position] = part if id == part.tool_call_id else replace(part, tool_call_id=id)
-            used.add(id)
+            if part.tool_call_id in used:
+                parts[position] = replace(part, tool_call_id=_new_id())
+            used.add(part.tool_call_id)
     return parts
 
 
@@ -122,11 +70,10 @@ def _new_id() -> str:
     return uuid4().hex[:_ID_CHARS]
 
 
-class _StreamedToolCall:
-    def __init__(self, name: str, id: str | None, arguments: str) -> None:
-        self.name = name
-        self.id = id
-        self.pieces = [arguments]
+class _StreamedToolCall(Struct):
+    name: str
+    id: str | None
+    pieces: list[str]
 
     def is_followed_by(self, id: str | None, arguments: str) -> bool:
         """Whether a piece that names a tool begins another call. Some servers repeat the name in every piece."""
@@ -146,7 +93,7 @@ class StreamedCalls:
     def see(self, event: ModelResponseStreamEvent) -> None:
         if isinstance(event, PartStartEvent):
             if isinstance(part := event.part, ToolCallPart) and not isinstance(part.args, dict):
-                self._calls[event.index] = [_StreamedToolCall(part.tool_name, part.tool_call_id, part.args or "")]
+                self._calls[event.index] = [_StreamedToolCall(part.tool_name, part.tool_call_id, [part.args or ""])]
         elif (
             isinstance(event, PartDeltaEvent)
             and isinstance(delta := event.delta, ToolCallPartDelta)
@@ -157,7 +104,7 @@ class StreamedCalls:
             if name:
                 self._renamed.add(event.index)
                 if call.is_followed_by(delta.tool_call_id, arguments):
-                    calls.append(_StreamedToolCall(name, delta.tool_call_id, arguments))
+                    calls.append(_StreamedToolCall(name, delta.tool_call_id, [arguments]))
                     return
                 call.name += "" if name == call.name else name
             call.pieces.append(arguments)
@@ -172,10 +119,5 @@ class StreamedCalls:
                 yield part
                 continue
             for call in self._calls[index]:
-                yield ToolCallPart(
-                    call.name,
-                    "".join(call.pieces),
-                    call.id or _new_id(),
-                    provider_name=part.provider_name,
-                    provider_details=part.provider_details,
-                )
+                whole = ToolCallPart(call.name, "".join(call.pieces), call.id or _new_id())
+                yield replace(whole, provider_name=part.provider_name, provider_details=part.provider_details)

@@ -24,7 +24,13 @@ from pydantic_core import to_json
 from quoral.core.files import File
 from quoral.models.exchange import NOTHING, Message, ModelTurn, Prompt, ToolCall, ToolResult, well_formed
 
-_STOPS: dict[str | None, Literal["done", "length", "refused"]] = {"length": "length", "content_filter": "refused"}
+STOPS: dict[str | None, Literal["done", "length", "refused"]] = {
+    **dict.fromkeys(("stop", "stop_sequence", "eos", "eos_token", "end", "end_turn", "complete", "completed"), "done"),
+    **dict.fromkeys(("tool_call", "tool_calls", "tool_use", "finished", ""), "done"),
+    **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
+    **dict.fromkeys(("content_filter", "content_filtered", "guardrail_intervened", "refusal", "safety"), "refused"),
+}
+"""Pydantic AI's finish reasons, and those that it leaves unmapped when a server imitates another's API."""
 
 
 def to_messages(messages: Sequence[Message]) -> list[ModelMessage]:
@@ -71,9 +77,9 @@ def to_turn(response: ModelResponse, *, keeps_native: bool = False) -> ModelTurn
     native, is_paused = NOTHING, response.state == "suspended"
     if keeps_native or is_paused or (calls and not is_plain):
         native = Raw(ModelMessagesTypeAdapter.dump_json([response], exclude_none=True))
-    if response.finish_reason == "content_filter":
+    stop = STOPS.get(response.finish_reason, "done")
+    if stop == "refused":
         text = text or str((response.provider_details or {}).get("refusal", ""))
-    stop = _STOPS.get(response.finish_reason, "done")
     return ModelTurn(well_formed(text), tuple(calls), tuple(files), "paused" if is_paused else stop, native)
 
 

@@ -1,0 +1,89 @@
+"""Separates reasoning that a model wrote into its text from the answer.
+
+Only reasoning that comes before the answer is removed. It has one of two forms: a `<think>...</think>` pair that opens
+the text, or text up to a lone `</think>`, where the chat template put the opening tag in the prompt. An answer may also
+mention these tags, so a lone one counts only outside code blocks, before any `<think>`, and when it
+
+- is alone on its line,
+- is followed by the JSON that was asked for, or
+- stands unquoted between two sentences, from a model that may write such tags.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai import ModelResponse, ModelResponsePart, TextPart, ThinkingPart
+from pydantic_ai.models import Model
+from pydantic_ai.profiles import DEFAULT_THINKING_TAGS
+
+from quoral.models.agents.forms import find_json, is_json_object
+
+_OPEN, _CLOSE = DEFAULT_THINKING_TAGS
+_CODE_BLOCK = re.compile(r"^[ \t]*+```[^\n`]*+\n(?:(?![ \t]*+```).*+\n)*+[ \t]*+```[ \t\r]*+$", re.MULTILINE)
+_ON_ITS_OWN_LINE = re.compile(r"^[ \t]*+</think>[ \t\r]*+$", re.MULTILINE)
+_BETWEEN_SENTENCES = re.compile(r"""(?:\w["')]?[.!?\u3002]["')]?\s?|\w["')]|\n)</think>(?=\s*\n|[\w*#]| [A-Z0-9])""")
+_GAP = re.compile(r"\A(?:\s*\n| (?=\S))")
+_WRITES_NO_TAGS = re.compile(r"claude|gemini|gpt-\d")
+_SPLIT_AT_EVERY_TAG = frozenset({"OpenAIChatModel", "GroqModel", "HuggingFaceModel"})
+"""Given by name, since their SDKs are optional or slow to import."""
+
+
+def restore_tags(response: ModelResponse, candidates: Sequence[Model]) -> ModelResponse:
+    """Put back the thinking tags that Pydantic AI takes from the middle of a text that was not streamed."""
+    model = next((each for each in candidates if each.system == response.provider_name), candidates[0])
+    if len(response.parts) < 2 or _SPLIT_AT_EVERY_TAG.isdisjoint(kind.__name__ for kind in type(model).__mro__):
+        return response
+    opening, closing = model.profile.get("thinking_tags", DEFAULT_THINKING_TAGS)
+    parts: list[ModelResponsePart] = []
+    pieces: dict[int, list[str]] = {}
+    for previous, part in zip([None, *response.parts], response.parts, strict=False):
+        text = pieces.get(len(parts) - 1)
+        if text and isinstance(part, ThinkingPart) and (part.id == "content" or part.provider_name is None):
+            text += (opening, part.content, closing)
+        elif text and isinstance(part, TextPart) and part.id is None:
+            # A text is split in two only at a tag that is never closed.
+            text += (opening * isinstance(previous, TextPart), part.content)
+        else:
+            if isinstance(part, TextPart) and part.content.strip():
+                pieces[len(parts)] = [part.content]
+            parts.append(part)
+    for index, text in pieces.items():
+        if len(text) > 1:
+            parts[index] = TextPart("".join(text))
+    return replace(response, parts=parts)
+
+
+def without_reasoning(response: ModelResponse, schema: dict[str, Any] | None) -> list[ModelResponsePart]:
+    """The parts of `response`, with the reasoning and the gap after it taken off its first text."""
+    kept: list[ModelResponsePart] = []
+    has_thought = False
+    for index, part in enumerate(response.parts):
+        if not isinstance(part, TextPart):
+            has_thought |= isinstance(part, ThinkingPart)
+            kept.append(part)
+            continue
+        start = 0 if has_thought else _start_of_answer(part.content, schema, response.model_name or "")
+        has_thought |= start > 0
+        if text := _GAP.sub("", part.content[start:]) if has_thought else part.content:
+            return [*kept, replace(part, content=text), *response.parts[index + 1 :]]
+    return kept
+
+
+def _start_of_answer(text: str, schema: dict[str, Any] | None, model_name: str) -> int:
+    if _CLOSE not in text or is_json_object(text):
+        return 0
+    if text.lstrip().startswith(_OPEN):
+        return text.index(_CLOSE) + len(_CLOSE)
+    prose = _CODE_BLOCK.sub(lambda block: "-" * len(block[0]), text).partition(_OPEN)[0]
+    if ends := [tag.end() for tag in _ON_ITS_OWN_LINE.finditer(prose)]:
+        return ends[-1]
+    before, tag, _ = prose.partition(_CLOSE)
+    end = len(before) + len(tag)
+    if tag and schema and find_json(text[end:], schema):
+        return end
+    line = before.rpartition("\n")[2]
+    if not tag or line.count('"') % 2 or line.count("`") % 2 or _WRITES_NO_TAGS.search(model_name):
+        return 0
+    return end if any(found.end() == end for found in _BETWEEN_SENTENCES.finditer(text)) else 0
