@@ -19,7 +19,7 @@ from quoral.models.agents.functions import Hook
 from quoral.models.agents.prompts import prompt_of
 from quoral.models.agents.tools import ReadyTool, function_tool, run_calls, workflow_tool
 from quoral.models.agents.transcript import Transcript
-from quoral.models.exchange import Backend, Message, ModelTurn, Prompt, Request, RequestTemplate
+from quoral.models.exchange import Backend, Message, ModelTurn, Prompt, RequestTemplate
 
 OpenToolset = Callable[[Tool, StepRuntime], Awaitable[Sequence[ReadyTool]]]
 
@@ -32,12 +32,13 @@ class Exchange(Struct, frozen=True):
     answer: str
 
 
-class AgentInterface(Struct, frozen=True):
-    """What a model is shown of an agent at one depth."""
+class AgentInterface:
+    """What a model is shown of an agent at one depth: its instructions, its output and its tools."""
 
-    template: RequestTemplate
-    form: OutputForm
-    tools: Mapping[str, ReadyTool]
+    def __init__(self, agent: Agent, form: OutputForm, tools: Mapping[str, ReadyTool]) -> None:
+        self.form = form
+        self.tools = tools
+        self.template = RequestTemplate(agent.instructions, form, agent.settings, [one.spec for one in tools.values()])
 
 
 class ReadyAgent:
@@ -60,7 +61,7 @@ class ReadyAgent:
         key = (output, withheld, *workflows.items())
         if key not in self._interfaces:
             tools = self._functions | {tool.name: workflow_tool(tool, input) for tool, input in workflows.items()}
-            self._interfaces[key] = _interface(agent, OutputForm(output, withheld), tools)
+            self._interfaces[key] = AgentInterface(agent, OutputForm(output, withheld), tools)
         return self._interfaces[key]
 
 
@@ -106,7 +107,7 @@ class AgentRun:
                     f"two tools of {self._agent.name} are named {name!r}; use the toolset's .prefixed() or .renamed()"
                 )
             tools[name] = tool
-        return _interface(self._agent, interface.form, tools)
+        return AgentInterface(self._agent, interface.form, tools)
 
     async def _converse(self, interface: AgentInterface, inputs: Sequence[Input]) -> tuple[object, bool]:
         agent, transcript = self._agent, self._transcript
@@ -116,11 +117,10 @@ class AgentRun:
         for exchange in map(partial(json.decode, type=Exchange), history):
             messages += (Prompt(exchange.prompt), ModelTurn(exchange.answer))
         messages.append(self._prompt)
-        values = tuple(given.value for given in inputs)
         return await converse(
             transcript,
             self._backend,
-            Request(agent, self._runtime, interface.template, messages, inputs=values),
+            transcript.request(agent, interface.template, messages, inputs),
             partial(self._read, interface.form),
             max_repairs=agent.max_repairs,
             max_turns=agent.max_turns,
@@ -154,8 +154,3 @@ class AgentRun:
         if isinstance(revised, Reject):
             raise InvalidReplyError(revised.reason)
         return (answer, True) if revised is None or revised is answer else (revised, False)
-
-
-def _interface(agent: Agent, form: OutputForm, tools: Mapping[str, ReadyTool]) -> AgentInterface:
-    specs = [tool.spec for tool in tools.values()]
-    return AgentInterface(RequestTemplate(agent.instructions, form, agent.settings, specs), form, tools)

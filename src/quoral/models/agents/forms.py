@@ -56,6 +56,7 @@ class JsonForm:
         names = [type_name(variant) for variant in codec.variants]
         self._kinds = [name if names.count(name) == 1 else f"{name}{index}" for index, name in enumerate(names)]
         self._offered = {kind: codec.adapters[index] for index, kind in enumerate(self._kinds) if index not in withheld}
+        self._only = next(iter(self._offered.values()))
         self._is_union = len(self._offered) > 1
         self._wrapper: str | None = wrapper
         inner = self._union_schema() if self._is_union else self._only.json_schema()
@@ -67,19 +68,18 @@ class JsonForm:
             self.schema = object_schema({wrapper: inner}) | definitions
 
     def read(self, text: str) -> Any:
-        """The value in `text`. Raises `InvalidReplyError`."""
-        with invalid_reply():
-            if self._wrapper is None:
-                return self._only.validate_json(text, by_name=True)
-            inner = _read_object(text).get(self._wrapper)
-            if inner is None:
-                raise InvalidReplyError(f'the field "{self._wrapper}" is missing')
-            if not self._is_union:
-                return self._only.validate_json(bytes(inner), by_name=True)
-            tagged = json.decode(inner, type=_Tagged)
-            if tagged.kind not in self._offered:
-                raise InvalidReplyError(f'"kind" must be one of {", ".join(self._offered)}')
-            return self._offered[tagged.kind].validate_json(bytes(tagged.value), by_name=True)
+        """The value in `text`. Call it within `invalid_reply`."""
+        if self._wrapper is None:
+            return self._only.validate_json(text, by_name=True)
+        inner = _read_object(text).get(self._wrapper)
+        if inner is None:
+            raise InvalidReplyError(f'the field "{self._wrapper}" is missing')
+        if not self._is_union:
+            return self._only.validate_json(bytes(inner), by_name=True)
+        tagged = json.decode(inner, type=_Tagged)
+        if tagged.kind not in self._offered:
+            raise InvalidReplyError(f'"kind" must be one of {", ".join(self._offered)}')
+        return self._offered[tagged.kind].validate_json(bytes(tagged.value), by_name=True)
 
     def dump(self, value: object) -> str:
         """What a model would write for `value`."""
@@ -90,10 +90,6 @@ class JsonForm:
         elif self._kinds[variant] not in self._offered:
             raise CodecError(f"{self._kinds[variant]} is not offered at max_depth")
         return json.encode(inner if self._wrapper is None else {self._wrapper: inner}).decode()
-
-    @property
-    def _only(self) -> TypeAdapter[Any]:
-        return next(iter(self._offered.values()))
 
     def _union_schema(self) -> dict[str, Any]:
         schemas, definitions = TypeAdapter.json_schemas(
@@ -150,11 +146,12 @@ def read_json(turn: ModelTurn, schema: dict[str, Any], read: Callable[[str], T])
     answers = [call.arguments for call in turn.calls if call.name == ANSWER_TOOL]
     if not answers:
         _check_calls_no_tool(turn)
-        return read(find_json(turn.text, schema) or turn.text)
+        answers = [find_json(turn.text, schema) or turn.text]
     for answer in answers[:-1]:
-        with suppress(InvalidReplyError):
+        with suppress(InvalidReplyError), invalid_reply():
             return read(answer)
-    return read(answers[-1])
+    with invalid_reply():
+        return read(answers[-1])
 
 
 def find_json(text: str, schema: dict[str, Any]) -> str | None:

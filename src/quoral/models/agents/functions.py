@@ -19,9 +19,9 @@ class UserFunction:
 
     def __init__(self, function: Callable[..., Any], local_names: Mapping[str, Any]) -> None:
         self._function = function
-        self._declared = inspect.signature(function)
+        self._signature = inspect.signature(function)
         fixed = fixed_keywords(function)
-        self._all = [one for one in named_parameters(function, self._declared) if one.name not in fixed]
+        self._all = [one for one in named_parameters(function, self._signature) if one.name not in fixed]
         self._needs: dict[str, Need] = {}
         self._unresolved: dict[str, str] = {}
         """Why an annotation cannot be read, which matters only where its type does."""
@@ -57,10 +57,10 @@ class Hook(UserFunction):
 
     def __init__(self, option: str, function: Callable[..., Any], local_names: Mapping[str, Any]) -> None:
         super().__init__(function, local_names)
-        for other in self.parameters[1:]:
-            if other.default is other.empty:
-                self._check_resolved(other, option)
-        if not self.parameters or any(other.default is other.empty for other in self.parameters[1:]):
+        required = [other for other in self.parameters[1:] if other.default is other.empty]
+        for other in required:
+            self._check_resolved(other, option)
+        if required or not self.parameters:
             raise TypeError(f"{option} must take one value, and may also take a parameter annotated Context")
 
     async def __call__(self, runtime: StepRuntime, value: object) -> Any:
@@ -84,7 +84,7 @@ class TypedFunction(UserFunction):
         arguments = cast(Any, TypedDict)(name, fields)
         adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(with_config(ConfigDict(extra="forbid"))(arguments))
         self.schema, self.read = adapter.json_schema(), adapter.validate_json
-        self.returns = _codec_of_result(function, self._declared.return_annotation, local_names)
+        self.returns = _codec_of_result(function, self._signature.return_annotation, local_names)
 
 
 def _codec_of_result(function: Callable[..., Any], written: Any, local_names: Mapping[str, Any]) -> Codec | None:

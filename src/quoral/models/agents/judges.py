@@ -9,7 +9,7 @@ from quoral.core.runtime import Input, RouteOption
 from quoral.core.values import Choice, Reject
 from quoral.flow.agents import ModelArbiter, ModelRouter
 from quoral.models.agents.dialogue import converse
-from quoral.models.agents.forms import InvalidReplyError, invalid_reply, object_schema, read_json
+from quoral.models.agents.forms import InvalidReplyError, object_schema, read_json
 from quoral.models.agents.prompts import judged_prompt, prompt_of
 from quoral.models.agents.transcript import Transcript
 from quoral.models.exchange import Backend, ModelTurn, RequestTemplate
@@ -92,7 +92,9 @@ async def judge(
         verdict = _read(Verdict, turn, template)
         return Reject(verdict.reason) if verdict.reason and not verdict.accepted else verdict.accepted
 
-    request = transcript.first_request(arbiter, template, judged_prompt(judged[0], judged[1:]), judged)
+    prompt = judged_prompt(judged[0], judged[1:])
+    transcript.record_prompt(prompt, template.instructions)
+    request = transcript.request(arbiter, template, [prompt], judged)
     request.question = criterion
     return await converse(transcript, backend, request, read, max_repairs=arbiter.max_calls - 1)
 
@@ -117,13 +119,10 @@ async def choose(
             raise InvalidReplyError(f"the optional branches of {option.name} are: {', '.join(offered) or 'none'}")
         return Choice(option.name, tuple(name for name in offered if name in chosen.optional))
 
-    request = transcript.first_request(router, template, prompt_of(inputs), inputs)
+    transcript.record_prompt(prompt := prompt_of(inputs), template.instructions)
+    request = transcript.request(router, template, [prompt], inputs)
     return await converse(transcript, backend, request, read, max_repairs=router.max_calls - 1)
 
 
 def _read(kind: type[T], turn: ModelTurn, template: RequestTemplate) -> T:
-    def decode(text: str) -> T:
-        with invalid_reply():
-            return json.decode(text, type=kind)
-
-    return read_json(turn, template.form.schema or {}, decode)
+    return read_json(turn, template.form.schema or {}, json.Decoder(kind).decode)

@@ -41,7 +41,7 @@ from quoral.models.agents.prompts import prompt_of
 from quoral.models.agents.tools import get_approval, run_once
 from quoral.models.agents.toolsets import leaves_of
 from quoral.models.agents.transcript import Transcript
-from quoral.models.exchange import Backend, Request, ToolCall, ToolResult
+from quoral.models.exchange import Backend, ToolCall, ToolResult
 from quoral.models.metering.meter import Meter
 from quoral.models.providers.provider import ProviderBackend
 from quoral.models.providers.translation import from_messages, to_call, with_files
@@ -105,22 +105,21 @@ class ForeignRun:
     async def respond(
         self, model: Model, messages: list[ModelMessage], settings: ModelSettings | None, given: ModelRequestParameters
     ) -> ModelResponse:
+        """The next turn, from the journal or through the meter."""
         backend, transcript = self._backend, self._transcript
         if isinstance(backend, ProviderBackend) and model is not backend.model:
             backend = self._backend_of(model)
         template = template_of(settings, given)
         if not transcript.turns:
             transcript.record_prompt(prompt_of(self._inputs), template.instructions)
-        values = tuple(each.value for each in self._inputs)
-        request = Request(self._step, transcript.runtime, template, list(from_messages(messages)), inputs=values)
+        request = transcript.request(self._step, template, list(from_messages(messages)), self._inputs)
         request.native, request.is_open_ended = (messages, given), has_unseen_input(messages, given)
         with self._letting_time_pass():
             return with_bare_answer(await transcript.next_turn(backend, request), given)
 
     async def call_tool(self, context: RunContext[Any], invoke: Callable[[], Any], *, is_async: bool) -> Any:
-        found = self._find(context, context.tool_call_id)
-        if found is None:  # Called by another tool, whose own result is recorded.
-            return await invoke()
+        if (found := self._find(context, context.tool_call_id)) is None:
+            return await invoke()  # Called by another tool, whose own result is recorded.
         part, call = found
 
         async def run(_: bool) -> ToolResult:
@@ -134,6 +133,7 @@ class ForeignRun:
         return outcome_of(await run_once(part, call, run))
 
     async def approve(self, context: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
+        """Ask a person about each call that needs it. Unwinds the run while an answer is missing."""
         results, waiting = DeferredToolResults(), []
         for call in requests.approvals:
             if (found := self._find(context, call.tool_call_id)) is None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 from uuid import uuid4
 
@@ -15,7 +14,6 @@ from pydantic_ai import (
     ModelResponse,
     ModelSettings,
     TextPart,
-    ToolDefinition,
     ToolReturn,
     ToolReturnPart,
     UploadedFile,
@@ -32,6 +30,7 @@ from quoral.models.exchange import NOTHING, ModelTurn, Prompt, RequestTemplate, 
 from quoral.models.providers.translation import from_return, to_response
 
 _RETRY = Raw(b'"retry"')
+_RETURNS = TypeAdapter(list[ToolReturn], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
 
 
 class PydanticAgentForm:
@@ -43,8 +42,9 @@ class PydanticAgentForm:
         self._parameters = parameters
         self.is_file = parameters.allow_image_output
         self.schema = parameters.output_object.json_schema if parameters.output_object else None
-        if parameters.output_tools:
-            self.schema = {"anyOf": [_schema_of(tool) for tool in parameters.output_tools]}
+        if tools := parameters.output_tools:
+            kinds = [{"title": one.name, "description": one.description, **one.parameters_json_schema} for one in tools]
+            self.schema = {"anyOf": kinds}
 
     def write(self, value: object) -> ModelTurn:
         tools = self._parameters.output_tools
@@ -69,14 +69,12 @@ def template_of(settings: ModelSettings | None, parameters: ModelRequestParamete
 
 def has_unseen_input(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> bool:
     """Whether the provider itself fetches or finds some of the input."""
-    if parameters.native_tools:
-        return True
     for part in (part for message in messages for part in message.parts):
         if isinstance(part, UserPromptPart | ToolReturnPart):
             items = part.content if isinstance(part.content, list | tuple) else [part.content]
             if any(isinstance(item, FileUrl | UploadedFile) for item in items):
                 return True
-    return False
+    return bool(parameters.native_tools)
 
 
 def with_bare_answer(turn: ModelTurn, parameters: ModelRequestParameters) -> ModelResponse:
@@ -100,7 +98,7 @@ def result_of(call_id: str, name: str, outcome: object) -> ToolResult:
     if isinstance(outcome, str):
         return ToolResult(call_id, name, shown.text)
     returned = outcome if isinstance(outcome, ToolReturn) else ToolReturn(outcome)
-    return ToolResult(call_id, name, shorten(shown.text), native=Raw(_returns().dump_json([returned])))
+    return ToolResult(call_id, name, shorten(shown.text), native=Raw(_RETURNS.dump_json([returned])))
 
 
 def describe_return(name: str, returned: object) -> Prompt:
@@ -113,13 +111,4 @@ def outcome_of(result: ToolResult) -> Any:
     """Return or raise what the tool did."""
     if result.is_error:
         raise (ModelRetry if result.native == _RETRY else ToolFailed)(result.content)
-    return result.content if result.native == NOTHING else _returns().validate_json(bytes(result.native))[0]
-
-
-def _schema_of(tool: ToolDefinition) -> dict[str, Any]:
-    return {"title": tool.name, "description": tool.description, **tool.parameters_json_schema}
-
-
-@cache
-def _returns() -> TypeAdapter[list[ToolReturn]]:
-    return TypeAdapter(list[ToolReturn], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
+    return result.content if result.native == NOTHING else _RETURNS.validate_json(bytes(result.native))[0]

@@ -12,6 +12,7 @@ mention these tags, so a lone one counts only outside code blocks, before any `<
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from pydantic_ai import ModelResponse, ModelResponsePart, TextPart, ThinkingPart
@@ -33,25 +34,22 @@ _SPLIT_AT_EVERY_TAG = frozenset({"OpenAIChatModel", "GroqModel", "HuggingFaceMod
 def restore_tags(response: ModelResponse, candidates: Sequence[Model]) -> ModelResponse:
     """Put back the thinking tags that Pydantic AI takes from the middle of a text that was not streamed."""
     model = next((each for each in candidates if each.system == response.provider_name), candidates[0])
-    if len(response.parts) < 2 or _SPLIT_AT_EVERY_TAG.isdisjoint(kind.__name__ for kind in type(model).__mro__):
+    parts = list(response.parts)
+    first = next((at for at, part in enumerate(parts) if isinstance(part, TextPart) and part.content.strip()), None)
+    if first is None or _SPLIT_AT_EVERY_TAG.isdisjoint(kind.__name__ for kind in type(model).__mro__):
         return response
     opening, closing = model.profile.get("thinking_tags", DEFAULT_THINKING_TAGS)
-    parts: list[ModelResponsePart] = []
-    pieces: dict[int, list[str]] = {}
-    for previous, part in zip([None, *response.parts], response.parts, strict=False):
-        text = pieces.get(len(parts) - 1)
-        if text and isinstance(part, ThinkingPart) and (part.id == "content" or part.provider_name is None):
-            text += (opening, part.content, closing)
-        elif text and isinstance(part, TextPart) and part.id is None:
+    pieces: list[str] = []
+    for previous, part in pairwise([None, *parts[first:]]):
+        if isinstance(part, ThinkingPart) and (part.id == "content" or part.provider_name is None):
+            pieces.append(opening + part.content + closing)
+        elif isinstance(part, TextPart):
             # A text is split in two only at a tag that is never closed.
-            text += (opening * isinstance(previous, TextPart), part.content)
+            pieces.append(opening + part.content if isinstance(previous, TextPart) else part.content)
         else:
-            if isinstance(part, TextPart) and part.content.strip():
-                pieces[len(parts)] = [part.content]
-            parts.append(part)
-    for index, text in pieces.items():
-        if len(text) > 1:
-            parts[index] = TextPart("".join(text))
+            break
+    if len(pieces) > 1:
+        parts[first : first + len(pieces)] = [TextPart("".join(pieces))]
     return replace(response, parts=parts)
 
 

@@ -5,7 +5,7 @@ again, a call with a recorded result is skipped. A call that fails or waits for 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -82,8 +82,10 @@ async def run_calls(transcript: Transcript, tools: Mapping[str, ReadyTool], turn
         except (Exception, Suspended) as stop:
             return stop
 
+    # Neighbouring calls form one batch, except that a sequential call is a batch of its own.
+    sequential = {name for name, tool in tools.items() if tool.is_sequential}
     results: list[ToolResult] = []
-    for positions in _batches(tools, turn.calls):
+    for _, positions in groupby(range(len(turn.calls)), lambda at: at if turn.calls[at].name in sequential else None):
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(outcome(position)) for position in positions]
         results += _results([task.result() for task in tasks])
@@ -123,14 +125,6 @@ def _request(part: StepRuntime, call: ToolCall) -> ToolRequest:
     return ToolRequest(part.step.name, call.name, from_json(call.arguments))
 
 
-def _batches(tools: Mapping[str, ReadyTool], calls: Sequence[ToolCall]) -> Iterator[list[int]]:
-    """The positions of the calls that may run side by side, in order."""
-    is_alone = [call.name in tools and tools[call.name].is_sequential for call in calls]
-    for alone, group in groupby(range(len(calls)), is_alone.__getitem__):
-        positions = list(group)
-        yield from ([position] for position in positions) if alone else [positions]
-
-
 def _results(outcomes: Sequence[ToolResult | Exception | Suspended]) -> list[ToolResult]:
     errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
     if errors:
@@ -141,23 +135,19 @@ def _results(outcomes: Sequence[ToolResult | Exception | Suspended]) -> list[Too
 
 
 async def _run_call(tools: Mapping[str, ReadyTool], call: ToolCall, part: StepRuntime, is_approved: bool) -> ToolResult:
-    tool, arguments = _read_call(tools, call)
+    if call.name == ANSWER_TOOL:
+        raise ToolError("Read the results of the other calls first, then answer.")
+    if (tool := tools.get(call.name)) is None:
+        raise ToolError(f"There is no such tool. The tools are: {', '.join(tools) or 'none'}.")
+    try:
+        with invalid_reply():
+            arguments = tool.read(call.arguments)
+    except InvalidReplyError as error:
+        raise ToolError(f"The arguments are not valid: {error}") from None
     if not is_approved and await _needs_approval(tool, call, part):
         raise ApprovalNeeded
     result = await tool.run(part, arguments, is_approved)
     return ToolResult(call.id, call.name, result.text, result.files)
-
-
-def _read_call(tools: Mapping[str, ReadyTool], call: ToolCall) -> tuple[ReadyTool, Any]:
-    if call.name == ANSWER_TOOL:
-        raise ToolError("Read the results of the other calls first, then answer.")
-    if call.name not in tools:
-        raise ToolError(f"There is no such tool. The tools are: {', '.join(tools) or 'none'}.")
-    try:
-        with invalid_reply():
-            return tools[call.name], tools[call.name].read(call.arguments)
-    except InvalidReplyError as error:
-        raise ToolError(f"The arguments are not valid: {error}") from None
 
 
 async def _needs_approval(tool: ReadyTool, call: ToolCall, part: StepRuntime) -> bool:

@@ -14,7 +14,7 @@ from msgspec import Struct, json
 from quoral.core.errors import ContextOverflowError, ModelError
 from quoral.core.runtime import Input, StepRuntime
 from quoral.flow.steps import Step
-from quoral.models.exchange import Backend, ModelTurn, Prompt, Request, RequestTemplate
+from quoral.models.exchange import Backend, Message, ModelTurn, Prompt, Request, RequestTemplate
 from quoral.models.metering.meter import Meter
 
 T = TypeVar("T")
@@ -65,10 +65,10 @@ class Transcript:
             record = PromptRecord(text, shorten(instructions), files, history, is_rewritten)
             self.runtime.record(self._prompt_key, "prompt", json.encode(record))
 
-    def first_request(self, step: Step, template: RequestTemplate, prompt: Prompt, inputs: Sequence[Input]) -> Request:
-        """Journal `prompt`, and give a request that holds only it."""
-        self.record_prompt(prompt, template.instructions)
-        return Request(step, self.runtime, template, [prompt], inputs=tuple(given.value for given in inputs))
+    def request(
+        self, step: Step, template: RequestTemplate, messages: Sequence[Message], inputs: Sequence[Input]
+    ) -> Request:
+        return Request(step, self.runtime, template, messages, inputs=tuple(given.value for given in inputs))
 
     async def next_turn(self, backend: Backend, request: Request) -> ModelTurn:
         """The recorded turn, or else the model's response to `request`."""

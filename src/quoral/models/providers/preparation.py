@@ -49,11 +49,9 @@ class Preparer:
                 self._parameters[request.template] = other
 
     def _prepare(self, request: Request) -> tuple[list[ModelMessage], ModelRequestParameters]:
-        template = request.template
-        parameters = self._parameters.get(template)
-        if parameters is None:
+        template, messages = request.template, request.messages
+        if (parameters := self._parameters.get(template)) is None:
             parameters = self._parameters[template] = self._describe(template)
-        messages = request.messages
         if any(isinstance(each, Repair) for each in messages) and answers_by_tool(parameters, template, self._model):
             hint = f" Give it by calling the tool {ANSWER_TOOL}."
             messages = [Prompt(each.text + hint) if isinstance(each, Repair) else each for each in messages]
@@ -77,8 +75,8 @@ class Preparer:
 def _define(tool: ToolSpec, kind: Literal["function", "output"]) -> ToolDefinition:
     return ToolDefinition(
         name=tool.name,
-        description=tool.description,
         parameters_json_schema=tool.schema,
+        description=tool.description,
         strict=strictness(tool.schema),
         kind=kind,
     )
