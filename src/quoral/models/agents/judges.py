@@ -56,7 +56,7 @@ def _as_route(value: object) -> _Route:
     return _Route(value) if isinstance(value, str) else _Route(value.route, tuple(value.optional))
 
 
-def arbiter_brief(arbiter: ModelArbiter, criterion: str) -> RequestTemplate:
+def arbiter_template(arbiter: ModelArbiter, criterion: str) -> RequestTemplate:
     """The instructions and answer form with which `arbiter` checks `criterion`."""
     # The reason comes first, so that the model has given it before it decides.
     schema = object_schema({"reason": {"type": "string"}, "accepted": {"type": "boolean"}})
@@ -64,7 +64,7 @@ def arbiter_brief(arbiter: ModelArbiter, criterion: str) -> RequestTemplate:
     return RequestTemplate(instructions, _FixedForm("verdict", schema, _as_verdict), arbiter.settings)
 
 
-def router_brief(router: ModelRouter, options: Sequence[RouteOption]) -> RequestTemplate:
+def router_template(router: ModelRouter, options: Sequence[RouteOption]) -> RequestTemplate:
     """The instructions and answer form with which `router` chooses among `options`."""
     fields: dict[str, Any] = {"route": {"type": "string", "enum": [option.name for option in options]}}
     lines = [router.prompt, "", "Choose the one route that fits the user message."]
@@ -126,3 +126,6 @@ async def choose(
 
 def _read(kind: type[T], turn: ModelTurn, template: RequestTemplate) -> T:
     return read_json(turn, template.form.schema or {}, json.Decoder(kind).decode)
+
+
+arbiter_brief, router_brief = arbiter_template, router_template

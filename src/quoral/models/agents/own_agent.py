@@ -54,7 +54,7 @@ class _Waiting(Exception):
     """Carries a `Suspended` out through Pydantic AI, whose tasks expect ordinary exceptions."""
 
 
-class ForeignRun:
+class PydanticAgentRun:
     """One run of a user's agent from its start."""
 
     def __init__(
@@ -186,7 +186,7 @@ def _is_async_function(toolset: AbstractToolset[Any], tool: ToolsetTool[Any]) ->
 
 
 class _MeteredModel(WrapperModel):
-    def __init__(self, wrapped: Model, run: ForeignRun) -> None:
+    def __init__(self, wrapped: Model, run: PydanticAgentRun) -> None:
         super().__init__(wrapped)
         self._run = run
 
@@ -212,7 +212,7 @@ class _MeteredModel(WrapperModel):
 
 @dataclass
 class _RecordedToolset(WrapperToolset[Any]):
-    run: ForeignRun
+    run: PydanticAgentRun
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -223,7 +223,7 @@ class _RecordedToolset(WrapperToolset[Any]):
 
 @dataclass
 class _Metering(AbstractCapability[Any]):
-    run: ForeignRun
+    run: PydanticAgentRun
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _MeteredModel(model, self.run)
@@ -235,3 +235,6 @@ class _Metering(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         return await self.run.approve(ctx, requests)
+
+
+ForeignRun = PydanticAgentRun
