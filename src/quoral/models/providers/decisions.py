@@ -8,8 +8,7 @@ from pydantic_ai.models.decision import DecisionModel, DecisionModelSettings, De
 
 from quoral.flow.agents import ModelArbiter
 from quoral.models.agents.judges import Verdict
-from quoral.models.exchange import Progress, Prompt, Request
-from quoral.models.metering.retries import Fault
+from quoral.models.exchange import Fault, Progress, Prompt, Request
 from quoral.models.providers.provider import ProviderBackend
 from quoral.models.providers.translation import to_binary
 

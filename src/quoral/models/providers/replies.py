@@ -22,8 +22,7 @@ from pydantic_ai import (
 
 from quoral.models.agents.forms import is_json_object
 from quoral.models.agents.reasoning import without_reasoning
-from quoral.models.exchange import Message, ModelTurn, Request, well_formed
-from quoral.models.metering.retries import Fault
+from quoral.models.exchange import Fault, Message, ModelTurn, Request, well_formed
 from quoral.models.providers.translation import STOPS, to_response, to_turn
 
 _ABNORMAL_ENDS = frozenset({"abort", "error", "other"})
