@@ -4,6 +4,7 @@ It runs its own loop, with one capability added for the run: its requests pass t
 results are recorded. When the step runs again, so does the agent, from its start, and it is handed the records.
 """
 
+import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -48,6 +49,9 @@ from quoral.models.providers.translation import from_messages, to_call, with_fil
 
 # The banner also starts Pydantic AI's version check, and a step must neither print nor call out.
 pydantic_ai.BANNER_ENABLED = False
+
+_log = logging.getLogger("quoral")
+_UNMETERED = "a tool of %s ran another agent, which no budget or spend counts. Use a workflow as a tool to meter it"
 
 
 class _Waiting(Exception):
@@ -123,11 +127,14 @@ class PydanticAgentRun:
         part, call = found
 
         async def run(_: bool) -> ToolResult:
+            requests = context.usage.requests
             try:
                 with self._letting_time_pass() if is_async else nullcontext():
                     outcome = await invoke()
             except (ModelRetry, ToolFailed) as error:
                 outcome = error
+            if context.usage.requests > requests:
+                _log.warning(_UNMETERED, self._step.name)
             return result_of(call.id, call.name, outcome)
 
         return outcome_of(await run_once(part, call, run))
