@@ -94,12 +94,10 @@ async def test_a_prompt_longer_than_the_context_is_an_overflow(model, kind, time
     if kind == "own":
         pytest.skip("the size of its context is not known")
     running = run(alone(reviewer(timeout=timeout)), model, "word " * 2 * CONTEXT_TOKENS)
-    if kind == "ollama":  # It drops what does not fit and reports no error, as docs/providers.md warns.
-        assert (await running).spend.input_tokens <= CONTEXT_TOKENS
-    else:
-        with pytest.raises(ContextOverflowError) as caught:
-            await running
-        assert caught.value.result.spend.tokens == 0
+    with pytest.raises(ContextOverflowError) as caught:
+        await running
+    # Ollama drops what does not fit, and answers.
+    assert (caught.value.result.spend.tokens > 0) == (kind == "ollama")
 
 
 async def test_an_unknown_model_is_told_from_a_bad_request(model, kind):

@@ -193,7 +193,7 @@ async def test_on_azure_the_cap_is_modest_and_counts_towards_tokens_per_minute(s
     provider = AzureProvider(azure_endpoint=f"http://{server.host}", api_version="2024-10-21", api_key="azure-key-1234")
     server.replies, limits = Say(SEVEN), {"azure": ProviderLimits(tokens_per_minute=8000)}
     model = OpenAIChatModel("gpt-4o-mini", provider=provider)
-    result = await run(fan_out(scorer()), model, ["x"] * 17, budget=Budget(tokens=1_000_000), limits=limits)
+    result = await run(fan_out(scorer()), model, ["x"] * 17, budget=Budget(tokens=300_000), limits=limits)
     assert max(seen.cap or 0 for seen in server.requests) == 1000
     assert result.duration >= minutes(2)
 

@@ -216,7 +216,7 @@ class StepContext:
 
 def _is_racing(frame: Frame | None) -> bool:
     while frame is not None and frame.may_cancel:
-        if frame.deadline is not None or (frame.driver is not None and frame.driver._gives_verdicts):
+        if frame.deadline is not None or (frame.driver is not None and frame.driver.join.kind != "all"):
             return True
         frame = frame.parent
     return False

@@ -34,7 +34,6 @@ from quoral.models.exchange import (
     ToolCall,
     ToolResult,
 )
-from quoral.models.metering.retries import Fault
 from quoral.models.metering.sizing import BYTES_PER_TOKEN, Size
 from quoral.models.service import MODEL_VARIABLE
 

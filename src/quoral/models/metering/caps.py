@@ -148,8 +148,8 @@ class Reservation:
             spare = share(1 / LOSER_SHARES)
         elif not answers.count and calls < FIRST_SHARES and not (is_racing and self.conditions.is_in_batch):
             # If every answer were longer than this even share, the budget would be too small whatever the caps.
-            first = max(first, min(FIRST_CAP, share(HURRIED_PART / max(calls, 3 if is_racing else 2))))
             self.open_part = OPEN_PART if self.is_charged_whole else HURRIED_PART
+            first = max(first, min(FIRST_CAP, share(self.open_part / max(calls, 3 if is_racing else 2))))
         least = LEAST_LEARNED_CAP if answers.count else LEAST_FIRST_CAP
         floor = max(first / (1 + answers.count), HEADROOM * answers.longest, least * factor)
         if not (is_racing or may_lose):

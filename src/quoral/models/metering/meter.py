@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 from urllib.parse import urlsplit
 
 from quoral.core.clock import Clock
@@ -33,7 +34,7 @@ _ACCOUNT_STATUSES = (401, 402)
 
 class _PlainText:
     name = "text"
-    schema = None
+    schema: dict[str, Any] | None = None
     is_file = False
 
     def write(self, value: object) -> ModelTurn:
@@ -117,7 +118,7 @@ class _MeteredRequest:
             fault = self._fault or self._limiter.throttle
         else:
             fault = None if self._progress.output_bytes else self._fault
-        return fault and redact(f"{self._retries.where}: {fault}")
+        return redact(f"{self._retries.where}: {fault}") if fault else None
 
     async def run(self, keep: Callable[[ModelTurn], None]) -> ModelTurn:
         while True:

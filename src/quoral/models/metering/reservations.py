@@ -57,12 +57,12 @@ class Pools:
     def __init__(self) -> None:
         self._pools: WeakValueDictionary[PoolLimit, _Pool] = WeakValueDictionary()
 
-    def hold(self, call: ModelCall, reservation: Reservation, limits: Sequence[PoolLimit]) -> "_Hold":
+    def hold(self, call: ModelCall, reservation: Reservation, limits: Sequence[PoolLimit]) -> "_BudgetHold":
         """Entering sizes `reservation` and holds it within `limits`, or raises `BudgetExceededError`."""
-        return _Hold(call, reservation, [self._pools.setdefault(limit, _Pool(limit)) for limit in limits])
+        return _BudgetHold(call, reservation, [self._pools.setdefault(limit, _Pool(limit)) for limit in limits])
 
 
-class _Hold:
+class _BudgetHold:
     def __init__(self, call: ModelCall, reservation: Reservation, pools: Sequence[_Pool]) -> None:
         self._call = call
         self._reservation = reservation

@@ -59,11 +59,11 @@ class _CapFitter(WrapperModel):
         super().__init__(wrapped)
         self._limits = OutputLimits(None, None)
 
-    async def request(self, messages: list[ModelMessage], settings: ModelSettings | None, *rest: Any) -> ModelResponse:  # type: ignore[override]
+    async def request(self, messages: list[ModelMessage], settings: ModelSettings | None, *rest: Any) -> ModelResponse:
         return await self._fit(settings, lambda fitted: self.wrapped.request(messages, fitted, *rest))
 
     @asynccontextmanager
-    async def request_stream(  # type: ignore[override]
+    async def request_stream(
         self, messages: list[ModelMessage], settings: ModelSettings | None, *rest: Any
     ) -> AsyncIterator[StreamedResponse]:
         async with AsyncExitStack() as stack:
