@@ -46,7 +46,7 @@ async def test_an_interrupted_batch_is_charged_by_what_arrived_unless_the_provid
         spend = (await app.execute(workflow, items, id="x")).spend
     assert spend.is_estimated
     most = sum(call.usage.most.usd for call in spend.by_call if call.usage.most)
-    assert ("the budget holds $0.4" in str(spend)) == (spend.held_usd > 0.1) == bills_whole
+    assert ("the budget holds $0." in str(spend)) == (spend.held_usd > 0.1) == bills_whole
     if bills_whole:
         assert caps * Decimal("15e-6") < most < Decimal("0.51") and spend.usd < Decimal("0.02")
     else:

@@ -25,6 +25,7 @@ from quoral.core.providers import Price
 from quoral.flow.steps import Step, name_or_self
 from quoral.models.exchange import (
     Backend,
+    Fault,
     Message,
     ModelTurn,
     Progress,
