@@ -87,7 +87,7 @@ class ModelTurn(Struct, frozen=True, omit_defaults=True):
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     files: tuple[File, ...] = ()
-    stop: Literal["done", "length", "refused", "paused", "broken"] = "done"
+    stop: Literal["done", "length", "refused", "paused"] = "done"
     native: Raw = NOTHING
     """Pydantic AI's own form, kept when the provider needs more than the above to go on, such as signed thinking."""
 
@@ -142,7 +142,7 @@ class RequestTemplate:
 class Request(Struct):
     step: Step
     context: Context
-    brief: RequestTemplate
+    template: RequestTemplate
     messages: Sequence[Message]
     inputs: tuple[Any, ...] = ()
     """The values that the prompt was made from."""
@@ -152,10 +152,6 @@ class Request(Struct):
     """From a user's Pydantic AI agent: the messages and parameters to send as they are."""
     is_open_ended: bool = False
     """Whether the provider adds input that cannot be seen here, such as a linked file or search results."""
-
-    @property
-    def template(self) -> RequestTemplate:
-        return self.brief
 
 
 class RequestTraits(Struct, frozen=True, kw_only=True):

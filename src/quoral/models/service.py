@@ -95,23 +95,25 @@ class Models:
         if isinstance(step, Agent):
             run = AgentRun(step, self._ready(step), backend, transcript)
             return await run.answer(inputs, output, withheld, self._open_toolset)
-        from quoral.models.agents.own_agent import ForeignRun
+        from quoral.models.agents.own_agent import PydanticAgentRun
 
         await self._open_sessions().open_servers(step.agent.toolsets)
         backend_of = partial(self._backends.of, user=transcript)
-        return await ForeignRun(step, backend, backend_of, transcript, self._meter).answer(inputs, output, withheld)
+        return await PydanticAgentRun(step, backend, backend_of, transcript, self._meter).answer(
+            inputs, output, withheld
+        )
 
     async def judge(
         self, arbiter: ModelArbiter, criterion: str, answer: Input, inputs: Sequence[Input], runtime: StepRuntime
     ) -> bool | Reject:
-        template = self._template(arbiter, criterion, judges.arbiter_brief)
+        template = self._template(arbiter, criterion, judges.arbiter_template)
         backend, transcript = await self._open_backend(arbiter), Transcript(runtime, self._meter)
         return await judges.judge(arbiter, criterion, template, [answer, *inputs], backend, transcript)
 
     async def choose(
         self, router: ModelRouter, inputs: Sequence[Input], options: Sequence[RouteOption], runtime: StepRuntime
     ) -> Choice:
-        template = self._template(router, tuple(options), judges.router_brief)
+        template = self._template(router, tuple(options), judges.router_template)
         backend, transcript = await self._open_backend(router), Transcript(runtime, self._meter)
         return await judges.choose(router, options, template, inputs, backend, transcript)
 

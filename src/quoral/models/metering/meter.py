@@ -50,7 +50,7 @@ class Meter:
     def __init__(self, clock: Clock, limits: Mapping[str, ProviderLimits]) -> None:
         self.clock = clock
         self.pools = Pools()
-        self.busy = 0
+        self._outside_waits = 0
         self._limits = limits
         self._limiters: dict[tuple[str, str | None], RateLimiter] = {}
         self._histories: dict[tuple[str, str | None], ModelHistory] = {}
@@ -66,15 +66,15 @@ class Meter:
     @property
     def is_busy(self) -> bool:
         """Whether anything outside the event loop is being waited for."""
-        return self.busy > 0
+        return self._outside_waits > 0
 
     @contextmanager
     def waiting_outside(self) -> Iterator[None]:
-        self.busy += 1
+        self._outside_waits += 1
         try:
             yield
         finally:
-            self.busy -= 1
+            self._outside_waits -= 1
 
     def limiter(self, backend: Backend) -> RateLimiter:
         """The queue of the backend's server. Limits may name the server or, more widely, its provider."""
