@@ -67,6 +67,14 @@ async def test_an_outage_interrupts_the_row_of_a_batch_but_one_execution_falls_b
         assert (await app.execute(flow, "guilty?")).status == "finished"
 
 
+async def test_a_deadline_that_passes_during_an_outage_interrupts_the_row():
+    flow = Workflow("jury", JURY.join_vote(lead=2, or_plurality=True, launch="all", deadline=seconds(3)).finish(str))
+    async with app_with(lambda _: Reply(status=429, delay=seconds(0.1))) as app:
+        assert [row.status async for row in app.map(flow, ["guilty?"])] == ["interrupted"]
+    async with app_with(lambda _: Reply("no", delay=seconds(60))) as app:
+        assert [row.output async for row in app.map(flow, ["guilty?"])] == ["yes"]
+
+
 async def test_a_join_that_meets_its_threshold_goes_on_and_warns_once(caplog):
     flow = Workflow("jury", JURY.join_quorum(min=1, max=3).finish(list[str]))
     async with app_with(lambda _: Reply(status=401)) as app:

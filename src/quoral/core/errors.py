@@ -10,13 +10,14 @@ from msgspec import Struct
 
 
 class QuoralError(Exception):
-    """The base of all of them. It has a `message` for people, and each of `details` as an attribute."""
+    """The base of all of them."""
 
     code = "quoral"
     result: Any = None
     """The whole `Result`, when this error ended an execution."""
 
     def __init__(self, message: str, **details: object) -> None:
+        """Make an error with a `message` for people, and each of `details` as an attribute."""
         super().__init__(message)
         self.__dict__.update(details)
 

@@ -1,22 +1,24 @@
 """What a join hands to the path after it: answers, failures, the vote, state and history."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
-
-from quoral.analysis.plan import Give, Intake
+from quoral.analysis.plan import Intake
 from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import StateConflictError
-from quoral.core.paths import StepPath
 from quoral.core.values import Failure, Vote
-from quoral.engine.frame import Frame, turns_since
-from quoral.engine.scope import Held, JoinedList, Scope
-from quoral.journal.events import BranchEnded
-from quoral.rules.keys import tally_by_key
+from quoral.engine.branches import Branches
+from quoral.engine.frame import turns_since
+from quoral.engine.scope import Held, JoinedList, Made, Scope
+from quoral.journal.events import NOTHING, BranchEnded, JoinDecided
+from quoral.rules.keys import recorded_key, recorded_tally, tally_by_key
 
 
-def take_in(scope: Scope, intake: Intake, path: StepPath, answers: Iterable[tuple[Sequence[Give], Scope]]) -> None:
-    """Put the answers in `scope`, given in order as what each branch gives and the scope it ended with."""
+async def take_answers(
+    branches: Branches, intake: Intake, answers: Sequence[int], ended: Iterable[BranchEnded]
+) -> None:
+    """Put these answers in the scope of the launch's path, in order, and the failures among `ended`."""
+    await branches.replay(answers)
+    scope, path, kinds = branches.parent.scope, branches.path, branches.layout.kinds
     for slot in intake.clears:
         scope.pop(slot, None)
     lists: dict[int, list[Held]] = {}
@@ -25,9 +27,9 @@ def take_in(scope: Scope, intake: Intake, path: StepPath, answers: Iterable[tupl
         lists[slots[0]] = joined.items
         scope.update(dict.fromkeys(slots, joined))
     singles: Scope = {}
-    for gives, ended_with in answers:
-        for give in gives:
-            held = ended_with.get(give.source)
+    for index in answers:
+        for give in intake.gives[kinds[index]]:
+            held = branches.accepted[index].scope.get(give.source)
             if held is not None:
                 for slot in give.singles:
                     singles.setdefault(slot, held)
@@ -36,45 +38,46 @@ def take_in(scope: Scope, intake: Intake, path: StepPath, answers: Iterable[tupl
                 for slot in give.extends:
                     lists[slot] += held.items if isinstance(held, JoinedList) else held.split()
     scope.update(singles)
+    if intake.failures is not None:
+        failures = []
+        for event in sorted(ended, key=lambda event: event.index):
+            if (error := event.error) is not None:
+                raised = error.cause if error.name == "StepFailedError" and error.cause else error
+                failures.append(Failure(branches[event.index].name, event.index, raised.name, raised.message))
+        scope[intake.failures] = Made(path, failures.copy)
 
 
-def merge_into(frame: Frame, branches: Sequence[tuple[str, Frame]], *, step: str, path: StepPath) -> None:
-    """Add the state changes and conversation turns of `branches`, which are in listed order, or none of them."""
-    if frame.state is not None:
+async def merge_changes(branches: Branches, answers: Sequence[int]) -> None:
+    """Add these branches' changes to the state and the conversation, in listed order, or none of them."""
+    await branches.replay(answers)
+    parent, step, path = branches.parent, branches.node.key, branches.path
+    frames = [branches.accepted[index] for index in sorted(answers)]
+    if parent.state is not None:
         try:
-            frame.state = frame.state.merge([(name, each.state) for name, each in branches if each.state is not None])
+            parent.state = parent.state.merge(
+                [(branches.label(each.index), each.state) for each in frames if each.state]
+            )
         except StateConflictError as error:
             error.step, error.path = step, path
             raise
         except CodecError as error:
             raise StateConflictError(f"the merged state is not valid: {error}", step=step, path=path) from error
-    base = frame.history
-    for _, branch in branches:
-        if branch.history is not base:
-            for turns in turns_since(branch.history, base):
-                frame.history = frame.history, turns
+    base = parent.history
+    for frame in frames:
+        if frame.history is not base:
+            for turns in turns_since(frame.history, base):
+                parent.history = parent.history, turns
 
 
-def failures_of(events: Iterable[BranchEnded], name_of: Callable[[int], str]) -> list[Failure]:
-    failures = []
-    for event in sorted(events, key=lambda event: event.index):
-        if event.error is not None:
-            is_wrapper = event.error.name == "StepFailedError" and event.error.cause is not None
-            raised = event.error.cause if is_wrapper and event.error.cause else event.error
-            failures.append(Failure(name_of(event.index), event.index, raised.name, raised.message))
-    return failures
-
-
-class Ballots(Struct, frozen=True):
-    """A won vote, from which each reader gets a `Vote` of its own."""
-
-    winner: Held
-    keys: dict[str, object]
-    """The key that each JSON text stands for."""
-    tally: tuple[tuple[str, float], ...]
-    abstained: int
-    is_plurality: bool
-
-    def vote(self) -> Vote[object]:
-        tally = tally_by_key(self.tally, self.keys)
-        return Vote(self.winner.take(), self.keys[self.tally[0][0]], tally, self.abstained, self.is_plurality)
+async def won_vote(branches: Branches, decided: JoinDecided, counted: Sequence[BranchEnded]) -> Made:
+    """Each reader gets a `Vote` of its own."""
+    voters = {recorded_key(bytes(event.key)): event.index for event in counted if event.key is not NOTHING}
+    await branches.replay(voters.values())
+    keys, tally = {text: branches.key_of(index)[0] for text, index in voters.items()}, recorded_tally(decided.tally)
+    abstained, slot = sum(event.key is NOTHING for event in counted), branches[decided.answers[0]].answer
+    assert slot is not None
+    winner = branches.accepted[decided.answers[0]].scope[slot]
+    return Made(
+        branches.path,
+        lambda: Vote(winner.take(), keys[tally[0][0]], tally_by_key(tally, keys), abstained, decided.is_plurality),
+    )
