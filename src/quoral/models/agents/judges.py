@@ -126,6 +126,3 @@ async def choose(
 
 def _read(kind: type[T], turn: ModelTurn, template: RequestTemplate) -> T:
     return read_json(turn, template.form.schema or {}, json.Decoder(kind).decode)
-
-
-arbiter_brief, router_brief = arbiter_template, router_template

@@ -242,6 +242,3 @@ class _Metering(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         return await self.run.approve(ctx, requests)
-
-
-ForeignRun = PydanticAgentRun
