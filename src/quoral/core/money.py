@@ -87,7 +87,7 @@ class PoolLimit(Struct, frozen=True, omit_defaults=True):
 class Refusal(Struct, frozen=True):
     """Why a reservation was not granted: the first limit that it does not fit."""
 
-    line: PoolLimit
+    exceeded: PoolLimit
     left: Limit
     """The limit less what is spent and what dead owners hold: what is free once live holds end unspent."""
     may_free: bool

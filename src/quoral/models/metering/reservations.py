@@ -80,9 +80,9 @@ class _BudgetHold:
                 self._reservation.fit(self._budgets)
             refusal = await self._reserve(self._reservation.open_part) if self._pools else None
             while refusal is not None:
-                name = refusal.line.pool
+                name = refusal.exceeded.pool
                 async with self._pools[name].queue:  # Only the first of those that wait asks the store again.
-                    while (refusal := await self._try_again()) and refusal.line.pool == name:
+                    while (refusal := await self._try_again()) and refusal.exceeded.pool == name:
                         await self._call.wait_for_release()
         except BaseException:
             await self.__aexit__()
@@ -101,10 +101,10 @@ class _BudgetHold:
             fits = self._reservation.fit(self._budgets)
             for part in (self._reservation.open_part, 1):  # When no other call is open, one may take all that is left.
                 refusal = await self._reserve(part)
-                if refusal is None or refusal.may_free or refusal.line.lapses:
+                if refusal is None or refusal.may_free or refusal.exceeded.lapses:
                     return refusal
             assert refusal is not None
-            pool = self._pools[refusal.line.pool]
+            pool = self._pools[refusal.exceeded.pool]
             if not fits or refusal.left.calls == 0 or refusal.left == pool.left:
                 raise BudgetExceededError(_shortfall(self._reservation, refusal), pool=pool.name)
             pool.left = refusal.left
@@ -127,7 +127,7 @@ class _BudgetHold:
 
 
 def _shortfall(reservation: Reservation, refusal: Refusal) -> str:
-    limit, left, least = refusal.line.limit, refusal.left, reservation.amount
+    limit, left, least = refusal.exceeded.limit, refusal.left, reservation.amount
     if left.calls is not None and left.calls < 1:
         found = f"the budget of {limit.calls:,} calls is used up"
     elif left.tokens is not None and left.tokens < least.tokens:
