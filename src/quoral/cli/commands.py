@@ -14,31 +14,14 @@ from quoral.core.error_records import message_of
 from quoral.core.errors import QuoralError, UsageError
 from quoral.core.redaction import redact
 
-_COMMANDS = {
-    "init": "init:init",
-    "run": "run.command:run",
-    "worker": "worker:worker",
-    "pauses": "pauses:pauses",
-    "answer": "answer:answer",
-    "check": "check:check",
-    "describe": "describe.command:describe",
-    "tune": "tune:tune",
-    "studio": "studio:studio",
-}
+_COMMANDS = ("init", "run", "worker", "pauses", "answer", "check", "describe", "tune", "studio")
+"""Each is the function of that name in the module of that name, or in its package's `command`."""
+_PACKAGES = ("run", "describe")
 _GROUPS = {
-    "runs": (
-        "List, read, cancel, retry, export and prune stored executions.",
-        {
-            "list": "runs:list_runs",
-            "show": "runs:show",
-            "cancel": "runs:cancel",
-            "retry": "runs:retry",
-            "export": "runs:export",
-            "prune": "runs:prune",
-        },
-    ),
-    "generate": ("Write code for a workflow.", {"arbiter": "generate:arbiter"}),
+    "runs": "List, read, cancel, retry, export and prune stored executions.",
+    "generate": "Write code for a workflow.",
 }
+"""Each is a module, which lists its commands in `COMMANDS`."""
 
 
 class _LazyCommands(TyperGroup):
@@ -66,12 +49,14 @@ def _build(first: str) -> typer.Typer:
     is_known = first in _COMMANDS or first in _GROUPS or first == "--version"
     app = _typer("Run LLM agents in parallel, and go on as soon as enough good answers are in.")
     app.callback()(_options)
-    _register(app, {name: place for name, place in _COMMANDS.items() if name == first or not is_known})
-    for name, (about, commands) in _GROUPS.items():
-        if name == first or not is_known:
-            group = _typer(about)
-            _register(group, commands)
-            app.add_typer(group, name=name)
+    for name in [first] if is_known else [*_COMMANDS, *_GROUPS]:
+        if name in _COMMANDS:
+            module = import_module(f"quoral.cli.{name}.command" if name in _PACKAGES else f"quoral.cli.{name}")
+            app.command(name)(getattr(module, name))
+        elif name in _GROUPS:
+            app.add_typer(group := _typer(_GROUPS[name]), name=name)
+            for word, function in import_module(f"quoral.cli.{name}").COMMANDS.items():
+                group.command(word)(function)
     return app
 
 
@@ -85,12 +70,6 @@ def _typer(about: str) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-
-
-def _register(app: typer.Typer, commands: dict[str, str]) -> None:
-    for name, place in commands.items():
-        module, _, function = place.partition(":")
-        app.command(name)(getattr(import_module(f"quoral.cli.{module}"), function))
 
 
 def _print_version(is_asked: bool) -> None:

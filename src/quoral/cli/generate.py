@@ -115,3 +115,6 @@ def _writable(annotation: Any) -> Any:
             parts += get_args(part)
     names = (getattr(one, "__qualname__", one.__name__) for one in classes_in(annotation))
     return annotation if all(name.isidentifier() for name in names) else object
+
+
+COMMANDS = {"arbiter": arbiter}

@@ -62,16 +62,11 @@ class CommandJob(Struct, frozen=True):
         """The command that continues this one, unless the store ends with the process."""
         if app.store.address == "memory":
             return None
-        model = ("--model", redact(self.model)) if self.model else ()
-        words = *options, *model, *_budget_options(self.budget)
+        words = [*options, "--model", redact(self.model)] if self.model else [*options]
+        for name in ("usd", "tokens", "calls"):  # The store has no budget until the first row is stored.
+            if (limit := getattr(self.budget, name, None)) is not None:
+                words += f"--max-{name}", str(limit)
         return command_line("run", self.target, *words, store=self.store and app.store.address)
-
-
-def _budget_options(budget: Budget | None) -> Iterator[str]:
-    """The command repeats them, since the store has no budget until the first row is stored."""
-    for name in ("usd", "tokens", "calls"):
-        if budget is not None and (limit := getattr(budget, name)) is not None:
-            yield from (f"--max-{name}", str(limit))
 
 
 @contextmanager

@@ -198,3 +198,6 @@ def _summary_json(summary: Summary) -> dict[str, Any]:
             "tokens": summary.spend.tokens,
         },
     }
+
+
+COMMANDS = {"list": list_runs, "show": show, "cancel": cancel, "retry": retry, "export": export, "prune": prune}

@@ -77,8 +77,10 @@ class OutputFile:
         self.path = path
         self.file = self._open()
         with suppress(OSError):
-            for draft in self._abandoned_drafts():
-                draft.unlink()
+            target = path.resolve()
+            for ending in ("draft", "[0-9]*.tmp"):  # What a killed writer left.
+                for draft in target.parent.glob(f".{glob.escape(target.name)}.{ending}"):
+                    draft.unlink()
 
     @contextmanager
     def replacing(self) -> Iterator[IO[bytes]]:
@@ -117,11 +119,6 @@ class OutputFile:
             draft.unlink(missing_ok=True)
         self.close()
         self.file = self._open()
-
-    def _abandoned_drafts(self) -> list[Path]:
-        target = self.path.resolve()
-        name = glob.escape(target.name)
-        return [*target.parent.glob(f".{name}.draft"), *target.parent.glob(f".{name}.[0-9]*.tmp")]
 
     def _open(self) -> BinaryIO:
         with file_errors(self.path, "write"):

@@ -6,7 +6,7 @@ separator whose header fits best wins. If rows that look like data stand right a
 
 import csv
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -86,7 +86,7 @@ def find_header(path: Path, wanted: Collection[str], required: Collection[str] =
     header = _topmost(path, header, sample, folded, set(map(fold, required)))
     if len(header.names) == 1:
         # One column shows no separator, so it is one that no cell is split by.
-        whole = (separator for separator in separators if _splits_nothing(path, separator, header.number))
+        whole = (each for each in separators if _all_records(path, each, header.number, lambda cells: len(cells) == 1))
         return replace(header, separator=next(whole, header.separator))
     return replace(header, is_quoted=header.separator != "\t" or not _has_bare_quotes(path, header))
 
@@ -151,18 +151,13 @@ def _topmost(path: Path, header: Header, sample: list[Record], wanted: set[str],
 def _has_bare_quotes(path: Path, header: Header) -> bool:
     """Whether each line is a whole row, while quoting would break or join cells. Many TSV exports never quote."""
     lines = filter(str.strip, islice(lines_of(path), header.number, None))
-    if any(line.count("\t") != len(header.names) - 1 for line in lines):
-        return False
-    try:
-        return any(
-            "\n" in cell for number, cells in read_records(path, "\t") if number > header.number for cell in cells
-        )
-    except BrokenRecordError:
-        return True
+    is_even = all(line.count("\t") == len(header.names) - 1 for line in lines)
+    return is_even and not _all_records(path, "\t", header.number + 1, lambda cells: "\n" not in "".join(cells))
 
 
-def _splits_nothing(path: Path, separator: str, header_number: int) -> bool:
+def _all_records(path: Path, separator: str, first: int, holds: Callable[[list[str]], bool]) -> bool:
+    """Whether no record is broken, and `holds` is true of each from row `first` on."""
     try:
-        return all(len(cells) == 1 for number, cells in read_records(path, separator) if number >= header_number)
+        return all(holds(cells) for number, cells in read_records(path, separator) if number >= first)
     except BrokenRecordError:
         return False

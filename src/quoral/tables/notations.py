@@ -7,6 +7,7 @@ gives every valid value, under the name of its convention.
 import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 
@@ -44,19 +45,15 @@ def parse_date(cell: str) -> Mapping[str, str]:
     if len(first) == 4:
         orders = dict.fromkeys(("day", "month"), (first, second, third))
     elif len(third) == 4:
-        orders = {
-            "day": (third, second, first),
-            "month": (third, second, first) if mark == "." else (third, first, second),
-        }
+        day_first = third, second, first
+        orders = {"day": day_first, "month": day_first if mark == "." else (third, first, second)}
     else:
         return {}
     time = "" if hour is None else f"T{int(hour) % 12 + 12 * (half == 'P') if half else int(hour):02}{rest}"
     candidates = {}
     for order, (year, month, day) in orders.items():
-        try:
+        with suppress(ValueError):
             candidates[order] = date(int(year), int(month), int(day)).isoformat() + time
-        except ValueError:
-            continue
     return candidates
 
 

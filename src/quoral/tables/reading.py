@@ -1,6 +1,5 @@
 """Opens a file of rows, whichever kind it is."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from quoral.core.errors import InputError, UsageError
@@ -8,7 +7,7 @@ from quoral.core.json_schema import Schema, fields_of, options_of
 from quoral.tables.cells import DecimalMark
 from quoral.tables.files import check_is_text, file_errors, lines_of
 from quoral.tables.json_rows import JsonTable, is_json
-from quoral.tables.sheet import Sheet
+from quoral.tables.sheet import Sheet, Synonyms
 from quoral.tables.table import Table
 from quoral.tables.writing import is_sheet_name
 
@@ -16,11 +15,7 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 def read_table(
-    path: Path,
-    *schemas: Schema,
-    key: str | None = None,
-    decimal: DecimalMark | None = None,
-    synonyms: Mapping[str, str] | None = None,
+    path: Path, *schemas: Schema, key: str | None = None, decimal: DecimalMark | None = None, synonyms: Synonyms = None
 ) -> Table:
     """Open a CSV, TSV, JSON Lines or JSON array file. Its name says which, or else its first line.
 
@@ -52,4 +47,4 @@ def read_table(
         kinds = {option.get("type", "array") for schema in schemas for option in options_of(schema)}
         is_no_table = kinds == {"object"} and "{" not in first and first not in ("[", "[]")
         return JsonTable(path, fields_of(*schemas), may_be_list="array" in kinds or is_no_table)
-    return Sheet(path, schemas, key=key, decimal=decimal, synonyms=synonyms)
+    return Sheet(path, schemas, key, decimal, synonyms)

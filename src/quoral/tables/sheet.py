@@ -16,6 +16,7 @@ from quoral.tables.notations import parse_number
 from quoral.tables.table import VALUE_COLUMN, Row, Table
 from quoral.tables.writing import Dialect
 
+Synonyms = Mapping[str, str] | None
 _TOTALS = {"total", "totals", "sum", "grandtotal"}
 _VALUE_HEADERS = {"text", "question", "prompt", "query", "message", "content", "value"}
 
@@ -27,13 +28,7 @@ class Sheet(Table):
     _has_noted_quotes = False
 
     def __init__(
-        self,
-        path: Path,
-        schemas: Sequence[Schema],
-        *,
-        key: str | None = None,
-        decimal: DecimalMark | None = None,
-        synonyms: Mapping[str, str] | None = None,
+        self, path: Path, schemas: Sequence[Schema], key: str | None, decimal: DecimalMark | None, synonyms: Synonyms
     ) -> None:
         super().__init__(path, fields := fields_of(*schemas))
         self._synonyms = synonyms or {}

@@ -17,6 +17,8 @@ from quoral.flow.agents import ModelArbiter, ModelRouter
 from quoral.flow.steps import Step
 from quoral.models.service import Models
 
+_USES = {ModelArbiter: "arbiters", ModelRouter: "routers"}
+
 
 class DescribedInput(Struct):
     """A step's parameter, and the steps that may produce its value."""
@@ -79,13 +81,7 @@ def model_uses(checked: plan.Plan) -> dict[str, Step]:
     uses: dict[str, Step] = {}
     for current in plans_below(checked).values():
         for step in current.model_steps:
-            kind = (
-                "arbiters"
-                if isinstance(step, ModelArbiter)
-                else "routers"
-                if isinstance(step, ModelRouter)
-                else "agents"
-            )
+            kind = next((name for cls, name in _USES.items() if isinstance(step, cls)), "agents")
             uses[f"{'' if current is checked else f'{current.name}/'}{kind}.{step.name}"] = step
     return uses
 
@@ -137,13 +133,10 @@ class _Writer:
         return self._launch(node)
 
     def _launch(self, node: plan.LaunchNode) -> Entry:
-        items, rule = node.items, node.rule
-        paths = [
-            self.part(
-                "branch", one.name + f" x{one.count}" * (one.count > 1) + " (optional)" * one.is_optional, one.nodes
-            )
-            for one in node.branches
-        ]
+        items, paths = node.items, []
+        for one in node.branches:
+            name = one.name + f" x{one.count}" * (one.count > 1) + " (optional)" * one.is_optional
+            paths.append(self.part("branch", name, one.nodes))
         if isinstance(node.join, JoinGroups):
             groups = zip(node.join.groups, node.groups, strict=True)
             paths += [self.part("group", group_text(group), path.nodes) for group, path in groups]
@@ -153,7 +146,7 @@ class _Writer:
             max_concurrency=node.max_concurrency,
         )
         arbiters = [[check.name for check in either] for either in node.branches[0].checks]
-        return Entry("for_each" if items else "parallel", label, accepted_by=arbiters, join=rule, paths=paths)
+        return Entry("for_each" if items else "parallel", label, accepted_by=arbiters, join=node.rule, paths=paths)
 
     def _inputs(self, node: plan.StepNode) -> list[DescribedInput]:
         bindings = (self._bindings[id(param)][1] for param in node.params if param.form != "context")

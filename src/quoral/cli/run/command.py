@@ -68,8 +68,5 @@ def run(
         else:
             from quoral.cli.run.each import EachOptions, run_each
 
-            options = EachOptions(
-                source=each, output=output, id=id, key=key, decimal=decimal, max_concurrency=max_concurrency
-            )
-            work = run_each(job, options)
+            work = run_each(job, EachOptions(each, output, id, key, decimal, max_concurrency))
         raise typer.Exit(run_until_signal(work))

@@ -31,7 +31,7 @@ _MOST_NUMBERS = 200
 _CHANGED = "its key has a result for another input; give the row a new key, or the batch a new --id"
 
 
-class EachOptions(Struct, frozen=True, kw_only=True):
+class EachOptions(Struct, frozen=True):
     """The options that go with `--each`."""
 
     source: Path
@@ -82,10 +82,8 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
                 say(f"\ninterrupted: {batch.summary()}{again}")
                 raise
             mark = ("--decimal", "comma") if rows.table.dialect.has_decimal_comma else ()
-            review = command_line(
-                "pauses", "--batch", id, "--output", "review.csv", *mark, store=store_option(app.store)
-            )
-    return batch.conclude(review)
+            store = store_option(app.store)
+    return batch.conclude(command_line("pauses", "--batch", id, "--output", "review.csv", *mark, store=store))
 
 
 class _Batch:

@@ -158,14 +158,8 @@ class SheetFormat(RowFormat):
 
     def result(self, row: Row, result: Result[Any], revision: str, earlier: WrittenRow | None) -> bytes:
         error = None if result.error_record is None else result.error_record.message
-        own = [
-            result.status.value,
-            result.spend.usd,
-            *([_tally(result)] if self._has_vote else []),
-            revision,
-            result.id,
-            error,
-        ]
+        tally = [_tally(result)] if self._has_vote else []
+        own = [result.status.value, result.spend.usd, *tally, revision, result.id, error]
         output = msgspec.json.decode(result.output_json) if result.status is ExecutionStatus.FINISHED else None
         return self._record(row, [*self._outputs(output), *own], earlier)
 

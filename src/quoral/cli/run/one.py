@@ -17,13 +17,7 @@ from quoral.cli.output import FAILED, PAUSED, command_line, print_json, say
 from quoral.cli.stores import store_option
 from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import message_of
-from quoral.core.errors import (
-    BudgetExceededError,
-    InputError,
-    NotFoundError,
-    PauseClosedError,
-    QuoralError,
-)
+from quoral.core.errors import BudgetExceededError, InputError, NotFoundError, PauseClosedError, QuoralError
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.export import result_json
 from quoral.results.render.summary import decision_lines, headline

@@ -67,10 +67,10 @@ class BatchOutput:
     def add_invalid(self, row: Row, problem: str) -> None:
         """A table shows the rows that could not run. JSON Lines has only results."""
 
-    """Rows in a file, which a rerun brings up to date. Earlier rows wait in a temporary spool file."""
-
 
 class FileOutput(BatchOutput):
+    """Rows in a file, which a rerun brings up to date. Earlier rows wait in a temporary spool file."""
+
     def __init__(self, stream: TextIO, path: Path, rows: BatchRows, plan: Plan, stack: ExitStack) -> None:
         super().__init__(stream)
         if is_sheet_name(path):
@@ -237,9 +237,8 @@ class FileOutput(BatchOutput):
             return
         with file.replacing() as content:
             in_order = sorted(range(len(self._numbers)), key=self._numbers.__getitem__)
-            for _, (*_, at) in groupby(
-                in_order, self._numbers.__getitem__
-            ):  # A row's last record supersedes the others.
+            # A row's last record supersedes the others.
+            for _, (*_, at) in groupby(in_order, self._numbers.__getitem__):
                 start = self._ends[at - 1] if at else 0
                 file.file.seek(start)
                 content.write(file.file.read(self._ends[at] - start))

@@ -4,13 +4,14 @@ A class that the declared type mentions is stored under its bare name, since one
 `flow` in the next. Any other is stored as `module:name`.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from typing import Any
 from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, RootModel
+from typing_extensions import is_typeddict
 
 SUBCLASSED = (str, int, float)
 """A subclass of these that defines its own schema is rebuilt from its base's value."""
@@ -33,6 +34,19 @@ def field_names(cls: Any) -> list[str]:
     if issubclass(cls, BaseModel):
         return list(cls.__pydantic_fields__)
     return [field.name for field in fields(cls)] if is_dataclass(cls) else []
+
+
+def has_fields(cls: Any) -> bool:
+    """Whether `cls` is a model, a dataclass or a `TypedDict`."""
+    return is_dataclass(cls) or is_typeddict(cls) or (isinstance(cls, type) and issubclass(cls, BaseModel))
+
+
+def new_instance(cls: type, attributes: Mapping[str, Any]) -> Any:
+    """An instance that is filled in directly, so that none of its class's code runs."""
+    instance: object = object.__new__(cls)
+    for name, attribute in attributes.items():
+        object.__setattr__(instance, name, attribute)
+    return instance
 
 
 class Classes:

@@ -11,32 +11,22 @@ sorted by name, which makes the index independent of how the union was spelled.
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import is_dataclass
 from functools import cached_property, lru_cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, ForwardRef, Literal, Union, cast, get_args, get_origin
 
 from msgspec import Struct
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, SchemaValidator, from_json, to_json
-from typing_extensions import is_typeddict
 from typing_inspection.typing_objects import is_typealiastype
 
-from quoral.core.encoding.classes import Classes
+from quoral.core.encoding import stored
+from quoral.core.encoding.classes import Classes, has_fields
 from quoral.core.encoding.equality import descendants, is_equal, is_same, parts_of
 from quoral.core.encoding.exact_reader import read_tree
 from quoral.core.encoding.exact_writer import TreeWriter, UnstorableError, as_number
 from quoral.core.encoding.fidelity import is_builtin, mark_unset, match_copy, with_dict_types
 from quoral.core.encoding.schemas import Traits, checker_of
-from quoral.core.encoding.stored import (
-    UnsetFields,
-    from_envelope,
-    is_exact,
-    plain_json,
-    split_unset,
-    to_envelope,
-    with_unset,
-)
 
 MAX_VALUE_BYTES = 64 * 2**20
 _BARE_CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
@@ -97,9 +87,9 @@ class Codec:
 
     def decode(self, data: bytes, variant: int = 0) -> Any:
         """Read what `encode` wrote."""
-        if is_exact(data):
-            return self.from_tree(from_envelope(data)[0])
-        data, unset = split_unset(data)
+        if stored.is_exact(data):
+            return self.from_tree(stored.from_envelope(data)[0])
+        data, unset = stored.split_unset(data)
         try:
             value = self.adapters[variant].validator.validate_json(data, by_alias=False, by_name=True)
         except ValidationError as error:
@@ -108,7 +98,7 @@ class Codec:
 
     def recall(self, data: bytes) -> Any:
         """Read a stored value whose variant is not known, and whose type may have changed since."""
-        if is_exact(data):
+        if stored.is_exact(data):
             try:
                 value = self.decode(data)
                 self.check(value, self.variant_of(value))
@@ -116,7 +106,7 @@ class Codec:
             except CodecError:
                 if self.traits.runs_code:
                     raise
-        return mark_unset(self.parse(plain_json(data)), split_unset(data)[1])
+        return mark_unset(self.parse(stored.plain_json(data)), stored.split_unset(data)[1])
 
     def parse(self, data: str | bytes) -> Any:
         """Validate JSON that came from outside, such as a file or a person's answer."""
@@ -165,13 +155,13 @@ class Codec:
             parts = serializer.to_python(value, by_alias=by_alias, context=context, warnings=False)
             return untyped_json(parts, by_alias=bool(by_alias), context=context)
         except (PydanticSerializationError, TypeError, ValueError):
-            return plain_json(to_envelope(self.to_tree(value)))
+            return stored.plain_json(stored.to_envelope(self.to_tree(value)))
 
     def as_given(self, value: object) -> tuple[int, bytes]:
         """The variant of `value`, and JSON to `parse` it from: data that a validator would convert stays as it is."""
         variant, data, _ = self.encode(value)
         is_raw = self.traits.runs_code and not isinstance(value, tuple(self.traits.classes))
-        return variant, untyped_json(value) if is_raw else plain_json(data)
+        return variant, untyped_json(value) if is_raw else stored.plain_json(data)
 
     @cached_property
     def whole(self) -> TypeAdapter[Any]:
@@ -225,7 +215,7 @@ class Codec:
     def tree_json(self, tree: Any, given: str | None = None) -> bytes:
         """A tree in its envelope."""
         try:
-            return self._within_limit(to_envelope(tree, given))
+            return self._within_limit(stored.to_envelope(tree, given))
         except CodecError:
             raise
         except UnicodeEncodeError:
@@ -317,18 +307,16 @@ class Codec:
     def _write_plain(self, valid: object, variant: int) -> tuple[int, bytes, Any] | None:
         adapter = self.adapters[variant]
         try:
-            data = self._within_limit(
-                adapter.serializer.to_json(valid, by_alias=False, round_trip=True, warnings=False)
-            )
-            copy = adapter.validator.validate_json(data, by_alias=False, by_name=True)
+            data = adapter.serializer.to_json(valid, by_alias=False, round_trip=True, warnings=False)
+            copy = adapter.validator.validate_json(self._within_limit(data), by_alias=False, by_name=True)
         except CodecError:
             raise
         except Exception:  # The exact form either takes the value or says what is wrong with it.
             return None
-        unset: UnsetFields = []
+        unset: stored.UnsetFields = []
         if not is_equal(copy, valid) or (self.traits.hides_details and not match_copy(valid, copy, unset)):
             return None
-        return variant, with_unset(data, unset) if unset else data, copy
+        return variant, stored.with_unset(data, unset) if unset else data, copy
 
     def _write_exact(self, valid: object, variant: int, given: str | None) -> tuple[int, bytes, Any]:
         tree = self.to_tree(valid)
@@ -357,7 +345,7 @@ def untyped_json(value: object, *, by_alias: bool = False, context: object = Non
         data = to_json(value, by_alias=by_alias, context=context, bytes_mode="base64", fallback=own_json)
         return to_json(from_json(data), inf_nan_mode="null")
     except (PydanticSerializationError, TypeError, ValueError):
-        return plain_json(to_envelope(codec_for(Any).to_tree(value)))
+        return stored.plain_json(stored.to_envelope(codec_for(Any).to_tree(value)))
 
 
 def _at(path: Sequence[object]) -> str:
@@ -443,8 +431,7 @@ def _is_discriminated(annotation: Any) -> bool:
 
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
     bare = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
-    bare = get_origin(bare) or bare
-    has_config = is_dataclass(bare) or is_typeddict(bare) or (isinstance(bare, type) and issubclass(bare, BaseModel))
-    adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=None if has_config else _BARE_CONFIG)
+    config = None if has_fields(get_origin(bare) or bare) else _BARE_CONFIG
+    adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=config)
     adapter.rebuild()
     return adapter

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import json
 from pydantic_core import to_json
 
-from quoral.core.encoding.classes import SUBCLASSED, Classes
+from quoral.core.encoding.classes import SUBCLASSED, Classes, new_instance
 from quoral.core.encoding.exact_writer import DEFAULT_FACTORIES, ConstantFactory, own_adapter
 from quoral.core.encoding.scalars import read_scalar
 from quoral.core.encoding.stored import HEADER, TAG
@@ -94,14 +94,9 @@ def _instance(tree: dict[str, Any], kind: str, name: str, classes: Classes) -> A
     names = frozenset(tree.keys() - HEADER)
     cls = classes.find(kind, name, names, lambda cls: _required(cls) <= names)
     members = _members(tree, classes, cls)
-    instance = object.__new__(cls)
     if kind == "dataclass":
-        attributes = _dataclass_defaults(cls, members) | members
-    else:
-        attributes = _model_attributes(cls, members, tree)
-    for attribute, value in attributes.items():
-        object.__setattr__(instance, attribute, value)
-    return instance
+        return new_instance(cls, _dataclass_defaults(cls, members) | members)
+    return new_instance(cls, _model_attributes(cls, members, tree))
 
 
 @lru_cache(maxsize=1024)

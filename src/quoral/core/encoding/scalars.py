@@ -1,6 +1,5 @@
 """The fixed tables of types that the exact form stores as one leaf. Reading one imports nothing."""
 
-import ipaddress
 import re
 import sys
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -9,6 +8,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from functools import cache
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Interface, IPv6Network
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -37,10 +37,6 @@ def _zone(key: str) -> ZoneInfo:
     return ZoneInfo(key)
 
 
-_ADDRESSES = (
-    *(ipaddress.IPv4Interface, ipaddress.IPv4Address, ipaddress.IPv4Network),
-    *(ipaddress.IPv6Interface, ipaddress.IPv6Address, ipaddress.IPv6Network),
-)
 _SCALARS: dict[type, Scalar] = {
     float: Scalar(lambda number: str(Decimal(number)), float),
     bytes: Scalar(_base64, urlsafe_b64decode),
@@ -52,7 +48,8 @@ _SCALARS: dict[type, Scalar] = {
     ZoneInfo: Scalar(str, _zone),
     re.Pattern: Scalar(lambda pattern: pattern.pattern, str),
     **{cls: Scalar(str, cls) for cls in (Decimal, Fraction, complex, UUID, Path, PurePosixPath, PureWindowsPath)},
-    **{cls: Scalar(str, cls) for cls in _ADDRESSES},
+    **{cls: Scalar(str, cls) for cls in (IPv4Interface, IPv4Address, IPv4Network)},
+    **{cls: Scalar(str, cls) for cls in (IPv6Interface, IPv6Address, IPv6Network)},
 }
 _BY_NAME = {cls.__name__: scalar for cls, scalar in _SCALARS.items()}
 _OF_LIBRARIES: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], Any]]] = {

@@ -236,9 +236,9 @@ def _with_children(schema: Schema, below: Callable[[Schema], Any], is_deep: bool
 
 
 def _wraps_class(schema: Schema) -> bool:
-    return (
-        _wraps_class(schema["schema"]) if user_function(schema) and "schema" in schema else schema["type"] in _CLASSES
-    )
+    while user_function(schema) and "schema" in schema:
+        schema = schema["schema"]
+    return schema["type"] in _CLASSES
 
 
 def _instance_check(schema: Schema, is_deep: bool, has_limits: bool) -> Any:

@@ -1,15 +1,14 @@
 """Finds a field's `Reducer` and applies it."""
 
 from collections.abc import Sequence
-from dataclasses import is_dataclass
 from functools import lru_cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel
-from typing_extensions import is_typeddict
 from typing_inspection.typing_objects import is_typealiastype
 
+from quoral.core.encoding.classes import has_fields
 from quoral.core.encoding.codec import Codec, codec_for
 from quoral.core.reducer import Reducer
 from quoral.engine.state.contributions import combine
@@ -24,7 +23,7 @@ def annotation_below(annotation: Any, key: str | int) -> Any:
     """The declared type of a field, a dict's values or a list's items, or `Any`."""
     bare = _unwrap(annotation)[0]
     cls = get_origin(bare) or bare
-    if is_dataclass(cls) or is_typeddict(cls) or (isinstance(cls, type) and issubclass(cls, BaseModel)):
+    if has_fields(cls):
         return _field_types(cls).get(str(key), Any)
     arguments = get_args(bare)
     return arguments[-1] if arguments and cls not in (Union, UnionType) else Any

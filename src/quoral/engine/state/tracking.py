@@ -5,7 +5,7 @@ stays an instance of the user's types: dicts, lists, dataclasses and a model's s
 subclasses that note assignments, and whose copies are plain again.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from typing import Any, Self
@@ -13,6 +13,7 @@ from typing import Any, Self
 from msgspec import Struct
 from pydantic import BaseModel
 
+from quoral.core.encoding.classes import new_instance
 from quoral.core.encoding.equality import SCALARS
 
 
@@ -146,17 +147,10 @@ def _watched(value: Any, members: dict[Any, Any]) -> Any:
         return _List(members.values())
     if is_dataclass(value):
         attributes = {**getattr(value, "__dict__", {}), **members, "_quoral_assigned": set()}
-        return _instance(_watching_class(value.__class__), attributes)
+        return new_instance(_watching_class(value.__class__), attributes)
     for key, member in members.items():
         value[key] = member
     return value
-
-
-def _instance(cls: type, attributes: Mapping[str, Any]) -> Any:
-    instance: object = object.__new__(cls)
-    for name, attribute in attributes.items():
-        object.__setattr__(instance, name, attribute)
-    return instance
 
 
 @lru_cache(maxsize=1024)
@@ -166,7 +160,7 @@ def _watching_class(cls: Any) -> type:
         self._quoral_assigned.add(name)
 
     def plain_copy(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _instance, (cls, {**getattr(self, "__dict__", {}), **(_members_of(self) or {})})
+        return new_instance, (cls, {**getattr(self, "__dict__", {}), **(_members_of(self) or {})})
 
     namespace = {
         "__slots__": ("_quoral_assigned",),

@@ -42,10 +42,5 @@ def _key_in(tree: Any, step: str | int) -> str | int | None:
     for key in (step, TAG + step):
         if key in tree and key not in HEADER:
             return key
-    keys = (key for key in tree if key not in HEADER)
-    return next((key for key in keys if _spelled(plain_key(key)) == _spelled(step)), None)
-
-
-def _spelled(key: str) -> str:
-    """Pydantic writes a time in UTC with a Z."""
-    return key.replace("+00:00", "Z")
+    wanted = step.replace("+00:00", "Z")  # Pydantic writes a time in UTC with a Z.
+    return next((key for key in tree if key not in HEADER and plain_key(key).replace("+00:00", "Z") == wanted), None)
