@@ -26,7 +26,7 @@ class Checked(Struct):
 
     name: str
     worst_case: WorstCase
-    models: dict[str, str | None] = {}
+    models: dict[str, str | None]
 
 
 def check(
@@ -44,14 +44,13 @@ def check(
         workflows = load_workflows(target)
     except FlowError as error:
         workflows, problems = [], list(error.diagnostics)
-    checked = [Checked(workflow.name, worst_case(workflow.plan)) for workflow in workflows]
     plans = {name: plan for workflow in workflows for name, plan in plans_below(workflow.plan).items()}
     warnings = [warning for plan in plans.values() for warning in unread_questions(plan)]
-    for workflow, summary in zip(workflows, checked, strict=True):
-        if style:
-            problems += workflow.analysis.style
-        if models:
-            summary.models = asyncio.run(_check_models(workflow, model, problems))
+    checked = []
+    for workflow in workflows:
+        problems += workflow.analysis.style if style else []
+        names = asyncio.run(_check_models(workflow, model, problems)) if models else {}
+        checked.append(Checked(workflow.name, worst_case(workflow.plan), names))
     if as_json:
         print_json({"ok": not problems, "workflows": checked, "diagnostics": problems, "warnings": warnings})
     else:

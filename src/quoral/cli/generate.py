@@ -43,10 +43,10 @@ def arbiter(
     name: Annotated[str, typer.Argument(help="Such as in-range.", show_default=False)],
     workflow: Annotated[str, typer.Option("--workflow", metavar="FILE[:WORKFLOW]", help="The flow with the launch.")],
     agent: Annotated[
-        str | None, typer.Option("--agent", metavar="NAME", help="A branch of the launch, if there are several.")
+        str | None, typer.Option(metavar="NAME", help="A branch of the launch, if there are several.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", metavar="FILE", help="Default: arbiters/NAME.py beside the workflow.")
+        Path | None, typer.Option(metavar="FILE", help="Default: arbiters/NAME.py beside the workflow.")
     ] = None,
 ) -> None:
     """Write an arbiter for a launch. It never overwrites a file."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from decimal import MAX_PREC, Context, Decimal
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -92,10 +93,8 @@ class CellReader:
         if "date" in type.kinds and (candidates := parse_date(text)):
             return self._pick(text, candidates, "write the dates as in 2024-01-31")
         if ("array" in type.kinds and text[0] == "[") or ("object" in type.kinds and text[0] == "{"):
-            try:
+            with suppress(ValueError, RecursionError):
                 return json.loads(text, parse_constant=str)
-            except (ValueError, RecursionError):
-                pass
         if "string" in type.kinds:
             return text
         wanted = [*sorted(_WANTED.get(kind, kind) for kind in type.kinds), *map(str, type.choices)]

@@ -1,8 +1,7 @@
 """`quoral describe`: the flow, where each input comes from, and the models in use."""
 
 from collections.abc import Iterator
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,26 +16,18 @@ from quoral.results.render.wording import plain
 _HEADINGS = {"start": "start {}", "branch": "branch {}", "case": "case_of({})", "route": "route {}"}
 
 
-class Format(StrEnum):
-    """The values of `--format`."""
-
-    TEXT = "text"
-    JSON = "json"
-    MERMAID = "mermaid"
-
-
 def describe(
     target: TargetArgument,
-    format: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.TEXT,
+    format: Annotated[Literal["text", "json", "mermaid"], typer.Option(help="How to print it.")] = "text",
     as_json: JsonOption = False,
     model: ModelOption = None,
 ) -> None:
     """Print a workflow's flow, each input's producers and the models in use."""
     outline = outline_of(load_workflow(target), model)
-    if as_json or format is Format.JSON:
+    if as_json or format == "json":
         print_json(outline)
     else:
-        print(plain(mermaid(outline) if format is Format.MERMAID else "\n".join(_text(outline))))
+        print(plain(mermaid(outline) if format == "mermaid" else "\n".join(_text(outline))))
 
 
 def _text(outline: FlowOutline) -> Iterator[str]:

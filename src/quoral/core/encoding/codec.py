@@ -29,6 +29,7 @@ from quoral.core.encoding.fidelity import is_builtin, mark_unset, match_copy, wi
 from quoral.core.encoding.schemas import Traits, checker_of
 
 MAX_VALUE_BYTES = 64 * 2**20
+_MOST_FINDINGS = 5
 _BARE_CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
 
@@ -380,7 +381,7 @@ def variants_of(annotation: Any) -> tuple[Any, ...]:
     """The members of a union in their stored order, or the annotation alone."""
     is_plain_alias = is_typealiastype(annotation) and not _refers_back(annotation.__value__, {annotation})
     bare = annotation.__value__ if is_plain_alias else annotation
-    if get_origin(bare) is Annotated and _is_discriminated(bare):
+    if get_origin(bare) is Annotated and any(getattr(note, "discriminator", None) for note in get_args(bare)[1:]):
         bare = get_args(bare)[0]
     if get_origin(bare) not in (Union, UnionType):
         return (NoneType if annotation is None else annotation,)
@@ -405,13 +406,13 @@ def type_name(annotation: Any) -> str:
     return "..." if annotation is ... else str(getattr(annotation, "__name__", annotation))
 
 
-def explain(error: ValidationError, *, most: int = 5) -> str:
+def explain(error: ValidationError) -> str:
     """Pydantic's findings on one line, without the values."""
     findings = [
         f"{'.'.join(map(str, found['loc']))}: {found['msg']}" if found["loc"] else found["msg"]
-        for found in error.errors(include_url=False, include_input=False)[:most]
+        for found in error.errors(include_url=False, include_input=False)[:_MOST_FINDINGS]
     ]
-    more = error.error_count() - most
+    more = error.error_count() - _MOST_FINDINGS
     return "; ".join(findings) + (f"; and {more} more" if more > 0 else "")
 
 
@@ -423,10 +424,6 @@ def _refers_back(annotation: Any, aliases: set[Any]) -> bool:
         return False
     parts = get_args(annotation)[:1] if get_origin(annotation) is Annotated else get_args(annotation)
     return isinstance(annotation, str | ForwardRef) or any(_refers_back(part, aliases) for part in parts)
-
-
-def _is_discriminated(annotation: Any) -> bool:
-    return any(getattr(note, "discriminator", None) for note in get_args(annotation)[1:])
 
 
 def _adapter(annotation: Any) -> TypeAdapter[Any]:

@@ -208,14 +208,11 @@ class TreeWriter:
     def _tag(self, cls: type, kind: str) -> str:
         if (tag := self._tags.get((cls, kind))) is None:
             tag = f"{kind} {self._classes.name(cls, kind)}"
-            if any(tag == taken and _is_twin(cls, other) for (other, _), taken in self._tags.items()):
+            namesakes = (other for (other, _), taken in self._tags.items() if taken == tag)
+            if any(set(field_names(cls)) == set(field_names(other)) for other in namesakes):
                 raise UnstorableError(f"is one of two different classes named {cls.__qualname__}; rename one")
             self._tags[cls, kind] = tag
         return tag
-
-
-def _is_twin(cls: type, other: type) -> bool:
-    return set(field_names(cls)) == set(field_names(other))
 
 
 @lru_cache(maxsize=1024)

@@ -44,6 +44,12 @@ def children_of(schema: Schema) -> Iterator[tuple[str | None, Schema]]:
             yield None, below
 
 
+def _fields_of(schema: Schema) -> Iterator[tuple[str | None, Schema]]:
+    """The fields of a model or dataclass, below any validators that wrap them."""
+    inner = schema["schema"]
+    return children_of({"fields": inner["fields"]}) if "fields" in inner else _fields_of(inner)
+
+
 def is_generating(factory: object) -> bool:
     """Whether a `default_factory` may give another value each time."""
     return factory is not None and factory not in _EMPTY_FACTORIES
@@ -92,8 +98,8 @@ class Traits:
         self.classes: list[type] = []
         self.runs_code = False
         """Whether validating runs the user's code, which reading a value back must not do."""
-        self.generates = False
-        """Whether a default may differ each time."""
+        self.may_vary = False
+        """Whether the same data may validate to different values, through the user's code or a generated default."""
         self.takes_anything = False
         """Whether a validator sees the value before Pydantic does."""
         self.writes_bad_json = False
@@ -113,18 +119,10 @@ class Traits:
         for schema in schemas:
             self._visit(schema["schema"] if schema["type"] == "definitions" else schema, True)
 
-    @property
-    def may_vary(self) -> bool:
-        """Whether the same data may validate to different values."""
-        return self.generates or self.runs_code
-
     def field_validator(self, cls: type) -> SchemaValidator:
         """Runs the validators on the fields of one of `plain_dataclasses`, given as a dict."""
-        arguments, definitions = self.plain_dataclasses[cls]["schema"], list(self._definitions.values())
-        while "fields" not in arguments:
-            arguments = arguments["schema"]
-        checks = {}
-        for name, field in children_of({"fields": arguments["fields"]}):
+        checks, definitions = {}, list(self._definitions.values())
+        for name, field in _fields_of(self.plain_dataclasses[cls]):
             is_guarded = Traits([core_schema.definitions_schema(field["schema"], definitions)]).bare_validators
             check = field["schema"] if is_guarded else core_schema.any_schema()
             checks[str(name)] = core_schema.typed_dict_field(check, required=False)
@@ -141,7 +139,7 @@ class Traits:
         if kind == "call":
             self.classes.append(schema["function"])
         self.runs_code |= bool(function or schema.get("post_init") or schema.get("custom_init") or kind == "json")
-        self.generates |= is_generating(schema.get("default_factory"))
+        self.may_vary |= self.runs_code or is_generating(schema.get("default_factory"))
         self.takes_anything |= function is not None and kind != "function-after"
         self.writes_bad_json |= config.get("ser_json_inf_nan") == "constants"
         self.hides_details |= kind not in _TRANSPARENT or config.get("extra_fields_behavior") == "allow"
@@ -246,10 +244,7 @@ def _instance_check(schema: Schema, is_deep: bool, has_limits: bool) -> Any:
     is_instance = core_schema.is_instance_schema(cls)
     if not is_deep:
         return is_instance
-    inner = schema["schema"]
-    while not schema.get("root_model") and "fields" not in inner:
-        inner = inner["schema"]
-    named = [("root", {"schema": inner})] if schema.get("root_model") else children_of({"fields": inner["fields"]})
+    named = [("root", schema)] if schema.get("root_model") else _fields_of(schema)
     has_limits = has_limits and not schema.get("post_init")
     names = field_names(cls)
     checks = {
