@@ -99,6 +99,7 @@ class _Batch:
         self._began = time.time()
         self._done_before = len(output.kept)
         self._is_over_budget = False
+        self._held_usd = Decimal(0)
         self._usd, self._is_estimated, self._has_unpriced, self._calls = Decimal(0), False, False, 0
 
     def inputs(self) -> Iterator[Keyed[Any]]:
@@ -131,6 +132,7 @@ class _Batch:
             self._done_before += 1
         else:
             self._usd += spend.known_usd
+            self._held_usd += spend.held_usd if spend.is_estimated else 0
             self._calls += spend.calls
             self._is_estimated |= spend.is_estimated
             self._has_unpriced |= spend.usd is None
@@ -167,6 +169,8 @@ class _Batch:
             rest = ", …" if self.counts["invalid"] > _MOST_FAILURES + _MOST_NUMBERS else ""
             say(f"also invalid: {self._rows.table.unit} {', '.join(map(str, self._more_invalid))}{rest}")
         say(f"batch {self.id}: {self.summary()}; {format_seconds(time.time() - self._began)}")
+        if self._held_usd >= Decimal("0.01"):
+            say(f"the budget holds ${self._held_usd:.2f} more for calls that were cut off or lost in a crash")
         if self._done_before:
             new = "--id and --output" if self._path else "--id"
             say(f"{count_of(self._done_before, 'row')} came from an earlier run; to run afresh, give a new {new}")
