@@ -10,7 +10,7 @@ from opentelemetry.semconv._incubating.attributes.gen_ai_attributes import GenAi
 from opentelemetry.trace import StatusCode
 
 from quoral import Agent, App, ModelArbiter, Question, StepFailedError, Telemetry, ToolError, Workflow, start, tool
-from quoral.app.span_attributes import call_attributes
+from quoral.app.spans import call_attributes
 from quoral.core.money import Usage
 from quoral.journal.events import CallStarted
 from tests.journal.viewed import SCRIPT, Score, app_with, family, good, panel, single

@@ -1,7 +1,7 @@
 """Checks an answer to a pause, with the question's own type if its code is here and by its stored schema if not."""
 
 from math import inf
-from typing import Any
+from typing import Any, Unpack
 
 from msgspec import Raw, json
 from pydantic_core import PydanticSerializationError, to_json
@@ -14,6 +14,7 @@ from quoral.core.paths import branches_above, step_name
 from quoral.journal.events import BranchEnded, PauseAnswered
 from quoral.journal.replay import LaunchRecord, ReplayState
 from quoral.stores.contract import Store, StoredPause
+from quoral.stores.filters import PauseFilters
 
 MAX_DUE_CHECKED = 1000
 """A listing looks into this many overdue trees at most. An answer is always checked."""
@@ -28,24 +29,18 @@ _WHY_CLOSED = {
 
 
 async def open_pauses(
-    store: Store,
-    *,
-    now: float,
-    root_id: str | None = None,
-    map_id: str | None = None,
-    after: str | None = None,
-    limit: int | None = None,
+    store: Store, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
 ) -> list[StoredPause]:
     """`Store.pauses`, less those whose launch is over, with no owner there to see it."""
     due = set(await store.list_ready(await store.workflows(), now=now, limit=MAX_DUE_CHECKED))
     journals = _UnownedLaunches(store, now)
     found: list[StoredPause] = []
     while True:
-        rows = await store.pauses(now=now, root_id=root_id, map_id=map_id, after=after, limit=limit)
+        rows = await store.pauses(now=now, limit=limit, **filters)
         found += [row for row in rows if row.root_id not in due or not await journals.is_moot(row)]
         if limit is None or len(rows) < limit or len(found) >= limit:
             return found[:limit]
-        after = rows[-1].id
+        filters["after"] = rows[-1].id
 
 
 async def check_open(store: Store, pause: StoredPause, now: float) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
-from contextlib import aclosing
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -12,23 +11,21 @@ from typing import Any, Self, TypeVar
 from quoral.analysis.plan import Plan
 from quoral.analysis.workflow import Workflow
 from quoral.app.answers import answer_event, check_open, open_pauses
-from quoral.app.batch import Keyed, refused_result, run_each
+from quoral.app.batch import Keyed, run_batch
 from quoral.app.blocking import as_async_event, blocking, blocking_iterator
 from quoral.app.broadcast import Broadcast
 from quoral.app.handle import Handle
 from quoral.app.host import LiveResult, OpenApp
 from quoral.app.inputs import check_budget, check_id, check_workflow
 from quoral.app.lifetime import Lifetime
-from quoral.app.opening import RunRequest, earlier_map_budget, open_execution, post
+from quoral.app.opening import RunRequest, post
 from quoral.app.reading import pause_input, read_result
-from quoral.app.revisions import check_batch, check_unchanged
+from quoral.app.revisions import check_unchanged
 from quoral.core.checks import check_count
 from quoral.core.clock import Clock
 from quoral.core.durations import check_duration, seconds
 from quoral.core.errors import (
     ConfigurationError,
-    ExecutionConflictError,
-    InputError,
     NotFoundError,
     PauseClosedError,
     UsageError,
@@ -178,8 +175,8 @@ class App:
             FlowChangedError: The id belongs to another `version`, or to an unfinished run of another flow.
             StoreError: The store failed. Make the same call again to continue.
         """
-        plans = self._prepare(workflow, budget)
-        return (await self._host.run(self._request(workflow, input, id, budget, retry), plans)).unwrap()
+        request = self._request(workflow, input, id, budget, retry)
+        return (await self._host.run(request)).unwrap()
 
     async def start(
         self,
@@ -207,17 +204,8 @@ class App:
             FlowChangedError: The id belongs to another `version`, or to an unfinished run of another flow.
             StoreError: The store failed. Make the same call again to continue.
         """
-        host, plans = self._host, self._prepare(workflow, budget)
-        request = self._request(workflow, input, id, budget, retry)
-        host.broadcast.begin(request.id)
-        host.broadcast.expect(request.id)
-        try:
-            first = await open_execution(host.dispatcher, request)
-        except BaseException:
-            host.broadcast.forget(request.id)
-            raise
-        follower = host.follow_in_background(request.id, request.plan, plans, first, keeps_context=True)
-        return self._handle(request.id, follower)
+        host, request = self._host, self._request(workflow, input, id, budget, retry)
+        return self._handle(request.id, await host.start(request))
 
     def handle(self, id: str) -> Handle[Any]:
         """Give a `Handle` on any execution in the store. It waits for the execution and does not run it.
@@ -261,27 +249,7 @@ class App:
             StoreError: The store failed. Make the same call again to continue.
         """
         check_count("max_concurrency", max_concurrency)
-        host, plans, map_id = self._host, self._prepare(workflow, budget), _new_id() if id is None else id
-        check_id(map_id)
-
-        async def run_one(shared: Budget | None, key: str, value: InputT) -> Result[OutputT]:
-            row_id = f"{map_id}:{key}"
-            try:
-                check_id(row_id, InputError)
-                request = RunRequest(workflow.plan, value, row_id, False, shared, self._budget, retry, map_id)
-                return (await host.run(request, plans)).result
-            except (InputError, ExecutionConflictError) as error:
-                return refused_result(row_id, workflow.plan, error, self.clock.time())
-
-        async def results() -> AsyncGenerator[Result[OutputT], None]:
-            if id is not None:
-                await check_batch(host.store, host.models, map_id, workflow.plan, plans, retry=retry)
-            shared = budget or await earlier_map_budget(host.store, map_id, self._budget)
-            async with aclosing(run_each(inputs, partial(run_one, shared), max_concurrency)) as rows:
-                async for result in rows:
-                    yield result
-
-        return results()
+        return run_batch(self._host, self._request(workflow, None, id, budget, retry), inputs, max_concurrency)
 
     async def get(self, id: str) -> Result[Any]:
         """Give an execution's result as it stands. It does not wait, and does not raise the execution's error.
@@ -335,14 +303,14 @@ class App:
             await self.answer(pause_id, answer)
             return self.handle(pause.root_id)
         await check_unchanged(host.store, pause.root_id, started, plan)
-        plans = self._check_models(plan, has_money_budget=False)
+        self._check_models(plan, has_money_budget=False)
         host.broadcast.begin(pause.root_id)
         try:
             await self.answer(pause_id, answer)
         except PauseClosedError:
-            host.follow_in_background(pause.root_id, plan, plans)  # Applies the deadline or expiry.
+            host.follow_in_background(pause.root_id, plan)  # Applies the deadline or expiry.
             raise
-        return self._handle(pause.root_id, host.follow_in_background(pause.root_id, plan, plans))
+        return self._handle(pause.root_id, host.follow_in_background(pause.root_id, plan))
 
     async def answer(self, pause_id: str, answer: Any) -> None:
         """Check and record an answer, and leave the rest to the execution's owner or a worker. It needs no code.
@@ -451,17 +419,22 @@ class App:
             root = await self._started(root_id)
             plan = self._plans.get(root.workflow)
             if plan is not None and plan.digest == root.flow:
-                host.follow_in_background(root_id, plan, plans_below(plan))
+                host.follow_in_background(root_id, plan)
         return await self.get(id)
 
-    def _prepare(self, workflow: Workflow[Any, Any], budget: Budget | None) -> dict[str, Plan]:
-        """Refuse a run that cannot work before anything is stored. Gives the plans of its tree."""
+    def _request(
+        self, workflow: Workflow[Any, Any], input: Any, id: str | None, budget: Budget | None, retry: bool
+    ) -> RunRequest:
+        """Refuse a run that cannot work, before anything is stored."""
         check_workflow(workflow)
         check_budget(budget)
-        budget = budget or workflow.plan.budget or self._budget
-        plans = self._check_models(workflow.plan, has_money_budget=budget is not None and budget.usd is not None)
+        limit = budget or workflow.plan.budget or self._budget
+        plans = self._check_models(workflow.plan, has_money_budget=limit is not None and limit.usd is not None)
         self._plans.update(plans)
-        return plans
+        if id is not None:
+            check_id(id)
+        root_id = id or os.urandom(10).hex()
+        return RunRequest(workflow.plan, plans, input, root_id, id is None, budget, self._budget, retry)
 
     def _check_models(self, root: Plan, *, has_money_budget: bool) -> dict[str, Plan]:
         plans = plans_below(root)
@@ -470,13 +443,6 @@ class App:
                 has_own = plan is not root and plan.budget is not None and plan.budget.usd is not None
                 self._host.models.check(plan.model_steps, has_money_budget=has_money_budget or has_own)
         return plans
-
-    def _request(
-        self, workflow: Workflow[Any, Any], input: Any, id: str | None, budget: Budget | None, retry: bool
-    ) -> RunRequest:
-        if id is not None:
-            check_id(id)
-        return RunRequest(workflow.plan, input, id or _new_id(), id is None, budget, self._budget, retry)
 
     def _handle(self, id: str, follower: "asyncio.Task[LiveResult] | None") -> Handle[Any]:
         return Handle(id, self._lifetime, self._plans, follower)
@@ -494,7 +460,3 @@ class App:
         if pause is None:
             raise NotFoundError(f"no pause has the id {pause_id!r} in {self.store.address}")
         return pause
-
-
-def _new_id() -> str:
-    return os.urandom(10).hex()

@@ -1,12 +1,18 @@
 """Runs one execution for each input of a lazy iterable, holding only those in flight."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from quoral.analysis.plan import Plan
+from msgspec.structs import replace
+
+from quoral.app.host import OpenApp
+from quoral.app.inputs import check_id
+from quoral.app.opening import RunRequest, earlier_map_budget
+from quoral.app.revisions import check_batch
 from quoral.core.error_records import record_error
+from quoral.core.errors import ExecutionConflictError, InputError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.runner import logger
 from quoral.journal.events import NOTHING, ExecutionStarted, ExecutionStopped
@@ -23,12 +29,13 @@ class Keyed(Generic[T_co]):
     value: T_co
 
 
-async def run_each(
-    inputs: Iterable[Any] | AsyncIterable[Any],
-    run_one: Callable[[str, Any], Coroutine[Any, Any, Result[Any]]],
-    max_concurrency: int,
+async def run_batch(
+    host: OpenApp, batch: RunRequest, inputs: Iterable[Any] | AsyncIterable[Any], max_concurrency: int
 ) -> AsyncGenerator[Result[Any], None]:
-    """Yield each result as it ends. After an interrupted one, nothing new is started."""
+    """Run `batch` for each input, and yield each result as it ends. After an interrupted one, nothing new starts."""
+    if not batch.is_id_new:
+        await check_batch(host.store, host.models, batch.id, batch.plan, batch.plans, retry=batch.retry)
+    shared = batch.budget or await earlier_map_budget(host.store, batch.id, batch.default_budget)
     rows, running = _keyed(inputs), set[asyncio.Task[Any]]()
     done: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
     slots = asyncio.Semaphore(max_concurrency)
@@ -41,7 +48,9 @@ async def run_each(
 
     async def feed() -> None:
         while await slots.acquire() and (row := await anext(rows, None)) is not None:
-            spawn(run_one(*row))
+            row_id, value = f"{batch.id}:{row[0]}", row[1]
+            request = replace(batch, id=row_id, input=value, is_id_new=False, budget=shared, map_id=batch.id)
+            spawn(_run_row(host, request))
 
     feeder = spawn(feed())
     try:
@@ -62,12 +71,16 @@ async def run_each(
         await asyncio.gather(*running, return_exceptions=True)
 
 
-def refused_result(row_id: str, plan: Plan, error: Exception, now: float) -> Result[Any]:
-    """The failed result of an input that could not start. Nothing is stored for it, so a corrected one can run."""
-    started = ExecutionStarted(now, workflow=plan.name, flow=plan.digest, start=0, input=NOTHING)
-    return Result(
-        row_id, {row_id: [started, ExecutionStopped(now, status=ExecutionStatus.FAILED, error=record_error(error))]}
-    )
+async def _run_row(host: OpenApp, row: RunRequest) -> Result[Any]:
+    """An input that cannot start gives a failed result. Nothing is stored for it, so a corrected one can run."""
+    try:
+        check_id(row.id, InputError)
+        return (await host.run(row)).result
+    except (InputError, ExecutionConflictError) as error:
+        now = host.services.clock.time()
+        started = ExecutionStarted(now, workflow=row.plan.name, flow=row.plan.digest, start=0, input=NOTHING)
+        stopped = ExecutionStopped(now, status=ExecutionStatus.FAILED, error=record_error(error))
+        return Result(row.id, {row.id: [started, stopped]})
 
 
 async def _keyed(inputs: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[tuple[str, Any]]:

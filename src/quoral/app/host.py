@@ -15,9 +15,10 @@ from quoral.app.reading import make_result, read_result, read_tree
 from quoral.core.error_records import describe_error
 from quoral.core.errors import UsageError
 from quoral.core.statuses import ExecutionStatus
-from quoral.dispatch.dispatcher import Dispatcher
+from quoral.dispatch.dispatcher import Dispatcher, plans_below
 from quoral.dispatch.leases import LeaseDispatcher
 from quoral.dispatch.runner import Runner, logger
+from quoral.dispatch.temporal.setup import temporal_dispatcher
 from quoral.engine.execution import Execution
 from quoral.engine.services import Services
 from quoral.models.service import Models
@@ -70,7 +71,8 @@ class OpenApp:
             exits.push_async_callback(self.broadcast.aclose)
             exits.push_async_callback(self.models.aclose)
             exits.push_async_callback(self._settle)
-            self.dispatcher = _dispatcher(Runner(self.services), self._temporal)
+            runner = Runner(self.services)
+            self.dispatcher = temporal_dispatcher(runner, self._temporal) if self._temporal else LeaseDispatcher(runner)
             exits.push_async_callback(self.dispatcher.close)
             await self.dispatcher.open()
             self._exits = exits.pop_all()
@@ -93,7 +95,7 @@ class OpenApp:
             await asyncio.wait(self.services.stragglers, timeout=UNWIND_SECONDS)
         self.services.threads.close()
 
-    async def run(self, request: RunRequest, plans: Mapping[str, Plan]) -> LiveResult:
+    async def run(self, request: RunRequest) -> LiveResult:
         self.broadcast.begin(request.id)
         if self.is_closing:
             raise UsageError("the App was closed before this execution began")
@@ -102,7 +104,18 @@ class OpenApp:
             first: Execution | None = self.dispatcher.begin(request.id, request.plan, started)
         else:
             first = await open_execution(self.dispatcher, request)
-        return await self.follow(request.id, request.plan, plans, first)
+        return await self.follow(request.id, request.plan, request.plans, first)
+
+    async def start(self, request: RunRequest) -> "asyncio.Task[LiveResult]":
+        """Store the execution, and run it in a task whose steps see the caller's context variables."""
+        self.broadcast.begin(request.id)
+        self.broadcast.expect(request.id)
+        try:
+            first = await open_execution(self.dispatcher, request)
+        except BaseException:
+            self.broadcast.forget(request.id)
+            raise
+        return self._track(request.id, asyncio.create_task(self.follow(request.id, request.plan, request.plans, first)))
 
     async def follow(
         self, root_id: str, plan: Plan | None, plans: Mapping[str, Plan], first: Execution | None = None
@@ -123,18 +136,12 @@ class OpenApp:
             if self.is_closing:
                 self.services.changes.bump()
 
-    def follow_in_background(
-        self,
-        root_id: str,
-        plan: Plan,
-        plans: Mapping[str, Plan],
-        first: Execution | None = None,
-        *,
-        keeps_context: bool = False,
-    ) -> "asyncio.Task[LiveResult]":
-        """Steps see the caller's context variables only with `keeps_context`, which is not for answers or cancels."""
-        work = self.follow(root_id, plan, plans, first)
-        task = self.followers[root_id] = asyncio.create_task(work) if keeps_context else without_context(work)
+    def follow_in_background(self, root_id: str, plan: Plan) -> "asyncio.Task[LiveResult]":
+        """Go on after an answer or a cancellation, whose caller's context variables the steps must not see."""
+        return self._track(root_id, without_context(self.follow(root_id, plan, plans_below(plan))))
+
+    def _track(self, root_id: str, task: "asyncio.Task[LiveResult]") -> "asyncio.Task[LiveResult]":
+        self.followers[root_id] = task
         self.background.add(task)
         self.broadcast.expect(root_id)
 
@@ -153,11 +160,3 @@ class OpenApp:
 def without_context(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     """Run `work` as a task that sees none of the caller's context variables."""
     return asyncio.get_running_loop().create_task(work, name="quoral detached", context=Context())
-
-
-def _dispatcher(runner: Runner, temporal: str | bool | None) -> Dispatcher:
-    if not temporal:
-        return LeaseDispatcher(runner)
-    from quoral.dispatch.temporal.setup import temporal_dispatcher
-
-    return temporal_dispatcher(runner, temporal)

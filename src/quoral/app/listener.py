@@ -12,11 +12,10 @@ from msgspec import Struct
 
 from quoral.core.errors import NotFoundError
 from quoral.core.statuses import ExecutionStatus
-from quoral.dispatch.dispatcher import is_at_rest
 from quoral.journal import events
 from quoral.journal.events import Event, Token
 from quoral.results.stream import Labeller, StreamEvent
-from quoral.stores.contract import Store, Summary, Topic
+from quoral.stores.contract import Store, Topic
 
 MAX_QUEUED = 10_000
 POLL_SECONDS = 0.2
@@ -118,7 +117,7 @@ class Listener:
             for source in waiting:
                 polled.add(source.execution_id)
                 await self._catch_up(source)
-        self._is_over = self._has_stopped(summary)
+        self._is_over = summary.is_at_rest or (summary.is_interrupted and summary.root_id not in self._followed)
         self._earliest_poll = now() + (now() - began) * _BACKOFF_FACTOR
         self._poll_at = max(self._earliest_poll, now() + POLL_SECONDS)
 
@@ -173,7 +172,3 @@ class Listener:
     @property
     def _cursor(self) -> int:
         return max(self._main.position, self._after)
-
-    def _has_stopped(self, summary: Summary) -> bool:
-        is_abandoned = summary.status == ExecutionStatus.INTERRUPTED and not summary.is_held
-        return is_at_rest(summary) or (is_abandoned and summary.root_id not in self._followed)

@@ -1,6 +1,7 @@
 """Turns a call to run a workflow into a root execution: a new one, or the one that has its id."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -23,7 +24,11 @@ from quoral.stores.contract import ExecutionExistsError, Store
 
 
 class RunRequest(Struct, frozen=True):
+    """One call of `execute` or `start`, or one row of `map`. `describe_start` turns it into the first event."""
+
     plan: Plan
+    plans: Mapping[str, Plan]
+    """Those of its whole tree."""
     input: Any
     id: str
     is_id_new: bool
@@ -32,7 +37,7 @@ class RunRequest(Struct, frozen=True):
     """The caller's own."""
     default_budget: Budget | None
     """The app's."""
-    retry: bool = False
+    retry: bool
     map_id: str | None = None
 
     def terms(self) -> Terms:

@@ -7,13 +7,13 @@ goes on, because the process that continues it may be another one.
 
 from collections import OrderedDict
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec import Struct, json
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from quoral.app.span_attributes import call_attributes
 from quoral.core.error_records import ErrorRecord
 from quoral.core.paths import ROOT, StepPath, arbiter_around, below, nearest, prefixes, split
 from quoral.flow.tools import ANSWER_TOOL
@@ -22,6 +22,17 @@ from quoral.models.exchange import ModelTurn, ToolCall, ToolResult
 from quoral.results.stream import StreamEvent
 
 _MAX_PARENTS = 10_000
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "bedrock-mantle": "aws.bedrock",
+    "google": "gcp.gemini",
+    "google-cloud": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+"""Where Pydantic AI's name is not the semantic conventions' own."""
+_PORTS = {"http": 80, "https": 443}
 
 
 class _OpenSpan(Struct, eq=False):
@@ -278,6 +289,23 @@ class _ExecutionSpans:
             # A message may quote a prompt or an answer.
             span.set_status(StatusCode.ERROR, error.message if self._include_content else error.name)
         span.end(_nanoseconds(at))
+
+
+def call_attributes(event: events.CallStarted) -> dict[str, str | int | None]:
+    """`event.model` is `PROVIDER:NAME`, `NAME@ADDRESS` or a bare name. A name may hold a colon, as in `qwen3:8b`."""
+    model, is_served, _ = event.model.partition("@http")
+    prefix, has_prefix, rest = model.partition(":")
+    # The conventions name the API that the client speaks, and `server.address` tells which server speaks it.
+    provider = "openai" if is_served else event.provider or (prefix if has_prefix else None)
+    address = urlsplit(event.address)
+    return {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": provider and _PROVIDERS.get(provider, provider),
+        "gen_ai.request.model": rest if has_prefix and not is_served else model,
+        "server.address": address.hostname,
+        "server.port": address.port or _PORTS.get(address.scheme),
+        "quoral.call.account": event.account,
+    }
 
 
 def _set(span: Span, attributes: dict[str, Any]) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from quoral.analysis.plan import Plan
 from quoral.core.errors import NotFoundError
-from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.runner import Runner
 from quoral.engine.execution import Execution
 from quoral.engine.lifecycle import Ending
@@ -64,9 +63,6 @@ class Dispatcher(ABC):
                 return
             await changes.wait(version)
 
-    def is_due(self, summary: Summary) -> bool:
-        return summary.wake_at is not None and summary.wake_at <= self.runner.services.clock.time()
-
     async def summary(self, execution_id: str) -> Summary:
         summary = await self.runner.store.summary(execution_id)
         if summary is None:
@@ -74,14 +70,8 @@ class Dispatcher(ABC):
         return summary
 
 
-def is_at_rest(summary: Summary) -> bool:
-    """Whether it has ended or is paused, and no message has woken it since."""
-    is_stopped = summary.status.has_ended or summary.status is ExecutionStatus.PAUSED
-    return is_stopped and not summary.is_ready and not summary.is_held
-
-
 async def _is_stopped(summary: Summary) -> bool:
-    return (summary.status is ExecutionStatus.INTERRUPTED and not summary.is_held) or is_at_rest(summary)
+    return summary.is_interrupted or summary.is_at_rest
 
 
 def plans_below(plan: Plan) -> dict[str, Plan]:

@@ -13,7 +13,7 @@ from typing import Any
 from quoral.analysis.plan import Plan
 from quoral.core.errors import LeaseLostError, RepeatedCrashError, StoreError
 from quoral.core.statuses import ExecutionStatus
-from quoral.dispatch.dispatcher import Dispatcher, is_at_rest, plans_below
+from quoral.dispatch.dispatcher import Dispatcher, plans_below
 from quoral.dispatch.runner import RETRY_DELAY, SPARE_SLOTS, Runner, endings_of, log_ending, logger
 from quoral.engine.execution import Execution
 from quoral.engine.lifecycle import Ending
@@ -61,8 +61,8 @@ class LeaseDispatcher(Dispatcher):
                 return None
             taken, version = None, services.changes.version
             summary = await self.summary(root_id)
-            is_due = self.is_due(summary)
-            if is_at_rest(summary) and not is_due:
+            is_due = summary.is_due(services.clock.time())
+            if summary.is_at_rest and not is_due:
                 return None
             if not summary.is_held and (is_due or summary.is_ready or summary.status is ExecutionStatus.INTERRUPTED):
                 taken = await runner.claim(root_id, plan)

@@ -20,7 +20,7 @@ Every failure is a `StoreError` whose message names the cause and holds no passw
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import Literal
+from typing import Literal, Unpack
 
 from msgspec import Struct
 
@@ -29,6 +29,7 @@ from quoral.core.money import Amount, PoolLimit, Refusal
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted
 from quoral.journal.index import StoredPause as StoredPause
+from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
 
 Topic = Literal["mail", "work"]
 """`mail`: a message was sent. `work`: a child was queued, or an execution or a hold was released."""
@@ -126,6 +127,20 @@ class Summary(Struct, frozen=True, kw_only=True):
     is_spend_estimated: bool
     has_unpriced_calls: bool
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it has ended or is paused, and no message has woken it since."""
+        is_stopped = self.status.has_ended or self.status is ExecutionStatus.PAUSED
+        return is_stopped and not self.is_ready and not self.is_held
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether it was interrupted, and nobody has taken it since."""
+        return self.status is ExecutionStatus.INTERRUPTED and not self.is_held
+
+    def is_due(self, now: float) -> bool:
+        return self.wake_at is not None and self.wake_at <= now
+
 
 class ExecutionExistsError(StoreError):
     """A write at position 0 named an id that is taken."""
@@ -199,18 +214,9 @@ class Store(ABC):
 
     @abstractmethod
     async def claim_ready(
-        self,
-        workflows: Collection[str],
-        *,
-        now: float,
-        limit: int,
-        root_id: str | None = None,
-        only_waiting: bool = False,
+        self, workflows: Collection[str], *, now: float, limit: int, **filters: Unpack[ReadyFilters]
     ) -> list[Claim]:
-        """Take up to `limit` ready executions of `workflows`, oldest first. Never one that another call takes.
-
-        `only_waiting` keeps to the parents that are `waiting`, and have a message or a `wake_at` that is due.
-        """
+        """Take up to `limit` ready executions of `workflows`, oldest first. Never one that another call takes."""
 
     @abstractmethod
     async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
@@ -280,17 +286,8 @@ class Store(ABC):
     async def summary(self, execution_id: str) -> Summary | None: ...
 
     @abstractmethod
-    async def summaries(
-        self,
-        *,
-        workflow: str | None = None,
-        status: ExecutionStatus | None = None,
-        map_id: str | None = None,
-        with_children: bool = False,
-        before: str | None = None,
-        limit: int = 50,
-    ) -> list[Summary]:
-        """Executions, newest first. `before` is the id of the last row of the previous page."""
+    async def summaries(self, *, limit: int = 50, **filters: Unpack[SummaryFilters]) -> list[Summary]:
+        """Executions, newest first."""
 
     @abstractmethod
     async def workflows(self) -> list[str]:
@@ -302,18 +299,9 @@ class Store(ABC):
 
     @abstractmethod
     async def pauses(
-        self,
-        *,
-        now: float,
-        root_id: str | None = None,
-        map_id: str | None = None,
-        after: str | None = None,
-        limit: int | None = None,
+        self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
     ) -> list[StoredPause]:
-        """The pauses that can be answered at `now`, oldest first. `after` is the id that ended the previous page.
-
-        `root_id` keeps those of one tree, and `map_id` those of one map's rows and their descendants.
-        """
+        """The pauses that can be answered at `now`, oldest first."""
 
     @abstractmethod
     async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:

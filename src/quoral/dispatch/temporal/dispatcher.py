@@ -6,7 +6,7 @@ from typing import Any
 
 from quoral.analysis.plan import Plan
 from quoral.core.statuses import ExecutionStatus
-from quoral.dispatch.dispatcher import Dispatcher, is_at_rest
+from quoral.dispatch.dispatcher import Dispatcher
 from quoral.dispatch.runner import Runner, endings_of, logger
 from quoral.dispatch.temporal.activities import ActivityRunner
 from quoral.dispatch.temporal.server import Server
@@ -58,7 +58,7 @@ class TemporalDispatcher(Dispatcher):
         while not self.runner.is_closing:
             version = services.changes.version
             summary = await self.summary(root_id)
-            if not self.is_due(summary) and (is_at_rest(summary) or _is_backing_off(summary)):
+            if not summary.is_due(services.clock.time()) and (summary.is_at_rest or _is_backing_off(summary)):
                 break
             if summary.status is ExecutionStatus.QUEUED and services.clock.time() > warn_at and not self._has_warned:
                 self._has_warned = True
@@ -96,14 +96,13 @@ class TemporalDispatcher(Dispatcher):
             raise self._server.explain(error)
 
     async def _continue(self, root_id: str) -> None:
-        summary = await self.summary(root_id)
+        summary, now = await self.summary(root_id), self.runner.services.clock.time()
         if _is_backing_off(summary):
-            now = self.runner.services.clock.time()
             await self.runner.store.post([Message(root_id, f"continue:{now}", ExecutionContinued(now))])
-        if not is_at_rest(summary) or self.is_due(summary):
+        if not summary.is_at_rest or summary.is_due(now):
             self._signals.wake([root_id])
 
 
 def _is_backing_off(summary: Summary) -> bool:
     """Whether an error interrupted it, such as a provider's outage, so that workers leave it for a while."""
-    return summary.status is ExecutionStatus.INTERRUPTED and not summary.is_held and not summary.is_ready
+    return summary.is_interrupted and not summary.is_ready

@@ -149,7 +149,7 @@ class MemoryDatabase:
         return any(message.wakes for message in self.mail_of(row.id))
 
     def find_ready(
-        self, workflows: Collection[str], now: float, limit: int, root_id: str | None, *, only_waiting: bool = False
+        self, workflows: Collection[str], now: float, limit: int, root_id: str | None = None, only_waiting: bool = False
     ) -> list[ExecutionRow]:
         abandoned = (row for owner in self.owners if not self.is_live(owner) for row in owner.held.values())
         addressed = map(self.rows.__getitem__, self.inboxes)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
 from itertools import dropwhile, islice
 from math import inf
-from typing import cast
+from typing import Unpack, cast
 
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, PoolLimit, Refusal
@@ -26,6 +26,7 @@ from quoral.stores.contract import (
     not_open,
     pause_closed,
 )
+from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
 from quoral.stores.limits import refusal_for, wait_for
 from quoral.stores.memory.database import ExecutionRow, Hold, MemoryDatabase, MemoryOwner
 from quoral.stores.watchers import ALL_TOPICS, WORK, Watchers, topics_of, topics_of_mail
@@ -141,22 +142,15 @@ class MemoryStore(Store):
         return self._take(row)
 
     async def claim_ready(
-        self,
-        workflows: Collection[str],
-        *,
-        now: float,
-        limit: int,
-        root_id: str | None = None,
-        only_waiting: bool = False,
+        self, workflows: Collection[str], *, now: float, limit: int, **filters: Unpack[ReadyFilters]
     ) -> list[Claim]:
-        rows = self.database.find_ready(workflows, now, limit, root_id, only_waiting=only_waiting)
-        return [self._take(row) for row in rows]
+        return [self._take(row) for row in self.database.find_ready(workflows, now, limit, **filters)]
 
     async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
-        return [row.id for row in self.database.find_ready(workflows, now, limit, None)]
+        return [row.id for row in self.database.find_ready(workflows, now, limit)]
 
     async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
-        ready = self.database.find_ready(workflows, -inf, len(self.database.rows), None)
+        ready = self.database.find_ready(workflows, -inf, len(self.database.rows))
         return [row.id for row in ready if row.owner is not None and row.may_be_taken][:limit]
 
     async def next_wake(
@@ -202,9 +196,7 @@ class MemoryStore(Store):
         for pool_limit in limits:
             if refusal := refusal_for(pool_limit, database.usage(pool_limit), wanted):
                 return refusal
-        database.hold(
-            execution_id, key, Hold(epoch, wanted, tuple(dict.fromkeys(pool_limit.pool for pool_limit in limits)))
-        )
+        database.hold(execution_id, key, Hold(epoch, wanted, tuple(dict.fromkeys(each.pool for each in limits))))
         return None
 
     async def pace(self, pool: str, amount: float, per_minute: float, *, now: float) -> float:
@@ -221,24 +213,15 @@ class MemoryStore(Store):
         row = self.database.rows.get(execution_id)
         return self._summarise(row) if row else None
 
-    async def summaries(
-        self,
-        *,
-        workflow: str | None = None,
-        status: ExecutionStatus | None = None,
-        map_id: str | None = None,
-        with_children: bool = False,
-        before: str | None = None,
-        limit: int = 50,
-    ) -> list[Summary]:
-        rows = map(self.database.rows.__getitem__, _after(reversed(self.database.rows), before))
+    async def summaries(self, *, limit: int = 50, **filters: Unpack[SummaryFilters]) -> list[Summary]:
+        rows = map(self.database.rows.__getitem__, _after(reversed(self.database.rows), filters.get("before")))
         wanted = (
             row
             for row in rows
-            if (with_children or not row.started.ancestors)
-            and workflow in (None, row.started.workflow)
-            and map_id in (None, row.started.map_id)
-            and status in (None, self._status(row))
+            if (filters.get("with_children") or not row.started.ancestors)
+            and filters.get("workflow") in (None, row.started.workflow)
+            and filters.get("map_id") in (None, row.started.map_id)
+            and filters.get("status") in (None, self._status(row))
         )
         return [self._summarise(row) for row in islice(wanted, limit)]
 
@@ -249,17 +232,11 @@ class MemoryStore(Store):
         return self.database.pauses.get(pause_id)
 
     async def pauses(
-        self,
-        *,
-        now: float,
-        root_id: str | None = None,
-        map_id: str | None = None,
-        after: str | None = None,
-        limit: int | None = None,
+        self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
     ) -> list[StoredPause]:
+        root_id, map_id, rows = filters.get("root_id"), filters.get("map_id"), self.database.rows
         ids = self.database.pauses if root_id is None else self.database.pauses_by_root.get(root_id, ())
-        pauses = map(self.database.pauses.__getitem__, _after(ids, after))
-        rows = self.database.rows
+        pauses = map(self.database.pauses.__getitem__, _after(ids, filters.get("after")))
         wanted = (one for one in pauses if _is_open(one, now) and map_id in (None, rows[one.root_id].started.map_id))
         return list(islice(wanted, limit))
 

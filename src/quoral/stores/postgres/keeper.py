@@ -97,7 +97,7 @@ class LeaseKeeper(StoreThread):
                     raise
                 if self._is_connected:
                     logger.warning("%s; trying again", explain(error, self._address))
-                    self._on_loop(lambda _: self._on_lost(), None)
+                    self._on_loop(self._on_lost)
                 self._is_connected = False
                 await self._sleep(RETRY_SECONDS)
 

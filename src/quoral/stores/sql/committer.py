@@ -6,13 +6,12 @@ A batch that the database rejects is halved until the job at fault is alone, so 
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from quoral.core.clock import resolve
 from quoral.core.errors import StoreError
-from quoral.stores.sql.database import Database, RejectedError, Row
+from quoral.stores.sql.database import Committed, Database, RejectedError, Row
 from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.thread import Notify
 from quoral.stores.watchers import Topics
@@ -26,7 +25,7 @@ class Job(Struct):
 
     operations: list[Operation]
     topics: Topics
-    done: Callable[[Sequence[Row] | StoreError], None]
+    done: Committed
     """Receives the rows that the operations with its ticket answered."""
     ticket: int = 0
 
@@ -39,7 +38,7 @@ class Committer:
         self._halves: list[list[Job]] = []
         self._batch: list[Job] = []
         self._topics: Topics = ()
-        self._drained: list[asyncio.Future[None]] = []
+        self._drained = asyncio.Event()
 
     @property
     def is_busy(self) -> bool:
@@ -52,14 +51,13 @@ class Committer:
 
     async def drain(self) -> None:
         if self._batch:
-            self._drained.append(asyncio.get_running_loop().create_future())
-            await self._drained[-1]
+            self._drained.clear()
+            await self._drained.wait()
 
     def _commit_next(self) -> None:
         batch = self._batch = self._halves.pop() if self._halves else self._take_waiting()
         if not batch:
-            while self._drained:
-                resolve(self._drained.pop())
+            self._drained.set()
             return
         operations = [operation for job in batch for operation in job.operations]
         self._topics = tuple(sorted({topic for job in batch for topic in job.topics}))

@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from operator import itemgetter
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 from msgspec import DecodeError, Raw, Struct
 from msgspec.json import Decoder, decode, encode
@@ -15,6 +15,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
 from quoral.journal.index import Units
 from quoral.stores.contract import CorruptError, Message, Store, StoredFlow, StoredPause, Summary, inherited, not_open
+from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
 from quoral.stores.sql.conditions import IS_ABANDONED, IS_HELD, IS_WAITING, MAY_BE_TAKEN, ready_numbers
 from quoral.stores.sql.database import Database, Row
 
@@ -32,6 +33,17 @@ _PAUSES = """
     SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state,
         refused_answer, refusal
     FROM pauses"""
+_SUMMARY_FILTERS = {
+    "workflow": "workflow = :workflow",
+    "status": f"{_STATUS} = :status",
+    "map_id": "map_id = :map_id",
+    "before": "number < (SELECT number FROM executions WHERE id = :before)",
+}
+_PAUSE_FILTERS = {
+    "root_id": "root_id = :root_id",
+    "map_id": "(SELECT map_id FROM executions WHERE id = pauses.root_id) = :map_id",
+    "after": "number > (SELECT number FROM pauses WHERE id = :after)",
+}
 # A damaged SQLite record may be text that is not UTF-8, so each is cast to bytes.
 _EVENTS = "CAST(events AS [bytes])"
 # These use no join, for which PostgreSQL may keep a plan that suits only the small tables it first saw.
@@ -90,15 +102,10 @@ class SqlReader(Store):
         return StoredFlow(digest, rows[0][0]) if rows else None
 
     async def list_ready(
-        self,
-        workflows: Collection[str],
-        *,
-        now: float,
-        limit: int,
-        root_id: str | None = None,
-        only_waiting: bool = False,
+        self, workflows: Collection[str], *, now: float, limit: int, **filters: Unpack[ReadyFilters]
     ) -> list[str]:
-        query = _READY.format(ready_numbers(only_waiting=only_waiting))
+        query = _READY.format(ready_numbers(only_waiting=filters.get("only_waiting", False)))
+        root_id = filters.get("root_id")
         rows = await self._fetch(query, workflows=json_list(workflows), now=now, limit=limit, root_id=root_id)
         return [execution_id for (execution_id,) in rows]
 
@@ -123,23 +130,9 @@ class SqlReader(Store):
         rows = await self._fetch(f"{_SUMMARIES} WHERE id = :id", id=execution_id)
         return _summary(rows[0]) if rows else None
 
-    async def summaries(
-        self,
-        *,
-        workflow: str | None = None,
-        status: ExecutionStatus | None = None,
-        map_id: str | None = None,
-        with_children: bool = False,
-        before: str | None = None,
-        limit: int = 50,
-    ) -> list[Summary]:
-        where, given = _filters(
-            workflow=("workflow = :workflow", workflow),
-            status=(f"{_STATUS} = :status", status and str(status)),
-            map_id=("map_id = :map_id", map_id),
-            before=("number < (SELECT number FROM executions WHERE id = :before)", before),
-        )
-        depth = "TRUE" if with_children else "parent_id IS NULL"
+    async def summaries(self, *, limit: int = 50, **filters: Unpack[SummaryFilters]) -> list[Summary]:
+        depth = "TRUE" if filters.pop("with_children", False) else "parent_id IS NULL"
+        where, given = _where(_SUMMARY_FILTERS, filters)
         query = f"{_SUMMARIES} WHERE {depth}{where} ORDER BY number DESC LIMIT :limit"
         return [_summary(row) for row in await self._fetch(query, limit=limit, **given)]
 
@@ -151,19 +144,9 @@ class SqlReader(Store):
         return _pause(rows[0]) if rows else None
 
     async def pauses(
-        self,
-        *,
-        now: float,
-        root_id: str | None = None,
-        map_id: str | None = None,
-        after: str | None = None,
-        limit: int | None = None,
+        self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
     ) -> list[StoredPause]:
-        where, given = _filters(
-            root_id=("root_id = :root_id", root_id),
-            map_id=("(SELECT map_id FROM executions WHERE id = pauses.root_id) = :map_id", map_id),
-            after=("number > (SELECT number FROM pauses WHERE id = :after)", after),
-        )
+        where, given = _where(_PAUSE_FILTERS, filters)
         query = (
             f"{_PAUSES} WHERE state = 'open' AND coalesce(closes_at > :now, TRUE){where} ORDER BY number LIMIT :limit"
         )
@@ -245,10 +228,10 @@ def _decoder() -> Decoder[list[Any]]:
     return Decoder(list[StoredEvent])
 
 
-def _filters(**filters: tuple[str, object]) -> tuple[str, dict[str, object]]:
-    """The conditions whose value is given, each led by AND, and those values."""
-    given = {name: value for name, (_, value) in filters.items() if value is not None}
-    return "".join(f" AND {filters[name][0]}" for name in given), given
+def _where(conditions: Mapping[str, str], filters: Mapping[str, object]) -> tuple[str, dict[str, str]]:
+    """The conditions whose filter is given, each led by AND, and those filters."""
+    given = {name: str(value) for name, value in filters.items() if value is not None}
+    return "".join(f" AND {conditions[name]}" for name in given), given
 
 
 def _summary(row: Row) -> Summary:

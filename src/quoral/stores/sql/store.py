@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 from operator import itemgetter
+from typing import Unpack
 
 from msgspec import EncodeError
 from msgspec.json import encode
@@ -25,6 +26,7 @@ from quoral.stores.contract import (
     lease_lost,
     pause_closed,
 )
+from quoral.stores.filters import ReadyFilters
 from quoral.stores.limits import PoolUsage, refusal_for, wait_for
 from quoral.stores.sql import changes
 from quoral.stores.sql import operations as op
@@ -117,19 +119,13 @@ class SqlStore(SqlReader):
         return claims[0] if claims else None
 
     async def claim_ready(
-        self,
-        workflows: Collection[str],
-        *,
-        now: float,
-        limit: int,
-        root_id: str | None = None,
-        only_waiting: bool = False,
+        self, workflows: Collection[str], *, now: float, limit: int, **filters: Unpack[ReadyFilters]
     ) -> list[Claim]:
         # Most calls find nothing, which a read can tell without a commit.
-        if not await self.list_ready(workflows, now=now, limit=1, root_id=root_id, only_waiting=only_waiting):
+        if not await self.list_ready(workflows, now=now, limit=1, **filters):
             return []
-        ticket = next(self._tickets)
-        kind = op.TakeWaiting if only_waiting else op.TakeReady
+        ticket, root_id = next(self._tickets), filters.get("root_id")
+        kind = op.TakeWaiting if filters.get("only_waiting") else op.TakeReady
         claims, errors = await self._take(kind(json_list(workflows), now, limit, root_id, ticket), ticket)
         for error in errors:
             logger.error("%s. It is set aside", error)

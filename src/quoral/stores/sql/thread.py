@@ -6,11 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
 
 from quoral.stores.watchers import Topics
 
-T = TypeVar("T")
 Notify = Callable[[Topics], None]
 
 
@@ -55,9 +53,9 @@ class StoreThread(ABC):
     def _notify_loop(self, topics: Topics) -> None:
         self._on_loop(self._notify, topics)
 
-    def _on_loop(self, callback: Callable[[T], None], argument: T) -> None:
+    def _on_loop(self, callback: Callable[..., None], *arguments: object) -> None:
         with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(callback, argument)
+            self._loop.call_soon_threadsafe(callback, *arguments)
 
     def _run(self) -> None:
         try:

@@ -67,8 +67,7 @@ async def retry(visit: Visit) -> Response:
 
 
 def _needs_worker(summary: Summary, now: float) -> bool:
-    is_due = summary.wake_at is not None and summary.wake_at <= now
-    return not summary.is_held and (summary.is_ready or is_due or summary.status is ExecutionStatus.QUEUED)
+    return not summary.is_held and (summary.is_ready or summary.is_due(now) or summary.status is ExecutionStatus.QUEUED)
 
 
 def _tally(launch: Launch) -> dict[Any, float]:
