@@ -18,7 +18,7 @@ from quoral.app.handle import Handle
 from quoral.app.host import LiveResult, OpenApp
 from quoral.app.inputs import check_budget, check_id, check_workflow
 from quoral.app.lifetime import Lifetime
-from quoral.app.opening import RunRequest, post
+from quoral.app.opening import RunRequest
 from quoral.app.reading import pause_input, read_result
 from quoral.app.revisions import check_unchanged
 from quoral.core.checks import check_count
@@ -329,7 +329,7 @@ class App:
         await check_open(self._host.store, pause, now)
         plan = self._plans.get(pause.workflow)
         event = answer_event(pause, answer, plan if plan and plan.digest == started.flow else None, now)
-        await post(self._host.dispatcher, pause.execution_id, started, event)
+        await self._host.runner.post(pause.execution_id, started, event)
 
     async def cancel(self, id: str) -> Result[Any]:
         """Cancel an execution and all below it, wait until it has stopped, and give its result. It needs no code.
@@ -364,7 +364,7 @@ class App:
         status = (await host.dispatcher.summary(id)).status
         if status not in (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED, ExecutionStatus.INTERRUPTED):
             raise UsageError(f"execution {id} is {status}, so there is nothing to retry")
-        await post(host.dispatcher, id, started, ExecutionContinued(self.clock.time(), is_retry=status.has_ended))
+        await host.runner.post(id, started, ExecutionContinued(self.clock.time(), is_retry=status.has_ended))
 
     async def serve(
         self,
@@ -412,7 +412,7 @@ class App:
 
     async def _cancel(self, id: str) -> Result[Any]:
         host, started = self._host, await self._started(id)
-        await post(host.dispatcher, id, started, CancelRequested(self.clock.time()))
+        await host.runner.post(id, started, CancelRequested(self.clock.time()))
         await host.dispatcher.finish_cancelling(id)
         if started.ancestors:
             root_id = started.ancestors[0].execution_id

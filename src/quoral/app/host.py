@@ -71,7 +71,7 @@ class OpenApp:
             exits.push_async_callback(self.broadcast.aclose)
             exits.push_async_callback(self.models.aclose)
             exits.push_async_callback(self._settle)
-            runner = Runner(self.services)
+            self.runner = runner = Runner(self.services)
             self.dispatcher = temporal_dispatcher(runner, self._temporal) if self._temporal else LeaseDispatcher(runner)
             exits.push_async_callback(self.dispatcher.close)
             await self.dispatcher.open()
@@ -100,7 +100,7 @@ class OpenApp:
         if self.is_closing:
             raise UsageError("the App was closed before this execution began")
         if request.is_id_new:
-            started = describe_start(self.dispatcher, request)
+            started = describe_start(self.services, request)
             first: Execution | None = self.dispatcher.begin(request.id, request.plan, started)
         else:
             first = await open_execution(self.dispatcher, request)

@@ -14,9 +14,10 @@ from quoral.core.errors import ExecutionConflictError, InputError
 from quoral.core.money import Budget, PoolLimit
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher
+from quoral.dispatch.runner import Runner
 from quoral.engine.execution import Execution
+from quoral.engine.services import Services
 from quoral.engine.starts import conflict_hint, new_start, pick_start, same_input
-from quoral.engine.tree.routing import route
 from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, Terms
 from quoral.journal.index import map_pool
 from quoral.journal.replay import ReplayState
@@ -62,22 +63,21 @@ async def earlier_map_budget(store: Store, map_id: str, default: Budget | None) 
     return None
 
 
-def describe_start(dispatcher: Dispatcher, request: RunRequest) -> ExecutionStarted:
+def describe_start(services: Services, request: RunRequest) -> ExecutionStarted:
     try:
         start, variant, data, _ = pick_start(request.plan, request.input)
     except CodecError as error:
         raise InputError(f"the input does not fit {request.plan.name}: {error}") from None
-    services = dispatcher.runner.services
     return new_start(services, request.plan, start, Raw(data), variant, request.terms(), map_id=request.map_id)
 
 
 async def open_execution(dispatcher: Dispatcher, request: RunRequest) -> Execution | None:
     """Store a new execution and give it, or check the existing one and ask it to go on as the request says."""
-    runner, started = dispatcher.runner, describe_start(dispatcher, request)
+    runner, started = dispatcher.runner, describe_start(dispatcher.runner.services, request)
     while True:
         events = [] if request.is_id_new else await runner.store.read(request.id)
         if events:
-            await _reopen(dispatcher, request, started, events)
+            await _reopen(runner, request, started, events)
             return None
         concurrent = runner.live.get(request.id)
         execution = concurrent or dispatcher.begin(request.id, request.plan, started)
@@ -96,7 +96,7 @@ async def open_execution(dispatcher: Dispatcher, request: RunRequest) -> Executi
                 raise failure
 
 
-async def _reopen(dispatcher: Dispatcher, request: RunRequest, wanted: ExecutionStarted, events: list[Event]) -> None:
+async def _reopen(runner: Runner, request: RunRequest, wanted: ExecutionStarted, events: list[Event]) -> None:
     stored, plan, replay = events[0], request.plan, ReplayState(events)
     assert isinstance(stored, ExecutionStarted)
     if stored.workflow != plan.name or stored.ancestors:
@@ -105,16 +105,14 @@ async def _reopen(dispatcher: Dispatcher, request: RunRequest, wanted: Execution
     is_finished = replay.stop is not None and replay.stop.status is ExecutionStatus.FINISHED
     is_retry = request.retry and replay.has_ended and not is_finished
     goes_on = is_retry or not replay.has_ended
-    if goes_on:
-        await check_unchanged(dispatcher.runner.store, request.id, stored, plan)
-    else:
-        await check_same_version(dispatcher.runner.store, request.id, stored, plan)
+    check = check_unchanged if goes_on else check_same_version
+    await check(runner.store, request.id, stored, plan)
     if not same_input(plan, stored, wanted):
         hint = conflict_hint(plan, stored, wanted)
         raise ExecutionConflictError(f"execution {request.id!r} was started with another input; {hint}")
     terms = _terms_to_go_on(replay.terms, wanted.terms)
     if is_retry or (goes_on and terms != replay.terms):
-        await post(dispatcher, request.id, stored, ExecutionContinued(wanted.at, is_retry=is_retry, terms=terms))
+        await runner.post(request.id, stored, ExecutionContinued(wanted.at, is_retry=is_retry, terms=terms))
 
 
 def _terms_to_go_on(stored: Terms, wanted: Terms) -> Terms:
@@ -122,10 +120,3 @@ def _terms_to_go_on(stored: Terms, wanted: Terms) -> Terms:
     if wanted.is_budget_given or (wanted.budgets and not stored.is_budget_given):
         return wanted
     return replace(wanted, budgets=stored.budgets, is_budget_given=stored.is_budget_given)
-
-
-async def post(dispatcher: Dispatcher, execution_id: str, started: ExecutionStarted, event: Event) -> None:
-    """Put a caller's event in an execution's inbox."""
-    messages = route(execution_id, started.ancestors, event, from_root=True)
-    await dispatcher.runner.store.post(messages)
-    dispatcher.runner.announce(messages)

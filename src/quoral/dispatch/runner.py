@@ -19,6 +19,7 @@ from quoral.engine.execution import Execution
 from quoral.engine.lifecycle import Ending
 from quoral.engine.services import Services
 from quoral.engine.tree.children import LocalChild
+from quoral.engine.tree.routing import route
 from quoral.journal.events import CancelRequested, Event, ExecutionStarted
 from quoral.journal.index import is_queued
 from quoral.results.render.wording import plain
@@ -72,22 +73,20 @@ class Runner:
         """A new execution, which is stored once it is begun or enqueued."""
         return self._hold(execution_id, 1, started, [], plan)
 
-    async def claim(self, execution_id: str, plan: Plan | None, *, force: bool = False) -> Execution | None:
-        """Take an execution and run it, unless a live owner has it. `force` takes it from that owner."""
+    async def claim(self, execution_id: str, plan: Plan | None) -> Execution | None:
+        """Take an execution and run it, unless a live owner has it."""
 
         async def claims() -> list[Claim]:
-            claim = await self.store.claim(execution_id, force=force)
+            claim = await self.store.claim(execution_id)
             return [] if claim is None else [claim]
 
-        return next(iter(await self._take(claims, lambda _: plan)), None)
+        return next(iter(await self._take(claims(), lambda _: plan)), None)
 
     async def claim_ready(
         self, plans: Mapping[str, Plan], limit: int, root_id: str | None = None, *, only_waiting: bool = False
     ) -> list[Execution]:
         now = self.services.clock.time()
-        claims = partial(
-            self.store.claim_ready, list(plans), now=now, limit=limit, root_id=root_id, only_waiting=only_waiting
-        )
+        claims = self.store.claim_ready(list(plans), now=now, limit=limit, root_id=root_id, only_waiting=only_waiting)
         return await self._take(claims, plans.get)
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
@@ -128,6 +127,12 @@ class Runner:
         cancels = [message for message in write.messages if isinstance(message.event, CancelRequested)]
         return [self.spawn(self._cancel_child(message)) for message in cancels]
 
+    async def post(self, execution_id: str, started: ExecutionStarted, event: Event) -> None:
+        """Put a caller's event in an execution's inbox."""
+        messages = route(execution_id, started.ancestors, event, from_root=True)
+        await self.store.post(messages)
+        self.announce(messages)
+
     def announce(self, messages: Sequence[Message], created: Sequence[str] = ()) -> None:
         """Pass on what has just been stored, without waiting for the store to say so."""
         for message in messages:
@@ -150,14 +155,12 @@ class Runner:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _take(
-        self, claiming: Callable[[], Awaitable[list[Claim]]], plan_of: Callable[[str], Plan | None]
-    ) -> list[Execution]:
+    async def _take(self, claiming: Awaitable[list[Claim]], plan_of: Callable[[str], Plan | None]) -> list[Execution]:
         """Run what `claiming` takes. If the caller leaves meanwhile, it is interrupted rather than left held."""
 
         async def take() -> list[Execution]:
             taken = []
-            for claim in await claiming():
+            for claim in await claiming:
                 started = claim.events[0]
                 assert isinstance(started, ExecutionStarted)
                 plan = plan_of(started.workflow)

@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, cast
 
 from typing_extensions import TypeVar
 
-from quoral.core.encoding.stored import plain_json, plain_value
+from quoral.core.encoding.stored import plain_value
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStopped
 from quoral.results.pauses import PauseInput
@@ -56,8 +56,7 @@ class Result(UntypedResult, Generic[OutputT]):
     @property
     def output_json(self) -> bytes:
         """The output as its type writes it, with aliases and computed fields; plain JSON without the code."""
-        stop = self._finished()
-        return plain_json(stop.output) if self._decoder is None else self._decoder.output_json(stop)
+        return super().output_json if self._decoder is None else self._decoder.output_json(self._finished())
 
     @cached_property
     def state(self) -> Any:

@@ -273,7 +273,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def watch(self, callback: Callable[[Topic], None]) -> Callable[[], None]:
+    def watch(self, callback: Callable[[Topic], None]) -> Callable[[], object]:
         """Call back soon after any owner, this one too, does something on a topic. Gives the way to stop.
 
         It may call back for no reason, and does so on both topics at least once a second when other processes

@@ -37,16 +37,12 @@ class Watchers:
         self._raised: dict[Topic, None] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def add(self, callback: Callable[[Topic], None]) -> Callable[[], None]:
+    def add(self, callback: Callable[[Topic], None]) -> Callable[[], object]:
         loop, token = asyncio.get_running_loop(), object()
         if loop is not self._loop:
             self._loop, self._raised = loop, {}
         self._callbacks[token] = callback
-
-        def stop() -> None:
-            self._callbacks.pop(token, None)
-
-        return stop
+        return lambda: self._callbacks.pop(token, None)
 
     def clear(self) -> None:
         self._callbacks.clear()

@@ -35,10 +35,6 @@ class _SpendCounter:
         self.calls: list[Call] = []
         self.children: dict[str, Spend] = {}
 
-    def add(self, calls: Sequence[Call], children: dict[str, Spend]) -> None:
-        self.calls += calls
-        self.children.update(children)
-
     @cached_property
     def spend(self) -> Spend:
         return Spend(self.calls, self.children)
@@ -60,7 +56,9 @@ class StepStatistics:
         return _total([self.on_winners.spend, self.on_losers.spend])
 
     def add_spend(self, outcome: _ContestResult | None, calls: Sequence[Call], children: dict[str, Spend]) -> None:
-        (self.on_losers if outcome is not None and outcome.is_wasted else self.on_winners).add(calls, children)
+        counter = self.on_losers if outcome is not None and outcome.is_wasted else self.on_winners
+        counter.calls += calls
+        counter.children.update(children)
 
 
 class Statistics:

@@ -1,6 +1,7 @@
 """Where Temporal is. Its own profiles and `TEMPORAL_*` variables give the namespace, TLS and API key."""
 
 import asyncio
+import os
 import re
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -18,8 +19,8 @@ _SYSTEM_ERROR = re.compile(r'Os \{[^{}]* message: "([^"]+)" \}')
 
 
 class Server:
-    def __init__(self, address: str | None, task_queue: str) -> None:
-        self.task_queue = task_queue
+    def __init__(self, address: str | None) -> None:
+        self.task_queue = os.environ.get("TEMPORAL_TASK_QUEUE") or "quoral"
         try:
             self._config = ClientConfig.load_client_connect_config()
         except (RuntimeError, OSError, ValueError) as error:

@@ -8,14 +8,11 @@ Only the store's lease says whether a worker is alive. When it ends, the other w
 activities, so that Temporal schedules new ones.
 """
 
-import os
 from importlib.util import find_spec
 
 from quoral.core.errors import ConfigurationError
 from quoral.dispatch.dispatcher import Dispatcher
 from quoral.dispatch.runner import Runner
-
-DEFAULT_TASK_QUEUE = "quoral"
 
 
 def temporal_dispatcher(runner: Runner, option: object) -> Dispatcher:
@@ -32,5 +29,4 @@ def temporal_dispatcher(runner: Runner, option: object) -> Dispatcher:
     from quoral.dispatch.temporal.dispatcher import TemporalDispatcher
     from quoral.dispatch.temporal.server import Server
 
-    task_queue = os.environ.get("TEMPORAL_TASK_QUEUE") or DEFAULT_TASK_QUEUE
-    return TemporalDispatcher(runner, Server(option if isinstance(option, str) else None, task_queue))
+    return TemporalDispatcher(runner, Server(option if isinstance(option, str) else None))

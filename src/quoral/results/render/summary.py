@@ -27,7 +27,9 @@ def summarise(result: UntypedResult) -> str:
         lines.append(f"output: {one_line(result.output_json.decode(), 400)}")
     if result.error is not None:
         lines.append(f"error: {one_line(describe_error(result.error), 400)}")
-    lines += _shortened([f"waits for {one_line(pause.name)} ({one_line(pause.id)})" for pause in result.pauses])
+    lines += (f"waits for {one_line(pause.name)} ({one_line(pause.id)})" for pause in result.pauses[:_MOST_LINES])
+    if len(result.pauses) > _MOST_LINES:
+        lines.append(f"and {len(result.pauses) - _MOST_LINES:,} more")
     return "\n".join(lines)
 
 
@@ -96,7 +98,3 @@ def _branch_line(branch: Branch) -> str:
     timing = branch.duration is not None and format_seconds(branch.duration.total_seconds())
     facts = [branch.state, timing, branch.spend.calls and branch.spend.cost, branch_note(branch)]
     return f"{one_line(str(branch.label))}: {', '.join(str(fact) for fact in facts if fact)}"
-
-
-def _shortened(lines: list[str]) -> list[str]:
-    return lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES:,} more"]

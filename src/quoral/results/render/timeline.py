@@ -128,12 +128,10 @@ class _TimelineBuilder:
         items = result.view.contents(path)
         room = self._room(len(items), self.rows_left // 2 + 3)
         first, last = items[: room // 2], items[len(items) - (room - room // 2) :]
-        gap = [_omitted(count_of(len(items) - room, "more step"), result.id, path)] if room < len(items) else []
-        return [
-            *(self._item(result, item, marks) for item in first),
-            *gap,
-            *(self._item(result, item, marks) for item in last),
-        ]
+        rows = [self._item(result, item, marks) for item in (*first, *last)]
+        if room < len(items):
+            rows.insert(len(first), _omitted(count_of(len(items) - room, "more step"), result.id, path))
+        return rows
 
     def _room(self, wanted: int, most: int) -> int:
         room = wanted if wanted <= most + 1 else max(most, 1)

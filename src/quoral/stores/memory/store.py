@@ -206,7 +206,7 @@ class MemoryStore(Store):
         self.database.rates[pool] = level, max(at, now)
         return wait_for(amount, level, per_second)
 
-    def watch(self, callback: Callable[[Topic], None]) -> Callable[[], None]:
+    def watch(self, callback: Callable[[Topic], None]) -> Callable[[], object]:
         return self._watchers.add(callback)
 
     async def summary(self, execution_id: str) -> Summary | None:

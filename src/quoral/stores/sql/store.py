@@ -91,7 +91,7 @@ class SqlStore(SqlReader):
     def is_busy(self) -> bool:
         return self._committer.is_busy or self._reads > 0
 
-    def watch(self, callback: Callable[[Topic], None]) -> Callable[[], None]:
+    def watch(self, callback: Callable[[Topic], None]) -> Callable[[], object]:
         return self._watchers.add(callback)
 
     def append(self, write: Write, done: Callable[[StoreError | None], None]) -> None:
