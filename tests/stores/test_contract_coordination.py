@@ -69,7 +69,7 @@ async def test_each_way_of_being_ready_is_found_oldest_first(store, other):
     await Pen(store, "inline", position=1).stop("paused", is_ready=True, wake_at=1.0)
     await Pen.create(store, "foreign", start=started("v"), release=Release(is_ready=True, wake_at=2.0))
     assert await ready(other, now=9.9) == ["asked", "queued"]
-    assert [await other.next_wake(["w"], root_id) for root_id in (None, "due", "idle")] == [10.0, 10.0, None]
+    assert [await other.next_wake(["w"], root_id=root) for root in (None, "due", "idle")] == [10.0, 10.0, None]
     await store.post([note("idle", "quiet", wakes=False), note("parent", "held")])
     assert await ready(other, now=10.0) == ["due", "asked", "queued"]
     await store.post([note("idle", "loud"), note("inline", "loud"), note("asked", "loud")])

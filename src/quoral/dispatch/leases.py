@@ -130,7 +130,7 @@ class _Claimer:
         is_full = len(self.running) >= self._slots
         if (free_slots := self._slots + (self._spare if is_full else 0) - len(self.running)) > 0:
             taken = await runner.claim_ready(
-                self._plans, min(free_slots, CLAIM_BATCH), self._root_id, only_waiting=is_full
+                self._plans, min(free_slots, CLAIM_BATCH), root_id=self._root_id, only_waiting=is_full
             )
             for execution in taken:
                 self.running[execution] = None
@@ -142,11 +142,11 @@ class _Claimer:
 
     async def _next_wake(self, *, only_waiting: bool) -> float | None:
         if only_waiting:
-            return await self._runner.store.next_wake(list(self._plans), self._root_id, only_waiting=True)
+            return await self._runner.store.next_wake(list(self._plans), root_id=self._root_id, only_waiting=True)
         has_passed = self._wake_at is not None and self._wake_at <= self._runner.services.clock.time()
         if has_passed or not self._knows_wake_at:
             self._knows_wake_at = self._root_id is not None
-            self._wake_at = await self._runner.store.next_wake(list(self._plans), self._root_id)
+            self._wake_at = await self._runner.store.next_wake(list(self._plans), root_id=self._root_id)
         return self._wake_at
 
     def _ended(self, execution: Execution, ending: "asyncio.Future[Ending]") -> None:

@@ -9,7 +9,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from quoral.analysis.plan import Plan
 from quoral.core.error_records import describe_error
@@ -24,6 +24,7 @@ from quoral.journal.events import CancelRequested, Event, ExecutionStarted
 from quoral.journal.index import is_queued
 from quoral.results.render.wording import plain
 from quoral.stores.contract import Child, Claim, ExecutionExistsError, Message, Topic, Write
+from quoral.stores.filters import ReadyFilters
 
 RETRY_DELAY = 0.5
 """Real seconds between tries of a background task whose store call failed."""
@@ -83,10 +84,9 @@ class Runner:
         return next(iter(await self._take(claims(), lambda _: plan)), None)
 
     async def claim_ready(
-        self, plans: Mapping[str, Plan], limit: int, root_id: str | None = None, *, only_waiting: bool = False
+        self, plans: Mapping[str, Plan], limit: int, **filters: Unpack[ReadyFilters]
     ) -> list[Execution]:
-        now = self.services.clock.time()
-        claims = self.store.claim_ready(list(plans), now=now, limit=limit, root_id=root_id, only_waiting=only_waiting)
+        claims = self.store.claim_ready(list(plans), now=self.services.clock.time(), limit=limit, **filters)
         return await self._take(claims, plans.get)
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:

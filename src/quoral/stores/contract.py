@@ -227,9 +227,7 @@ class Store(ABC):
         """The ids of the executions that are ready because their owner is dead, oldest first."""
 
     @abstractmethod
-    async def next_wake(
-        self, workflows: Collection[str], root_id: str | None = None, *, only_waiting: bool = False
-    ) -> float | None:
+    async def next_wake(self, workflows: Collection[str], **filters: Unpack[ReadyFilters]) -> float | None:
         """The earliest `wake_at` among the unheld roots and queued children of `workflows`, in one tree or in all."""
 
     @abstractmethod

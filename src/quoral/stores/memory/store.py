@@ -153,12 +153,10 @@ class MemoryStore(Store):
         ready = self.database.find_ready(workflows, -inf, len(self.database.rows))
         return [row.id for row in ready if row.owner is not None and row.may_be_taken][:limit]
 
-    async def next_wake(
-        self, workflows: Collection[str], root_id: str | None = None, *, only_waiting: bool = False
-    ) -> float | None:
-        timers = (row for row in self.database.timers if row.is_waiting or not only_waiting)
+    async def next_wake(self, workflows: Collection[str], **filters: Unpack[ReadyFilters]) -> float | None:
+        timers = (row for row in self.database.timers if row.is_waiting or not filters.get("only_waiting"))
         rows = (row for row in timers if row.started.workflow in workflows)
-        return next((row.wake_at for row in rows if root_id in (None, row.root_id)), None)
+        return next((row.wake_at for row in rows if filters.get("root_id") in (None, row.root_id)), None)
 
     async def abandon(self, execution_id: str, epoch: int) -> None:
         if row := self._held(execution_id, epoch):

@@ -112,11 +112,9 @@ class SqlReader(Store):
     async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
         return [id_ for (id_,) in await self._fetch(_ABANDONED, workflows=json_list(workflows), limit=limit)]
 
-    async def next_wake(
-        self, workflows: Collection[str], root_id: str | None = None, *, only_waiting: bool = False
-    ) -> float | None:
-        query = _NEXT_WAKE.format(IS_WAITING if only_waiting else "TRUE")
-        rows = await self._fetch(query, workflows=json_list(workflows), root_id=root_id)
+    async def next_wake(self, workflows: Collection[str], **filters: Unpack[ReadyFilters]) -> float | None:
+        query = _NEXT_WAKE.format(IS_WAITING if filters.get("only_waiting") else "TRUE")
+        rows = await self._fetch(query, workflows=json_list(workflows), root_id=filters.get("root_id"))
         return rows[0][0] if rows else None
 
     async def mail(self) -> list[Message]:
