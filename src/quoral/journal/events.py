@@ -2,7 +2,7 @@
 
 An execution is a list of these. `at` is seconds since the Unix epoch on the app's clock.
 A `Raw` field holds a user's value in one of the forms of `core.encoding.stored`, and `variant` says which member of a
-union it is.
+union it is. `variant_name` is that member's name, by which a changed flow finds it again; format 1 lacks it.
 """
 
 from typing import Any, Literal
@@ -68,6 +68,18 @@ class ExecutionStarted(Event, frozen=True, kw_only=True):
     ancestors: tuple[Link, ...] = ()
     """The root first."""
     map_id: str | None = None
+    variant_name: str = ""
+
+
+class Migration(Struct, frozen=True, omit_defaults=True):
+    """An execution goes on under another flow that fits it. That flow may number its starts and variants otherwise."""
+
+    flow: str
+    start: int = 0
+    variants: dict[StepPath, tuple[int, str]] = {}
+    """The new `variant` and `variant_name` of a step's output, a pause's answer, or at `""` the input."""
+    keys: dict[StepPath, dict[int, Raw]] = {}
+    """By undecided vote and branch: what the answer votes for, now that its type has changed."""
 
 
 class ExecutionContinued(Event, frozen=True, kw_only=True):
@@ -82,6 +94,7 @@ class ExecutionContinued(Event, frozen=True, kw_only=True):
     settings_versions: dict[str, str] | None = None
     deaths: int = 0
     """At a takeover: how many owners in a row have died without recording a result."""
+    migration: Migration | None = None
 
 
 class ExecutionStopped(Event, frozen=True, kw_only=True):
@@ -99,6 +112,7 @@ class ExecutionStopped(Event, frozen=True, kw_only=True):
     """The state at the finish."""
     pause_ids: tuple[str, ...] = ()
     """Of a child under a deadline: the open pauses in it and below it, which its parent closes when that passes."""
+    variant_name: str = ""
 
 
 class CancelRequested(Event, frozen=True):
@@ -126,6 +140,7 @@ class StepFinished(PathEvent, frozen=True, kw_only=True):
     """What the step changed in the state."""
     history: Raw = NOTHING
     """What the step added to the conversation."""
+    variant_name: str = ""
 
 
 class StepFailed(PathEvent, frozen=True, kw_only=True):
@@ -284,6 +299,7 @@ class PauseAnswered(PathEvent, frozen=True, kw_only=True):
     answer: Raw
     variant: int | None = None
     """`None` when it was checked against the schema alone, which leaves the rest to the step."""
+    variant_name: str = ""
 
 
 class PauseClosed(PathEvent, frozen=True, kw_only=True):

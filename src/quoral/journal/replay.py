@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any
 
+from msgspec.structs import replace
+
 from quoral.core.paths import StepPath, branches_above, prefixes
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.journal import events as ev
@@ -179,6 +181,9 @@ class ReplayState:
         self.terms = ev.Terms()
         self.prompt_version = self.model_version = ""
         self.settings_versions: dict[str, str] = {}
+        self.flow = self.variant_name = ""
+        self.start = self.variant = 0
+        """With the digest of the flow that it runs under now, its input's place in that flow."""
         self.round = 1
         self.stop: ev.ExecutionStopped | None = None
         """The latest stop, until the execution is continued."""
@@ -232,6 +237,12 @@ class ReplayState:
     def _started(self, event: ev.ExecutionStarted) -> None:
         self.terms, self.prompt_version, self.model_version = event.terms, event.prompt_version, event.model_version
         self.settings_versions = event.settings_versions
+        self.flow, self.start, self.variant, self.variant_name = (
+            event.flow,
+            event.start,
+            event.variant,
+            event.variant_name,
+        )
 
     def _continued(self, event: ev.ExecutionContinued) -> None:
         self.stop = None
@@ -240,8 +251,26 @@ class ReplayState:
         self.prompt_version = event.prompt_version or self.prompt_version
         self.model_version = event.model_version or self.model_version
         self.settings_versions = event.settings_versions or self.settings_versions
+        if event.migration is not None:
+            self._migrate(event.migration)
         if event.is_retry:
             self._retry()
+
+    def _migrate(self, migration: ev.Migration) -> None:
+        self.flow, self.start = migration.flow, migration.start
+        for path, (variant, name) in migration.variants.items():
+            if not path:
+                self.variant, self.variant_name = variant, name
+            elif type(step := self.steps.get(path)) is ev.StepFinished:
+                self.steps[path] = replace(step, variant=variant, variant_name=name)
+            elif (pause := self.pauses.get(path)) is not None and pause.answered is not None:
+                pause.answered = replace(pause.answered, variant=variant, variant_name=name)
+        for path in migration.keys.keys() & self.launches.keys():
+            launch, keys = self.launches[path], migration.keys[path]
+            launch.history = [
+                replace(event, key=keys.get(event.index, event.key)) if type(event) is ev.BranchEnded else event
+                for event in launch.history
+            ]
 
     def _stopped(self, event: ev.ExecutionStopped) -> None:
         self.stop = event
