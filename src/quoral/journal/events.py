@@ -49,6 +49,8 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     """Whether the tree may run in several processes at once, so that the store must count its slots."""
     is_budget_given: bool = False
     """Whether the caller named the budget, in which case no default replaces it later."""
+    reuse: str | None = None
+    """The execution whose recorded answers this one may take."""
 
 
 class ExecutionStarted(Event, frozen=True, kw_only=True):
@@ -350,6 +352,35 @@ class CallEnded(PathEvent, frozen=True, kw_only=True):
     usage: Usage
 
 
+class RequestMade(PathEvent, frozen=True, kw_only=True):
+    """What a model was asked. `path` is where its turn is recorded. Digests name the records of `journal.requests`."""
+
+    model: str
+    setup: str
+    messages: str
+    """The digest of the last message, which names the one before it."""
+    model_options: str = ""
+    native: str = ""
+    """For a user's Pydantic AI agent: a digest of its own messages and parameters."""
+    framing: str = ""
+    max_tokens: int | None = None
+    copy_number: int = 1
+    item_index: int | None = None
+    contents: dict[str, Raw] = {}
+    """By digest, the records that no earlier request of this execution holds."""
+
+
+class RecordReused(PathEvent, frozen=True, kw_only=True):
+    """The turn, question or child at `path` was paired with the one at `source` in another execution."""
+
+    execution_id: str
+    source: StepPath
+    question: str = ""
+    """For a question: a digest of its name and input."""
+    child_id: str = ""
+    """For a child: the one whose answers it may take."""
+
+
 class Token(PathEvent, frozen=True, kw_only=True):
     """A piece of a streamed answer. Listeners receive it; the journal does not."""
 
@@ -393,6 +424,8 @@ StoredEvent = (
     | ChildReported
     | ChildWoken
     | ChildCancelled
+    | RequestMade
+    | RecordReused
     | CallStarted
     | CallEnded
 )

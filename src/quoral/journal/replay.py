@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from quoral.core.paths import StepPath, branches_above, prefixes
@@ -184,6 +185,8 @@ class ReplayState:
         self.flow = self.variant_name = ""
         self.start = self.variant = 0
         """With the digest of the flow that it runs under now, its input's place in that flow."""
+        self.contents: dict[str, Raw] = {}
+        """The parts of its requests, by digest."""
         self.round = 1
         self.stop: ev.ExecutionStopped | None = None
         """The latest stop, until the execution is continued."""
@@ -371,6 +374,9 @@ class ReplayState:
         self.children[event.path].is_cancelled = True
         self._close(event.path)
 
+    def _request_made(self, event: ev.RequestMade) -> None:
+        self.contents.update(event.contents)
+
     def _call_started(self, event: ev.CallStarted) -> None:
         self.open_calls[event.key] = event
 
@@ -438,6 +444,7 @@ _FOLDS: dict[type[ev.Event], Callable[[ReplayState, Any], None]] = {
     ev.ChildReported: ReplayState._child_reported,
     ev.ChildWoken: ReplayState._child_woken,
     ev.ChildCancelled: ReplayState._child_cancelled,
+    ev.RequestMade: ReplayState._request_made,
     ev.CallStarted: ReplayState._call_started,
     ev.CallEnded: ReplayState._call_ended,
 }
