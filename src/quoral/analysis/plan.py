@@ -150,6 +150,15 @@ class PlannedBranch(Struct, frozen=True, kw_only=True):
     """The slot of its answer, in the scope that it ends with. A vote reads its key from this."""
     checks: tuple[tuple[Check, ...], ...] = ()
     """Every inner tuple must accept, and one accepts when any of its checks does."""
+    revisions: tuple[int, ...] = ()
+    """How often each of `checks` may send the answer back to the last node, an agent. Empty if none may."""
+    scorer: StepNode | None = None
+    """Gives the score of an accepted answer. No slot receives it."""
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether an arbiter or a scorer comes between its answer and the join."""
+        return bool(self.checks) or self.scorer is not None
 
 
 class Give(Struct, frozen=True):

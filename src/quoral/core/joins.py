@@ -7,7 +7,7 @@ from msgspec import Struct
 
 LaunchMode = Literal["all", "as_needed"]
 Losers = Literal["cancel", "finish"]
-JoinKind = Literal["all", "quorum", "groups", "vote"]
+JoinKind = Literal["all", "quorum", "groups", "vote", "best"]
 
 
 class Join(Struct, frozen=True, kw_only=True):
@@ -58,3 +58,13 @@ class JoinVote(Join, frozen=True, kw_only=True):
     weights: tuple[tuple[str, float], ...] = ()
     """By branch name. A branch that is not named weighs 1."""
     or_plurality: bool = False
+
+
+class JoinBest(Join, frozen=True, kw_only=True):
+    kind = "best"
+    scorer: str
+    """Its name."""
+    enough: float | None = None
+    """The score with which an answer wins at once."""
+    min: int = 1
+    """How many answers must count for the best of them to win without that score."""

@@ -2,7 +2,9 @@
 
 A path is the keys of the nodes above the place, joined by `/`. A launch adds the branch's position (`parallel/2/fit`),
 a loop its round from 1, and a switch or router its case. A group or an error handler is beside its node, not below it
-(`parallel#group-1/review`), and an arbiter is numbered below its branch (`parallel/2/#0`).
+(`parallel#group-1/review`), and an arbiter is numbered below its branch (`parallel/2/#0`). The arbiters
+of a revised answer go on counting. A revision is beside its agent (`parallel/2/fit#revision-1`), and a scorer is the
+branch's last step (`parallel/2/tests#score`).
 """
 
 import re
@@ -16,6 +18,7 @@ ROOT = StepPath("")
 """The execution itself."""
 
 _DIGITS = re.compile(r"([0-9]+)")
+_REVISION = re.compile(r"(.*)#revision-([0-9]+)", re.DOTALL)
 
 
 def below(path: StepPath, key: str | int) -> StepPath:
@@ -34,6 +37,25 @@ def arbiter_around(path: StepPath) -> StepPath | None:
     """The arbiter that `path` is, or is a part of."""
     branch, is_arbiter, rest = path.partition("/#")
     return StepPath(f"{branch}/#{rest.partition('/')[0]}") if is_arbiter else None
+
+
+def revision_beside(agent: StepPath, number: int) -> StepPath:
+    """Where an agent gives its answer after `number` rejections."""
+    return beside(agent, f"revision-{number}") if number else agent
+
+
+def split_revision(path: StepPath) -> tuple[StepPath, int]:
+    """The path of the agent that the step at `path` revises, and which revision it is. Any other is its own, and 0."""
+    found = _REVISION.fullmatch(path)
+    return (path, 0) if found is None else (StepPath(found[1]), int(found[2]))
+
+
+def scorer_key(name: str) -> str:
+    return f"{name}#score"
+
+
+def is_scorer(path: StepPath) -> bool:
+    return path.endswith(scorer_key(""))
 
 
 def split(path: StepPath) -> tuple[StepPath, str]:

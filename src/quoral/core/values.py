@@ -46,6 +46,17 @@ class Vote(Generic[T_co]):
     """Whether the leader was taken although it had not met the rule."""
 
 
+@dataclass(frozen=True)
+class Ranking(Generic[T_co]):
+    """The outcome of `.join_best` or `best`."""
+
+    answer: T_co
+    """The answer with the highest score; of tied ones, the first listed."""
+    score: float
+    scores: list[float | None]
+    """The score of each branch, in listed order. `None` if it had no answer that counted."""
+
+
 class Reject(Struct, frozen=True):
     """An arbiter's "no", with the reason."""
 
