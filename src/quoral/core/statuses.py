@@ -14,6 +14,8 @@ class ExecutionStatus(StrEnum):
     PAUSED = "paused"
     """Only pauses remain."""
     INTERRUPTED = "interrupted"
+    UNDOING = "undoing"
+    """It was cancelled or has failed, and ends once its undos have run. That needs the workflow's code."""
     FINISHED = "finished"
     FAILED = "failed"
     CANCELLED = "cancelled"
