@@ -45,7 +45,7 @@ from .core.money import Budget
 from .core.providers import Price, ProviderLimits
 from .core.reducer import Reducer
 from .core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
-from .core.values import Answer, Choice, Failure, Reject, Veto, Vote
+from .core.values import Answer, Choice, Failure, Ranking, Reject, Veto, Vote
 from .flow.agents import Agent, ModelArbiter, ModelRouter, PydanticAgent
 from .flow.arbiters import Arbiter, any_of, arbiter, on_answer
 from .flow.paths import Flow, Path, case_of, finish, for_each, group, loop, optional, parallel, route, start, switch, to
@@ -116,6 +116,7 @@ __all__ = [
     "QuestionExpiredError",
     "QuoralError",
     "QuorumNotReachedError",
+    "Ranking",
     "RecordedError",
     "Reducer",
     "Reject",

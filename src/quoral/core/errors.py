@@ -155,7 +155,7 @@ class VetoError(QuorumNotReachedError):
 
 
 class ArbiterError(StepFailedError):
-    """An arbiter raised, gave no verdict, or its model did not answer."""
+    """An arbiter or a scorer raised, gave no verdict or number, or its model did not answer."""
 
     code = "step.arbiter"
     arbiter: str = ""

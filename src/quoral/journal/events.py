@@ -229,10 +229,14 @@ class BranchEnded(BranchEvent, frozen=True, kw_only=True):
     key: Raw = NOTHING
     """What the answer voted for. `null` abstains."""
     error: ErrorRecord | None = None
+    score: float | Literal["inf", "-inf"] | None = None
+    """What the scorer of `.join_best` gave its answer. JSON has no number for the infinite ones."""
+    revisions: int = 0
+    """How often its answer was sent back."""
 
 
 class ArbiterChecked(PathEvent, frozen=True, kw_only=True):
-    """One arbiter's word on one answer. `path` is `launch/index/#position in the chain`."""
+    """One arbiter's word on one answer. `path` is `launch/index/#n`; n counts on through the revisions."""
 
     arbiter: str
     started_at: float
