@@ -21,8 +21,8 @@ if TYPE_CHECKING:  # Reading a store needs this module, and should not have to l
     from quoral.core.encoding.codec import Codec
 
 Placement = Literal["same_instance", "any_instance"]
-CallOutcome = Literal["answered", "failed", "cancelled", "lost"]
-PartKind = Literal["prompt", "turn", "tool", "note"]
+CallOutcome = Literal["answered", "failed", "cancelled", "lost", "reused"]
+PartKind = Literal["prompt", "turn", "tool", "note", "conversation"]
 
 
 class Suspended(BaseException):

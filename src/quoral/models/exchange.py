@@ -68,10 +68,11 @@ class Fault(Exception):
 
 
 class Prompt(Struct, frozen=True):
-    """A user message."""
+    """A user message, or a system message from the history that a caller gave."""
 
     text: str
     files: tuple[File, ...] = ()
+    is_system: bool = False
 
 
 class ToolCall(Struct, frozen=True):

@@ -47,7 +47,7 @@ class Call(Struct, gc=False):
 
     @property
     def is_void(self) -> bool:
-        """Whether it used nothing and gave no answer, like a 429. As for budgets, that is not counted as a call."""
+        """Whether it used nothing and no model answered: a 429, or a reused answer. That is not counted as a call."""
         return self.outcome != "answered" and self.ended is not None and not Units.of_call(self.ended).calls
 
     @property
@@ -80,6 +80,8 @@ class Spend:
         self.by_child: Mapping[str, Spend] = children or {}
         """By the id of each direct child, with its descendants'."""
         self.calls = 0
+        self.reused_calls = 0
+        """The requests that `reuse=` answered. They cost nothing, and are not among `calls`."""
         self.input_tokens = 0
         """Including the cached ones."""
         self.output_tokens = 0
@@ -90,12 +92,15 @@ class Spend:
         self.is_estimated = False
         """Whether any call was cut off, lost or is in flight, so that its usage is an estimate."""
         for call in calls:
-            if not call.is_void:
+            if call.outcome == "reused":
+                self.reused_calls += 1
+            elif not call.is_void:
                 usage = call.usage
                 self.calls += 1
                 self._add(usage, usage.usd or 0, usage.usd is None, call.is_estimated)
         for child in self.by_child.values():
             self.calls += child.calls
+            self.reused_calls += child.reused_calls
             self._add(child, child.known_usd, child.unpriced_calls, child.is_estimated)
 
     def _add(self, used: "Usage | Spend", usd: Decimal | int, unpriced_calls: int, is_estimated: bool) -> None:
@@ -150,9 +155,10 @@ class Spend:
         return format_cost(self.known_usd, is_estimated=self.is_estimated, has_unpriced=self.unpriced_calls > 0)
 
     def __str__(self) -> str:
+        reused = f", {self.reused_calls:,} reused" if self.reused_calls else ""
         if not self.calls:
-            return "no model calls"
-        text = f"{self.cost}, {count_of(self.tokens, 'token')}, {count_of(self.calls, 'call')}"
+            return f"no model calls{reused}"
+        text = f"{self.cost}, {count_of(self.tokens, 'token')}, {count_of(self.calls, 'call')}{reused}"
         if self.is_estimated and (held := self.held_usd) >= Decimal("0.01"):
             text += f" (the budget holds ${held:.2f} more for calls that were cut off)"
         return text

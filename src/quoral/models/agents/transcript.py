@@ -54,6 +54,14 @@ class Transcript:
             if note.is_too_large:
                 self._prompt_key = f"prompt.{self._generation}"
 
+    def at(self, runtime: StepRuntime) -> "Transcript":
+        """The transcript of another run of the step, such as the one that this run revises."""
+        return Transcript(runtime, self._meter)
+
+    def recorded_turn(self) -> ModelTurn | None:
+        """The turn after the latest, if it is on record."""
+        return self._recorded(f"turn.{self._generation}.{self.turns + 1}", ModelTurn)
+
     def recorded_prompt(self) -> PromptRecord | None:
         return self._recorded(self._prompt_key, PromptRecord)
 
@@ -73,7 +81,7 @@ class Transcript:
     async def next_turn(self, backend: Backend, request: Request) -> ModelTurn:
         """The recorded turn, or else the model's response to `request`."""
         key = f"turn.{self._generation}.{self.turns + 1}"
-        if (turn := self._recorded(key, ModelTurn)) is None:
+        if (turn := self.recorded_turn()) is None:
             try:
                 turn = await self._meter.ask(
                     backend, request, self.runtime, lambda turn: self.runtime.record(key, "turn", json.encode(turn))

@@ -14,6 +14,7 @@ from pydantic_ai import (
     ModelResponse,
     ModelResponsePart,
     NativeToolCallPart,
+    SystemPromptPart,
     TextPart,
     ToolCallPart,
     ToolReturnPart,
@@ -40,6 +41,8 @@ def to_messages(messages: Sequence[Message]) -> list[ModelMessage]:
         if isinstance(message, ModelTurn):
             translated += (ModelRequest(parts), to_response(message))
             parts = []
+        elif isinstance(message, Prompt) and message.is_system:
+            parts.append(SystemPromptPart(message.text))
         elif isinstance(message, Prompt):
             parts.append(UserPromptPart(with_files(message.text, message.files)))
         else:
