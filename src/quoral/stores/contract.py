@@ -30,6 +30,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted
 from quoral.journal.index import StoredPause as StoredPause
 from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
+from quoral.stores.tokens import TokenChannel
 
 Topic = Literal["mail", "work"]
 """`mail`: a message was sent. `work`: a child was queued, or an execution or a hold was released."""
@@ -159,6 +160,8 @@ class StoreGoneError(StoreError):
 class Store(ABC):
     address: str
     """Where it is, without a password."""
+    tokens: TokenChannel | None = None
+    """Only a store that other processes can share has one."""
 
     @abstractmethod
     async def exists(self) -> bool:

@@ -25,6 +25,7 @@ _WAIT_FOR_DISK = (
 
 
 class PostgresDatabase(Database):
+    announcement = "SELECT pg_notify(current_schema(), '0 mail')"
     _owner: int
     _keeper: LeaseKeeper
     _writer: Connections
@@ -52,7 +53,9 @@ class PostgresDatabase(Database):
         self._owner = owner
         self._writer = Connections(self._address, 1, f"{_WAIT_FOR_DISK}; {function.definition(self._address.schema)}")
         # A plan outlives the small table that it was made for, so it must not depend on the table being small.
-        self._readers = Connections(self._address, READERS, enable_seqscan="off", plan_cache_mode="force_generic_plan")
+        self._readers = Connections(
+            self._address, READERS, enable_seqscan="off", plan_cache_mode="force_generic_plan", synchronous_commit="off"
+        )
 
         def on_keeper_notice(topics: Topics) -> None:
             if self._keeper.is_server_answering:

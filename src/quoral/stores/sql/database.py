@@ -46,6 +46,8 @@ def expand(sql: str, macros: Mapping[str, str]) -> str:
 
 class Database(ABC):
     address: str
+    announcement: str | None = None
+    """The statement that raises `mail` for other owners, unless any commit does."""
 
     @abstractmethod
     async def exists(self) -> bool: ...
@@ -68,4 +70,5 @@ class Database(ABC):
         """
 
     @abstractmethod
-    async def fetch(self, query: str, **parameters: object) -> Sequence[Row]: ...
+    async def fetch(self, query: str, **parameters: object) -> Sequence[Row]:
+        """Run one statement. If it writes, as the token channel's do, it does not wait for the disk."""

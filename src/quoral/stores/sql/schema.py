@@ -57,6 +57,13 @@ _FORMAT_2 = (
     "ALTER TABLE pauses ADD COLUMN refusal [bytes]",
     # A process of format 1 that had the store open, but no lease yet, must not take executions that it would misread.
     "ALTER TABLE executions RENAME COLUMN ticket TO claim_ticket",
+    # The token channel. Its rows live for seconds.
+    """CREATE TABLE subscriptions (
+        listener text PRIMARY KEY, root_id text NOT NULL, expires_at double precision NOT NULL)""",
+    """CREATE TABLE tokens (
+        execution_id text NOT NULL, number bigint NOT NULL, root_id text NOT NULL, at double precision NOT NULL,
+        data [bytes] NOT NULL)""",
+    "CREATE INDEX tokens_of ON tokens (execution_id, number)",
     # Format 1 kept the spend of a map that was pruned.
     f"""DELETE FROM spend WHERE pool LIKE '{MAP_POOL_PREFIX}%'
         AND NOT EXISTS (SELECT 1 FROM executions WHERE map_id = substr(pool, {len(MAP_POOL_PREFIX) + 1}))""",

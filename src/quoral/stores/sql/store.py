@@ -36,6 +36,7 @@ from quoral.stores.sql.database import Database, GuardError, Row
 from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.reader import SqlReader, json_list, logger
 from quoral.stores.sql.salvage import replacement_journal
+from quoral.stores.sql.tokens import SqlTokenChannel
 from quoral.stores.watchers import WORK, Topics, Watchers, topics_of, topics_of_mail
 
 ABANDON_RETRY_SECONDS = 1.0
@@ -56,6 +57,7 @@ _PRUNABLE = f"""
 class SqlStore(SqlReader):
     def __init__(self, database: Database) -> None:
         super().__init__(database)
+        self.tokens = SqlTokenChannel(self._fetch, database.announcement)
         self._watchers = Watchers()
         self._committer = Committer(database, self._watchers.notify)
         self._tickets = count(1)

@@ -77,7 +77,10 @@ class SqliteDatabase(Database):
         try:
             return self._idle.pop()
         except IndexError:
-            return connect(self._path)
+            connection = connect(self._path)
+            # In WAL mode, NORMAL waits for the disk only at a checkpoint, and still cannot corrupt the file.
+            connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")
+            return connection
 
     def _close_readers(self) -> None:
         self._readers.shutdown()
