@@ -1,16 +1,13 @@
 """Checks what callers pass in: inputs, ids and budgets."""
 
-import re
 from typing import Any
 
 from quoral.analysis.workflow import Workflow
+from quoral.core.checks import check_identifier
 from quoral.core.encoding.codec import Codec, CodecError, Validated
 from quoral.core.encoding.given import digest_json
 from quoral.core.errors import InputError, UsageError
 from quoral.core.money import Budget
-
-MAX_ID_CHARS = 256
-_FORBIDDEN_IN_ID = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def parse_input(workflow: Workflow[Any, Any], text: str | bytes) -> Any:
@@ -35,10 +32,7 @@ def parse_input(workflow: Workflow[Any, Any], text: str | bytes) -> Any:
 
 
 def check_id(execution_id: object, refusal: type[UsageError] = UsageError) -> None:
-    if not isinstance(execution_id, str):
-        raise TypeError(f"an id is a string, not {execution_id!r}")
-    if not 0 < len(execution_id) <= MAX_ID_CHARS or _FORBIDDEN_IN_ID.search(execution_id):
-        raise refusal(f"an id has 1 to {MAX_ID_CHARS} characters and no control characters: {execution_id[:80]!r}")
+    check_identifier("an id", execution_id, refusal)
 
 
 def check_budget(budget: object) -> None:

@@ -3,6 +3,8 @@
 import re
 
 MAX_NAME_CHARS = 200
+MAX_IDENTIFIER_CHARS = 256
+_FORBIDDEN_IN_IDENTIFIER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _FORBIDDEN_IN_NAME = re.compile(r"[/#\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -25,3 +27,11 @@ def check_name(what: str, name: object) -> None:
             f"{what} needs a name of 1 to {MAX_NAME_CHARS} characters without '/', '#' or control characters, "
             f"not {name[:MAX_NAME_CHARS]!r}"
         )
+
+
+def check_identifier(what: str, text: object, refusal: type[Exception] = ValueError) -> None:
+    """Refuse text that a store could not look up, such as an id, a key or a tag's value."""
+    if not isinstance(text, str):
+        raise TypeError(f"{what} is a string, not {text!r}")
+    if not 0 < len(text) <= MAX_IDENTIFIER_CHARS or _FORBIDDEN_IN_IDENTIFIER.search(text):
+        raise refusal(f"{what} has 1 to {MAX_IDENTIFIER_CHARS} characters and no control characters: {text[:80]!r}")

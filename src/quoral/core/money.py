@@ -1,10 +1,14 @@
 """What a model call uses, and the budgets it counts against."""
 
+from datetime import date
 from decimal import Decimal, InvalidOperation
 
 from msgspec import Struct
 
-from quoral.core.checks import check_count
+from quoral.core.checks import check_count, check_identifier
+from quoral.core.periods import PERIODS, Period
+
+KEYED_POOL_PREFIX = "key\t"
 
 
 class Amount(Struct, frozen=True):
@@ -40,24 +44,42 @@ class Limit(Struct, frozen=True, omit_defaults=True):
 class Budget:
     """The most that one tree of executions, or one `map`, may spend, across restarts.
 
+    With a `key`, it is instead the most that all executions which name that key may spend together, in any process.
+
     Args:
         usd: Dollars. Every model must then have a known price.
         tokens: Input and output tokens together.
         calls: Model calls. An attempt that the provider turns away is not one.
+        key: Whose budget it is, such as a customer's id.
+        per: With `key`: the budget renews at the start of each `"day"`, `"week"` (Monday) or `"month"`, in UTC.
 
     Raises:
-        ValueError: No limit is given, or one is negative.
+        ValueError: No limit is given, one is negative, or `per` is unknown or has no `key`.
     """
 
-    __slots__ = ("calls", "tokens", "usd")
+    __slots__ = ("calls", "key", "per", "tokens", "usd")
 
     def __init__(
-        self, *, usd: Decimal | float | str | None = None, tokens: int | None = None, calls: int | None = None
+        self,
+        *,
+        usd: Decimal | float | str | None = None,
+        tokens: int | None = None,
+        calls: int | None = None,
+        key: str | None = None,
+        per: Period | None = None,
     ) -> None:
         check_count("Budget(tokens=)", tokens, least=0)
         check_count("Budget(calls=)", calls, least=0)
         if usd is None and tokens is None and calls is None:
             raise ValueError("a Budget needs at least one of usd=, tokens= and calls=")
+        if key is not None:
+            check_identifier("Budget(key=)", key)
+        if per is not None and per not in PERIODS:
+            raise ValueError(f'Budget(per=) takes "day", "week" or "month", not {per!r}')
+        if per is not None and key is None:
+            raise ValueError('Budget(per=) needs a key that says whose budget renews, such as key="acme"')
+        self.key = key
+        self.per = per
         self.usd = None if usd is None else dollars("Budget(usd=)", usd)
         self.tokens = tokens
         self.calls = calls
@@ -66,15 +88,21 @@ class Budget:
     def limit(self) -> Limit:
         return Limit(self.usd, self.tokens, self.calls)
 
+    def in_pool(self, own_pool: str) -> "PoolLimit":
+        """This budget as a limit on the pool of its key, or on `own_pool` if it has none."""
+        pool = own_pool if self.key is None else KEYED_POOL_PREFIX + self.key
+        return PoolLimit(pool, self.limit, key=self.key, per=self.per)
+
     def __repr__(self) -> str:
         units = (f"{unit}={value}" for unit in ("usd", "tokens", "calls") if (value := getattr(self, unit)) is not None)
-        return f"Budget({', '.join(units)})"
+        sharing = (f"{name}={value!r}" for name in ("key", "per") if (value := getattr(self, name)) is not None)
+        return f"Budget({', '.join([*units, *sharing])})"
 
 
 class PoolLimit(Struct, frozen=True, omit_defaults=True):
     """A limit on a pool that every process shares.
 
-    A budget's pool is an execution's id (for it and its descendants) or a map's. Slots are a pool
+    A budget's pool is an execution's id (for it and its descendants), a map's or a key's. Slots are a pool
     in which nothing is ever spent.
     """
 
@@ -82,6 +110,22 @@ class PoolLimit(Struct, frozen=True, omit_defaults=True):
     limit: Limit
     lapses: bool = False
     """Whether the holds of a dead owner stop counting, as slots do. A dead owner's money may be gone."""
+    key: str | None = None
+    per: Period | None = None
+    day: date | None = None
+    """Set for one call, together with a `pool` that is that of the day's period."""
+
+    @property
+    def budget(self) -> Budget:
+        limit = self.limit
+        return Budget(usd=limit.usd, tokens=limit.tokens, calls=limit.calls, key=self.key, per=self.per)
+
+
+class Booking(Struct, frozen=True):
+    """The keyed budgets that pay for a call, and the day on which they do: the one on which it was asked for."""
+
+    keys: tuple[str, ...]
+    day: date
 
 
 class Refusal(Struct, frozen=True):
