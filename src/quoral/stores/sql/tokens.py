@@ -42,7 +42,7 @@ class SqlTokenChannel(TokenChannel):
 
     async def subscriptions(self) -> dict[str, str]:
         rows = await self._run("SELECT listener, root_id FROM subscriptions WHERE expires_at > [now]")
-        return {listener: root_id for listener, root_id in rows}
+        return {row[0]: row[1] for row in rows}
 
     async def publish(self, execution_id: str, root_id: str, tokens: Sequence[Token]) -> None:
         # SQLite would use a serial number again after a sweep. The time also rises from one owner to the next.
