@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 from uuid import UUID, uuid4
@@ -337,3 +337,36 @@ async def test_a_conflict_over_a_generated_field_of_a_dataclass_says_what_to_pas
             await app.execute(workflow, PlainTicket("hi"), id="a")
         with pytest.raises(ExecutionConflictError, match="another input; use another id"):
             await app.execute(workflow, PlainTicket("ho"), id="a")
+
+
+@pytest.mark.parametrize(
+    ("kind", "convert", "compute", "given", "expected"),
+    [
+        (float, lambda value: round(value / 100, 2), lambda value: value / 2, 80, 0.4),
+        (int, lambda value: value // 100, lambda value: value + 1, 500, 6),
+        (float, lambda value: value / 100, lambda value: 1, 80, 1.0),
+        (str, str.upper, lambda value: value + "b", "a", "Ab"),
+    ],
+)
+async def test_a_result_computed_from_a_validated_value_is_kept_as_returned(kind, convert, compute, given, expected):
+    converted = Annotated[kind, AfterValidator(convert)]
+
+    @action
+    def step(value: converted) -> converted:
+        return compute(value)
+
+    assert (await run(Workflow("w", start(converted).to(step).finish(converted)), given)).output == expected
+
+
+async def test_a_zone_of_another_library_keeps_its_summer_time_or_is_refused():
+    tz = pytest.importorskip("dateutil.tz")
+
+    @action
+    def next_day(moment: datetime) -> str:
+        return (moment + timedelta(days=1)).isoformat()
+
+    workflow = Workflow("w", start(datetime).to(next_day).finish(str))
+    named, unnamed = tz.gettz("Europe/Berlin"), tz.tzstr("CET-1CEST,M3.5.0,M10.5.0/3")
+    assert (await run(workflow, datetime(2024, 3, 30, 12, tzinfo=named))).output == "2024-03-31T12:00:00+02:00"
+    with pytest.raises(QuoralError, match="use a ZoneInfo"):
+        await run(workflow, datetime(2024, 3, 30, 12, tzinfo=unnamed))

@@ -134,17 +134,19 @@ class Codec:
     def derived(self, value: Any) -> Any:
         """`value`, computed from values that this type's validators have seen, in a form for `encode`.
 
-        A validator may still refuse it, or normalize it. One that converts, and so would change its own result again,
-        is not applied a second time.
+        A validator may refuse it, and never changes it. Data of another type is raw, and is validated as usual.
         """
-        once = self.validate(deepcopy(value))
-        if self._holding(value) is not None and not is_same(once, value):
-            try:
-                is_stable = is_same(self.validate(deepcopy(once)), once)
-            except (AttributeError, CodecError, TypeError):
-                is_stable = False
-            once = once if is_stable else value
-        return self.validated(once)
+        value = as_number(value)
+        try:
+            valid = self.validate(deepcopy(value))
+        except CodecError as error:
+            raise CodecError(f"{error}. If its validator converts, declare the result without it") from None
+        if self._holding(value) is not None:
+            return self.validated(value)
+        for checker in self._shallow_checkers:  # Such as an `int` where a `float` is declared.
+            with suppress(ValidationError):
+                return self.validated(checker.validate_python(value, strict=True))
+        return self.validated(valid)
 
     def dump(self, value: object, *, by_alias: bool | None = True, context: object = None) -> bytes:
         """The type's own JSON, for people and other programs. Bytes that are not text become base64."""

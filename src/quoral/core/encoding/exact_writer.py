@@ -17,7 +17,7 @@ from pydantic_core import from_json
 
 from quoral.core.encoding.classes import SUBCLASSED, Classes, field_names, kind_of
 from quoral.core.encoding.equality import SCALARS, is_equal, is_same
-from quoral.core.encoding.scalars import scalar_tree
+from quoral.core.encoding.scalars import has_changing_offset, scalar_tree
 from quoral.core.encoding.schemas import has_json_form, imports
 from quoral.core.encoding.stored import TAG
 
@@ -129,6 +129,8 @@ class TreeWriter:
         if base is not None:
             return self.write(base)
         if (tree := scalar_tree(value)) is not None:
+            if tree[TAG] == "datetime" and "zone" not in tree and has_changing_offset(value):
+                raise UnstorableError("has a time zone with summer time and no known name; use a ZoneInfo")
             return tree
         raise UnstorableError(
             f"has the type {type(value).__name__}, which has no stored form; convert it to plain data"

@@ -17,6 +17,7 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel
 
 from quoral.core.encoding.equality import SCALARS, parts_of
+from quoral.core.encoding.scalars import has_changing_offset
 from quoral.core.encoding.stored import UnsetFields
 
 _SPECIAL_DICTS = (Counter, OrderedDict, defaultdict)
@@ -64,7 +65,7 @@ def match_copy(value: Any, copy: Any, unset: UnsetFields, path: tuple[Any, ...] 
         if not value.__pydantic_extra__ and SCALARS.issuperset(map(type, held.values())):
             return True
     elif isinstance(value, datetime | time):
-        return not isinstance(value.tzinfo, ZoneInfo) and not value.fold
+        return not isinstance(value.tzinfo, ZoneInfo) and not value.fold and not has_changing_offset(value)
     elif isinstance(value, set | frozenset):  # Its members have no position to match them by.
         return is_builtin(value) or all(isinstance(member, Enum) for member in (*value, *copy))
     elif isinstance(value, (Enum, deque, *_SPECIAL_DICTS)) and (

@@ -4,7 +4,7 @@ import re
 import sys
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from functools import cache
@@ -67,6 +67,25 @@ _OF_LIBRARIES: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], A
 """Cells of a DataFrame that no standard type can hold: the library, how to write one, and how to read it."""
 
 
+def _zone_name(value: datetime | time) -> str | None:
+    if isinstance(value.tzinfo, ZoneInfo):
+        return value.tzinfo.key if value.tzinfo.key in _known_zones() else None
+    if not has_changing_offset(value):
+        return None
+    # The only public trace of a `dateutil` zone's name is the file in its `repr`.
+    name = repr(value.tzinfo).removeprefix("tzfile('").removesuffix("')").rpartition("zoneinfo/")[2]
+    is_known = name in _known_zones() and value.replace(tzinfo=ZoneInfo(name)).utcoffset() == value.utcoffset()
+    return name if is_known else None
+
+
+def has_changing_offset(value: datetime | time) -> bool:
+    """Whether its zone has another offset in some month of its year, so that one offset cannot stand for the zone."""
+    if not isinstance(value, datetime) or value.tzinfo is None or isinstance(value.tzinfo, timezone):
+        return False
+    months = (datetime(value.year, month, 15, tzinfo=value.tzinfo) for month in range(1, 13))
+    return any(moment.utcoffset() != value.utcoffset() for moment in months)
+
+
 def scalar_tree(value: Any) -> dict[str, Any] | None:
     """The tree of `value`, if the table has its type or a base type that holds all of it."""
     name = type(value).__name__
@@ -80,8 +99,8 @@ def scalar_tree(value: Any) -> dict[str, Any] | None:
     tree: dict[str, Any] = {TAG: cls.__name__, "value": _SCALARS[cls].write(value)}
     if isinstance(value, re.Pattern):
         tree["flags"] = int(value.flags)
-    elif isinstance(value, datetime | time) and isinstance(zone := value.tzinfo, ZoneInfo):
-        tree |= {"zone": zone.key, "fold": value.fold} if zone.key in _known_zones() else {}
+    elif isinstance(value, datetime | time) and (zone := _zone_name(value)):
+        tree |= {"zone": zone, "fold": value.fold}
     if cls is type(value) or (read_scalar(tree) == value and not getattr(value, "nanoseconds", 0)):
         return tree
     return own and tree | own
