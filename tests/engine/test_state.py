@@ -266,7 +266,7 @@ def extend(left, right):
 )
 def test_a_reducer_counts_the_value_at_the_launch_once(kind, function, start, written, expected):
     class Reduced(BaseModel):
-        value: Annotated[kind, Reducer(function)] = start
+        value: Annotated[kind, Reducer(function, associative=True)] = start
 
     assert read(joined(State.initial(Reduced), *(put("value", value) for value in written))).value == expected
 
@@ -283,6 +283,7 @@ def test_a_reducer_counts_the_value_at_the_launch_once(kind, function, start, wr
         (int, operator.mul, 0, [2, 3]),
         (str, lambda left, right: (left + right)[-6:], "abcdef", ["bcdefX", "bcdefY"]),
         (int, lambda left, right: max(left + right, 0), 5, [15, 0]),
+        (int, lambda left, right: max(left + right, 0), 0, [10, 0]),
     ],
 )
 def test_a_reducer_that_cannot_account_for_a_write_refuses(kind, function, start, written):
@@ -290,7 +291,7 @@ def test_a_reducer_that_cannot_account_for_a_write_refuses(kind, function, start
         value: Annotated[kind, Reducer(function)] = start
 
     with pytest.raises(
-        StateConflictError, match=r"state\.value: the (function cannot lead from|field was not empty at) the"
+        StateConflictError, match=r"state\.value: (the function cannot lead from|what each branch contributed is not)"
     ):
         joined(State.initial(Reduced), *(put("value", value) for value in written))
 

@@ -1,15 +1,14 @@
 """Finds a field's `Reducer` and applies it."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import BaseModel
 from typing_inspection.typing_objects import is_typealiastype
 
 from quoral.core.encoding.classes import has_fields
 from quoral.core.encoding.codec import Codec, codec_for
+from quoral.core.field_types import field_types
 from quoral.core.reducer import Reducer
 from quoral.engine.state.contributions import combine
 from quoral.engine.state.patch import ABSENT
@@ -24,7 +23,7 @@ def annotation_below(annotation: Any, key: str | int) -> Any:
     bare = _unwrap(annotation)[0]
     cls = get_origin(bare) or bare
     if has_fields(cls):
-        return _field_types(cls).get(str(key), Any)
+        return field_types(cls).get(str(key), Any)
     arguments = get_args(bare)
     return arguments[-1] if arguments and cls not in (Union, UnionType) else Any
 
@@ -48,10 +47,3 @@ def _unwrap(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
     if origin in (Union, UnionType) and len(arguments) == 2 and NoneType in arguments:
         return _unwrap(arguments[arguments[0] is NoneType])
     return annotation, ()
-
-
-@lru_cache(maxsize=1024)
-def _field_types(cls: Any) -> dict[str, Any]:
-    if issubclass(cls, BaseModel):
-        return {name: field.rebuild_annotation() for name, field in cls.model_fields.items()}
-    return get_type_hints(cls, include_extras=True)
