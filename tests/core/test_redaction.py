@@ -114,6 +114,7 @@ def test_a_field_is_masked_for_its_name():
     "unit",
     [
         *("a", "key=", "key ", "key='", "pwd={", "pwd=)", ";pwd=)", "?key=.", "://a:", "eyJ-", "Bearer ", "\\", " "),
+        *("curl -s", "redis-cli ", "docker login ", "://a:b/"),
         *("-u ", "mysql ", "auth=('", "?a=1", "a\n  ", " input_value=", "'pwd', "),
     ],
 )
@@ -150,3 +151,20 @@ def test_installed_code_of_the_users_own_is_in_a_traceback_and_the_libraries_tha
         step()
     error = caught.value.with_traceback(caught.tb.tb_next)
     assert record_error(error).traceback == '  File "/env/site-packages/shop/main.py", line 1, in run'
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("curl -su bob:{}", "curl -sSu bob:{} host", "['curl', '-su', 'bob:{}']", "curl -su 'bob:a {}'"),
+        *("postgres://u:a/{}@h", "DB_PW={}", "redis-cli -h db -a {}", "['docker', 'login', '-u', 'bob', '-p', '{}']"),
+    ],
+)
+@pytest.mark.parametrize("secret", ["k9" + "Zq7" * 6, "1234"])
+def test_a_password_in_a_command_or_an_address_is_masked(form, secret):
+    assert redact(form.format(secret)) == form.format("[redacted]").replace(":a [", ":[").replace("a/[", "[")
+
+
+@pytest.mark.parametrize("text", ["docker run -u 1000:1000 -p 80:80 app", "http://host:8080/users/ann@example.com"])
+def test_user_ids_and_ports_are_not_passwords(text):
+    assert redact(text) == text

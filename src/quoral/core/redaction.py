@@ -13,14 +13,21 @@ from typing import Any
 MASK = "[redacted]"
 _MIN_SECRET_CHARS = 8
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE)$")
+_USER_OPTION = r"(?<![\w-])(?:-[uU]|--(?:proxy-)?user)"
+_CURL_USER = r"\bcurl\b[^\n]{0,256}?[ \"'](?:-[A-Za-z]{0,8}[uU]|--(?:proxy-)?user)"
 # An alternative has one group at most, which is the text to keep before the secret.
 _SECRET_SHAPE = re.compile(
     r"(://?[^/\s:@]{0,256}+:)[^\s/]{1,256}(?=@)"
+    r"|(://[^/\s:@\[]{0,256}+:)(?!\d{1,5}+[/?#])[\w+/=%.~-]{1,256}+(?=@)"
     r"|(://)[\w-]{20,256}+(?=@)"
     r"|(\b[Bb]earer )(?![a-z]{1,15}\b(?![~+/=-]|\.\w))[\w.~+/=-]{8,}"
     r"|(/bot\d{1,20}+:|hooks\.slack\.com/[a-z]++/|discord(?:app)?\.com/api/webhooks/)[\w/-]++"
-    r"|((?<![\w-])(?:-[uU]|--(?:proxy-)?user)(?:\\{0,3}[\"'], ?b?|[ =]?)\\{0,3}[\"'][^\s:\"']{0,256}+:)[^\n\"']++"
-    r"|((?<![\w-])(?:-[uU] ?|--(?:proxy-)?user[ =])[^\s:\"']{0,256}+:)(?!//)[^\s\"']++"
+    rf"|({_USER_OPTION}(?:\\{{0,3}}[\"'], ?b?|[ =]?)\\{{0,3}}[\"'][^\s:\"']{{0,256}}+:)[^\n\"']++"
+    rf"|((?<![\w-])(?:-[uU] ?|--(?:proxy-)?user[ =])[^\s:\"']{{0,256}}+:)(?!//|\d{{1,5}}+(?!\S))[^\s\"']++"
+    rf"|({_CURL_USER}[\"', =]{{0,3}}[\"'][^\s:\"']{{0,256}}+:)[^\n\"']++"
+    rf"|({_CURL_USER}[ =]?[^\s:\"']{{0,256}}+:)(?!//)[^\s\"']++"
+    r"|(\bredis-cli\b[^\n]{0,256}?[ \"']-a[\"', ]{1,4})[^\s\"']++"
+    r"|(\b(?:docker|podman|helm|az)\b[^\n]{0,16}?\blogin\b[^\n]{0,256}?[ \"']-p[\"', =]{1,4})[^\s\"']++"
     r"|(\b(?:mysql\w{0,8}|mariadb|sshpass)\b[^\n]{0,256}?[ \"']-p)[^\s\"']++"
     r"|(\bsshpass[\"', ]{1,4}-p[\"', ]{1,4})[^\s\"']++"
     r"|([Aa]uth(?:[\"']?: ?| ?= ?)?[(\[]b?[\"'][^\n\"']{0,256}+[\"'], ?b?[\"'])[^\n\"']++"
@@ -40,7 +47,7 @@ _ALWAYS_SECRET = re.compile(
     r"|(?:access|api|auth|bearer|bot|id|private|refresh|security|session)token)$"
 )
 _OFTEN_SECRET = re.compile(r"(?:key|token|secret|credentials?|signature|sessionid)$")
-_SECRET_LAST_WORD = re.compile(r"(?:(?i:(?:^|[_-])(?:auth|sig|pass|jwt))|[a-z](?:Auth|Sig|Pass|Jwt))$")
+_SECRET_LAST_WORD = re.compile(r"(?:(?i:(?:^|[_-])(?:auth|sig|pass|pw|jwt))|[a-z](?:Auth|Sig|Pass|Pw|Jwt))$")
 _REFUSED_INPUT = re.compile(r"(?m)^(?P<field>\S++)\n  [^\n]*? input_value=(?P<value>[^\n]*?)(?=, input_type=|$)")
 """Pydantic names a field on one line, and quotes its value on the next."""
 _NEVER_SECRET = re.compile(r"(?:cache|foreign|idempotency|partition|primary|public|sort|vote)key$")
@@ -129,7 +136,7 @@ def _secret_after(found: re.Match[str]) -> tuple[int, int] | None:
     name = _letters(found["name"])
     is_assigned = found["assigns"] not in (None, ">") or (found["assigns"] == ">" and before == "<")
     is_pair = found["pair"] and _PAIR_START.search(text, max(0, found.start() - 6), found.start())
-    is_password = _ALWAYS_SECRET.search(name) or found["name"].endswith("_PASS")
+    is_password = _ALWAYS_SECRET.search(name) or found["name"].endswith(("_PASS", "_PW"))
     is_certain = is_password and (is_assigned or is_pair or found["name"].startswith("--"))
     if not (is_in_query or is_certain or _GENERATED.match(text, start)):
         return None
