@@ -268,3 +268,61 @@ def test_the_tally_of_a_vote_on_models_is_json_only_once(quoral):
     quoral("run", "jury.py", *TO_SHEET[2:])
 
     assert json.loads(sheet()[0]["tally"]) == [[{"score": "0.5", "text": "=a"}, 2]]
+
+
+@pytest.mark.parametrize(
+    ("row", "key", "cause"),
+    [("1.23457E+15,r,a", "id", "has rounded"), ("1234567890123456,r,a", "ref", "is gone"), ("7,r,a", "id", "is gone")],
+)
+def test_a_row_is_not_paid_for_again_under_another_key(quoral, row, key, cause):
+    put("in.csv", "id,ref,text\n1234567890123456,r,a\n")
+    quoral(*BOOK, *KEY)
+    put("in.csv", f"id,ref,text\n{row}\n")
+
+    ran = quoral(*BOOK, "--key", key)
+
+    assert ran.code != 0 and cause in ran.err
+    assert column("id") == ["1234567890123456"] and Path("calls.txt").read_text() == "a\n"
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("2,a 3,c", [("2", "for2"), ("3", "for3"), ("1", "for1")]),
+        ("2,a 1,a 3,c", [("2", "for2"), ("1", "for1"), ("3", "for3")]),
+        ("0,a 1,a 2,a 3,c", [("0", ""), ("1", "for1"), ("2", "for2"), ("3", "for3")]),
+    ],
+)
+def test_a_typed_cell_stays_with_its_row_among_equal_inputs(quoral, rows, expected):
+    put("in.csv", "id,text\n1,a\n2,a\n3,c\n")
+    quoral(*BOOK)
+    type_in("note", "for1", "for2", "for3")
+    put("in.csv", "\n".join(["id,text", *rows.split()]))
+
+    for _ in range(2):
+        assert quoral(*BOOK).code == 0
+        assert list(zip(column("id"), column("note"), strict=True)) == expected
+    assert len(Path("calls.txt").read_text().split()) == len(expected)
+
+
+RACE = """
+from quoral import Agent, Price, ProviderLimits, Workflow, seconds, start
+from quoral.testing import Reply, ScriptedModel
+
+script = {"quick": Reply("a", delay=seconds(0.05)), "slow": Reply("b", delay=seconds(60))}
+model = ScriptedModel(script, price=Price(input=3, output=15))
+app_options = {"model": model, "limits": {"scripted": ProviderLimits(bills_cancelled_calls=BILLS)}}
+racers = [Agent(name, input=str, output=str, settings={"max_tokens": 4000}) for name in script]
+flow = Workflow("race", start(str).parallel(*racers).join_quorum(min=1).finish(list[str]))
+"""
+
+
+@pytest.mark.parametrize("bills", [True, False])
+def test_a_batch_ends_by_saying_what_the_budget_holds_for_calls_that_were_cut_off(quoral, bills):
+    put("race.py", RACE.replace("BILLS", str(bills)))
+    put("in.csv", "input\na\n")
+
+    ran = quoral("run", "race.py:flow", "--each", "in.csv", "--max-usd", "5")
+
+    assert ran.code == 0, ran.err
+    assert ("the budget holds $0.06 more for calls that were cut off or lost in a crash" in ran.err) == bills

@@ -192,3 +192,16 @@ def test_a_tsv_cell_that_may_be_several_rows_is_noted(tmp_path):
 
 def test_a_word_above_numbers_is_their_header(read):
     assert read("order\n7\n", int) == [7]
+
+
+@pytest.mark.parametrize(
+    ("text", "type"),
+    [
+        ("Body,Type\nhello,image\n\nworld,text\nfoo,video\nbar,text\n", Remark),
+        ("Body,Type\n\nhello,image\n\nworld,text\n\nfoo,video\n", Remark),
+        ("apple\npear\n\ninput\nplum\n", str),
+    ],
+)
+def test_a_blank_row_does_not_make_a_header_of_the_data_below_it(read, text, type):
+    with pytest.raises(InputError, match="the header may be row 1"):
+        read(text, type)

@@ -1,7 +1,7 @@
 """Splits a CSV or TSV file into records, and finds its separator and its header.
 
 Each likely separator is tried on the first rows. Under each, the header is the row with the most wanted names, and the
-separator whose header fits best wins. If rows that look like data stand right above that header, the file is ambiguous.
+separator whose header fits best wins. If rows that look like data stand above that header, the file is ambiguous.
 """
 
 import csv
@@ -129,22 +129,26 @@ def _best(separator: str, sample: list[Record], wanted: set[str]) -> tuple[tuple
 
 def _topmost(path: Path, header: Header, sample: list[Record], wanted: set[str], required: set[str]) -> Header:
     """Guards against a row of data that happens to hold a field's name."""
-    above = [
+    wide = [
         (at, number, cells)
         for at, (number, cells) in enumerate(sample[: header.rows_above])
-        if header.number - number == header.rows_above - at and width_of(cells) >= width_of(header.names)
+        if width_of(cells) >= width_of(header.names)
     ]
+    found = len(wanted.intersection(map(fold, header.names)))
+    above = [(at, number, cells) for at, number, cells in wide if header.number - number == header.rows_above - at]
+    if len(wide) > 1 and found == 1:  # A blank row sets off a title, but not a table with one name to go by.
+        above = wide
     if not above:
         return header
     at, number, cells = above[0]
     matches = wanted.intersection(map(fold, cells))
     if matches and required <= matches and number + 1 < header.number:
         return Header(header.separator, number, cells, at)
-    if len(matches) + 1 < len(wanted.intersection(map(fold, header.names))):
+    if len(matches) + 1 < found:
         return header
     raise InputError(
         f"{path}: the header may be row {number} ({listing(cells)}) or row {header.number} ({listing(header.names)}); "
-        "name the columns in the first, or put a blank row above the second"
+        "name the columns in the first, or delete the rows above the second"
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from quoral.cli.output import say
 from quoral.cli.run.rows import BatchRows
 from quoral.cli.stores import SQLITE
+from quoral.core.encoding.stored import from_envelope, is_exact
 from quoral.core.errors import InputError
 from quoral.stores.contract import Store
 from quoral.tables.sheet import Sheet
@@ -41,8 +42,8 @@ async def default_batch_id(
 
 async def check_keys(store: Store, batch_id: str, rows: BatchRows, written_ids: Iterable[str]) -> None:
     """Raises `InputError` if rows that have run would be paid for again under other keys."""
-    ids = [*await _stored_ids(store, batch_id), *written_ids]
-    earlier = {id.removeprefix(f"{batch_id}:") for id in ids if id.startswith(f"{batch_id}:")}
+    written = {id.removeprefix(f"{batch_id}:") for id in written_ids if id.startswith(f"{batch_id}:")}
+    earlier = written | {id.removeprefix(f"{batch_id}:") for id in await _stored_ids(store, batch_id)}
     if not earlier or not rows.numbers:
         return
     had_key, has_key = (not all(map(_DIGEST.fullmatch, keys)) for keys in (earlier, rows.numbers))
@@ -58,6 +59,29 @@ async def check_keys(store: Store, batch_id: str, rows: BatchRows, written_ids: 
                 f"{rows.table.where(number)}: the key {key!r} was {before!r} in an earlier run, and would run again; "
                 "restore the leading zeros as they were, or give a new --id"
             )
+    if rows.key_column is not None and not earlier.issuperset(rows.numbers):
+        await _check_renamed(store, batch_id, rows, earlier, (written or earlier).difference(rows.numbers))
+
+
+async def _check_renamed(store: Store, batch_id: str, rows: BatchRows, earlier: set[str], gone: set[str]) -> None:
+    """Refuses a new key whose input is that of a key that has gone."""
+    inputs: dict[bytes, str] = {}
+    for old in sorted(gone):
+        if (started := await store.read_start(f"{batch_id}:{old}")) is not None:
+            inputs[_input_digest(bytes(started.input))] = old
+    for key, row in rows if inputs else ():
+        data = None if key in earlier else rows.stored_input(row)
+        if data is not None and (before := inputs.get(_input_digest(data))):
+            raise InputError(
+                f"{rows.table.where(row.number)}: its input ran under the key {before!r}, which is gone, and would run "
+                f"again as {key!r}; restore that key or use the same --key, or give a new --id to run every row afresh"
+            )
+
+
+def _input_digest(data: bytes) -> bytes:
+    """The same for the same given data, whatever defaults were filled in."""
+    given = from_envelope(data)[1] if is_exact(data) else None
+    return hashlib.blake2b(given.encode() if given else data, digest_size=16).digest()
 
 
 def _folder(source: Path, address: str) -> str:

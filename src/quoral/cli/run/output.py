@@ -19,6 +19,7 @@ import msgspec
 from quoral.analysis.plan import Plan
 from quoral.cli.output import say
 from quoral.cli.run.formats import JsonLinesFormat, RowFormat, SheetFormat, WrittenRow
+from quoral.cli.run.pairing import pair_equal_rows
 from quoral.cli.run.revision import Versions, revision_of
 from quoral.cli.run.rows import BatchRows
 from quoral.core.errors import FlowChangedError, InputError, UsageError
@@ -106,6 +107,8 @@ class FileOutput(BatchOutput):
                     "and schemas count too). Give a new --id and --output to run every row afresh, or --retry to keep "
                     "the finished rows"
                 )
+        if self._format.is_ordered and self._rows.key_column is None:
+            pair_equal_rows(self._rows, self._earlier, lambda key: self._load(self._earlier[key]).content)
         stale = [key for key in self._earlier if key not in self._rows.numbers]
         for key, row in self._rows if self._earlier or invalid else ():
             if key is not None and key in self.kept:

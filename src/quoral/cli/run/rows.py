@@ -6,8 +6,9 @@ never pairs a result with another input and never pays twice.
 
 import hashlib
 import json
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ from quoral.tables.names import fold
 from quoral.tables.reading import read_table
 from quoral.tables.table import Row
 
+_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d+")
+
 
 class BatchRows:
     """Reads the whole file once, so that one that is ambiguous, or of no use, is refused before anything runs."""
@@ -40,6 +43,7 @@ class BatchRows:
         self.numbers: dict[str, int] = {}
         """The number of the row that has each key."""
         self._workflow = workflow
+        self._paired: Mapping[int, str] = {}
         self.key_column = None if key is None or not self.table.columns else self.table.position(key)
         self._check_rows()
 
@@ -54,7 +58,19 @@ class BatchRows:
             else:
                 digest = hashlib.blake2b(content_of(row.value).encode(), digest_size=10).hexdigest()
                 seen[digest] += 1
-                yield digest if seen[digest] == 1 else f"{digest}-{seen[digest]}", row
+                yield self._paired.get(row.number) or numbered(digest, seen[digest]), row
+
+    def pair(self, keys: Mapping[int, str]) -> None:
+        """Give the rows with these numbers other keys of the same digest."""
+        self._paired = keys
+        self.numbers = {keys.get(number, key): number for key, number in self.numbers.items()}
+
+    def stored_input(self, row: Row) -> bytes | None:
+        """The input of `row` as an execution would store it, if it can run."""
+        try:
+            return pick_start(self._workflow.plan, self.input_of(row))[2]
+        except (InputError, CodecError):
+            return None
 
     def input_of(self, row: Row) -> Any:
         """Raises `InputError` for a row that does not fit the workflow."""
@@ -83,6 +99,11 @@ class BatchRows:
             raise InputError(
                 f"{self.table.where(row.number)}: its {self.table.columns[column]!r} is empty, so --key cannot name it"
             )
+        if _ROUNDED.fullmatch(key):
+            raise InputError(
+                f"{self.table.where(row.number)}: the key {key!r} is a number that a spreadsheet has rounded; "
+                "restore its digits, and format the column as text"
+            )
         return key or None
 
     def _check_rows(self) -> None:
@@ -103,6 +124,11 @@ class BatchRows:
         if first_problem and not has_input:
             advice = "; if it is a table with a header, name it .csv" if ": not JSON" in first_problem else ""
             raise InputError(f"{first_problem}. Of {count_of(self.total, self.table.unit)}, none can run{advice}")
+
+
+def numbered(digest: str, count: int) -> str:
+    """The key of the `count`th row with one input."""
+    return digest if count == 1 else f"{digest}-{count}"
 
 
 def content_of(value: object) -> str:
