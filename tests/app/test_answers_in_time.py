@@ -1,6 +1,8 @@
 """An answer counts by when it was given, and a question that cannot matter is not offered."""
 
 from contextlib import nullcontext
+from datetime import date
+from decimal import Decimal
 
 import pytest
 from msgspec import Raw
@@ -8,6 +10,7 @@ from pydantic import BaseModel, field_validator
 
 from quoral import (
     Context,
+    InputError,
     PauseClosedError,
     Question,
     QuorumNotReachedError,
@@ -180,3 +183,26 @@ async def test_a_question_shows_several_inputs_as_a_tuple(site):
         (pause,) = (await app.execute(Workflow("flow", path.finish(bool)), "order")).pauses
         assert pause.input == ("order", Even(number=2))
         assert (await (await app.resume(pause.id, True)).result()).output is True
+
+
+@pytest.mark.parametrize(("kind", "answer"), [(int, 1), (float, 1.5)])
+async def test_enough_numbers_close_the_other_questions(site, kind, answer):
+    flow = quorum(*(Question(each.name, input=str, output=kind) for each in signers), output=kind, min=2)
+    async with site.app() as app:
+        *first, last = (await app.execute(flow, "refund")).pauses
+        for pause in first:
+            await app.answer(pause.id, answer)
+        assert await app.pauses() == []
+        with pytest.raises(PauseClosedError):
+            await app.answer(last.id, answer)
+
+
+@pytest.mark.parametrize(("kind", "good"), [(Decimal, "3.10"), (date, "2024-03-30")])
+async def test_text_that_its_type_cannot_parse_is_refused_without_the_code(site, kind, good):
+    flow = Workflow("flow", start(str).to(Question("ask", input=str, output=dict[str, kind])).finish(dict[str, kind]))
+    async with site.app() as app:
+        (pause,) = (await app.execute(flow, "any")).pauses
+    async with site.app() as without_the_code:
+        with pytest.raises(InputError, match="amount: 'drei'"):
+            await without_the_code.answer(pause.id, {"amount": "drei"})
+        await without_the_code.answer(pause.id, {"amount": good})

@@ -1,5 +1,6 @@
 """Checks an answer to a pause, with the question's own type if its code is here and by its stored schema if not."""
 
+from functools import partial
 from math import inf
 from typing import Any, Unpack
 
@@ -8,7 +9,8 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from quoral.analysis.plan import Plan
 from quoral.app.reading import question_in
-from quoral.core.encoding.codec import MAX_VALUE_BYTES, CodecError
+from quoral.core.answer_schemas import CHECKED_FORMATS
+from quoral.core.encoding.codec import MAX_VALUE_BYTES, CodecError, codec_for
 from quoral.core.errors import InputError, PauseClosedError
 from quoral.core.paths import branches_above, step_name
 from quoral.journal.events import BranchEnded, PauseAnswered
@@ -119,17 +121,24 @@ def answer_event(pause: StoredPause, answer: Any, plan: Plan | None, now: float)
 
 
 def _checked_json(answer: Any, schema: Raw) -> bytes:
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft202012Validator, FormatChecker
     from jsonschema.exceptions import best_match
     from referencing import Registry
 
     data = to_json(answer, by_alias=True, inf_nan_mode="strings")
     if len(data) > MAX_VALUE_BYTES:
         raise CodecError(f"it takes {len(data):,} bytes, and the limit is {MAX_VALUE_BYTES:,}")
+    formats = FormatChecker(())
+    for name, kind in CHECKED_FORMATS.items():
+        formats.checks(name, raises=CodecError)(partial(_parses, kind))
     # With an empty registry, a `$ref` in a stored schema can never fetch anything.
-    validator = Draft202012Validator(json.decode(schema), registry=Registry())
+    validator = Draft202012Validator(json.decode(schema), registry=Registry(), format_checker=formats)
     problem = best_match(validator.iter_errors(json.decode(data)))
     if problem is not None:
         where = ".".join(map(str, problem.absolute_path))
         raise CodecError(f"{where}{': ' if where else ''}{problem.message[:300]}")
     return data
+
+
+def _parses(kind: type, value: object) -> bool:
+    return not isinstance(value, str) or codec_for(kind).parse(to_json(value)) is not None

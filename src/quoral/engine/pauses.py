@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from datetime import timedelta
-from types import NoneType
-from typing import Any, Literal, get_origin
+from typing import Any, Literal
 
 from msgspec import Raw, json
 
 from quoral.analysis.plan import StepNode
+from quoral.core.answer_schemas import answer_schema, schema_says_all
 from quoral.core.encoding.codec import Codec, CodecError
 from quoral.core.error_records import message_of
 from quoral.core.errors import QuestionExpiredError, StoreError
@@ -58,13 +58,13 @@ async def ask(
         id=f"pause-{env.digest(path, len(env.journal.events))}",
         name=name,
         input=Raw(question),
-        schema=Raw(json.encode(answer.schema)),
+        schema=Raw(json.encode(answer_schema(answer))),
         expires_at=expires_at,
         closes_at=min((time for time in (expires_at, deadline) if time is not None), default=None),
         refused_answer=refused_answer,
         refusal=refusal,
         is_required=any(each is node and not each.handlers for each in nodes),
-        is_final=branch is not None and branch.nodes[-1] is node and not branch.checks and _schema_says_all(answer),
+        is_final=branch is not None and branch.nodes[-1] is node and not branch.is_judged and schema_says_all(answer),
     )
     env.journal.add(opened)
     raise Suspended([path], expires_at)
@@ -91,11 +91,6 @@ async def _fetch_mail(frame: Frame) -> None:
     except StoreError as error:
         raise frame.env.journal.abort(error) from None
     frame.check_may_start()
-
-
-def _schema_says_all(answer: Codec) -> bool:
-    """Whether every answer that passes the stored schema is valid."""
-    return all(variant in (bool, str, NoneType) or get_origin(variant) is Literal for variant in answer.variants)
 
 
 def _has_expired(opened: PauseOpened, now: float) -> bool:
