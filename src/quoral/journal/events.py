@@ -118,7 +118,22 @@ class ExecutionStopped(Event, frozen=True, kw_only=True):
 
 
 class CancelRequested(Event, frozen=True):
-    pass
+    is_from_parent: bool = False
+    """Whether the parent cancels it, and so takes its undos over."""
+
+
+class UndoAllRequested(Event, frozen=True):
+    """Every effect is to be undone, and then the execution ends with `stop`."""
+
+    stop: ExecutionStopped
+
+
+class StepsReset(Event, frozen=True, kw_only=True):
+    """After a retry: forget the steps that were undone and all that followed them, so that they run under new keys."""
+
+    paths: tuple[StepPath, ...] = ()
+    branches: tuple[tuple[StepPath, int], ...] = ()
+    """The branches around them, which start again in launches that are decided again."""
 
 
 class PathEvent(Event, frozen=True):
@@ -328,6 +343,8 @@ class ChildStarted(PathEvent, frozen=True, kw_only=True):
 class ChildReported(PathEvent, frozen=True, kw_only=True):
     round: int
     stop: ExecutionStopped
+    child_id: str = ""
+    """Set by a queued child, which a reset may have replaced by the time that its report arrives."""
 
 
 class ChildWoken(PathEvent, frozen=True):
@@ -385,6 +402,72 @@ class RecordReused(PathEvent, frozen=True, kw_only=True):
     """For a child: the one whose answers it may take."""
 
 
+class EffectEvent(PathEvent, frozen=True):
+    """About a step or a tool call that has an undo, or a child that may have some."""
+
+    key: str
+    """The step's idempotency key, or the child's id."""
+
+
+class EffectOrigin(Struct, frozen=True):
+    """Where an effect began whose undo an ancestor has taken over."""
+
+    execution_id: str
+    path: StepPath
+    started_at: float
+    positions: tuple[int, ...]
+    """Its place among the effects of each execution on the way down."""
+
+
+class EffectStarted(EffectEvent, frozen=True, kw_only=True):
+    """On disk before the step runs, with all that its undo needs."""
+
+    workflow: str
+    step: str
+    """The action, or `agent/tool`. Empty for a child."""
+    arguments: dict[str, tuple[int, Raw]] = {}
+    """The variant and the value of each of the undo's parameters."""
+    state: Raw = NOTHING
+    """The state that the step began with, as a patch, if the undo takes the `Context`."""
+    copy_number: int = 1
+    item_index: int | None = None
+    origin: EffectOrigin | None = None
+
+
+class EffectFinished(EffectEvent, frozen=True, kw_only=True):
+    output: Raw
+    variant: int = 0
+
+
+class EffectDropped(EffectEvent, frozen=True):
+    """There is nothing to undo: the step was stopped before it ran, or the child's effects have been taken over."""
+
+
+class BranchesDiscarded(PathEvent, frozen=True):
+    """The effects in the launch at `path` are to be undone, except in the branches whose answers were used."""
+
+    kept: tuple[int, ...]
+
+
+class UndoRequested(EffectEvent, frozen=True):
+    pass
+
+
+class UndoStarted(EffectEvent, frozen=True, kw_only=True):
+    step: str
+    attempt: int = 1
+
+
+class UndoFinished(EffectEvent, frozen=True):
+    pass
+
+
+class UndoFailed(EffectEvent, frozen=True, kw_only=True):
+    error: ErrorRecord
+    retry_at: float | None = None
+    """Set when it will run again."""
+
+
 class Token(PathEvent, frozen=True, kw_only=True):
     """A piece of a streamed answer. Listeners receive it; the journal does not."""
 
@@ -432,4 +515,14 @@ StoredEvent = (
     | RecordReused
     | CallStarted
     | CallEnded
+    | EffectStarted
+    | EffectFinished
+    | EffectDropped
+    | BranchesDiscarded
+    | UndoRequested
+    | UndoAllRequested
+    | UndoStarted
+    | UndoFinished
+    | UndoFailed
+    | StepsReset
 )

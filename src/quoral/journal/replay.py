@@ -1,10 +1,10 @@
 """The fold of a journal into what stands at each path. The engine replays from it, and views read it.
 
-A retry is the one event that removes anything. It forgets each failure that is not *sealed*. A failure is
-sealed when later work was built on it: a side path handled it, or a join above it was reached without it.
+Only a retry, with the reset that follows it, removes anything. It forgets each failure that is not *sealed*. A failure
+is sealed when later work was built on it: a side path handled it, or a join above it was reached without it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from math import inf
 from typing import Any
 
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from quoral.core.paths import StepPath, branches_above, prefixes
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.journal import events as ev
+from quoral.journal.effects import Effects
 
 
 class LaunchRecord:
@@ -111,13 +112,13 @@ class LaunchRecord:
     def _moved_by(self, index: int | None, at: float) -> float:
         return self._moved.get(index, 0.0) + max(at - self._stopped_at.get(index, at), 0.0)
 
-    def reopen(self) -> None:
+    def reopen(self, without: Collection[int] = ()) -> None:
         """Keep only the branches that were judged before the decision. The deadline is set afresh on restart."""
         kept = {
             event.index
             for event in self.history[: self.decided_after]
             if type(event) is ev.BranchEnded and event.status is BranchStatus.FINISHED and event.verdict != "surplus"
-        }
+        }.difference(without)
         self.history = [event for event in self.history if event.index in kept and type(event) is not ev.BranchHedged]
         self.decided = self.decided_after = None
 
@@ -206,6 +207,7 @@ class ReplayState:
         self.own_queue: ev.QueueEntered | None = None
         self.timed: dict[StepPath, LaunchRecord] = {}
         """The undecided launches that have a deadline."""
+        self.effects = Effects()
         self._open_below: dict[StepPath, dict[StepPath, None]] = {}
         for event in events:
             self.apply(event)
@@ -219,7 +221,7 @@ class ReplayState:
         """A finish is final, even if a request to cancel came just before it."""
         if self.stop is not None and self.has_ended:
             return self.stop.status in _UNSUCCESSFUL
-        return self.is_cancel_requested
+        return self.is_cancel_requested or self.effects.ending is not None
 
     def open_below(self, path: StepPath) -> list[StepPath]:
         """The open pauses and unfinished children at or below `path`."""
@@ -383,6 +385,31 @@ class ReplayState:
     def _call_ended(self, event: ev.CallEnded) -> None:
         self.open_calls.pop(event.key, None)
 
+    def _effect_changed(self, event: ev.Event) -> None:
+        self.effects.apply(event)
+
+    def _steps_reset(self, event: ev.StepsReset) -> None:
+        self.effects.apply(event)
+        for path in event.paths:
+            for records in (self.steps, self.failed_attempts, self.parts, self.states, self.checks, self.launches):
+                records.pop(path, None)
+            for others in (self.pauses, self.children, self.timed, self.effects.kept):
+                others.pop(path, None)
+            self.reopened.discard(path)
+            self.handled.discard(path)
+            self._close(path)
+        again: dict[StepPath, set[int]] = {}
+        for path, index in event.branches:
+            again.setdefault(path, set()).add(index)
+        for path, indexes in again.items():
+            self._reopen(path, indexes)
+            self.handled.discard(path)
+
+    def _reopen(self, path: StepPath, without: Collection[int] = ()) -> None:
+        self.launches[path].reopen(without)
+        self.reopened.add(path)
+        self.effects.kept.pop(path, None)
+
     def _open(self, path: StepPath) -> None:
         for prefix in prefixes(path):
             self._open_below.setdefault(prefix, {})[path] = None
@@ -393,6 +420,7 @@ class ReplayState:
 
     def _retry(self) -> None:
         self.is_cancel_requested = False
+        self.effects.retry()
         reached = {path for path, launch in self.launches.items() if launch.decided and launch.decided.is_reached}
         seals = self.handled | reached
 
@@ -403,8 +431,7 @@ class ReplayState:
             if type(self.steps[path]) is ev.StepFailed:
                 del self.steps[path], self.failed_attempts[path]
         for path in unsealed(self.launches):
-            self.launches[path].reopen()
-            self.reopened.add(path)
+            self._reopen(path)
         for path in unsealed(self.pauses):
             if self.pauses[path].closed is not None:
                 del self.pauses[path]
@@ -447,4 +474,13 @@ _FOLDS: dict[type[ev.Event], Callable[[ReplayState, Any], None]] = {
     ev.RequestMade: ReplayState._request_made,
     ev.CallStarted: ReplayState._call_started,
     ev.CallEnded: ReplayState._call_ended,
+    ev.EffectStarted: ReplayState._effect_changed,
+    ev.EffectFinished: ReplayState._effect_changed,
+    ev.EffectDropped: ReplayState._effect_changed,
+    ev.BranchesDiscarded: ReplayState._effect_changed,
+    ev.UndoRequested: ReplayState._effect_changed,
+    ev.UndoAllRequested: ReplayState._effect_changed,
+    ev.UndoFinished: ReplayState._effect_changed,
+    ev.UndoFailed: ReplayState._effect_changed,
+    ev.StepsReset: ReplayState._steps_reset,
 }
