@@ -191,7 +191,9 @@ class BudgetExceededError(LimitError):
 
     code = "limit.budget"
     pool: str | None = None
-    """Whose budget it is: the id of an execution, or the pool of a batch."""
+    """Whose budget it is: the id of an execution, or the pool of a batch or a key."""
+    renews_at: float | None = None
+    """For a budget with `per`: when it renews, in seconds since the Unix epoch."""
 
 
 class DepthLimitExceededError(LimitError):

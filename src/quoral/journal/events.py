@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from quoral.core.error_records import ErrorRecord
 from quoral.core.joins import JoinKind
-from quoral.core.money import PoolLimit, Usage
+from quoral.core.money import Booking, PoolLimit, Usage
 from quoral.core.paths import StepPath
 from quoral.core.runtime import CallOutcome, PartKind
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
@@ -69,6 +69,8 @@ class ExecutionStarted(Event, frozen=True, kw_only=True):
     terms: Terms = Terms()
     ancestors: tuple[Link, ...] = ()
     """The root first."""
+    tags: dict[str, str] = {}
+    thread: str | None = None
     map_id: str | None = None
     variant_name: str = ""
 
@@ -112,6 +114,8 @@ class ExecutionStopped(Event, frozen=True, kw_only=True):
     wake_at: float | None = None
     state: Raw = NOTHING
     """The state at the finish."""
+    history: tuple[Raw, ...] = ()
+    """Of an execution in a thread that finished: the exchanges that it adds to the thread."""
     pause_ids: tuple[str, ...] = ()
     """Of a child under a deadline: the open pauses in it and below it, which its parent closes when that passes."""
     variant_name: str = ""
@@ -365,12 +369,14 @@ class CallStarted(PathEvent, frozen=True, kw_only=True):
     """Pydantic AI's name for it."""
     address: str = ""
     """The server's base URL."""
+    booking: Booking | None = None
 
 
 class CallEnded(PathEvent, frozen=True, kw_only=True):
     key: str
     outcome: CallOutcome
     usage: Usage
+    booking: Booking | None = None
 
 
 class RequestMade(PathEvent, frozen=True, kw_only=True):
