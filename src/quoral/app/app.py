@@ -117,8 +117,9 @@ class App:
             return OpenApp(services, models, broadcast, temporal)
 
         self._lifetime = Lifetime(partial(Broadcast, self.store, observers), new_host)
+        self.workflows = tuple(workflows)
         self._served: dict[str, Plan] = {}
-        for workflow in workflows:
+        for workflow in self.workflows:
             check_workflow(workflow)
             for name, plan in plans_below(workflow.plan).items():
                 if self._served.setdefault(name, plan) is not plan:
@@ -334,6 +335,8 @@ class App:
     async def cancel(self, id: str) -> Result[Any]:
         """Cancel an execution and all below it, wait until it has stopped, and give its result. It needs no code.
 
+        Without the code, an execution that has steps to undo stays `undoing` until a worker has undone them.
+
         Args:
             id: The id of a root or a child. One that has ended stays as it is.
 
@@ -414,12 +417,15 @@ class App:
         host, started = self._host, await self._started(id)
         await host.runner.post(id, started, CancelRequested(self.clock.time()))
         await host.dispatcher.finish_cancelling(id)
-        if started.ancestors:
-            root_id = started.ancestors[0].execution_id
+        is_undoing = (await host.dispatcher.summary(id)).status is ExecutionStatus.UNDOING
+        if started.ancestors or is_undoing:
+            root_id = started.ancestors[0].execution_id if started.ancestors else id
             root = await self._started(root_id)
             plan = self._plans.get(root.workflow)
             if plan is not None and plan.digest == root.flow:
                 host.follow_in_background(root_id, plan)
+                if is_undoing:
+                    await host.dispatcher.watch(id)
         return await self.get(id)
 
     def _request(
@@ -460,3 +466,8 @@ class App:
         if pause is None:
             raise NotFoundError(f"no pause has the id {pause_id!r} in {self.store.address}")
         return pause
+
+
+def open_host(app: App) -> OpenApp | None:
+    """What the app runs on while it is open, for the packages that are built on it."""
+    return app._lifetime.current

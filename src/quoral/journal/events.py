@@ -71,6 +71,8 @@ class ExecutionStarted(Event, frozen=True, kw_only=True):
     """The root first."""
     tags: dict[str, str] = {}
     thread: str | None = None
+    history: Raw = NOTHING
+    """The messages that its caller gave, as `core.history` encodes them."""
     map_id: str | None = None
     variant_name: str = ""
 
@@ -484,6 +486,8 @@ class Token(PathEvent, frozen=True, kw_only=True):
     item_index: int | None = None
     attempt: int = 1
     """Which of the step's model requests this is, from 1. A new number means that the text starts over."""
+    offset: int = 0
+    """How many characters of this call's text came before `text`."""
 
 
 StoredEvent = (
