@@ -46,7 +46,7 @@ async def test_async_unused(quoral_app):
 
 def run_pytest(folder, source, *options):
     (folder / "test_project.py").write_text(source)
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest", *options]
+    command = [sys.executable, "-m", "pytest", "-q", "-pno:hypothesispytest", "-pno:langsmith_plugin", *options]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 
