@@ -19,7 +19,7 @@ def describe_changes(old_shape: bytes, new_shape: bytes) -> list[str]:
             if before == after:
                 continue
             if fact != "after":
-                changes.append(_change(place, fact, before, after))
+                changes.append(describe_change(place, fact, before, after))
             elif all(key is None or below(split(place)[0], key) in kept for key in (before, after)):
                 changes.append(f"{place} moved from {_position(before)} to {_position(after)}")
     return changes or (["the order of the steps changed"] if old != new else [])
@@ -29,10 +29,10 @@ def describe_version_changes(old_shape: bytes, new_shape: bytes) -> list[str]:
     """One line for each workflow that is in both shapes with another `version`."""
     old, new = json.decode(old_shape), json.decode(new_shape)
     versions = ((place, old[place].get("version"), new[place].get("version")) for place in old if place in new)
-    return [_change(place, "version", before, after) for place, before, after in versions if before != after]
+    return [describe_change(place, "version", before, after) for place, before, after in versions if before != after]
 
 
-def _change(place: str, fact: str, before: Any, after: Any) -> str:
+def describe_change(place: str, fact: str, before: Any, after: Any) -> str:
     return f"{place}: {fact} changed from {_show(before)} to {_show(after)}"
 
 

@@ -23,8 +23,9 @@ from quoral.flow.agents import ModelArbiter, PydanticAgent
 _IGNORED = frozenset({"title", "description", "examples", "deprecated", "default", "$defs", "discriminator"})
 """A default is left out too: stored values have every field, and some defaults differ in each process."""
 _MAX_FIELDS_SHOWN = 8
-_CHILD = "child workflow "
+CHILD = "child workflow "
 """Begins the places of a descendant, which are listed once however many ways lead to it."""
+VARIANTS_APART = " | "
 
 Places = dict[str, dict[str, Any]]
 
@@ -34,17 +35,21 @@ def digest_of(data: bytes) -> str:
 
 
 def shape_of(checked: plan.Plan) -> bytes:
-    state = checked.state and _fingerprint(codec_for(checked.state))
+    state = checked.state and fingerprint(codec_for(checked.state))
     places: Places = {"workflow": {"version": checked.version, "state": state}}
-    for number, start in enumerate(checked.starts, 1):
-        name = "start" if number == 1 else f"start#{number}"
-        places[name] = {"input": _fingerprint(start.output.codec)}
+    for number, start in enumerate(checked.starts):
+        name = start_place(number)
+        places[name] = {"input": fingerprint(start.output.codec)}
         _add(places, checked, start.nodes, name)
     for child in checked.children.values():
         for place, facts in json.decode(child.shape).items():
-            own = f"{_CHILD}{child.name}" + ("" if place == "workflow" else f"/{place}")
-            places[place if place.startswith(_CHILD) else own] = facts
+            own = f"{CHILD}{child.name}" + ("" if place == "workflow" else f"/{place}")
+            places[place if place.startswith(CHILD) else own] = facts
     return json.encode(places)
+
+
+def start_place(index: int) -> str:
+    return f"start#{index + 1}" if index else "start"
 
 
 def prompt_version_of(checked: plan.Plan) -> str:
@@ -72,21 +77,24 @@ def _add(places: Places, checked: plan.Plan, nodes: tuple[plan.Node, ...], above
     before = None
     for node in nodes:
         place = f"{above}/{node.key}"
-        handlers = [sorted(error.__name__ for error in handler.catches) for handler in node.handlers]
-        facts = {"after": before, **_facts_of(checked, node), "errors handled": handlers}
+        facts = {"after": before, **facts_of(checked, node), "errors handled": errors_handled(node)}
         places[place] = {name: fact for name, fact in facts.items() if fact}
         for key, inner in sequences_in(node):
             _add(places, checked, inner, f"{place}/{key}")
         before = node.key
 
 
-def _facts_of(checked: plan.Plan, node: plan.Node) -> dict[str, Any]:
+def errors_handled(node: plan.Node) -> list[list[str]]:
+    return [sorted(error.__name__ for error in handler.catches) for handler in node.handlers]
+
+
+def facts_of(checked: plan.Plan, node: plan.Node) -> dict[str, Any]:
     if isinstance(node, plan.StepNode):
-        inputs = [_fingerprint(param.codec) for param in node.params if param.codec]
-        return {"kind": node.kind, "inputs": inputs, "output": _fingerprint(node.output.codec)}
+        inputs = [fingerprint(param.codec) for param in node.params if param.codec]
+        return {"kind": node.kind, "inputs": inputs, "output": fingerprint(node.output.codec)}
     if isinstance(node, plan.FinishNode):
         finish = checked.finishes[node.index]
-        return {"name": finish.name, "number": node.index, "output": _fingerprint(finish.codec)}
+        return {"name": finish.name, "number": node.index, "output": fingerprint(finish.codec)}
     if isinstance(node, plan.SwitchNode):
         return {"cases": sorted(case.key for case in node.cases)}
     if isinstance(node, plan.RouteNode):
@@ -107,9 +115,9 @@ def _launch_facts(node: plan.LaunchNode) -> Iterator[tuple[str, Any]]:
 
 
 @lru_cache(maxsize=4096)
-def _fingerprint(codec: Codec) -> str:
+def fingerprint(codec: Codec) -> str:
     """The schema of each variant in stored order. It ignores the names of classes and all prose."""
-    return " | ".join(map(_variant_fingerprint, codec.variants, codec.adapters))
+    return VARIANTS_APART.join(map(_variant_fingerprint, codec.variants, codec.adapters))
 
 
 def _variant_fingerprint(variant: Any, adapter: TypeAdapter[Any]) -> str:

@@ -8,6 +8,7 @@ from quoral.analysis.plan import Plan
 from quoral.core.encoding.codec import Codec, CodecError, Validated, codec_for
 from quoral.core.encoding.given import digest_given, is_same_input, undecidable_fields
 from quoral.engine.services import Services
+from quoral.engine.variants import variant_names
 from quoral.journal.events import ExecutionStarted, Link, Terms
 
 
@@ -83,6 +84,7 @@ def new_start(
         start=start,
         input=data,
         variant=variant,
+        variant_name=variant_names(plan.starts[start].output.codec)[variant],
         version=plan.version,
         prompt_version=plan.prompt_version,
         model_version=model_version(services, plan),

@@ -1,0 +1,1 @@
+"""Whether an execution that began under one flow can go on under another."""
