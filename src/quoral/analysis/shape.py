@@ -1,4 +1,4 @@
-"""The shape of a plan, which must stay the same for an open execution to go on, and the version of its prompts.
+"""The shape of a plan, which a later one is compared with, and the version of its prompts.
 
 A shape maps each place in the flow to its facts: order, kind, join options and a fingerprint of each stored type. Names
 of classes and functions, and all prose, are left out, so they may change. Digests are stored: keep every byte stable.
@@ -108,6 +108,7 @@ def facts_of(checked: plan.Plan, node: plan.Node) -> dict[str, Any]:
 def _launch_facts(node: plan.LaunchNode) -> Iterator[tuple[str, Any]]:
     yield "branches", [f"{one.name} x{one.count}" + " (optional)" * one.is_optional for one in node.branches]
     yield "arbiters", [[check.name for check in either] for either in node.branches[0].checks]
+    yield "revisions", list(node.branches[0].revisions)
     yield "join", join_text(replace(node.join, **dict.fromkeys(functions_in(node.join))))
     if node.items:
         yield "max_items", node.items.max_items

@@ -8,12 +8,13 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from quoral.analysis.plan import Plan
-from quoral.app.revisions import check_same_version, check_unchanged
+from quoral.app.revisions import check_same_version
 from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import ExecutionConflictError, InputError
 from quoral.core.money import Budget, PoolLimit
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher
+from quoral.dispatch.fitting import require_fit
 from quoral.dispatch.runner import Runner
 from quoral.engine.execution import Execution
 from quoral.engine.services import Services
@@ -40,6 +41,10 @@ class RunRequest(Struct, frozen=True):
     """The app's."""
     retry: bool
     map_id: str | None = None
+    reuse: str | None = None
+    """The execution, or batch, whose recorded answers it may take."""
+    history: bytes | None = None
+    """As `encode_history` gives it."""
 
     def terms(self) -> Terms:
         plan, limits = self.plan, []
@@ -50,7 +55,9 @@ class RunRequest(Struct, frozen=True):
                 limits.append(PoolLimit(map_pool(self.map_id), shared.limit))
         if own is not None:
             limits.append(PoolLimit(self.id, own.limit))
-        return Terms(tuple(limits), plan.max_concurrent_executions, plan.is_spread, self.budget is not None)
+        return Terms(
+            tuple(limits), plan.max_concurrent_executions, plan.is_spread, self.budget is not None, reuse=self.reuse
+        )
 
 
 async def earlier_map_budget(store: Store, map_id: str, default: Budget | None) -> Budget | None:
@@ -68,7 +75,8 @@ def describe_start(services: Services, request: RunRequest) -> ExecutionStarted:
         start, variant, data, _ = pick_start(request.plan, request.input)
     except CodecError as error:
         raise InputError(f"the input does not fit {request.plan.name}: {error}") from None
-    return new_start(services, request.plan, start, Raw(data), variant, request.terms(), map_id=request.map_id)
+    started = new_start(services, request.plan, start, Raw(data), variant, request.terms(), map_id=request.map_id)
+    return started if request.history is None else replace(started, history=Raw(request.history))
 
 
 async def open_execution(dispatcher: Dispatcher, request: RunRequest) -> Execution | None:
@@ -105,11 +113,15 @@ async def _reopen(runner: Runner, request: RunRequest, wanted: ExecutionStarted,
     is_finished = replay.stop is not None and replay.stop.status is ExecutionStatus.FINISHED
     is_retry = request.retry and replay.has_ended and not is_finished
     goes_on = is_retry or not replay.has_ended
-    check = check_unchanged if goes_on else check_same_version
-    await check(runner.store, request.id, stored, plan)
+    if goes_on:
+        await require_fit(runner.store, request.id, plan, events)
+    else:
+        await check_same_version(runner.store, request.id, stored, plan)
     if not same_input(plan, stored, wanted):
         hint = conflict_hint(plan, stored, wanted)
         raise ExecutionConflictError(f"execution {request.id!r} was started with another input; {hint}")
+    if request.history is not None and request.history != bytes(stored.history):
+        raise ExecutionConflictError(f"execution {request.id!r} was started with another history; use another id")
     terms = _terms_to_go_on(replay.terms, wanted.terms)
     if is_retry or (goes_on and terms != replay.terms):
         await runner.post(request.id, stored, ExecutionContinued(wanted.at, is_retry=is_retry, terms=terms))
@@ -117,6 +129,7 @@ async def _reopen(runner: Runner, request: RunRequest, wanted: ExecutionStarted,
 
 def _terms_to_go_on(stored: Terms, wanted: Terms) -> Terms:
     """A budget that a caller named stays until a caller names another, and none is dropped by leaving it out."""
+    wanted = replace(wanted, reuse=wanted.reuse or stored.reuse)
     if wanted.is_budget_given or (wanted.budgets and not stored.is_budget_given):
         return wanted
     return replace(wanted, budgets=stored.budgets, is_budget_given=stored.is_budget_given)

@@ -5,14 +5,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from msgspec import Struct
-
 from quoral.analysis.plan import Plan, StepNode
 from quoral.analysis.walk import all_nodes
 from quoral.core.encoding.codec import Codec, CodecError, codec_for
 from quoral.core.encoding.stored import plain_json, plain_value
 from quoral.core.errors import FlowChangedError, NotFoundError
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.catalog import versions_in
+from quoral.engine.fit.fit import flow_of
+from quoral.engine.fit.values import read_strictly
+from quoral.engine.variants import finish_codec, variant_names
 from quoral.journal.events import NOTHING, ChildStarted, Event, ExecutionStarted, ExecutionStopped
 from quoral.results.result import Result
 from quoral.stores.contract import Store
@@ -46,46 +48,53 @@ def make_result(
 ) -> Result[Any]:
     started = journals[execution_id][0]
     assert isinstance(started, ExecutionStarted)
-    plan = plans.get(started.workflow)
-    types = None if plan is None else _PlanTypes(plan, plan.digest == started.flow)
+    types = _PlanTypes(plans, started.workflow, journals[execution_id]) if started.workflow in plans else None
     return Result(execution_id, journals, types=types, status=status, pause_input=partial(pause_input, plans))
 
 
-class _PlanTypes(Struct, frozen=True):
-    plan: Plan
-    is_unchanged: bool
+class _PlanTypes:
+    """Types a result by the version that it ran under, or else by the last one."""
+
+    def __init__(self, plans: Mapping[str, Plan], workflow: str, events: list[Event]) -> None:
+        flow = flow_of(events)
+        self._plan = versions_in(plans, workflow, flow)[0]
+        self._is_unchanged = self._plan.digest == flow
 
     def output(self, stop: ExecutionStopped) -> Any:
-        if self.is_unchanged:
-            return self.plan.finishes[stop.finish_index].codec.decode(bytes(stop.output), stop.variant)
-        return self._recall("output", self.plan.output, bytes(stop.output))
+        codec, data = finish_codec(self._plan, stop), bytes(stop.output)
+        if self._is_unchanged:
+            return codec.decode(data, stop.variant)
+        if stop.variant_name in (names := variant_names(codec)):
+            with suppress(CodecError):
+                return read_strictly(codec, data, names.index(stop.variant_name))
+        return self._recall("output", self._plan.output, data)
 
     def output_json(self, stop: ExecutionStopped) -> bytes:
-        codec = self.plan.finishes[stop.finish_index].codec if self.is_unchanged else self.plan.output
+        codec = finish_codec(self._plan, stop) if self._is_unchanged else self._plan.output
         try:
             return codec.dump(self.output(stop))
         except (CodecError, FlowChangedError):
             return plain_json(stop.output)
 
     def state(self, stop: ExecutionStopped) -> Any:
-        if self.plan.state is None or stop.state == NOTHING:
+        if self._plan.state is None or stop.state == NOTHING:
             return plain_value(stop.state)
-        return self._recall("state", codec_for(self.plan.state), bytes(stop.state))
+        return self._recall("state", codec_for(self._plan.state), bytes(stop.state))
 
     def _recall(self, what: str, codec: Codec, data: bytes) -> Any:
         try:
-            return codec.decode(data) if self.is_unchanged else codec.recall(data)
+            return codec.decode(data) if self._is_unchanged else codec.recall(data)
         except CodecError as error:
-            message = f"{self.plan.name} has changed, and the stored {what} no longer fits it: {error}"
+            message = f"{self._plan.name} has changed, and the stored {what} no longer fits it: {error}"
             raise FlowChangedError(message) from None
 
 
 def pause_input(plans: Mapping[str, Plan], workflow: str, name: str, data: bytes) -> Any:
-    """What a pause shows: typed if it is a question of a known workflow that still fits, else plain JSON."""
-    node = question_in(plans[workflow], name) if workflow in plans else None
-    if node is not None and node.shown is not None:
-        with suppress(CodecError):
-            return node.shown.recall(data)
+    """What a pause shows: typed by the last version of a known workflow that it fits, else plain JSON."""
+    for plan in versions_in(plans, workflow):
+        if (node := question_in(plan, name)) is not None and node.shown is not None:
+            with suppress(CodecError):
+                return node.shown.recall(data)
     return plain_value(data)
 
 

@@ -4,7 +4,10 @@ from typing import Any
 
 Schema = dict[str, Any]
 
-_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems"), ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
+_BOUNDS = (
+    ("minimum", "exclusiveMinimum", "minLength", "minItems"),
+    ("maximum", "exclusiveMaximum", "maxLength", "maxItems"),
+)
 _EXACT = ("format", "pattern", "multipleOf", "prefixItems", "uniqueItems")
 
 
@@ -39,8 +42,14 @@ class _Comparison:
             and (choices is None or all(each in choices for each in _choices(old) or [...]))
             and _is_within_bounds(old, new)
             and {*new.get("required", ())} <= {*old.get("required", ())}
-            and all(self.covers(fields[name], new["properties"][name]) for name in fields if name in new.get("properties", ()))
-            and all(self.covers(old.get(key, True), new[key]) for key in ("items", "additionalProperties") if key in new)
+            and all(
+                self.covers(fields[name], new["properties"][name])
+                for name in fields
+                if name in new.get("properties", ())
+            )
+            and all(
+                self.covers(old.get(key, True), new[key]) for key in ("items", "additionalProperties") if key in new
+            )
         )
 
 

@@ -10,7 +10,7 @@ It does no I/O, and looks at one journal. Each child is tested on its own, again
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import count, takewhile, zip_longest
 from typing import Any
 
 from msgspec import Struct, json
@@ -21,8 +21,9 @@ from quoral.analysis.layout import lay_out
 from quoral.analysis.shape import CHILD, Places, errors_handled, facts_of, start_place
 from quoral.analysis.walk import sequences_in
 from quoral.core.encoding.stored import plain_value
+from quoral.core.errors import FlowChangedError
 from quoral.core.joins import JoinVote
-from quoral.core.paths import ROOT, StepPath, arbiter_below, below, beside, prefixes, split
+from quoral.core.paths import ROOT, StepPath, arbiter_below, below, beside, prefixes, revision_beside, split
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.engine.fit.records import Misfit, Records
 from quoral.journal import events as ev
@@ -32,17 +33,36 @@ _CHECKED_APART = ("branches", "arbiters", "revisions")
 
 
 class Fit(Struct, frozen=True):
-    """Either `problem` or `migration` is set."""
-
     problem: str | None = None
+    """Set if the plan does not fit."""
     migration: ev.Migration | None = None
-    """What to journal, in an `ExecutionContinued`, before the plan runs on these events."""
+    """What to journal, in an `ExecutionContinued`, before the plan runs on these events, unless it is their own."""
     children: dict[str, p.Plan] = {}
     """By id, the children that may still run, and the plan that each must fit."""
 
 
-def check_fit(plan: p.Plan, shape: bytes, events: Sequence[ev.Event]) -> Fit:
-    """Test `plan` on a journal, or on a part of one that has its start. `shape` is that of `ReplayState.flow`."""
+def flow_of(events: Sequence[ev.Event]) -> str:
+    """The digest of the flow that an execution runs under, as in `ReplayState.flow`."""
+    for event in reversed(events):
+        if type(event) is ev.ExecutionContinued and event.migration is not None:
+            return event.migration.flow
+    assert isinstance(events[0], ev.ExecutionStarted)
+    return events[0].flow
+
+
+def misfit_error(workflow: str, execution_id: str, problem: str) -> FlowChangedError:
+    return FlowChangedError(
+        f"{workflow} has changed since execution {execution_id!r} began: {problem}. "
+        "Finish it with the earlier code, which can be listed beside the new, or fork or cancel it"
+    )
+
+
+def check_fit(plan: p.Plan, shape: bytes | None, events: Sequence[ev.Event]) -> Fit:
+    """Test `plan` on a journal, or on a part of one that has its start. `shape` is that of `flow_of(events)`."""
+    if flow_of(events) == plan.digest:
+        return Fit()
+    if shape is None:
+        return Fit("the flow that it ran under could not be read")
     walk = _Walk(plan, _read_shape(shape), events)
     try:
         return Fit(migration=walk.run(), children=walk.children)
@@ -103,12 +123,12 @@ class _Walk:
     def _sequence(self, nodes: Sequence[p.Node], at: _At) -> None:
         keys = self._sequences.get(at.place, [])
         last = max((index for index, key in enumerate(keys) if self._is_begun(at, key)), default=-1)
-        count = max(len(keys), len(nodes)) if at.is_passed else last + 1
+        fixed = max(len(keys), len(nodes)) if at.is_passed else last + 1
         now = [node.key for node in nodes]
-        for index, (old, new) in enumerate(zip_longest(keys[:count], now[:count])):
+        for index, (old, new) in enumerate(zip_longest(keys[:fixed], now[:fixed])):
             if old != new:
                 raise Misfit(_describe_order(at.place, keys, now, index))
-        for index, node in enumerate(nodes[:count]):
+        for index, node in enumerate(nodes[:fixed]):
             following = self._places[f"{at.place}/{keys[index + 1]}"] if index + 1 < len(keys) else {}
             here = at.inside(below(at.path, node.key), node.key, is_passed=at.is_passed or index < last)
             self._node(node, here, following.get("cases", ()))
@@ -150,18 +170,21 @@ class _Walk:
 
     def _may_leave_no_record(self, place: str) -> bool:
         """Whether an execution can go through a sequence of the stored shape without beginning a step."""
-        keys = self._sequences.get(place, [])
-        return all(self._places[f"{place}/{key}"].keys() & {"cases", "max_iterations"} for key in keys) and all(
-            any(self._may_leave_no_record(f"{place}/{key}/{inner}") for inner in facts.get("cases", ["body"]))
-            for key in keys
-            for facts in [self._places[f"{place}/{key}"]]
-        )
+        for key in self._sequences.get(place, []):
+            facts = self._places[f"{place}/{key}"]
+            inner = facts.get("cases", ["body"] * ("max_iterations" in facts))
+            if not any(self._may_leave_no_record(f"{place}/{key}/{each}") for each in inner):
+                return False
+        return True
 
     def _step(self, node: p.StepNode, at: _At, next_cases: Sequence[str]) -> None:
         facts = self._places[at.place]
         if node.kind == "question":
-            _require_same(at.place, "inputs", len(facts.get("inputs", ())), sum(bool(p.codec) for p in node.params))
-        self._records.check_step(node, at.path, facts, next_cases)
+            _require_same(at.place, "inputs", len(facts.get("inputs", ())), sum(bool(one.codec) for one in node.params))
+        for number in count():
+            if (path := revision_beside(at.path, number)) not in self._begun:
+                break
+            self._records.check_step(node, path, facts, next_cases)
         if node.kind == "workflow":
             self._child_steps[at.path] = node
 
@@ -204,18 +227,20 @@ class _Walk:
             _require_same(at.place, fact, before.get(fact), now.get(fact))
         if [*map(_listing_of, before["branches"])] != [*map(_listing_of, now["branches"])]:
             _require_same(at.place, "branches", before["branches"], now["branches"])
-        chosen = {name for name, _ in launch.started.branches}
+        inner, chosen = dict(sequences_in(node)), {name for name, _ in launch.started.branches}
         kinds = lay_out(node.branches, chosen).kinds if node.items is None else None
         ended = {event.index: event for event in launch.history if type(event) is ev.BranchEnded}
-        for index in range(sum(count for _, count in launch.started.branches)):
+        for index in range(sum(copies for _, copies in launch.started.branches)):
             path, kind, end = below(at.path, index), 0 if kinds is None else kinds[index], ended.get(index)
             if path not in self._begun:
                 continue
-            is_judged = arbiter_below(path, 0) in self._begun or (end is not None and end.status is BranchStatus.FINISHED)
+            is_judged = arbiter_below(path, 0) in self._begun or (
+                end is not None and end.status is BranchStatus.FINISHED
+            )
             for fact in _CHECKED_APART[1:] if is_judged else ():
                 _require_same(at.place, fact, before.get(fact), now.get(fact))
             name, retyped = before["branches"][kind].rpartition(" x")[0], self._records.retyped
-            self._sequence(node.branches[kind].nodes, at.inside(path, name, is_passed=is_judged))
+            self._sequence(inner[node.branches[kind].name], at.inside(path, name, is_passed=is_judged))
             if end is not None and end.key != ev.NOTHING and self._records.retyped > retyped:
                 self._recount(node, launch, node.branches[kind], index)
         if launch.decided is not None and launch.decided.group is not None:
@@ -228,6 +253,8 @@ class _Walk:
         path, last = launch.started.path, branch.nodes[-1]
         answered_at = below(below(path, index), last.key)
         if type(last) is p.StepNode and answered_at not in self._replay.handled:
+            given = takewhile(self._begun.__contains__, (revision_beside(answered_at, number) for number in count()))
+            *_, answered_at = given
             self._records.recount(node.join, path, index, last, answered_at)
         elif node.join.key is None:
             raise Misfit(f"{path} has counted a vote of {branch.name}, in which a type has changed")
@@ -235,7 +262,9 @@ class _Walk:
     def _check_children(self) -> None:
         plan, replay = self._plan, self._replay
         by_name = {plan.name: plan} | {child.name: child for child in plan.children.values()}
-        over = replay.handled | {path for path, each in replay.launches.items() if each.decided and each.decided.is_reached}
+        over = replay.handled | {
+            path for path, each in replay.launches.items() if each.decided and each.decided.is_reached
+        }
         for path, child in replay.children.items():
             name, node = child.started.workflow, self._child_steps.get(path)
             own = by_name.get(name) if node is None else plan.children.get(node.step, plan)

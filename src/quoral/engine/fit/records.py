@@ -61,7 +61,9 @@ class Records:
             if is_retyped or len(before) > 1:
                 name = step.variant_name or _name_from(cases, step.variant, len(before))
                 with _reading(f"the output of {path}"):
-                    found = find_variant(StoredValue(bytes(step.output), step.variant, name, before), variants_in(codec))
+                    found = find_variant(
+                        StoredValue(bytes(step.output), step.variant, name, before), variants_in(codec)
+                    )
                 self._renumber(path, found, step.variant, step.variant_name)
         elif pause is not None and is_retyped:
             self._check_pause(pause, codec, path, before, cases)
@@ -96,7 +98,9 @@ class Records:
         state = State.initial(state_type)
         with _reading("the state"):
             for patch in patches:
-                with suppress(LookupError):  # Branches each changed a copy, so their patches need not follow each other.
+                with suppress(
+                    LookupError
+                ):  # Branches each changed a copy, so their patches need not follow each other.
                     state = state.apply(patch)
             read_strictly(state.codec, state.stored(), 0)
 

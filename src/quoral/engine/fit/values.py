@@ -42,7 +42,9 @@ def variants_in(*codecs: Codec) -> list[Variant]:
     return [
         Variant(codec, index, own, name)
         for codec in codecs
-        for index, (own, name) in enumerate(zip(fingerprints_in(fingerprint(codec)), variant_names(codec), strict=False))
+        for index, (own, name) in enumerate(
+            zip(fingerprints_in(fingerprint(codec)), variant_names(codec), strict=False)
+        )
     ]
 
 
