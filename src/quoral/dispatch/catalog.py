@@ -36,7 +36,8 @@ class Catalog(Mapping[str, Plan]):
 
     def versions(self, name: str, flow: str | None = None) -> list[Plan]:
         """The one whose digest is `flow`, then the others from the last."""
-        return sorted(reversed(self._versions.get(name, {}).values()), key=lambda plan: plan.digest != flow)
+        last_first = reversed(self._versions.get(name, {}).values())
+        return sorted(last_first, key=lambda plan: plan.digest != flow)
 
 
 def versions_in(plans: Mapping[str, Plan], name: str, flow: str | None = None) -> list[Plan]:
