@@ -4,13 +4,15 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from quoral.analysis.plan import Plan
 from quoral.analysis.workflow import Workflow
-from quoral.app.answers import answer_event, check_open, open_pauses
+from quoral.app.answer_versions import checked_answer
+from quoral.app.answers import check_open, open_pauses
 from quoral.app.batch import Keyed, run_batch
 from quoral.app.blocking import as_async_event, blocking, blocking_iterator
 from quoral.app.broadcast import Broadcast
@@ -20,12 +22,12 @@ from quoral.app.inputs import check_budget, check_id, check_workflow
 from quoral.app.lifetime import Lifetime
 from quoral.app.opening import RunRequest
 from quoral.app.reading import pause_input, read_result
-from quoral.app.revisions import check_unchanged
 from quoral.core.checks import check_count
 from quoral.core.clock import Clock
 from quoral.core.durations import check_duration, seconds
 from quoral.core.errors import (
     ConfigurationError,
+    FlowChangedError,
     NotFoundError,
     PauseClosedError,
     UsageError,
@@ -33,7 +35,9 @@ from quoral.core.errors import (
 from quoral.core.money import Budget
 from quoral.core.providers import Price, ProviderLimits
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.catalog import Catalog
 from quoral.dispatch.dispatcher import plans_below
+from quoral.dispatch.fitting import match_root
 from quoral.engine.services import Interceptor, Services
 from quoral.journal.events import CancelRequested, ExecutionContinued, ExecutionStarted
 from quoral.models.service import Models
@@ -87,7 +91,8 @@ class App:
                 `.quoral/quoral.db`.
             model: The model of the steps that name none: a name such as `"PROVIDER:MODEL"`, a Pydantic AI model or
                 a `ScriptedModel`. The default is `QUORAL_MODEL`.
-            workflows: What `serve` takes, and what `resume` can run besides those that this app has run.
+            workflows: What `serve` takes, and what `resume` can run besides those that this app has run. Several
+                may have one name: a stored execution goes to its own version, or else to the last one that fits it.
             deps: Anything. Steps get it as `Context.deps`, and it is never stored.
             clock: The source of time, such as a `VirtualClock` in tests.
             observers: Functions and instances of `Observer` that receive every event.
@@ -99,7 +104,7 @@ class App:
             intercept: Wraps each run of a step, as `quoral.testing.InOrder` does.
 
         Raises:
-            ConfigurationError: The store's address is wrong, or two workflows have one name.
+            ConfigurationError: The store's address is wrong.
             TypeError: An option has the wrong type.
         """
         check_duration("lease", lease)
@@ -118,14 +123,12 @@ class App:
 
         self._lifetime = Lifetime(partial(Broadcast, self.store, observers), new_host)
         self.workflows = tuple(workflows)
-        self._served: dict[str, Plan] = {}
-        for workflow in self.workflows:
+        workflows = tuple(workflows)
+        for workflow in workflows:
             check_workflow(workflow)
-            for name, plan in plans_below(workflow.plan).items():
-                if self._served.setdefault(name, plan) is not plan:
-                    raise ConfigurationError(f"two different workflows are named {name!r}; rename one")
-        self._plans = dict(self._served)
-        """Every workflow that this app has been given or has run, by name."""
+        self._served = Catalog(workflow.plan for workflow in workflows)
+        self._plans = Catalog(workflow.plan for workflow in workflows)
+        """Every workflow that this app has been given or has run."""
         self.clock.defer_to(lambda: (host := self._lifetime.current) is not None and host.is_busy())
 
     async def __aenter__(self) -> Self:
@@ -173,7 +176,7 @@ class App:
             InputError: The input does not fit the workflow.
             ConfigurationError: A step has no usable model, or no price under a budget in money.
             ExecutionConflictError: The id is in use with another input or workflow.
-            FlowChangedError: The id belongs to another `version`, or to an unfinished run of another flow.
+            FlowChangedError: The id belongs to another `version`, or to an unfinished run that it does not fit.
             StoreError: The store failed. Make the same call again to continue.
         """
         request = self._request(workflow, input, id, budget, retry)
@@ -202,7 +205,7 @@ class App:
             InputError: The input does not fit the workflow.
             ConfigurationError: A step has no usable model, or no price under a budget in money.
             ExecutionConflictError: The id is in use with another input or workflow.
-            FlowChangedError: The id belongs to another `version`, or to an unfinished run of another flow.
+            FlowChangedError: The id belongs to another `version`, or to an unfinished run that it does not fit.
             StoreError: The store failed. Make the same call again to continue.
         """
         host, request = self._host, self._request(workflow, input, id, budget, retry)
@@ -295,15 +298,13 @@ class App:
             NotFoundError: No pause has this id.
             InputError: The answer does not fit. The pause stays open.
             PauseClosedError: The pause was answered, has expired or was withdrawn.
-            FlowChangedError: The workflow has changed since the execution began. Nothing is recorded.
+            FlowChangedError: No version of the workflow fits the execution. Nothing is recorded.
         """
         host, pause = self._host, await self._pause(pause_id)
-        started = await self._started(pause.root_id)
-        plan = self._plans.get(started.workflow)
+        plan = await match_root(host.store, self._plans, pause.root_id)
         if plan is None:
             await self.answer(pause_id, answer)
             return self.handle(pause.root_id)
-        await check_unchanged(host.store, pause.root_id, started, plan)
         self._check_models(plan, has_money_budget=False)
         host.broadcast.begin(pause.root_id)
         try:
@@ -328,8 +329,7 @@ class App:
         pause = await self._pause(pause_id)
         started, now = await self._started(pause.execution_id), self.clock.time()
         await check_open(self._host.store, pause, now)
-        plan = self._plans.get(pause.workflow)
-        event = answer_event(pause, answer, plan if plan and plan.digest == started.flow else None, now)
+        event = await checked_answer(self._host.store, self._plans, pause, answer, now)
         await self._host.runner.post(pause.execution_id, started, event)
 
     async def cancel(self, id: str) -> Result[Any]:
@@ -390,7 +390,7 @@ class App:
         check_duration("grace", grace or None)
         if not self._served:
             raise ConfigurationError("there is nothing to serve: name the workflows with App(workflows=[...])")
-        for plan in self._served.values():
+        for plan in self._served.every():
             self._check_models(plan, has_money_budget=False)
         self._host.services.keep_alive.set_worker_slots(max_executions)
         async with as_async_event(stop) as stopped:
@@ -420,10 +420,9 @@ class App:
         is_undoing = (await host.dispatcher.summary(id)).status is ExecutionStatus.UNDOING
         if started.ancestors or is_undoing:
             root_id = started.ancestors[0].execution_id if started.ancestors else id
-            root = await self._started(root_id)
-            plan = self._plans.get(root.workflow)
-            if plan is not None and plan.digest == root.flow:
-                host.follow_in_background(root_id, plan)
+            with suppress(FlowChangedError):
+                if (plan := await match_root(host.store, self._plans, root_id)) is not None:
+                    host.follow_in_background(root_id, plan)
                 if is_undoing:
                     await host.dispatcher.watch(id)
         return await self.get(id)
@@ -436,7 +435,7 @@ class App:
         check_budget(budget)
         limit = budget or workflow.plan.budget or self._budget
         plans = self._check_models(workflow.plan, has_money_budget=limit is not None and limit.usd is not None)
-        self._plans.update(plans)
+        self._plans.add(plans.values())
         if id is not None:
             check_id(id)
         root_id = id or os.urandom(10).hex()
