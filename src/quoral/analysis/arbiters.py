@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from quoral.analysis import plan
 from quoral.analysis.analysis_pass import AnalysisPass
-from quoral.analysis.annotations import MISSING, NONE, Need, classes_in, is_generic, names_of, variants_in
+from quoral.analysis.annotations import MISSING, NONE, Need, Parameter, classes_in, names_of, variants_in
 from quoral.analysis.binding import bind_function, slot_of
-from quoral.analysis.branches import AnalysedBranch, BranchIndex, name_of
+from quoral.analysis.branches import AnalysedBranch, BranchIndex, is_outcome, name_of
 from quoral.analysis.intake import FAILURES
 from quoral.analysis.joins import require_answer
 from quoral.analysis.scope import Place
 from quoral.core.encoding.codec import type_name
-from quoral.core.values import Reject, Veto, Vote
+from quoral.core.values import Reject, Veto
 from quoral.flow.agents import ModelArbiter
 from quoral.flow.arbiters import Arbiter, FunctionArbiter, marked_methods
 from quoral.flow.functions import underlying
@@ -119,20 +119,8 @@ class ArbiterReader:
         if (returns := signature.returns) is MISSING or not all(map(_is_verdict, variants_in(returns))):
             found = "has no return annotation" if returns is MISSING else f"returns {type_name(returns)}"
             self.pass_.report(here, "arbiter.return-type", f"{name} {found}", "return bool, Reject or Veto")
-        first = signature.parameters[0] if signature.parameters else None
-        if first is None or first.need is None or not _takes(first.need, branch):
-            found = f"takes {type_name(first.need.declared)}" if first and first.need else "has no annotated parameter"
-            message = f"{name} {found} for the answer, but {branch.name} gives {names_of(branch.answer)}"
-            self.pass_.report(
-                here, "arbiter.answer-type", message, f"annotate its first parameter {names_of(branch.answer)}"
-            )
-            return plan.Check(name, ())
-        is_keyword = first.declaration.kind is first.declaration.KEYWORD_ONLY
-        slot = self.pass_.slots.number(branch.answer_slot)
-        answer = plan.Param(first.declaration.name if is_keyword else None, slot, first.need.form)
-        taken = [replace(first.need, variants=frozenset({variant})) for variant in branch.answer - NONE]
-        params, _ = bind_function(self.pass_, branch.end, here, signature.parameters[1:], besides=taken)
-        return plan.Check(name, (answer, *params), function=function)
+        params = bind_to_answer(self.pass_, name, signature.parameters, branch, here, code="arbiter.answer-type")
+        return plan.Check(name, params, function=function)
 
     def _model_check(self, arbiter: ModelArbiter, criterion: str, branch: AnalysedBranch) -> plan.Check:
         """The branch's inputs come from slots that the branch cannot write, as its answer may be of their type."""
@@ -142,11 +130,41 @@ class ArbiterReader:
             slot = slot_of(self.pass_, need)
             if need.form == "context" or slot in self.pass_.slots.errors or not branch.entry.fact(slot).producers:
                 continue
-            if not any(variant == FAILURES or is_generic(variant, Vote) for variant in slot.variants):
-                slot = replace(slot, kept_at=self.place.launches)  # A join writes those two to their plain slots alone.
+            if not any(variant == FAILURES or is_outcome(variant) for variant in slot.variants):
+                slot = replace(slot, kept_at=self.place.launches)  # A join writes those to their plain slots alone.
             codec = self.pass_.codec(self.place, f"the input of {branch.name}", need.declared)
             params.append(plan.Param(None, self.pass_.slots.number(slot), need.form, codec))
         return plan.Check(arbiter.name, tuple(params), arbiter=arbiter, criterion=criterion)
+
+
+def bind_to_answer(
+    pass_: AnalysisPass, name: str, parameters: Sequence[Parameter], branch: AnalysedBranch, place: Place, *, code: str
+) -> tuple[plan.Param, ...]:
+    """The first parameter gets the branch's answer, and the others bind in the scope that it ends with."""
+    first = parameters[0] if parameters else None
+    if first is None or first.need is None or not takes_answer(first.need, branch):
+        found = f"takes {type_name(first.need.declared)}" if first and first.need else "has no annotated parameter"
+        message = f"{name} {found} for the answer, but {branch.name} gives {names_of(branch.answer)}"
+        pass_.report(place, code, message, f"annotate its first parameter {names_of(branch.answer)}")
+        return ()
+    is_keyword = first.declaration.kind is first.declaration.KEYWORD_ONLY
+    slot = pass_.slots.number(branch.answer_slot)
+    answer = plan.Param(first.declaration.name if is_keyword else None, slot, first.need.form)
+    taken = [replace(first.need, variants=frozenset({variant})) for variant in branch.answer - NONE]
+    return (answer, *bind_function(pass_, branch.end, place, parameters[1:], besides=taken)[0])
+
+
+def check_can_revise(pass_: AnalysisPass, branch: AnalysedBranch, place: Place) -> None:
+    last = branch.nodes[-1] if branch.nodes else None
+    if not isinstance(last, plan.StepNode) or last.kind != "agent":
+        found = f"ends with {last.key}, which is no agent" if last else "has no step"
+        fix = "end the branch with the agent and move later checks into an arbiter, or remove revisions="
+    elif last.handlers:
+        found, fix = "ends with an error handler, which may answer instead", "use .on_join_error(...) after the join"
+    else:
+        return
+    message = f"revisions= sends an answer back to the last step of its branch, but {branch.name} {found}"
+    pass_.report(place, "arbiter.cannot-revise", message, fix)
 
 
 def _answer_names(branch: AnalysedBranch, method: Callable[..., Any]) -> dict[str, Any]:
@@ -163,7 +181,7 @@ def _is_verdict(variant: Any) -> bool:
     return variant in (bool, Reject, Veto)
 
 
-def _takes(need: Need, branch: AnalysedBranch) -> bool:
+def takes_answer(need: Need, branch: AnalysedBranch) -> bool:
     if need.variants & {Any, object}:
         return True
     bases = [variant for variant in need.variants if isinstance(variant, type)]

@@ -9,7 +9,7 @@ from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.annotations import NONE, Need, Variants, is_generic, union_of
 from quoral.analysis.scope import NOTHING, Offer, Place, Scope, answer_of
 from quoral.analysis.slots import Slot
-from quoral.core.values import Vote
+from quoral.core.values import Ranking, Vote
 from quoral.flow import segments as s
 from quoral.flow.steps import Step
 
@@ -27,6 +27,7 @@ class AnalysedBranch:
         self.is_per_item = False
         self.is_optional = member.when is not None
         self.checks: tuple[tuple[plan.Check, ...], ...] = ()
+        self.scorer: plan.StepNode | None = None
         first_site, first_step = pass_.site(), len(pass_.step_needs)
         self.entry = scope
         self.end = scope.fork()
@@ -96,8 +97,8 @@ class AnalysedBranch:
 
     def slot(self, variants: Variants, producer: Step | None = None) -> Slot:
         """Where the scope that it ends with holds its answer, if that is one of `variants`."""
-        if all(is_generic(variant, Vote) for variant in variants):
-            return Slot(variants)  # A join writes its vote to this slot alone.
+        if all(map(is_outcome, variants)):
+            return Slot(variants)  # A join writes its outcome to this slot alone.
         return Slot(variants, producer, self.reader)
 
     @property
@@ -127,6 +128,11 @@ class BranchIndex:
 
     def _key(self, given: Any) -> int | str:
         return given if isinstance(given, str) else id(self._pass.identify(given))
+
+
+def is_outcome(variant: Any) -> bool:
+    """Whether it is what a join says of how it chose its one answer."""
+    return is_generic(variant, Vote) or is_generic(variant, Ranking)
 
 
 def name_of(pass_: AnalysisPass, given: Any) -> str:

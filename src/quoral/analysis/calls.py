@@ -90,7 +90,8 @@ class _CallCounter:
         for branch in node.branches:
             judges = (check.arbiter for either in branch.checks for check in either if check.arbiter)
             judging = sum(judge.max_calls if self._counts_extras else 1 for judge in judges)
-            total += branch.count * (self._path(branch.nodes).most + judging)
+            revising = _times(sum(branch.revisions), self._path(branch.nodes[-1:]).most + judging)
+            total += branch.count * (self._path(branch.scored_nodes).most + judging + revising)
         return _times(items, total)
 
     def _step(self, node: plan.StepNode) -> float:

@@ -20,19 +20,26 @@ from quoral.analysis.annotations import NONE, Variants, element_of, list_of, nam
 from quoral.analysis.branches import AnalysedBranch
 from quoral.analysis.scope import Ambiguity, Fact, Offer, Origin, Place, Producer, Scope
 from quoral.analysis.slots import Slot
-from quoral.core.values import Failure, Vote
+from quoral.core.joins import JoinKind
+from quoral.core.values import Failure, Ranking, Vote
 from quoral.flow.steps import Step
 
 FAILURES = list[Failure]
 
 
+def _outcome_type(kind: JoinKind, answers: Variants) -> Any:
+    if kind == "vote" and answers - NONE:  # `None` abstains, so it never wins.
+        return Vote[union_of(answers - NONE)]  # type: ignore[misc]
+    return Ranking[union_of(answers)] if kind == "best" and answers else None  # type: ignore[misc]
+
+
 class BranchOutputs:
     """The types that a launch's branches give, whatever its join."""
 
-    def __init__(self, branches: list[AnalysedBranch], listed: list[AnalysedBranch], *, is_vote: bool) -> None:
+    def __init__(self, branches: list[AnalysedBranch], listed: list[AnalysedBranch], kind: JoinKind) -> None:
         self.branches = branches
-        voted = frozenset().union(*(branch.answer for branch in branches)) - NONE
-        self.vote: Any = Vote[union_of(voted)] if is_vote and voted else None  # type: ignore[misc]
+        self.outcome = _outcome_type(kind, frozenset().union(*(branch.answer for branch in branches)))
+        """The `Vote[T]` or `Ranking[T]` that the join gives beside its answer."""
         self.listed = listed
         """One for each of the plan's branches."""
         self.annotations: dict[Any, Any] = {NoneType: NoneType}
@@ -93,6 +100,8 @@ class CountedAnswers(Struct, frozen=True, kw_only=True):
     least: Mapping[AnalysedBranch, int]
     """The branches whose answers it may receive, each with how many it surely does."""
     picks_one: bool = False
+    has_outcome: bool = False
+    """Whether a `Vote` or a `Ranking` takes the place of the lists."""
     is_vote: bool = False
     has_failures: bool = True
 
@@ -103,7 +112,7 @@ class _IntakeBuilder:
     ) -> None:
         self.pass_, self.given, self.counting, self.scope, self.place = pass_, given, counting, scope, place
         self.site = pass_.site()
-        self.lists = {} if counting.is_vote else given.lists
+        self.lists = {} if counting.has_outcome else given.lists
         self.gives: defaultdict[AnalysedBranch, dict[int, plan.Give]] = defaultdict(dict)
         """By the number of the source slot."""
         self.started: list[tuple[int, ...]] = []
@@ -116,8 +125,8 @@ class _IntakeBuilder:
                 steps.setdefault(gathered, set()).update(behind)
             for item in items if gathered in self.given.nested else ():
                 steps.setdefault(item, set()).update(behind)
-        if self.given.vote:
-            steps[self.given.vote] = set()
+        if self.given.outcome:
+            steps[self.given.outcome] = set()
         slots = self.pass_.slots
         plain = (slot for variant, by in steps.items() for slot in slots.holding(variant, by, self.place.launches))
         return list(dict.fromkeys([*plain, *slots.watching(self.site)]))
@@ -274,12 +283,13 @@ def take_in(
     offers = intake.offers()
     answer, unions = intake.answer(offers), intake.unions(offers)
     failures = intake.own_slot(offers, FAILURES, passes_out=False) if counting.has_failures else None
-    vote = intake.own_slot(offers, given.vote, passes_out=True) if counting.is_vote and given.vote else None
+    has_outcome = counting.has_outcome and given.outcome
+    outcome = intake.own_slot(offers, given.outcome, passes_out=True) if has_outcome else None
     scope.last = (Origin(intake.site, counting.name, offers, answer, is_join=True, unions=unions),)
     return plan.Intake(
         clears=pass_.slots.numbers(touched),
         lists=tuple(intake.started),
         gives=tuple(tuple(intake.gives[branch].values()) for branch in given.listed),
         failures=failures,
-        vote=vote,
+        outcome=outcome,
     )

@@ -9,7 +9,7 @@ from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.branches import AnalysedBranch, BranchIndex, name_of
 from quoral.analysis.intake import CountedAnswers
 from quoral.analysis.scope import Place
-from quoral.core.joins import GroupRule, Join, JoinKind, JoinQuorum, JoinVote
+from quoral.core.joins import GroupRule, Join, JoinBest, JoinKind, JoinQuorum, JoinVote
 from quoral.flow import segments as s
 from quoral.flow.functions import function_name
 from quoral.rules.shortfall import describe_threshold
@@ -21,6 +21,7 @@ _METHODS: dict[JoinKind, str] = {
     "quorum": "join_quorum",
     "groups": "join_quorum_groups",
     "vote": "join_vote",
+    "best": "join_best",
 }
 
 
@@ -28,7 +29,9 @@ def counting_of(join: Join, branches: list[AnalysedBranch]) -> CountedAnswers:
     """Which answers a join without groups passes on."""
     none_sure = dict.fromkeys(branches, 0)
     if join.kind == "vote":
-        return CountedAnswers(name="the vote", least=none_sure, picks_one=True, is_vote=True)
+        return CountedAnswers(name="the vote", least=none_sure, picks_one=True, has_outcome=True, is_vote=True)
+    if join.kind == "best":
+        return CountedAnswers(name="join_best", least=none_sure, picks_one=True, has_outcome=True)
     if isinstance(join, JoinQuorum):
         least = {branch: branch.copies or 0 for branch in branches} if join.min == _width(branches) else none_sure
         return CountedAnswers(name="the quorum", least=least, picks_one=join.max == 1)
@@ -65,7 +68,7 @@ def check_join(pass_: AnalysisPass, join: Join, branches: list[AnalysedBranch], 
             message = f"the launch lists {width:,} branches, and the limit is {MAX_COPIES:,}"
             pass_.report(place, "flow.too-large", message, "use for_each over a list")
         width = None
-    if isinstance(join, JoinQuorum) and width is not None and join.min > width:
+    if isinstance(join, JoinQuorum | JoinBest) and width is not None and join.min > width:
         message = f"min={join.min}, but the launch has at most {width} {'branch' if width == 1 else 'branches'}"
         pass_.report(place, "flow.quorum-impossible", message, "lower min, or launch more branches")
     if not isinstance(join, JoinVote):
@@ -111,6 +114,9 @@ def join_text(join: Join) -> str:
     if options.get("max") == options.get("min"):
         options["max"] = None
     written = [*map(group_text, options.pop("groups", ()))]
+    if isinstance(join, JoinBest):
+        enough = None if join.enough is None else f"{join.enough}".removesuffix(".0")
+        options = {"score": join.scorer, **options, "scorer": None, "enough": enough, "min": join.min > 1 and join.min}
     written += [f"{name}={_option_text(value)}" for name, value in options.items() if value and name not in defaults]
     written += [
         f'{name}="{value}"' if isinstance(value, str) else f"{name}=seconds({value:.12g})"

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from quoral.analysis import joins, plan
 from quoral.analysis.analysis_pass import AnalysisPass, Keys, RouteOptions
 from quoral.analysis.annotations import MISSING, element_of, need_of
-from quoral.analysis.arbiters import ArbiterReader
+from quoral.analysis.arbiters import ArbiterReader, check_can_revise
 from quoral.analysis.binding import bind, give, what_came_last
 from quoral.analysis.branches import AnalysedBranch, BranchIndex, name_of
 from quoral.analysis.intake import BranchOutputs, CountedAnswers, take_in
 from quoral.analysis.layout import lay_out
 from quoral.analysis.scope import Origin, Place, Scope
+from quoral.analysis.scorers import read_scorer
 from quoral.analysis.walk import walk
 from quoral.core.encoding.codec import codec_for
 from quoral.core.joins import GroupRule
@@ -42,13 +43,13 @@ def read_launch(
     index = BranchIndex(pass_, branches)
     if all(branch.answer for branch in branches):
         pass_.launches.append({branch.name: branch.annotation for branch in branches})
-    for link in joined.accepted_by:
-        ArbiterReader(pass_, branches, index, place.at(link.location)).add_checks(link.arbiters)
+    _read_judging(pass_, joined, branches, index, place)
     join = joins.with_weights(pass_, joined, index, place)
     joins.check_join(pass_, join, branches, place)
     counting = joins.counting_of(join, branches)
-    given = BranchOutputs(branches, [branch for branch, _ in listed], is_vote=counting.is_vote)
-    planned = tuple(_plan_branches(pass_, listed, needs_answers=counting.is_vote or bool(joins.functions_in(join))))
+    given = BranchOutputs(branches, [branch for branch, _ in listed], join.kind)
+    revisions = tuple(link.revisions for link in joined.accepted_by)
+    planned = tuple(_plan_branches(pass_, listed, revisions, needs_answers=counting.has_outcome))
     on_failure = CountedAnswers(name="the failed join", least=dict.fromkeys(branches, 0))
     partial = take_in(pass_, given, on_failure, failed, place) if failed else None
     groups = _read_groups(pass_, joined.groups, given, index, scope, place) if joined.groups else []
@@ -66,6 +67,20 @@ def read_launch(
         items=items,
         max_concurrency=fanout.max_concurrency,
     )
+
+
+def _read_judging(
+    pass_: AnalysisPass, joined: s.Joined, branches: list[AnalysedBranch], index: BranchIndex, place: Place
+) -> None:
+    """Give each branch its arbiters and its scorer."""
+    for link in joined.accepted_by:
+        ArbiterReader(pass_, branches, index, place.at(link.location)).add_checks(link.arbiters)
+    revising = next((link for link in joined.accepted_by if link.revisions), None)
+    for branch in branches:
+        if revising is not None:
+            check_can_revise(pass_, branch, place.at(revising.location))
+        if joined.scorer is not None and joins.require_answer(pass_, branch, "a scorer", place):
+            branch.scorer = read_scorer(pass_, joined.scorer, branch, place)
 
 
 def _read_items(pass_: AnalysisPass, fanout: s.Fanout, scope: Scope, place: Place) -> plan.Items:
@@ -139,7 +154,7 @@ def _add_optional(
 
 
 def _plan_branches(
-    pass_: AnalysisPass, listed: list[tuple[AnalysedBranch, int]], *, needs_answers: bool
+    pass_: AnalysisPass, listed: list[tuple[AnalysedBranch, int]], revisions: tuple[int, ...], *, needs_answers: bool
 ) -> Iterator[plan.PlannedBranch]:
     copies: Counter[AnalysedBranch] = Counter()
     for branch, count in listed:
@@ -152,6 +167,8 @@ def _plan_branches(
             is_optional=branch.is_optional,
             answer=pass_.slots.number(branch.answer_slot) if has_answer else None,
             checks=branch.checks,
+            revisions=revisions if any(revisions) else (),
+            scorer=branch.scorer,
         )
         copies[branch] += count
 

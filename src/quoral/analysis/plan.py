@@ -156,6 +156,11 @@ class PlannedBranch(Struct, frozen=True, kw_only=True):
     """Gives the score of an accepted answer. No slot receives it."""
 
     @property
+    def scored_nodes(self) -> tuple[Node, ...]:
+        """Its nodes, and then its scorer if it has one."""
+        return self.nodes if self.scorer is None else (*self.nodes, self.scorer)
+
+    @property
     def is_judged(self) -> bool:
         """Whether an arbiter or a scorer comes between its answer and the join."""
         return bool(self.checks) or self.scorer is not None
@@ -183,8 +188,8 @@ class Intake(Struct, frozen=True, kw_only=True):
     """One entry for each of `LaunchNode.branches`."""
     failures: int | None = None
     """The slot of `list[Failure]`."""
-    vote: int | None = None
-    """The slot of `Vote[T]`."""
+    outcome: int | None = None
+    """The slot of `Vote[T]` or `Ranking[T]`."""
 
 
 class GroupPath(Struct, frozen=True):

@@ -84,7 +84,7 @@ class _Liveness:
     def _before_launch(self, node: plan.LaunchNode, live: _Slots, on_error: _Slots) -> _Slots:
         exits = [(node.intake, live), (node.partial, on_error)]
         exits += [(group.intake, self.before(group.nodes, live)) for group in node.groups]
-        is_answer_read = node.intake is not None and node.intake.vote in live
+        is_answer_read = node.intake is not None and node.intake.outcome in live
         needed = _union(after for _, after in exits).union([node.items.source] if node.items else ())
         for position, branch in enumerate(node.branches):
             at_end = _union(_slots_of(check.params) for either in branch.checks for check in either).union(
@@ -94,7 +94,7 @@ class _Liveness:
                 if not after.isdisjoint((*give.singles, *give.lists, *give.extends))
             )
             answer = [branch.answer] if is_answer_read and branch.answer is not None else []
-            needed |= self.before(branch.nodes, at_end.union(answer))
+            needed |= self.before(branch.scored_nodes, at_end.union(answer))
         return needed
 
 

@@ -14,7 +14,7 @@ def sequences_in(node: plan.Node) -> Iterator[tuple[str, tuple[plan.Node, ...]]]
     elif isinstance(node, plan.LoopNode):
         yield "body", (*node.body, node.until) if node.until else node.body
     elif isinstance(node, plan.LaunchNode):
-        yield from ((branch.name, branch.nodes) for branch in node.branches if branch.first_copy == 1)
+        yield from ((branch.name, branch.scored_nodes) for branch in node.branches if branch.first_copy == 1)
         yield from ((group.key, group.nodes) for group in node.groups)
     yield from ((handler.key, handler.nodes) for handler in node.handlers)
 

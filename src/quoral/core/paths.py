@@ -58,6 +58,12 @@ def is_scorer(path: StepPath) -> bool:
     return path.endswith(scorer_key(""))
 
 
+def is_judging(branch: StepPath, path: StepPath) -> bool:
+    """Whether `path` is `branch` itself, or one of its own arbiters, or its scorer."""
+    above, key = split(path)
+    return path == branch or (above == branch and (key.startswith("#") or is_scorer(path)))
+
+
 def split(path: StepPath) -> tuple[StepPath, str]:
     """The path above, and the last key."""
     parent, _, key = path.rpartition("/")

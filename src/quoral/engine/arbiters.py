@@ -1,10 +1,9 @@
 """Passes a branch's answer through its arbiters. Each arbiter's word is recorded, and never asked for twice."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import Any
 
-from quoral.analysis.plan import Check
+from quoral.analysis.plan import Check, PlannedBranch
 from quoral.core.error_records import describe_error
 from quoral.core.errors import ArbiterError, LimitError
 from quoral.core.paths import StepPath, arbiter_below
@@ -17,22 +16,24 @@ from quoral.journal.events import ArbiterChecked
 from quoral.launch.runner import BranchOutcome
 
 
-async def judge(chain: Sequence[Sequence[Check]], frame: Frame, parent: StepPath, branch: str) -> BranchOutcome | None:
-    """The rejection, or `None` if the answer is accepted. Raises `ArbiterError`, or a limit."""
-    position = 0
-    for alternatives in chain:
+async def judge(
+    branch: PlannedBranch, frame: Frame, parent: StepPath, revision: int = 0
+) -> tuple[int, BranchOutcome] | None:
+    """The link of the chain that rejects the answer, and how, if any does. Raises `ArbiterError`, or a limit."""
+    position = revision and revision * sum(map(len, branch.checks))
+    for link, alternatives in enumerate(branch.checks):
         refusals: list[ArbiterChecked] = []
         for offset, check in enumerate(alternatives, position):
             path = arbiter_below(parent, offset)
-            word = frame.env.replay.checks.get(path) or await _check(check, frame, path, branch)
+            word = frame.env.replay.checks.get(path) or await _check(check, frame, path, branch.name)
             if word.is_accepted:
                 break
             refusals.append(word)
             if word.is_veto:
-                return BranchOutcome(None, tuple(each.arbiter for each in refusals), word.reason, is_veto=True)
+                return link, BranchOutcome(None, tuple(each.arbiter for each in refusals), word.reason, is_veto=True)
         else:
             reason = "; ".join(each.reason for each in refusals if each.reason) or None
-            return BranchOutcome(None, tuple(each.arbiter for each in refusals), reason)
+            return link, BranchOutcome(None, tuple(each.arbiter for each in refusals), reason)
         position += len(alternatives)
     return None
 

@@ -1,11 +1,11 @@
 """The branches of one launch: what runs at each position, and the frame that it runs in."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable
 from math import inf
 from typing import Any
 
 from quoral.analysis.layout import lay_out, lay_out_items
-from quoral.analysis.plan import LaunchNode, Node, PlannedBranch
+from quoral.analysis.plan import LaunchNode, PlannedBranch
 from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import describe_error
 from quoral.core.errors import (
@@ -15,11 +15,10 @@ from quoral.core.errors import (
 from quoral.core.joins import JoinVote
 from quoral.core.paths import StepPath, below
 from quoral.engine.frame import Frame
+from quoral.engine.revisions import Revisions, RunNodes
 from quoral.engine.scope import Value, put, validated
 from quoral.launch.driver import Driver
 from quoral.rules.keys import vote_key
-
-RunNodes = Callable[[Sequence[Node], Frame, StepPath], Awaitable[Any]]
 
 
 class Branches:
@@ -80,12 +79,15 @@ class Branches:
     def run(self, frame: Frame) -> Awaitable[Any]:
         return self._run_nodes(self[frame.index].nodes, frame, below(self.path, frame.index))
 
+    def revisions_of(self, frame: Frame) -> Revisions:
+        return Revisions(self[frame.index], frame, below(self.path, frame.index), self._run_nodes)
+
     async def replay(self, indexes: Iterable[int]) -> None:
         """Rebuild the frames of branches that were accepted under an earlier owner. All their steps are on record."""
         for index in indexes:
             if index not in self.accepted:
                 frame = self.new_frame(index)
-                await self.run(frame)
+                await (self.revisions_of(frame).run() if self[index].revisions else self.run(frame))
                 self.accepted[index] = frame
 
     def key_of(self, index: int) -> tuple[object, str | None]:

@@ -1,11 +1,11 @@
-"""What a join hands to the path after it: answers, failures, the vote, state and history."""
+"""What a join hands to the path after it: answers, failures, the vote or ranking, state and history."""
 
 from collections.abc import Iterable, Sequence
 
 from quoral.analysis.plan import Intake
 from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import StateConflictError
-from quoral.core.values import Failure, Vote
+from quoral.core.values import Failure, Ranking, Vote
 from quoral.engine.branches import Branches
 from quoral.engine.frame import turns_since
 from quoral.engine.scope import Held, JoinedList, Made, Scope
@@ -67,6 +67,17 @@ async def merge_changes(branches: Branches, answers: Sequence[int]) -> None:
         if frame.history is not base:
             for turns in turns_since(frame.history, base):
                 parent.history = parent.history, turns
+
+
+def ranking_of(branches: Branches, decided: JoinDecided, counted: Sequence[BranchEnded]) -> Made:
+    """Each reader gets a `Ranking` of its own."""
+    (index,) = decided.answers
+    scored = {event.index: float(event.score) for event in counted if event.score is not None}
+    scores = [scored.get(position) for position in range(len(branches.layout.kinds))]
+    slot = branches[index].answer
+    assert slot is not None
+    winner = branches.accepted[index].scope.get(slot)
+    return Made(branches.path, lambda: Ranking(None if winner is None else winner.take(), scored[index], scores.copy()))
 
 
 async def won_vote(branches: Branches, decided: JoinDecided, counted: Sequence[BranchEnded]) -> Made:

@@ -21,13 +21,15 @@ from quoral.core.errors import (
     StepFailedError,
 )
 from quoral.core.joins import Join, JoinGroups
-from quoral.core.paths import StepPath, below
+from quoral.core.paths import StepPath, below, is_judging
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.engine.arbiters import judge
-from quoral.engine.branches import Branches, RunNodes
+from quoral.engine.branches import Branches
 from quoral.engine.frame import Frame
-from quoral.engine.intake import merge_changes, take_answers, won_vote
+from quoral.engine.intake import merge_changes, ranking_of, take_answers, won_vote
 from quoral.engine.pauses import close_pauses
+from quoral.engine.revisions import RunNodes
+from quoral.engine.scores import score
 from quoral.journal import events as ev
 from quoral.journal.replay import LaunchRecord
 from quoral.launch.driver import Driver
@@ -137,16 +139,16 @@ class LaunchRun(BranchRunner):
         pause, child = replay.pauses.get(path), replay.children.get(path)
         if pause is not None and pause.answered is not None:
             return pause.answered.at
-        if child is not None and child.report is not None and child.report.status == "finished" and not branch.checks:
-            return child.report.at
-        return None
+        report = None if child is None or branch.is_judged else child.report
+        return report.at if report is not None and report.status == "finished" else None
 
     def deadline_of(self, index: int | None) -> float:
         deadline, join = self._record.deadline_of(index), self._node.join
         if index is None or not self._frame.plan.can_wait or (self.given_at(index) or inf) >= deadline:
             return deadline
-        # The answer came in time. Only an arbiter that hangs can still keep it from counting.
-        return max(deadline, self._taken_up_at.get(index, inf) + join.grace) if self._branches[index].checks else inf
+        # The answer came in time. Only an arbiter or scorer that hangs can still keep it from counting.
+        is_judged = self._branches[index].is_judged
+        return max(deadline, self._taken_up_at.get(index, inf) + join.grace) if is_judged else inf
 
     def is_asking(self, index: int) -> bool:
         replay = self._env.replay
@@ -179,27 +181,43 @@ class LaunchRun(BranchRunner):
         outcome = await self._run_branch(index)
         if earlier is not None and not earlier.done():
             await asyncio.wait([earlier])
-        return outcome if self._branches[index].checks else replace(outcome, given_at=self.given_at(index))
+        return outcome if self._branches[index].is_judged else replace(outcome, given_at=self.given_at(index))
 
     async def _run_branch(self, index: int) -> BranchOutcome:
         branches = self._branches
+        branch, revisions = branches[index], None
         try:
             frame = branches.new_frame(index, self._driver, self._needs.pop(index))
-            await branches.run(frame)
+            if branch.revisions:
+                revisions = branches.revisions_of(frame)
+                rejection = await revisions.run()
+            else:
+                await branches.run(frame)
+                found = await judge(branch, frame, below(self._path, index)) if branch.checks else None
+                rejection = found and found[1]
+            if rejection is not None:
+                outcome = self._refuse(index, rejection)
+            elif branch.scorer is not None:
+                outcome = BranchOutcome(score=await score(branch.scorer, frame, below(self._path, index), branch.name))
+                branches.accepted[index] = frame
+            else:
+                branches.accepted[index] = frame
+                outcome = BranchOutcome(branches.key_of(index)[1]) if self._node.join.kind == "vote" else _ACCEPTED
         except (StepFailedError, LimitError) as error:
-            return BranchOutcome(error=error, is_fatal=self._is_fatal(error))
-        try:
-            branch = branches[index]
-            if branch.checks and (
-                rejection := await judge(branch.checks, frame, below(self._path, index), branch.name)
-            ):
-                return rejection
-            branches.accepted[index] = frame
-            return BranchOutcome(branches.key_of(index)[1]) if self._node.join.kind == "vote" else _ACCEPTED
-        except (ArbiterError, LimitError) as error:
-            return BranchOutcome(error=error, is_fatal=True)
+            outcome = BranchOutcome(error=error, is_fatal=self._is_fatal(index, error))
+        return outcome if revisions is None else replace(outcome, revisions=len(revisions.rejected))
 
-    def _is_fatal(self, error: Exception) -> bool:
+    def _refuse(self, index: int, rejection: BranchOutcome) -> BranchOutcome:
+        """`.join()` needs every answer, so there a rejection is the branch's failure."""
+        if self._node.join.kind != "all" or rejection.is_veto:
+            return rejection
+        name, because = self.name_of(index), f": {rejection.reason}" if rejection.reason else ""
+        message = f"{' and '.join(rejection.rejected_by)} rejected the last answer of {name}{because}"
+        return replace(rejection, error=StepFailedError(message, step=name, path=below(self._path, index)))
+
+    def _is_fatal(self, index: int, error: Exception) -> bool:
+        if isinstance(error, ArbiterError) and is_judging(below(self._path, index), StepPath(error.path)):
+            return True  # One of a launch inside the branch fails only the branch.
         if isinstance(error, BudgetExceededError) and error.pool is not None:  # A child's own ends only that child.
             return any(budget.pool == error.pool for budget in self._env.replay.terms.budgets)
         return isinstance(error, LimitError) or (self._node.join.kind == "all" and self.is_outage(record_error(error)))
@@ -291,7 +309,7 @@ class LaunchRun(BranchRunner):
         node = self._node
         answers: Sequence[int] = decided.answers
         if node.join.kind == "all":
-            answers = sorted([index for index, event in self._ended.items() if event.error is None])
+            answers = sorted([index for index, event in self._ended.items() if not (event.error or event.is_veto)])
         branches, ended = self._branches, self._ended.values()
         if decided.error is not None:
             if node.partial is not None:
@@ -303,5 +321,7 @@ class LaunchRun(BranchRunner):
         if self._frame.state is not None or self._frame.plan.model_steps:
             await merge_changes(branches, answers)
         await take_answers(branches, intake, answers, ended)
-        if intake.vote is not None:
-            self._frame.scope[intake.vote] = await won_vote(branches, decided, self._counted())
+        if intake.outcome is not None and node.join.kind == "best":
+            self._frame.scope[intake.outcome] = ranking_of(branches, decided, self._counted())
+        elif intake.outcome is not None:
+            self._frame.scope[intake.outcome] = await won_vote(branches, decided, self._counted())

@@ -7,9 +7,22 @@ can unite their finishes; it would otherwise widen them to a common base.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Protocol, Self, TypeAlias, Unpack, get_args
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    Never,
+    Protocol,
+    Self,
+    SupportsFloat,
+    TypeAlias,
+    Unpack,
+    get_args,
+    overload,
+)
 
 from msgspec.structs import replace
 from typing_extensions import TypeForm, TypeVar
@@ -18,12 +31,12 @@ from quoral.core.checks import check_count, check_name
 from quoral.core.joins import Join, JoinAll, JoinGroups
 from quoral.core.runtime import Placement
 from quoral.flow import segments as s
-from quoral.flow.agents import ModelArbiter, ModelRouter
+from quoral.flow.agents import Agent, ModelArbiter, ModelRouter, PydanticAgent
 from quoral.flow.arbiters import AnyArbiter, AnyOf, FunctionArbiter
 from quoral.flow.checks import check_bound, check_choice, check_type
 from quoral.flow.functions import is_annotation
-from quoral.flow.join_options import EarlyOptions, checked_weights, early_options, quorum_join, vote_join
-from quoral.flow.steps import START, ChildStep, CodeStep, Copies, P, R, Router, Step, caller_location, is_step
+from quoral.flow.join_options import EarlyOptions, best_join, checked_weights, early_options, quorum_join, vote_join
+from quoral.flow.steps import START, Action, ChildStep, CodeStep, Copies, P, R, Router, Step, caller_location, is_step
 
 HeadT = TypeVar("HeadT", default=Any, covariant=True)
 OutT = TypeVar("OutT", default=Any, covariant=True)
@@ -43,12 +56,13 @@ class ForeignAgent(Protocol):
 
 Target: TypeAlias = "Step | ForeignAgent | Flow[None, A]"
 BranchLike: TypeAlias = "Target[Any] | Copies | s.Listed"
+Scorer: TypeAlias = "Callable[..., SupportsFloat | Awaitable[SupportsFloat]] | Agent | PydanticAgent | ForeignAgent"
 Catches: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 
 _PATH_METHODS = ("to", "parallel", "for_each", "switch", "route", "loop", "finish", "returns", "times", "named")
-_JOIN_METHODS = ("accepted_by", "join", "join_quorum", "join_quorum_groups", "join_vote")
+_JOIN_METHODS = ("accepted_by", "join", "join_quorum", "join_quorum_groups", "join_vote", "join_best")
 _METHODS = frozenset((*_PATH_METHODS, *_JOIN_METHODS, "on_error", "on_join_error", "priority"))
-_NEEDS_JOIN = "a launch needs a join first: .join(), .join_quorum(min=...), .join_quorum_groups(...) or .join_vote()"
+_COUNTING_JOINS = ".join_quorum(min=...), .join_quorum_groups(...), .join_vote() or .join_best(score=...)"
 
 
 def _options_by_name(example: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -358,8 +372,8 @@ class Judged(Builder, Generic[HeadT, OutT]):
     """A launch whose join counts answers."""
 
     _what_follows = (
-        "arbiters say which answers count, so .accepted_by(...) is followed by "
-        ".join_quorum(min=...), .join_quorum_groups(...) or .join_vote()"
+        f"arbiters say which answers count, so .accepted_by(...) is followed by {_COUNTING_JOINS}, "
+        "or with revisions= also by .join()"
     )
 
     def __init__(self, chain: s.Chain, fanout: s.Fanout, accepted_by: tuple[s.AcceptedBy, ...] = ()) -> None:
@@ -367,14 +381,29 @@ class Judged(Builder, Generic[HeadT, OutT]):
         self._fanout = fanout
         self._accepted_by = accepted_by
 
-    def accepted_by(self, arbiter: AnyArbiter, /) -> Judged[HeadT, OutT]:
+    @overload
+    def accepted_by(self, arbiter: AnyArbiter, /) -> Judged[HeadT, OutT]: ...
+    @overload
+    def accepted_by(self, arbiter: AnyArbiter, /, *, revisions: int) -> Revised[HeadT, OutT]: ...
+    def accepted_by(self, arbiter: AnyArbiter, /, *, revisions: int | None = None) -> Judged[HeadT, OutT]:
         """Count only the answers that `arbiter` accepts. When chained, all must accept.
 
         Args:
             arbiter: An `@arbiter` function, an `Arbiter` or its class, a `ModelArbiter`, or `any_of(...)`.
+            revisions: How often this arbiter may send a branch's answer back to its agent, with the reason. The whole
+                chain judges each new answer. A veto is never revised.
+
+        Raises:
+            TypeError: `revisions` is not a whole number.
+            ValueError: `revisions` is negative.
         """
-        check = s.AcceptedBy(caller_location(), arbiter.arbiters if isinstance(arbiter, AnyOf) else (arbiter,))
-        return Judged(self.chain, self._fanout, (*self._accepted_by, check))
+        builder = Judged if revisions is None else Revised
+        return builder(self.chain, self._fanout, self._with_link(arbiter, revisions))
+
+    def _with_link(self, arbiter: AnyArbiter, revisions: int | None) -> tuple[s.AcceptedBy, ...]:
+        check_count("revisions", revisions, least=0)
+        arbiters = arbiter.arbiters if isinstance(arbiter, AnyOf) else (arbiter,)
+        return (*self._accepted_by, s.AcceptedBy(caller_location(), arbiters, revisions or 0))
 
     @_options_by_name("min=2")
     def join_quorum(self, *, min: int, max: int | None = None, **options: Unpack[EarlyOptions]) -> Path[HeadT, OutT]:
@@ -455,21 +484,48 @@ class Judged(Builder, Generic[HeadT, OutT]):
         join = vote_join(early, key=key, agree=agree, lead=lead, confidence=confidence, or_plurality=or_plurality)
         return Path(self._joined(join, weights=checked_weights(weights)))
 
+    @_options_by_name("score=count_passing_tests")
+    def join_best(
+        self, *, score: Scorer, enough: float | None = None, min: int = 1, **options: Unpack[EarlyOptions]
+    ) -> Path[HeadT, OutT]:
+        """Go on with the answer that has the highest score, and its `Ranking`. Ties go to the first listed.
+
+        Args:
+            score: A function, action or agent that gives a number for one accepted answer. Its first parameter is the
+                answer, and the others bind by type.
+            enough: The first answer with at least this score wins at once.
+            min: With fewer scored answers, none of which is enough, the launch fails with `QuorumNotReachedError`.
+            **options: `deadline` is the longest wait. `launch` starts `"all"` branches at once, or only
+                `"as_needed"`. `hedge_after` is the wait before one more is started. `losers` says whether branches
+                still running at the decision `"cancel"` or `"finish"`, and `grace` how long they get to finish.
+
+        Raises:
+            TypeError: An option is unknown or of the wrong type.
+            ValueError: An option is out of range, or conflicts with another.
+        """
+        scorer = _scorer_of(score)
+        join = best_join(scorer.name or "agent", enough, min, early_options("all", **options))
+        return Path(self._joined(join, scorer=scorer))
+
     def _joined(
-        self, join: Join, groups: tuple[s.Chain, ...] = (), weights: tuple[tuple[Any, float], ...] = ()
+        self,
+        join: Join,
+        groups: tuple[s.Chain, ...] = (),
+        weights: tuple[tuple[Any, float], ...] = (),
+        scorer: Any = None,
     ) -> s.Chain:
-        segment = s.Joined(caller_location(), self._fanout, self._accepted_by, join, groups, weights)
+        segment = s.Joined(caller_location(), self._fanout, self._accepted_by, join, groups, weights, scorer)
         return self.chain.plus(segment, [*(member.target for member in self._fanout.members), *groups])
 
 
-class LaunchBuilder(Judged[HeadT, OutT]):
-    """Branches that need their join."""
+class Joinable(Judged[HeadT, OutT]):
+    """A launch that any join may follow."""
 
-    _what_follows = _NEEDS_JOIN
+    _what_follows = f"a launch needs a join first: .join(), {_COUNTING_JOINS}"
 
     @_options_by_name('failures="skip"')
     def join(self, *, failures: Literal["fail", "skip"] = "fail") -> Path[HeadT, OutT]:
-        """Wait for every branch.
+        """Wait for every branch. One whose last answer is rejected has failed.
 
         Args:
             failures: With `"fail"`, one failure cancels the rest and fails the launch. With `"skip"`, the flow goes
@@ -480,6 +536,27 @@ class LaunchBuilder(Judged[HeadT, OutT]):
         """
         check_choice("failures", failures, ("fail", "skip"))
         return Path(self._joined(JoinAll(skips_failures=failures == "skip")))
+
+
+class LaunchBuilder(Joinable[HeadT, OutT]):
+    """Branches that need their join."""
+
+
+class Revised(Joinable[HeadT, OutT]):
+    """A launch in which an arbiter sends rejected answers back."""
+
+    def accepted_by(self, arbiter: AnyArbiter, /, *, revisions: int | None = None) -> Revised[HeadT, OutT]:
+        """Count only the answers that `arbiter` accepts too.
+
+        Args:
+            arbiter: An `@arbiter` function, an `Arbiter` or its class, a `ModelArbiter`, or `any_of(...)`.
+            revisions: How often this arbiter may send a branch's answer back. By default its rejection is final.
+
+        Raises:
+            TypeError: `revisions` is not a whole number.
+            ValueError: `revisions` is negative.
+        """
+        return Revised(self.chain, self._fanout, self._with_link(arbiter, revisions))
 
 
 def target_of(call: str, given: object) -> Any:
@@ -525,6 +602,14 @@ def checked_type(call: str, annotation: object) -> object:
     if not is_annotation(annotation):
         raise TypeError(f"{call} takes a type, such as str or a model's class, not {annotation!r}")
     return annotation
+
+
+def _scorer_of(given: Any) -> Any:
+    if isinstance(given, Action | Agent | PydanticAgent) or (is_step(given) and not isinstance(given, Step)):
+        return given
+    if isinstance(given, Step) or not callable(given):
+        raise TypeError(f"score takes a function, an action or an agent that gives a number, not {given!r}")
+    return CodeStep(given, None)
 
 
 def _member(call: str, branch: object) -> s.Listed:

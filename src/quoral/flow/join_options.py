@@ -1,5 +1,6 @@
 """Checks the options of a join as users write them, and gives the form that the rules read."""
 
+import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, Unpack, get_args
@@ -8,7 +9,7 @@ from typing_extensions import TypedDict
 
 from quoral.core.checks import check_count
 from quoral.core.durations import check_duration
-from quoral.core.joins import JoinQuorum, JoinVote, LaunchMode, Losers
+from quoral.core.joins import JoinBest, JoinQuorum, JoinVote, LaunchMode, Losers
 from quoral.flow.checks import check_bound, check_choice, check_positive, check_type
 
 
@@ -50,6 +51,16 @@ def quorum_join(min: int, max: int | None, early: Mapping[str, Any]) -> JoinQuor
     check_bound("min", min)
     check_count("max", max, least=min)
     return JoinQuorum(min=min, max=max or min, **early)
+
+
+def best_join(scorer: str, enough: float | None, min: int, early: Mapping[str, Any]) -> JoinBest:
+    check_bound("min", min)
+    if enough is not None:
+        if not isinstance(enough, int | float) or isinstance(enough, bool):
+            raise TypeError(f"enough takes the score that wins at once, not {enough!r}")
+        if not math.isfinite(enough):
+            raise ValueError(f"enough must be finite, not {enough}; leave it out to wait for every answer")
+    return JoinBest(scorer=scorer, enough=None if enough is None else float(enough), min=min, **early)
 
 
 def vote_join(

@@ -83,6 +83,7 @@ class Fanout(Segment, frozen=True):
 class AcceptedBy(Segment, frozen=True):
     arbiters: tuple[Any, ...]
     """Any one of them may accept."""
+    revisions: int = 0
 
 
 class Joined(Segment, frozen=True):
@@ -93,6 +94,7 @@ class Joined(Segment, frozen=True):
     join: Join
     groups: "tuple[Chain, ...]" = ()
     weights: tuple[tuple[Any, float], ...] = ()
+    scorer: Any = None
 
 
 class Switch(Segment, frozen=True):

@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from math import inf
+from typing import Literal
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -35,6 +36,10 @@ from quoral.rules.rule import Rule
 
 STARTS_PER_WAVE = 256
 """A wide launch starts in waves, so that timers still fire and quick branches free their tasks early."""
+
+
+def _stored(score: float | None) -> float | Literal["inf", "-inf"] | None:
+    return "inf" if score == inf else "-inf" if score == -inf else score
 
 
 class Driver:
@@ -304,6 +309,8 @@ class Driver:
                 deadline.check()
                 self._expire_if_used_up()
         ended = self._judge(index, outcome, is_late or self.is_decided)
+        if outcome.score is not None or outcome.revisions:
+            ended = replace(ended, score=_stored(outcome.score), revisions=outcome.revisions)
         self._runner.ended(ended, outcome)
         if not self.is_decided:
             self._feed(ended)
@@ -313,29 +320,31 @@ class Driver:
                 self._expire_if_used_up()
 
     def _judge(self, index: int, outcome: BranchOutcome, is_late: bool) -> ev.BranchEnded:
-        path, finished, at = self._path, BranchStatus.FINISHED, outcome.given_at or self._clock.time()
+        path, status, at = self._path, BranchStatus.FINISHED, outcome.given_at or self._clock.time()
         if outcome.error is not None:
             is_absorbed = not outcome.is_fatal and (self.join.skips_failures or is_late)
             status = BranchStatus.SKIPPED if is_absorbed else BranchStatus.FAILED
-            return ev.BranchEnded(at, path, index, status=status, error=outcome.record)
-        if not self._gives_verdicts:
-            return ev.BranchEnded(at, path, index, status=finished)
+            if not outcome.rejected_by:
+                return ev.BranchEnded(at, path, index, status=status, error=outcome.record)
         if outcome.rejected_by:
             return ev.BranchEnded(
                 at,
                 path,
                 index,
-                status=finished,
+                status=status,
                 verdict=BranchVerdict.REJECTED,
                 rejected_by=outcome.rejected_by,
                 reason=outcome.reason,
                 is_veto=outcome.is_veto,
+                error=outcome.record,
             )
+        if not self._gives_verdicts:
+            return ev.BranchEnded(at, path, index, status=status)
         key = ev.NOTHING if outcome.key is None else Raw(outcome.key.encode())
         if is_late:
-            return ev.BranchEnded(at, path, index, status=finished, verdict=BranchVerdict.SURPLUS, key=key)
+            return ev.BranchEnded(at, path, index, status=status, verdict=BranchVerdict.SURPLUS, key=key)
         return ev.BranchEnded(
-            at, path, index, status=finished, verdict=BranchVerdict.COUNTED, sequence=self.rule.counted + 1, key=key
+            at, path, index, status=status, verdict=BranchVerdict.COUNTED, sequence=self.rule.counted + 1, key=key
         )
 
     def _feed(self, ended: ev.BranchEnded) -> None:
@@ -344,7 +353,8 @@ class Driver:
         elif ended.status is BranchStatus.SKIPPED or ended.rejected_by:
             self.rule.dropped(ended.index)
         elif ended.status is BranchStatus.FINISHED and ended.verdict is not BranchVerdict.SURPLUS:
-            self.rule.accepted(ended.index, None if ended.key is ev.NOTHING else bytes(ended.key).decode())
+            key = None if ended.key is ev.NOTHING else bytes(ended.key).decode()
+            self.rule.accepted(ended.index, key if ended.score is None else str(ended.score))
 
     def _unfinished(self) -> list[int | None]:
         started = (*self._tasks, *self._parked, *self._waiting, *self._recovered)

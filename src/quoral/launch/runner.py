@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from quoral.core.error_records import ErrorRecord, describe_error, record_error
 from quoral.core.errors import ProviderAccessError, ProviderUnreachableError, QuorumNotReachedError, VetoError
-from quoral.core.joins import Join, JoinQuorum
+from quoral.core.joins import Join, JoinBest, JoinQuorum
 from quoral.core.paths import StepPath
 from quoral.core.statuses import BranchStatus
 from quoral.journal.events import BranchEnded, BranchEvent
@@ -32,6 +32,8 @@ class BranchOutcome(Struct, frozen=True):
     """Whether the error fails the launch even under a join that absorbs failures."""
     given_at: float | None = None
     """When a person or a child gave the answer, which may be long before an owner looked."""
+    score: float | None = None
+    revisions: int = 0
 
     @property
     def record(self) -> ErrorRecord | None:
@@ -122,7 +124,7 @@ class BranchRunner(ABC):
         if (outage := self.outage()) is not None:
             return outage
         message = explain_shortfall(join, decision, width) + remark
-        least = join.min if isinstance(join, JoinQuorum) else None
+        least = join.min if isinstance(join, JoinQuorum | JoinBest) else None
         if not self.failures:
             return QuorumNotReachedError(message, min=least, counted=counted, **where)
         outages = (each for each in self.failures if each[0].error and each[0].error.find(ProviderUnreachableError))

@@ -1,11 +1,12 @@
-"""`quorum()` and `vote()`: the join rules on plain async callables, with no app, store or model."""
+"""`quorum()`, `vote()` and `best()`: the join rules on plain async callables, with no app, store or model."""
 
 import asyncio
 import inspect
 import warnings
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Generic, Literal, TypeAlias, TypeVar, Unpack
+from typing import Any, Generic, Literal, SupportsFloat, TypeAlias, TypeVar, Unpack
 
 from typing_extensions import TypedDict
 
@@ -13,13 +14,16 @@ from quoral.core.checks import check_count
 from quoral.core.clock import Clock
 from quoral.core.error_records import describe_error
 from quoral.core.errors import ArbiterError, LimitError
-from quoral.core.joins import JoinQuorum, JoinVote, LaunchMode
+from quoral.core.joins import Join, JoinVote, LaunchMode
 from quoral.core.paths import ROOT
-from quoral.core.values import Reject, Veto, Vote
+from quoral.core.statuses import BranchVerdict
+from quoral.core.values import Ranking, Reject, Veto, Vote
 from quoral.flow.arbiters import Verdict
-from quoral.flow.join_options import early_options, quorum_join, vote_join
+from quoral.flow.join_options import best_join, early_options, quorum_join, vote_join
+from quoral.journal.events import BranchEnded
 from quoral.launch.driver import Driver
 from quoral.launch.runner import BranchOutcome, BranchRunner
+from quoral.rules.best import checked_score
 from quoral.rules.keys import tally_by_key, vote_key
 from quoral.rules.make import make_rule
 from quoral.rules.rule import Decision
@@ -29,6 +33,7 @@ from quoral.rules.thresholds import is_reachable
 T = TypeVar("T")
 Call: TypeAlias = Callable[[], Awaitable[T]]
 Accept: TypeAlias = Callable[[T], Verdict | Awaitable[Verdict]]
+Score: TypeAlias = Callable[[T], SupportsFloat | Awaitable[SupportsFloat]]
 
 CLEANUP_SECONDS = 0.5
 """How long cancelled calls get to unwind, in real time."""
@@ -66,8 +71,7 @@ async def quorum(
     """
     _check_calls(calls)
     join = quorum_join(min, max, _early("all", options))
-    if min > len(calls):
-        raise ValueError(f"min is {min}, but the number of calls is {len(calls)}")
+    _check_min(min, calls)
     race = _Race(calls, accept, join)
     decision = await race.run(options)
     return [race.answers[index] for index in decision.answers]
@@ -120,8 +124,44 @@ async def vote(
     return Vote(race.answers[winner], race.keys[decision.tally[0][0]], tally, decision.abstained, decision.is_plurality)
 
 
+async def best(
+    *calls: Call[T],
+    score: Score[T],
+    enough: float | None = None,
+    min: int = 1,
+    accept: Accept[T] | None = None,
+    **options: Unpack[RaceOptions],
+) -> Ranking[T]:
+    """Run the calls together, score each accepted answer, and give the best. Ties go to the first listed.
+
+    A call that raises has no score. The losers are cancelled, and have ended when this returns.
+
+    Args:
+        calls: Async functions without arguments.
+        score: A plain or async function that gives a number for one answer.
+        enough: The first answer with at least this score wins at once.
+        min: How many answers must be scored for the best of them to win without that score.
+        accept: A plain or async check of each answer, which gives a bool, `Reject` or `Veto`.
+        options: `deadline`, `launch`, `hedge_after` and `max_concurrency` as for a launch, and a `clock`.
+
+    Raises:
+        QuorumNotReachedError: Too few answers were scored, and none was enough.
+        ArbiterError: `score` or `accept` raised, or gave no number or verdict.
+    """
+    _check_calls(calls)
+    if not callable(score):
+        raise TypeError(f"score takes a function of the answer, not {score!r}")
+    join = best_join(_name(score), enough, min, _early("all", options))
+    _check_min(min, calls)
+    race = _Race(calls, accept, join, score)
+    (winner,) = (await race.run(options)).answers
+    return Ranking(race.answers[winner], race.scores[winner], [race.scores.get(index) for index in range(len(calls))])
+
+
 class _Race(BranchRunner, Generic[T]):
-    def __init__(self, calls: Sequence[Call[T]], accept: Accept[T] | None, join: JoinQuorum | JoinVote) -> None:
+    def __init__(
+        self, calls: Sequence[Call[T]], accept: Accept[T] | None, join: Join, score: Score[T] | None = None
+    ) -> None:
         if accept is not None and not callable(accept):
             raise TypeError(f"accept takes a function of the answer, not {accept!r}")
         super().__init__()
@@ -129,6 +169,9 @@ class _Race(BranchRunner, Generic[T]):
         """What the rule calls the branches, since two calls may share a name."""
         self.answers: dict[int, T] = {}
         self.keys: dict[str, object] = {}
+        self.scores: dict[int, float] = {}
+        """Of the answers that counted."""
+        self._score = score
         self._calls = calls
         self._accept = accept
         self._join = join
@@ -160,9 +203,14 @@ class _Race(BranchRunner, Generic[T]):
             return BranchOutcome(error=failure, is_fatal=isinstance(error, LimitError))
         _pass_on_cancellation()
         try:
-            return await self._rejection(index, answer) or self._ballot(answer)
+            return await self._rejection(index, answer) or await self._scored(index, answer) or self._ballot(answer)
         except Exception as error:
             return BranchOutcome(error=error, is_fatal=True)
+
+    def ended(self, event: BranchEnded, outcome: BranchOutcome) -> None:
+        super().ended(event, outcome)
+        if outcome.score is not None and event.verdict is BranchVerdict.COUNTED:
+            self.scores[event.index] = outcome.score
 
     def name_of(self, index: int) -> str:
         return f"call {index + 1} ({_name(self._calls[index])})"
@@ -174,19 +222,32 @@ class _Race(BranchRunner, Generic[T]):
         if self._accept is None:
             return None
         name = _name(self._accept)
-        try:
+        with self._blaming(name, index):
             verdict = self._accept(answer)
             verdict = await verdict if inspect.isawaitable(verdict) else verdict
             if not isinstance(verdict, bool | Reject | Veto):
                 raise TypeError(f"it returned {type(verdict).__name__}, not a bool, Reject or Veto")
+        if isinstance(verdict, bool):
+            return None if verdict else BranchOutcome(rejected_by=(name,))
+        return BranchOutcome(rejected_by=(name,), reason=verdict.reason, is_veto=isinstance(verdict, Veto))
+
+    async def _scored(self, index: int, answer: T) -> BranchOutcome | None:
+        if self._score is None:
+            return None
+        with self._blaming(_name(self._score), index):
+            score = self._score(answer)
+            return BranchOutcome(score=checked_score(await score if inspect.isawaitable(score) else score))
+
+    @contextmanager
+    def _blaming(self, name: str, index: int) -> Iterator[None]:
+        """Make what the user's function `name` raises an `ArbiterError`."""
+        try:
+            yield
         except LimitError:
             raise
         except Exception as error:
             message = f"{name} failed on the answer of {self.name_of(index)}: {describe_error(error)}"
             raise ArbiterError(message, arbiter=name) from error
-        if isinstance(verdict, bool):
-            return None if verdict else BranchOutcome(rejected_by=(name,))
-        return BranchOutcome(rejected_by=(name,), reason=verdict.reason, is_veto=isinstance(verdict, Veto))
 
     def _ballot(self, answer: T) -> BranchOutcome:
         if not isinstance(self._join, JoinVote):
@@ -221,6 +282,11 @@ def _check_calls(calls: Sequence[object]) -> None:
     wrong = next(call for call in calls if not callable(call))
     fix = "unpack it with *" if isinstance(wrong, list | tuple) else "pass ask, or lambda: ask(question), not ask(...)"
     raise TypeError(f"each call must be an async function without arguments, not a {type(wrong).__name__}: {fix}")
+
+
+def _check_min(min: int, calls: Sequence[object]) -> None:
+    if min > len(calls):
+        raise ValueError(f"min is {min}, but the number of calls is {len(calls)}")
 
 
 def _early(default_launch: LaunchMode, options: Mapping[str, Any]) -> dict[str, Any]:

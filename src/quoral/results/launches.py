@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from quoral.core.error_records import ErrorRecord
-from quoral.core.paths import ROOT, StepPath, below, split
+from quoral.core.paths import ROOT, StepPath, below, split, split_revision
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 from quoral.journal import events as ev
 from quoral.results.history import Attempt, LaunchEntry
@@ -111,7 +111,7 @@ class Launch(Activity):
     def answers(self) -> list["Branch"]:
         """The branches whose answers the join gave, in the order in which it gave them."""
         if self.join == "all":
-            return [branch for branch in self.branches if branch.status == BranchStatus.FINISHED]
+            return [branch for branch in self.branches if branch.status == BranchStatus.FINISHED and not branch.is_veto]
         return [self.branches[index] for index in self._decided.answers]
 
     def __repr__(self) -> str:
@@ -135,7 +135,7 @@ class Branch(Activity):
         for event in events:
             self._apply(event)
         self.verdict: BranchVerdict | None = self._ended.verdict
-        """`None` without an answer, and under `.join()`."""
+        """`None` without an answer, and under `.join()` unless it was rejected."""
         self.accepted_sequence = self._ended.sequence
         """Its place among the counted answers, from 1."""
         self.rejected_by = self._ended.rejected_by
@@ -143,6 +143,8 @@ class Branch(Activity):
         self.reason = self._ended.reason
         """From `Reject`, `Veto` or a model arbiter."""
         self.is_veto = self._ended.is_veto
+        self.score = None if self._ended.score is None else float(self._ended.score)
+        """What the scorer of `.join_best` gave its answer."""
 
     def _apply(self, event: ev.BranchEvent) -> None:
         if type(event) is ev.BranchEnded:
@@ -197,6 +199,11 @@ class Branch(Activity):
         return msgspec.json.decode(self._ended.key)
 
     @property
+    def revisions(self) -> int:
+        """How many revisions it took, with one that is still running or was cut off."""
+        return max((split_revision(item.started.path)[1] for item in self._launch._view.contents(self.path)), default=0)
+
+    @property
     def span(self) -> tuple[float | None, float | None]:
         if self._started_at is None:
             return None, None
@@ -209,12 +216,12 @@ class Branch(Activity):
 
     @property
     def output(self) -> Any:
-        """Its answer as plain JSON, even if it was rejected or the launch failed. `None` unless it finished."""
-        source = self.answer_source if self.status == BranchStatus.FINISHED else None
+        """Its answer as plain JSON, even if it was rejected or the launch failed. `None` if it gave none."""
+        source = self.answer_source if self.status == BranchStatus.FINISHED or self.rejected_by else None
         if isinstance(source, ev.JoinDecided):
             nested = self._launch._launches[source.path]
             outputs = [branch.output for branch in nested.answers]
-            return outputs[0] if nested.join == "vote" else outputs
+            return outputs[0] if nested.join in ("vote", "best") else outputs
         return None if source is None else source.output()
 
     @property

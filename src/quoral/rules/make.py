@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from quoral.core.joins import Join, JoinAll, JoinGroups, JoinQuorum, JoinVote
+from quoral.core.joins import Join, JoinAll, JoinBest, JoinGroups, JoinQuorum, JoinVote
+from quoral.rules.best import BestRule
 from quoral.rules.counts import AllRule, QuorumRule
 from quoral.rules.groups import GroupsRule
 from quoral.rules.rule import Rule
@@ -17,5 +18,7 @@ def make_rule(join: Join, names: Sequence[str]) -> Rule:
         return QuorumRule(join, len(names))
     if isinstance(join, JoinGroups):
         return GroupsRule(join, names)
+    if isinstance(join, JoinBest):
+        return BestRule(join, len(names))
     assert isinstance(join, JoinVote)
     return VoteRule(join, names)

@@ -51,7 +51,7 @@ class Rule(ABC):
 
     @abstractmethod
     def accepted(self, index: int, key: str | None = None) -> None:
-        """Its answer counts. `key` is what it votes for, as JSON; `None` abstains."""
+        """Its answer counts. `key` is its score as text, or what it votes for as JSON; `None` abstains."""
 
     @abstractmethod
     def dropped(self, index: int) -> None:

@@ -1,6 +1,6 @@
 """Says why a join was not reached. It gives counts only, since a vote's keys are users' data."""
 
-from quoral.core.joins import Join, JoinGroups, JoinQuorum, JoinVote
+from quoral.core.joins import Join, JoinBest, JoinGroups, JoinQuorum, JoinVote
 from quoral.rules.rule import Decision
 
 _CAUSES = {
@@ -17,6 +17,10 @@ def explain_shortfall(join: Join, decision: Decision, width: int) -> str:
     cause = _CAUSES[decision.reason] if width else "there was nothing to launch"
     if isinstance(join, JoinQuorum):
         return f"the quorum needs {join.min} {'answer' if join.min == 1 else 'answers'}, but {cause} ({counted})"
+    if isinstance(join, JoinBest):
+        needs = f"{join.min} scored {'answer' if join.min == 1 else 'answers'}"
+        otherwise = f", or a score of {join.enough:g}" if join.enough is not None and join.min > 1 else ""
+        return f"choosing the best needs {needs}{otherwise}, but {cause} ({counted})"
     if isinstance(join, JoinGroups):
         return f"no group is complete, and {cause} ({counted})"
     if isinstance(join, JoinVote):

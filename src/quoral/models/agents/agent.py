@@ -8,12 +8,13 @@ from msgspec import Struct, json
 
 from quoral.core.encoding.codec import Codec
 from quoral.core.errors import ConfigurationError, ExecutionCancelledError, LimitError, StoreError
+from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, StepRuntime
 from quoral.core.values import Reject
 from quoral.flow.agents import Agent
 from quoral.flow.steps import ThisWorkflow
 from quoral.flow.tools import ANSWER_TOOL, Tool
-from quoral.models.agents.dialogue import converse
+from quoral.models.agents.dialogue import UseTools, converse, recall
 from quoral.models.agents.forms import InvalidReplyError, OutputForm
 from quoral.models.agents.functions import Hook
 from quoral.models.agents.prompts import prompt_of
@@ -77,13 +78,18 @@ class AgentRun:
         self._prompt = Prompt("")
 
     async def answer(
-        self, inputs: Sequence[Input], output: Codec, withheld: frozenset[int], open_toolset: OpenToolset
+        self,
+        inputs: Sequence[Input],
+        output: Codec,
+        withheld: frozenset[int],
+        open_toolset: OpenToolset,
+        rejected: Sequence[RejectedAnswer] | None = None,
     ) -> object:
         agent, runtime = self._agent, self._runtime
         self._prompt = prompt_of(inputs)
         try:
             interface = await self._add_toolsets(self._ready.interface(agent, output, withheld, runtime), open_toolset)
-            answer, is_valid = await self._converse(interface, inputs)
+            answer, is_valid = await self._converse(interface, inputs, rejected or ())
         except (LimitError, StoreError, ExecutionCancelledError, ConfigurationError):
             raise
         except Exception as error:
@@ -109,14 +115,22 @@ class AgentRun:
             tools[name] = tool
         return AgentInterface(self._agent, interface.form, tools)
 
-    async def _converse(self, interface: AgentInterface, inputs: Sequence[Input]) -> tuple[object, bool]:
+    async def _converse(
+        self, interface: AgentInterface, inputs: Sequence[Input], rejected: Sequence[RejectedAnswer]
+    ) -> tuple[object, bool]:
         agent, transcript = self._agent, self._transcript
         history = self._runtime.history() if agent.history else []
-        await self._finish_prompt(len(history))
+        if rejected:
+            self._resume_prompt(rejected)
+        else:
+            await self._finish_prompt(len(history))
         messages: list[Message] = []
         for exchange in map(partial(json.decode, type=Exchange), history):
             messages += (Prompt(exchange.prompt), ModelTurn(exchange.answer))
         messages.append(self._prompt)
+        for each in rejected:
+            earlier, answer = transcript.at(each.runtime), prompt_of([each.answer]).text
+            messages += await recall(earlier, self._tools_in(earlier, interface), answer, each.feedback)
         return await converse(
             transcript,
             self._backend,
@@ -124,8 +138,17 @@ class AgentRun:
             partial(self._read, interface.form),
             max_repairs=agent.max_repairs,
             max_turns=agent.max_turns,
-            use_tools=partial(run_calls, transcript, interface.tools) if agent.tools else None,
+            use_tools=self._tools_in(transcript, interface),
         )
+
+    def _tools_in(self, transcript: Transcript, interface: AgentInterface) -> UseTools | None:
+        return partial(run_calls, transcript, interface.tools) if self._agent.tools else None
+
+    def _resume_prompt(self, rejected: Sequence[RejectedAnswer]) -> None:
+        """A revision keeps the prompt of the first run, and records the feedback as its own."""
+        if (first := self._transcript.at(rejected[0].runtime).recorded_prompt()) and first.is_rewritten:
+            self._prompt = Prompt(first.text, self._prompt.files)
+        self._transcript.record_prompt(Prompt(rejected[-1].feedback), self._agent.instructions)
 
     async def _finish_prompt(self, history: int) -> None:
         """Let the hook rewrite the prompt, once: a later run of the step takes the recorded one."""

@@ -15,6 +15,7 @@ from quoral.models.agents.transcript import Transcript
 from quoral.models.exchange import Backend, Message, ModelTurn, Request, ToolResult
 
 T = TypeVar("T")
+UseTools = Callable[[ModelTurn], Awaitable[Sequence[ToolResult]]]
 
 MAX_QUOTED_CHARS = 300
 MAX_CONTINUATIONS = 10
@@ -29,7 +30,7 @@ async def converse(
     *,
     max_repairs: int,
     max_turns: int = 1,
-    use_tools: Callable[[ModelTurn], Awaitable[Sequence[ToolResult]]] | None = None,
+    use_tools: UseTools | None = None,
 ) -> T:
     """What `read` makes of the first turn for which it raises no `InvalidReplyError`. Repairs do not count as turns."""
     messages = request.messages = list(request.messages)
@@ -38,7 +39,7 @@ async def converse(
         turn = await _next_turn(transcript, backend, request)
         turns += 1
         messages.append(turn)
-        if use_tools and any(call.name != ANSWER_TOOL for call in turn.calls):
+        if use_tools and _calls_tools(turn):
             if turns - repairs >= max_turns:
                 raise transcript.abandon(f"{backend.model_id} was still calling tools after max_turns={max_turns}")
             messages.extend(await use_tools(turn))
@@ -55,6 +56,30 @@ async def converse(
             raise transcript.abandon(f"{backend.model_id} gave no valid answer in {tries}: {problem}")
         repairs += 1
         messages.extend(_ask_for_repair(turn, problem))
+
+
+async def recall(transcript: Transcript, use_tools: UseTools | None, answer: str, feedback: str) -> list[Message]:
+    """The recorded dialogue of a run that has ended, and then `feedback`. It calls neither a model nor a tool.
+
+    If the model never gave an answer and a hook did, `answer` takes the place of the turn that led nowhere.
+    """
+    messages: list[Message] = []
+    while (turn := transcript.recorded_turn()) is not None:
+        transcript.turns += 1
+        if turn.stop == "paused":
+            continue
+        is_last = transcript.recorded_turn() is None
+        if use_tools and _calls_tools(turn):
+            messages += () if is_last else (turn, *await use_tools(turn))
+        elif (problem := transcript.recorded_repair()) is not None:
+            messages += () if is_last else (turn, *_ask_for_repair(turn, problem))
+        else:
+            return [*messages, turn, *_reply_to(turn, feedback)]
+    return [*messages, ModelTurn(answer), Repair(feedback)]
+
+
+def _calls_tools(turn: ModelTurn) -> bool:
+    return any(call.name != ANSWER_TOOL for call in turn.calls)
 
 
 async def _next_turn(transcript: Transcript, backend: Backend, request: Request) -> ModelTurn:
@@ -77,5 +102,9 @@ async def _next_turn(transcript: Transcript, backend: Backend, request: Request)
 
 
 def _ask_for_repair(turn: ModelTurn, problem: str) -> Sequence[Message]:
-    text = f"That answer cannot be used: {problem}. Give the whole answer again, corrected."
+    return _reply_to(turn, f"That answer cannot be used: {problem}. Give the whole answer again, corrected.")
+
+
+def _reply_to(turn: ModelTurn, text: str) -> Sequence[Message]:
+    """An answer that was given by calling a tool must be followed by that call's result."""
     return [ToolResult(call.id, call.name, text, is_error=True) for call in turn.calls] or [Repair(text)]

@@ -2,6 +2,7 @@
 
 It runs its own loop, with one capability added for the run: its requests pass the meter, and its turns and tool
 results are recorded. When the step runs again, so does the agent, from its start, and it is handed the records.
+A run that may be revised also records its messages, so that a revision goes on from them and repeats none of its code.
 """
 
 import logging
@@ -18,6 +19,7 @@ from pydantic_ai import (
     DeferredToolResults,
     FunctionToolset,
     ModelMessage,
+    ModelMessagesTypeAdapter,
     ModelResponse,
     ModelSettings,
     RunContext,
@@ -34,6 +36,7 @@ from pydantic_ai.toolsets import ToolsetTool
 
 from quoral.core.encoding.codec import Codec
 from quoral.core.error_records import message_of
+from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, StepRuntime, Suspended
 from quoral.flow.agents import PydanticAgent
 from quoral.flow.tools import ToolError
@@ -42,7 +45,7 @@ from quoral.models.agents.prompts import prompt_of
 from quoral.models.agents.tools import get_approval, run_once
 from quoral.models.agents.toolsets import leaves_of
 from quoral.models.agents.transcript import Transcript
-from quoral.models.exchange import Backend, ToolCall, ToolResult
+from quoral.models.exchange import Backend, Prompt, ToolCall, ToolResult
 from quoral.models.metering.meter import Meter
 from quoral.models.providers.provider import ProviderBackend
 from quoral.models.providers.translation import from_messages, to_call, with_files
@@ -50,6 +53,7 @@ from quoral.models.providers.translation import from_messages, to_call, with_fil
 # The banner also starts Pydantic AI's version check, and a step must neither print nor call out.
 pydantic_ai.BANNER_ENABLED = False
 
+_CONVERSATION = "conversation"
 _log = logging.getLogger("quoral")
 _UNMETERED = "a tool of %s ran another agent, which no budget or spend counts. Use a workflow as a tool to meter it"
 
@@ -75,13 +79,21 @@ class PydanticAgentRun:
         self._transcript = transcript
         self._meter = meter
         self._inputs: Sequence[Input] = ()
+        self._prompt = Prompt("")
         self._suspended: Suspended | None = None
         self._busy = ExitStack()
         self._waits = 0
 
-    async def answer(self, inputs: Sequence[Input], output: Codec, withheld: frozenset[int]) -> object:
+    async def answer(
+        self,
+        inputs: Sequence[Input],
+        output: Codec,
+        withheld: frozenset[int],
+        rejected: Sequence[RejectedAnswer] | None = None,
+    ) -> object:
+        """`rejected` is `None` unless the answer may be sent back."""
         self._inputs = inputs
-        prompt = prompt_of(inputs)
+        prompt = self._prompt = Prompt(rejected[-1].feedback) if rejected else prompt_of(inputs)
         offered = tuple(variant for index, variant in enumerate(output.variants) if index not in withheld)
         try:
             # Its plain functions run in threads, so a virtual clock must not jump while it runs.
@@ -89,6 +101,7 @@ class PydanticAgentRun:
                 self._busy.enter_context(self._meter.waiting_outside())
                 result = await self._step.agent.run(
                     with_files(prompt.text, prompt.files),
+                    message_history=[message for each in rejected or () for message in _messages_of(each)] or None,
                     model=self._model(),
                     output_type=Union[offered] if withheld else None,  # noqa: UP007
                     deps=self._transcript.runtime.deps,
@@ -104,6 +117,8 @@ class PydanticAgentRun:
             self._waits += 1  # A task that outlives the run must not mark it busy again.
         if self._suspended is not None:
             raise self._suspended
+        if rejected is not None:
+            self._transcript.runtime.record(_CONVERSATION, "conversation", result.new_messages_json())
         return output.validated(result.output) if self._step.validates_output else result.output
 
     async def respond(
@@ -115,7 +130,7 @@ class PydanticAgentRun:
             backend = self._backend_of(model)
         template = template_of(settings, given)
         if not transcript.turns:
-            transcript.record_prompt(prompt_of(self._inputs), template.instructions)
+            transcript.record_prompt(self._prompt, template.instructions)
         request = transcript.request(self._step, template, list(from_messages(messages)), self._inputs)
         request.native, request.is_open_ended = (messages, given), has_unseen_input(messages, given)
         with self._letting_time_pass():
@@ -182,6 +197,10 @@ class PydanticAgentRun:
             self._waits -= 1
             if not self._waits:
                 self._busy.enter_context(self._meter.waiting_outside())
+
+
+def _messages_of(rejected: RejectedAnswer) -> list[ModelMessage]:
+    return ModelMessagesTypeAdapter.validate_json(rejected.runtime.recorded(_CONVERSATION) or b"[]")
 
 
 def _is_async_function(toolset: AbstractToolset[Any], tool: ToolsetTool[Any]) -> bool:
