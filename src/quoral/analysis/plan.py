@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from quoral.analysis.planned_undo import PlannedUndo
 from quoral.core.encoding.codec import Codec
 from quoral.core.joins import Join
 from quoral.core.money import Budget
@@ -73,6 +74,8 @@ class StepNode(Node, frozen=True, kw_only=True):
     """Which of the child's paths the parameter starts."""
     shown: Codec | None = None
     """Of what a question shows: its input, or a tuple of several."""
+    undo_params: tuple[Param, ...] | None = None
+    """Set if the action has an undo: the arguments to store for it, each with its name and codec."""
 
 
 class FinishNode(Node, frozen=True, kw_only=True):
@@ -282,3 +285,8 @@ class Plan(Definition, frozen=True, kw_only=True, eq=False):
     digest: str = ""
     """The digest of `shape`."""
     prompt_version: str = ""
+    undos: Mapping[str, PlannedUndo] = {}
+    """Of its own actions and tools."""
+    has_undos: bool = False
+    """Whether it, or any workflow below it, has one."""
+    undo_on_failure: bool = False
