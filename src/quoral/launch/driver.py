@@ -195,8 +195,13 @@ class Driver:
             self.close()
 
     def deadline_moved(self, index: int | None) -> None:
-        """The deadline of a branch no longer stands still."""
-        if self._deadline is not None:
+        """The deadline of a branch has stopped or goes on. A child's word of it may come after the branch was late."""
+        if self._deadline is None:
+            return
+        if index in self._graces and not self.is_decided and self._deadline.has_time(index):
+            self._graces.cancel(index)
+            self._deadline.review([index])
+        else:
             self._deadline.refresh(index)
 
     def close(self) -> None:
