@@ -13,6 +13,7 @@ from quoral.core.answer_schemas import CHECKED_FORMATS
 from quoral.core.encoding.codec import MAX_VALUE_BYTES, CodecError, codec_for
 from quoral.core.errors import InputError, PauseClosedError
 from quoral.core.paths import branches_above, step_name
+from quoral.engine.variants import variant_names
 from quoral.journal.events import BranchEnded, PauseAnswered
 from quoral.journal.replay import LaunchRecord, ReplayState
 from quoral.stores.contract import Store, StoredPause
@@ -114,7 +115,8 @@ def answer_event(pause: StoredPause, answer: Any, plan: Plan | None, now: float)
     try:
         if question is not None and pause.name == step_name(pause.path):
             variant, data, _ = question.output.codec.encode(answer)
-            return PauseAnswered(now, pause.path, id=pause.id, answer=Raw(data), variant=variant)
+            name = variant_names(question.output.codec)[variant]
+            return PauseAnswered(now, pause.path, id=pause.id, answer=Raw(data), variant=variant, variant_name=name)
         return PauseAnswered(now, pause.path, id=pause.id, answer=Raw(_checked_json(answer, pause.schema)))
     except (CodecError, PydanticSerializationError) as error:
         raise InputError(f"the answer does not fit {pause.name}: {error}") from None

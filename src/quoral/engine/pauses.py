@@ -14,6 +14,7 @@ from quoral.core.errors import QuestionExpiredError, StoreError
 from quoral.core.paths import StepPath
 from quoral.core.runtime import Suspended
 from quoral.engine.frame import Frame
+from quoral.engine.variants import read_variant
 from quoral.journal.events import NOTHING, PauseAnswered, PauseClosed, PauseOpened
 
 
@@ -82,7 +83,9 @@ async def close_pauses(frame: Frame, paths: Iterable[StepPath], reason: Literal[
 
 def read_answer(answered: PauseAnswered, codec: Codec) -> Any:
     data = bytes(answered.answer)
-    return codec.parse(data) if answered.variant is None else codec.decode(data, answered.variant)
+    if answered.variant is None:
+        return codec.parse(data)
+    return read_variant(codec, data, answered.variant, answered.variant_name)
 
 
 async def _fetch_mail(frame: Frame) -> None:
