@@ -16,6 +16,7 @@ from quoral.core.encoding.codec import Codec
 from quoral.core.errors import ConfigurationError
 from quoral.core.providers import Price, ProviderLimits
 from quoral.core.redaction import redact
+from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, RouteOption, StepRuntime
 from quoral.core.values import Choice, Reject
 from quoral.flow.agents import Agent, ModelArbiter, ModelRouter, PydanticAgent, check_model
@@ -90,17 +91,18 @@ class Models:
         output: Codec,
         withheld: frozenset[int],
         runtime: StepRuntime,
+        rejected: Sequence[RejectedAnswer] | None = None,
     ) -> object:
         backend, transcript = await self._open_backend(step), Transcript(runtime, self._meter)
         if isinstance(step, Agent):
             run = AgentRun(step, self._ready(step), backend, transcript)
-            return await run.answer(inputs, output, withheld, self._open_toolset)
+            return await run.answer(inputs, output, withheld, self._open_toolset, rejected)
         from quoral.models.agents.own_agent import PydanticAgentRun
 
         await self._open_sessions().open_servers(step.agent.toolsets)
         backend_of = partial(self._backends.of, user=transcript)
         return await PydanticAgentRun(step, backend, backend_of, transcript, self._meter).answer(
-            inputs, output, withheld
+            inputs, output, withheld, rejected
         )
 
     async def judge(
