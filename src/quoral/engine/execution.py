@@ -12,7 +12,6 @@ from quoral.analysis.plan import Plan
 from quoral.core.error_records import record_error
 from quoral.core.errors import (
     ExecutionCancelledError,
-    FlowChangedError,
     ProviderUnreachableError,
     RepeatedCrashError,
 )
@@ -20,6 +19,7 @@ from quoral.core.paths import ROOT
 from quoral.core.statuses import ExecutionStatus
 from quoral.engine.crashes import FREE_DEATHS, MAX_DEATHS, count_deaths, crash_error
 from quoral.engine.environment import Environment
+from quoral.engine.fit.fit import Fit, check_fit, misfit_error
 from quoral.engine.interpreter import interpret
 from quoral.engine.lifecycle import Ending, Phase
 from quoral.engine.services import Services
@@ -83,8 +83,8 @@ class Execution:
         self.journal.add(stop)
         self._release(stop, Release(is_ready=True))
 
-    def resume(self, mail: Iterable[Message]) -> None:
-        """Go on from the records."""
+    def resume(self, mail: Iterable[Message], shape: bytes | None = None) -> None:
+        """Go on from the records. `shape` is that of the flow that it last ran under, if the plan has another."""
         env, journal, replay, plan = self._env, self.journal, self.journal.replay, self._plan
         last_stop, length, was_asked = replay.stop, len(journal.events), False
         deaths = count_deaths(journal)
@@ -100,10 +100,13 @@ class Execution:
             return
         env.calls.end_all("lost")
         journal.free_stale_holds()
+        fit = Fit() if plan is None or plan.digest == replay.flow else check_fit(plan, shape, journal.events)
         if replay.is_cancel_requested:
             self._cancel()
-        elif plan is not None and plan.digest == env.started.flow:
-            journal.add(self._continuation(plan, deaths))
+        elif plan is not None and fit.problem is None:
+            if fit.migration is not None:
+                journal.create(StoredFlow(plan.digest, plan.shape))
+            journal.add(self._continuation(plan, deaths, fit.migration))
             if deaths >= MAX_DEATHS:
                 error = crash_error(env, deaths)
                 self._close_from_outside(replace(self._stop(ExecutionStatus.FAILED), error=record_error(error)), error)
@@ -115,7 +118,7 @@ class Execution:
             stop = self._stop(ExecutionStatus.INTERRUPTED)
             if last_stop is None or last_stop.status is not stop.status or len(journal.events) > length:
                 journal.add(stop)
-            changed = FlowChangedError(f"{plan.name} has changed since execution {self.id} began") if plan else None
+            changed = None if fit.problem is None else misfit_error(env.started.workflow, self.id, fit.problem)
             self._release(stop, self._release_for(stop, changed), changed)
 
     async def wait_until_stored(self) -> None:
@@ -158,7 +161,7 @@ class Execution:
         self.journal.create(StoredFlow(self._plan.digest, self._plan.shape))
         self.journal.add(self._env.started)
 
-    def _continuation(self, plan: Plan, deaths: int) -> ev.ExecutionContinued:
+    def _continuation(self, plan: Plan, deaths: int, migration: ev.Migration | None) -> ev.ExecutionContinued:
         replay, models = self.journal.replay, model_version(self._env.services, plan)
         settings = self._env.services.models.settings_versions(plan) if plan.model_steps else {}
         return ev.ExecutionContinued(
@@ -167,6 +170,8 @@ class Execution:
             model_version=None if models == replay.model_version else models,
             settings_versions=None if settings == replay.settings_versions else settings,
             deaths=deaths,
+            migration=migration,
+            terms=replace(replay.terms, is_spread=True) if plan.is_spread and not replay.terms.is_spread else None,
         )
 
     def _take(self, message: Message) -> None:

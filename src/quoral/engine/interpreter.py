@@ -28,6 +28,7 @@ from quoral.engine.launch import LaunchRun
 from quoral.engine.routers import choose
 from quoral.engine.scope import Made, Scope, Value, encoded, put
 from quoral.engine.steps import BODIES, call_function, run_step
+from quoral.engine.variants import variant_names
 from quoral.journal.events import NOTHING, ErrorHandled, ExecutionStopped
 
 
@@ -83,9 +84,9 @@ async def _wakes_before_losers_end(env: Environment, waiting: Suspended) -> bool
 
 
 async def _run_from_start(env: Environment, plan: Plan) -> ExecutionStopped:
-    start = plan.starts[env.started.start]
+    start = plan.starts[env.replay.start]
     scope: Scope = {}
-    put(scope, start.output, Value(start.output.codec, env.started.variant, bytes(env.started.input)))
+    put(scope, start.output, Value(start.output.codec, env.replay.variant, bytes(env.started.input)))
     stop = await run_nodes(start.nodes, Frame(env, plan, scope, initial_state(env, plan), env.journal.added), ROOT)
     assert stop is not None
     return stop
@@ -154,6 +155,7 @@ def _finish(node: FinishNode, frame: Frame, path: StepPath) -> ExecutionStopped:
         finish_index=node.index,
         output=Raw(data),
         variant=variant,
+        variant_name=variant_names(finish.codec)[variant],
         state=NOTHING if frame.state is None else Raw(frame.state.stored()),
     )
 

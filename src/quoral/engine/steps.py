@@ -18,6 +18,7 @@ from quoral.engine import pauses
 from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
 from quoral.engine.scope import UNREAD, Scope, Value, encoded, returned
+from quoral.engine.variants import name_in_union
 from quoral.flow.steps import Question, Retry
 from quoral.journal.events import NOTHING, StepFailed, StepFinished, StepStarted
 
@@ -216,7 +217,8 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext, 
     context.write_notes()
     state = NOTHING if changes is None else Raw(changes)
     turns = NOTHING if context.turns is None else Raw(context.turns)
-    finished = StepFinished(frame.env.clock.time(), path, output=Raw(data), variant=variant, state=state, history=turns)
+    now, name = frame.env.clock.time(), name_in_union(node.output.codec, variant)
+    finished = StepFinished(now, path, output=Raw(data), variant=variant, state=state, history=turns, variant_name=name)
     frame.needs = frame.env.journal.add(finished)
     return _adopt(node, frame, finished, data, copy)
 

@@ -24,6 +24,7 @@ from quoral.engine.services import Services
 from quoral.engine.tree.keep_alive import KeepAlive
 from quoral.engine.tree.permits import Permit
 from quoral.engine.tree.queue_time import QueueTime
+from quoral.engine.variants import finished_output
 from quoral.engine.wakeups import Wakeups
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
@@ -185,8 +186,7 @@ def _output(child: ChildRecord, plan: Plan) -> Input:
     stop = child.report
     assert stop is not None
     if stop.status is ExecutionStatus.FINISHED:
-        codec = plan.finishes[stop.finish_index].codec
-        return Input(codec, codec.decode(bytes(stop.output), stop.variant))
+        return finished_output(plan, stop)
     assert stop.error is not None
     cause = stop.error.restore()
     if isinstance(cause, LimitError):
