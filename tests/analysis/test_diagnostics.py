@@ -19,6 +19,7 @@ from quoral import (
     ModelArbiter,
     ModelRouter,
     Question,
+    Reducer,
     Reject,
     StepFailedError,
     ThisWorkflow,
@@ -149,7 +150,15 @@ left, right = route("left"), route("right")
 both, copies = begin.parallel(a, risk), begin.parallel(a.times(3))
 items = begin.to(split)
 
+
 # Each row is a code, a flow that has that problem and no other, and the nearest flow that is right.
+def stock(reducer):
+    class Stock(BaseModel):
+        items: dict[str, Annotated[int, reducer] | None] = {}
+
+    return Stock
+
+
 CASES = [
     ("graph.dead-end", begin.to(a), begin.to(a).finish(Score)),
     (
@@ -467,8 +476,13 @@ CASES = [
         begin.to(Question("ask", input=Doc, output=bool)).finish(bool),
     ),
     ("state.missing-default", ([begin.finish(Doc)], {"state": Unfilled}), ([begin.finish(Doc)], {"state": Filled})),
+    (
+        "state.unknown-contribution",
+        ([begin.finish(Doc)], {"state": stock(Reducer(lambda left, right: max(left + right, 0)))}),
+        ([begin.finish(Doc)], {"state": stock(Reducer(lambda left, right: max(left, right), associative=True))}),
+    ),
 ]
-REPORTED_BY_CHECK = {"name.kind-suffix", "arbiter.method-name", "model.unusable"}
+REPORTED_BY_CHECK = {"type.result-kept", "name.kind-suffix", "arbiter.method-name", "model.unusable"}
 
 
 def found_in(flow):
@@ -530,3 +544,18 @@ def test_conventions_do_not_stop_a_workflow_and_are_kept_for_the_style_check():
 
     assert notes(methods_for(a)) == ["name.kind-suffix", "arbiter.method-name"]
     assert notes(RangeArbiter) == []
+
+
+def test_an_action_whose_validators_will_not_change_its_result_is_pointed_out():
+    shouted = Annotated[str, BeforeValidator(str.upper)]
+
+    @action
+    def first(text: str) -> shouted:
+        return text
+
+    @action
+    def second(text: shouted) -> shouted:
+        return text + "a"
+
+    (found,) = Workflow("w", start(str).to(first).to(second).finish(str)).analysis.style
+    assert (found.code, found.message.split()[0]) == ("type.result-kept", "second")

@@ -15,6 +15,7 @@ from quoral.analysis.analysis_pass import AnalysisPass, Binding, Findings
 from quoral.analysis.annotations import names_of, union_of, variants_in
 from quoral.analysis.binding import check_optional_inputs, give
 from quoral.analysis.plan import Definition, Param, Plan, PlannedFinish, Start
+from quoral.analysis.reducers import REDUCER_ADVICE, reducer_problems
 from quoral.analysis.scope import Place, Scope
 from quoral.analysis.sequences import read_path
 from quoral.analysis.shape import digest_of, prompt_version_of, shape_of
@@ -99,6 +100,8 @@ def _read_starts(pass_: AnalysisPass, heads: list[s.StartHead], paths: tuple[s.C
 def _check_state(pass_: AnalysisPass, state: Any, place: Place) -> None:
     if state is None or not (codec := pass_.codec(place, "the state", state)):
         return
+    for problem in reducer_problems(state):
+        pass_.report(place, "state.unknown-contribution", problem, REDUCER_ADVICE)
     try:
         codec.encode(state())
     except (TypeError, ValueError) as error:

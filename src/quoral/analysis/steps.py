@@ -12,6 +12,7 @@ from quoral.analysis.annotations import MISSING, NONE, Need, canonical, names_of
 from quoral.analysis.binding import bind, bind_function, check_distinct, give, slot_of, what_came_last
 from quoral.analysis.lookalikes import indistinct_variants
 from quoral.analysis.scope import Place, Scope, answer_of
+from quoral.analysis.validators import KEPT_ADVICE, keeps_result
 from quoral.core.encoding.codec import Codec, codec_for, type_name
 from quoral.core.runtime import Placement
 from quoral.flow.agents import Agent, PydanticAgent
@@ -67,6 +68,9 @@ def bind_code(
         return (), NoneType
     params, needs = bind_function(pass_, scope, place, signature.parameters)
     pass_.step_needs.append(needs)
+    if keeps_result(signature.returns, needs):
+        message = f"{step.name} takes and returns values with the same validators, which will not change its result"
+        pass_.report(place.at(step.location), "type.result-kept", message, KEPT_ADVICE, is_style=True)
     return params, NoneType if signature.returns in (NoReturn, Never) else signature.returns
 
 
