@@ -24,13 +24,13 @@ class QueueTime:
         execution_id: str,
         ancestors: Sequence[ev.Link],
         journal: JournalWriter,
-        on_resumed: Callable[[StepPath, int | None], None],
+        on_moved: Callable[[StepPath, int | None], None],
     ) -> None:
         self._execution_id = execution_id
         self._ancestors = ancestors
         self._replay = journal.replay
         self._journal = journal
-        self._on_resumed = on_resumed
+        self._on_moved = on_moved
         self._work: dict[Hashable, tuple[bool, list[_Holder]]] = {}
         self._counts = {False: Counter[_Holder](), True: Counter[_Holder]()}
         """How much work runs, and how much queues."""
@@ -85,9 +85,10 @@ class QueueTime:
                 self._announce(ev.QueueEntered if is_queued else ev.QueueLeft, at)
         elif is_queued and index not in launch.queued:
             self._journal.add(ev.DeadlineStopped(at, path, index))
+            self._on_moved(path, index)
         elif not is_queued and index in launch.queued:
             self._journal.add(ev.DeadlineResumed(at, path, index))
-            self._on_resumed(path, index)
+            self._on_moved(path, index)
 
     def _announce(self, kind: type[ev.QueueEntered | ev.QueueLeft], at: float) -> None:
         self._journal.add(kind(at, ROOT, self._execution_id))
