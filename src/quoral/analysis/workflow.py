@@ -106,5 +106,7 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
         check_type("budget", budget, Budget | None, "a Budget such as Budget(usd=1)")
         definition = Definition(name, version, state, budget, max_depth, max_concurrent_executions)
         chains = chains_of("Workflow", paths or [None], StartHead, "start(T)")
+        self.chains = chains
+        """The paths as they were written. Not for users."""
         self.analysis = analyse(definition, chains, self.location)
         self.plan = self.analysis.plan

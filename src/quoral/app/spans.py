@@ -15,7 +15,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from quoral.core.error_records import ErrorRecord
-from quoral.core.paths import ROOT, StepPath, arbiter_around, below, nearest, prefixes, split
+from quoral.core.paths import ROOT, StepPath, arbiter_around, below, nearest, prefixes, split, split_revision
 from quoral.flow.tools import ANSWER_TOOL
 from quoral.journal import events
 from quoral.models.exchange import ModelTurn, ToolCall, ToolResult
@@ -182,6 +182,7 @@ class _ExecutionSpans:
     def _start_step(self, event: events.StepStarted) -> None:
         self._close(event.path, event.at, "interrupted", cut_off="interrupted")
         name, attributes = f"{event.kind} {event.step}", dict[str, Any]({"quoral.step.attempt": event.attempt})
+        attributes["quoral.step.revision"] = split_revision(event.path)[1] or None
         if event.kind == "agent":
             name = f"invoke_agent {event.step}"
             attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": event.step}
@@ -211,6 +212,8 @@ class _ExecutionSpans:
             "quoral.branch.verdict": event.verdict and event.verdict.value,
             "quoral.branch.accepted_sequence": event.sequence,
             "quoral.branch.rejected_by": event.rejected_by or None,
+            "quoral.branch.score": None if event.score is None else float(event.score),
+            "quoral.branch.revisions": event.revisions or None,
         }
         if place := self._open.get(path):
             _set(place.span, attributes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import cached_property
 from hashlib import blake2b
 from itertools import count
 
@@ -11,6 +12,7 @@ from quoral.core.paths import StepPath, branches_above
 from quoral.engine.calls import CallLedger
 from quoral.engine.lifecycle import Lifecycle
 from quoral.engine.open_launches import OpenLaunches
+from quoral.engine.reuse import Reuse
 from quoral.engine.services import Services
 from quoral.engine.tree.children import Children, Owner
 from quoral.engine.tree.permits import Permit, PermitShare
@@ -60,6 +62,12 @@ class Environment:
             permit = Permit(services, self.root_id, journal, self.calls, queue_time)
             children = Children(services, owner, self.root_id, journal, self.wakeups, permit, queue_time)
             self.tree = Tree(queue_time, permit, children)
+
+    @cached_property
+    def reuse(self) -> Reuse | None:
+        """The recorded answers that this execution may take."""
+        source = self.replay.terms.reuse
+        return None if source is None else Reuse(self.services, self.journal, source)
 
     def digest(self, *parts: object) -> str:
         """A short name that is the same whenever this execution gives the same parts."""

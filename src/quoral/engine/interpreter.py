@@ -87,7 +87,10 @@ async def _run_from_start(env: Environment, plan: Plan) -> ExecutionStopped:
     start = plan.starts[env.replay.start]
     scope: Scope = {}
     put(scope, start.output, Value(start.output.codec, env.replay.variant, bytes(env.started.input)))
-    stop = await run_nodes(start.nodes, Frame(env, plan, scope, initial_state(env, plan), env.journal.added), ROOT)
+    frame = Frame(env, plan, scope, initial_state(env, plan), env.journal.added)
+    if env.started.history != NOTHING:
+        frame.history = None, bytes(env.started.history)
+    stop = await run_nodes(start.nodes, frame, ROOT)
     assert stop is not None
     return stop
 

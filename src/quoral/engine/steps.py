@@ -136,11 +136,13 @@ def _call_agent(node: StepNode, frame: Frame, path: StepPath, context: StepConte
     return frame.env.services.models.answer(node.step, inputs, node.output.codec, withheld, context)
 
 
-def _ask(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Awaitable[Any]:
+async def _ask(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Any:
     question, values = node.step, [given.value for given in model_inputs(node.params, frame.scope)]
     assert isinstance(question, Question) and node.shown is not None
     shown = node.shown.encode(node.shown.validated(values[0] if len(values) == 1 else tuple(values)))[1]
-    return pauses.ask(frame, path, node.name, shown, node.output.codec, question.expires, node)
+    if question.reusable and (reused := await context.reused_answer(shown, node.output.codec)) is not None:
+        return reused.value
+    return await pauses.ask(frame, path, node.name, shown, node.output.codec, question.expires, node)
 
 
 async def _run_child(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Any:

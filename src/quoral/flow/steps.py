@@ -216,14 +216,19 @@ class Question(Step):
         input: The type of what the person sees, or a tuple of types. With several, `pause.input` is a tuple.
         output: The type of the answer.
         expires: How long the question stays open. After that the step fails with `QuestionExpiredError`.
+        reusable: Whether a run with `reuse=` may take the earlier answer to the same input, instead of asking again.
 
     Raises:
         TypeError: An argument is of the wrong kind.
         ValueError: An option is out of range.
     """
 
-    def __init__(self, name: str, *, input: Any, output: Any, expires: timedelta | None = None) -> None:
+    def __init__(
+        self, name: str, *, input: Any, output: Any, expires: timedelta | None = None, reusable: bool = False
+    ) -> None:
         super().__init__(name)
+        check_type("reusable", reusable, bool, "True or False")
+        self.reusable = reusable
         check_duration("expires", expires)
         self.inputs = input_types(input)
         self.output = output

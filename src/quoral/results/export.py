@@ -1,5 +1,6 @@
 """A `Result` as JSON for other programs. Money is a string of decimal digits, and times are RFC 3339."""
 
+from math import isinf
 from typing import Any
 
 from msgspec import Raw
@@ -16,10 +17,22 @@ from quoral.results.result import Result
 from quoral.results.spend import Spend
 from quoral.results.trace import TraceEntry
 
-_SPEND = ("usd", "is_estimated", "calls", "tokens", "input_tokens", "output_tokens", "cached_tokens")
+_SPEND = ("usd", "is_estimated", "calls", "reused_calls", "tokens", "input_tokens", "output_tokens", "cached_tokens")
 _TIMES = ("started_at", "ended_at")
 _VERDICT = ("verdict", "accepted_sequence", "rejected_by", "reason")
-_BRANCH = ("name", "index", "copy_number", "item_index", "status", *_VERDICT, "vote", "is_hedge", *_TIMES, "output")
+_BRANCH = (
+    "name",
+    "index",
+    "copy_number",
+    "item_index",
+    "status",
+    *_VERDICT,
+    "vote",
+    "revisions",
+    "is_hedge",
+    *_TIMES,
+    "output",
+)
 _LAUNCH = ("path", "join", "rule", "is_quorum_reached", "reason", "group", "deadline", "dropped_items", *_TIMES)
 _ENTRY = ("kind", "name", "path", "status", "attempt", *_VERDICT, "notes", "child_ids", *_TIMES)
 
@@ -61,8 +74,13 @@ def _launch(launch: Launch) -> dict[str, Any]:
     return {
         **_item(launch, _LAUNCH),
         "tally": [{"key": key, "weight": weight} for key, weight in launch.tally.items()],
-        "branches": [_item(branch, _BRANCH) for branch in launch.branches],
+        "branches": [_branch(branch) for branch in launch.branches],
     }
+
+
+def _branch(branch: Branch) -> dict[str, Any]:
+    score = branch.score
+    return {**_item(branch, _BRANCH), "score": str(score) if score is not None and isinf(score) else score}
 
 
 def _item(item: Launch | Branch | TraceEntry, fields: tuple[str, ...]) -> dict[str, Any]:

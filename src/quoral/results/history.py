@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from quoral.core.encoding.stored import plain_value
-from quoral.core.paths import ROOT, StepPath, arbiter_around, below, nearest, prefixes
+from quoral.core.paths import ROOT, StepPath, arbiter_around, below, is_scorer, nearest, prefixes
 from quoral.journal import events
 from quoral.journal.events import Event
 from quoral.results.spend import Call
@@ -26,12 +26,13 @@ class Attempt(Struct, eq=False, gc=False):
     ended: events.StepFinished | events.StepFailed | None = None
     notes: dict[str, Any] = {}
     parts: list[events.PartRecorded] = []
+    requests: list[events.RequestMade] = []
     calls: list[Call] = []
     child_ids: list[str] = []
 
     @property
     def gave_value(self) -> bool:
-        is_choice = self.started.kind in ("router", "until")
+        is_choice = self.started.kind in ("router", "until") or is_scorer(self.started.path)
         return isinstance(self.ended, events.StepFinished) and not is_choice and self.ended.output != events.NOTHING
 
     def output(self) -> Any:
@@ -54,6 +55,7 @@ class ArbiterAttempt(Struct, eq=False):
     position: int
     checked: events.ArbiterChecked | None = None
     parts: list[events.PartRecorded] = []
+    requests: list[events.RequestMade] = []
     calls: list[Call] = []
 
     @property
@@ -118,6 +120,10 @@ class JournalHistory:
         if owner := self._owner(event.path, position):
             owner.parts.append(event)
 
+    def _request_made(self, event: events.RequestMade, position: int) -> None:
+        if owner := self._owner(event.path, position):
+            owner.requests.append(event)
+
     def _arbiter_checked(self, event: events.ArbiterChecked, position: int) -> None:
         if isinstance(check := self._owner(event.path, position), ArbiterAttempt):
             check.checked = event
@@ -175,6 +181,7 @@ _HANDLERS: dict[type[Event], Any] = {
     events.StepFailed: JournalHistory._step_ended,
     events.StepNoted: JournalHistory._step_noted,
     events.PartRecorded: JournalHistory._part_recorded,
+    events.RequestMade: JournalHistory._request_made,
     events.ArbiterChecked: JournalHistory._arbiter_checked,
     events.CallStarted: JournalHistory._call_started,
     events.CallEnded: JournalHistory._call_ended,

@@ -10,6 +10,7 @@ from quoral.journal import events
 from quoral.results.history import ArbiterAttempt, Attempt
 from quoral.results.launches import Branch, Launch
 from quoral.results.render.wording import format_seconds
+from quoral.results.requests import SentRequest, requests_of
 from quoral.results.spend import Spend
 from quoral.results.times import Activity
 from quoral.results.view import JournalView
@@ -104,6 +105,14 @@ class TraceEntry(Activity):
     def output(self) -> Any:
         """What a finished step gave, as plain JSON."""
         return self._source.output() if isinstance(self._source, Attempt) else None
+
+    @property
+    def requests(self) -> list[SentRequest]:
+        """Each request that it made of a model, as it was sent."""
+        source = self._source
+        return (
+            [] if isinstance(source, events.JoinDecided) else requests_of(source.requests, self._view.replay.contents)
+        )
 
     @property
     def error_record(self) -> ErrorRecord | None:

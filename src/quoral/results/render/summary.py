@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from quoral.core.error_records import describe_error
+from quoral.core.paths import is_scorer, split_revision
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.launches import Branch, Launch
 from quoral.results.render.wording import count_of, format_seconds, one_line
@@ -59,6 +60,8 @@ def launch_note(launch: Launch) -> str:
     if group := launch.group:
         priority = "" if group.priority is None else f" (priority {group.priority})"
         notes.append(f"won by {' + '.join(group.members)}{priority}")
+    if launch.join == "best" and launch.is_quorum_reached:
+        notes.append(f"won by {launch.answers[0].label} with {launch.answers[0].score:g}")
     if tally := launch.tally:
         shown = [f"{one_line(str(key), 30)}: {weight:g}" for key, weight in islice(tally.items(), _MOST_KEYS)]
         notes.append(f"{'plurality' if launch.is_plurality else 'tally'} {', '.join(shown)}")
@@ -79,6 +82,10 @@ def branch_note(branch: Branch) -> str:
         notes.append("never started")
     if branch.vote is not None:
         notes.append(f"voted {one_line(str(branch.vote), 40)}")
+    if branch.score is not None:
+        notes.append(f"score {branch.score:g}")
+    if branch.revisions:
+        notes.append(count_of(branch.revisions, "revision"))
     if branch.rejected_by:
         reason = f": {branch.reason}" if branch.reason else ""
         notes.append(f"{'vetoed ' * branch.is_veto}by {', '.join(branch.rejected_by)}{reason}")
@@ -89,6 +96,10 @@ def branch_note(branch: Branch) -> str:
 
 def step_note(entry: TraceEntry) -> str:
     notes = [f"attempt {entry.attempt}"] * (entry.attempt > 1)
+    if revision := split_revision(entry.path)[1]:
+        notes.insert(0, f"revision {revision}")
+    if is_scorer(entry.path):
+        notes.insert(0, "scorer")
     if (error := entry.error_record) is not None:
         notes.append(error.message or error.name)
     return one_line("; ".join(notes))
