@@ -122,8 +122,7 @@ class App:
             return OpenApp(services, models, broadcast, temporal)
 
         self._lifetime = Lifetime(partial(Broadcast, self.store, observers), new_host)
-        self.workflows = tuple(workflows)
-        workflows = tuple(workflows)
+        self.workflows = workflows = tuple(workflows)
         for workflow in workflows:
             check_workflow(workflow)
         self._served = Catalog(workflow.plan for workflow in workflows)
@@ -423,8 +422,8 @@ class App:
             with suppress(FlowChangedError):
                 if (plan := await match_root(host.store, self._plans, root_id)) is not None:
                     host.follow_in_background(root_id, plan)
-                if is_undoing:
-                    await host.dispatcher.watch(id)
+                    if is_undoing:
+                        await host.dispatcher.watch(id)
         return await self.get(id)
 
     def _request(
