@@ -71,6 +71,18 @@ class CallConditions(Struct, frozen=True):
     is_in_batch: bool
 
 
+class RequestRecord(Struct, frozen=True):
+    """A request to a model, as the digests of `journal.events.RequestMade` and the records that they name."""
+
+    model: str
+    """Empty if an answer from any model will do."""
+    model_options: str
+    setup: str
+    messages: str
+    native: str
+    contents: dict[str, bytes]
+
+
 class ModelCall(Protocol):
     """One request to a model. Each attempt at it goes from `reserve` through `begin` to `end`."""
 
@@ -124,6 +136,19 @@ class StepRuntime(Context[Any, Any], Protocol):
 
     def record(self, key: str, kind: PartKind, data: bytes) -> None:
         """Journal JSON under `key`, with the changes to `state` so far."""
+
+    def record_request(self, key: str, request: RequestRecord, framing: bytes, max_tokens: int | None) -> None:
+        """Journal what is being sent for the turn that will be recorded under `key`."""
+
+    @property
+    def is_reusing(self) -> bool:
+        """Whether the execution may take another's recorded answers."""
+
+    async def reuse_turn(self, key: str, request: RequestRecord, account: str) -> bytes | None:
+        """A reused answer to `request`, which is then the turn recorded under `key`. Call it only if `is_reusing`."""
+
+    def interrupt(self, error: Exception) -> BaseException:
+        """Stop the execution with an error that no join or side path may absorb. Gives what the step raises."""
 
     async def durable(self) -> None:
         """Wait until all that this step has journalled is on disk. Call it before each effect.

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self
 
 from msgspec import Raw, json
@@ -18,8 +19,8 @@ from quoral.core.errors import DepthLimitExceededError, StoreError, UsageError
 from quoral.core.money import NO_USAGE, Amount, PoolLimit, Refusal, Usage
 from quoral.core.paths import StepPath, below
 from quoral.core.redaction import redact_json
-from quoral.core.runtime import CallConditions, CallOutcome, Input, PartKind, Placement
-from quoral.engine import pauses
+from quoral.core.runtime import CallConditions, CallOutcome, Input, PartKind, Placement, RequestRecord
+from quoral.engine import pauses, requests
 from quoral.engine.frame import Frame, turns_since
 from quoral.engine.starts import input_codec, new_start, pick_start
 from quoral.engine.state.state import Draft
@@ -43,12 +44,18 @@ class StepContext:
     _awaited_children = 0
     _calls_begun = 0
 
-    def __init__(self, frame: Frame, name: str, path: StepPath, attempt: int = 1) -> None:
+    def __init__(
+        self, frame: Frame, name: str, path: StepPath, attempt: int = 1, whole: "StepContext | None" = None
+    ) -> None:
         self._frame = frame
         self._env = frame.env
         self._name = name
         self._path = path
         self._attempt = attempt
+        if whole is not None:
+            self._whole = whole
+        elif frame.env.reuse is not None:
+            frame.env.reuse.order.note_work(path, partial(_has_ended, frame, path))
 
     @property
     def step(self) -> StepInfo:
@@ -111,9 +118,7 @@ class StepContext:
         return _JournalledCall(self, outage)
 
     def part(self, key: str) -> "StepContext":
-        part = StepContext(self._frame, self._name, below(self._path, key), self._attempt)
-        part._whole = self._whole or self
-        return part
+        return StepContext(self._frame, self._name, below(self._path, key), self._attempt, self._whole or self)
 
     def recorded(self, key: str) -> bytes | None:
         part = self._env.replay.parts.get(below(self._path, key))
@@ -129,6 +134,31 @@ class StepContext:
         whole._last_event = journal.add(
             ev.PartRecorded(self.clock.time(), below(self._path, key), kind=kind, data=Raw(data))
         )
+
+    def record_request(self, key: str, request: RequestRecord, framing: bytes, max_tokens: int | None) -> None:
+        if not (self._whole or self).is_abandoned and not self._frame.is_cut_off():
+            requests.record_sent(self._frame, below(self._path, key), request, framing, max_tokens)
+
+    @property
+    def is_reusing(self) -> bool:
+        return self._env.reuse is not None
+
+    async def reuse_turn(self, key: str, request: RequestRecord, account: str) -> bytes | None:
+        frame, path = self._frame, below(self._path, key)
+        found = await requests.reuse_turn(frame, self._path, path, request, account, is_racing=_is_racing(frame))
+        if found is None:
+            return None
+        self.record(key, "turn", data := bytes(found.turn.data))
+        return data
+
+    async def reused_answer(self, shown: bytes, answer: Codec) -> Input | None:
+        """What a person answered to this question in the reused execution, unless it has been asked again since."""
+        if self._env.reuse is None or self._path in self._env.replay.pauses:
+            return None
+        return await self._env.reuse.answer(self._path, self._name, shown, answer)
+
+    def interrupt(self, error: Exception) -> BaseException:
+        return self._env.journal.abort(error)
 
     async def durable(self) -> None:
         whole = self._whole or self
@@ -193,6 +223,10 @@ class StepContext:
         child_id, terms = f"{env.root_id}.{env.digest(path)[:16]}", env.replay.terms
         if plan.budget is not None and plan is not frame.plan:
             terms = replace(terms, budgets=(*terms.budgets, PoolLimit(child_id, plan.budget.limit)))
+        if env.reuse is not None:
+            if path not in env.replay.children:
+                await env.reuse.pair_child(path, plan.name, value[1])
+            terms = replace(terms, reuse=env.reuse.paired_child(path))
         if path not in env.replay.children:
             frame.check_may_start()
             if plan is frame.plan and not self.can_recurse:
@@ -212,6 +246,13 @@ class StepContext:
 
     def add_history(self, turns: bytes) -> None:
         (self._whole or self).turns = turns
+
+
+def _has_ended(frame: Frame, path: StepPath) -> bool:
+    """Whether the step or arbiter at `path` has ended, was cut off or waits for a person."""
+    replay = frame.env.replay
+    is_waiting = any(inner in replay.pauses for inner in replay.open_below(path))
+    return path in replay.steps or path in replay.checks or is_waiting or frame.is_cut_off()
 
 
 def _is_racing(frame: Frame | None) -> bool:

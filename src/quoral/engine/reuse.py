@@ -6,7 +6,7 @@ the others have had their chance, any that is left.
 """
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import chain
 from math import inf
@@ -67,6 +67,11 @@ class Reuse:
             await self.order.wait(step, inf, longest)
         return self._leftover(source, request)
 
+    def contents_of(self, *digests: str) -> dict[str, bytes]:
+        """The records of a request that `find_turn` gave. An empty digest names none."""
+        assert self._source is not None
+        return {digest: bytes(self._source.contents[digest]) for digest in digests if digest}
+
     def take(self, path: StepPath, source: StepPath, *, question: str = "", child_id: str = "") -> None:
         """Journal that the record at `source` serves `path`."""
         now = self._services.clock.time()
@@ -104,10 +109,11 @@ class Reuse:
         elif path in children and path not in same_input:  # It stays free for a child that has its input.
             self.take(path, ROOT, child_id=children[path].child_id)
 
-    async def wait_if_lost(self, *, has_deadline: bool) -> None:
+    async def wait_if_lost(self, ancestors: Sequence[ev.Link]) -> None:
         """In a child whose source lost a race, give the winner time to win again before a model is called."""
-        if (lifetime := (await self.source()).cancelled_after) is not None:
-            clock = self._services.clock
+        lifetime = (await self.source()).cancelled_after
+        if lifetime is not None and any(link.may_cancel for link in ancestors):
+            clock, has_deadline = self._services.clock, any(link.has_deadline for link in ancestors)
             self._lost_until = self._lost_until or clock.time() + min(LONGEST_WAIT, lifetime if has_deadline else inf)
             await clock.sleep(timedelta(seconds=max(self._lost_until - clock.time(), 0)))
 

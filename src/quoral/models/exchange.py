@@ -153,6 +153,8 @@ class Request(Struct):
     """From a user's Pydantic AI agent: the messages and parameters to send as they are."""
     is_open_ended: bool = False
     """Whether the provider adds input that cannot be seen here, such as a linked file or search results."""
+    fallback: Any = None
+    """The parameters that it was sent with, if the server refused its first output mode."""
 
 
 class RequestTraits(Struct, frozen=True, kw_only=True):
@@ -209,6 +211,10 @@ class Backend(ABC):
     provider: str
     """The key of its `ProviderLimits`."""
     address: str | None = None
+    options = b""
+    """As JSON, what tells it from other models of its name: its servers and its own settings."""
+    stands_for_any_model = False
+    """Whether the recorded answers of every model can be reused for it."""
     is_scripted = False
     context_window: int | None = None
     output_limit: int | None = None
@@ -242,6 +248,14 @@ class Backend(ABC):
     def traits(self, request: Request) -> RequestTraits:
         """What bears on the cost of `request`. Raises `ConfigurationError` for a setting that cannot be honoured."""
         return RequestTraits(max_tokens=request.template.settings.get("max_tokens"))
+
+    def connected(self) -> "Backend":
+        """The backend to send to. Raises `ConfigurationError` if the model cannot be set up."""
+        return self
+
+    def framing(self, request: Request) -> bytes:
+        """How it asks for the answer to `request`: a `FramingRecord` as JSON, or nothing."""
+        return b""
 
     async def open(self) -> None:  # noqa: B027
         """Get ready to send on this event loop. Called before every attempt."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import lru_cache, partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ from quoral.models.agents.transcript import Transcript
 from quoral.models.exchange import Backend, RequestTemplate
 from quoral.models.metering.meter import Meter, unpriced
 from quoral.models.providers.backends import Backends
+from quoral.models.providers.unconnected import UnconnectedBackend
 from quoral.models.versions import SettingsVersions
 
 if TYPE_CHECKING:
@@ -62,11 +63,11 @@ class Models:
         self._sessions: Sessions | None = None
         self._settings_versions = SettingsVersions(self._model_of)
 
-    def check(self, steps: Iterable[Step], *, has_money_budget: bool) -> None:
-        """Raise `ConfigurationError` if one of `steps` could not call its model."""
+    def check(self, steps: Iterable[Step], *, has_money_budget: bool, is_reusing: bool = False) -> None:
+        """Raise `ConfigurationError` if one of `steps` could not call its model. A run that reuses needs no key."""
         for step in steps:
-            backend = self._backend_of(step)
-            if has_money_budget and backend.price(0) is None:
+            backend = self._reusing_backend(step, connects=has_money_budget) if is_reusing else self._backend_of(step)
+            if has_money_budget and not isinstance(backend, UnconnectedBackend) and backend.price(0) is None:
                 raise unpriced(backend)
             if isinstance(step, Agent):
                 self._ready(step)
@@ -84,6 +85,10 @@ class Models:
         model = self._model_of(step)
         return None if model is None else _shown(model if isinstance(model, str) else model.model_id)
 
+    def price_of(self, step: Step) -> Price | None:
+        """What the model of `step` charges, if that is known. Raises `ConfigurationError` if it cannot be used."""
+        return self._backend_of(step).price(0)
+
     async def answer(
         self,
         step: Agent | PydanticAgent,
@@ -93,7 +98,7 @@ class Models:
         runtime: StepRuntime,
         rejected: Sequence[RejectedAnswer] | None = None,
     ) -> object:
-        backend, transcript = await self._open_backend(step), Transcript(runtime, self._meter)
+        backend, transcript = await self._open_backend(step, runtime), Transcript(runtime, self._meter)
         if isinstance(step, Agent):
             run = AgentRun(step, self._ready(step), backend, transcript)
             return await run.answer(inputs, output, withheld, self._open_toolset, rejected)
@@ -109,14 +114,14 @@ class Models:
         self, arbiter: ModelArbiter, criterion: str, answer: Input, inputs: Sequence[Input], runtime: StepRuntime
     ) -> bool | Reject:
         template = self._template(arbiter, criterion, judges.arbiter_template)
-        backend, transcript = await self._open_backend(arbiter), Transcript(runtime, self._meter)
+        backend, transcript = await self._open_backend(arbiter, runtime), Transcript(runtime, self._meter)
         return await judges.judge(arbiter, criterion, template, [answer, *inputs], backend, transcript)
 
     async def choose(
         self, router: ModelRouter, inputs: Sequence[Input], options: Sequence[RouteOption], runtime: StepRuntime
     ) -> Choice:
         template = self._template(router, tuple(options), judges.router_template)
-        backend, transcript = await self._open_backend(router), Transcript(runtime, self._meter)
+        backend, transcript = await self._open_backend(router, runtime), Transcript(runtime, self._meter)
         return await judges.choose(router, options, template, inputs, backend, transcript)
 
     def is_busy(self) -> bool:
@@ -147,9 +152,20 @@ class Models:
             )
         return self._backends.of(model, self if model is self._default else step)
 
-    async def _open_backend(self, step: Step) -> Backend:
+    async def _open_backend(self, step: Step, runtime: StepRuntime) -> Backend:
         await self._backends.close_unused()
+        if runtime.is_reusing:  # A user's own agent shapes its requests to its model, so it gets that if it can.
+            return self._reusing_backend(step, connects=isinstance(step, PydanticAgent))
         return self._backend_of(step)
+
+    def _reusing_backend(self, step: Step, *, connects: bool) -> Backend:
+        """A model that is given by name stays unconnected, unless `connects` is set and it can be set up."""
+        if not isinstance(model := self._model_of(step), str):
+            return self._backend_of(step)
+        if connects:
+            with suppress(ConfigurationError):
+                return self._backend_of(step)
+        return UnconnectedBackend(_shown(model), partial(self._backend_of, step))
 
     def _ready(self, agent: Agent) -> ReadyAgent:
         if agent not in self._agents:

@@ -11,11 +11,12 @@ from typing import TypeVar
 
 from msgspec import Struct, json
 
-from quoral.core.errors import ContextOverflowError, ModelError
-from quoral.core.runtime import Input, StepRuntime
+from quoral.core.errors import ConfigurationError, ContextOverflowError, ModelError
+from quoral.core.runtime import Input, RequestRecord, StepRuntime
 from quoral.flow.steps import Step
 from quoral.models.exchange import Backend, Message, ModelTurn, Prompt, Request, RequestTemplate
-from quoral.models.metering.meter import Meter
+from quoral.models.fingerprints import Fingerprints
+from quoral.models.metering.meter import Meter, account_of
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ SHOWN_CHARS = 4_000
 
 
 class PromptRecord(Struct, frozen=True, omit_defaults=True):
-    """The prompt as traces show it. Long text is shortened, since the flow and the step's inputs hold all of it."""
+    """The prompt as traces show it. Long text is shortened, since the record of the request holds all of it."""
 
     text: str
     instructions: str = ""
@@ -40,6 +41,27 @@ class Note(Struct, frozen=True, omit_defaults=True):
     """Whether it ends a generation whose request was too large."""
 
 
+class _TurnLog(Struct):
+    """The meter's `TurnLog`. A request is recorded again only if a later attempt sends it differently."""
+
+    runtime: StepRuntime
+    key: str
+    record: RequestRecord
+    backend: Backend
+    request: Request
+    sent: tuple[bytes, int | None] | None = None
+
+    def sending(self, cap: int | None) -> None:
+        if (sent := (self.backend.framing(self.request), cap)) != self.sent:
+            self.sent = sent
+            self.runtime.record_request(self.key, self.record, *sent)
+
+    def answered(self, turn: ModelTurn) -> None:
+        if self.sent is not None and self.request.fallback is not None:
+            self.sending(self.sent[1])
+        self.runtime.record(self.key, "turn", json.encode(turn))
+
+
 class Transcript:
     """The records of one run of a step. `turns` counts the model's turns so far."""
 
@@ -47,6 +69,7 @@ class Transcript:
         self.runtime = runtime
         self.turns = 0
         self._meter = meter
+        self._fingerprints = Fingerprints()
         self._generation = 1
         self._prompt_key = "prompt"
         while note := self._recorded(f"abandoned.{self._generation}", Note):
@@ -79,18 +102,27 @@ class Transcript:
         return Request(step, self.runtime, template, messages, inputs=tuple(given.value for given in inputs))
 
     async def next_turn(self, backend: Backend, request: Request) -> ModelTurn:
-        """The recorded turn, or else the model's response to `request`."""
-        key = f"turn.{self._generation}.{self.turns + 1}"
-        if (turn := self.recorded_turn()) is None:
-            try:
-                turn = await self._meter.ask(
-                    backend, request, self.runtime, lambda turn: self.runtime.record(key, "turn", json.encode(turn))
-                )
-            except ContextOverflowError as error:
-                self.abandon(str(error), is_too_large=True)
-                raise
+        """The recorded turn, or else a reused answer to `request`, or else the model's."""
+        turn = self.recorded_turn() or await self._new_turn(backend, request)
         self.turns += 1
         return turn
+
+    async def _new_turn(self, backend: Backend, request: Request) -> ModelTurn:
+        runtime, key = self.runtime, f"turn.{self._generation}.{self.turns + 1}"
+        record = self._fingerprints.of(backend, request)
+        if runtime.is_reusing:
+            if (reused := await runtime.reuse_turn(key, record, account_of(request.step))) is not None:
+                return json.decode(reused, type=ModelTurn)
+            try:
+                backend = backend.connected()
+            except ConfigurationError as error:  # Without reuse, this is found before anything runs.
+                problem = ConfigurationError(f"{request.step.name} has no recorded answer to reuse, and {error}")
+                raise runtime.interrupt(problem) from None
+        try:
+            return await self._meter.ask(backend, request, runtime, _TurnLog(runtime, key, record, backend, request))
+        except ContextOverflowError as error:
+            self.abandon(str(error), is_too_large=True)
+            raise
 
     def recorded_repair(self) -> str | None:
         """What was found wrong with the latest turn."""

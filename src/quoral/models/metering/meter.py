@@ -5,10 +5,10 @@ and records what it used. `Allowance` sizes the attempts, and `Retries` decides 
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from quoral.core.clock import Clock
@@ -44,6 +44,15 @@ class _PlainText:
 _PROBE = RequestTemplate("", _PlainText(), {"max_tokens": SMALLEST_CAP})
 
 
+class TurnLog(Protocol):
+    """Journals one turn."""
+
+    def sending(self, cap: int | None) -> None:
+        """An attempt is about to be sent, with this output cap."""
+
+    def answered(self, turn: ModelTurn) -> None: ...
+
+
 class Meter:
     """What all the requests of one app share."""
 
@@ -55,13 +64,11 @@ class Meter:
         self._limiters: dict[tuple[str, str | None], RateLimiter] = {}
         self._histories: dict[tuple[str, str | None], ModelHistory] = {}
 
-    async def ask(
-        self, backend: Backend, request: Request, runtime: StepRuntime, keep: Callable[[ModelTurn], None]
-    ) -> ModelTurn:
-        """The model's response. `keep` journals it, in the same commit as its cost."""
+    async def ask(self, backend: Backend, request: Request, runtime: StepRuntime, log: TurnLog) -> ModelTurn:
+        """The model's response, which goes to `log` in the same commit as its cost."""
         async with runtime.model_call(lambda: metered.outage()) as call:
             metered = _MeteredRequest(self, backend, request, call)
-            return await metered.run(keep)
+            return await metered.run(log)
 
     @property
     def is_busy(self) -> bool:
@@ -120,11 +127,11 @@ class _MeteredRequest:
             fault = None if self._progress.output_bytes else self._fault
         return redact(f"{self._retries.where}: {fault}") if fault else None
 
-    async def run(self, keep: Callable[[ModelTurn], None]) -> ModelTurn:
+    async def run(self, log: TurnLog) -> ModelTurn:
         while True:
             try:
                 async with self._limiter.slot(is_retry=self._retries.goes_first):
-                    outcome = await self._answer_or_wait(keep)
+                    outcome = await self._answer_or_wait(log)
             except Fault as fault:  # The queue has given up.
                 raise self._retries.failure(fault, is_outage=True) from None
             if isinstance(outcome, ModelTurn):
@@ -133,12 +140,12 @@ class _MeteredRequest:
             if outcome:
                 await self._meter.clock.sleep(timedelta(seconds=outcome))
 
-    async def _answer_or_wait(self, keep: Callable[[ModelTurn], None]) -> ModelTurn | float:
+    async def _answer_or_wait(self, log: TurnLog) -> ModelTurn | float:
         """The response, or the seconds to wait before the next attempt. Raises `ModelError` if there is none."""
         allowance, retries = self._allowance, self._retries
         planned = allowance.reservation()
         try:
-            return await self._attempt(planned, keep) or 0
+            return await self._attempt(planned, log) or 0
         except Fault as fault:
             if allowance.adapts_to(fault, planned.cap):
                 return 0
@@ -167,25 +174,27 @@ class _MeteredRequest:
                 return True
         return False
 
-    async def _attempt(self, planned: Reservation, keep: Callable[[ModelTurn], None] | None) -> ModelTurn | None:
-        """The response, or `None` if the budget's cap cut it short. Without `keep`, nothing is learned from it."""
+    async def _attempt(self, planned: Reservation, log: TurnLog | None) -> ModelTurn | None:
+        """The response, or `None` if the budget's cap cut it short. Without `log`, nothing is learned from it."""
         backend, limiter, call = self._backend, self._limiter, self._call
         async with self._meter.pools.hold(call, planned, self._conditions.budgets + limiter.slot_limits):
             booked = self._allowance.tokens_for_rate(planned)
             await self._keep_pace(booked)
             await backend.open()
+            if log is not None:
+                log.sending(planned.cap)
             await call.begin(
-                account=_account(self._request.step),
+                account=account_of(self._request.step),
                 model=backend.model_id,
                 estimate=self._allowance.usage_if_lost(planned),
                 provider=backend.provider,
                 address=backend.address or "",
             )
-            turn, usage = await self._send_and_record(planned, is_shown=keep is not None)
-        if keep is None:
+            turn, usage = await self._send_and_record(planned, is_shown=log is not None)
+        if log is None:
             return None
         if is_accepted := self._allowance.accepts(turn, usage, planned.cap):
-            keep(turn)
+            log.answered(turn)
         self._fault = None
         self._retries.note_answer()
         if (per_minute := limiter.limits.tokens_per_minute) and not planned.counts_towards_rate:
@@ -254,7 +263,8 @@ def _where(backend: Backend) -> str:
     return backend.model_id if is_shown else f"{backend.model_id} at {backend.address}"
 
 
-def _account(step: Step) -> str:
+def account_of(step: Step) -> str:
+    """What the calls of `step` go by in spend."""
     if isinstance(step, ModelArbiter):
         return f"arbiter:{step.name}"
     return f"router:{step.name}" if isinstance(step, ModelRouter) else step.name

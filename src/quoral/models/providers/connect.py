@@ -8,14 +8,17 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 import httpx2
+from msgspec import json
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.decision import DecisionModel
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers import infer_provider_class
 
 from quoral.core.errors import ConfigurationError
 from quoral.core.providers import Price
 from quoral.core.redaction import keep_secret, redact
+from quoral.models.fingerprints import plain_settings
 from quoral.models.providers.candidates import candidates_of
 from quoral.models.providers.decisions import DecisionBackend
 from quoral.models.providers.http_client import new_client
@@ -56,7 +59,17 @@ def connect(given: str | Model, prices: Mapping[str, Price], cleanup: AsyncExitS
         if type(client).__module__ == "botocore.client":
             _stop_botocore_retries(client, cleanup)
     kind = DecisionBackend if isinstance(model, DecisionModel) else ProviderBackend
-    return kind(model, redact(given if isinstance(given, str) else model.model_id), prices, clients)
+    backend = kind(model, redact(given if isinstance(given, str) else model.model_id), prices, clients)
+    if not isinstance(given, str):  # A name says all by itself, which lets it be compared without a key.
+        backend.options = json.encode(_options_of(model))
+    return backend
+
+
+def _options_of(model: Model) -> list[Any]:
+    """The name, address and settings of `model`, and of each model that it wraps or falls back on."""
+    inner = [model.wrapped] if isinstance(model, WrapperModel) else getattr(model, "models", [])
+    own = [redact(model.model_id), redact(model.base_url or ""), plain_settings(model.settings or {})]
+    return [*own, *(_options_of(each) for each in inner if isinstance(each, Model))]
 
 
 def _stop_botocore_retries(client: Any, cleanup: AsyncExitStack) -> None:

@@ -1,15 +1,17 @@
 """A request as Pydantic AI's messages and parameters, which are built once for each request template."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Literal
+from typing import Literal, cast
 from weakref import WeakKeyDictionary
 
-from pydantic_ai import InstructionPart, ModelMessage, ModelResponse, ToolDefinition
-from pydantic_ai.exceptions import ModelAPIError
+from msgspec import json
+from pydantic_ai import InstructionPart, ModelMessage, ModelResponse, ModelSettings, ToolDefinition
+from pydantic_ai.exceptions import ModelAPIError, UserError
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 
 from quoral.flow.tools import ANSWER_TOOL
+from quoral.journal.requests import FramingRecord
 from quoral.models.agents.forms import Repair
 from quoral.models.agents.reasoning import restore_tags
 from quoral.models.exchange import Prompt, Request, RequestTemplate, ToolSpec
@@ -23,6 +25,7 @@ from quoral.models.providers.output_modes import (
 from quoral.models.providers.translation import to_messages
 
 Send = Callable[[list[ModelMessage], ModelRequestParameters], Awaitable[ModelResponse]]
+_REPAIR_BY_TOOL = f" Give it by calling the tool {ANSWER_TOOL}."
 
 
 class Preparer:
@@ -32,6 +35,7 @@ class Preparer:
         self._model = model
         self._candidates = candidates
         self._parameters: WeakKeyDictionary[RequestTemplate, ModelRequestParameters] = WeakKeyDictionary()
+        self._framings: WeakKeyDictionary[RequestTemplate, bytes] = WeakKeyDictionary()
 
     async def send(self, request: Request, send: Send) -> ModelResponse:
         """The response of `send`. If the server refuses the output mode, another is tried and remembered."""
@@ -44,17 +48,40 @@ class Preparer:
             except ModelAPIError as error:
                 if (other := after_refusal(parameters, error)) is None:
                     raise
-            parameters = other
+            parameters = request.fallback = other
             if request.native is None:
                 self._parameters[request.template] = other
+            self._framings.pop(request.template, None)
+
+    def framing(self, request: Request) -> bytes:
+        """How the first candidate is asked for the answer. Empty if it cannot be, which `send` then reports."""
+        if (framing := self._framings.get(request.template)) is None:
+            try:
+                framing = self._framings[request.template] = json.encode(self._framing_record(request))
+            except (UserError, ModelAPIError):
+                return b""
+        return framing
+
+    def _framing_record(self, request: Request) -> FramingRecord:
+        template = request.template
+        if request.native is None:
+            parameters = self._parameters_of(template)
+        else:
+            parameters = request.fallback or keeping_schema_whole(request.native[1], self._candidates)
+        sent = self._candidates[0].prepare_request(cast(ModelSettings, template.settings), parameters)[1]
+        has_suffix = request.native is None and answers_by_tool(parameters, template, self._model)
+        return FramingRecord(sent.output_mode, sent.prompted_output_instructions or "", _REPAIR_BY_TOOL * has_suffix)
+
+    def _parameters_of(self, template: RequestTemplate) -> ModelRequestParameters:
+        if (parameters := self._parameters.get(template)) is None:
+            parameters = self._parameters[template] = self._describe(template)
+        return parameters
 
     def _prepare(self, request: Request) -> tuple[list[ModelMessage], ModelRequestParameters]:
         template, messages = request.template, request.messages
-        if (parameters := self._parameters.get(template)) is None:
-            parameters = self._parameters[template] = self._describe(template)
+        parameters = self._parameters_of(template)
         if any(isinstance(each, Repair) for each in messages) and answers_by_tool(parameters, template, self._model):
-            hint = f" Give it by calling the tool {ANSWER_TOOL}."
-            messages = [Prompt(each.text + hint) if isinstance(each, Repair) else each for each in messages]
+            messages = [Prompt(each.text + _REPAIR_BY_TOOL) if isinstance(each, Repair) else each for each in messages]
         return self._model.prepare_messages(to_messages(messages), parameters), parameters
 
     def _describe(self, template: RequestTemplate) -> ModelRequestParameters:

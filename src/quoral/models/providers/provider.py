@@ -112,6 +112,9 @@ class ProviderBackend(Backend):
         body = settings.get("extra_body")
         return settings, body if isinstance(body, Mapping) else {}
 
+    def framing(self, request: Request) -> bytes:
+        return self._preparer.framing(request)
+
     def added_tokens(self, template: RequestTemplate) -> int:
         # The schema may be sent twice: as the format, and in the instructions.
         is_explained = template.tools or template.schema_bytes

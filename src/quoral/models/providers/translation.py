@@ -106,7 +106,8 @@ def from_messages(messages: Sequence[ModelMessage]) -> Iterator[Message]:
                 text = "\n".join(_text_of(item) for item in items if not isinstance(item, BinaryContent))
                 yield Prompt(text, _files_among(items))
             else:
-                yield Prompt(part.model_response() if hasattr(part, "model_response") else _text_of(part))
+                text = part.model_response() if hasattr(part, "model_response") else _text_of(part)
+                yield Prompt(text, is_system=isinstance(part, SystemPromptPart))
 
 
 def from_return(part: ToolReturnPart) -> ToolResult:

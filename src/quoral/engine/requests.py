@@ -1,0 +1,66 @@
+"""Journals what a step asks of a model: as it is sent, or as a recorded answer is reused for it."""
+
+from collections.abc import Mapping
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from quoral.core.money import NO_USAGE
+from quoral.core.paths import StepPath
+from quoral.core.runtime import RequestRecord
+from quoral.engine.frame import Frame
+from quoral.journal.answers import RecordedTurn
+from quoral.journal.events import CallStarted, RequestMade
+from quoral.journal.requests import content_digest
+
+
+def _request_event(frame: Frame, path: StepPath, request: RequestRecord) -> RequestMade:
+    return RequestMade(
+        frame.env.clock.time(),
+        path,
+        model=request.model,
+        model_options=request.model_options,
+        setup=request.setup,
+        messages=request.messages,
+        native=request.native,
+        copy_number=frame.copy_number,
+        item_index=frame.item_index,
+    )
+
+
+def record_sent(frame: Frame, path: StepPath, request: RequestRecord, framing: bytes, max_tokens: int | None) -> None:
+    digest = content_digest(framing) if framing else ""
+    event = replace(_request_event(frame, path, request), framing=digest, max_tokens=max_tokens)
+    _add(frame, event, {**request.contents, digest: framing} if framing else request.contents)
+
+
+async def reuse_turn(
+    frame: Frame, step: StepPath, path: StepPath, request: RequestRecord, account: str, *, is_racing: bool
+) -> RecordedTurn | None:
+    """The source's answer to `request`, if it has one. The caller records it at `path`, in the same write."""
+    env, reuse = frame.env, frame.env.reuse
+    assert reuse is not None
+    wanted = _request_event(frame, path, request)
+    found = await reuse.find_turn(wanted, step, is_racing=is_racing, deadline=frame.deadline)
+    if found is None:
+        reuse.order.note_model_call(step)
+        await reuse.wait_if_lost(env.started.ancestors)
+        return None
+    frame.check_may_start()
+    sent, key = found.request, env.calls.new_key()
+    reuse.take(path, found.path)
+    contents = {**request.contents, **reuse.contents_of(sent.framing, sent.model_options)}
+    _add(
+        frame,
+        replace(sent, at=wanted.at, path=path, copy_number=frame.copy_number, item_index=frame.item_index),
+        contents,
+    )
+    env.journal.add(CallStarted(env.clock.time(), step, key=key, account=account, model=sent.model, estimate=NO_USAGE))
+    env.calls.end(key, "reused", NO_USAGE)
+    return found
+
+
+def _add(frame: Frame, event: RequestMade, contents: Mapping[str, bytes]) -> None:
+    stored = frame.env.replay.contents
+    new = {digest: Raw(data) for digest, data in contents.items() if digest not in stored}
+    frame.env.journal.add(replace(event, contents=new))
