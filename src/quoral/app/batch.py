@@ -7,14 +7,18 @@ from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
+from quoral.app.batch_changes import OnChange, changes_in
 from quoral.app.host import OpenApp
 from quoral.app.inputs import check_id
-from quoral.app.opening import RunRequest, earlier_map_budget
-from quoral.app.revisions import check_batch
+from quoral.app.opening import RunRequest, describe_start, earlier_map_budget
+from quoral.app.reading import read_result
+from quoral.app.redo import Cancel, earlier_runs, set_aside
+from quoral.app.sources import NO_SOURCE, Sources
 from quoral.core.error_records import record_error
-from quoral.core.errors import ExecutionConflictError, InputError
+from quoral.core.errors import ExecutionConflictError, FlowChangedError, InputError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.runner import logger
+from quoral.engine.starts import same_input
 from quoral.journal.events import NOTHING, ExecutionStarted, ExecutionStopped
 from quoral.results.result import Result
 
@@ -30,11 +34,16 @@ class Keyed(Generic[T_co]):
 
 
 async def run_batch(
-    host: OpenApp, batch: RunRequest, inputs: Iterable[Any] | AsyncIterable[Any], max_concurrency: int
+    host: OpenApp,
+    batch: RunRequest,
+    inputs: Iterable[Any] | AsyncIterable[Any],
+    max_concurrency: int,
+    on_change: OnChange,
+    cancel: Cancel,
 ) -> AsyncGenerator[Result[Any], None]:
     """Run `batch` for each input, and yield each result as it ends. After an interrupted one, nothing new starts."""
-    if not batch.is_id_new:
-        await check_batch(host.store, host.models, batch.id, batch.plan, batch.plans, retry=batch.retry)
+    runner = _RowRunner(host, batch, on_change, cancel)
+    await runner.prepare()
     shared = batch.budget or await earlier_map_budget(host.store, batch.id, batch.default_budget)
     rows, running = _keyed(inputs), set[asyncio.Task[Any]]()
     done: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
@@ -50,7 +59,7 @@ async def run_batch(
         while await slots.acquire() and (row := await anext(rows, None)) is not None:
             row_id, value = f"{batch.id}:{row[0]}", row[1]
             request = replace(batch, id=row_id, input=value, is_id_new=False, budget=shared, map_id=batch.id)
-            spawn(_run_row(host, request))
+            spawn(runner.run(row[0], request))
 
     feeder = spawn(feed())
     try:
@@ -71,13 +80,65 @@ async def run_batch(
         await asyncio.gather(*running, return_exceptions=True)
 
 
-async def _run_row(host: OpenApp, row: RunRequest) -> Result[Any]:
-    """An input that cannot start gives a failed result. Nothing is stored for it, so a corrected one can run."""
-    try:
-        check_id(row.id, InputError)
-        return (await host.run(row)).result
-    except (InputError, ExecutionConflictError) as error:
-        now = host.services.clock.time()
+class _RowRunner:
+    """Decides for each row whether it goes on or runs again, and whose answers it may take."""
+
+    def __init__(self, host: OpenApp, batch: RunRequest, on_change: OnChange, cancel: Cancel) -> None:
+        self._host = host
+        self._batch = batch
+        self._on_change = on_change
+        self._cancel = cancel
+        self._stale: dict[str, ExecutionStatus] = {}
+        self._sources: Sources | None = None
+
+    async def prepare(self) -> None:
+        """Raises `FlowChangedError` for a batch that has changed, and `NotFoundError` for an unknown `reuse`."""
+        host, batch = self._host, self._batch
+        if batch.reuse is not None:
+            self._sources = await Sources.find(host.store, batch, is_batch=True)
+        if not batch.is_id_new:
+            changes = await changes_in(host.store, host.models, batch.id, batch.plan, batch.plans)
+            changes.check(batch.id, self._on_change, retry=batch.retry)
+            self._stale = changes.stale_rows
+
+    async def run(self, key: str, row: RunRequest) -> Result[Any]:
+        """An input that cannot start gives a failed result. Nothing is stored for it, so a corrected one can run."""
+        try:
+            check_id(row.id, InputError)
+            if self._sources is not None or self._on_change == "redo":
+                row = replace(row, reuse=await self._source_of(key, row))
+            return (await self._host.run(row)).result
+        except FlowChangedError as error:
+            if (status := self._stale.get(row.id)) is None:
+                raise
+            if status is ExecutionStatus.FINISHED:
+                return await self._kept(row)
+            return self._refused(row, FlowChangedError(f"{error}. --redo runs the row again"))
+        except (InputError, ExecutionConflictError) as error:
+            return self._refused(row, error)
+
+    async def _source_of(self, key: str, row: RunRequest) -> str:
+        store = self._host.store
+        if self._on_change == "redo":
+            latest, next_id = await earlier_runs(store, self._batch.id, key)
+            if self._stale.pop(row.id, None) is not None:
+                describe_start(self._host.services, row)  # An input that does not fit must not displace a result.
+                await set_aside(store, row.id, next_id, self._cancel)
+                return next_id
+            if latest is not None:  # The process may have died before the row began again.
+                return latest
+        return NO_SOURCE if self._sources is None else await self._sources.of(row, key)
+
+    async def _kept(self, row: RunRequest) -> Result[Any]:
+        """The stored result of a row that finished under another `version`."""
+        host = self._host
+        stored = await host.store.read_start(row.id)
+        if stored is None or not same_input(row.plan, stored, describe_start(host.services, row)):
+            return self._refused(row, ExecutionConflictError(f"execution {row.id!r} was started with another input"))
+        return await read_result(host.store, row.id, row.plans)
+
+    def _refused(self, row: RunRequest, error: Exception) -> Result[Any]:
+        now = self._host.services.clock.time()
         started = ExecutionStarted(now, workflow=row.plan.name, flow=row.plan.digest, start=0, input=NOTHING)
         stopped = ExecutionStopped(now, status=ExecutionStatus.FAILED, error=record_error(error))
         return Result(row.id, {row.id: [started, stopped]})

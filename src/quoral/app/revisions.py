@@ -1,26 +1,12 @@
-"""Refuses to pass off stored results as the work of a workflow that has changed since.
-
-An execution records the digest of its flow, and the version of what each of its steps sends to a model. It records the
-versions again whenever it goes on with other ones, so its journal tells which version gave each stored answer.
-"""
-
-from collections.abc import AsyncIterator, Mapping, Sequence
+"""Refuses to pass off the stored results of an execution as the work of a workflow that has changed since."""
 
 from quoral.analysis.changes import describe_changes, describe_version_changes
 from quoral.analysis.plan import Plan
 from quoral.core.errors import FlowChangedError
-from quoral.core.statuses import ExecutionStatus
-from quoral.dispatch.runner import logger
-from quoral.journal.events import ArbiterChecked, Event, ExecutionContinued, ExecutionStarted, StepFinished, StepStarted
-from quoral.models.service import Models
-from quoral.models.versions import changed_parts
-from quoral.results.render.wording import count_of
-from quoral.stores.contract import Store, Summary
+from quoral.journal.events import ExecutionStarted
+from quoral.stores.contract import Store
 
 MAX_CHANGES_SHOWN = 10
-_SUMMARIES_AT_ONCE = 5_000
-_JOURNALS_AT_ONCE = 100
-_GIVEN_AS_STORED = (ExecutionStatus.FINISHED, ExecutionStatus.FAILED)
 
 
 async def check_unchanged(store: Store, execution_id: str, started: ExecutionStarted, plan: Plan) -> None:
@@ -28,7 +14,7 @@ async def check_unchanged(store: Store, execution_id: str, started: ExecutionSta
     if started.flow != plan.digest:
         raise FlowChangedError(
             f"{plan.name} has changed since execution {execution_id!r} began: "
-            f"{await _flow_changes(store, started.flow, plan)}. "
+            f"{await flow_changes(store, started.flow, plan)}. "
             "Finish it with the earlier code, or cancel it and start anew"
         )
 
@@ -38,143 +24,16 @@ async def check_same_version(store: Store, execution_id: str, started: Execution
     flow = None if started.flow == plan.digest else await store.read_flow(started.flow)
     if flow is not None and (changes := describe_version_changes(flow.shape, plan.shape)):
         raise FlowChangedError(
-            f"{plan.name} has changed since execution {execution_id!r} ended: {_listed(changes)}. "
+            f"{plan.name} has changed since execution {execution_id!r} ended: {listed(changes)}. "
             "Use another id for a new result; the stored one can still be read by its id"
         )
 
 
-async def check_batch(
-    store: Store, models: Models, map_id: str, plan: Plan, plans: Mapping[str, Plan], *, retry: bool
-) -> None:
-    """Refuse to continue a batch whose stored answers came from another flow, or from other requests to a model.
-
-    `plans` are those of the whole tree. `retry` accepts other requests where they may be the fix for an unfinished
-    row, or have already been accepted for this batch.
-    """
-    batch = _BatchChanges(models, plan, plans)
-    async for summary, events in _executions(store, map_id):
-        batch.add(summary, events)
-    if batch.other_flows:
-        changes = await _flow_changes(store, batch.other_flows[0], plan)
-        raise FlowChangedError(
-            f"{plan.name} has changed since {count_of(len(batch.other_flows), 'row')} of batch {map_id!r} began: "
-            f"{changes}. Use another id to run every row afresh, or continue with the earlier code"
-        )
-    if not batch.stale_rows:
-        return
-    changes = _listed(sorted(batch.changes))
-    may_retry = batch.has_unfinished or not batch.changed_workflows.isdisjoint(batch.current_workflows)
-    if not (retry and may_retry):
-        keep = ", or retry (retry=True, --retry) to keep the finished rows" * may_retry
-        raise FlowChangedError(
-            f"{plan.name} has changed since {count_of(len(batch.stale_rows), 'row')} of batch {map_id!r} ran: "
-            f"{changes}. Use another id to run every row afresh{keep}{' and run the others' * batch.has_unfinished}"
-        )
-    finished = batch.stale_rows.count(ExecutionStatus.FINISHED)
-    for count, kept in ((finished, "finished row"), (batch.begun_rows, "partly finished row")):
-        if count:
-            logger.warning("batch %s keeps %s from before a change: %s", map_id, count_of(count, kept), changes)
-
-
-class _BatchChanges:
-    """How the stored executions of a batch differ from today's workflows."""
-
-    def __init__(self, models: Models, plan: Plan, plans: Mapping[str, Plan]) -> None:
-        self._models = models
-        self._plan = plan
-        self._plans = plans
-        self._in_answers: dict[str, set[str]] = {}
-        """By row: the changes since its steps gave their stored answers."""
-        self._in_outcomes: dict[str, set[str]] = {}
-        """By row: the changes since its executions last ran. An open row goes on with today's versions."""
-        self.other_flows: list[str] = []
-        """The digest of each row's flow, where it is not today's."""
-        self.stale_rows: list[ExecutionStatus] = []
-        """The status of each row whose outcome or stored answers are from before `changes`."""
-        self.begun_rows = 0
-        """How many unfinished rows have such answers."""
-        self.changes: set[str] = set()
-        self.changed_workflows: set[str] = set()
-        self.current_workflows: set[str] = set()
-        """Those that have already run with today's versions."""
-        self.has_unfinished = False
-
-    def add(self, summary: Summary, events: Sequence[Event]) -> None:
-        """Take one execution. A row comes after its descendants."""
-        started, name, is_row = events[0], summary.workflow, summary.parent_id is None
-        assert isinstance(started, ExecutionStarted)
-        if name not in self._plans or (is_row and name != self._plan.name):
-            return  # The row of another workflow is refused by its id.
-        in_answers, in_outcome = self._compare(self._plans[name], events)
-        if in_answers or in_outcome:
-            self.changed_workflows.add(name)
-            self._in_answers.setdefault(summary.root_id, set()).update(in_answers)
-            self._in_outcomes.setdefault(summary.root_id, set()).update(in_outcome)
-        if not in_outcome:
-            self.current_workflows.add(name)
-        if is_row:
-            self._add_row(summary, started)
-
-    def _add_row(self, row: Summary, started: ExecutionStarted) -> None:
-        if started.flow != self._plan.digest:
-            self.other_flows.append(started.flow)
-        in_answers, in_outcome = self._in_answers.pop(row.id, set()), self._in_outcomes.pop(row.id, set())
-        if changes := in_answers | in_outcome if row.status in _GIVEN_AS_STORED else in_answers:
-            self.stale_rows.append(row.status)
-            self.changes |= changes
-        if row.status is not ExecutionStatus.FINISHED:
-            self.has_unfinished = True
-            self.begun_rows += bool(in_answers)
-
-    def _compare(self, plan: Plan, events: Sequence[Event]) -> tuple[set[str], set[str]]:
-        """What has changed since an execution's steps answered, and since it last ran."""
-        prompts = models = ""
-        versions: Mapping[str, str] = {}
-        steps: dict[str, str] = {}
-        answered: set[tuple[str, str]] = set()
-        for event in events:
-            if isinstance(event, ExecutionStarted | ExecutionContinued):
-                prompts, models = event.prompt_version or prompts, event.model_version or models
-                versions = event.settings_versions or versions
-            elif isinstance(event, StepStarted):
-                steps[event.path] = event.step
-            elif isinstance(event, StepFinished | ArbiterChecked):
-                step = event.arbiter if isinstance(event, ArbiterChecked) else steps.get(event.path, "")
-                answered.add((step, versions.get(step, "")))
-        in_answers = {change for step, version in answered for change in self._describe(plan, {step: version})}
-        if versions:
-            return in_answers, self._describe(plan, versions)
-        # Format 1 has only one digest of all the prompts, and one of all the models.
-        differs = {"prompt": prompts != plan.prompt_version, "model": models != self._models.version(plan.model_steps)}
-        return in_answers, {f"a {part} of {plan.name} changed" for part in differs if differs[part]}
-
-    def _describe(self, plan: Plan, versions: Mapping[str, str]) -> set[str]:
-        changes = set()
-        for name, part in changed_parts(versions, self._models.settings_versions(plan)):
-            step = next(step for step in plan.model_steps if step.name == name)
-            now = f" (it now uses {self._models.name_of(step)})" * (part == "model")
-            changes.add(f"the {part} of {name} in {plan.name} changed{now}")
-        return changes
-
-
-async def _executions(store: Store, map_id: str) -> AsyncIterator[tuple[Summary, list[Event]]]:
-    """A batch's executions with their journals, newest first, a page at a time."""
-    before = None
-    while page := await store.summaries(map_id=map_id, with_children=True, before=before, limit=_SUMMARIES_AT_ONCE):
-        for first in range(0, len(page), _JOURNALS_AT_ONCE):
-            summaries = page[first : first + _JOURNALS_AT_ONCE]
-            journals = await store.read_many([summary.id for summary in summaries])
-            for summary in summaries:
-                if summary.id in journals:
-                    yield summary, journals[summary.id]
-        before = page[-1].id
-
-
-async def _flow_changes(store: Store, digest: str, plan: Plan) -> str:
+async def flow_changes(store: Store, digest: str, plan: Plan) -> str:
     flow = await store.read_flow(digest)
-    return _listed([] if flow is None else describe_changes(flow.shape, plan.shape))
+    return listed([] if flow is None else describe_changes(flow.shape, plan.shape))
 
 
-def _listed(changes: list[str]) -> str:
+def listed(changes: list[str]) -> str:
     more = [f"and {len(changes) - MAX_CHANGES_SHOWN} more"] if len(changes) > MAX_CHANGES_SHOWN else []
     return "; ".join(changes[:MAX_CHANGES_SHOWN] + more)

@@ -31,11 +31,12 @@ LONGEST_WAIT = 1.0
 
 class Reuse:
     def __init__(self, services: Services, journal: JournalWriter, source_id: str) -> None:
+        """An empty `source_id` has no answers."""
         self.order = AnswerOrder(services.clock, journal.events.__len__)
         self._services = services
         self._journal = journal
         self._source_id = source_id
-        self._source: RecordedAnswers | None = None
+        self._source = None if source_id else RecordedAnswers(())
         self._reading = asyncio.Lock()
         self._paired = {event.path: event for event in journal.events if type(event) is ev.RecordReused}
         self._used = {event.source for event in self._paired.values() if event.execution_id == source_id}
@@ -96,8 +97,8 @@ class Reuse:
             return Input(codec, value)
         return None
 
-    def paired_child(self, path: StepPath) -> str | None:
-        return self._paired[path].child_id if path in self._paired else None
+    def paired_child(self, path: StepPath) -> str:
+        return self._paired[path].child_id if path in self._paired else ""
 
     async def pair_child(self, path: StepPath, workflow: str, input: bytes) -> None:
         """Choose whose answers the new child at `path` may take: a child with its input, or else the one at `path`."""
