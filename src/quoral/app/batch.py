@@ -38,8 +38,8 @@ async def run_batch(
     batch: RunRequest,
     inputs: Iterable[Any] | AsyncIterable[Any],
     max_concurrency: int,
-    on_change: OnChange,
-    cancel: Cancel,
+    on_change: OnChange = "raise",
+    cancel: Any = None,
 ) -> AsyncGenerator[Result[Any], None]:
     """Run `batch` for each input, and yield each result as it ends. After an interrupted one, nothing new starts."""
     runner = _RowRunner(host, batch, on_change, cancel)
@@ -97,7 +97,7 @@ class _RowRunner:
         if batch.reuse is not None:
             self._sources = await Sources.find(host.store, batch, is_batch=True)
         if not batch.is_id_new:
-            changes = await changes_in(host.store, host.models, batch.id, batch.plan, batch.plans)
+            changes = await changes_in(host.store, host.models, batch.id, batch.plan, batch.plans, retry=batch.retry)
             changes.check(batch.id, self._on_change, retry=batch.retry)
             self._stale = changes.stale_rows
 

@@ -12,7 +12,9 @@ from quoral.analysis.plan import Plan
 from quoral.app.revisions import flow_changes, listed
 from quoral.core.errors import FlowChangedError
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.fitting import find_misfit
 from quoral.dispatch.runner import logger
+from quoral.engine.fit.fit import flow_of
 from quoral.journal.events import ArbiterChecked, Event, ExecutionContinued, ExecutionStarted, StepFinished, StepStarted
 from quoral.models.service import Models
 from quoral.models.versions import changed_parts
@@ -71,10 +73,9 @@ class BatchChanges:
             if count:
                 logger.warning("batch %s keeps %s from before a change: %s", map_id, count_of(count, kept), changes)
 
-    def add(self, summary: Summary, events: Sequence[Event]) -> None:
-        """Take one execution. A row comes after its descendants."""
-        started, name, is_row = events[0], summary.workflow, summary.parent_id is None
-        assert isinstance(started, ExecutionStarted)
+    def add(self, summary: Summary, events: Sequence[Event], other_flow: str | None) -> None:
+        """Take one execution, with its flow if it is a row that cannot move to today's. It follows its descendants."""
+        name, is_row = summary.workflow, summary.parent_id is None
         if name not in self._plans or (is_row and name != self._plan.name):
             return  # The row of another workflow is refused by its id.
         in_answers, in_outcome = self._compare(self._plans[name], events)
@@ -85,11 +86,11 @@ class BatchChanges:
         if not in_outcome:
             self.current_workflows.add(name)
         if is_row:
-            self._add_row(summary, started)
+            self._add_row(summary, other_flow)
 
-    def _add_row(self, row: Summary, started: ExecutionStarted) -> None:
-        if started.flow != self._plan.digest:
-            self.other_flows.add(started.flow)
+    def _add_row(self, row: Summary, other_flow: str | None) -> None:
+        if other_flow is not None:
+            self.other_flows.add(other_flow)
             self.stale_rows[row.id] = row.status
         in_answers, in_outcome = self._in_answers.pop(row.id, set()), self._in_outcomes.pop(row.id, set())
         if changes := in_answers | in_outcome if row.status in _GIVEN_AS_STORED else in_answers:
@@ -143,11 +144,17 @@ async def _executions(store: Store, map_id: str) -> AsyncIterator[tuple[Summary,
         before = page[-1].id
 
 
-async def changes_in(store: Store, models: Models, map_id: str, plan: Plan, plans: Mapping[str, Plan]) -> BatchChanges:
+async def changes_in(
+    store: Store, models: Models, map_id: str, plan: Plan, plans: Mapping[str, Plan], *, retry: bool
+) -> BatchChanges:
     """Compare a stored batch with `plan`. `plans` are those of its whole tree."""
     batch = BatchChanges(models, plan, plans)
     async for summary, events in _executions(store, map_id):
-        batch.add(summary, events)
+        other_flow = None
+        if summary.parent_id is None and summary.workflow == plan.name and (flow := flow_of(events)) != plan.digest:
+            goes_on = not summary.status.has_ended or (retry and summary.status is not ExecutionStatus.FINISHED)
+            other_flow = None if goes_on and await find_misfit(store, plan, events) is None else flow
+        batch.add(summary, events, other_flow)
     for digest in batch.other_flows:
         batch.changes.add(await flow_changes(store, digest, plan) or "its flow changed")
     return batch

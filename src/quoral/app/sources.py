@@ -38,9 +38,7 @@ class Sources:
         if not has_rows and not is_execution:
             begun = await (store.summaries(map_id=request.id, limit=1) if is_batch else store.summary(request.id))
             if not begun:
-                raise NotFoundError(
-                    f"there is nothing to reuse: no execution or batch has the id {id!r} in {store.address}"
-                )
+                raise NotFoundError(f"cannot reuse {id!r}: no execution or batch has that id in {store.address}")
         return cls(store, id, is_batch=has_rows and (is_batch or not is_execution))
 
     async def of(self, request: RunRequest, key: str | None = None) -> str:

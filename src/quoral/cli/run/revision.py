@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from quoral.engine.fit.fit import flow_of
 from quoral.journal.events import ExecutionContinued, ExecutionStarted
 from quoral.results.result import Result
 
@@ -21,11 +22,10 @@ def revision_of(today: Versions, result: Result[Any] | None = None) -> str:
     for member in () if result is None else result.tree:
         if member.workflow not in today:
             continue
-        flow = prompts = models = ""
+        flow, prompts, models = flow_of(member.events), "", ""
         steps = today[member.workflow][3]  # Format 1 did not record these.
         for event in member.events:
             if isinstance(event, ExecutionStarted | ExecutionContinued):
-                flow = event.flow if isinstance(event, ExecutionStarted) else flow
                 prompts, models = event.prompt_version or prompts, event.model_version or models
                 steps = event.settings_versions or steps
         versions[member.workflow] = flow, prompts, models, steps
