@@ -63,10 +63,12 @@ class BatchChanges:
             return
         changes = listed(sorted(self.changes))
         may_be_fix = self.has_unfinished or not self.changed_workflows.isdisjoint(self.current_workflows)
-        if on_change == "raise" and not (retry and may_be_fix and not self.other_flows):
+        may_retry = may_be_fix and not self.other_flows
+        if on_change == "raise" and not (retry and may_retry):
+            also = ". --retry (retry=True) keeps them too, and runs what failed" * (may_retry and self.has_unfinished)
             rows = count_of(len(self.stale_rows), "row")
             raise FlowChangedError(
-                f"{self._plan.name} has changed since {rows} of batch {map_id!r} ran: {changes}. {CHOICES}"
+                f"{self._plan.name} has changed since {rows} of batch {map_id!r} ran: {changes}. {CHOICES}{also}"
             )
         finished = Counter(self.stale_rows.values())[ExecutionStatus.FINISHED]
         for count, kept in ((finished, "finished row"), (self.begun_rows, "partly finished row")):
