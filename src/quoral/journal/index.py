@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from math import ceil
 from operator import add
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Raw, Struct
 from msgspec.structs import astuple
@@ -26,6 +26,7 @@ from quoral.journal.events import (
     PauseAnswered,
     PauseClosed,
     PauseOpened,
+    UndoAllRequested,
 )
 
 PICOS_PER_USD = 10**12
@@ -34,7 +35,7 @@ MAP_POOL_PREFIX = "map\t"
 
 PauseEvent = PauseOpened | PauseAnswered | PauseClosed
 _INDEXED = frozenset(
-    (ExecutionStarted, ExecutionContinued, ExecutionStopped, CallEnded, PauseOpened, PauseAnswered, PauseClosed)
+    (ExecutionStarted, ExecutionContinued, ExecutionStopped, UndoAllRequested, CallEnded, *get_args(PauseEvent))
 )
 
 
@@ -82,6 +83,7 @@ class Changes(Struct, frozen=True, gc=False):
     outcome: StatusChange | None = None
     pauses: Iterable[PauseEvent] = ()
     spent: Units | None = None
+    calls: Sequence[CallEnded] = ()
 
 
 NO_UNITS = Units()
@@ -96,6 +98,7 @@ def changes_of(events: list[Event]) -> Changes:
         return NO_CHANGES
     outcome = spent = None
     pauses: list[PauseEvent] = []
+    calls: list[CallEnded] = []
     for event in events:
         if type(event) not in _INDEXED:
             continue
@@ -103,11 +106,14 @@ def changes_of(events: list[Event]) -> Changes:
             outcome = _outcome_of(event)
         elif type(event) is CallEnded:
             spent = (spent or NO_UNITS) + Units.of_call(event)
+            calls.append(event)
         elif isinstance(event, PauseEvent):
             pauses.append(event)
+        elif type(event) is UndoAllRequested:
+            outcome = StatusChange(ExecutionStatus.UNDOING)
         else:
             outcome = RUNNING
-    return Changes(outcome, pauses, spent)
+    return Changes(outcome, pauses, spent, calls)
 
 
 def state_after(event: PauseAnswered | PauseClosed) -> Literal["answered", "expired", "withdrawn", "invalid"]:
@@ -170,6 +176,7 @@ class StoredPause(Struct, frozen=True, kw_only=True):
     """When the question is asked again: the answer that its validator refused."""
     refusal: str | None = None
     """Why that answer was refused."""
+    tags: dict[str, str] = {}
 
     @classmethod
     def of(cls, opened: PauseOpened, execution_id: str, started: ExecutionStarted) -> "StoredPause":
@@ -188,4 +195,5 @@ class StoredPause(Struct, frozen=True, kw_only=True):
             state="open",
             refused_answer=opened.refused_answer,
             refusal=opened.refusal,
+            tags=started.tags,
         )

@@ -36,6 +36,8 @@ class Pause(Struct, frozen=True, kw_only=True):
     """When the question is asked again: the answer that its validator refused, as plain JSON."""
     refusal: str | None = None
     """Why that answer was refused."""
+    tags: dict[str, str] = {}
+    """Those of its execution."""
 
 
 def make_pause(row: StoredPause, pause_input: PauseInput | None = None) -> Pause:
@@ -53,4 +55,5 @@ def make_pause(row: StoredPause, pause_input: PauseInput | None = None) -> Pause
         path=row.path,
         refused_answer=plain_value(row.refused_answer),
         refusal=row.refusal,
+        tags=dict(row.tags),
     )

@@ -20,15 +20,17 @@ Every failure is a `StoreError` whose message names the cause and holds no passw
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from datetime import date
 from typing import Literal, Unpack
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from quoral.core.errors import LeaseLostError, PauseClosedError, StoreError
 from quoral.core.money import Amount, PoolLimit, Refusal
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, ExecutionStarted
 from quoral.journal.index import StoredPause as StoredPause
+from quoral.journal.index import Units
 from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
 from quoral.stores.tokens import TokenChannel
 
@@ -83,6 +85,7 @@ class Write(Struct):
     pools: tuple[str, ...]
     """Each `CallEnded` adds to these pools' spend: the execution's id, its ancestors' and its map's."""
     flow: StoredFlow | None = None
+    """The flow that the execution runs under from now on."""
     consumed: Sequence[str] = ()
     """The keys of the messages to delete from this execution's inbox."""
     freed: Sequence[str] = ()
@@ -93,6 +96,8 @@ class Write(Struct):
     """Created before `messages` are sent."""
     messages: Sequence[Message] = ()
     release: Release | None = None
+    started: ExecutionStarted | None = None
+    """The journal's first event, which names the tags that calls are booked under, and the thread."""
 
 
 class Claim(Struct, frozen=True):
@@ -123,6 +128,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     is_ready: bool
     """Leaving `wake_at` aside, which the caller compares with its own clock."""
     wake_at: float | None
+    tags: dict[str, str] = {}
+    thread: str | None = None
+    flow: str | None = None
+    """The digest of the flow that it runs under now. Not in format 1."""
     spend: Amount
     """With its descendants'."""
     is_spend_estimated: bool
@@ -141,6 +150,14 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     def is_due(self, now: float) -> bool:
         return self.wake_at is not None and self.wake_at <= now
+
+
+class TagSpend(Struct, frozen=True):
+    """What the executions with one value of a tag spent on one day, in UTC."""
+
+    value: str
+    day: date
+    spent: Units
 
 
 class ExecutionExistsError(StoreError):
@@ -222,8 +239,10 @@ class Store(ABC):
         """Take up to `limit` ready executions of `workflows`, oldest first. Never one that another call takes."""
 
     @abstractmethod
-    async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
-        """The ids that `claim_ready` would take."""
+    async def list_ready(
+        self, workflows: Collection[str] | None, *, now: float, limit: int, **filters: Unpack[ReadyFilters]
+    ) -> list[str]:
+        """The ids that `claim_ready` would take. `None` stands for all workflows."""
 
     @abstractmethod
     async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
@@ -243,6 +262,13 @@ class Store(ABC):
 
         Corrupt messages are deleted. A corrupt journal is replaced by one that can never run, unless the execution
         has finished or failed; its records stay in the store until it is pruned.
+        """
+
+    @abstractmethod
+    async def rename(self, execution_id: str, new_id: str) -> bool:
+        """Give an ended root another id and take it out of its map, which keeps its spend. Its old id is then free.
+
+        Changes nothing, and gives `False`, if it is unknown, has not ended, is held, has mail, or `new_id` is taken.
         """
 
     @abstractmethod
@@ -281,7 +307,27 @@ class Store(ABC):
         can share the store, which is how dead owners are noticed.
         """
 
+    # Threads, which `stores.threads` explains
+
+    @abstractmethod
+    async def thread_head(self, thread: str) -> str | None:
+        """The id of the first execution in the thread's queue."""
+
+    @abstractmethod
+    async def read_thread(self, thread: str, *, last: int | None = None) -> list[Raw]:
+        """The thread's exchanges, or the `last` few of them, oldest first."""
+
     # Queries
+
+    @abstractmethod
+    async def spent(self, pool: str) -> Amount:
+        """What has been spent from a pool, leaving holds aside."""
+
+    @abstractmethod
+    async def tag_spend(
+        self, name: str, *, value: str | None = None, since: date = date.min, until: date = date.max
+    ) -> list[TagSpend]:
+        """The spend under the tag `name` from the day `since` through `until`, sorted by value and day."""
 
     @abstractmethod
     async def summary(self, execution_id: str) -> Summary | None: ...
@@ -308,7 +354,8 @@ class Store(ABC):
     async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
         """Delete the trees in which every execution had ended before `before`, and count them.
 
-        It spares a tree with a retry in an inbox, and every row of a map that has an unfinished one.
+        It spares a tree with a retry in an inbox, and every row of a map that has an unfinished one. A thread's
+        exchanges go with the last of its executions. The spend of keys and tags stays.
         """
 
 

@@ -1,5 +1,6 @@
 """What narrows each of a store's queries. A filter that is left out, or is `None`, keeps everything."""
 
+from collections.abc import Collection, Mapping
 from typing import TypedDict
 
 from quoral.core.statuses import ExecutionStatus
@@ -9,6 +10,9 @@ class SummaryFilters(TypedDict, total=False):
     workflow: str | None
     status: ExecutionStatus | None
     map_id: str | None
+    thread: str | None
+    tags: Mapping[str, str] | None
+    """Keeps those that have all of these."""
     with_children: bool
     """Without it, only roots are listed."""
     before: str | None
@@ -20,6 +24,8 @@ class PauseFilters(TypedDict, total=False):
     """Keeps the pauses of one tree."""
     map_id: str | None
     """Keeps those of one map's rows and their descendants."""
+    tags: Mapping[str, str] | None
+    """Keeps those of the executions that have all of these."""
     after: str | None
     """The id that ended the previous page."""
 
@@ -28,3 +34,7 @@ class ReadyFilters(TypedDict, total=False):
     root_id: str | None
     only_waiting: bool
     """Keeps the parents that are `waiting`, and have a message or a `wake_at` that is due."""
+    flows: Collection[str] | None
+    """Keeps the executions that run under one of these digests. One that was stored in format 1 has none."""
+    after: float | None
+    """For `next_wake`: keeps the times that are later than this."""

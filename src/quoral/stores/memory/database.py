@@ -2,17 +2,21 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterator, Sequence
+from datetime import date
 from heapq import merge
 from itertools import count, groupby, islice, takewhile
 from math import inf
 from operator import attrgetter
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from quoral.core.clock import Clock
 from quoral.core.money import PoolLimit
 from quoral.core.statuses import ExecutionStatus
+from quoral.core.tags import written_tags
+from quoral.journal.accounts import spend_by_day, spend_by_keyed_pool
 from quoral.journal.events import Event, ExecutionStarted, PauseOpened
 from quoral.journal.index import (
     NO_UNITS,
@@ -24,12 +28,15 @@ from quoral.journal.index import (
     Units,
     asks_for_retry,
     is_queued,
+    parent_of,
     root_of,
     stands_alone,
     state_after,
 )
-from quoral.stores.contract import Child, Message, StoredFlow, StoredPause
+from quoral.stores.contract import Child, Message, StoredFlow, StoredPause, Write
+from quoral.stores.filters import ReadyFilters
 from quoral.stores.limits import PoolUsage
+from quoral.stores.threads import ThreadChange
 from quoral.stores.watchers import Topics, Watchers
 
 _by_age = attrgetter("number")
@@ -55,14 +62,23 @@ class ExecutionRow(Struct, eq=False, gc=False):
     started: ExecutionStarted
     events: Sequence[Event]
     outcome: StatusChange
+    root_id: str
+    parent_id: str | None
+    map_id: str | None
+    flow: str
     epoch: int = 0
     owner: MemoryOwner | None = None
     is_ready: bool = False
     wake_at: float | None = None
 
-    @property
-    def root_id(self) -> str:
-        return root_of(self.id, self.started)
+    def is_wanted(self, workflows: Collection[str] | None, filters: ReadyFilters) -> bool:
+        flows = filters.get("flows")
+        return (
+            (workflows is None or self.started.workflow in workflows)
+            and (flows is None or self.flow in flows)
+            and filters.get("root_id") in (None, self.root_id)
+            and (self.is_waiting or not filters.get("only_waiting"))
+        )
 
     @property
     def is_waiting(self) -> bool:
@@ -80,6 +96,14 @@ class MemoryDatabase:
     def __init__(self, clock: Clock | None = None) -> None:
         self.clock = clock or Clock()
         self.rows: dict[str, ExecutionRow] = {}
+        self.by_number: dict[int, ExecutionRow] = {}
+        """Oldest first, whatever their ids have become."""
+        self.by_tag: dict[str, dict[int, ExecutionRow]] = {}
+        self.pauses_by_tag: dict[str, dict[str, None]] = {}
+        self.tag_spend: dict[str, dict[tuple[str, date], Units]] = {}
+        self.thread_queues: dict[str, dict[str, None]] = {}
+        self.exchanges: dict[str, list[Raw]] = {}
+        self._descendants: dict[str, list[ExecutionRow]] = {}
         self.flows: dict[str, StoredFlow] = {}
         self.pauses: dict[str, StoredPause] = {}
         self.inboxes: dict[str, dict[str, tuple[int, Message]]] = {}
@@ -105,7 +129,13 @@ class MemoryDatabase:
     def create(
         self, execution_id: str, started: ExecutionStarted, events: list[Event], owner: MemoryOwner | None
     ) -> ExecutionRow:
-        row = self.rows[execution_id] = ExecutionRow(execution_id, next(self._numbers), started, events, RUNNING)
+        place = root_of(execution_id, started), parent_of(started), started.map_id
+        row = ExecutionRow(execution_id, next(self._numbers), started, events, RUNNING, *place, started.flow)
+        self.rows[execution_id] = self.by_number[row.number] = row
+        for tag in written_tags(started.tags):
+            self.by_tag.setdefault(tag, {})[row.number] = row
+        if started.ancestors:
+            self._descendants.setdefault(row.root_id, []).append(row)
         if owner is None:
             row.outcome = QUEUED
             self.set_owner(row, None, is_ready=True)
@@ -149,26 +179,56 @@ class MemoryDatabase:
         return any(message.wakes for message in self.mail_of(row.id))
 
     def find_ready(
-        self, workflows: Collection[str], now: float, limit: int, root_id: str | None = None, only_waiting: bool = False
+        self, workflows: Collection[str] | None, now: float, limit: int, filters: ReadyFilters
     ) -> list[ExecutionRow]:
         abandoned = (row for owner in self.owners if not self.is_live(owner) for row in owner.held.values())
         addressed = map(self.rows.__getitem__, self.inboxes)
         others = [row for rows in (abandoned, addressed) for row in rows if self.is_ready(row)]
         others += takewhile(lambda row: row.wake_at is not None and row.wake_at <= now, self.timers)
-        if only_waiting:
-            others = [row for row in others if row.is_waiting]
-        oldest_first = merge(() if only_waiting else self._ready, sorted(others, key=_by_age), key=_by_age)
+        oldest_first = merge(
+            () if filters.get("only_waiting") else self._ready, sorted(others, key=_by_age), key=_by_age
+        )
         rows = (row for row, _ in groupby(oldest_first))
-        wanted = (row for row in rows if row.started.workflow in workflows and root_id in (None, row.root_id))
+        wanted = (row for row in rows if row.is_wanted(workflows, filters))
         return list(islice(wanted, limit))
 
-    def index(self, row: ExecutionRow, changes: Changes, pools: Sequence[str]) -> None:
+    def index(self, row: ExecutionRow, changes: Changes, write: Write) -> None:
         row.outcome = changes.outcome or row.outcome
         for event in changes.pauses:
             self.index_pause(row, event)
         if changes.spent is not None:
-            for pool in pools:
-                self.spend[pool] = self.spend.get(pool, NO_UNITS) + changes.spent
+            for pool, spent in (dict.fromkeys(write.pools, changes.spent) | spend_by_keyed_pool(changes.calls)).items():
+                self.spend[pool] = self.spend.get(pool, NO_UNITS) + spent
+            for name, value in row.started.tags.items():
+                totals = self.tag_spend.setdefault(name, {})
+                for day, spent in spend_by_day(changes.calls).items():
+                    totals[value, day] = totals.get((value, day), NO_UNITS) + spent
+
+    def change_thread(self, row: ExecutionRow, change: ThreadChange) -> None:
+        queue = self.thread_queues.setdefault(change.thread, {})
+        if change.joins:
+            queue[row.id] = None
+        if change.leaves:
+            queue.pop(row.id, None)
+        if change.added:
+            self.exchanges.setdefault(change.thread, []).extend(change.added)
+        if not queue:
+            del self.thread_queues[change.thread]
+        elif (head := self.rows[next(iter(queue))]).owner is None and head.outcome.status is ExecutionStatus.QUEUED:
+            self.set_owner(head, None, is_ready=True)
+
+    def rename(self, root: ExecutionRow, new_id: str) -> None:
+        old_id = root.id
+        self.rows[new_id] = self.rows.pop(old_id)
+        root.id = new_id
+        for table in (self.spend, self._descendants, self.pauses_by_root):
+            _move(table, old_id, new_id)
+        for row in (root, *self._descendants.get(new_id, ())):
+            row.root_id, row.map_id = new_id, None
+            row.parent_id = new_id if row.parent_id == old_id else row.parent_id
+        for pause in map(self.pauses.__getitem__, self.pauses_by_root.get(new_id, ())):
+            execution_id = new_id if pause.execution_id == old_id else pause.execution_id
+            self.pauses[pause.id] = replace(pause, root_id=new_id, execution_id=execution_id)
 
     def index_pause(self, row: ExecutionRow, event: PauseEvent) -> None:
         if not isinstance(event, PauseOpened):
@@ -177,6 +237,8 @@ class MemoryDatabase:
             return
         if event.id not in self.pauses:
             self.pauses_by_root.setdefault(row.root_id, []).append(event.id)
+            for tag in written_tags(row.started.tags):
+                self.pauses_by_tag.setdefault(tag, {})[event.id] = None
         self.pauses[event.id] = StoredPause.of(event, row.id, row.started)
 
     def mail_of(self, execution_id: str) -> Iterator[Message]:
@@ -229,6 +291,20 @@ class MemoryDatabase:
         self.set_owner(row, None)
         self.free(row.id, list(self.holds.get(row.id, ())))
         for pause_id in self.pauses_by_root.pop(row.id, ()):
-            del self.pauses[pause_id]
+            _unindex(self.pauses_by_tag, self.pauses.pop(pause_id).tags, pause_id)
+        _unindex(self.by_tag, row.started.tags, row.number)
+        self._descendants.pop(row.id, None)
         self.spend.pop(row.id, None)
-        del self.rows[row.id]
+        del self.rows[row.id], self.by_number[row.number]
+
+
+def _move(table: dict[str, Any], old: str, new: str) -> None:
+    if old in table:
+        table[new] = table.pop(old)
+
+
+def _unindex(index: dict[str, dict[Any, Any]], tags: dict[str, str], member: object) -> None:
+    for tag in written_tags(tags):
+        del index[tag][member]
+        if not index[tag]:
+            del index[tag]

@@ -1,17 +1,20 @@
 """One owner of a `MemoryDatabase`. It starts no task, and no call of it ever waits."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from datetime import date, timedelta
 from itertools import dropwhile, islice
 from math import inf
-from typing import Unpack, cast
+from typing import TypeVar, Unpack, cast
+
+from msgspec import Raw
 
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount, PoolLimit, Refusal
 from quoral.core.statuses import ExecutionStatus
+from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered
-from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, map_pool, parent_of
+from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, map_pool
 from quoral.stores.contract import (
     Claim,
     Message,
@@ -19,6 +22,7 @@ from quoral.stores.contract import (
     StoredFlow,
     StoredPause,
     Summary,
+    TagSpend,
     Topic,
     Write,
     execution_exists,
@@ -29,7 +33,11 @@ from quoral.stores.contract import (
 from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
 from quoral.stores.limits import refusal_for, wait_for
 from quoral.stores.memory.database import ExecutionRow, Hold, MemoryDatabase, MemoryOwner
+from quoral.stores.threads import thread_change
 from quoral.stores.watchers import ALL_TOPICS, WORK, Watchers, topics_of, topics_of_mail
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class MemoryStore(Store):
@@ -98,13 +106,16 @@ class MemoryStore(Store):
             return done(lease_lost(write.execution_id))
         cast("list[Event]", row.events).extend(write.events)
         if (changes := changes_of(write.events)) is not NO_CHANGES:
-            database.index(row, changes, write.pools)
+            database.index(row, changes, write)
         if write.flow is not None:
             database.flows[write.flow.digest] = write.flow
+            row.flow = write.flow.digest if write.position else row.flow
         if row.id in database.inboxes:
             database.sweep_inbox(row, write.consumed)
         if write.release or write.children or write.messages or write.freed or write.frees_stale_holds:
             self._coordinate(write, row, owner)
+        if in_thread := thread_change(write):
+            database.change_thread(row, in_thread)
         return done(None)
 
     def _coordinate(self, write: Write, row: ExecutionRow, owner: MemoryOwner) -> None:
@@ -144,19 +155,21 @@ class MemoryStore(Store):
     async def claim_ready(
         self, workflows: Collection[str], *, now: float, limit: int, **filters: Unpack[ReadyFilters]
     ) -> list[Claim]:
-        return [self._take(row) for row in self.database.find_ready(workflows, now, limit, **filters)]
+        return [self._take(row) for row in self.database.find_ready(workflows, now, limit, filters)]
 
-    async def list_ready(self, workflows: Collection[str], *, now: float, limit: int) -> list[str]:
-        return [row.id for row in self.database.find_ready(workflows, now, limit)]
+    async def list_ready(
+        self, workflows: Collection[str] | None, *, now: float, limit: int, **filters: Unpack[ReadyFilters]
+    ) -> list[str]:
+        return [row.id for row in self.database.find_ready(workflows, now, limit, filters)]
 
     async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
-        ready = self.database.find_ready(workflows, -inf, len(self.database.rows))
+        ready = self.database.find_ready(workflows, -inf, len(self.database.rows), {})
         return [row.id for row in ready if row.owner is not None and row.may_be_taken][:limit]
 
     async def next_wake(self, workflows: Collection[str], **filters: Unpack[ReadyFilters]) -> float | None:
-        timers = (row for row in self.database.timers if row.is_waiting or not filters.get("only_waiting"))
-        rows = (row for row in timers if row.started.workflow in workflows)
-        return next((row.wake_at for row in rows if filters.get("root_id") in (None, row.root_id)), None)
+        after = filters.get("after")
+        times = (row.wake_at for row in self.database.timers if row.is_wanted(workflows, filters))
+        return next((time for time in times if time is not None and (after is None or time > after)), None)
 
     async def abandon(self, execution_id: str, epoch: int) -> None:
         if row := self._held(execution_id, epoch):
@@ -165,6 +178,14 @@ class MemoryStore(Store):
 
     async def salvage(self, execution_id: str) -> None:
         """Events are kept as objects, so none is ever corrupt."""
+
+    async def rename(self, execution_id: str, new_id: str) -> bool:
+        row = self.database.rows.get(execution_id)
+        if row is None or row.parent_id is not None or self._has_work_left(row) or new_id in self.database.rows:
+            return False
+        self.database.set_owner(row, None)
+        self.database.rename(row, new_id)
+        return True
 
     async def post(self, messages: Sequence[Message]) -> None:
         database = self.database
@@ -207,18 +228,42 @@ class MemoryStore(Store):
     def watch(self, callback: Callable[[Topic], None]) -> Callable[[], object]:
         return self._watchers.add(callback)
 
+    async def thread_head(self, thread: str) -> str | None:
+        return next(iter(self.database.thread_queues.get(thread, ())), None)
+
+    async def read_thread(self, thread: str, *, last: int | None = None) -> list[Raw]:
+        exchanges = self.database.exchanges.get(thread, [])
+        return exchanges[0 if last is None else max(len(exchanges) - last, 0) :]
+
+    async def spent(self, pool: str) -> Amount:
+        return self.database.spend.get(pool, NO_UNITS).amount
+
+    async def tag_spend(
+        self, name: str, *, value: str | None = None, since: date = date.min, until: date = date.max
+    ) -> list[TagSpend]:
+        totals = self.database.tag_spend.get(name, {})
+        wanted = sorted((each, day) for each, day in totals if value in (None, each) and since <= day <= until)
+        return [TagSpend(*key, totals[key]) for key in wanted]
+
     async def summary(self, execution_id: str) -> Summary | None:
         row = self.database.rows.get(execution_id)
         return self._summarise(row) if row else None
 
     async def summaries(self, *, limit: int = 50, **filters: Unpack[SummaryFilters]) -> list[Summary]:
-        rows = map(self.database.rows.__getitem__, _after(reversed(self.database.rows), filters.get("before")))
+        database, tags, before = self.database, filters.get("tags") or {}, filters.get("before")
+        if before is not None and before not in database.rows:
+            return []
+        end = inf if before is None else database.rows[before].number
+        rows = reversed((_rarest(database.by_tag, tags) if tags else database.by_number).values())
         wanted = (
             row
             for row in rows
-            if (filters.get("with_children") or not row.started.ancestors)
+            if row.number < end
+            and tags.items() <= row.started.tags.items()
+            and filters.get("thread") in (None, row.started.thread)
+            and (filters.get("with_children") or not row.started.ancestors)
             and filters.get("workflow") in (None, row.started.workflow)
-            and filters.get("map_id") in (None, row.started.map_id)
+            and filters.get("map_id") in (None, row.map_id)
             and filters.get("status") in (None, self._status(row))
         )
         return [self._summarise(row) for row in islice(wanted, limit)]
@@ -233,29 +278,35 @@ class MemoryStore(Store):
         self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
     ) -> list[StoredPause]:
         root_id, map_id, rows = filters.get("root_id"), filters.get("map_id"), self.database.rows
-        ids = self.database.pauses if root_id is None else self.database.pauses_by_root.get(root_id, ())
-        pauses = map(self.database.pauses.__getitem__, _after(ids, filters.get("after")))
-        wanted = (one for one in pauses if _is_open(one, now) and map_id in (None, rows[one.root_id].started.map_id))
+        database, tags = self.database, filters.get("tags") or {}
+        ids: Iterable[str] = _rarest(database.pauses_by_tag, tags) if tags else database.pauses
+        if root_id is not None:
+            ids = database.pauses_by_root.get(root_id, ())
+        found = map(database.pauses.__getitem__, _after(ids, filters.get("after")))
+        pauses = (one for one in found if tags.items() <= one.tags.items())
+        wanted = (one for one in pauses if _is_open(one, now) and map_id in (None, rows[one.root_id].map_id))
         return list(islice(wanted, limit))
 
     async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
         database, rows = self.database, list(self.database.rows.values())
         unfinished = {row.root_id for row in rows if self._has_work_left(row)}
-        open_maps = {row.started.map_id for row in rows if row.id in unfinished} - {None}
+        open_maps = {row.map_id for row in rows if row.id in unfinished} - {None}
         spared = unfinished | {row.root_id for row in rows if row.events[-1].at >= before}
         roots = {
-            row.id: row.started.map_id
+            row.id: row.map_id
             for row in rows
             if not row.started.ancestors
             and workflow in (None, row.started.workflow)
             and row.id not in spared
-            and row.started.map_id not in open_maps
+            and row.map_id not in open_maps
         }
         if not dry_run:
             for row in (row for row in rows if row.root_id in roots):
                 database.delete(row)
-            for map_id in filter(None, set(roots.values()) - {row.started.map_id for row in database.rows.values()}):
+            for map_id in filter(None, set(roots.values()) - {row.map_id for row in database.rows.values()}):
                 database.spend.pop(map_pool(map_id), None)
+            for thread in database.exchanges.keys() - {row.started.thread for row in database.rows.values()}:
+                del database.exchanges[thread]
         return len(roots)
 
     def _open_owner(self) -> MemoryOwner:
@@ -284,8 +335,8 @@ class MemoryStore(Store):
         return Summary(
             id=row.id,
             root_id=row.root_id,
-            parent_id=parent_of(row.started),
-            map_id=row.started.map_id,
+            parent_id=row.parent_id,
+            map_id=row.map_id,
             workflow=row.started.workflow,
             status=self._status(row),
             started_at=row.started.at,
@@ -295,6 +346,9 @@ class MemoryStore(Store):
             is_held=self.database.is_live(row.owner),
             is_ready=self.database.is_ready(row),
             wake_at=row.wake_at,
+            tags=dict(row.started.tags),
+            thread=row.started.thread,
+            flow=row.flow,
             spend=spent.amount,
             is_spend_estimated=spent.estimated > 0,
             has_unpriced_calls=spent.unpriced > 0,
@@ -303,6 +357,11 @@ class MemoryStore(Store):
 
 def _is_open(pause: StoredPause | None, now: float) -> bool:
     return pause is not None and pause.state == "open" and (pause.closes_at is None or now < pause.closes_at)
+
+
+def _rarest(index: Mapping[str, dict[K, V]], tags: Mapping[str, str]) -> dict[K, V]:
+    """What the index holds under the one of `tags` that has the fewest."""
+    return min((index.get(tag, {}) for tag in written_tags(tags)), key=len)
 
 
 def _after(ids: Iterable[str], last: str | None) -> Iterable[str]:

@@ -27,6 +27,7 @@ MACROS = {
     "greatest": "greatest({})",
     "in": "= ANY (ARRAY({}))",
     "items": "SELECT jsonb_array_elements_text(CAST({} AS jsonb))",
+    "tags": "SELECT key || '=' || value AS tag FROM jsonb_each_text(CAST({} AS jsonb))",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "serial": "bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "bytes": "bytea",

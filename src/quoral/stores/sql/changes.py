@@ -7,6 +7,7 @@ from msgspec.json import encode
 from msgspec.structs import astuple
 
 from quoral.core.money import PoolLimit
+from quoral.journal.accounts import spend_by_day, spend_by_keyed_pool
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered, PauseOpened
 from quoral.journal.index import (
     RUNNING,
@@ -25,6 +26,7 @@ from quoral.stores.contract import Message, Write
 from quoral.stores.limits import bounds_of
 from quoral.stores.sql import operations as op
 from quoral.stores.sql.operations import Operation
+from quoral.stores.threads import ThreadChange, thread_change
 
 _MAX_INTEGER = 2**63 - 1
 
@@ -34,7 +36,11 @@ def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
     id_, changes = write.execution_id, changes_of(write.events)
     operations = _journal(write, changes.outcome)
     if changes.pauses or changes.spent:
-        operations += _index(id_, changes, write.pools)
+        operations += _index(write, changes)
+    if write.flow and write.position:
+        operations.append(op.SetFlow(id_, write.flow.digest))
+    if in_thread := thread_change(write):
+        operations += _in_thread(id_, in_thread)
     if write.consumed or (changes.outcome and changes.outcome.status.has_ended):
         operations += [*(op.Consume(id_, key) for key in write.consumed), op.SweepInbox(id_)]
     operations += (op.Free(id_, key) for key in write.freed)
@@ -43,9 +49,8 @@ def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
     if write.children or (write.flow and write.flow.digest not in saved_flows):
         flows = {flow.digest: flow for flow in (write.flow, *(child.flow for child in write.children)) if flow}
         operations += (op.SaveFlow(digest, flows[digest].shape) for digest in flows if digest not in saved_flows)
-        operations += (
-            _create(op.CreateIfNew, child.id, [child.started], is_queued(child.started)) for child in write.children
-        )
+        for child in write.children:
+            operations += _create(op.CreateIfNew, child.id, [child.started], is_queued(child.started))
     operations += map(_send, write.messages)
     return operations
 
@@ -76,7 +81,7 @@ def _journal(write: Write, outcome: StatusChange | None) -> list[Operation]:
     id_, position, events, release = write.execution_id, write.position, write.events, write.release
     operations: list[Operation]
     if position == 0:
-        operations, outcome = [_create(op.Create, id_, events, False)], None if outcome is RUNNING else outcome
+        operations, outcome = _create(op.Create, id_, events, False), None if outcome is RUNNING else outcome
     elif not events:
         operations = [op.Fence(id_, write.epoch, position)]
     else:
@@ -92,9 +97,9 @@ def _journal(write: Write, outcome: StatusChange | None) -> list[Operation]:
     return operations
 
 
-def _create(kind: type[op.CreateIfNew], id_: str, events: list[Event], is_for_queue: bool) -> Operation:
+def _create(kind: type[op.CreateIfNew], id_: str, events: list[Event], is_for_queue: bool) -> list[Operation]:
     started = cast(ExecutionStarted, events[0])
-    return kind(
+    created = kind(
         id_,
         root_of(id_, started),
         parent_of(started),
@@ -106,10 +111,24 @@ def _create(kind: type[op.CreateIfNew], id_: str, events: list[Event], is_for_qu
         events[-1].at,
         len(events),
         encode(events),
+        started.flow,
+        encode(started.tags).decode() if started.tags else None,
+        started.thread,
     )
+    return [created, op.IndexTags(id_)] if started.tags else [created]
 
 
-def _index(id_: str, changes: Changes, pools: Sequence[str]) -> Iterator[Operation]:
+def _in_thread(id_: str, change: ThreadChange) -> Iterator[Operation]:
+    if change.joins:
+        yield op.JoinThread(change.thread, id_)
+    if change.leaves:
+        yield op.LeaveThread(change.thread, id_)
+    yield from (op.AddExchange(change.thread, bytes(exchange)) for exchange in change.added)
+    yield op.WakeThread(change.thread)
+
+
+def _index(write: Write, changes: Changes) -> Iterator[Operation]:
+    id_ = write.execution_id
     for event in changes.pauses:
         if isinstance(event, PauseOpened):
             values = bytes(event.input), bytes(event.schema), bytes(event.refused_answer), encode(event.refusal)
@@ -117,7 +136,12 @@ def _index(id_: str, changes: Changes, pools: Sequence[str]) -> Iterator[Operati
         else:
             yield op.ClosePause(id_, event.id, state_after(event))
     if changes.spent is not None:
-        yield from (op.AddSpend(pool, *astuple(changes.spent)) for pool in pools)
+        yield from (op.AddSpend(pool, *astuple(changes.spent)) for pool in write.pools)
+        for pool, spent in spend_by_keyed_pool(changes.calls).items():
+            yield op.AddKeyedSpend(pool, *astuple(spent))
+        if write.started is not None and (tags := write.started.tags):
+            for day, spent in spend_by_day(changes.calls).items():
+                yield from (op.AddTagSpend(*tag, day.isoformat(), *astuple(spent)) for tag in tags.items())
 
 
 def _send(message: Message) -> Operation:

@@ -10,6 +10,14 @@ MAY_BE_TAKEN = f"(stands_alone AND NOT {HAS_ENDED})"
 IS_ABANDONED = f"owner IS NOT NULL AND {MAY_BE_TAKEN} AND NOT {IS_HELD}"
 IS_LIVE_HOLD = f"EXISTS (SELECT 1 FROM executions WHERE id = holds.execution_id AND epoch = holds.epoch AND {IS_HELD})"
 HAS_WORK_LEFT = f"(NOT {HAS_ENDED} OR {IS_HELD} OR id IN (SELECT recipient FROM inbox))"
+IS_WANTED = """(CAST(:workflows AS text) IS NULL OR workflow [in [items :workflows]])
+    AND (CAST(:flows AS text) IS NULL OR flow [in [items :flows]]) AND root_id = coalesce(:root_id, root_id)"""
+"""The filters on ready executions and on timers."""
+
+
+def thread_head(thread: str) -> str:
+    """A query for the id of the first execution in the queue of the thread that the parameter `thread` names."""
+    return f"SELECT execution_id FROM thread_queue WHERE thread = {thread} ORDER BY number + 0 LIMIT 1"
 
 
 def ready_numbers(lock: str = "", *, only_waiting: bool = False) -> str:
@@ -21,7 +29,7 @@ def ready_numbers(lock: str = "", *, only_waiting: bool = False) -> str:
         "wake_at <= :now": "number + 0",
         f"id [in SELECT recipient FROM inbox WHERE wakes] AND NOT {IS_HELD}": "number + 0",
     }
-    wanted = "workflow [in [items :workflows]] AND root_id = coalesce(:root_id, root_id)"
+    wanted = IS_WANTED
     if only_waiting:
         wanted += f" AND {IS_WAITING}"
     else:

@@ -7,6 +7,7 @@ database spells in its own way:
 - `[least a, b]` and `[greatest a, b]`;
 - `[in SELECT ...]`: membership, planned as one index look-up for each row of the subquery;
 - `[items :name]`: a query for the strings in a JSON array;
+- `[tags json]`: a query for the members of a JSON object, each as `tag`, written `NAME=VALUE`;
 - `[skip_locked]`: lock the rows of a query, and pass over those that another transaction has;
 - `[serial]` and `[bytes]`: the types of a rising primary key and of a blob.
 """

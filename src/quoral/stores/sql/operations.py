@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from quoral.journal.index import Units
 from quoral.stores.sql.conditions import (
     HAS_ENDED,
     HAS_WORK_LEFT,
@@ -16,6 +17,7 @@ from quoral.stores.sql.conditions import (
     MAY_BE_TAKEN,
     NOBODY,
     ready_numbers,
+    thread_head,
 )
 
 # `owner + 0` keeps a planner on the index of ids.
@@ -35,6 +37,11 @@ _TREE = (
     "SELECT {0} FROM executions WHERE id = :id "
     "UNION ALL SELECT {0} FROM executions WHERE root_id = :id AND parent_id IS NOT NULL"
 )
+_TAGS = "[tags (SELECT tags FROM executions WHERE id = :id)]"
+"""Those of the execution `id`, which are those of its whole tree."""
+_PAUSE_NUMBER = "(SELECT number FROM pauses WHERE id = :pause_id)"
+_UNITS = ":picos, :tokens, :calls, :estimated, :unpriced"
+_ADD_UNITS = ", ".join(f"{unit} = {{0}}.{unit} + :{unit}" for unit in Units.__struct_fields__)
 
 
 class Operation(Struct, frozen=True, gc=False):
@@ -52,7 +59,7 @@ class OnExecution(Operation, frozen=True):
 
 
 class OnPool(Operation, frozen=True):
-    """Runs while no other transaction books anything on `pool`."""
+    """Runs while no other transaction books anything on `pool`. A thread is locked as the pool of its name."""
 
     pool: str
 
@@ -76,13 +83,17 @@ class CreateIfNew(Operation, frozen=True):
     at: float
     length: int
     events: bytes
+    flow: str
+    tags: str | None
+    thread: str | None
 
     statements = (
         """INSERT INTO executions (
             id, root_id, parent_id, map_id, workflow, stands_alone, started_at, updated_at, length,
-            status, owner, epoch, is_ready)
+            flow, tags, thread, status, owner, epoch, is_ready)
         VALUES (
             :id, :root_id, :parent_id, :map_id, :workflow, :stands_alone, :started_at, :at, :length,
+            :flow, :tags, :thread,
             CASE WHEN :is_queued THEN 'queued' ELSE 'running' END, CASE WHEN NOT :is_queued THEN :owner END,
             CASE WHEN :is_queued THEN 0 ELSE 1 END, :is_queued)
         ON CONFLICT DO NOTHING""",
@@ -92,6 +103,20 @@ class CreateIfNew(Operation, frozen=True):
 
 class Create(CreateIfNew, frozen=True):
     is_guard = True
+
+
+class IndexTags(Operation, frozen=True):
+    id: str
+
+    statements = (
+        f"INSERT INTO execution_tags SELECT tag, {_NUMBER} FROM ({_TAGS}) AS given WHERE TRUE ON CONFLICT DO NOTHING",
+    )
+
+
+class SetFlow(OnExecution, frozen=True):
+    flow: str
+
+    statements = ("UPDATE executions SET flow = :flow WHERE id = :id",)
 
 
 class Append(OnExecution, frozen=True):
@@ -161,6 +186,7 @@ class InsertPause(OnExecution, frozen=True):
         ON CONFLICT (id) DO UPDATE SET path = :path, name = :name, state = 'open', opened_at = :at,
             closes_at = :closes_at, input = :input, answer_schema = :schema,
             refused_answer = :refused_answer, refusal = :refusal""",
+        f"INSERT INTO pause_tags SELECT tag, {_PAUSE_NUMBER} FROM ({_TAGS}) AS given WHERE TRUE ON CONFLICT DO NOTHING",
     )
 
 
@@ -168,7 +194,10 @@ class ClosePause(OnExecution, frozen=True):
     pause_id: str
     state: str
 
-    statements = ("UPDATE pauses SET state = :state WHERE id = :pause_id",)
+    statements = (
+        "UPDATE pauses SET state = :state WHERE id = :pause_id",
+        f"DELETE FROM pause_tags WHERE tag [in {_TAGS}] AND number = {_PAUSE_NUMBER}",
+    )
 
 
 class AnswerPause(OnExecution, frozen=True):
@@ -191,10 +220,68 @@ class AddSpend(Operation, frozen=True):
     unpriced: int
 
     statements = (
-        """INSERT INTO spend VALUES (:pool, :owner, :picos, :tokens, :calls, :estimated, :unpriced)
-        ON CONFLICT (pool, owner) DO UPDATE SET picos = spend.picos + :picos, tokens = spend.tokens + :tokens,
-            calls = spend.calls + :calls, estimated = spend.estimated + :estimated,
-            unpriced = spend.unpriced + :unpriced""",
+        f"""INSERT INTO spend VALUES (:pool, :owner, {_UNITS})
+        ON CONFLICT (pool, owner) DO UPDATE SET {_ADD_UNITS.format("spend")}""",
+    )
+
+
+class AddKeyedSpend(OnPool, frozen=True):
+    picos: int
+    tokens: int
+    calls: int
+    estimated: int
+    unpriced: int
+
+    statements = (AddSpend.statements[0].replace(":owner", str(NOBODY)),)
+
+
+class AddTagSpend(Operation, frozen=True):
+    name: str
+    value: str
+    day: str
+    picos: int
+    tokens: int
+    calls: int
+    estimated: int
+    unpriced: int
+
+    statements = (
+        f"""INSERT INTO tag_spend VALUES (:name, :value, :day, :owner, {_UNITS})
+        ON CONFLICT (name, value, day, owner) DO UPDATE SET {_ADD_UNITS.format("tag_spend")}""",
+    )
+
+
+class JoinThread(OnPool, frozen=True):
+    id: str
+
+    statements = ("INSERT INTO thread_queue (thread, execution_id) VALUES (:pool, :id) ON CONFLICT DO NOTHING",)
+
+
+class LeaveThread(OnPool, frozen=True):
+    id: str
+
+    statements = ("DELETE FROM thread_queue WHERE execution_id = :id",)
+
+
+class AddExchange(OnPool, frozen=True):
+    data: bytes
+
+    statements = (
+        """INSERT INTO exchanges VALUES (
+            :pool, coalesce((SELECT max(position) FROM exchanges WHERE thread = :pool), 0) + 1, :data)""",
+    )
+
+
+class WakeThread(OnPool, frozen=True):
+    statements = (
+        f"""UPDATE executions SET is_ready = TRUE
+        WHERE id = ({thread_head(":pool")}) AND owner IS NULL AND status = 'queued'""",
+    )
+
+
+class DeleteEmptyThread(OnPool, frozen=True):
+    statements = (
+        "DELETE FROM exchanges WHERE thread = :pool AND NOT EXISTS (SELECT 1 FROM executions WHERE thread = :pool)",
     )
 
 
@@ -311,6 +398,7 @@ class Take(OnExecution, frozen=True):
 
 class TakeReady(Operation, frozen=True):
     workflows: str
+    flows: str | None
     now: float
     limit: int
     root_id: str | None
@@ -367,6 +455,23 @@ class ReplaceJournal(OnExecution, frozen=True):
     )
 
 
+class Rename(OnExecution, frozen=True):
+    new_id: str
+
+    is_guard = True
+    statements = (
+        f"""UPDATE executions SET id = :new_id, root_id = :new_id, map_id = NULL
+        WHERE id = :id AND parent_id IS NULL AND NOT {HAS_WORK_LEFT}
+            AND NOT EXISTS (SELECT 1 FROM executions WHERE id = :new_id)""",
+        """UPDATE executions SET root_id = :new_id, map_id = NULL,
+            parent_id = CASE WHEN parent_id = :id THEN :new_id ELSE parent_id END
+        WHERE root_id = :id AND parent_id IS NOT NULL""",
+        """UPDATE pauses SET root_id = :new_id,
+            execution_id = CASE WHEN execution_id = :id THEN :new_id ELSE execution_id END WHERE root_id = :id""",
+        "UPDATE spend SET pool = :new_id WHERE pool = :id",
+    )
+
+
 class DeleteTree(OnExecution, frozen=True):
     before: float
 
@@ -379,6 +484,8 @@ class DeleteTree(OnExecution, frozen=True):
         f"DELETE FROM chunks WHERE execution [in {_TREE.format('-number')}]",
         f"DELETE FROM spend WHERE pool [in {_TREE.format('id')}]",
         f"DELETE FROM holds WHERE execution_id [in {_TREE.format('id')}]",
+        f"DELETE FROM execution_tags WHERE tag [in {_TAGS}] AND number [in {_TREE.format('number')}]",
+        f"DELETE FROM pause_tags WHERE tag [in {_TAGS}] AND number [in SELECT number FROM pauses WHERE root_id = :id]",
         "DELETE FROM pauses WHERE root_id = :id",
         f"DELETE FROM executions WHERE number [in {_TREE.format('number')}]",
     )

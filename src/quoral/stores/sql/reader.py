@@ -2,48 +2,48 @@
 
 import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from datetime import date
 from functools import cache
-from operator import itemgetter
+from math import inf
+from operator import attrgetter, itemgetter
 from typing import Any, Unpack, cast
 
 from msgspec import DecodeError, Raw, Struct
-from msgspec.json import Decoder, decode, encode
+from msgspec.json import Decoder, encode
 
 from quoral.core.errors import StoreError
-from quoral.core.statuses import ExecutionStatus
+from quoral.core.money import Amount
+from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
 from quoral.journal.index import Units
-from quoral.stores.contract import CorruptError, Message, Store, StoredFlow, StoredPause, Summary, inherited, not_open
+from quoral.stores.contract import (
+    CorruptError,
+    Message,
+    Store,
+    StoredFlow,
+    StoredPause,
+    Summary,
+    TagSpend,
+    inherited,
+    not_open,
+)
 from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
-from quoral.stores.sql.conditions import IS_ABANDONED, IS_HELD, IS_WAITING, MAY_BE_TAKEN, ready_numbers
+from quoral.stores.sql.conditions import IS_ABANDONED, IS_WAITING, IS_WANTED, ready_numbers, thread_head
 from quoral.stores.sql.database import Database, Row
+from quoral.stores.sql.listings import (
+    EXECUTION_LISTING,
+    PAUSE_LISTING,
+    PAUSES,
+    SUMMARIES,
+    Listing,
+    pause_of,
+    summary_of,
+    units_of,
+)
 
 logger = logging.getLogger("quoral")
 
-_STATUS = f"CASE WHEN status = 'running' AND NOT {IS_HELD} THEN 'interrupted' ELSE status END"
-_SPENT = ", ".join(f"(SELECT sum({unit}) FROM spend WHERE pool = executions.id)" for unit in Units.__struct_fields__)
-_SUMMARIES = f"""
-    SELECT id, root_id, parent_id, map_id, workflow, {_STATUS}, started_at, updated_at, finish, error, {IS_HELD},
-        is_ready OR (owner IS NOT NULL AND {MAY_BE_TAKEN})
-            OR EXISTS (SELECT 1 FROM inbox WHERE recipient = executions.id AND wakes),
-        wake_at, {_SPENT}
-    FROM executions"""
-_PAUSES = """
-    SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state,
-        refused_answer, refusal
-    FROM pauses"""
-_SUMMARY_FILTERS = {
-    "workflow": "workflow = :workflow",
-    "status": f"{_STATUS} = :status",
-    "map_id": "map_id = :map_id",
-    "before": "number < (SELECT number FROM executions WHERE id = :before)",
-}
-_PAUSE_FILTERS = {
-    "root_id": "root_id = :root_id",
-    "map_id": "(SELECT map_id FROM executions WHERE id = pauses.root_id) = :map_id",
-    "after": "number > (SELECT number FROM pauses WHERE id = :after)",
-}
 # A damaged SQLite record may be text that is not UTF-8, so each is cast to bytes.
 _EVENTS = "CAST(events AS [bytes])"
 # These use no join, for which PostgreSQL may keep a plan that suits only the small tables it first saw.
@@ -63,10 +63,13 @@ _ABANDONED = f"""
     SELECT id FROM executions WHERE {IS_ABANDONED} AND workflow [in [items :workflows]]
     ORDER BY number + 0 LIMIT :limit"""
 _READY = "SELECT id FROM executions WHERE number [in {}] ORDER BY number"
-_NEXT_WAKE = """
-    SELECT wake_at FROM executions WHERE wake_at IS NOT NULL AND workflow [in [items :workflows]]
-        AND root_id = coalesce(:root_id, root_id) AND {}
-    ORDER BY wake_at LIMIT 1"""
+_NEXT_WAKE = f"SELECT wake_at FROM executions WHERE wake_at > :after AND {IS_WANTED} AND {{}} ORDER BY wake_at LIMIT 1"
+_SUMS = ", ".join(f"sum({unit})" for unit in Units.__struct_fields__)
+_TAG_SPEND = f"""
+    SELECT value, day, {_SUMS} FROM tag_spend WHERE name = :name AND {{}} AND day BETWEEN :since AND :until
+    GROUP BY value, day"""
+_EXCHANGES = "SELECT CAST(data AS [bytes]) FROM exchanges WHERE thread = :thread ORDER BY position DESC LIMIT :limit"
+_NO_LIMIT = 2**62
 
 
 class Mail(Struct, frozen=True):
@@ -102,19 +105,19 @@ class SqlReader(Store):
         return StoredFlow(digest, rows[0][0]) if rows else None
 
     async def list_ready(
-        self, workflows: Collection[str], *, now: float, limit: int, **filters: Unpack[ReadyFilters]
+        self, workflows: Collection[str] | None, *, now: float, limit: int, **filters: Unpack[ReadyFilters]
     ) -> list[str]:
         query = _READY.format(ready_numbers(only_waiting=filters.get("only_waiting", False)))
-        root_id = filters.get("root_id")
-        rows = await self._fetch(query, workflows=json_list(workflows), now=now, limit=limit, root_id=root_id)
-        return [execution_id for (execution_id,) in rows]
+        return [
+            id_ for (id_,) in await self._fetch(query, now=now, limit=limit, **ready_parameters(workflows, filters))
+        ]
 
     async def list_abandoned(self, workflows: Collection[str], *, limit: int) -> list[str]:
         return [id_ for (id_,) in await self._fetch(_ABANDONED, workflows=json_list(workflows), limit=limit)]
 
     async def next_wake(self, workflows: Collection[str], **filters: Unpack[ReadyFilters]) -> float | None:
-        query = _NEXT_WAKE.format(IS_WAITING if filters.get("only_waiting") else "TRUE")
-        rows = await self._fetch(query, workflows=json_list(workflows), root_id=filters.get("root_id"))
+        query, after = _NEXT_WAKE.format(IS_WAITING if filters.get("only_waiting") else "TRUE"), filters.get("after")
+        rows = await self._fetch(query, after=-inf if after is None else after, **ready_parameters(workflows, filters))
         return rows[0][0] if rows else None
 
     async def mail(self) -> list[Message]:
@@ -124,32 +127,55 @@ class SqlReader(Store):
         self._corrupt_mail = set(mail.corrupt)
         return mail.messages
 
+    async def thread_head(self, thread: str) -> str | None:
+        rows = await self._fetch(thread_head(":thread"), thread=thread)
+        return rows[0][0] if rows else None
+
+    async def read_thread(self, thread: str, *, last: int | None = None) -> list[Raw]:
+        rows = await self._fetch(_EXCHANGES, thread=thread, limit=_NO_LIMIT if last is None else min(last, _NO_LIMIT))
+        return [Raw(data) for (data,) in reversed(rows)]
+
+    async def spent(self, pool: str) -> Amount:
+        [sums] = await self._fetch(f"SELECT {_SUMS} FROM spend WHERE pool = :pool", pool=pool)
+        return units_of(sums).amount
+
+    async def tag_spend(
+        self, name: str, *, value: str | None = None, since: date = date.min, until: date = date.max
+    ) -> list[TagSpend]:
+        query = _TAG_SPEND.format("TRUE" if value is None else "value = :value")
+        rows = await self._fetch(query, name=name, value=value, since=since.isoformat(), until=until.isoformat())
+        found = (TagSpend(row[0], date.fromisoformat(row[1]), units_of(row[2:])) for row in rows)
+        return sorted(found, key=attrgetter("value", "day"))
+
     async def summary(self, execution_id: str) -> Summary | None:
-        rows = await self._fetch(f"{_SUMMARIES} WHERE id = :id", id=execution_id)
-        return _summary(rows[0]) if rows else None
+        rows = await self._fetch(f"{SUMMARIES} WHERE id = :id", id=execution_id)
+        return summary_of(rows[0]) if rows else None
 
     async def summaries(self, *, limit: int = 50, **filters: Unpack[SummaryFilters]) -> list[Summary]:
         depth = "TRUE" if filters.pop("with_children", False) else "parent_id IS NULL"
-        where, given = _where(_SUMMARY_FILTERS, filters)
-        query = f"{_SUMMARIES} WHERE {depth}{where} ORDER BY number DESC LIMIT :limit"
-        return [_summary(row) for row in await self._fetch(query, limit=limit, **given)]
+        return list(map(summary_of, await self._list(EXECUTION_LISTING, depth, dict(filters), limit=limit)))
 
     async def workflows(self) -> list[str]:
         return sorted(name for (name,) in await self._fetch("SELECT DISTINCT workflow FROM executions"))
 
     async def pause(self, pause_id: str) -> StoredPause | None:
-        rows = await self._fetch(f"{_PAUSES} WHERE id = :id", id=pause_id)
-        return _pause(rows[0]) if rows else None
+        rows = await self._fetch(f"{PAUSES} WHERE id = :id", id=pause_id)
+        return pause_of(rows[0]) if rows else None
 
     async def pauses(
         self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
     ) -> list[StoredPause]:
-        where, given = _where(_PAUSE_FILTERS, filters)
-        query = (
-            f"{_PAUSES} WHERE state = 'open' AND coalesce(closes_at > :now, TRUE){where} ORDER BY number LIMIT :limit"
-        )
-        rows = await self._fetch(query, now=now, limit=2**62 if limit is None else limit, **given)
-        return [_pause(row) for row in rows]
+        where, limit = "state = 'open' AND coalesce(closes_at > :now, TRUE)", _NO_LIMIT if limit is None else limit
+        return list(map(pause_of, await self._list(PAUSE_LISTING, where, dict(filters), now=now, limit=limit)))
+
+    async def _list(self, listing: Listing, where: str, filters: dict[str, Any], **parameters: object) -> Sequence[Row]:
+        tags = written_tags(filters.pop("tags", None) or {})
+        if len(tags) > 1:
+            counts = {tag: (await self._fetch(listing.tag_count, tag=tag))[0][0] for tag in tags}
+            tags.sort(key=counts.__getitem__)
+        given = {name: str(value) for name, value in filters.items() if value is not None}
+        query, named = listing.query(where, given, tags)
+        return await self._fetch(query, **named, **parameters)
 
     async def _mail_of(self, recipients: str, **parameters: object) -> Mail:
         mail = Mail([], {})
@@ -169,8 +195,8 @@ class SqlReader(Store):
     async def _children_in(self, root_id: str) -> dict[str | None, list[Summary]]:
         """The executions below a root, by their parent's id."""
         children: dict[str | None, list[Summary]] = {}
-        query = f"{_SUMMARIES} WHERE root_id = :id AND parent_id IS NOT NULL ORDER BY number + 0"
-        for summary in map(_summary, await self._fetch(query, id=root_id)):
+        query = f"{SUMMARIES} WHERE root_id = :id AND parent_id IS NOT NULL ORDER BY number + 0"
+        for summary in map(summary_of, await self._fetch(query, id=root_id)):
             children.setdefault(summary.parent_id, []).append(summary)
         return children
 
@@ -221,29 +247,13 @@ def json_list(names: Collection[str]) -> str:
     return encode(list(names)).decode()
 
 
+def ready_parameters(workflows: Collection[str] | None, filters: ReadyFilters) -> dict[str, Any]:
+    """The parameters of `IS_WANTED`."""
+    lists = {"workflows": workflows, "flows": filters.get("flows")}
+    encoded = {name: None if names is None else json_list(names) for name, names in lists.items()}
+    return {**encoded, "root_id": filters.get("root_id")}
+
+
 @cache
 def _decoder() -> Decoder[list[Any]]:
     return Decoder(list[StoredEvent])
-
-
-def _where(conditions: Mapping[str, str], filters: Mapping[str, object]) -> tuple[str, dict[str, str]]:
-    """The conditions whose filter is given, each led by AND, and those filters."""
-    given = {name: str(value) for name, value in filters.items() if value is not None}
-    return "".join(f" AND {conditions[name]}" for name in given), given
-
-
-def _summary(row: Row) -> Summary:
-    """The columns are in the order of `Summary`'s fields, and end with those of `Units`."""
-    width = len(row) - len(Units.__struct_fields__)
-    fields = dict(zip(Summary.__struct_fields__[:width], row[:width], strict=True))
-    spent, is_held = Units(*(int(total or 0) for total in row[width:])), bool(fields["is_held"])
-    fields.update(status=ExecutionStatus(fields["status"]), is_held=is_held)
-    fields.update(is_ready=bool(fields["is_ready"]) and not is_held, spend=spent.amount)
-    return Summary(**fields, is_spend_estimated=spent.estimated > 0, has_unpriced_calls=spent.unpriced > 0)
-
-
-def _pause(row: Row) -> StoredPause:
-    fields = dict(zip(StoredPause.__struct_fields__, row, strict=True))
-    fields.update(input=Raw(fields["input"]), schema=Raw(fields["schema"]))
-    fields.update(refused_answer=Raw(fields["refused_answer"] or b"null"), refusal=decode(fields["refusal"] or b"null"))
-    return StoredPause(**fields)

@@ -28,7 +28,7 @@ async def replacement_journal(store: Store, row: Summary, children: list[Summary
     started = await _start(store, row.id) or ExecutionStarted(
         row.started_at, workflow=row.workflow, flow="", start=0, input=NOTHING
     )
-    started = replace(started, flow="", map_id=row.map_id)
+    started = replace(started, flow="", map_id=row.map_id, tags=row.tags, thread=row.thread)
     continued = ExecutionContinued(at)
     if row.parent_id is not None and (launch := await _launch(store, row.parent_id, row.id)):
         above = await _start(store, row.parent_id)

@@ -6,7 +6,10 @@ under the negative of their execution's number.
 
 An execution's `owner` is NULL once it is released, and otherwise counts only while that row of `owners`
 has not expired. `is_ready` and `wake_at` are set only on released executions that workers may take.
-`spend` has a row for each pool and owner, so that owners never wait for each other to add to a pool.
+`spend` has a row for each pool and owner, so that owners never wait for each other to add to a pool. The pools of
+keyed budgets outlive any number of owners, so each has one row, which belongs to nobody.
+
+A tag is indexed as `NAME=VALUE` beside the number of each execution, and of each open pause, that has it.
 """
 
 from quoral.core.errors import StoreError
@@ -57,6 +60,21 @@ _FORMAT_2 = (
     "ALTER TABLE pauses ADD COLUMN refusal [bytes]",
     # A process of format 1 that had the store open, but no lease yet, must not take executions that it would misread.
     "ALTER TABLE executions RENAME COLUMN ticket TO claim_ticket",
+    # All three are NULL in an execution that was created in format 1. `tags` is a JSON object.
+    "ALTER TABLE executions ADD COLUMN flow text",
+    "ALTER TABLE executions ADD COLUMN tags text",
+    "ALTER TABLE executions ADD COLUMN thread text",
+    "CREATE INDEX executions_in_thread ON executions (thread, number) WHERE thread IS NOT NULL",
+    "CREATE TABLE execution_tags (tag text NOT NULL, number bigint NOT NULL, PRIMARY KEY (tag, number))",
+    "CREATE TABLE pause_tags (tag text NOT NULL, number bigint NOT NULL, PRIMARY KEY (tag, number))",
+    """CREATE TABLE tag_spend (
+        name text NOT NULL, value text NOT NULL, day text NOT NULL, owner bigint NOT NULL, picos bigint NOT NULL,
+        tokens bigint NOT NULL, calls bigint NOT NULL, estimated bigint NOT NULL, unpriced bigint NOT NULL,
+        PRIMARY KEY (name, value, day, owner))""",
+    "CREATE TABLE thread_queue (number [serial], thread text NOT NULL, execution_id text NOT NULL UNIQUE)",
+    "CREATE INDEX thread_queue_of ON thread_queue (thread, number)",
+    """CREATE TABLE exchanges (
+        thread text NOT NULL, position bigint NOT NULL, data [bytes] NOT NULL, PRIMARY KEY (thread, position))""",
     # The token channel. Its rows live for seconds.
     """CREATE TABLE subscriptions (
         listener text PRIMARY KEY, root_id text NOT NULL, expires_at double precision NOT NULL)""",

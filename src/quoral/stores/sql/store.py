@@ -34,7 +34,7 @@ from quoral.stores.sql.committer import MAX_BATCH_OPERATIONS, Committer, Job
 from quoral.stores.sql.conditions import HAS_WORK_LEFT
 from quoral.stores.sql.database import Database, GuardError, Row
 from quoral.stores.sql.operations import Operation
-from quoral.stores.sql.reader import SqlReader, json_list, logger
+from quoral.stores.sql.reader import SqlReader, json_list, logger, ready_parameters
 from quoral.stores.sql.salvage import replacement_journal
 from quoral.stores.sql.tokens import SqlTokenChannel
 from quoral.stores.watchers import WORK, Topics, Watchers, topics_of, topics_of_mail
@@ -52,6 +52,9 @@ _PRUNABLE = f"""
         SELECT *, max(is_unfinished) OVER (PARTITION BY map_id) AS is_map_unfinished FROM trees) AS marked
     WHERE is_unfinished = 0 AND (map_id IS NULL OR is_map_unfinished = 0) AND updated_at < :before
         AND workflow = coalesce(:workflow, workflow)"""
+_EMPTY_THREADS = """
+    SELECT thread FROM exchanges
+    WHERE position = 1 AND NOT EXISTS (SELECT 1 FROM executions WHERE executions.thread = exchanges.thread)"""
 
 
 class SqlStore(SqlReader):
@@ -126,9 +129,10 @@ class SqlStore(SqlReader):
         # Most calls find nothing, which a read can tell without a commit.
         if not await self.list_ready(workflows, now=now, limit=1, **filters):
             return []
-        ticket, root_id = next(self._tickets), filters.get("root_id")
+        ticket = next(self._tickets)
         kind = op.TakeWaiting if filters.get("only_waiting") else op.TakeReady
-        claims, errors = await self._take(kind(json_list(workflows), now, limit, root_id, ticket), ticket)
+        taking = kind(now=now, limit=limit, ticket=ticket, **ready_parameters(workflows, filters))
+        claims, errors = await self._take(taking, ticket)
         for error in errors:
             logger.error("%s. It is set aside", error)
         return claims
@@ -155,6 +159,9 @@ class SqlStore(SqlReader):
                     await self._commit([op.ReplaceJournal(row.id, len(events), encode(events))], WORK)
             level = [child for row in level for child in children.get(row.id, ())]
 
+    async def rename(self, execution_id: str, new_id: str) -> bool:
+        return await self._commit_if_allowed(op.Rename(execution_id, new_id))
+
     async def post(self, messages: Sequence[Message]) -> None:
         try:
             await self._commit(changes.for_post(messages), topics_of_mail(messages))
@@ -165,10 +172,10 @@ class SqlStore(SqlReader):
     async def reserve(
         self, execution_id: str, epoch: int, key: str, amount: Amount, limits: Sequence[PoolLimit]
     ) -> Refusal | None:
-        wanted = Units.of(amount)
+        units = Units.of(amount)
         while True:
             ticket = next(self._tickets)
-            holding = changes.for_hold(execution_id, epoch, key, wanted, limits, ticket)
+            holding = changes.for_hold(execution_id, epoch, key, units, limits, ticket)
             try:
                 rows = await self._commit(holding, ticket=ticket)
             except GuardError:
@@ -177,7 +184,7 @@ class SqlStore(SqlReader):
                 return None
             # If there is no refusal after all, room was freed between the attempt and its answer.
             pool_limit = limits[rows[0][0]]
-            if refusal := refusal_for(pool_limit, _usage_of(pool_limit, rows), wanted):
+            if refusal := refusal_for(pool_limit, _usage_of(pool_limit, rows), units):
                 return refusal
 
     async def pace(self, pool: str, amount: float, per_minute: float, *, now: float) -> float:
@@ -192,9 +199,13 @@ class SqlStore(SqlReader):
         deleted = 0
         for first in range(0, len(trees), MAX_BATCH_OPERATIONS):
             page = trees[first : first + MAX_BATCH_OPERATIONS]
-            deleted += sum(await asyncio.gather(*(self._delete_tree(root_id, before) for root_id, _ in page)))
+            deleting = (self._commit_if_allowed(op.DeleteTree(root_id, before)) for root_id, _ in page)
+            deleted += sum(await asyncio.gather(*deleting))
             if maps := {map_id for _, map_id in page if map_id is not None}:
                 await self._commit(op.DeleteEmptyMap(map_id, map_pool(map_id)) for map_id in maps)
+        threads = await self._fetch(_EMPTY_THREADS)
+        for first in range(0, len(threads), MAX_BATCH_OPERATIONS):
+            await self._commit(op.DeleteEmptyThread(row[0]) for row in threads[first : first + MAX_BATCH_OPERATIONS])
         return deleted
 
     def _forget_parent(self) -> None:
@@ -204,9 +215,9 @@ class SqlStore(SqlReader):
             self._watchers = Watchers()
             self._committer = Committer(self._database, self._watchers.notify)
 
-    async def _delete_tree(self, root_id: str, before: float) -> bool:
+    async def _commit_if_allowed(self, guarded: Operation) -> bool:
         try:
-            await self._commit([op.DeleteTree(root_id, before)])
+            await self._commit([guarded])
         except GuardError:
             return False
         return True

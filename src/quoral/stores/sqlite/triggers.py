@@ -23,6 +23,7 @@ _MACROS = {
     "greatest": "max({})",
     "in": "IN ({})",
     "items": "SELECT value FROM json_each({})",
+    "tags": "SELECT key || '=' || value AS tag FROM json_each({})",
     "skip_locked": "",
     "serial": "INTEGER PRIMARY KEY",
     "bytes": "blob",

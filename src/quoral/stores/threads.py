@@ -1,0 +1,32 @@
+"""What a write changes in its execution's thread, which is the same in every store.
+
+A thread has a queue of the executions that have not ended, and a log of exchanges. An execution joins the queue when it
+is created or retried, and only the first in the queue runs. It leaves when it ends, and if it finished, its exchanges
+join the log in the same commit. Whenever one of the thread's executions is released, the first in the queue is made
+ready if it is `queued`. So one that is released just after the one before it has ended is not forgotten.
+"""
+
+from msgspec import Raw, Struct
+
+from quoral.journal.events import ExecutionStopped
+from quoral.journal.index import asks_for_retry
+from quoral.stores.contract import Write
+
+
+class ThreadChange(Struct, frozen=True):
+    thread: str
+    joins: bool
+    leaves: bool
+    added: tuple[Raw, ...]
+
+
+def thread_change(write: Write) -> ThreadChange | None:
+    if write.started is None or write.started.thread is None:
+        return None
+    joins, leaves, added = write.position == 0, False, tuple[Raw, ...]()
+    for event in write.events:
+        if asks_for_retry(event):
+            joins, leaves = True, False
+        elif type(event) is ExecutionStopped and event.status.has_ended:
+            joins, leaves, added = False, True, event.history
+    return ThreadChange(write.started.thread, joins, leaves, added) if joins or leaves or write.release else None
