@@ -15,6 +15,7 @@ from quoral.analysis.analysis_pass import AnalysisPass, Binding, Findings
 from quoral.analysis.annotations import names_of, union_of, variants_in
 from quoral.analysis.binding import check_optional_inputs, give
 from quoral.analysis.plan import Definition, Param, Plan, PlannedFinish, Start
+from quoral.analysis.planned_undo import undo_key
 from quoral.analysis.reducers import REDUCER_ADVICE, reducer_problems
 from quoral.analysis.scope import Place, Scope
 from quoral.analysis.sequences import read_path
@@ -41,7 +42,9 @@ class Analysis(Struct, frozen=True):
     """The answer's type by branch name, of each launch that an arbiter could judge."""
 
 
-def analyse(definition: Definition, paths: tuple[s.Chain, ...], location: Location) -> Analysis:
+def analyse(
+    definition: Definition, paths: tuple[s.Chain, ...], location: Location, *, undo_on_failure: bool = False
+) -> Analysis:
     """Raises `FlowError`."""
     heads = [chain.head for chain in paths if isinstance(chain.head, s.StartHead)]
     known = Findings([head.annotation for head in heads], definition.max_depth)
@@ -61,7 +64,8 @@ def analyse(definition: Definition, paths: tuple[s.Chain, ...], location: Locati
             raise FlowError(list(pass_.diagnostics.values()))
         else:
             style = tuple(pass_.style.values())
-            return Analysis(_plan(pass_, definition, starts), style, pass_.bindings, pass_.launches)
+            checked = replace(_plan(pass_, definition, starts), undo_on_failure=undo_on_failure)
+            return Analysis(checked, style, pass_.bindings, pass_.launches)
     raise RuntimeError(f"the analysis of {definition.name} did not settle")
 
 
@@ -113,6 +117,9 @@ def _check_state(pass_: AnalysisPass, state: Any, place: Place) -> None:
 def _plan(pass_: AnalysisPass, definition: Definition, starts: list[Start]) -> Plan:
     children = {child: child.plan for child in pass_.placements if child is not ThisWorkflow}
     steps = pass_.names.values()
+    undos = {key: undo for child in children.values() for key, undo in child.undos.items()}
+    for name, undo in pass_.undos.items():
+        undos[undo_key(definition.name, name)] = replace(undo, state=definition.state)
     checked = Plan(
         **asdict(definition),
         starts=tuple(starts),
@@ -123,6 +130,7 @@ def _plan(pass_: AnalysisPass, definition: Definition, starts: list[Start]) -> P
         has_children=bool(pass_.placements),
         is_spread="any_instance" in pass_.placements.values() or any(child.is_spread for child in children.values()),
         can_wait=bool(pass_.placements) or any(map(_can_pause, steps)),
+        undos=undos,
     )
     shape = shape_of(checked)
     return replace(checked, shape=shape, digest=digest_of(shape), prompt_version=prompt_version_of(checked))

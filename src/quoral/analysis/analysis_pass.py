@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from quoral.analysis import plan
 from quoral.analysis.annotations import Need, Signature, signature_of
+from quoral.analysis.planned_undo import PlannedUndo
 from quoral.analysis.scope import Fact, Origin, Place
 from quoral.analysis.slots import Slot, Slots
 from quoral.analysis.storable import why_unstorable
@@ -99,6 +100,8 @@ class AnalysisPass:
         """Every variant that a start, a step or an item gives."""
         self.optional_inputs: list[tuple[Need, Place]] = []
         """The inputs that may be absent."""
+        self.undos: dict[str, PlannedUndo] = {}
+        """By the name of the action or tool."""
 
     def site(self) -> int:
         self.sites += 1

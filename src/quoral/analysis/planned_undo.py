@@ -24,8 +24,15 @@ class PlannedUndo(Struct, frozen=True):
     params: tuple[UndoParam, ...]
     output: Codec | None
     """Of the step's output, if the undo takes it."""
+    state: type | None = None
+    """The class of its workflow's state."""
+
+
+def undo_key(workflow: str, step: str) -> str:
+    """Its key in `Plan.undos`."""
+    return f"{workflow}/{step}"
 
 
 def tool_undo_name(agent: str, tool: str) -> str:
-    """What `Plan.undos` calls the undo of a tool. That of an action has the action's name."""
+    """What stands for a tool where an action's name would."""
     return f"{agent}/{tool}"

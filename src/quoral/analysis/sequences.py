@@ -18,7 +18,9 @@ from quoral.analysis.choices import read_routes, read_switch
 from quoral.analysis.launches import read_launch
 from quoral.analysis.scope import Fact, Place, Producer, Scope
 from quoral.analysis.steps import bind_code, read_step, step_node
+from quoral.analysis.walk import walk
 from quoral.core.encoding.codec import codec_for, type_name
+from quoral.core.errors import ExecutionCancelledError
 from quoral.core.paths import StepPath, beside
 from quoral.flow import segments as s
 
@@ -90,6 +92,10 @@ def _with_handlers(
     for handler in handlers:
         if handler.needs_join and not isinstance(node, plan.LaunchNode):
             _report_misplaced(pass_, handler, place)
+        if ExecutionCancelledError in handler.catches and not _has_child(node):
+            message = "a cancelled execution runs no more steps, so on_error(ExecutionCancelledError, ...) never fires"
+            fix = "to clean up after a step, give it an undo: @action(undo=...) or tool(..., undo=...)"
+            pass_.report(place.at(handler.location), "flow.cancellation-handler", message, fix)
         key, side = keys.unique("on_join_error" if handler.needs_join else "on_error"), failed.copy()
         error_slots = []
         for slot in pass_.slots.errors:
@@ -101,6 +107,12 @@ def _with_handlers(
         planned.append(plan.Handler(key, handler.catches, tuple(error_slots), nodes))
         ends.append(side)
     return replace(node, handlers=tuple(planned)), ends
+
+
+def _has_child(node: plan.Node) -> bool:
+    """A child that is cancelled on its own fails its step, with the cancellation as the cause."""
+    steps = (inner for inner in walk((node,)) if isinstance(inner, plan.StepNode))
+    return any(step.kind == "workflow" or getattr(step.step, "children", ()) for step in steps)
 
 
 def _report_misplaced(pass_: AnalysisPass, handler: s.OnError, place: Place) -> None:

@@ -33,6 +33,7 @@ class _Options(TypedDict, total=False):
     max_concurrent_executions: int
     state: type | None
     budget: Budget | None
+    undo_on_failure: bool
 
 
 class Workflow(ChildStep, Generic[InputT, OutputT]):
@@ -46,6 +47,8 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
         max_concurrent_executions: How many executions of its tree of children may run at once.
         state: The class of `context.state`. Every field needs a default.
         budget: The most that one execution, with its children, may spend.
+        undo_on_failure: Whether an execution that fails first runs the undo of every step that began, as a cancelled
+            one does.
 
     Raises:
         FlowError: The flow is wrong. It lists every problem.
@@ -96,6 +99,7 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
         max_concurrent_executions: int = 10,
         state: type | None = None,
         budget: Budget | None = None,
+        undo_on_failure: bool = False,
     ) -> None:
         super().__init__(name)
         check_count("max_depth", max_depth)
@@ -104,9 +108,10 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
         if state is not None and not isinstance(get_origin(state) or state, type):
             raise TypeError(f"state takes a class, such as a Pydantic model with defaults, not {state!r}")
         check_type("budget", budget, Budget | None, "a Budget such as Budget(usd=1)")
+        check_type("undo_on_failure", undo_on_failure, bool, "True or False")
         definition = Definition(name, version, state, budget, max_depth, max_concurrent_executions)
         chains = chains_of("Workflow", paths or [None], StartHead, "start(T)")
         self.chains = chains
         """The paths as they were written. Not for users."""
-        self.analysis = analyse(definition, chains, self.location)
+        self.analysis = analyse(definition, chains, self.location, undo_on_failure=undo_on_failure)
         self.plan = self.analysis.plan

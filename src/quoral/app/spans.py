@@ -84,6 +84,7 @@ class _ExecutionSpans:
         self._include_content = include_content
         self._open: dict[StepPath, _OpenSpan] = {}
         self._calls: dict[str, Span] = {}
+        self._undos: dict[str, Span] = {}
         self._decided: set[StepPath] = set()
         attributes = {
             "gen_ai.operation.name": "invoke_workflow",
@@ -105,7 +106,7 @@ class _ExecutionSpans:
 
     def stop(self, event: events.ExecutionStopped) -> None:
         cut_off = "cancelled" if event.status.has_ended else event.status.value
-        for call in self._calls.values():
+        for call in (*self._calls.values(), *self._undos.values()):
             self._end(call, event.at, cut_off)
         for place in list(self._open.values()):
             self._close(place.path, event.at, cut_off, cut_off=cut_off)
@@ -144,6 +145,17 @@ class _ExecutionSpans:
                 self._end_call(event)
             case events.PartRecorded():
                 self._note_part(event)
+            case events.UndoStarted():
+                self._start_undo(event)
+            case events.UndoFinished() if event.key in self._undos:
+                self._end(self._undos.pop(event.key), event.at, "finished")
+            case events.UndoFailed() if event.key in self._undos:
+                self._end(self._undos.pop(event.key), event.at, "failed", event.error)
+
+    def _start_undo(self, event: events.UndoStarted) -> None:
+        """Directly under the execution, because the span of its step has ended."""
+        attributes = {"quoral.path": event.path, "quoral.step.attempt": event.attempt}
+        self._undos[event.key] = self._start(f"undo {event.step}", self._top.span, event.at, attributes)
 
     def _note_part(self, event: events.PartRecorded) -> None:
         above, key = split(event.path)

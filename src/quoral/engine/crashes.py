@@ -15,7 +15,7 @@ from quoral.journal import events as ev
 FREE_DEATHS = 3
 MAX_DEATHS = 10
 """After this many in a row, the execution fails."""
-_RESULTS = (ev.StepFinished, ev.PartRecorded, ev.ArbiterChecked)
+_RESULTS = (ev.StepFinished, ev.PartRecorded, ev.ArbiterChecked, ev.UndoFinished)
 
 
 def count_deaths(journal: JournalWriter) -> int:

@@ -1,8 +1,8 @@
 """The parts of one execution that all its frames share. Each part owns its state; this only holds them together."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import blake2b
 from itertools import count
 
@@ -17,9 +17,11 @@ from quoral.engine.services import Services
 from quoral.engine.tree.children import Children, Owner
 from quoral.engine.tree.permits import Permit, PermitShare
 from quoral.engine.tree.queue_time import QueueTime
+from quoral.engine.undo.undos import Undos
 from quoral.engine.wakeups import Wakeups
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
+from quoral.journal.effects import Effect
 from quoral.journal.index import root_of
 
 
@@ -62,6 +64,12 @@ class Environment:
             permit = Permit(services, self.root_id, journal, self.calls, queue_time)
             children = Children(services, owner, self.root_id, journal, self.wakeups, permit, queue_time)
             self.tree = Tree(queue_time, permit, children)
+        self.undos: Undos | None = None
+
+    def enable_undos(self, run_undo: "Callable[[Environment, Effect], Awaitable[None]] | None") -> None:
+        """Only an execution that has undos, or had some, pays for them."""
+        run = None if run_undo is None else partial(run_undo, self)
+        self.undos = Undos(self.services, self.owner, self.journal, self.lifecycle, run)
 
     @cached_property
     def reuse(self) -> Reuse | None:
@@ -72,6 +80,11 @@ class Environment:
     def digest(self, *parts: object) -> str:
         """A short name that is the same whenever this execution gives the same parts."""
         return blake2b(repr((self.id, self.started.at, *parts)).encode(), digest_size=10).hexdigest()
+
+    def key_of(self, path: StepPath) -> str:
+        """The idempotency key of the work at `path`. It changes only when that work was undone and runs again."""
+        generation = self.replay.effects.generation(path)
+        return self.digest(path, "generation", generation) if generation else self.digest(path)
 
     def share_permit(self, path: StepPath) -> AbstractAsyncContextManager[None]:
         """The right of the work at `path` to run, under the tree's `max_concurrent_executions`."""

@@ -5,6 +5,7 @@ This is the only module that moves an execution through its `Lifecycle`, and the
 
 import asyncio
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -26,6 +27,7 @@ from quoral.engine.services import Services
 from quoral.engine.starts import model_version
 from quoral.engine.tree.children import Owner
 from quoral.engine.tree.routing import route
+from quoral.engine.undo.attempts import run_undo
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 from quoral.journal.index import map_pool, stands_alone
@@ -57,11 +59,14 @@ class Execution:
         self.journal = JournalWriter(services.writes, first, events, on_commit=self._committed, on_error=self.abort)
         has_children = bool(self.journal.replay.children) or (plan is not None and plan.has_children)
         self._env = Environment(services, owner, id, started, self.journal, has_children=has_children)
+        if (plan is not None and plan.undos) or self.journal.replay.effects.has_any:
+            self._env.enable_undos(None if plan is None else partial(run_undo, plan))
         self.lifecycle = self._env.lifecycle
         self._plan = plan
         self._on_end = on_end
         self._taken_keys: set[str] = set()
         self._cancel_keys: list[str] = []
+        self._parent_takes_undos = False
         self._ending: Ending | None = None
         """Set with the last write."""
 
@@ -101,7 +106,9 @@ class Execution:
         env.calls.end_all("lost")
         journal.free_stale_holds()
         fit = Fit() if plan is None or plan.digest == replay.flow else check_fit(plan, shape, journal.events)
-        if replay.is_cancel_requested:
+        if replay.effects.ending is not None:
+            self._end_from_outside(replay.effects.ending, None)
+        elif replay.is_cancel_requested:
             self._cancel()
         elif plan is not None and fit.problem is None:
             if fit.migration is not None:
@@ -109,7 +116,7 @@ class Execution:
             journal.add(self._continuation(plan, deaths, fit.migration))
             if deaths >= MAX_DEATHS:
                 error = crash_error(env, deaths)
-                self._close_from_outside(replace(self._stop(ExecutionStatus.FAILED), error=record_error(error)), error)
+                self._end_from_outside(replace(self._stop(ExecutionStatus.FAILED), error=record_error(error)), error)
             elif deaths > FREE_DEATHS:
                 self.abort(crash_error(env, deaths))
             else:
@@ -135,7 +142,10 @@ class Execution:
 
     def interrupt(self) -> None:
         """Stop, and leave the execution to be continued."""
-        self._close_from_outside(self._stop(ExecutionStatus.INTERRUPTED), None)
+        is_undoing = self.journal.replay.effects.ending is not None
+        self._close_from_outside(
+            self._stop(ExecutionStatus.UNDOING if is_undoing else ExecutionStatus.INTERRUPTED), None
+        )
 
     def abort(self, error: BaseException) -> None:
         """`interrupt` because of an error, so that workers wait before they try again."""
@@ -181,6 +191,7 @@ class Execution:
         if isinstance(event, ev.CancelRequested) and not replay.has_ended:
             # It stays in the inbox until the execution ends: after a crash, nothing else would wake a child.
             self._cancel_keys.append(message.key)
+            self._parent_takes_undos |= event.is_from_parent
             if not replay.is_cancel_requested:
                 self.journal.add(event)
             return
@@ -190,6 +201,7 @@ class Execution:
             is_retry = event.is_retry and self.lifecycle.phase is Phase.LOADED and replay.can_retry
             while is_retry and self._cancel_keys:
                 self.journal.consume(self._cancel_keys.pop())
+                self._parent_takes_undos = False
             if is_retry or not replay.has_ended:
                 self.journal.add(replace(event, is_retry=is_retry))
         elif isinstance(event, ev.PauseAnswered) and not replay.has_ended:
@@ -202,23 +214,62 @@ class Execution:
 
     def _cancel(self) -> None:
         error = ExecutionCancelledError(f"execution {self.id} was cancelled")
-        self._close_from_outside(replace(self._stop(ExecutionStatus.CANCELLED), error=record_error(error)), error)
+        self._end_from_outside(replace(self._stop(ExecutionStatus.CANCELLED), error=record_error(error)), error)
 
     async def _run(self) -> None:
         assert self._plan is not None
         error: BaseException | None
         try:
             stop, error = await interpret(self._env, self._plan)
+            if self._env.undos is not None and stop.status.has_ended and not self._undoes_all(stop):
+                self._env.withdraw(ROOT)
+                await self._env.undos.finish()
+                stop = replace(stop, at=self._env.clock.time())
         except BaseException as crash:
             stop, error = self._stop(ExecutionStatus.INTERRUPTED), crash
-        if not self.lifecycle.is_stopping:
-            self.lifecycle.enter(Phase.CLOSING)
+        if self.lifecycle.is_stopping:
+            return
+        undoes_all = self._undoes_all(stop)
+        self.lifecycle.enter(Phase.UNDOING if undoes_all else Phase.CLOSING)
+        self._drop_work()
+        await (self._undo_all if undoes_all else self._close)(stop, error)
+
+    def _undoes_all(self, stop: ev.ExecutionStopped) -> bool:
+        """Whether effects must be taken back before it ends with `stop`."""
+        effects = self.journal.replay.effects
+        if not effects.open:
+            return False
+        if stop.status is ExecutionStatus.FAILED and effects.ending is None:
+            return self._plan is not None and self._plan.undo_on_failure and not self._is_batch_outage(stop)
+        return stop.status in (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED)
+
+    def _end_from_outside(self, stop: ev.ExecutionStopped, error: BaseException | None) -> None:
+        if not self._undoes_all(stop):
+            self._close_from_outside(replace(stop, at=self._env.clock.time()), error)
+        elif not self.lifecycle.is_stopping:
+            self._cancel_task()
+            self.lifecycle.enter(Phase.UNDOING, self._undo_all(stop, error))
             self._drop_work()
-            await self._close(stop, error)
+
+    async def _undo_all(self, stop: ev.ExecutionStopped, error: BaseException | None) -> None:
+        """Then end with `stop`. Without the workflow's code, the undos are left for a worker."""
+        env = self._env
+        assert env.undos is not None
+        env.withdraw(ROOT)
+        if self._parent_takes_undos:
+            await env.undos.hand_over()
+        else:
+            self.journal.add(ev.UndoAllRequested(env.clock.time(), stop))
+            await env.undos.finish()
+            if env.replay.effects.pending:
+                stop, error = self._stop(ExecutionStatus.UNDOING), None
+        if not self.lifecycle.has_let_go:
+            self.lifecycle.enter(Phase.CLOSING)
+            await self._close(replace(stop, at=env.clock.time()), error)
 
     def _close_from_outside(self, stop: ev.ExecutionStopped, error: BaseException | None) -> None:
         """The interpreter may be stuck in a step that ignores cancellation, so another task does the closing."""
-        if not self.lifecycle.is_stopping:
+        if self.lifecycle.phase in (Phase.LOADED, Phase.RUNNING, Phase.UNDOING):
             self._cancel_task()
             self.lifecycle.enter(Phase.CLOSING, self._close(stop, error))
             self._drop_work()
@@ -230,6 +281,8 @@ class Execution:
 
     def _drop_work(self) -> None:
         self._env.launches.close()
+        if self._env.undos is not None and self.lifecycle.has_let_go:
+            self._env.undos.close()
         if self._env.tree is not None:
             self._env.tree.permit.close()
 
@@ -241,26 +294,31 @@ class Execution:
             await env.calls.wait_for_cancelled()
         if env.tree is not None and env.replay.children:
             await env.tree.children.close()
-        is_batch_row = env.started.map_id is not None and env.depth == 1
-        if is_batch_row and stop.error is not None and stop.error.find(ProviderUnreachableError):
-            # An outage says nothing about this row, so it is kept for later.
+        if self._is_batch_outage(stop):
             self.journal.add(ev.ExecutionContinued(stop.at, is_retry=True))
             stop, error = replace(stop, status=ExecutionStatus.INTERRUPTED), None
         self.journal.add(stop)
         self._report(stop)
         self._release(stop, self._release_for(stop, error), error)
 
+    def _is_batch_outage(self, stop: ev.ExecutionStopped) -> bool:
+        """An outage says nothing about a row of a batch, so the row is kept for later."""
+        is_batch_row = self._env.started.map_id is not None and self._env.depth == 1
+        return is_batch_row and stop.error is not None and stop.error.find(ProviderUnreachableError) is not None
+
     def _report(self, stop: ev.ExecutionStopped) -> None:
         """Tell the parent of a queued child. Any other parent is watching."""
         ancestors = self._env.started.ancestors
         if ancestors and ancestors[-1].is_queued and (stop.status.has_ended or stop.status is ExecutionStatus.PAUSED):
             *above, parent = ancestors
-            reported = ev.ChildReported(stop.at, parent.path, round=self.journal.replay.round, stop=stop)
+            reported = ev.ChildReported(
+                stop.at, parent.path, round=self.journal.replay.round, stop=stop, child_id=self.id
+            )
             for message in route(parent.execution_id, above, reported, from_root=False):
                 self.journal.send(message)
 
     def _release_for(self, stop: ev.ExecutionStopped, error: BaseException | None) -> Release:
-        if stop.status is ExecutionStatus.INTERRUPTED:
+        if stop.status in (ExecutionStatus.INTERRUPTED, ExecutionStatus.UNDOING):
             is_clean = error is None and stop.error is None
             return Release(is_ready=True) if is_clean else Release(wake_at=stop.wake_at or stop.at + RECHECK_AFTER)
         ancestors = self._env.started.ancestors
@@ -279,6 +337,8 @@ class Execution:
             env.services.listeners.publish(self.id, env.root_id, write.position, write.events)
         if env.tree is not None and (write.messages or write.children):
             env.tree.children.committed(write)
+        if env.undos is not None:
+            env.undos.committed(write.events)
         if write.release is not None and self._ending is not None:
             self._end(self._ending)
 

@@ -5,7 +5,7 @@ walked again from its start if anything has changed, and otherwise the execution
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from math import inf
 from typing import get_args
@@ -13,7 +13,7 @@ from typing import get_args
 from msgspec import Raw
 from msgspec.structs import replace
 
-from quoral.analysis.plan import FinishNode, LaunchNode, LoopNode, Node, Plan, RouteNode, StepNode, SwitchNode
+from quoral.analysis.plan import FinishNode, Handler, LaunchNode, LoopNode, Node, Plan, RouteNode, StepNode, SwitchNode
 from quoral.core.clock import resolve
 from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import ErrorRecord, record_error
@@ -28,14 +28,20 @@ from quoral.engine.launch import LaunchRun
 from quoral.engine.routers import choose
 from quoral.engine.scope import Made, Scope, Value, encoded, put
 from quoral.engine.steps import BODIES, call_function, run_step
+from quoral.engine.undo.reset import reset_undone
+from quoral.engine.undo.usage import discard_unused
 from quoral.engine.variants import variant_names
 from quoral.journal.events import NOTHING, ErrorHandled, ExecutionStopped
 
 
 async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exception | None]:
     """Run until the execution has ended or can only wait. Gives its stop, and its error as it was raised."""
+    if env.undos is not None and env.replay.effects.is_retried:
+        await env.undos.finish()
+        reset_undone(env.journal, env.clock.time())
     while True:
         waits: list[Suspended] = []
+        elsewhere: list[Suspended] = []
         try:
             stop, error = await _run_from_start(env, plan), None
         except Suspended as suspended:
@@ -44,17 +50,22 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
             error = failure
             stop = ExecutionStopped(env.clock.time(), status=ExecutionStatus.FAILED, error=record_error(failure))
         if env.launches.has_losers():
-            if waits and await _wakes_before_losers_end(env, waits[0]):
+            if waits and await _wakes_before(env.launches.outwait_losers, env, waits[0]):
                 continue
-            waits += await env.launches.finish_losers()
+            elsewhere = await env.launches.finish_losers()
+            waits += elsewhere
             if not waits:
                 stop = replace(stop, at=env.clock.time())
+        if env.undos is not None and not elsewhere:
+            env.undos.losers_ended()
         if not waits:
             return stop, error
         if env.tree is not None:
             env.tree.permit.stop_queueing()
         waiting = Suspended.together(waits)
-        if not _can_go_on(env, waiting):
+        if env.undos is not None and env.replay.effects.pending:
+            await _wakes_before(env.undos.finish, env, waiting)
+        if not _can_go_on(env, waiting) and not env.replay.effects.pending:
             status = ExecutionStatus.PAUSED if waiting.is_paused else ExecutionStatus.WAITING
             is_timed = any(link.has_deadline for link in env.started.ancestors)
             ids = tuple(id for path in waiting.waits if is_timed for id in env.replay.open_pause_ids(path))
@@ -66,8 +77,10 @@ def _can_go_on(env: Environment, waiting: Suspended) -> bool:
     return env.wakeups.changed_at(waiting.waits) < inf or (waiting.wake_at or inf) <= env.clock.time()
 
 
-async def _wakes_before_losers_end(env: Environment, waiting: Suspended) -> bool:
-    """The losers keep the execution in this process, but its path must not wait for them."""
+async def _wakes_before(
+    outwait: "Callable[[asyncio.Future[None]], Awaitable[None]]", env: Environment, waiting: Suspended
+) -> bool:
+    """Losers and their undos keep the execution in this process, but its path must not wait for them."""
     woken = asyncio.get_running_loop().create_future()
     wake = partial(resolve, woken)
     stop_watching = env.wakeups.watch(waiting.waits, wake)
@@ -75,7 +88,7 @@ async def _wakes_before_losers_end(env: Environment, waiting: Suspended) -> bool
     if _can_go_on(env, waiting):
         asyncio.get_running_loop().call_soon(wake)
     try:
-        await env.launches.outwait_losers(woken)
+        await outwait(woken)
     finally:
         stop_watching()
         if timer is not None:
@@ -107,15 +120,20 @@ async def run_nodes(nodes: Sequence[Node], frame: Frame, parent: StepPath) -> Ex
                 continue
             if type(node) is LaunchNode:
                 won = await LaunchRun(node, frame, path, run_nodes).run()
+                if frame.env.undos is not None:
+                    discard_unused(node, frame, path)
                 group = None if won is None else node.groups[won]
             else:
                 finished = await _run_compound(node, frame, path)
         except (StepFailedError, LimitError) as error:
-            if before is None:
+            handler = _handler_of(error, node)
+            if type(node) is LaunchNode:
+                discard_unused(node, frame, path, handler)
+            if before is None or handler is None:
                 raise
             if type(node) is not LaunchNode:  # The side path starts from where the covered node did.
                 frame.scope, frame.state, frame.history = before
-            finished = await _handle(error, node, frame, path)
+            finished = await _handle(error, handler, frame, path)
         if group is not None:
             finished = await run_nodes(group.nodes, frame, beside(path, group.key))
         if finished is not None:
@@ -163,15 +181,19 @@ def _finish(node: FinishNode, frame: Frame, path: StepPath) -> ExecutionStopped:
     )
 
 
-async def _handle(error: Exception, node: Node, frame: Frame, path: StepPath) -> ExecutionStopped | None:
-    """Run the first side path that catches `error`, or raise it.
+def _handler_of(error: Exception, node: Node) -> Handler | None:
+    """The first side path that catches `error`.
 
     Matching and binding go by the error's record, so that a replay does just what the live run did.
     """
+    if not node.handlers:
+        return None
+    record = record_error(error)
+    return next((each for each in node.handlers if any(record.find(kind) for kind in each.catches)), None)
+
+
+async def _handle(error: Exception, handler: Handler, frame: Frame, path: StepPath) -> ExecutionStopped | None:
     record, env = record_error(error), frame.env
-    handler = next((each for each in node.handlers if any(record.find(kind) for kind in each.catches)), None)
-    if handler is None:
-        raise error
     if path not in env.replay.handled:
         frame.check_may_start()
         frame.needs = env.journal.add(ErrorHandled(env.clock.time(), path, record.name))

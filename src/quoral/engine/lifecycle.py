@@ -3,6 +3,8 @@
 It is `LOADED` when it has been created or claimed, and `RUNNING` while the interpreter walks it. Whatever stops it (its
 end, a pause, a cancellation, an interruption) makes it `CLOSING`: no new work starts, and calls and children are wound
 up. It is `RELEASING` while the last write is in flight, and `RELEASED` after it. A failed write releases it at once.
+
+One that must take its effects back before it ends is `UNDOING` first: no step starts, but it can still be interrupted.
 """
 
 import asyncio
@@ -18,14 +20,16 @@ from quoral.journal.events import Event, ExecutionStopped
 class Phase(Enum):
     LOADED = auto()
     RUNNING = auto()
+    UNDOING = auto()
     CLOSING = auto()
     RELEASING = auto()
     RELEASED = auto()
 
 
 _NEXT_PHASES = {
-    Phase.LOADED: (Phase.RUNNING, Phase.CLOSING, Phase.RELEASING, Phase.RELEASED),
-    Phase.RUNNING: (Phase.CLOSING, Phase.RELEASED),
+    Phase.LOADED: (Phase.RUNNING, Phase.UNDOING, Phase.CLOSING, Phase.RELEASING, Phase.RELEASED),
+    Phase.RUNNING: (Phase.UNDOING, Phase.CLOSING, Phase.RELEASED),
+    Phase.UNDOING: (Phase.CLOSING, Phase.RELEASED),
     Phase.CLOSING: (Phase.RELEASING, Phase.RELEASED),
     Phase.RELEASING: (Phase.RELEASED,),
     Phase.RELEASED: (),
@@ -56,6 +60,11 @@ class Lifecycle:
         self.ending: asyncio.Future[Ending] = loop.create_future()
         self._loop = loop
         self._waiters: list[asyncio.Future[Ending]] = []
+
+    @property
+    def has_let_go(self) -> bool:
+        """Whether it is past all work, that of undos too."""
+        return self.is_stopping and self.phase is not Phase.UNDOING
 
     def enter(self, phase: Phase, work: Coroutine[Any, Any, None] | None = None) -> None:
         if phase not in _NEXT_PHASES[self.phase]:

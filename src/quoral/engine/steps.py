@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from msgspec import Raw
@@ -18,6 +19,8 @@ from quoral.engine import pauses
 from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
 from quoral.engine.scope import UNREAD, Scope, Value, encoded, returned
+from quoral.engine.services import Services
+from quoral.engine.undo.recording import Stored, record_output, run_effect
 from quoral.engine.variants import name_in_union
 from quoral.flow.steps import Question, Retry
 from quoral.journal.events import NOTHING, StepFailed, StepFinished, StepStarted
@@ -74,8 +77,8 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> 
             if frame.is_cancellation(raised):
                 raise asyncio.CancelledError from None
             context.write_notes()
-            error = _as_step_error(raised, node.name, path)
-        wait = _backoff(node.step.retry, error, attempt)
+            error = as_step_error(raised, node.name, path)
+        wait = backoff(node.step.retry, error, attempt)
         now = env.clock.time()
         if wait is None:
             env.withdraw(path)
@@ -127,7 +130,18 @@ def _argument(param: Param, scope: Scope) -> Any:
 
 def call_function(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Awaitable[Any]:
     assert node.function is not None
-    return frame.env.services.threads.call(node.function, *bind(node.params, frame.scope, context))
+    threads, (args, kwargs) = frame.env.services.threads, bind(node.params, frame.scope, context)
+    if node.undo_params is None:
+        return threads.call(node.function, args, kwargs)
+    stored = {param.name or "": _stored(param, frame.scope) for param in node.undo_params}
+    return run_effect(frame, path, node.name, stored, partial(threads.call, node.function, args, kwargs))
+
+
+def _stored(param: Param, scope: Scope) -> Stored:
+    assert param.codec is not None
+    if param.form == "value":
+        return encoded(scope.get(param.slot), param.codec)
+    return param.codec.encode(param.codec.validated(_argument(param, scope)))[:2]
 
 
 def _call_agent(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Awaitable[Any]:
@@ -177,8 +191,13 @@ async def _supervise(node: StepNode, frame: Frame, path: StepPath, context: Step
             return await body(node, frame, path, context)
         return await services.intercept(context, lambda: body(node, frame, path, context))
 
-    if timeout is None:
-        return await run()
+    return await (run() if timeout is None else run_with_timeout(run, timeout, services, context))
+
+
+async def run_with_timeout(
+    run: Callable[[], Awaitable[Any]], timeout: timedelta, services: Services, context: StepContext
+) -> Any:
+    """In a task of its own, which is abandoned when its time is up. Raises `StepTimeoutError` then."""
 
     async def guarded() -> tuple[Any, BaseException | None]:
         try:
@@ -217,6 +236,8 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext, 
     except CodecError as error:
         raise InvalidOutputError(str(error)) from None
     context.write_notes()
+    if node.undo_params is not None:
+        record_output(frame, path, node.name, (variant, data))
     state = NOTHING if changes is None else Raw(changes)
     turns = NOTHING if context.turns is None else Raw(context.turns)
     now, name = frame.env.clock.time(), name_in_union(node.output.codec, variant)
@@ -235,7 +256,7 @@ def _adopt(node: StepNode, frame: Frame, finished: StepFinished, data: bytes, sp
     return Value(codec, finished.variant, data, spare, node.name, finished.path, frame.copy_number, frame.item_index)
 
 
-def _as_step_error(raised: BaseException, name: str, path: StepPath) -> QuoralError:
+def as_step_error(raised: BaseException, name: str, path: StepPath) -> QuoralError:
     if isinstance(raised, LimitError):
         return raised
     opening = f"{name} failed: "  # Said once, however many levels of a recursion the error has passed.
@@ -248,7 +269,7 @@ def _as_step_error(raised: BaseException, name: str, path: StepPath) -> QuoralEr
     return error
 
 
-def _backoff(retry: Retry | None, error: QuoralError, attempt: int) -> float | None:
+def backoff(retry: Retry | None, error: QuoralError, attempt: int) -> float | None:
     """The seconds until the next attempt, if there is to be one."""
     if retry is None or attempt >= retry.attempts or isinstance(error, LimitError):
         return None

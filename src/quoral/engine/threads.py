@@ -11,13 +11,14 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
-from contextvars import copy_context
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from quoral.core.clock import resolve
 from quoral.core.errors import LimitError
 
 MAX_THREADS = 256
@@ -30,29 +31,30 @@ HUNG_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
 
-class _PlainCall:
+class PlainCall:
     def __init__(self, name: str, call: Callable[[], Any]) -> None:
         self.name = name
         self.call = call
         self.outcome: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.get_running_loop().create_future()
-        self.has_returned = False
+        self.has_started = self.has_returned = False
+        self.waiters: tuple[asyncio.Future[None], ...] = ()
 
 
 class _Abandoned:
     """The jobs that still run after their caller has left. Each change is one operation on a dict, so needs no lock."""
 
     def __init__(self) -> None:
-        self._jobs: dict[_PlainCall, None] = {}
+        self._jobs: dict[PlainCall, None] = {}
         self._changed_at = 0.0
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._jobs.clear)
 
-    def add(self, job: _PlainCall) -> None:
+    def add(self, job: PlainCall) -> None:
         self._jobs[job], self._changed_at = None, time.monotonic()
         if job.has_returned:
             self.discard(job)
 
-    def discard(self, job: _PlainCall) -> None:
+    def discard(self, job: PlainCall) -> None:
         if self._jobs.pop(job, False) is None:
             self._changed_at = time.monotonic()
 
@@ -72,19 +74,21 @@ class _Abandoned:
 
 
 _abandoned = _Abandoned()
+_tracked: "ContextVar[tuple[Threads, list[PlainCall]] | None]" = ContextVar("tracked", default=None)
 
 
 class Threads:
     def __init__(self) -> None:
         self._awaited = 0
-        self._backlog: deque[_PlainCall] = deque()
-        self._idle: list[SimpleQueue[_PlainCall | None]] = []
+        self._outwaited = 0
+        self._backlog: deque[PlainCall] = deque()
+        self._idle: list[SimpleQueue[PlainCall | None]] = []
         self._poll: asyncio.TimerHandle | None = None
         """Set while the backlog waits for an abandoned thread, which may belong to another event loop."""
         self._is_closed = False
 
     def is_busy(self) -> bool:
-        return self._awaited > 0 or self._poll is not None
+        return self._awaited > 0 or self._outwaited > 0 or self._poll is not None
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         code = getattr(function, "__code__", None)
@@ -94,13 +98,37 @@ class Threads:
         name = getattr(function, "__name__", type(function).__name__)
         return self._call_plain(name, partial(copy_context().run, function, *args, **kwargs))
 
+    @contextmanager
+    def tracking(self) -> Iterator[list[PlainCall]]:
+        """Collects the plain functions that are called inside the block, for `outwait`."""
+        calls: list[PlainCall] = []
+        outer = _tracked.get()
+        _tracked.set((self, calls))
+        try:
+            yield calls
+        finally:
+            _tracked.set(outer)
+
+    async def outwait(self, calls: Iterable[PlainCall]) -> None:
+        """Wait until these have returned, though their callers have left."""
+        for job in calls:
+            if job.has_started and not job.has_returned:
+                job.waiters += (asyncio.get_running_loop().create_future(),)
+                self._outwaited += 1
+                try:
+                    await job.waiters[-1]
+                finally:
+                    self._outwaited -= 1
+
     def close(self) -> None:
         self._is_closed = True
         while self._idle:
             self._idle.pop().put(None)
 
     async def _call_plain(self, name: str, call: Callable[[], Any]) -> Any:
-        job = _PlainCall(name, call)
+        job = PlainCall(name, call)
+        if (tracked := _tracked.get()) is not None and tracked[0] is self:
+            tracked[1].append(job)
         self._backlog.append(job)
         self._start_backlog()
         value, error = await job.outcome
@@ -128,28 +156,29 @@ class Threads:
         self._poll = None
         self._start_backlog()
 
-    def _start(self, job: _PlainCall) -> None:
+    def _start(self, job: PlainCall) -> None:
         try:
             inbox = self._idle.pop() if self._idle else self._new_thread()
         except RuntimeError as error:  # The system's own limit on threads is lower than ours.
             job.outcome.set_result((None, LimitError(f"{job.name} cannot start: {error}")))
             return
         self._awaited += 1
+        job.has_started = True
         job.outcome.add_done_callback(partial(self._left, job))
         inbox.put(job)
 
-    def _new_thread(self) -> "SimpleQueue[_PlainCall | None]":
-        inbox: SimpleQueue[_PlainCall | None] = SimpleQueue()
+    def _new_thread(self) -> "SimpleQueue[PlainCall | None]":
+        inbox: SimpleQueue[PlainCall | None] = SimpleQueue()
         threading.Thread(target=self._work, args=(inbox,), name="quoral-step", daemon=True).start()
         return inbox
 
-    def _left(self, job: _PlainCall, _: object) -> None:
+    def _left(self, job: PlainCall, _: object) -> None:
         if job.outcome.cancelled():
             _abandoned.add(job)
         self._awaited -= 1
         self._start_backlog()
 
-    def _work(self, inbox: "SimpleQueue[_PlainCall | None]") -> None:
+    def _work(self, inbox: "SimpleQueue[PlainCall | None]") -> None:
         while (job := inbox.get()) is not None:
             try:
                 outcome: tuple[Any, BaseException | None] = job.call(), None
@@ -163,13 +192,15 @@ class Threads:
                 continue
             return
 
-    def _finished(self, inbox: "SimpleQueue[_PlainCall | None]", job: _PlainCall, outcome: Any) -> None:
+    def _finished(self, inbox: "SimpleQueue[PlainCall | None]", job: PlainCall, outcome: Any) -> None:
         if self._is_closed or len(self._idle) >= MAX_IDLE_THREADS + len(self._backlog):
             inbox.put(None)
         else:
             self._idle.append(inbox)
         if not job.outcome.done():
             job.outcome.set_result(outcome)
+        for waiter in job.waiters:
+            resolve(waiter)
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

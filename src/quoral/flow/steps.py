@@ -157,11 +157,34 @@ class Action(CodeStep[P, R]):
         name: What results and the journal call it. By default, the function's name.
         timeout: The longest that one attempt may take.
         retry: When to run it again after a failure.
+        undo: What takes its effect back.
 
     Raises:
         TypeError: `function` is not a function, or an option is of the wrong type.
         ValueError: The name is not valid, or an option is out of range.
     """
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        name: str | None,
+        *,
+        timeout: timedelta | None = None,
+        retry: Retry | None = None,
+        undo: Callable[..., object] | None = None,
+    ) -> None:
+        super().__init__(function, name, timeout=timeout, retry=retry)
+        inherited = function.undo if isinstance(function, Action) else None
+        self.undo: Action[..., object] | None = undo_action(undo) or inherited
+
+
+def undo_action(undo: Callable[..., object] | None) -> Action[..., object] | None:
+    """What an `undo=` option names. An action is taken as it is, with its own timeout and retry policy."""
+    if undo is None or isinstance(undo, Action):
+        return undo
+    if not callable(undo):
+        raise TypeError(f"undo takes a function that takes the step's effect back, not {undo!r}")
+    return Action(undo, None)
 
 
 @overload
@@ -172,10 +195,15 @@ def action(
     name: str | None = None,
     timeout: timedelta | None = None,
     retry: Retry | None = None,
+    undo: Callable[..., object] | None = None,
 ) -> Action[P, R]: ...
 @overload
 def action(
-    *, name: str | None = None, timeout: timedelta | None = None, retry: Retry | None = None
+    *,
+    name: str | None = None,
+    timeout: timedelta | None = None,
+    retry: Retry | None = None,
+    undo: Callable[..., object] | None = None,
 ) -> Callable[[Callable[P, R]], Action[P, R]]: ...
 def action(
     function: Callable[P, R] | None = None,
@@ -184,6 +212,7 @@ def action(
     name: str | None = None,
     timeout: timedelta | None = None,
     retry: Retry | None = None,
+    undo: Callable[..., object] | None = None,
 ) -> Any:
     """Make a step of an async or plain function. Its parameters bind by type; a plain one runs in a thread.
 
@@ -192,12 +221,15 @@ def action(
         name: What results and the journal call it. By default, the function's name.
         timeout: The longest that one attempt may take.
         retry: When to run it again after a failure.
+        undo: A function that takes the effect back if the step's branch is not used, or the execution is cancelled.
+            Its parameters bind like the action's. It may also take the output as `T | None`, which is `None` if the
+            step was cut off or failed.
 
     Raises:
         TypeError: `function` is not a function, or an option is of the wrong type.
         ValueError: The name is not valid, or an option is out of range.
     """
-    decorate = partial(Action, name=name, timeout=timeout, retry=retry)
+    decorate = partial(Action, name=name, timeout=timeout, retry=retry, undo=undo)
     return decorate if function is None else decorate(function)
 
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 from quoral.core.runtime import Placement
 from quoral.flow.checks import check_type
 from quoral.flow.functions import local_names
-from quoral.flow.steps import Action, ChildStep, Step, ThisWorkflow
+from quoral.flow.steps import Action, ChildStep, Step, ThisWorkflow, undo_action
 
 ANSWER_TOOL = "final_answer"
 """The tool through which a model without JSON-schema output gives a typed answer."""
@@ -61,6 +61,7 @@ class Tool(Struct, frozen=True, kw_only=True, eq=False):
     placement: Placement = "same_instance"
     local_names: Mapping[str, Any] = {}
     """What a function's string annotations may mention, besides its module's names."""
+    undo: Action[..., object] | None = None
 
 
 def tool(
@@ -71,6 +72,7 @@ def tool(
     description: str | None = None,
     needs_approval: bool | Callable[[ToolRequest], Any] = False,
     placement: Placement = "same_instance",
+    undo: Callable[..., object] | None = None,
 ) -> Tool:
     """A typed function, a workflow, `ThisWorkflow` or a Pydantic AI toolset, with options, for `Agent(tools=)`.
 
@@ -80,18 +82,23 @@ def tool(
         description: What the model is told of it. By default, a function's docstring.
         needs_approval: Whether each call waits for a person, or a function of the `ToolRequest` that says so.
         placement: For a workflow, `"any_instance"` lets any worker run it.
+        undo: For a function, what takes a call's effect back if the agent's branch is not used, or the execution is
+            cancelled. It may take the tool's arguments by name, and its result as `T | None`. An action brings its own.
 
     Raises:
-        TypeError: `target` cannot be a tool, or `needs_approval` is of another type.
+        TypeError: `target` cannot be a tool, or `needs_approval` or `undo` is of another type.
         ValueError: The name is not one that providers take, or an option does not apply to `target`.
     """
     names = None
     if isinstance(target, Action):
+        undo = target.undo if undo is None else undo
         target, name, names = target.function, name or _fit_name(target.name), target.local_names
     kind = _kind_of(target)
     check_type("needs_approval", needs_approval, (bool, Callable), "True, False or a function of a ToolRequest")
     if placement not in get_args(Placement) or (placement != "same_instance" and kind != "workflow"):
         raise ValueError(f'placement is "same_instance" or, for a workflow, "any_instance"; not {placement!r}')
+    if undo is not None and kind != "function":
+        raise ValueError(f"undo applies to a function; give it to the functions inside this {kind} instead")
     if kind == "toolset":
         if name or description:
             raise ValueError("a toolset names and describes its own tools; use its .prefixed() or .renamed()")
@@ -111,6 +118,7 @@ def tool(
         needs_approval=needs_approval,
         placement=placement,
         local_names=names or (local_names(target) if kind == "function" else {}),
+        undo=undo_action(undo),
     )
 
 

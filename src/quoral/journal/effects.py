@@ -4,8 +4,6 @@ An effect *stands* from its `EffectStarted`, is *pending* from the request for i
 has finished or has failed for good. Its key names it, because a retry may put another effect at the same path.
 """
 
-from msgspec import Raw
-
 from quoral.core.paths import ROOT, StepPath, prefixes
 from quoral.journal import events as ev
 
@@ -21,10 +19,6 @@ class Effect:
         self.failure: ev.UndoFailed | None = None
         """Of its undo's latest attempt."""
         self.failed_attempts = 0
-
-    @property
-    def output(self) -> tuple[int, Raw] | None:
-        return None if self.finished is None else (self.finished.variant, self.finished.output)
 
     @property
     def order(self) -> tuple[float, tuple[int, ...]]:
@@ -62,6 +56,11 @@ class Effects:
         self._generations: dict[StepPath, int] = {}
         self._count = 0
 
+    @property
+    def has_any(self) -> bool:
+        """Whether an effect has ever started."""
+        return self._count > 0
+
     def standing_below(self, path: StepPath) -> list[Effect]:
         return list(self._standing_below.get(path, {}).values())
 
@@ -70,7 +69,7 @@ class Effects:
         return sum(self._generations.get(prefix, 0) for prefix in prefixes(path)) if self._generations else 0
 
     def retry(self) -> None:
-        self.ending, self.is_retried = None, self._count > 0
+        self.ending, self.is_retried = None, self.has_any
 
     def apply(self, event: ev.Event) -> None:
         if isinstance(event, ev.EffectStarted):

@@ -7,7 +7,7 @@ from msgspec import Raw
 from msgspec.structs import asdict
 
 from quoral.core.encoding.codec import untyped_json
-from quoral.core.error_records import ErrorRecord
+from quoral.core.error_records import ErrorRecord, record_error
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.format import FORMAT_VERSION
 from quoral.results.launches import Branch, Launch
@@ -56,6 +56,7 @@ def result_json(result: Result[Any]) -> dict[str, Any]:
         "spend_by_model": _split(result.spend.by_model),
         "launches": [_launch(launch) for launch in result.launches],
         "trace": [_item(entry, _ENTRY) for entry in result.trace],
+        "undo_errors": [{"path": error.path, **(_error(record_error(error)) or {})} for error in result.undo_errors],
         "children": [_pick(child, "id", "workflow", "status") for child in result.children],
     }
 

@@ -66,16 +66,28 @@ class ArbiterAttempt(Struct, eq=False):
         return self.calls[0].account.removeprefix("arbiter:") if self.calls else None
 
 
+class UndoAttempt(Struct, eq=False):
+    """One attempt at an undo. It goes on across a crash."""
+
+    started: events.UndoStarted
+    position: int
+    effect: events.EffectStarted
+    ended: events.UndoFinished | events.UndoFailed | None = None
+
+
 class JournalHistory:
     def __init__(self, execution_id: str, journal: Sequence[Event]) -> None:
         self.execution_id = execution_id
-        self.entries: list[Attempt | LaunchEntry | ArbiterAttempt | events.JoinDecided] = []
+        self.entries: list[Attempt | LaunchEntry | ArbiterAttempt | UndoAttempt | events.JoinDecided] = []
         self.attempts: dict[StepPath, Attempt] = {}
         """The latest at each path."""
         self.calls: dict[str, Call] = {}
         self.children: dict[str, events.ChildStarted] = {}
         """By the child's id."""
         self.launches: dict[StepPath, LaunchEntry] = {}
+        self.undos: list[UndoAttempt] = []
+        self._effects: dict[str, events.EffectStarted] = {}
+        self._open_undos: dict[str, UndoAttempt] = {}
         self.retried_at = 0
         """The position of the latest retry."""
         self._checks: dict[StepPath, ArbiterAttempt] = {}
@@ -166,6 +178,26 @@ class JournalHistory:
         if event.status != "finished":
             self._cut_offs.setdefault(below(event.path, event.index), []).append((position, event.at))
 
+    def _effect_started(self, event: events.EffectStarted, position: int) -> None:
+        self._effects[event.key] = event
+
+    def _undo_started(self, event: events.UndoStarted, position: int) -> None:
+        if event.key not in self._open_undos:
+            undo = self._open_undos[event.key] = UndoAttempt(event, position, self._effects[event.key])
+            self.undos.append(undo)
+            self.entries.append(undo)
+
+    def _undo_ended(self, event: events.UndoFinished | events.UndoFailed, position: int) -> None:
+        self._open_undos.pop(event.key).ended = event
+
+    def _undoing_all(self, event: events.UndoAllRequested, position: int) -> None:
+        self._cut_offs.setdefault(ROOT, []).append((position, event.at))
+
+    def _steps_reset(self, event: events.StepsReset, position: int) -> None:
+        """Its launches have no record any more. The attempts in them stay."""
+        if gone := {path for path in event.paths if self.launches.pop(path, None)}:
+            self.entries = [entry for entry in self.entries if _launch_path(entry) not in gone]
+
     def _continued(self, event: events.ExecutionContinued, position: int) -> None:
         if event.is_retry:
             self.retried_at = position
@@ -173,6 +205,12 @@ class JournalHistory:
     def _stopped(self, event: events.ExecutionStopped, position: int) -> None:
         if event.status.has_ended:
             self._cut_offs.setdefault(ROOT, []).append((position, event.at))
+
+
+def _launch_path(entry: object) -> StepPath | None:
+    if isinstance(entry, LaunchEntry):
+        return entry.started.path
+    return entry.path if isinstance(entry, events.JoinDecided) else None
 
 
 _HANDLERS: dict[type[Event], Any] = {
@@ -192,6 +230,12 @@ _HANDLERS: dict[type[Event], Any] = {
     events.LaunchStarted: JournalHistory._launch_started,
     events.JoinDecided: JournalHistory._join_decided,
     events.BranchEnded: JournalHistory._branch_ended,
+    events.EffectStarted: JournalHistory._effect_started,
+    events.UndoStarted: JournalHistory._undo_started,
+    events.UndoFinished: JournalHistory._undo_ended,
+    events.UndoFailed: JournalHistory._undo_ended,
+    events.UndoAllRequested: JournalHistory._undoing_all,
+    events.StepsReset: JournalHistory._steps_reset,
     events.ExecutionContinued: JournalHistory._continued,
     events.ExecutionStopped: JournalHistory._stopped,
 }

@@ -12,14 +12,19 @@ _VALUE_FIELDS: dict[type[events.Event], tuple[str, ...]] = {
     events.StepFinished: ("output", "state"),
     events.StateSaved: ("state",),
     events.PauseOpened: ("input", "refused_answer"),
+    events.EffectStarted: ("state",),
+    events.EffectFinished: ("output",),
     events.PauseAnswered: ("answer",),
 }
 
 
 def plain_event(event: events.Event) -> events.Event:
     """`event` with each of its values as plain JSON."""
-    if type(event) is events.ChildReported:
+    if type(event) is events.ChildReported or type(event) is events.UndoAllRequested:
         return replace(event, stop=plain_event(event.stop))
+    if type(event) is events.EffectStarted:
+        plain_arguments = {name: (at, Raw(plain_json(bytes(data)))) for name, (at, data) in event.arguments.items()}
+        event = replace(event, arguments=plain_arguments)
     for name in _VALUE_FIELDS.get(type(event), ()):
         if (plain := plain_json(data := bytes(getattr(event, name)))) != data:
             event = replace(event, **{name: Raw(plain)})

@@ -79,7 +79,7 @@ class Result(UntypedResult, Generic[OutputT]):
 
     @cached_property
     def trace(self) -> list[TraceEntry]:
-        """Each attempt at a step, arbiter's check and decision of this execution, in the order in which they began."""
+        """Each attempt at a step or an undo, each arbiter's check and each decision, in the order that they began."""
         return list(trace_of(self.view, self.launches_by_path))
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""The trace: each step, arbiter check and decision of one execution, in the order in which they began."""
+"""The trace: each step, arbiter check, decision and undo of one execution, in the order in which they began."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -7,7 +7,7 @@ from quoral.core.error_records import ErrorRecord
 from quoral.core.paths import StepPath, branches_above
 from quoral.core.statuses import BranchVerdict, ExecutionStatus
 from quoral.journal import events
-from quoral.results.history import ArbiterAttempt, Attempt
+from quoral.results.history import ArbiterAttempt, Attempt, LaunchEntry, UndoAttempt
 from quoral.results.launches import Branch, Launch
 from quoral.results.render.wording import format_seconds
 from quoral.results.requests import SentRequest, requests_of
@@ -17,11 +17,12 @@ from quoral.results.view import JournalView
 
 
 class TraceEntry(Activity):
-    """One attempt at a step, one arbiter's check, or a join's decision. What does not apply keeps its default."""
+    """One attempt at a step or an undo, an arbiter's check, or a decision. What does not apply keeps its default."""
 
-    kind: events.StepKind | Literal["arbiter", "decision"]
+    kind: events.StepKind | Literal["arbiter", "decision", "undo"]
     name: str
     path: StepPath
+    """For an undo, that of the step or tool call that it takes back, or of the child in which that ran."""
     status: ExecutionStatus = ExecutionStatus.FINISHED
     attempt: int = 1
     inputs: tuple[str, ...] = ()
@@ -43,7 +44,7 @@ class TraceEntry(Activity):
     """An arbiter's verdict, or whether a join was reached."""
     reason: str | None = None
 
-    def __init__(self, view: JournalView, source: Attempt | ArbiterAttempt | events.JoinDecided) -> None:
+    def __init__(self, view: JournalView, source: Attempt | ArbiterAttempt | UndoAttempt | events.JoinDecided) -> None:
         """Made by `Result.trace`, for `source` in the history of `view`."""
         self._view = view
         self._source = source
@@ -52,6 +53,8 @@ class TraceEntry(Activity):
             self._read_step(source)
         elif isinstance(source, ArbiterAttempt):
             self._read_check(source)
+        elif isinstance(source, UndoAttempt):
+            self._read_undo(source)
         else:
             self._read_decision(source)
 
@@ -74,6 +77,15 @@ class TraceEntry(Activity):
         else:
             self.is_accepted, self.reason = checked.is_accepted, checked.reason
             self._span = checked.started_at, checked.at
+
+    def _read_undo(self, undo: UndoAttempt) -> None:
+        started, ended = undo.started, undo.ended
+        self.kind, self.name, self.path, self.attempt = "undo", started.step, started.path, started.attempt
+        self._span = started.at, None if ended is None else ended.at
+        if ended is None:
+            self.status = self._view.status
+        elif isinstance(ended, events.UndoFailed):
+            self.status = ExecutionStatus.FAILED
 
     def _read_decision(self, decided: events.JoinDecided) -> None:
         self.kind, self.path, self._span = "decision", decided.path, (decided.at, decided.at)
@@ -111,18 +123,20 @@ class TraceEntry(Activity):
         """Each request that it made of a model, as it was sent."""
         source = self._source
         return (
-            [] if isinstance(source, events.JoinDecided) else requests_of(source.requests, self._view.replay.contents)
+            []
+            if isinstance(source, UndoAttempt | events.JoinDecided)
+            else requests_of(source.requests, self._view.replay.contents)
         )
 
     @property
     def error_record(self) -> ErrorRecord | None:
-        ended = self._source.ended if isinstance(self._source, Attempt) else self._source
-        return ended.error if isinstance(ended, events.StepFailed | events.JoinDecided) else None
+        ended = self._source.ended if isinstance(self._source, Attempt | UndoAttempt) else self._source
+        return ended.error if isinstance(ended, events.StepFailed | events.UndoFailed | events.JoinDecided) else None
 
     @property
     def spend(self) -> Spend:
         """What its own calls and its children spent."""
-        calls = () if isinstance(self._source, events.JoinDecided) else self._source.calls
+        calls = () if isinstance(self._source, UndoAttempt | events.JoinDecided) else self._source.calls
         return Spend(calls, self._view.child_spends(self.child_ids))
 
     def __repr__(self) -> str:
@@ -132,5 +146,5 @@ class TraceEntry(Activity):
 
 def trace_of(view: JournalView, launches: Mapping[StepPath, Launch]) -> Iterator[TraceEntry]:
     for source in view.history.entries:
-        if isinstance(source, Attempt | events.JoinDecided) or (isinstance(source, ArbiterAttempt) and source.name):
+        if not isinstance(source, LaunchEntry) and (not isinstance(source, ArbiterAttempt) or source.name):
             yield TraceEntry(view, source)._link(launches)

@@ -10,10 +10,17 @@ from typing import Any, Self, cast
 
 from quoral.core.encoding.stored import plain_json, plain_value
 from quoral.core.error_records import ErrorRecord, record_error
-from quoral.core.errors import ExecutionCancelledError, NotFinishedError, QuoralError
+from quoral.core.errors import ExecutionCancelledError, NotFinishedError, QuoralError, StepFailedError
 from quoral.core.paths import ROOT, StepPath, below, natural_order
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, ExecutionStopped
+from quoral.journal.events import (
+    Event,
+    ExecutionContinued,
+    ExecutionStarted,
+    ExecutionStopped,
+    UndoAllRequested,
+    UndoFailed,
+)
 from quoral.journal.index import StoredPause, is_queued
 from quoral.results.history import JournalHistory
 from quoral.results.launches import Launch
@@ -57,6 +64,8 @@ class UntypedResult(Activity):
             return self._status
         if stop := self._stop():
             return stop.status
+        if self._is_undoing():
+            return ExecutionStatus.UNDOING
         return ExecutionStatus.QUEUED if len(self.events) == 1 and is_queued(self._started) else ExecutionStatus.RUNNING
 
     @property
@@ -84,6 +93,13 @@ class UntypedResult(Activity):
         if isinstance(error, QuoralError):
             error.result = self
         return error
+
+    @cached_property
+    def undo_errors(self) -> list[StepFailedError]:
+        """The last error of each undo in the whole tree that kept failing. Its effect may still be there."""
+        ends = (undo.ended for result in self.walk() for undo in result._history.undos)
+        failures = (end for end in ends if isinstance(end, UndoFailed) and end.retry_at is None)
+        return [cast(StepFailedError, failure.error.restore()) for failure in failures]
 
     @property
     def span(self) -> tuple[float, float | None]:
@@ -160,11 +176,17 @@ class UntypedResult(Activity):
     def _started(self) -> ExecutionStarted:
         return cast(ExecutionStarted, self._journals[self.id][0])
 
+    def _is_undoing(self) -> bool:
+        turning_points = (
+            event for event in reversed(self.events) if type(event) in (UndoAllRequested, ExecutionContinued)
+        )
+        return type(next(turning_points, None)) is UndoAllRequested
+
     def _stop(self) -> ExecutionStopped | None:
         for event in reversed(self._journals[self.id]):
             if type(event) is ExecutionStopped:
                 return event
-            if type(event) is ExecutionContinued:
+            if type(event) is ExecutionContinued or type(event) is UndoAllRequested:
                 break
         return None
 
@@ -199,6 +221,8 @@ class UntypedResult(Activity):
             return f"it failed: {self.error}"
         if self.status == ExecutionStatus.PAUSED:
             return "it is paused; answer result.pauses with app.resume(pause.id, answer)"
+        if self.status == ExecutionStatus.UNDOING:
+            return "it was cancelled or has failed, and its undos have yet to run"
         if self.status == ExecutionStatus.INTERRUPTED:
             return "it was interrupted; execute it again with the same id to continue"
         return "it was cancelled" if self.status == ExecutionStatus.CANCELLED else f"it is still {self.status}"

@@ -51,6 +51,9 @@ class Owner(Protocol):
     def sent(self, write: Write) -> Sequence["asyncio.Future[Any]"]:
         """Act on the messages and queued children of a commit. Gives the cancellations that are under way."""
 
+    async def cancel(self, execution_id: str) -> bool:
+        """Carry out the cancel request in an execution's inbox. False if another owner has it, and will."""
+
     async def fetch_mail(self) -> None:
         """Deliver the messages that are in the store now."""
 
@@ -89,6 +92,7 @@ class Children:
         self._add(
             ev.ChildStarted(started.at, link.path, child_id=child_id, workflow=plan.name, is_queued=link.is_queued)
         )
+        self._add_effect(link.path, child_id, plan)
         self._journal.create_child(Child(child_id, started, StoredFlow(plan.digest, plan.shape)))
         if not link.is_queued:
             self._uncommitted[child_id] = plan, copy_context()
@@ -105,6 +109,7 @@ class Children:
             check_may_start()
             if _must_continue(child, self._clock.time()):
                 self._continue(child, terms)
+                self._add_effect(path, child.started.child_id, plan)
             elif child.report is not None:
                 raise Suspended([path], child.report.wake_at, is_paused=child.is_paused)
             elif child.started.is_queued:
@@ -120,14 +125,20 @@ class Children:
         child = self._records.get(event.path)
         if child is None or (isinstance(event, ev.ChildWoken) and child.is_cancelled):
             return
-        if not isinstance(event, ev.ChildReported) or child.accepts(event):
+        if not isinstance(event, ev.ChildReported) or (
+            event.child_id in ("", child.started.child_id) and child.accepts(event)
+        ):
             self._add(event)
             self._wakeups.notify(event)
 
     def cancel(self, path: StepPath) -> None:
         now, started = self._clock.time(), self._records[path].started
         self._add(ev.ChildCancelled(now, path))
-        self._journal.send(Message(started.child_id, f"cancel:{started.round}", ev.CancelRequested(now)))
+        effects = self._journal.replay.effects
+        takes_undos = started.child_id in effects.open
+        if takes_undos and started.child_id not in effects.pending:
+            self._journal.add(ev.UndoRequested(now, path, started.child_id))
+        self._journal.send(Message(started.child_id, f"cancel:{started.round}", ev.CancelRequested(now, takes_undos)))
 
     def committed(self, write: Write) -> None:
         for child in write.children:
@@ -152,6 +163,10 @@ class Children:
         if event.path in self._records:  # A closed journal takes no event.
             self._queue_time.update_child(event.path, event.at)
 
+    def _add_effect(self, path: StepPath, child_id: str, plan: Plan) -> None:
+        if plan.undos and child_id not in self._journal.replay.effects.open:
+            self._journal.add(ev.EffectStarted(self._clock.time(), path, child_id, workflow=plan.name, step=""))
+
     def _continue(self, child: ChildRecord, terms: ev.Terms) -> None:
         now, is_retry = self._clock.time(), child.needs_retry or child.is_cancelled
         started = replace(child.started, at=now, round=child.started.round + 1, is_retry=is_retry)
@@ -171,7 +186,7 @@ class Children:
                 self._local.pop(child_id, None)
         except StoreError as error:
             raise self._journal.abort(error) from None
-        if ending.stop.status is not ExecutionStatus.INTERRUPTED:
+        if ending.stop.status not in (ExecutionStatus.INTERRUPTED, ExecutionStatus.UNDOING):
             self.take(ev.ChildReported(ending.stop.at, started.path, round=ending.round, stop=ending.stop))
         elif ending.error is not None and not isinstance(ending.error, LeaseLostError):
             raise self._journal.abort(ending.error)

@@ -46,7 +46,8 @@ def function_tool(tool: Tool) -> ReadyTool:
     function = TypedFunction(tool.name, tool.target, tool.local_names)
 
     async def run(part: StepRuntime, arguments: dict[str, Any], is_approved: bool) -> Prompt:
-        value = await function.call(part, arguments)
+        call = partial(function.call, part, arguments)
+        value = await (call() if tool.undo is None else part.run_undoable(tool.name, arguments, call))
         try:
             return check_size(tool.name, describe_value(value, function.returns))
         except (TypeError, ValueError) as error:

@@ -7,6 +7,7 @@ from itertools import islice
 from quoral.core.error_records import describe_error
 from quoral.core.paths import is_scorer, split_revision
 from quoral.core.statuses import ExecutionStatus
+from quoral.journal.events import UndoFinished
 from quoral.results.launches import Branch, Launch
 from quoral.results.render.wording import count_of, format_seconds, one_line
 from quoral.results.trace import TraceEntry
@@ -28,6 +29,7 @@ def summarise(result: UntypedResult) -> str:
         lines.append(f"output: {one_line(result.output_json.decode(), 400)}")
     if result.error is not None:
         lines.append(f"error: {one_line(describe_error(result.error), 400)}")
+    lines += undo_lines(result)
     lines += (f"waits for {one_line(pause.name)} ({one_line(pause.id)})" for pause in result.pauses[:_MOST_LINES])
     if len(result.pauses) > _MOST_LINES:
         lines.append(f"and {len(result.pauses) - _MOST_LINES:,} more")
@@ -48,6 +50,16 @@ def decision_lines(result: UntypedResult) -> list[str]:
             lines += (f"  {_branch_line(branch)}" for branch in launch.branches)
     if len(outermost) > _MOST_LINES:
         lines.append(f"and {count_of(len(outermost) - _MOST_LINES, 'more launch', 'more launches')}")
+    return lines
+
+
+def undo_lines(result: UntypedResult) -> list[str]:
+    ends = [undo.ended for member in result.walk() for undo in member.view.history.undos]
+    undone, errors = sum(isinstance(end, UndoFinished) for end in ends), result.undo_errors
+    lines = [f"undid {count_of(undone, 'step')}"] * bool(undone)
+    lines += (f"not undone: {one_line(f'{error.path}: {error}', 400)}" for error in errors[:_MOST_LINES])
+    if len(errors) > _MOST_LINES:
+        lines.append(f"and {len(errors) - _MOST_LINES:,} more")
     return lines
 
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from quoral.core.paths import ROOT, StepPath
 from quoral.core.statuses import ExecutionStatus
-from quoral.results.history import Attempt, LaunchEntry
+from quoral.results.history import Attempt, LaunchEntry, UndoAttempt
 from quoral.results.launches import Branch, Launch
 from quoral.results.render.summary import branch_note, count_states, launch_note, step_note
 from quoral.results.render.wording import count_of, one_line
@@ -20,7 +20,7 @@ from quoral.results.spend import Spend
 from quoral.results.trace import TraceEntry
 from quoral.results.untyped import UntypedResult
 
-RowKind = Literal["step", "launch", "branch", "child", "omitted"]
+RowKind = Literal["step", "launch", "branch", "child", "undo", "omitted"]
 _Drawn = TraceEntry | Launch | Branch | UntypedResult
 
 _MAX_DEPTH = 40
@@ -125,7 +125,9 @@ class _TimelineBuilder:
         return Timeline(self.seconds, rows)
 
     def sequence(self, result: UntypedResult, path: StepPath, marks: Sequence[Mark]) -> list[TimelineRow]:
-        items = result.view.contents(path)
+        items: Sequence[Attempt | LaunchEntry | UndoAttempt] = result.view.contents(path)
+        if path == ROOT:
+            items = [*items, *result.view.history.undos]
         room = self._room(len(items), self.rows_left // 2 + 3)
         first, last = items[: room // 2], items[len(items) - (room - room // 2) :]
         rows = [self._item(result, item, marks) for item in (*first, *last)]
@@ -138,10 +140,16 @@ class _TimelineBuilder:
         self.rows_left -= room
         return room
 
-    def _item(self, result: UntypedResult, item: Attempt | LaunchEntry, marks: Sequence[Mark]) -> TimelineRow:
+    def _item(
+        self, result: UntypedResult, item: Attempt | LaunchEntry | UndoAttempt, marks: Sequence[Mark]
+    ) -> TimelineRow:
         if isinstance(item, LaunchEntry):
             return self.launch(result, result.launches_by_path[item.started.path])
         entry = TraceEntry(result.view, item)
+        if isinstance(item, UndoAttempt):
+            row = self._row("undo", f"undo {entry.name}", entry.status, result.id, entry)
+            row.detail = one_line("; ".join(filter(None, [f"of {item.effect.step} at {entry.path}", step_note(entry)])))
+            return row
         row = self._row("step", entry.name, entry.status, result.id, entry)
         row.detail, row.marks = step_note(entry), marks
         self._unfold_children(row, result, item)
@@ -220,7 +228,7 @@ def _end_of(result: UntypedResult, now: float | None) -> float:
     if (end := result.span[1]) is not None:
         return end
     last = max(member.events[-1].at for member in result.walk())
-    is_going = result.status in (ExecutionStatus.RUNNING, ExecutionStatus.WAITING)
+    is_going = result.status in (ExecutionStatus.RUNNING, ExecutionStatus.WAITING, ExecutionStatus.UNDOING)
     return max(last, now) if now is not None and is_going else last
 
 

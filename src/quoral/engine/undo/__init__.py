@@ -1,0 +1,1 @@
+"""Takes back the effects of unused branches, and of executions that are cancelled or fail."""

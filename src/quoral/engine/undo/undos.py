@@ -1,0 +1,174 @@
+"""Decides which effects of one execution are undone, and has their undos run one at a time, newest first.
+
+An undo starts only when the request for it is on disk, and with it the decision that caused it.
+
+A child counts as one effect. To undo it, its parent waits until it has ended and takes over the effects that it left,
+so a child that has finished is never reopened, and one order holds for the whole tree.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
+
+from msgspec.structs import replace
+
+from quoral.core.paths import StepPath, below, branches_above
+from quoral.engine.lifecycle import Lifecycle
+from quoral.engine.services import Services
+from quoral.engine.threads import PlainCall
+from quoral.engine.tree.children import Owner
+from quoral.engine.writer import JournalWriter
+from quoral.journal import events as ev
+from quoral.journal.effects import Effect
+from quoral.journal.replay import ReplayState
+
+
+class Undos:
+    def __init__(
+        self,
+        services: Services,
+        owner: Owner,
+        journal: JournalWriter,
+        lifecycle: Lifecycle,
+        run_undo: Callable[[Effect], Awaitable[None]] | None,
+    ) -> None:
+        """Without `run_undo`, which needs the workflow's code, it only takes over the effects of children."""
+        self._services = services
+        self._clock = services.clock
+        self._owner = owner
+        self._journal = journal
+        self._effects = journal.replay.effects
+        self._lifecycle = lifecycle
+        self._run_undo = run_undo
+        self._task: asyncio.Task[None] | None = None
+        self._context = copy_context()
+        """The context variables that the execution's steps see."""
+        self._is_handed_over = False
+        self._finishing: dict[StepPath, None] = {}
+        """The unused branches that may still run, under `losers="finish"`."""
+        self._attempts: dict[str, list[tuple[asyncio.Event, list[PlainCall]]]] = {}
+        """By key, each attempt at a step in this process: whether it has unwound, and its plain functions."""
+
+    @contextmanager
+    def running(self, key: str) -> Iterator[None]:
+        """Around an attempt at a step, so that its undo waits for it."""
+        has_unwound = asyncio.Event()
+        with self._services.threads.tracking() as calls:
+            self._attempts.setdefault(key, []).append((has_unwound, calls))
+            try:
+                yield
+            finally:
+                has_unwound.set()
+
+    def discard(self, path: StepPath, used: Iterable[int]) -> None:
+        """Undo what the other branches of a decided launch began. Those that may finish do so first."""
+        launch, kept = self._journal.replay.launches[path], self._effects.kept.get(path)
+        is_new = kept is None
+        kept = frozenset(used) if kept is None else kept
+        latest = {event.index: event for event in launch.history if event.index not in kept}
+        if latest and is_new:
+            self._journal.add(ev.BranchesDiscarded(self._clock.time(), path, tuple(sorted(kept))))
+        for index, event in latest.items():
+            if launch.started.losers_finish and not isinstance(event, ev.BranchEnded):
+                self._finishing[below(path, index)] = None
+            else:
+                self._request_below(below(path, index))
+
+    def losers_ended(self) -> None:
+        """No loser runs any more, here or elsewhere."""
+        finishing, self._finishing = self._finishing, {}
+        for branch in finishing:
+            self._request_below(branch)
+
+    def committed(self, events: Iterable[ev.Event]) -> None:
+        for event in events if self._finishing else ():
+            if isinstance(event, ev.BranchEnded) and (branch := below(event.path, event.index)) in self._finishing:
+                del self._finishing[branch]
+                self._request_below(branch)
+        self._start()
+
+    async def finish(self, leave: "asyncio.Future[None] | None" = None) -> None:
+        """Wait for every undo that is pending and can run here, unless `leave` is done first."""
+        if (task := self._start()) is not None:
+            await asyncio.wait([task] if leave is None else [task, leave], return_when=asyncio.FIRST_COMPLETED)
+
+    async def hand_over(self) -> None:
+        """Leave the undos to the parent, once nothing runs here that they must wait for."""
+        self._is_handed_over = True
+        await self.finish()
+        for key in tuple(self._effects.open):
+            await self._outwait(key)
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            self._services.abandon(self._task)
+
+    def _request_below(self, branch: StepPath) -> None:
+        for effect in self._effects.standing_below(branch):
+            path = effect.started.path
+            above = branches_above(self._journal.replay.launches, path)
+            if not any(below(launch.started.path, index) in self._finishing for launch, index in above):
+                self._journal.add(ev.UndoRequested(self._clock.time(), path, effect.started.key))
+
+    def _has_work(self) -> bool:
+        return bool(self._effects.pending) and not (self._is_handed_over or self._lifecycle.has_let_go)
+
+    def _start(self) -> "asyncio.Task[None] | None":
+        if self._task is None and self._has_work():
+            self._task = asyncio.create_task(self._run(), context=self._context.copy())
+        return self._task
+
+    async def _run(self) -> None:
+        try:
+            while self._has_work() and await self._run_pending():
+                pass
+        except Exception as error:
+            self._journal.abort(error)
+        finally:
+            self._task = None
+
+    async def _run_pending(self) -> bool:
+        """Work until more are requested, which may be newer than the rest. False if the rest need the code."""
+        pending = self._effects.pending
+        oldest_first = sorted(pending.values(), key=lambda effect: effect.order)
+        await self._journal.flush()
+        if children := [effect for effect in oldest_first if not effect.started.step]:
+            for child in children:
+                await self._take_over(child)
+            return True
+        if self._run_undo is None:
+            return False
+        while oldest_first and len(pending) <= len(oldest_first) and self._has_work():
+            effect = oldest_first.pop()
+            await self._outwait(effect.started.key)
+            if effect.started.key in pending:
+                await self._run_undo(effect)
+        return True
+
+    async def _outwait(self, key: str) -> None:
+        for has_unwound, calls in self._attempts.get(key, ()):
+            await has_unwound.wait()
+            await self._services.threads.outwait(calls)
+        self._attempts.pop(key, None)
+
+    async def _take_over(self, child: Effect) -> None:
+        store, changes = self._services.store, self._services.changes
+        path, child_id = child.started.path, child.started.key
+        while True:
+            version, summary = changes.version, await store.summary(child_id)
+            if summary is None or summary.status.has_ended:
+                break
+            if not await self._owner.cancel(child_id):
+                await changes.wait(version)
+        left = ReplayState(await store.read(child_id)).effects.open
+        now = self._clock.time()
+        for effect in left.values():
+            started_at, positions = effect.order
+            origin = effect.started.origin or ev.EffectOrigin(child_id, effect.started.path, started_at, ())
+            origin = replace(origin, positions=(*child.order[1], *positions))
+            self._journal.add(replace(effect.started, at=now, path=path, origin=origin))
+            if effect.finished is not None:
+                self._journal.add(replace(effect.finished, at=now, path=path))
+        self._journal.add(ev.EffectDropped(now, path, child_id))
