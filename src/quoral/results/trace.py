@@ -122,11 +122,9 @@ class TraceEntry(Activity):
     def requests(self) -> list[SentRequest]:
         """Each request that it made of a model, as it was sent."""
         source = self._source
-        return (
-            []
-            if isinstance(source, UndoAttempt | events.JoinDecided)
-            else requests_of(source.requests, self._view.replay.contents)
-        )
+        if isinstance(source, UndoAttempt | events.JoinDecided):
+            return []
+        return requests_of(source.requests, self._view.replay.contents)
 
     @property
     def error_record(self) -> ErrorRecord | None:
