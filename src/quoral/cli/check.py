@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from quoral.analysis.calls import WorstCase, worst_case
 from quoral.analysis.unread import unread_questions
@@ -13,10 +14,12 @@ from quoral.cli.describe.outline import model_uses, worst_case_text
 from quoral.cli.loading import load_workflows
 from quoral.cli.options import JsonOption, ModelOption, TargetArgument
 from quoral.cli.output import FAILED, print_json
+from quoral.cli.stores import existing_store
 from quoral.core.clock import Clock
 from quoral.core.error_records import message_of
 from quoral.core.errors import Diagnostic, FlowError, UsageError
-from quoral.dispatch.dispatcher import plans_below
+from quoral.dispatch.catalog import Catalog
+from quoral.dispatch.stranded import Survey, survey
 from quoral.models.service import Models
 from quoral.results.render.wording import count_of, plain
 
@@ -37,6 +40,10 @@ def check(
         bool, typer.Option("--models", help="Also check that each model is known and has its key. Calls none.")
     ] = False,
     model: ModelOption = None,
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Also list the unfinished executions there that this code would strand."),
+    ] = None,
 ) -> None:
     """Check workflows, and print their worst case in model calls. Exits with 1 if there is a problem."""
     problems: list[Diagnostic] = []
@@ -44,19 +51,27 @@ def check(
         workflows = load_workflows(target)
     except FlowError as error:
         workflows, problems = [], list(error.diagnostics)
-    plans = {name: plan for workflow in workflows for name, plan in plans_below(workflow.plan).items()}
-    warnings = [warning for plan in plans.values() for warning in unread_questions(plan)]
+    catalog = Catalog(workflow.plan for workflow in workflows)
+    warnings = [warning for plan in catalog.every() for warning in unread_questions(plan)]
     checked = []
     for workflow in workflows:
         problems += workflow.analysis.style if style else []
         names = asyncio.run(_check_models(workflow, model, problems)) if models else {}
         checked.append(Checked(workflow.name, worst_case(workflow.plan), names))
+    found = asyncio.run(_survey(store, catalog)) if store is not None and workflows else None
+    is_ok = not problems and not (found and found.stranded)
     if as_json:
-        print_json({"ok": not problems, "workflows": checked, "diagnostics": problems, "warnings": warnings})
+        report = {"ok": is_ok, "workflows": checked, "diagnostics": problems, "warnings": warnings}
+        print_json(report | ({} if found is None else asdict(found)))
     else:
-        _print(checked, problems, warnings)
-    if problems:
+        _print(checked, problems, warnings, found)
+    if not is_ok:
         raise typer.Exit(FAILED)
+
+
+async def _survey(address: str, catalog: Catalog) -> Survey:
+    async with existing_store(address) as store:
+        return await survey(store, catalog)
 
 
 async def _check_models(
@@ -82,10 +97,22 @@ async def _check_models(
     return {use: models.name_of(step) for use, step in uses.items()}
 
 
-def _print(checked: list[Checked], problems: list[Diagnostic], warnings: list[Diagnostic]) -> None:
+def _print(
+    checked: list[Checked], problems: list[Diagnostic], warnings: list[Diagnostic], found: Survey | None
+) -> None:
     lines = [*map(str, problems), *(f"warning: {warning}" for warning in warnings)]
     for summary in checked:
         lines.append(f"{summary.name}: {worst_case_text(summary.worst_case)}")
         lines += [f"  {use}: {name or 'no model'}" for use, name in summary.models.items()]
-    verdict = count_of(len(problems), "problem") if problems else "no problems"
+    stranded = [] if found is None else found.stranded
+    if found is not None:
+        lines += [f"stranded: {each.id} ({each.workflow}, {each.status}): {each.reason}" for each in stranded]
+        lines += [
+            f"not checked: {count_of(count, 'execution')} of {name}, which is not in the file"
+            for name, count in found.others.items()
+        ]
+        lines.append(
+            f"the code fits {found.fitting} of {count_of(found.fitting + len(stranded), 'unfinished execution')}"
+        )
+    verdict = count_of(len(problems) + len(stranded), "problem") if problems or stranded else "no problems"
     print(plain("\n".join([*lines, f"{verdict}, {count_of(len(warnings), 'warning')}" if warnings else verdict])))

@@ -17,7 +17,7 @@ from quoral.core.tracebacks import user_frames
 
 
 def load_workflows(target: str) -> list[Workflow[Any, Any]]:
-    """The workflow that `FILE:WORKFLOW` names, by variable or by name, or all those in `FILE`."""
+    """The workflow that `FILE:WORKFLOW` names, by variable, or by name with all its versions; or all in `FILE`."""
     path, wanted = split_target(target)
     found = {name: value for name, value in vars(load_file(path)).items() if isinstance(value, Workflow)}
     if not found:
@@ -25,17 +25,19 @@ def load_workflows(target: str) -> list[Workflow[Any, Any]]:
     workflows = list(dict.fromkeys(found.values()))
     if wanted is None:
         return workflows
-    chosen = found.get(wanted) or next((workflow for workflow in workflows if workflow.name == wanted), None)
-    if chosen is None:
+    chosen = [workflow for workflow in workflows if workflow.name == wanted]
+    if wanted in found and found[wanted] not in chosen:
+        return [found[wanted]]
+    if not chosen:
         raise UsageError(f"{path} has no workflow {wanted!r}; it has {_names(workflows)}")
-    return [chosen]
+    return chosen
 
 
 def load_workflow(target: str) -> Workflow[Any, Any]:
-    """One workflow. In a file that has several, that is the only one that no other starts as a child."""
+    """One workflow. In a file that has several, that is the last version of the only one that is no child."""
     workflows = load_workflows(target)
     children = {child for workflow in workflows for child in workflow.plan.children}
-    roots = [workflow for workflow in workflows if workflow not in children]
+    roots = list({workflow.name: workflow for workflow in workflows if workflow not in children}.values())
     if len(roots) != 1:
         raise UsageError(f"{target} has several workflows ({_names(roots)}); name one, as in {target}:{roots[0].name}")
     return roots[0]
@@ -105,4 +107,4 @@ def _where(error: BaseException) -> str:
 
 
 def _names(workflows: list[Workflow[Any, Any]]) -> str:
-    return ", ".join(workflow.name for workflow in workflows)
+    return ", ".join(dict.fromkeys(workflow.name for workflow in workflows))

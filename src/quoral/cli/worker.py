@@ -1,6 +1,7 @@
 """`quoral worker`."""
 
 import asyncio
+from collections import Counter
 from datetime import timedelta
 from typing import Annotated
 
@@ -33,15 +34,18 @@ def worker(
     """Take queued children, answered pauses, due timers, retries and abandoned executions, until stopped.
 
     Ctrl-C or SIGTERM lets running work end, for --grace seconds. What is left is handed to other workers.
+    Several versions of a workflow may be listed. An execution that none of them fits is left alone.
     """
     budget = budget_of(max_usd, max_tokens, max_calls)
     choose_model(model)
     workflows = [workflow for target in targets for workflow in load_workflows(target)]
+    counts = Counter(workflow.name for workflow in dict.fromkeys(workflows))
+    names = [name if count == 1 else f"{name} ({count} versions)" for name, count in counts.items()]
     stop = asyncio.Event()
 
     async def serve() -> None:
         async with hosted_app(targets, workflows, model=model, store=store, temporal=temporal, budget=budget) as app:
-            say(f"serving {', '.join(workflow.name for workflow in workflows)} from {app.store.address}")
+            say(f"serving {', '.join(names)} from {app.store.address}")
             await app.serve(max_executions=max_executions, stop=stop, grace=timedelta(seconds=grace))
 
     def stop_gently() -> None:

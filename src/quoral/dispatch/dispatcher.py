@@ -2,10 +2,11 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 
 from quoral.analysis.plan import Plan
 from quoral.core.errors import NotFoundError
+from quoral.dispatch.catalog import Catalog
 from quoral.dispatch.runner import Runner
 from quoral.engine.execution import Execution
 from quoral.engine.lifecycle import Ending
@@ -37,8 +38,8 @@ class Dispatcher(ABC):
         """
 
     @abstractmethod
-    async def serve(self, plans: Mapping[str, Plan], *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
-        """Take ready executions of `plans` until `stop`; give running ones `grace` seconds, then interrupt them."""
+    async def serve(self, catalog: Catalog, *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
+        """Take ready executions that fit until `stop`; give running ones `grace` seconds, then interrupt them."""
 
     async def watch(self, execution_id: str) -> None:
         """Wait, without claiming it, until an execution has ended, is interrupted, or only pauses remain."""

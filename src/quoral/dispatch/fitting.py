@@ -58,7 +58,7 @@ async def find_match(store: Store, catalog: Catalog, events: Sequence[Event]) ->
     """An execution stays with its own version if that is here, and otherwise goes to the last one that fits."""
     started = events[0]
     assert isinstance(started, ExecutionStarted)
-    flow, problem = flow_of(events), f"no workflow is named {started.workflow}"
+    flow, problem = flow_of(events), f"{started.workflow} is not served here"
     for plan in catalog.versions(started.workflow, flow):
         if plan.digest == flow or finish_of(events) is not None:
             return Match(plan)

@@ -6,14 +6,16 @@ it has free slots, and otherwise sleeps until the store changes or the next time
 """
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
 from quoral.analysis.plan import Plan
 from quoral.core.errors import LeaseLostError, RepeatedCrashError, StoreError
 from quoral.core.statuses import ExecutionStatus
-from quoral.dispatch.dispatcher import Dispatcher, plans_below
+from quoral.dispatch.catalog import Catalog
+from quoral.dispatch.dispatcher import Dispatcher
+from quoral.dispatch.matcher import Matcher
 from quoral.dispatch.runner import RETRY_DELAY, SPARE_SLOTS, Runner, endings_of, log_ending, logger
 from quoral.engine.execution import Execution
 from quoral.engine.lifecycle import Ending
@@ -35,7 +37,7 @@ class LeaseDispatcher(Dispatcher):
 
     async def _follow_and_claim(self, root_id: str, plan: Plan, first: Execution | None) -> Ending | None:
         """The caller is a worker for its own tree, so queued children run even when nobody serves."""
-        claimer = _Claimer(self.runner, plans_below(plan), max(plan.max_concurrent_executions, CLAIM_BATCH), root_id)
+        claimer = _Claimer(self.runner, Catalog([plan]), max(plan.max_concurrent_executions, CLAIM_BATCH), root_id)
         try:
             return await self._follow(root_id, plan, first)
         finally:
@@ -69,8 +71,8 @@ class LeaseDispatcher(Dispatcher):
             elif root_id not in runner.live:
                 await services.changes.wait(version, None if summary.is_held else summary.wake_at)
 
-    async def serve(self, plans: Mapping[str, Plan], *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
-        claimer = _Claimer(self.runner, plans, max_executions, None)
+    async def serve(self, catalog: Catalog, *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
+        claimer = _Claimer(self.runner, catalog, max_executions, None)
         try:
             await claimer.claim_until(stop)
             if claimer.running:
@@ -82,12 +84,12 @@ class LeaseDispatcher(Dispatcher):
 class _Claimer:
     """Claims ready executions, of one tree or of all, while it has free slots."""
 
-    def __init__(self, runner: Runner, plans: Mapping[str, Plan], slots: int, root_id: str | None) -> None:
+    def __init__(self, runner: Runner, catalog: Catalog, slots: int, root_id: str | None) -> None:
         self.running: dict[Execution, None] = {}
         self._runner = runner
-        self._plans = plans
+        self._matcher = Matcher(runner, catalog)
         self._slots = slots
-        self._spare = SPARE_SLOTS if any(plan.is_spread for plan in plans.values()) else 0
+        self._spare = SPARE_SLOTS if any(plan.is_spread for plan in catalog.every()) else 0
         self._root_id = root_id
         self._is_worker = root_id is None
         self._wake_at: float | None = None
@@ -125,28 +127,32 @@ class _Claimer:
                 await asyncio.sleep(RETRY_DELAY)
 
     async def _claim_or_wait(self) -> None:
-        runner, changes = self._runner, self._runner.services.changes
-        version, until = changes.version, None
+        changes = self._runner.services.changes
+        version, until, now = changes.version, None, self._runner.services.clock.time()
         is_full = len(self.running) >= self._slots
         if (free_slots := self._slots + (self._spare if is_full else 0) - len(self.running)) > 0:
-            taken = await runner.claim_ready(
-                self._plans, min(free_slots, CLAIM_BATCH), root_id=self._root_id, only_waiting=is_full
+            taken = await self._matcher.claim_ready(
+                min(free_slots, CLAIM_BATCH), root_id=self._root_id, only_waiting=is_full
             )
             for execution in taken:
                 self.running[execution] = None
                 execution.lifecycle.ending.add_done_callback(partial(self._ended, execution))
             if taken:
                 return
-            until = await self._next_wake(only_waiting=is_full)
+            until = await self._next_wake(now, only_waiting=is_full)
         await changes.wait(version, until)
 
-    async def _next_wake(self, *, only_waiting: bool) -> float | None:
+    async def _next_wake(self, looked_at: float, *, only_waiting: bool) -> float | None:
+        after = looked_at if self._matcher.has_refused else None  # A timer that was refused stays due.
+        next_wake = partial(
+            self._runner.store.next_wake, list(self._matcher.catalog), root_id=self._root_id, after=after
+        )
         if only_waiting:
-            return await self._runner.store.next_wake(list(self._plans), root_id=self._root_id, only_waiting=True)
+            return await next_wake(only_waiting=True)
         has_passed = self._wake_at is not None and self._wake_at <= self._runner.services.clock.time()
         if has_passed or not self._knows_wake_at:
             self._knows_wake_at = self._root_id is not None
-            self._wake_at = await self._runner.store.next_wake(list(self._plans), root_id=self._root_id)
+            self._wake_at = await next_wake()
         return self._wake_at
 
     def _ended(self, execution: Execution, ending: "asyncio.Future[Ending]") -> None:

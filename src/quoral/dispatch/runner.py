@@ -7,7 +7,8 @@ fails, it is abandoned in the store, where another owner can claim it.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
@@ -15,7 +16,9 @@ from quoral.analysis.plan import Plan
 from quoral.core.error_records import describe_error
 from quoral.core.errors import LeaseLostError, StoreError
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.catalog import Catalog
 from quoral.engine.execution import Execution
+from quoral.engine.fit.fit import flow_of
 from quoral.engine.lifecycle import Ending
 from quoral.engine.services import Services
 from quoral.engine.tree.children import LocalChild
@@ -34,6 +37,8 @@ LAST_WRITE_SECONDS = 0.25
 """How often a stopping worker asks whether its last writes still have a server to go to."""
 
 T = TypeVar("T")
+_PlanOf = Callable[[str, str], Plan | None]
+"""Takes a workflow's name and the digest of an execution's flow."""
 logger = logging.getLogger("quoral")
 
 
@@ -47,6 +52,7 @@ class Runner:
         """Called with the ids that a commit has made ready, for a dispatcher that must pass them on."""
         self._claims: set[asyncio.Task[Any]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._shapes: dict[str, bytes] = {}
         self._has_mail = False
         self._mail_task: asyncio.Task[None] | None = None
         self._unwatch = self.store.watch(self._store_changed)
@@ -81,13 +87,13 @@ class Runner:
             claim = await self.store.claim(execution_id)
             return [] if claim is None else [claim]
 
-        return next(iter(await self._take(claims(), lambda _: plan)), None)
+        return next(iter(await self._take(claims(), lambda *_: plan)), None)
 
-    async def claim_ready(
-        self, plans: Mapping[str, Plan], limit: int, **filters: Unpack[ReadyFilters]
-    ) -> list[Execution]:
-        claims = self.store.claim_ready(list(plans), now=self.services.clock.time(), limit=limit, **filters)
-        return await self._take(claims, plans.get)
+    async def claim_ready(self, catalog: Catalog, limit: int, **filters: Unpack[ReadyFilters]) -> list[Execution]:
+        """Take and run ready executions whose own flow is in `catalog`."""
+        filters["flows"] = [plan.digest for plan in catalog.every()]
+        claims = self.store.claim_ready(list(catalog), now=self.services.clock.time(), limit=limit, **filters)
+        return await self._take(claims, lambda workflow, flow: catalog.versions(workflow, flow)[0])
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
         """Carry out a cancel request. False if another owner has the execution, and will carry it out."""
@@ -155,7 +161,7 @@ class Runner:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _take(self, claiming: Awaitable[list[Claim]], plan_of: Callable[[str], Plan | None]) -> list[Execution]:
+    async def _take(self, claiming: Awaitable[list[Claim]], plan_of: _PlanOf) -> list[Execution]:
         """Run what `claiming` takes. If the caller leaves meanwhile, it is interrupted rather than left held."""
 
         async def take() -> list[Execution]:
@@ -163,9 +169,10 @@ class Runner:
             for claim in await claiming:
                 started = claim.events[0]
                 assert isinstance(started, ExecutionStarted)
-                plan = plan_of(started.workflow)
+                plan = plan_of(started.workflow, flow := flow_of(claim.events))
+                shape = None if plan is None or plan.digest == flow else await self._read_shape(flow)
                 taken.append(self._hold(claim.execution_id, claim.epoch, started, claim.events, plan))
-                taken[-1].resume(claim.mail)
+                taken[-1].resume(claim.mail, shape)
             if taken:
                 self._check_mail()
             return taken
@@ -178,6 +185,14 @@ class Runner:
         except asyncio.CancelledError:
             task.add_done_callback(_interrupt_taken)
             raise
+
+    async def _read_shape(self, flow: str) -> bytes | None:
+        """It must not raise, since the execution is claimed by now. Without a shape, it is released for a while."""
+        if flow not in self._shapes:
+            with suppress(StoreError):
+                if (stored := await self.store.read_flow(flow)) is not None:
+                    self._shapes[flow] = stored.shape
+        return self._shapes.get(flow)
 
     def _hold(
         self, execution_id: str, epoch: int, started: ExecutionStarted, events: list[Event], plan: Plan | None

@@ -47,6 +47,8 @@ def same_input(plan: Plan, stored: ExecutionStarted, wanted: ExecutionStarted) -
     """Whether the caller gave the same data both times, whatever the type then filled in."""
     if stored.flow == plan.digest and (stored.start, stored.variant) != (wanted.start, wanted.variant):
         return False
+    if stored.variant_name != wanted.variant_name and stored.variant_name in variant_names(input_codec(plan)):
+        return False
     codec = plan.starts[wanted.start].output.codec
     return is_same_input(codec, bytes(stored.input), bytes(wanted.input), wanted.variant)
 

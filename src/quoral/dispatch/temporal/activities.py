@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 from contextlib import suppress
+from random import uniform
 
-from quoral.analysis.plan import Plan
 from quoral.core.errors import StoreError
+from quoral.dispatch.catalog import Catalog
+from quoral.dispatch.matcher import Matcher
 from quoral.dispatch.runner import RETRY_DELAY, SPARE_SLOTS, Runner, log_ending, logger
 from quoral.dispatch.temporal.workflow import HAND_OVER, Wait
 from quoral.engine.execution import Execution
@@ -14,6 +15,8 @@ from quoral.stores.contract import Summary
 
 DONE = Wait(0, then_ends=True)
 RETRY_SOON = Wait(2)
+_HAND_ON_SECONDS = 0.5, 2.0
+"""Until a refused execution is offered again. It varies, so that it cannot keep meeting the same worker's poll."""
 HELD_ELSEWHERE = Wait(30)
 """The owner reads the store again when it releases the execution, and the workers' sweeps notice if it dies."""
 IDLE = Wait(3600, then_ends=True)
@@ -25,11 +28,11 @@ _NOT_STORED = "execution %s is not in %s. Unless it was pruned, two stores share
 
 
 class ActivityRunner:
-    def __init__(self, runner: Runner, plans: Mapping[str, Plan]) -> None:
+    def __init__(self, runner: Runner, catalog: Catalog) -> None:
         self.running: set[Execution] = set()
         self._is_stopping = False
         self._runner = runner
-        self._plans = plans
+        self._matcher = Matcher(runner, catalog)
 
     async def take(self, execution_id: str) -> Wait:
         """Run one activity. It never takes an execution from a live owner, whatever Temporal believes."""
@@ -48,7 +51,7 @@ class ActivityRunner:
             if slots <= len(self.running) < slots + SPARE_SLOTS:
                 free_slots = slots + SPARE_SLOTS - len(self.running)
                 with suppress(StoreError):  # The sweep reports it.
-                    for execution in await self._runner.claim_ready(self._plans, free_slots, only_waiting=True):
+                    for execution in await self._matcher.claim_ready(free_slots, only_waiting=True):
                         self._runner.spawn(self._run_and_announce(execution))
             await asyncio.sleep(RETRY_DELAY)
 
@@ -62,10 +65,8 @@ class ActivityRunner:
             return DONE
         if wait := self._wait_for(summary):
             return wait
-        plan = self._plans.get(summary.workflow)
-        if plan is None:
-            logger.warning("left execution %s to another worker: %s is not served here", summary.id, summary.workflow)
-            return RETRY_SOON
+        if (plan := await self._matcher.plan_for(summary)) is None:
+            return Wait(uniform(*_HAND_ON_SECONDS))
         if execution := await self._runner.claim(execution_id, plan):
             await self._run(execution)
         return None

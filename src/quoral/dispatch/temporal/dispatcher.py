@@ -1,11 +1,11 @@
 """The dispatcher under which callers only store and wait, and workers run what Temporal hands them."""
 
 import asyncio
-from collections.abc import Mapping
 from typing import Any
 
 from quoral.analysis.plan import Plan
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.catalog import Catalog
 from quoral.dispatch.dispatcher import Dispatcher
 from quoral.dispatch.runner import Runner, endings_of, logger
 from quoral.dispatch.temporal.activities import ActivityRunner
@@ -67,10 +67,13 @@ class TemporalDispatcher(Dispatcher):
             await services.changes.wait(version)
         return None
 
-    async def serve(self, plans: Mapping[str, Plan], *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
-        activities = ActivityRunner(self.runner, plans)
+    async def serve(self, catalog: Catalog, *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
+        activities = ActivityRunner(self.runner, catalog)
         self._workers.add(worker := WorkerThread(self._server, activities.take, max_executions))
-        sweeping, stopped = self.runner.spawn(self._signals.sweep_forever(list(plans))), self.runner.spawn(stop.wait())
+        sweeping, stopped = (
+            self.runner.spawn(self._signals.sweep_forever(list(catalog))),
+            self.runner.spawn(stop.wait()),
+        )
         taking_parents = self.runner.spawn(activities.take_waiting_parents_forever(max_executions))
 
         def stop_taking() -> None:
