@@ -170,16 +170,16 @@ async def test_a_deadline_that_passed_while_down_decides_without_running_anythin
     assert site.runs == {"done": 1, "busy": 1}
 
 
-def drafting(name="draft", instructions="Write.", version="1", is_nested=False):
-    draft = Agent(name, input=Score, output=Note, instructions=instructions)
-    path = start(Doc).to(Question("rate", input=Doc, output=Score)).to(draft).finish(Note)
+def drafting(name="rate", instructions="Write.", version="1", is_nested=False):
+    draft = Agent("draft", input=Score, output=Note, instructions=instructions)
+    path = start(Doc).to(Question(name, input=Doc, output=Score)).to(draft).finish(Note)
     if is_nested:
         path = start(Doc).to(Workflow("inner", path)).finish(Note)
     return Workflow("flow", path, version=version)
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
-@pytest.mark.parametrize(("change", "named"), [({"name": "compose"}, "compose"), ({"version": "2"}, "version")])
+@pytest.mark.parametrize(("change", "named"), [({"name": "score"}, "rate was removed"), ({"version": "2"}, "version")])
 async def test_a_changed_flow_is_refused_before_any_spend_and_the_old_one_can_finish(site, change, named, is_nested):
     model, old, new = (
         ScriptedModel(default=Note()),

@@ -10,10 +10,10 @@ from unittest.mock import patch
 
 from msgspec import json
 
-from quoral import App, Budget, PauseClosedError, QuoralError, StoreError, seconds
+from quoral import App, Budget, FlowChangedError, PauseClosedError, QuoralError, StoreError, seconds
 from quoral.app.reading import make_result
 from quoral.core.clock import resolve
-from quoral.dispatch.dispatcher import plans_below
+from quoral.dispatch.catalog import Catalog
 from quoral.engine.tree import keep_alive
 from quoral.journal import events as ev
 from quoral.journal.index import map_pool
@@ -24,6 +24,7 @@ from tests.simulation.flows import MAX_DEPTH, random_workflow
 from tests.simulation.ledger import Ledger
 from tests.simulation.loop import PROCESS, START, Loop, LoopClock, Violation, require
 from tests.simulation.store import Database, FaultyStore
+from tests.simulation.versions import changed_version
 from tests.simulation.work import Work
 
 BATCH_CALLS = 6
@@ -36,15 +37,15 @@ MAX_DELAY = 4
 
 
 class Process:
-    def __init__(self, world, *, serves):
+    def __init__(self, world, *, serves, versions):
         self.world = world
-        self.serves = serves
+        self.serves, self.versions = serves, versions
         self.is_dead = self.is_frozen = self.has_frozen = False
         self.context = Context()
         self.context.run(PROCESS.set, self)
         self.store = FaultyStore(self)
-        options = world.work.model_options() if any(plan.model_steps for plan in world.plans.values()) else {}
-        self.app = App(store=self.store, clock=world.clock, workflows=[world.workflow], deps=world.work, **options)
+        options = world.work.model_options() if any(plan.model_steps for plan in world.plans.every()) else {}
+        self.app = App(store=self.store, clock=world.clock, workflows=versions, deps=world.work, **options)
         self.opened, self.gone = world.loop.create_future(), world.loop.create_future()
         self.stop = asyncio.Event()
         self.main = self.spawn(self._live())
@@ -89,8 +90,13 @@ class World:
         self.clock = LoopClock(self.loop)
         self.database = Database(self.clock)
         self.workflow = random_workflow(seed // SEEDS_PER_FLOW)
-        self.plans = plans_below(self.workflow.plan)
         self.is_batch = seed % 5 == 4
+        self.versions = [self.workflow]
+        if seed % 5 == 2:
+            self.versions.append(changed_version(self.workflow, seed))
+        self.plans = Catalog(each.plan for each in self.versions)
+        self._passing = (StoreError, FlowChangedError) if len(self.versions) > 1 else StoreError
+        """The errors after which a caller tries again, perhaps with another version."""
         self.roots = ["run:0", "run:1", "run:2"] if self.is_batch else ["run"]
         self.faults = Faults(seed, crash_at)
         self.work = Work(self, seed)
@@ -150,10 +156,10 @@ class World:
     def replace(self, process):
         if process in self.processes:
             self.processes.remove(process)
-            self._start_process(process.serves)
+            self._start_process(process.serves, process.versions)
 
-    def _start_process(self, serves):
-        self.processes.append(Process(self, serves=serves))
+    def _start_process(self, serves, versions):
+        self.processes.append(Process(self, serves=serves, versions=versions))
         self._everyone.append(self.processes[-1])
 
     def committed(self, write):
@@ -162,7 +168,7 @@ class World:
         self.history.append((self.loop.now, write))
         with self.checking():
             if write.position == 0:
-                self.ledgers[write.execution_id] = Ledger(write.events[0], self.workflow.plan)
+                self.ledgers[write.execution_id] = Ledger(write.events[0], self._plan_of(write.events[0]))
             ledger = self.ledgers[write.execution_id]
             for event in write.events:
                 ledger.add(event)
@@ -170,8 +176,16 @@ class World:
             for child in write.children:
                 self._check_child(ledger, child)
 
+    def _plan_of(self, started, flow=None):
+        return self.plans.versions(started.workflow, flow or started.flow)[0]
+
+    def _any_version(self):
+        return self.rng.choice(self.versions) if len(self.versions) > 1 else self.workflow
+
     def _notice(self, execution_id, ledger, event):
-        if type(event) is ev.PauseOpened:
+        if type(event) is ev.ExecutionContinued and event.migration is not None:
+            ledger.plan = self._plan_of(ledger.started, event.migration.flow)
+        elif type(event) is ev.PauseOpened:
             is_approval, shown = event.path.endswith("/approval"), json.decode(event.input)
             value = shown["arguments"]["input"] if is_approval else shown
             require(value == arriving_at(ledger, event.path)[0], f"{event} shows the wrong value")
@@ -209,7 +223,7 @@ class World:
         require(child.id not in self.ledgers, f"{child.id} was created twice")
         require(json.decode(started.input) == arriving_at(parent, path)[0], f"{path} starts from the wrong value")
         require(started.workflow != self.workflow.name or len(started.ancestors) < MAX_DEPTH, "max_depth was passed")
-        self.ledgers[child.id] = Ledger(started, self.plans[started.workflow])
+        self.ledgers[child.id] = Ledger(started, self._plan_of(started))
 
     def _meanwhile(self, work):
         self._people.append(self.loop.create_task(work, context=Context()))
@@ -225,7 +239,7 @@ class World:
             if not task.done():
                 task.cancel()
                 patience = None
-            elif not task.cancelled() and not isinstance(task.result(), StoreError) and not process.stop.is_set():
+            elif not task.cancelled() and not isinstance(task.result(), self._passing) and not process.stop.is_set():
                 return task.result()
             await asyncio.sleep(self.rng.choice((1 / 64, 1, 5)))
 
@@ -256,7 +270,8 @@ class World:
     async def _direct(self):
         rng = self.rng
         for number in range(rng.randint(1, 3)):
-            self._start_process(self._has_workers and (number == 0 or rng.random() < 0.6))
+            versions = [self._any_version()] if number else self.versions
+            self._start_process(self._has_workers and (number == 0 or rng.random() < 0.6), versions)
         for odds, meddle in ((0.2, self._cancel), (0.2, self._redeploy), (0.1, self._execute)):
             if rng.random() < odds:
                 self._meanwhile(meddle())
@@ -276,7 +291,7 @@ class World:
 
     async def _run(self, app, retry):
         if not self.is_batch:
-            return [await app.execute(self.workflow, 1, id="run", retry=retry)]
+            return [await app.execute(self._any_version(), 1, id="run", retry=retry)]
         budget = Budget(calls=BATCH_CALLS)
         rows = app.map(self.workflow, [1, 2, 3], id="run", max_concurrency=2, budget=budget, retry=retry)
         async with aclosing(rows):
@@ -323,7 +338,7 @@ class World:
         """With the faults over, a worker has time to tidy up. Then nothing may be left."""
         self.faults.stop()
         if not self._has_workers and (self.faults.staged or len(self._everyone) > len(self.processes)):
-            self._start_process(True)
+            self._start_process(True, self.versions)
         await asyncio.sleep(200)
         database = self.database
         require(all(task.done() for task in self._people), "a call never returned")

@@ -1,0 +1,364 @@
+"""An execution goes on under any flow in which all that it has recorded or begun means the same."""
+
+from typing import Literal
+from uuid import uuid4
+
+import pytest
+from pydantic import BaseModel, Field, TypeAdapter, create_model
+
+from quoral import (
+    Agent,
+    Context,
+    FlowChangedError,
+    Question,
+    StepFailedError,
+    Workflow,
+    case_of,
+    finish,
+    route,
+    router,
+    start,
+    to,
+    tool,
+)
+from quoral.engine.fit.answers import takes_answers_of
+from quoral.testing import CallTool, ScriptedModel
+from tests.support.flows import step
+
+
+def add(name, amount):
+    return step(name, int, gives=int, does=lambda value: value + amount)
+
+
+def model(name, **fields):
+    return create_model(name, **fields)
+
+
+def broken(value):
+    raise ValueError("broken")
+
+
+one, ten, hundred = add("one", 1), add("ten", 10), add("hundred", 100)
+fails = step("fails", int, gives=int, does=broken)
+total = step("total", list[int], gives=int, does=sum)
+ask, ask_again = Question("ask", input=int, output=int), Question("ask_again", input=int, output=int)
+split = step("split", int, gives=int | str, does=lambda value: value)
+length = step("length", str, gives=int, does=len)
+
+
+@router
+async def pick(value: int) -> str:
+    return "left"
+
+
+def flow(path, gives=int, **options):
+    return Workflow("flow", path.finish(gives), **options)
+
+
+def child(path, **options):
+    return Workflow("child", path.finish(int), **options)
+
+
+async def go_on(site, old, new, *, input=0, answer=5, **options):
+    """Pause under `old`, then answer every question under `new`."""
+    async with site.app(**options) as app:
+        result = await app.execute(old, input, id="x")
+    assert result.status == "paused"
+    async with site.app(workflows=[new], **options) as app:
+        while result.pauses:
+            result = await (await app.resume(result.pauses[0].id, answer)).result()
+    return result
+
+
+s = start(int)
+FITS = {
+    "a step after the pause": (s.to(one).to(ask), s.to(one).to(ask).to(ten), 15),
+    "a step removed after it": (s.to(ask).to(ten), s.to(ask), 5),
+    "a step used again after it": (s.to(one).to(ask), s.to(one).to(ask).to(one), 6),
+    "a side path for a step that worked": (s.to(one).to(ask), s.to(one).on_error(ValueError, ten).to(ask), 5),
+    "a step in a waiting branch": (
+        s.parallel(one, to(ask)).join().to(total),
+        s.parallel(one, to(ask).to(ten)).join().to(total),
+        16,
+    ),
+    "a step later in the first round": (
+        s.loop(to(ask), max_iterations=1),
+        s.loop(to(ask).to(ten), max_iterations=2),
+        15,
+    ),
+    "a case that was not taken": (
+        s.to(split).switch(case_of(int).to(ask), case_of(str).to(length)),
+        s.to(split).switch(case_of(int).to(ask).to(one), case_of(str).to(length).to(ten)),
+        6,
+    ),
+    "a route that was not taken": (
+        s.route(pick, route("left").to(one), route("right").to(ten)).to(ask),
+        s.route(pick, route("left").to(one), route("other").to(hundred)).to(ask),
+        5,
+    ),
+    "a step later in a side path": (
+        s.to(fails).on_error(ValueError, to(ask)),
+        s.to(fails).on_error(ValueError, to(ask).to(ten)),
+        15,
+    ),
+    "a step later in a child": (s.to(child(s.to(ask))), s.to(child(s.to(ask).to(ten))).to(one), 16),
+    "a child that has finished": (s.to(child(s.to(one))).to(ask), s.to(child(s.to(ten).to(one))).to(ask), 5),
+    "a step later in a queued child": (
+        s.to(child(s.to(ask)), placement="any_instance"),
+        s.to(child(s.to(ask).to(ten)), placement="any_instance"),
+        15,
+    ),
+}
+MISFITS = {
+    "start/ten was added before ask": (s.to(one).to(ask), s.to(one).to(ten).to(ask)),
+    "start/one#2 was added before ask": (s.to(one).to(ask), s.to(one).to(one).to(ask)),
+    "start/one was removed": (s.to(one).to(ask), s.to(ask)),
+    "start/ten moved before one": (s.to(one).to(ten).to(ask), s.to(ten).to(one).to(ask)),
+    "kind changed from question to action": (s.to(ask), s.to(add("ask", 1))),
+    "one/ten was added to a path that has already been run": (
+        s.parallel(one, ask).join().to(total),
+        s.parallel(to(one).to(ten), ask).join().to(total),
+    ),
+    "join changed": (s.parallel(one, ask).join().to(total), s.parallel(one, ask).join_quorum(min=2).to(total)),
+    "branches changed": (s.parallel(one, ask).join().to(total), s.parallel(one, ask, ten).join().to(total)),
+    "body/ten was added": (
+        s.loop(to(one), max_iterations=2).to(ask),
+        s.loop(to(one).to(ten), max_iterations=2).to(ask),
+    ),
+    "max_iterations changed from 2 to 3": (
+        s.loop(to(one), max_iterations=2).to(ask),
+        s.loop(to(one), max_iterations=3).to(ask),
+    ),
+    "int/ten was added": (
+        s.to(split).switch(case_of(int).to(one), case_of(str).to(length)).to(ask),
+        s.to(split).switch(case_of(int).to(one).to(ten), case_of(str).to(length)).to(ask),
+    ),
+    "int/hundred was added": (
+        s.to(split).switch(case_of(int), case_of(str).to(length)).to(ask),
+        s.to(split).switch(case_of(int).to(hundred), case_of(str).to(length)).to(ask),
+    ),
+    "left was removed": (
+        s.route(pick, route("left").to(ask), route("right").to(ten)),
+        s.route(pick, route("up").to(ask), route("right").to(ten)),
+    ),
+    "on_error/ten was added": (
+        s.to(fails).on_error(ValueError, to(one)).to(ask),
+        s.to(fails).on_error(ValueError, to(one).to(ten)).to(ask),
+    ),
+    "fails: errors handled changed": (
+        s.loop(to(fails), max_iterations=1).on_error(ValueError, to(ask)),
+        s.loop(to(fails).on_error(ValueError, one), max_iterations=1).on_error(ValueError, to(ask)),
+    ),
+    r"in its child .* start/ten was added before ask": (s.to(child(s.to(ask))), s.to(child(s.to(ten).to(ask)))),
+    "child: version changed from 1 to 2": (s.to(child(s.to(ask))), s.to(child(s.to(ask), version="2"))),
+    "ask has asked for an answer that str would not take": (
+        s.to(ask),
+        s.to(Question("ask", input=int, output=str)).to(length),
+    ),
+    "the output of one no longer fits": (
+        s.to(step("one", int, gives=str, does=str)).to(length).to(ask),
+        s.to(one).to(add("length", 0)).to(ask),
+    ),
+}
+
+
+@pytest.mark.parametrize("change", FITS)
+async def test_what_has_not_been_reached_may_change(site, change):
+    old, new, output = FITS[change]
+    assert (await go_on(site, flow(old), flow(new))).output == output
+
+
+@pytest.mark.parametrize("reason", MISFITS)
+async def test_a_change_to_what_was_begun_is_refused_and_the_old_flow_can_finish(site, reason):
+    old, new = map(flow, MISFITS[reason])
+    with pytest.raises(FlowChangedError, match=reason):
+        await go_on(site, old, new)
+    async with site.app(workflows=[old]) as app:
+        with pytest.raises(FlowChangedError, match=reason):
+            await app.execute(new, 0, id="x")
+    async with site.app(workflows=[old, new]) as app:
+        (pause,) = await app.pauses()
+        assert (await (await app.resume(pause.id, 5)).result()).status == "finished"
+
+
+async def test_a_step_added_before_a_recorded_approval_is_never_skipped(site):
+    async with site.app() as app:
+        paused = await app.execute(flow(s.to(ask).to(ask_again)), 0, id="x")
+        await (await app.resume(paused.pauses[0].id, 1)).result()
+        with pytest.raises(FlowChangedError, match="ten was added before ask"):
+            await app.execute(flow(s.to(ten).to(ask).to(ask_again)), 0, id="x")
+
+
+async def test_a_failed_execution_is_retried_with_a_new_side_path(site):
+    async with site.app() as app:
+        with pytest.raises(StepFailedError):
+            await app.execute(flow(s.to(one).to(fails)), 0, id="x")
+        mended = flow(s.to(one).to(fails).on_error(ValueError, ten))
+        assert (await app.execute(mended, 0, id="x", retry=True)).output == 11
+
+
+def ordering(**more):
+    order = model("Order", dollars=(int, ...), **more)
+    approval = model("Approval", is_given=(bool, ...), **more)
+    price = step("price", order, gives=order, does=lambda value: order(dollars=value.dollars * 2))
+    settle = step("settle", order, approval, gives=str, does=lambda *values: " ".join(map(str, values)))
+    return flow(start(order).to(price).to(Question("approve", input=order, output=approval)).to(settle), str)
+
+
+async def test_a_type_may_gain_a_field_with_a_default(site):
+    new = ordering(note=(str, "none"))
+    result = await go_on(site, ordering(), new, input={"dollars": 2}, answer={"is_given": True, "note": "ok"})
+    assert result.output == "dollars=4 note='none' is_given=True note='ok'"
+    async with site.app() as app:
+        assert (await app.execute(new, {"dollars": 2}, id="x")).output == result.output
+
+
+async def test_a_type_may_not_gain_a_required_field(site):
+    with pytest.raises(FlowChangedError, match=r"the input no longer fits .*note: Field required"):
+        await go_on(site, ordering(), ordering(note=(str, ...)), input={"dollars": 2})
+
+
+LOOKALIKES = {name: model(name, reason=(str, "")) for name in ("Abstain", "Approve", "Defer", "Reject")}
+
+
+def deciding(*names, is_asked=False):
+    """All the variants have the same fields, so only their names tell them apart."""
+    union = LOOKALIKES[names[0]]
+    for name in names[1:]:
+        union |= LOOKALIKES[name]
+    decide = step("decide", int, gives=union, does=lambda _: LOOKALIKES["Reject"]())
+    tell = step("tell", union, gives=str, does=lambda value: type(value).__name__)
+    first = Question("decide", input=int, output=union) if is_asked else decide
+    return flow(s.to(first).to(ask).to(ask_again).to(tell), str)
+
+
+async def test_a_value_keeps_its_variant_through_several_moves(site):
+    versions = [
+        deciding("Approve", "Reject"),
+        deciding("Abstain", "Approve", "Defer", "Reject"),
+        deciding("Defer", "Abstain", "Reject"),
+    ]
+    async with site.app() as app:
+        result = await app.execute(versions[0], 0, id="x")
+    for version in versions[1:]:
+        async with site.app(workflows=[version]) as app:
+            result = await (await app.resume(result.pauses[0].id, 5)).result()
+    assert result.output == "Reject"
+
+
+async def test_a_value_whose_variant_was_removed_does_not_become_its_lookalike(site):
+    with pytest.raises(FlowChangedError, match="no longer has Reject"):
+        await go_on(site, deciding("Abstain", "Approve", "Reject"), deciding("Abstain", "Approve"))
+
+
+@pytest.mark.parametrize("answering", [0, 1])
+async def test_an_answer_keeps_its_variant_whichever_version_took_it(site, answering):
+    versions = [deciding("Approve", "Reject", is_asked=True), deciding("Abstain", "Approve", "Reject", is_asked=True)]
+    async with site.app() as app:
+        (pause,) = (await app.execute(versions[0], 0, id="x")).pauses
+    async with site.app(workflows=[versions[answering]]) as app:
+        await app.answer(pause.id, LOOKALIKES["Reject"]())
+    async with site.app() as app:
+        result = await app.execute(versions[1], 0, id="x")
+        while result.pauses:
+            result = await (await app.resume(result.pauses[0].id, 5)).result()
+    assert result.output == "Reject"
+
+
+async def test_starts_and_finishes_may_be_added_before_those_in_use(site):
+    def nested(*paths):
+        return Workflow("flow", *paths, s.to(Workflow("child", *paths, s.to(ask).finish(int))).finish(int))
+
+    other = start(str).to(length).finish(int, name="counted")
+    old, new = nested(), nested(other)
+    assert (await go_on(site, old, new)).output == 5
+    async with site.app(workflows=[old]) as app:
+        assert (await app.get("x")).output == 5
+
+
+async def test_a_finish_may_be_added_in_a_side_path(site):
+    new = Workflow("flow", s.to(one).on_error(ValueError, finish(None, name="nothing")).to(ask).finish(int))
+    result = await go_on(site, flow(s.to(one).to(ask)), new)
+    assert (result.finish, result.output) == ("int", 5)
+
+
+async def test_votes_still_agree_after_their_type_gains_a_field(site):
+    def voting(**more):
+        label = model("Label", text=(str, "spam"), **more)
+        guess = step("guess", int, gives=label, does=lambda _: label())
+        return flow(s.parallel(guess, Question("vote", input=int, output=label)).join_vote(agree=2), label)
+
+    result = await go_on(site, voting(), voting(note=(str, "")), answer={"text": "spam"})
+    assert result.output.model_dump() == {"text": "spam", "note": ""}
+
+
+def noting(is_longer=False, **fields):
+    def note(name):
+        def write(value, context):
+            context.state.log.append(name)
+            return value
+
+        return step(name, int, Context, gives=int, does=write)
+
+    state = model("Notes", **{"log": (list[str], [])} | fields)
+    path = s.to(note("a")).parallel(note("b"), to(ask).to(note("c"))).join().to(total)
+    return flow(path.parallel(note("d"), note("e")).join().to(total) if is_longer else path, state=state)
+
+
+async def test_the_state_may_gain_a_field(site):
+    result = await go_on(site, noting(), noting(is_longer=True, count=(int, 7), seen=(list[int], [1])))
+    assert result.state.model_dump() == {"log": ["a", "b", "c", "d", "e"], "count": 7, "seen": [1]}
+
+
+async def test_a_state_that_was_recorded_whole_may_gain_a_field(site):
+    generated = (str, Field(default_factory=lambda: uuid4().hex))
+    new = noting(is_longer=True, id=generated, count=(int, 7), seen=(list[int], [1]))
+    state = (await go_on(site, noting(id=generated), new)).state
+    assert (state.log, state.count, state.seen) == (["a", "b", "c", "d", "e"], 7, [1])
+
+
+async def test_a_state_that_no_longer_validates_is_refused(site):
+    with pytest.raises(FlowChangedError, match="the state no longer fits"):
+        await go_on(site, noting(), noting(log=(list[int], [])))
+
+
+@pytest.mark.parametrize("is_child", [False, True])
+async def test_an_agent_goes_on_from_a_tool_that_waits(site, is_child):
+    async def pay(input: int) -> int:
+        return input
+
+    def calling(*more):
+        inner = s.to(Question("ask", input=int, output=bool))
+        for each in more:
+            inner = inner.to(each)
+        target = tool(Workflow("pay", inner.finish(int))) if is_child else tool(pay, needs_approval=True)
+        path = s.to(Agent("clerk", input=int, output=int, tools=[target]))
+        return flow(path.to(*more) if more else path)
+
+    scripted = ScriptedModel(
+        default=lambda request: int(request.tool_results[0].text) if request.tool_results else CallTool("pay", input=3)
+    )
+    result = await go_on(site, calling(), calling(ten), answer=True, model=scripted)
+    assert (result.output, len(scripted.requests)) == (23 if is_child else 13, 2)
+
+
+class Tree(BaseModel):
+    children: list["Tree"] = []
+
+
+@pytest.mark.parametrize(
+    ("asked", "now", "is_taken"),
+    [
+        (Literal["a"], Literal["a", "b"], True),
+        (Literal["a", "b"], Literal["a"], False),
+        (int, float | None, True),
+        (int | None, int, False),
+        (str, Literal["a"], False),
+        (list[Tree], list[Tree] | None, True),
+        (dict[str, int], dict[str, str], False),
+        (model("A", x=(int, ...)), model("B", x=(int, ...), y=(int, 0)), True),
+        (model("A", x=(int, ...)), model("A", x=(int, ...), y=(int, ...)), False),
+    ],
+)
+def test_a_question_may_only_widen_while_it_is_open(asked, now, is_taken):
+    assert takes_answers_of(TypeAdapter(asked).json_schema(), TypeAdapter(now).json_schema()) is is_taken
