@@ -336,7 +336,7 @@ async def test_an_agent_goes_on_from_a_tool_that_waits(site, is_child):
         return flow(path.to(*more) if more else path)
 
     scripted = ScriptedModel(
-        default=lambda request: int(request.tool_results[0].text) if request.tool_results else CallTool("pay", input=3)
+        default=lambda request: int(request.tool_results[0]) if request.tool_results else CallTool("pay", input=3)
     )
     result = await go_on(site, calling(), calling(ten), answer=True, model=scripted)
     assert (result.output, len(scripted.requests)) == (23 if is_child else 13, 2)
