@@ -13,7 +13,7 @@ from quoral.app.inputs import check_id
 from quoral.app.opening import RunRequest, describe_start, earlier_map_budget
 from quoral.app.reading import read_result
 from quoral.app.redo import Cancel, earlier_runs, set_aside
-from quoral.app.sources import NO_SOURCE, Sources
+from quoral.app.sources import NO_SOURCE, ReuseSources
 from quoral.core.error_records import record_error
 from quoral.core.errors import ExecutionConflictError, FlowChangedError, InputError
 from quoral.core.statuses import ExecutionStatus
@@ -89,13 +89,13 @@ class _RowRunner:
         self._on_change = on_change
         self._cancel = cancel
         self._stale: dict[str, ExecutionStatus] = {}
-        self._sources: Sources | None = None
+        self._sources: ReuseSources | None = None
 
     async def prepare(self) -> None:
         """Raises `FlowChangedError` for a batch that has changed, and `NotFoundError` for an unknown `reuse`."""
         host, batch = self._host, self._batch
         if batch.reuse is not None:
-            self._sources = await Sources.find(host.store, batch, is_batch=True)
+            self._sources = await ReuseSources.find(host.store, batch, is_batch=True)
         if not batch.is_id_new:
             changes = await changes_in(host.store, host.models, batch.id, batch.plan, batch.plans, retry=batch.retry)
             changes.check(batch.id, self._on_change, retry=batch.retry)

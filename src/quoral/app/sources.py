@@ -17,7 +17,7 @@ NO_SOURCE = ""
 _PAGE = 1_000
 
 
-class Sources:
+class ReuseSources:
     """The executions under one `reuse=`. A row of a batch serves the run that has its input, or else its key."""
 
     def __init__(self, store: Store, id: str, *, is_batch: bool) -> None:
@@ -30,7 +30,7 @@ class Sources:
         self._indexing = asyncio.Lock()
 
     @classmethod
-    async def find(cls, store: Store, request: RunRequest, *, is_batch: bool) -> "Sources":
+    async def find(cls, store: Store, request: RunRequest, *, is_batch: bool) -> "ReuseSources":
         """Raises `NotFoundError` for an unknown id, unless the run has begun: its source may be pruned by now."""
         id = request.reuse
         assert id is not None
@@ -84,5 +84,5 @@ async def with_source(store: Store, request: RunRequest) -> RunRequest:
     """`request`, with the id of one execution as its `reuse`."""
     if request.reuse is None:
         return request
-    sources = await Sources.find(store, request, is_batch=False)
+    sources = await ReuseSources.find(store, request, is_batch=False)
     return replace(request, reuse=await sources.of(request))

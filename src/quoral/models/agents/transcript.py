@@ -41,7 +41,7 @@ class Note(Struct, frozen=True, omit_defaults=True):
     """Whether it ends a generation whose request was too large."""
 
 
-class _TurnLog(Struct):
+class _JournalledTurn(Struct):
     """The meter's `TurnLog`. A request is recorded again only if a later attempt sends it differently."""
 
     runtime: StepRuntime
@@ -119,7 +119,9 @@ class Transcript:
                 problem = ConfigurationError(f"{request.step.name} has no recorded answer to reuse, and {error}")
                 raise runtime.interrupt(problem) from None
         try:
-            return await self._meter.ask(backend, request, runtime, _TurnLog(runtime, key, record, backend, request))
+            return await self._meter.ask(
+                backend, request, runtime, _JournalledTurn(runtime, key, record, backend, request)
+            )
         except ContextOverflowError as error:
             self.abandon(str(error), is_too_large=True)
             raise
