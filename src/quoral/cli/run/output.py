@@ -8,7 +8,7 @@ successor is written; the two are merged when the table is put in order.
 
 import tempfile
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any, TextIO
 import msgspec
 
 from quoral.analysis.plan import Plan
+from quoral.app.batch_changes import CHOICES
 from quoral.cli.output import say
 from quoral.cli.run.formats import JsonLinesFormat, RowFormat, SheetFormat, WrittenRow
 from quoral.cli.run.pairing import pair_equal_rows
@@ -48,6 +49,11 @@ class BatchOutput:
         self._format: RowFormat = JsonLinesFormat()
         self._stream = stream
         self._versions: Versions = {}
+        self._redone: Container[str] | None = None
+
+    def redo(self, ids: Container[str]) -> None:
+        """Before `prepare`: replace the rows that have these ids, and those of another revision."""
+        self._redone = ids
 
     def written_ids(self) -> Iterator[str]:
         """The execution ids in the output of earlier runs."""
@@ -100,13 +106,12 @@ class FileOutput(BatchOutput):
         invalid = self._spool_earlier(batch_id)
         if self._earlier and not self._rows.total:
             raise InputError(f"{self._rows.table.path} has no rows, so {self._path} is left as it is")
-        for id in () if retry else self._outdated:
-            if await store.read_start(id) is None:
-                raise FlowChangedError(
-                    f"the flow, a prompt or a model has changed since {self._path} got its row {id!r} (settings, tools "
-                    "and schemas count too). Give a new --id and --output to run every row afresh, or --retry to keep "
-                    "the finished rows"
-                )
+        if pruned := [id for id in (() if retry else self._outdated) if await store.read_start(id) is None]:
+            raise FlowChangedError(
+                f"the flow, a prompt or a model has changed since {self._path} got {count_of(len(pruned), 'row')} that "
+                f"the store no longer has, such as {pruned[0]!r} (settings, tools and schemas count too). {CHOICES}. "
+                "A row that was pruned has no answers to reuse"
+            )
         if self._format.is_ordered and self._rows.key_column is None:
             pair_equal_rows(self._rows, self._earlier, lambda key: self._load(self._earlier[key]).content)
         stale = [key for key in self._earlier if key not in self._rows.numbers]
@@ -201,9 +206,11 @@ class FileOutput(BatchOutput):
                     invalid.setdefault(self._identity(row.content), []).append(self._spool.tell())
                 elif key not in self.kept:
                     self._earlier[key] = self._spool.tell()
-                    if row.is_finished:
+                    is_outdated = row.revision not in ("", today)
+                    is_redone = self._redone is not None and (is_outdated or row.id in self._redone)
+                    if row.is_finished and not (is_redone and key in self._rows.numbers):
                         self.kept.add(key)
-                        if key in self._rows.numbers and row.revision not in ("", today):
+                        if key in self._rows.numbers and is_outdated:
                             self._outdated.append(row.id)
                 self._spool.write(msgspec.json.encode(row) + b"\n")
             self._spool.flush()
