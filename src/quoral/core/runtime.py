@@ -6,7 +6,7 @@ A step that must wait for a person or for a child on another worker does not blo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -158,6 +158,9 @@ class StepRuntime(Context[Any, Any], Protocol):
 
     async def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a user's function: awaited if async, in a thread if plain."""
+
+    async def run_undoable(self, tool: str, arguments: Mapping[str, Any], call: Callable[[], Awaitable[Any]]) -> Any:
+        """Journal what the undo of `tool` needs, then `call` it."""
 
     async def ask(self, name: str, question: Input, answer: Codec, expires: timedelta | None = None) -> Any:
         """The answer to the pause at this path. Opens it and raises `Suspended` until there is one."""

@@ -1,7 +1,7 @@
 """The engine as one running step sees it: its `Context`, and the runtime behind a model step."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from functools import partial
@@ -25,6 +25,7 @@ from quoral.engine.frame import Frame, turns_since
 from quoral.engine.starts import input_codec, new_start, pick_start
 from quoral.engine.state.state import Draft
 from quoral.engine.tree.permits import PermitShare
+from quoral.engine.undo.recording import run_tool
 from quoral.flow.steps import ThisWorkflow
 from quoral.journal import events as ev
 
@@ -83,7 +84,7 @@ class StepContext:
 
     @property
     def idempotency_key(self) -> str:
-        return self._env.digest(self._path)
+        return self._env.key_of(self._path)
 
     def meta(self, **notes: object) -> None:
         whole = self._whole or self
@@ -175,6 +176,9 @@ class StepContext:
         async with self._env.share_permit(self._path):  # A sibling tool that waits for a child gives back the step's.
             return await self._env.services.threads.call(function, args, kwargs)
 
+    async def run_undoable(self, tool: str, arguments: Mapping[str, Any], call: Callable[[], Awaitable[Any]]) -> Any:
+        return await run_tool(self._frame, self._path, self._name, tool, arguments, call)
+
     def take_share(self) -> AbstractAsyncContextManager[None]:
         """The step's use of the execution's slot, for as long as it runs."""
         self._share = self._env.share_permit(self._path)
@@ -220,7 +224,7 @@ class StepContext:
         """Create the child at this path unless it exists, and give its output. May raise `Suspended`."""
         env, frame, path = self._env, self._frame, self._path
         assert env.tree is not None
-        child_id, terms = f"{env.root_id}.{env.digest(path)[:16]}", env.replay.terms
+        child_id, terms = f"{env.root_id}.{env.key_of(path)[:16]}", env.replay.terms
         if plan.budget is not None and plan is not frame.plan:
             terms = replace(terms, budgets=(*terms.budgets, PoolLimit(child_id, plan.budget.limit)))
         if env.reuse is not None:
