@@ -1,6 +1,7 @@
 """Which version of a workflow can go on with a stored execution and its children. It only reads."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -9,7 +10,8 @@ from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import message_of
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.catalog import Catalog
-from quoral.engine.fit.fit import check_fit, flow_of, misfit_error
+from quoral.engine.fit.fit import check_fit, flow_of, misfit_error, read_input
+from quoral.engine.fit.records import Misfit
 from quoral.engine.variants import finished_output
 from quoral.journal.events import Event, ExecutionStarted, ExecutionStopped
 from quoral.stores.contract import Store
@@ -78,6 +80,15 @@ async def match_root(store: Store, catalog: Catalog, root_id: str) -> Plan | Non
     if match.plan is None:
         raise misfit_error(events[0].workflow, root_id, match.problem)
     return match.plan
+
+
+async def stored_input(store: Store, execution_id: str, plan: Plan, started: ExecutionStarted) -> Any:
+    """An execution's input, to continue it with. Raises `FlowChangedError` if `plan` no longer takes it."""
+    flow = await store.read_flow(started.flow)
+    try:
+        return read_input(plan, plan.shape if flow is None else flow.shape, started)
+    except Misfit as misfit:
+        raise misfit_error(plan.name, execution_id, str(misfit)) from None
 
 
 def finish_of(events: Sequence[Event]) -> ExecutionStopped | None:

@@ -70,6 +70,13 @@ def check_fit(plan: p.Plan, shape: bytes | None, events: Sequence[ev.Event]) -> 
         return Fit(str(misfit))
 
 
+def read_input(plan: p.Plan, shape: bytes, started: ev.ExecutionStarted) -> Any:
+    """The input as `plan` types it, in a form that needs no validating. Raises `Misfit`."""
+    records, data = Records(ReplayState([started])), bytes(started.input)
+    codec = plan.starts[records.find_start(plan, _read_shape(shape).places, data)].output.codec
+    return codec.validated(codec.decode(data, records.variants.get(ROOT, (started.variant,))[0]))
+
+
 class _Shape(Struct, frozen=True):
     places: Places
     sequences: dict[str, list[str]]
