@@ -84,6 +84,8 @@ class Migration(Struct, frozen=True, omit_defaults=True):
     start: int = 0
     variants: dict[StepPath, tuple[int, str]] = {}
     """The new `variant` and `variant_name` of a step's output, a pause's answer, or at `""` the input."""
+    values: dict[StepPath, Raw] = {}
+    """The outputs, and the input, whose type has gained a generated default, so that it is generated only once."""
     keys: dict[StepPath, dict[int, Raw]] = {}
     """By undecided vote and branch: what the answer votes for, now that its type has changed."""
 

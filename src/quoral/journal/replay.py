@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import replace
 
-from quoral.core.paths import StepPath, branches_above, prefixes
+from quoral.core.paths import ROOT, StepPath, branches_above, prefixes
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.journal import events as ev
 from quoral.journal.effects import Effects
@@ -184,6 +184,7 @@ class ReplayState:
         self.prompt_version = self.model_version = ""
         self.settings_versions: dict[str, str] = {}
         self.flow = self.variant_name = ""
+        self.input = ev.NOTHING
         self.start = self.variant = 0
         """With the digest of the flow that it runs under now, its input's place in that flow."""
         self.contents: dict[str, Raw] = {}
@@ -240,6 +241,7 @@ class ReplayState:
             fold(self, event)
 
     def _started(self, event: ev.ExecutionStarted) -> None:
+        self.input = event.input
         self.terms, self.prompt_version, self.model_version = event.terms, event.prompt_version, event.model_version
         self.settings_versions = event.settings_versions
         self.flow, self.start, self.variant, self.variant_name = (
@@ -270,6 +272,10 @@ class ReplayState:
                 self.steps[path] = replace(step, variant=variant, variant_name=name)
             elif (pause := self.pauses.get(path)) is not None and pause.answered is not None:
                 pause.answered = replace(pause.answered, variant=variant, variant_name=name)
+        self.input = migration.values.get(ROOT, self.input)
+        for path, value in migration.values.items():
+            if type(step := self.steps.get(path)) is ev.StepFinished:
+                self.steps[path] = replace(step, output=value)
         for path in migration.keys.keys() & self.launches.keys():
             launch, keys = self.launches[path], migration.keys[path]
             launch.history = [
