@@ -7,15 +7,18 @@ commit, reading the store for any events that this process did not write, and of
 import asyncio
 import re
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing, suppress
 
 from quoral.app.listener import Commit, Listener
 from quoral.app.observers import AnyObserver, ObserverQueue, log
 from quoral.app.telemetry import Telemetry, is_tracing_configured
+from quoral.app.token_relay import Subscription, TokenRelay
+from quoral.app.token_source import TokenSource
+from quoral.app.tokens import LiveTexts
 from quoral.core.errors import NotFoundError, QuoralError, StoreError, UsageError
-from quoral.journal.events import Event, ExecutionStarted, ExecutionStopped, Token
-from quoral.results.stream import Labeller, StreamEvent
+from quoral.journal.events import CallEnded, Event, ExecutionStarted, ExecutionStopped, Token
+from quoral.results.stream import Labeller, Presenter, StreamEvent, plain_presenter
 from quoral.stores.contract import Store
 
 DRAIN_SECONDS = 5.0
@@ -38,8 +41,20 @@ class Broadcast:
         self._commits: deque[Commit] = deque()
         self._labellers: dict[str, Labeller] = {}
         self._task: asyncio.Task[None] | None = None
+        self._texts = LiveTexts()
+        self._token_relay: TokenRelay | None = None
+        self._followed_elsewhere: Collection[str] = ()
+        self._unwatch: Callable[[], object] | None = None
         self.is_active = bool(observers)
-        """False while nobody would receive an event."""
+        """False while nothing here needs to hear of a commit."""
+
+    def open(self, running: Collection[str]) -> None:
+        """Begin once the store is open. `running` holds the ids of the executions that this process runs."""
+        self.start()
+        self._texts = LiveTexts(running)
+        if self._store.tokens is not None:
+            self._token_relay = TokenRelay(self._store.tokens, self._texts, self._update)
+            self._unwatch = self._store.watch(self._token_relay.store_changed)
 
     def start(self) -> None:
         """Trace to OpenTelemetry's global provider from now on, if there is one."""
@@ -58,6 +73,8 @@ class Broadcast:
         """Announce a commit. `position` is how many events the journal held before it."""
         if not events:
             return
+        if self._texts or self._followed_elsewhere:
+            self._end_texts(execution_id, root_id, events)
         commit = Commit(execution_id, position, events)
         for listener in self._listeners.get(root_id, ()):
             listener.offer(commit)
@@ -67,8 +84,13 @@ class Broadcast:
                 self._task = asyncio.create_task(self._relay(), name="quoral broadcast")
 
     def token(self, execution_id: str, root_id: str, token: Token) -> None:
+        text = self._texts.text_of(execution_id, root_id, token.call)
         for listener in self._listeners.get(root_id, ()):
-            listener.offer((execution_id, token))
+            listener.offer_text(text)
+        if self._token_relay is not None and root_id in self._followed_elsewhere:
+            self._token_relay.offer(text)
+        text.tokens.append(token)
+        self.is_active = True
 
     def expect(self, root_id: str) -> None:
         """Stream this root's calls until `forget`, because it has a handle."""
@@ -78,13 +100,17 @@ class Broadcast:
         self._expected.discard(root_id)
 
     def has_listeners(self, root_id: str) -> bool:
-        return root_id in self._listeners or root_id in self._expected
+        return root_id in self._listeners or root_id in self._expected or root_id in self._followed_elsewhere
 
-    async def listen(self, execution_id: str, after: int | str = 0) -> AsyncGenerator[StreamEvent]:
+    async def listen(
+        self, execution_id: str, after: int | str = 0, present: Presenter = plain_presenter
+    ) -> AsyncGenerator[StreamEvent]:
         """The events that follow the first `after`, with children's events and tokens, until the execution stops."""
         if not _CURSOR.fullmatch(str(after)):
             raise UsageError(f"events(after=) takes the cursor of an event, or 0, not {str(after)[:40]!r}")
-        listener = Listener(self._store, execution_id, int(after), self._expected)
+        subscription = self._token_relay and Subscription(self._token_relay)
+        tokens = TokenSource(self._texts.running, subscription)
+        listener = Listener(self._store, execution_id, int(after), self._expected, tokens, present)
         # Most executions are roots. Subscribing before the first wait means that their first call streams.
         root_id = execution_id
         self._subscribe(root_id, listener)
@@ -101,11 +127,21 @@ class Broadcast:
                     yield item
         finally:
             self._unsubscribe(root_id, listener)
+            tokens.close()
 
     async def aclose(self) -> None:
         """Let listeners and observers catch up, for a bounded time. The store must still be open."""
-        if not self.is_active:
-            return
+        try:
+            if self._queues or self._listeners:
+                await self._drain()
+        finally:
+            relay, self._token_relay, self._texts = self._token_relay, None, LiveTexts()
+            self._update()
+            if relay is not None and self._unwatch is not None:
+                self._unwatch()
+                await relay.aclose()
+
+    async def _drain(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):
                 for listener in [listener for group in self._listeners.values() for listener in group]:
@@ -120,13 +156,27 @@ class Broadcast:
 
     def _subscribe(self, root_id: str, listener: Listener) -> None:
         self._listeners.setdefault(root_id, set()).add(listener)
+        for text in self._texts.below(root_id):
+            listener.offer_text(text)
         self.is_active = True
 
     def _unsubscribe(self, root_id: str, listener: Listener) -> None:
         self._listeners[root_id].discard(listener)
         if not self._listeners[root_id]:
             del self._listeners[root_id]
-        self.is_active = bool(self._queues or self._listeners)
+        self._update()
+
+    def _update(self) -> None:
+        self._followed_elsewhere = () if self._token_relay is None else self._token_relay.roots
+        self.is_active = bool(self._queues or self._listeners or self._texts or self._followed_elsewhere)
+
+    def _end_texts(self, execution_id: str, root_id: str, events: Sequence[Event]) -> None:
+        for event in events:
+            if type(event) is CallEnded:
+                self._texts.end(execution_id, event.key)
+                if self._token_relay is not None and root_id in self._followed_elsewhere:
+                    self._token_relay.end(execution_id, root_id, event)
+        self._update()
 
     async def _relay(self) -> None:
         while self._commits:

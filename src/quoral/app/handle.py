@@ -58,6 +58,8 @@ class Handle(Generic[OutputT]):
     def events(self, *, after: int | str | None = None) -> AsyncGenerator[StreamEvent, None]:
         """Yield the events so far, then new ones and tokens, with its children's, until the execution stops.
 
+        A call in flight first gives its text so far, as one token with `offset` 0.
+
         Args:
             after: The `cursor` of the last event that was seen. `None`, as for a missing `Last-Event-ID`
                 header, starts from the first event.

@@ -67,11 +67,11 @@ class OpenApp:
         async with AsyncExitStack() as exits:
             await self.store.open()
             exits.push_async_callback(self.store.close)
-            self.broadcast.start()
             exits.push_async_callback(self.broadcast.aclose)
             exits.push_async_callback(self.models.aclose)
             exits.push_async_callback(self._settle)
             self.runner = runner = Runner(self.services)
+            self.broadcast.open(runner.live)
             self.dispatcher = temporal_dispatcher(runner, self._temporal) if self._temporal else LeaseDispatcher(runner)
             exits.push_async_callback(self.dispatcher.close)
             await self.dispatcher.open()

@@ -2,6 +2,7 @@
 
 The store is the truth, and this process's commits are only a shortcut: whatever is missed, because another
 process wrote it or because the listener fell behind, is read from the journal. So the queue may drop anything.
+Tokens are in no journal. They come from a `TokenSource`, between the start and the end of their call.
 """
 
 import asyncio
@@ -10,15 +11,19 @@ from collections.abc import AsyncGenerator, Container, Sequence
 
 from msgspec import Struct
 
+from quoral.app.token_source import TokenSource
+from quoral.app.tokens import CallText
 from quoral.core.errors import NotFoundError
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal import events
-from quoral.journal.events import Event, Token
-from quoral.results.stream import Labeller, StreamEvent
+from quoral.journal.events import Event
+from quoral.results.stream import Labeller, Presenter, StreamEvent
 from quoral.stores.contract import Store, Topic
 
 MAX_QUEUED = 10_000
 POLL_SECONDS = 0.2
+TOKEN_POLL_SECONDS = 0.05
+"""While a call is in flight in another process."""
 _BACKOFF_FACTOR = 5
 """After a poll, wait this many times as long as it took, so that a large tree cannot monopolise the store."""
 
@@ -31,26 +36,42 @@ class Commit(Struct, frozen=True):
 
 
 class Listener:
-    def __init__(self, store: Store, execution_id: str, after: int, followed: Container[str]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        execution_id: str,
+        after: int,
+        followed: Container[str],
+        tokens: TokenSource,
+        present: Presenter,
+    ) -> None:
         """`followed` are the roots that this app will take over if their owner dies."""
         self._followed = followed
         self._store = store
         self._after = after
-        self._main = Labeller(execution_id)
+        self._tokens = tokens
+        self._present = present
+        self._main = Labeller(execution_id, present=present)
+        self._has_main_ended = False
         self._tree = {execution_id: self._main}
         self._children: dict[tuple[str, str], Labeller] = {}
         self._unfinished: dict[str, Labeller] = {}
         """The descendants whose journals may still grow."""
-        self._queue: deque[Commit | tuple[str, Token]] = deque()
+        self._queue: deque[Commit] = deque()
         self._ready: deque[StreamEvent] = deque()
         self._wakeup = asyncio.Event()
         self._lock = asyncio.Lock()
         self._poll_at = self._earliest_poll = 0.0
         self._is_over = False
 
-    def offer(self, item: Commit | tuple[str, Token]) -> None:
+    def offer(self, commit: Commit) -> None:
+        self._tokens.note_local_commit(commit.execution_id)
         if len(self._queue) < MAX_QUEUED:
-            self._queue.append(item)
+            self._queue.append(commit)
+        self._wakeup.set()
+
+    def offer_text(self, text: CallText) -> None:
+        self._tokens.offer(text)
         self._wakeup.set()
 
     async def follow(self) -> AsyncGenerator[StreamEvent]:
@@ -73,6 +94,7 @@ class Listener:
             await self._advance()
         finally:
             self._is_over = True
+            self._tokens.close()
             self._wakeup.set()
 
     def _poll_sooner(self, topic: Topic) -> None:
@@ -95,18 +117,17 @@ class Listener:
             await self._drain()
             if asyncio.get_running_loop().time() >= self._poll_at:
                 await self._poll()
+            for execution_id, call in self._tokens.take_grown():
+                if (source := self._tree.get(execution_id)) and call in source.open_calls:
+                    self._emit_text(source, call)
 
     async def _drain(self) -> None:
         for _ in range(len(self._queue)):
-            item = self._queue.popleft()
-            if isinstance(item, Commit):
-                await self._take(item)
-            elif (source := self._tree.get(item[0])) and (token := source.token(item[1], self._cursor)):
-                self._ready.append(token)
+            await self._take(self._queue.popleft())
 
     async def _poll(self) -> None:
         now = asyncio.get_running_loop().time
-        began = now()
+        began, waited = now(), self._tokens.waited
         # The summary comes first, so that every event before the stop that it reports is read after it.
         summary = await self._store.summary(self._main.execution_id)
         if summary is None:
@@ -118,14 +139,15 @@ class Listener:
                 polled.add(source.execution_id)
                 await self._catch_up(source)
         self._is_over = summary.is_at_rest or (summary.is_interrupted and summary.root_id not in self._followed)
-        self._earliest_poll = now() + (now() - began) * _BACKOFF_FACTOR
-        self._poll_at = max(self._earliest_poll, now() + POLL_SECONDS)
+        sources = [*self._unfinished.values(), *([] if self._has_main_ended else [self._main])]
+        is_streaming = not self._is_over and await self._tokens.poll(summary.root_id, sources)
+        spent = now() - began - (self._tokens.waited - waited)
+        self._earliest_poll = now() + spent * _BACKOFF_FACTOR
+        self._poll_at = max(self._earliest_poll, now() + (TOKEN_POLL_SECONDS if is_streaming else POLL_SECONDS))
 
     async def _catch_up(self, source: Labeller) -> None:
         position = source.position
         recorded = await self._store.read(source.execution_id, position)
-        if position:
-            await self._drain()  # Tokens that came during the read go before the events that end their call.
         await self._take(Commit(source.execution_id, position, recorded))
 
     async def _take(self, commit: Commit) -> None:
@@ -141,11 +163,19 @@ class Listener:
     async def _emit(self, source: Labeller, event: Event) -> None:
         if isinstance(event, events.ChildReported):
             await self._flush_child(source, event)
+        elif isinstance(event, events.CallEnded):
+            await self._tokens.wait_for_rest(source.execution_id, event.key)
+            self._emit_text(source, event.key)
+            self._tokens.forget(source.execution_id, event.key)
         item = source.read(event, None if source is self._main else self._cursor)
         if source is not self._main or source.position > self._after:
             self._ready.append(item)
-        if isinstance(event, events.ChildStarted):
-            child = self._tree.setdefault(event.child_id, Labeller(event.child_id, item.branch))
+        if source is self._main:
+            self._has_main_ended = isinstance(event, events.ExecutionStopped) and event.status.has_ended
+        if isinstance(event, events.CallStarted):
+            self._emit_text(source, event.key)
+        elif isinstance(event, events.ChildStarted):
+            child = self._tree.setdefault(event.child_id, Labeller(event.child_id, item.branch, self._present))
             self._children[source.execution_id, event.path] = self._unfinished[event.child_id] = child
         elif isinstance(event, events.ChildCancelled):
             if cancelled := self._children.get((source.execution_id, event.path)):
@@ -156,6 +186,9 @@ class Listener:
                 self._wakeup.set()
             elif event.status.has_ended:
                 self._unfinished.pop(source.execution_id, None)
+
+    def _emit_text(self, source: Labeller, call: str) -> None:
+        self._ready += (source.token(token, self._cursor) for token in self._tokens.read(source.execution_id, call))
 
     async def _flush_child(self, source: Labeller, report: events.ChildReported) -> None:
         """Emit a child's events before its report, unless the caller's cursor is already past that report."""

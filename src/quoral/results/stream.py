@@ -1,5 +1,6 @@
 """Events as listeners and observers receive them: each one says where it happened."""
 
+from collections.abc import Callable
 from typing import Generic
 
 import msgspec
@@ -14,6 +15,12 @@ from quoral.results.labels import BranchLabel, BranchLabels
 from quoral.results.plain import plain_event
 
 EventT = TypeVar("EventT", bound=Event, default=Event, covariant=True)
+Presenter = Callable[[Event, str, str | None], Event]
+"""Makes a stored event fit for a reader. It also gets the names of the event's workflow and step."""
+
+
+def plain_presenter(event: Event, workflow: str, step: str | None) -> Event:
+    return plain_event(event)
 
 
 class StreamEvent(Struct, Generic[EventT], frozen=True):
@@ -42,14 +49,17 @@ class StreamEvent(Struct, Generic[EventT], frozen=True):
 class Labeller:
     """Reads one journal in order, and remembers the names that later events leave out."""
 
-    def __init__(self, execution_id: str, branch: BranchLabel | None = None) -> None:
+    def __init__(
+        self, execution_id: str, branch: BranchLabel | None = None, present: Presenter = plain_presenter
+    ) -> None:
+        self._present = present
         self.execution_id = execution_id
         self.position = 0
         self._outer_branch = branch
         self._workflow = ""
         self._steps: dict[StepPath, str] = {}
         self._labels: dict[StepPath, BranchLabels] = {}
-        self._open_calls: set[str] = set()
+        self.open_calls: set[str] = set()
 
     def read(self, event: Event, cursor: int | None = None) -> StreamEvent:
         """Label the next event of the journal."""
@@ -58,18 +68,17 @@ class Labeller:
             case events.StepStarted():
                 self._steps[event.path] = event.step
             case events.CallStarted():
-                self._open_calls.add(event.key)
+                self.open_calls.add(event.key)
             case events.CallEnded():
-                self._open_calls.discard(event.key)
+                self.open_calls.discard(event.key)
             case events.LaunchStarted():
                 self._labels[event.path] = BranchLabels(event)
             case events.ExecutionStarted():
                 self._workflow = event.workflow
-        return self._label(plain_event(event), self.position, self.position if cursor is None else cursor)
+        return self._label(event, self.position, self.position if cursor is None else cursor)
 
-    def token(self, token: events.Token, cursor: int) -> StreamEvent | None:
-        """Label a token, unless its call has already ended."""
-        return self._label(token, None, cursor) if token.call in self._open_calls else None
+    def token(self, token: events.Token, cursor: int) -> StreamEvent:
+        return self._label(token, None, cursor)
 
     def _label(self, event: Event, sequence: int | None, cursor: int) -> StreamEvent:
         step, branch, join = None, self._outer_branch, None
@@ -82,7 +91,8 @@ class Labeller:
                 index = event.index if isinstance(event, events.BranchEvent) else None
                 branch = self._branch_at(event.path) if index is None else labels.label(index)
         kind = str(event.__struct_config__.tag)
-        return StreamEvent(kind, event, self.execution_id, self._workflow, sequence, cursor, step, branch, join)
+        data = self._present(event, self._workflow, step)
+        return StreamEvent(kind, data, self.execution_id, self._workflow, sequence, cursor, step, branch, join)
 
     def _step_of(self, event: events.PathEvent) -> str | None:
         if isinstance(event, events.ArbiterChecked):
