@@ -22,7 +22,7 @@ from quoral.core.errors import ConfigurationError, QuoralError
 from quoral.core.money import Budget
 from quoral.core.redaction import redact
 from quoral.dispatch.dispatcher import plans_below
-from quoral.models.service import MODEL_VARIABLE
+from quoral.models.service import MODEL_VARIABLE, Models
 
 T = TypeVar("T")
 OPTIONS_NAME = "app_options"
@@ -32,6 +32,11 @@ _SIGNAL_POLL_SECONDS = 0.5
 
 class HostedApp(App):
     """The app of a command."""
+
+    @property
+    def models(self) -> Models:
+        """Tells what each step would send today."""
+        return self._host.models
 
     def versions(self, root: Plan) -> Versions:
         """Those of `root` and of each workflow below it."""
@@ -53,6 +58,7 @@ class CommandJob(Struct, frozen=True):
     retry: bool
     results: TextIO
     """The real standard output."""
+    reuse: str | None = None
 
     def app(self) -> AbstractAsyncContextManager[HostedApp]:
         """Opens the app that runs this job."""
@@ -63,6 +69,8 @@ class CommandJob(Struct, frozen=True):
         if app.store.address == "memory":
             return None
         words = [*options, "--model", redact(self.model)] if self.model else [*options]
+        if self.reuse is not None:
+            words += "--reuse", self.reuse
         for name in ("usd", "tokens", "calls"):  # The store has no budget until the first row is stored.
             if (limit := getattr(self.budget, name, None)) is not None:
                 words += f"--max-{name}", str(limit)
