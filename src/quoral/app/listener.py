@@ -123,7 +123,9 @@ class Listener:
 
     async def _drain(self) -> None:
         for _ in range(len(self._queue)):
-            await self._take(self._queue.popleft())
+            commit = self._queue.popleft()
+            self._tokens.note_local_commit(commit.execution_id)
+            await self._take(commit)
 
     async def _poll(self) -> None:
         now = asyncio.get_running_loop().time
