@@ -10,8 +10,9 @@ from pathlib import Path
 from playwright.async_api import async_playwright
 
 from quoral import Agent, App, Reject, Workflow, arbiter, seconds, start
-from quoral.studio.server import Studio, listen
+from quoral.studio.server import Studio
 from quoral.testing import Reply, ScriptedModel, VirtualClock
+from quoral.web.listening import listen
 
 IMAGE = Path(__file__).parents[1] / "docs/images/timeline.png"
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

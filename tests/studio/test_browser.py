@@ -5,7 +5,8 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from quoral import App, Context, Reject, Workflow, action, arbiter, seconds, start
-from quoral.studio.server import Studio, listen
+from quoral.studio.server import Studio
+from quoral.web.listening import listen
 from tests.studio.samples import MARKUP, Level, Offer, Remote, confirm, fragile, marked, offer
 
 pytestmark = pytest.mark.browser

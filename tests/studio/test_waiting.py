@@ -7,7 +7,8 @@ import weakref
 import httpx2
 
 from quoral import App, Question, StoreError, Workflow, hours, start
-from quoral.studio.server import Studio, listen
+from quoral.studio.server import Studio
+from quoral.web.listening import listen
 from tests.studio.pages import follow, links, words
 from tests.studio.samples import confirm, numbers
 

@@ -24,7 +24,8 @@ def studio(
     """Watch executions, answer pauses and compare steps in a browser."""
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
         raise ConfigurationError(f"the studio needs {', '.join(missing)}: install Quoral with its extra 'studio'")
-    from quoral.studio.server import Studio, listen
+    from quoral.studio.server import Studio
+    from quoral.web.listening import listen
 
     async def serve() -> None:
         with listen(port) as listener:

@@ -5,11 +5,12 @@ less: browsers send it to every port of a host, and so to any other server on th
 """
 
 import re
-from secrets import compare_digest
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from quoral.web.access import is_token
 
 # Any port, because a forwarded one differs from ours. A rebinding attack needs a name of its own.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?")
@@ -29,7 +30,7 @@ _HEADERS = {
 class Guard:
     def __init__(self, site: ASGIApp, token: str) -> None:
         self._site = site
-        self._token = token.encode()
+        self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -47,6 +48,6 @@ class Guard:
             return "The studio answers only at 127.0.0.1 and localhost."
         if any(origin != f"http://{host}" for origin in headers.getlist("origin")):
             return "The studio takes no requests from other sites."
-        if not compare_digest(scope["path"][1:].partition("/")[0].encode(), self._token):
+        if not is_token(scope["path"][1:].partition("/")[0], self._token):
             return "Open the whole address that `quoral studio` printed. Its token is new at each start."
         return None

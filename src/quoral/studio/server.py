@@ -1,50 +1,29 @@
 """Serves the studio on loopback."""
 
 import asyncio
-import errno
 import gc
-import secrets
 import socket
 import time
 
 import uvicorn
 
 from quoral.app.app import App
-from quoral.core.errors import ConfigurationError
 from quoral.studio.site import make_site
+from quoral.web.access import new_token
+from quoral.web.listening import server_config, url_of
 
-HOST = "127.0.0.1"
 _QUIET_SECONDS = 0.2
 _MOST_SECONDS_UNCOLLECTED = 2.0
-
-
-def listen(port: int) -> socket.socket:
-    """Port 0 takes any free one."""
-    try:
-        return socket.create_server((HOST, port))
-    except OSError as error:
-        cause = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
-        raise ConfigurationError(f"port {port} {cause}; choose another with --port, or --port 0 for any") from None
 
 
 class Studio:
     """One start of the studio, with a token of its own."""
 
     def __init__(self, app: App, listener: socket.socket) -> None:
-        token = secrets.token_urlsafe(24)
-        self.address = f"http://{HOST}:{listener.getsockname()[1]}/{token}/"
+        token = new_token()
+        self.address = f"{url_of(listener)}/{token}/"
         self._listener = listener
-        config = uvicorn.Config(
-            make_site(app, token),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,  # Every line would hold the token.
-            proxy_headers=False,
-            server_header=False,
-            timeout_graceful_shutdown=2,
-        )
-        self._server = uvicorn.Server(config)
+        self._server = uvicorn.Server(server_config(make_site(app, token), shutdown_seconds=2))
 
     async def serve(self) -> None:
         """Until `stop`, SIGINT or SIGTERM."""

@@ -12,10 +12,10 @@ from quoral.app.app import App
 from quoral.core.error_records import message_of
 from quoral.core.errors import NotFoundError, QuoralError, UsageError
 from quoral.results.render.html import STYLE
-from quoral.studio.cancelling import Cancellations
 from quoral.studio.guard import Guard
 from quoral.studio.pages import execution, inbox, listing, step, workflows
 from quoral.studio.visit import Visit
+from quoral.web.cancelling import Cancellations
 
 
 def make_site(app: App, token: str) -> ASGIApp:

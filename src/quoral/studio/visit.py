@@ -11,8 +11,8 @@ from quoral.app.app import App
 from quoral.app.inputs import check_id
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.stores.contract import Store, Summary
-from quoral.studio.cancelling import Cancellations
 from quoral.studio.rendering import TEMPLATES, link
+from quoral.web.cancelling import Cancellations
 
 T = TypeVar("T")
 PAGE_SIZE = 50

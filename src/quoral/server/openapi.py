@@ -1,0 +1,58 @@
+"""The OpenAPI document. Routes read their own bodies, so that users' types validate JSON once; this describes them."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from msgspec.json import schema_components
+from pydantic import TypeAdapter
+
+from quoral.analysis.workflow import Workflow
+from quoral.engine.starts import input_codec
+from quoral.server.chat_request import ChatRequest
+from quoral.server.errors import ErrorBody
+from quoral.server.schemas import AnswerBody, ExecutionBody, ExecutionPage, PausePage, StartBody
+
+_COMPONENTS = "#/components/schemas/"
+_OWN = "quoral."
+"""Before the names of the server's schemas, which a user's types may also have."""
+_BODIES = (AnswerBody, ChatRequest, ErrorBody, ExecutionBody, ExecutionPage, PausePage, StartBody)
+
+
+def documented(*, takes: str | None = None, gives: str | None = None, may_go_on: bool = False) -> dict[str, Any]:
+    """A route's options, from the names of its bodies. With `may_go_on`, its status may be 202."""
+    responses: dict[str, Any] = {"default": {"description": "An error", **_content("ErrorBody")}}
+    if gives is not None:
+        responses |= {status: _content(gives) for status in (("200", "202") if may_go_on else ("200",))}
+    extra = {"requestBody": {"required": True, **_content(takes)}} if takes else None
+    return {"responses": responses, "openapi_extra": extra}
+
+
+def document(site: FastAPI, workflows: Mapping[str, Workflow[Any, Any]]) -> dict[str, Any]:
+    own = schema_components(_BODIES, ref_template=_COMPONENTS + _OWN + "{name}")[1]
+    adapters: list[tuple[str, Literal["validation", "serialization"], TypeAdapter[Any]]] = []
+    for name, workflow in workflows.items():
+        adapters += (
+            (name, "validation", input_codec(workflow.plan).whole),
+            (name, "serialization", workflow.plan.output.whole),
+        )
+    typed, shared = TypeAdapter.json_schemas(adapters, ref_template=_COMPONENTS + "{model}")
+    for name in workflows:
+        output = {"anyOf": [typed[name, "serialization"], {"type": "null"}]}
+        own[f"StartBody.{name}"] = _with_property(own["StartBody"], f"Start {name}", "input", typed[name, "validation"])
+        own[f"ExecutionBody.{name}"] = _with_property(own["ExecutionBody"], f"Execution of {name}", "output", output)
+    described = get_openapi(title=site.title, version=site.version, routes=site.routes)
+    components = described.setdefault("components", {})
+    schemas = {_OWN + name: schema for name, schema in own.items()} | shared.get("$defs", {})
+    components["schemas"] = components.get("schemas", {}) | schemas
+    components["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
+    return described | {"security": [{"bearer": []}]}
+
+
+def _content(name: str) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": {"$ref": _COMPONENTS + _OWN + name}}}}
+
+
+def _with_property(schema: dict[str, Any], title: str, name: str, own: dict[str, Any]) -> dict[str, Any]:
+    return {**schema, "title": title, "properties": {**schema["properties"], name: own}}

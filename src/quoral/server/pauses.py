@@ -1,0 +1,46 @@
+"""The routes that list and answer pauses."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from starlette.requests import Request
+from starlette.responses import Response
+
+from quoral.app.answers import open_pauses
+from quoral.app.inputs import check_id
+from quoral.core.tags import parse_tags
+from quoral.results.pauses import make_pause
+from quoral.server.bodies import read_body
+from quoral.server.errors import json_response
+from quoral.server.executions import execution_response
+from quoral.server.openapi import documented
+from quoral.server.presenting import pause_body
+from quoral.server.schemas import AnswerBody, PageSize, TagFilter
+from quoral.server.service import Service
+
+
+def pause_routes(service: Service) -> APIRouter:
+    router, app = APIRouter(), service.app
+
+    @router.get("/v1/pauses", **documented(gives="PausePage"))
+    async def list_pauses(
+        execution: Annotated[str | None, Query(description="The id of a root, for the pauses of its tree.")] = None,
+        tag: TagFilter = None,
+        after: Annotated[str | None, Query(description="The `next` of the page before.")] = None,
+        limit: PageSize = 50,
+    ) -> Response:
+        """The pauses that can be answered now, oldest first."""
+        for id in filter(None, (execution, after)):
+            check_id(id)
+        store, now, tags = service.host.store, app.clock.time(), parse_tags(tag)
+        rows = await open_pauses(store, now=now, limit=limit + 1, root_id=execution, tags=tags, after=after)
+        pauses = [pause_body(make_pause(row, service.own_json.pause_input)) for row in rows[:limit]]
+        return json_response({"data": pauses, "next": rows[limit - 1].id if len(rows) > limit else None})
+
+    @router.post("/v1/pauses/{id:path}/answer", **documented(takes="AnswerBody", gives="ExecutionBody", may_go_on=True))
+    async def answer_pause(id: str, request: Request) -> Response:
+        """Record the first answer to a pause, and give the root execution, which goes on in the background."""
+        body = await read_body(request, AnswerBody)
+        return await execution_response(service, (await app.resume(id, body.answer)).id)
+
+    return router

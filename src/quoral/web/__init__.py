@@ -1,0 +1,1 @@
+"""What the studio and the HTTP server share."""
