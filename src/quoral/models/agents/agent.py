@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 
-from msgspec import Struct, json
+from msgspec import json
 
 from quoral.core.encoding.codec import Codec
 from quoral.core.errors import ConfigurationError, ExecutionCancelledError, LimitError, StoreError
@@ -17,20 +17,13 @@ from quoral.flow.tools import ANSWER_TOOL, Tool
 from quoral.models.agents.dialogue import UseTools, converse, recall
 from quoral.models.agents.forms import InvalidReplyError, OutputForm
 from quoral.models.agents.functions import Hook
+from quoral.models.agents.history import Exchange, messages_of
 from quoral.models.agents.prompts import prompt_of
 from quoral.models.agents.tools import ReadyTool, function_tool, run_calls, workflow_tool
 from quoral.models.agents.transcript import Transcript
-from quoral.models.exchange import Backend, Message, ModelTurn, Prompt, RequestTemplate
+from quoral.models.exchange import Backend, ModelTurn, Prompt, RequestTemplate
 
 OpenToolset = Callable[[Tool, StepRuntime], Awaitable[Sequence[ReadyTool]]]
-
-
-class Exchange(Struct, frozen=True):
-    """What one agent adds to the conversation history."""
-
-    agent: str
-    prompt: str
-    answer: str
 
 
 class AgentInterface:
@@ -124,10 +117,7 @@ class AgentRun:
             self._resume_prompt(rejected)
         else:
             await self._finish_prompt(len(history))
-        messages: list[Message] = []
-        for exchange in map(partial(json.decode, type=Exchange), history):
-            messages += (Prompt(exchange.prompt), ModelTurn(exchange.answer))
-        messages.append(self._prompt)
+        messages = [*messages_of(history), self._prompt]
         for each in rejected:
             earlier, answer = transcript.at(each.runtime), prompt_of([each.answer]).text
             messages += await recall(earlier, self._tools_in(earlier, interface), answer, each.feedback)
