@@ -135,7 +135,15 @@ class Driver:
             self.close()
             raise
         if not self.keeps_losers:
+            for index in (*self._tasks, *self._waiting, *self._parked, *self._recovered):
+                self._keep_given_answer(index)
             self.close()
+
+    def _keep_given_answer(self, index: int) -> None:
+        """An answer that was given, and that the decision did not need, is surplus although its branch runs no more."""
+        if self._gives_verdicts and (at := self._runner.given_at(index)) is not None:
+            ended = ev.BranchEnded(at, self._path, index, status=BranchStatus.FINISHED, verdict=BranchVerdict.SURPLUS)
+            self._runner.ended(ended, BranchOutcome())
 
     def restart_unfinished(self) -> None:
         """Start what the records left unfinished, and whatever else the rule wants."""
@@ -294,7 +302,10 @@ class Driver:
         except BaseException as error:
             self._tasks.pop(index, None)
             has_lost = self.is_decided and isinstance(error, asyncio.CancelledError)
-            if not (self.is_closed or has_lost or index in self.cancelled):
+            is_over = self.is_closed or index in self.cancelled
+            if has_lost and not is_over:
+                self._keep_given_answer(index)
+            elif not is_over:
                 self._crash = error
                 self._notify()
             if isinstance(error, KeyboardInterrupt | GeneratorExit):

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from quoral.core.encoding.stored import plain_value
 from quoral.core.error_records import ErrorRecord
 from quoral.core.paths import ROOT, StepPath, below, split, split_revision
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
@@ -217,6 +218,8 @@ class Branch(Activity):
     @property
     def output(self) -> Any:
         """Its answer as plain JSON, even if it was rejected or the launch failed. `None` if it gave none."""
+        if self.verdict == BranchVerdict.SURPLUS and (given := self._given_answer()) is not None:
+            return plain_value(given)
         source = self.answer_source if self.status == BranchStatus.FINISHED or self.rejected_by else None
         if isinstance(source, ev.JoinDecided):
             nested = self._launch._launches[source.path]
@@ -239,6 +242,17 @@ class Branch(Activity):
     @property
     def error_record(self) -> ErrorRecord | None:
         return self._ended.error
+
+    def _given_answer(self) -> msgspec.Raw | None:
+        """What a person or a child gave its last step, if the decision came before that step took it."""
+        view = self._launch._view
+        last = next(reversed(view.contents(self.path)), None)
+        if not isinstance(last, Attempt) or last.gave_value:
+            return None
+        pause, child = view.replay.pauses.get(last.started.path), view.replay.children.get(last.started.path)
+        if pause is not None and pause.answered is not None:
+            return pause.answered.answer
+        return child.report.output if child is not None and child.report is not None else None
 
     def _cut_off_at(self) -> float | None:
         launch = self._launch
