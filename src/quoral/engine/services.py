@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from quoral.analysis.plan import Plan
 from quoral.core.clock import Clock
 from quoral.core.encoding.codec import Codec
+from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, RouteOption, StepRuntime
 from quoral.core.values import Choice, Reject
 from quoral.engine.threads import Threads
@@ -31,7 +32,13 @@ class ModelSteps(Protocol):
     def settings_versions(self, plan: Plan) -> dict[str, str]: ...
 
     async def answer(
-        self, step: Any, inputs: Sequence[Input], output: Codec, withheld: frozenset[int], runtime: StepRuntime
+        self,
+        step: Any,
+        inputs: Sequence[Input],
+        output: Codec,
+        withheld: frozenset[int],
+        runtime: StepRuntime,
+        rejected: Sequence[RejectedAnswer] | None = None,
     ) -> object: ...
 
     async def judge(

@@ -47,7 +47,7 @@ class Sources:
     def _joined(self, launch: Launch) -> ShownInput:
         if launch.error_record is not None:
             return ShownInput(launch.path, launch.error_record.message, "its error")
-        if launch.join == "vote" and launch.answers:
+        if launch.join in ("vote", "best") and launch.answers:
             return ShownInput(launch.path, launch.answers[0].output, "the winning answer")
         answers, note = self._own_items(launch.path, launch.answers)
         if isinstance(answers, Branch):

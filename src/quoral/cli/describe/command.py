@@ -1,6 +1,7 @@
 """`quoral describe`: the flow, where each input comes from, and the models in use."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Annotated, Literal
 
 import typer
@@ -59,8 +60,9 @@ def _entry(entry: Entry) -> Iterator[str]:
     yield f"{entry.kind} {entry.label}".strip() + gives
     yield from _indented(map(_input, entry.inputs))
     yield from _indented(line for part in entry.paths if part.role == "branch" for line in _part(part))
-    for either in entry.accepted_by:
-        yield f"accepted_by({either[0]})" if len(either) == 1 else f"accepted_by(any_of({', '.join(either)}))"
+    for either, revisions in zip_longest(entry.accepted_by, entry.revisions):
+        arbiters = either[0] if len(either) == 1 else f"any_of({', '.join(either)})"
+        yield f"accepted_by({arbiters}, revisions={revisions})" if revisions else f"accepted_by({arbiters})"
     if entry.join:
         yield entry.join
     yield from _indented(line for part in entry.paths if part.role != "branch" for line in _part(part))

@@ -45,6 +45,8 @@ class Entry(Struct, omit_defaults=True):
     inputs: list[DescribedInput] = []
     output: str | None = None
     accepted_by: list[list[str]] = []
+    revisions: list[int] = []
+    """One for each of `accepted_by`, if any has revisions."""
     join: str | None = None
     paths: list[Part] = []
 
@@ -146,7 +148,8 @@ class _Writer:
             max_concurrency=node.max_concurrency,
         )
         arbiters = [[check.name for check in either] for either in node.branches[0].checks]
-        return Entry("for_each" if items else "parallel", label, accepted_by=arbiters, join=node.rule, paths=paths)
+        kind, revisions = "for_each" if items else "parallel", list(node.branches[0].revisions)
+        return Entry(kind, label, accepted_by=arbiters, revisions=revisions, join=node.rule, paths=paths)
 
     def _inputs(self, node: plan.StepNode) -> list[DescribedInput]:
         bindings = (self._bindings[id(param)][1] for param in node.params if param.form != "context")
