@@ -52,7 +52,7 @@ from .flow.paths import Flow, Path, case_of, finish, for_each, group, loop, opti
 from .flow.steps import START, Action, From, Question, Retry, Step, ThisWorkflow, action, router
 from .flow.tools import Denial, ToolError, ToolRequest, tool
 from .journal.events import Token
-from .launch.standalone import quorum, vote
+from .launch.standalone import best, quorum, vote
 from .results.launches import Branch, Launch
 from .results.pauses import Pause
 from .results.result import Result
@@ -145,6 +145,7 @@ __all__ = [
     "action",
     "any_of",
     "arbiter",
+    "best",
     "case_of",
     "finish",
     "for_each",
