@@ -7,13 +7,14 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, get_args
 
 from quoral.analysis.plan import Plan
 from quoral.analysis.workflow import Workflow
 from quoral.app.answer_versions import checked_answer
 from quoral.app.answers import check_open, open_pauses
 from quoral.app.batch import Keyed, run_batch
+from quoral.app.batch_changes import OnChange
 from quoral.app.blocking import as_async_event, blocking, blocking_iterator
 from quoral.app.broadcast import Broadcast
 from quoral.app.handle import Handle
@@ -22,6 +23,7 @@ from quoral.app.inputs import check_budget, check_id, check_workflow
 from quoral.app.lifetime import Lifetime
 from quoral.app.opening import RunRequest
 from quoral.app.reading import pause_input, read_result
+from quoral.app.sources import with_source
 from quoral.core.checks import check_count
 from quoral.core.clock import Clock
 from quoral.core.durations import check_duration, seconds
@@ -156,6 +158,7 @@ class App:
         id: str | None = None,
         budget: Budget | None = None,
         retry: bool = False,
+        reuse: str | None = None,
     ) -> Result[OutputT]:
         """Run a workflow to its end, or until only pauses remain, and give its result.
 
@@ -168,8 +171,10 @@ class App:
                 its stored outcome.
             budget: For the whole tree, in place of the workflow's and the app's.
             retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
+            reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
 
         Raises:
+            NotFoundError: Nothing has the id `reuse`.
             QuoralError: What failed or cancelled the execution, such as `StepFailedError` or `BudgetExceededError`.
                 Its `result` is the whole `Result`.
             InputError: The input does not fit the workflow.
@@ -178,8 +183,8 @@ class App:
             FlowChangedError: The id belongs to another `version`, or to an unfinished run that it does not fit.
             StoreError: The store failed. Make the same call again to continue.
         """
-        request = self._request(workflow, input, id, budget, retry)
-        return (await self._host.run(request)).unwrap()
+        request = self._request(workflow, input, id, budget, retry, reuse)
+        return (await self._host.run(await with_source(self._host.store, request))).unwrap()
 
     async def start(
         self,
@@ -189,6 +194,7 @@ class App:
         id: str | None = None,
         budget: Budget | None = None,
         retry: bool = False,
+        reuse: str | None = None,
     ) -> Handle[OutputT]:
         """Store an execution, run it in the background while the app is open, and give its `Handle`.
 
@@ -199,16 +205,18 @@ class App:
                 its stored outcome.
             budget: For the whole tree, in place of the workflow's and the app's.
             retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
+            reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
 
         Raises:
+            NotFoundError: Nothing has the id `reuse`.
             InputError: The input does not fit the workflow.
             ConfigurationError: A step has no usable model, or no price under a budget in money.
             ExecutionConflictError: The id is in use with another input or workflow.
             FlowChangedError: The id belongs to another `version`, or to an unfinished run that it does not fit.
             StoreError: The store failed. Make the same call again to continue.
         """
-        host, request = self._host, self._request(workflow, input, id, budget, retry)
-        return self._handle(request.id, await host.start(request))
+        host, request = self._host, self._request(workflow, input, id, budget, retry, reuse)
+        return self._handle(request.id, await host.start(await with_source(host.store, request)))
 
     def handle(self, id: str) -> Handle[Any]:
         """Give a `Handle` on any execution in the store. It waits for the execution and does not run it.
@@ -232,6 +240,8 @@ class App:
         max_concurrency: int = 32,
         budget: Budget | None = None,
         retry: bool = False,
+        reuse: str | None = None,
+        on_change: OnChange = "raise",
     ) -> AsyncGenerator[Result[OutputT], None]:
         """Run one execution for each input, and yield each result as it ends, failures too.
 
@@ -244,15 +254,22 @@ class App:
             max_concurrency: How many inputs run, or wait for the caller's loop, at once.
             budget: One budget for the whole batch, across restarts.
             retry: Whether to go on with failed inputs, also with a corrected prompt or model. Finished ones are kept.
+            reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
+            on_change: What becomes of rows that ran before the workflow changed. `"redo"` runs them again, reusing
+                their answers, and `"keep"` keeps them.
 
         Raises:
+            NotFoundError: Nothing has the id `reuse`.
             FlowChangedError: The batch has answers from another flow, `version`, prompt, model, settings, tools or
-                output schema. No input was read.
+                output schema. No input was read. Choose with `on_change`.
             ConfigurationError: A step has no usable model, or no price under a budget in money.
             StoreError: The store failed. Make the same call again to continue.
         """
         check_count("max_concurrency", max_concurrency)
-        return run_batch(self._host, self._request(workflow, None, id, budget, retry), inputs, max_concurrency)
+        if on_change not in get_args(OnChange):
+            raise ValueError(f'on_change is "raise", "redo" or "keep", not {on_change!r}')
+        request = self._request(workflow, None, id, budget, retry, reuse)
+        return run_batch(self._host, request, inputs, max_concurrency, on_change, self.cancel)
 
     async def get(self, id: str) -> Result[Any]:
         """Give an execution's result as it stands. It does not wait, and does not raise the execution's error.
@@ -304,7 +321,8 @@ class App:
         if plan is None:
             await self.answer(pause_id, answer)
             return self.handle(pause.root_id)
-        self._check_models(plan, has_money_budget=False)
+        is_reusing = (await self._started(pause.root_id)).terms.reuse is not None
+        self._check_models(plan, has_money_budget=False, is_reusing=is_reusing)
         host.broadcast.begin(pause.root_id)
         try:
             await self.answer(pause_id, answer)
@@ -427,25 +445,36 @@ class App:
         return await self.get(id)
 
     def _request(
-        self, workflow: Workflow[Any, Any], input: Any, id: str | None, budget: Budget | None, retry: bool
+        self,
+        workflow: Workflow[Any, Any],
+        input: Any,
+        id: str | None,
+        budget: Budget | None,
+        retry: bool,
+        reuse: str | None,
     ) -> RunRequest:
         """Refuse a run that cannot work, before anything is stored."""
         check_workflow(workflow)
         check_budget(budget)
         limit = budget or workflow.plan.budget or self._budget
-        plans = self._check_models(workflow.plan, has_money_budget=limit is not None and limit.usd is not None)
+        has_money_budget = limit is not None and limit.usd is not None
+        plans = self._check_models(workflow.plan, has_money_budget=has_money_budget, is_reusing=reuse is not None)
         self._plans.add(plans.values())
         if id is not None:
             check_id(id)
+        if reuse is not None:
+            check_id(reuse)
         root_id = id or os.urandom(10).hex()
-        return RunRequest(workflow.plan, plans, input, root_id, id is None, budget, self._budget, retry)
+        return RunRequest(workflow.plan, plans, input, root_id, id is None, budget, self._budget, retry, reuse=reuse)
 
-    def _check_models(self, root: Plan, *, has_money_budget: bool) -> dict[str, Plan]:
+    def _check_models(self, root: Plan, *, has_money_budget: bool, is_reusing: bool = False) -> dict[str, Plan]:
         plans = plans_below(root)
         for plan in plans.values():
             if plan.model_steps:
                 has_own = plan is not root and plan.budget is not None and plan.budget.usd is not None
-                self._host.models.check(plan.model_steps, has_money_budget=has_money_budget or has_own)
+                self._host.models.check(
+                    plan.model_steps, has_money_budget=has_money_budget or has_own, is_reusing=is_reusing
+                )
         return plans
 
     def _handle(self, id: str, follower: "asyncio.Task[LiveResult] | None") -> Handle[Any]:
