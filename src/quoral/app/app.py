@@ -34,6 +34,7 @@ from quoral.core.errors import (
     PauseClosedError,
     UsageError,
 )
+from quoral.core.history import GivenHistory, encode_history
 from quoral.core.money import Budget
 from quoral.core.providers import Price, ProviderLimits
 from quoral.core.statuses import ExecutionStatus
@@ -159,6 +160,7 @@ class App:
         budget: Budget | None = None,
         retry: bool = False,
         reuse: str | None = None,
+        history: GivenHistory | None = None,
     ) -> Result[OutputT]:
         """Run a workflow to its end, or until only pauses remain, and give its result.
 
@@ -172,6 +174,7 @@ class App:
             budget: For the whole tree, in place of the workflow's and the app's.
             retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
             reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
+            history: Earlier messages, such as `{"role": "user", "content": "Hello"}`, for agents that read history.
 
         Raises:
             NotFoundError: Nothing has the id `reuse`.
@@ -183,7 +186,7 @@ class App:
             FlowChangedError: The id belongs to another `version`, or to an unfinished run that it does not fit.
             StoreError: The store failed. Make the same call again to continue.
         """
-        request = self._request(workflow, input, id, budget, retry, reuse)
+        request = self._request(workflow, input, id, budget, retry, reuse, history)
         return (await self._host.run(await with_source(self._host.store, request))).unwrap()
 
     async def start(
@@ -195,6 +198,7 @@ class App:
         budget: Budget | None = None,
         retry: bool = False,
         reuse: str | None = None,
+        history: GivenHistory | None = None,
     ) -> Handle[OutputT]:
         """Store an execution, run it in the background while the app is open, and give its `Handle`.
 
@@ -206,6 +210,7 @@ class App:
             budget: For the whole tree, in place of the workflow's and the app's.
             retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
             reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
+            history: Earlier messages, such as `{"role": "user", "content": "Hello"}`, for agents that read history.
 
         Raises:
             NotFoundError: Nothing has the id `reuse`.
@@ -215,7 +220,7 @@ class App:
             FlowChangedError: The id belongs to another `version`, or to an unfinished run that it does not fit.
             StoreError: The store failed. Make the same call again to continue.
         """
-        host, request = self._host, self._request(workflow, input, id, budget, retry, reuse)
+        host, request = self._host, self._request(workflow, input, id, budget, retry, reuse, history)
         return self._handle(request.id, await host.start(await with_source(host.store, request)))
 
     def handle(self, id: str) -> Handle[Any]:
@@ -452,6 +457,7 @@ class App:
         budget: Budget | None,
         retry: bool,
         reuse: str | None,
+        history: GivenHistory | None = None,
     ) -> RunRequest:
         """Refuse a run that cannot work, before anything is stored."""
         check_workflow(workflow)
@@ -465,7 +471,18 @@ class App:
         if reuse is not None:
             check_id(reuse)
         root_id = id or os.urandom(10).hex()
-        return RunRequest(workflow.plan, plans, input, root_id, id is None, budget, self._budget, retry, reuse=reuse)
+        return RunRequest(
+            workflow.plan,
+            plans,
+            input,
+            root_id,
+            id is None,
+            budget,
+            self._budget,
+            retry,
+            reuse=reuse,
+            history=encode_history(history),
+        )
 
     def _check_models(self, root: Plan, *, has_money_budget: bool, is_reusing: bool = False) -> dict[str, Plan]:
         plans = plans_below(root)
