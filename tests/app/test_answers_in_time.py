@@ -206,3 +206,19 @@ async def test_text_that_its_type_cannot_parse_is_refused_without_the_code(site,
         with pytest.raises(InputError, match="amount: 'drei'"):
             await without_the_code.answer(pause.id, {"amount": "drei"})
         await without_the_code.answer(pause.id, {"amount": good})
+
+
+@arbiter
+def any_number(answer: Even) -> bool:
+    return True
+
+
+@pytest.mark.parametrize("losers", ["cancel", "finish"])
+@pytest.mark.parametrize("check", [None, any_number])
+async def test_an_accepted_answer_that_the_join_did_not_need_is_kept_as_surplus(site, check, losers):
+    branches = [Question(each.name, input=str, output=Even) for each in signers]
+    flow = quorum(*branches, check=check, output=Even, min=2, losers=losers)
+    result = await answer_then_leave(site, flow, *((at, Even(number=2 * at)) for at in (2, 1, 0)))
+    assert [each.number for each in result.output] == [4, 2]
+    assert states(result) == ["surplus", "counted", "counted"]
+    assert result.launches[0].branches[0].output == {"number": 0}
