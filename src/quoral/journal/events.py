@@ -478,7 +478,7 @@ class UndoFailed(EffectEvent, frozen=True, kw_only=True):
     """Set when it will run again."""
 
 
-class Token(PathEvent, frozen=True, kw_only=True):
+class Token(PathEvent, frozen=True, kw_only=True, omit_defaults=False):
     """A piece of a streamed answer. Listeners receive it; the journal does not."""
 
     step: str
