@@ -1,11 +1,13 @@
 import subprocess
 import sys
 from collections import namedtuple
+from pathlib import Path
 
 import pytest
 
 from tests.crash import victim
 
+ROOT = Path(__file__).parents[2]
 Run = namedtuple("Run", "pid execution_id path key value")
 
 
@@ -16,10 +18,10 @@ class Yard:
         self.folder = folder
         self.processes = []
 
-    def spawn(self, workflow, *ids, lease=30):
+    def spawn(self, workflow, *ids, lease=30, program=victim):
         """Start a process, and wait until its app is open."""
-        command = [sys.executable, victim.__file__, self.folder, workflow.name, lease, *ids]
-        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+        command = [sys.executable, "-m", program.__name__, self.folder, workflow.name, lease, *ids]
+        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, cwd=ROOT)
         self.processes.append(process)
         assert process.stdout.readline() == "ready\n"
         return process

@@ -9,6 +9,7 @@ from quoral import (
     App,
     Arbiter,
     QuorumNotReachedError,
+    Ranking,
     Workflow,
     action,
     any_of,
@@ -131,11 +132,21 @@ async def inferred(app: App) -> list[Workflow[Any, Any]]:
     assert_type((await app.execute(five_cases, Doc())).output, Doc | Risk | Score | int | bytes)
     assert_type((await app.execute(five_routes, Doc())).output, Doc | Risk | Score | int | bytes)
     assert_type((await app.execute(five_groups, Doc())).output, Doc | Risk | Score | int | bytes)
+    revised = launch.accepted_by(anything, revisions=2).accepted_by(anything).join()
+    assert_type((await app.execute(Workflow("revised", revised.finish(Score)), Doc())).output, Score)
+    best = launch.accepted_by(anything).join_best(score=lambda answer: 1, enough=1, deadline=seconds(1))
+    assert_type((await app.execute(Workflow("best", best.finish(Ranking[Score])), Doc())).output.answer, Score)
+    launch.join_best(score=count)
+    launch.join_best(score=a)
     return [plain, starts]
 
 
 async def mistakes(app: App) -> None:
     launch.accepted_by(anything).join()  # refused
+    launch.accepted_by(anything, revisions="2")  # refused
+    launch.join_best()  # refused
+    launch.join_best(score=str.lower)  # refused
+    launch.join_best(score=count, enough="1")  # refused
     launch.join_quorum(2)  # refused
     launch.join_quorum(min=2, deadline=30)  # refused
     launch.join_quorum_groups(group(a).priority(1))  # refused

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import assert_type
 
-from quoral import Reject, Veto, Vote, quorum, seconds, vote
+from quoral import Ranking, Reject, Veto, Vote, best, quorum, seconds, vote
 
 
 async def ask() -> str:
@@ -36,6 +36,8 @@ async def right() -> None:
     assert_type(await quorum(partial(count, "a"), lambda: count("b"), min=2, accept=lambda n: n > 0), list[int])
     assert_type(await vote(ask, ask, key=str.lower, lead=2, weights=[1, 0.5]), Vote[str])
     assert_type((await vote(ask, ask, key=lambda answer: answer.strip(), hedge_after=seconds(1))).answer, str)
+    assert_type(await best(ask, ask, score=len, enough=3), Ranking[str])
+    assert_type((await best(ask, ask, score=count, accept=is_short)).answer, str)
 
 
 async def wrong() -> None:
@@ -46,6 +48,9 @@ async def wrong() -> None:
     await quorum(ask, min=1, accept=is_even)  # refused
     await quorum(ask, min=1, deadline=30)  # refused
     await quorum(ask, min=1, launch="later")  # refused
+    await best(ask)  # refused
+    await best(ask, score=str.lower)  # refused
+    await best(ask, score=is_even)  # refused
     await vote(ask, key=is_even)  # refused
     await vote(ask, key=lambda answer: answer.label)  # refused
     await vote(ask, losers="finish")  # refused

@@ -7,7 +7,7 @@ gives a value of its own, so work that starts on a result that is not stored, or
 from msgspec import json
 
 from quoral.analysis.plan import LaunchNode, LoopNode, RouteNode, StepNode, SwitchNode
-from quoral.core.joins import JoinVote
+from quoral.core.joins import JoinBest, JoinVote
 from tests.simulation.loop import require
 
 
@@ -83,14 +83,17 @@ class _Walk:
     def launch(self, node, path, value, state):
         def branch(index):
             if node.items:
-                return self.nodes(node.branches[0].nodes, f"{path}/{index}/", value[index], state)
+                return self.branch(node.branches[0], f"{path}/{index}/", value[index], state)
             listed = [each for each in node.branches for _ in range(each.count)]
-            return self.nodes(listed[index].nodes, f"{path}/{index}/", value, state)
+            return self.branch(listed[index], f"{path}/{index}/", value, state)
 
         if self.target is not None and self.target.startswith(f"{path}/"):
             index, _, rest = self.target.removeprefix(f"{path}/").partition("/")
             answer = branch(int(index))
-            require(rest.startswith("#"), f"{self.target} is not on the path that its branch takes")
+            require(
+                rest.startswith("#") or rest.endswith("#score"),
+                f"{self.target} is not on the path that its branch takes",
+            )
             raise _Arrived(*answer)
         launch = self.ledger.launches.get(path)
         self.require_stored(launch is not None and launch.decided is not None, f"the decision of {path}")
@@ -99,7 +102,23 @@ class _Walk:
         if not launch.decided.is_reached:
             raise _Failed(values)
         merged = state + [entry for index in sorted(answers) for entry in answers[index][1][len(state) :]]
-        return values[0] if isinstance(node.join, JoinVote) else values, merged
+        return values[0] if isinstance(node.join, JoinVote | JoinBest) else values, merged
+
+    def branch(self, branch, prefix, value, state):
+        """Only the first arbiter of a random flow has revisions. Each gets the input of the agent's first run."""
+        if not branch.revisions:
+            return self.nodes(branch.nodes, prefix, value, state)
+        value, state = self.nodes(branch.nodes[:-1], prefix, value, state)
+        checks = sum(map(len, branch.checks))
+        for revision in range(branch.revisions[0] + 1):
+            answer = self.step(prefix + branch.nodes[-1].key + f"#revision-{revision}" * (revision > 0), value, state)
+            critic = f"{prefix}#{revision * checks}"
+            if critic == self.target:
+                break
+            self.require_stored(critic in self.ledger.verdicts, f"the verdict at {critic}")
+            if self.ledger.verdicts[critic]:
+                break
+        return answer, state
 
     def require_stored(self, is_stored, what):
         require(is_stored, f"{self.target or 'the end'} came before {what} was stored")

@@ -93,11 +93,22 @@ async def judge(answer: int, ctx: Context) -> bool | Reject | Veto:
     return await ctx.deps.run(ctx, answer, "verdict")
 
 
+async def criticise(answer: int, ctx: Context) -> bool | Reject | Veto:
+    return await ctx.deps.run(ctx, answer, "criticism")
+
+
+async def rate(answer: int, ctx: Context) -> int:
+    return await ctx.deps.run(ctx, answer, "score")
+
+
 @lru_cache(maxsize=64)
 def random_workflow(seed):
     """Each has only some of the features, so that the rare ones meet each other often."""
     rng = Random(f"flow {seed}")
-    return _Generator(rng, {feature for feature in FEATURES if rng.random() < 0.6}).workflow(2, is_root=True)
+    features = {feature for feature in FEATURES if rng.random() < 0.6}
+    if seed % 4 == 2:  # No seed that once found a bug has such a flow, so those keep their runs.
+        features |= {"best", "revisions"}
+    return _Generator(rng, features).workflow(2, is_root=True)
 
 
 class _Generator:
@@ -192,8 +203,10 @@ class _Generator:
         chooser = router(pick, name=self.name("pick"))
         return (path or self.then(None, plain)).route(chooser, route("left").to(left), self.then(route("right"), plain))
 
-    def branch(self, depth):
+    def branch(self, depth, *, revises=False):
         path = self.stretch(None, depth - 1)
+        if revises:
+            return (path.to if self.chance(0.3) else to)(self.agent(depth - 1)).named(self.name("branch"))
         return (self.step(path, depth - 1) if self.chance(0.2) else path).named(self.name("branch"))
 
     def launch(self, path, depth):
@@ -201,20 +214,32 @@ class _Generator:
 
     def joined(self, depth):
         rng, limit = self.rng, self.rng.choice((None, None, 1, 2))
+        revises = self.chance(0.5, "revisions")
         if self.chance(0.25):
             members, width = None, 3
-            launch = self.then(None, split).for_each(self.branch(depth), max_items=width, max_concurrency=limit)
+            launch = self.then(None, split).for_each(
+                self.branch(depth, revises=revises), max_items=width, max_concurrency=limit
+            )
         else:
-            members = [(self.branch(depth), rng.choice((1, 1, 2))) for _ in range(rng.choice((2, 2, 3)))]
+            members = [
+                (self.branch(depth, revises=revises), rng.choice((1, 1, 2))) for _ in range(rng.choice((2, 2, 3)))
+            ]
             width = sum(copies for _, copies in members)
             listed = [branch.times(copies) for branch, copies in members]
             launch = parallel(*listed, max_concurrency=limit)
         kind = rng.choice(("all", "quorum", "quorum", "vote", "groups" if members else "all"))
+        if self.chance(0.45, "best"):
+            kind = "best"
+        if revises:
+            launch = launch.accepted_by(arbiter(criticise, name=self.name("critic")), revisions=rng.choice((1, 2)))
         if kind == "all":
             return self.merged(launch.join(failures=rng.choice(("fail", "skip"))))
         for _ in range(rng.choice((0, 0, 1, 2))):
             checks = [arbiter(judge, name=self.name("judge")) for _ in range(rng.choice((1, 1, 2)))]
             launch = launch.accepted_by(any_of(*checks))
+        if kind == "best":
+            options = {"enough": rng.choice((None, 2, 3)), "min": rng.choice((1, 1, 2)), **self.early_options()}
+            return self.covered(launch.join_best(score=self.action(rate), **options), merge)
         if kind == "quorum":
             least = rng.randint(1, width - 1)
             return self.merged(launch.join_quorum(min=least, max=rng.randint(least, width), **self.early_options()))

@@ -3,7 +3,7 @@
 from collections import Counter
 from math import inf
 
-from quoral.core.joins import JoinAll, JoinGroups, JoinQuorum
+from quoral.core.joins import JoinAll, JoinBest, JoinGroups, JoinQuorum
 
 
 def decide(join, names, ended, *, is_expired=False):
@@ -19,9 +19,22 @@ def decide(join, names, ended, *, is_expired=False):
     if isinstance(join, JoinQuorum):
         is_open = left and len(answers) < join.max and len(answers) + len(left) >= join.min
         return None if is_open else (len(answers) >= join.min, answers, None)
+    if isinstance(join, JoinBest):
+        return _decide_best(join, counted, len(left))
     if isinstance(join, JoinGroups):
         return _decide_groups(join, names, answers, left)
     return _decide_vote(join, len(names), counted, len(left))
+
+
+def _decide_best(join, counted, left):
+    good = [event.index for event in counted if join.enough is not None and event.score >= join.enough]
+    if good:
+        return True, good[:1], None
+    if left and (join.enough is not None or len(counted) + left >= join.min):
+        return None
+    if len(counted) < join.min:
+        return False, [event.index for event in counted], None
+    return True, [min(counted, key=lambda event: (-event.score, event.index)).index], None
 
 
 def _decide_groups(join, names, answers, left):

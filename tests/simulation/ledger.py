@@ -82,7 +82,7 @@ class LaunchLedger:
         branch = listed[int(index)]
         if type(event) is not ev.ChildReported and int(index) in self.paused:
             self.stop_clock(int(index), event.at)
-        is_own = type(event) is ev.PauseAnswered or (type(event) is ev.ChildReported and not branch.checks)
+        is_own = type(event) is ev.PauseAnswered or (type(event) is ev.ChildReported and not branch.is_judged)
         if is_own and rest == branch.nodes[-1].key and event.at < self.deadline_of(int(index)):
             self.answered.add(int(index))
 
@@ -118,6 +118,8 @@ class LaunchLedger:
         join, in_flight = self.node.join, [index for index in self.starts if index not in self.gone]
         if event.is_hedge:
             require(self.hedged, f"{event} is a hedge for nothing")
+        elif self.started.join == "best" and join.launch == "as_needed" and join.enough is not None:
+            require(not in_flight, f"{event} was not needed")
         elif self.started.join in ("quorum", "vote") and join.launch == "as_needed":
             keys = Counter(bytes(each.key) for each in self.ended if each.verdict == "counted")
             best = next((key for key, _ in keys.most_common() if key != b"null"), b"0")
@@ -144,7 +146,7 @@ class LaunchLedger:
 
     def _check_not_lost(self, index, event):
         """Only an arbiter that outlasts the grace can keep an answer that was given in time from counting."""
-        is_judged = any(branch.checks for branch in self.node.branches)
+        is_judged = any(branch.is_judged for branch in self.node.branches)
         has_waited = is_judged and event.at >= self.starts[index] + self.node.join.grace
         require(index not in self.answered or has_waited, f"{event} loses the answer of branch {index}")
 
@@ -178,7 +180,7 @@ class LaunchLedger:
     @property
     def answers(self):
         if self.started.join == "all":
-            return sorted(event.index for event in self.ended if event.status == "finished")
+            return sorted(event.index for event in self.ended if event.status == "finished" and not event.is_veto)
         is_handed_over = self.started.join == "vote" and not self.decided.is_reached and self.decided.reason != "fault"
         return [*self.decided.answers, *self.surplus * is_handed_over]
 
@@ -190,7 +192,8 @@ class Ledger:
         self.outputs = {}
         self.failures = set()
         self.turns = Counter()
-        self.verdicts = set()
+        self.verdicts = {}
+        """Whether each arbiter accepted."""
         self.handled = set()
         self.launches = {}
         self.given = {}
@@ -207,6 +210,9 @@ class Ledger:
         require(not has_ended or (is_retry and self.stop.status != "finished"), f"{event} follows {self.stop}")
         self._follow_children(event)
         match event:
+            case ev.BranchEnded(verdict="counted"):
+                self._check_counted(event)
+                self.launches[event.path].add(event)
             case ev.BranchEvent():
                 self.launches[event.path].add(event)
             case ev.StepFinished() | ev.StepFailed():
@@ -217,7 +223,7 @@ class Ledger:
                 self.outputs[event.path.removesuffix("/result")] = None
             case ev.ArbiterChecked():
                 require(event.path not in self.verdicts, f"{event} is a second verdict")
-                self.verdicts.add(event.path)
+                self.verdicts[event.path] = event.is_accepted
             case ev.LaunchStarted():
                 self._start_launch(event)
             case ev.JoinDecided():
@@ -246,6 +252,15 @@ class Ledger:
     def is_settled(self, path):
         """Whether the step or arbiter at `path` must never run again."""
         return path in self.outputs or path in self.verdicts or path in self.failures
+
+    def _check_counted(self, event):
+        """Its score and its number of revisions are those of the steps that were stored."""
+        prefix = f"{event.path}/{event.index}/"
+        own = {path: output for path, output in self.outputs.items() if path.rpartition("/")[0] + "/" == prefix}
+        scores = [output for path, output in own.items() if path.endswith("#score")]
+        require(scores == [event.score] * (event.score is not None), f"{event} should have the score {scores}")
+        revisions = sum("#revision-" in path.removeprefix(prefix) for path in own)
+        require(event.revisions == revisions, f"{event} took {revisions} revisions")
 
     def _is_built_on(self, path):
         reached = (at for at, launch in self.launches.items() if launch.decided and launch.decided.is_reached)

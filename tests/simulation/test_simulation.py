@@ -54,6 +54,7 @@ def traits_of(world):
                     yield event.reason
                 case ev.BranchEnded():
                     yield "veto" if event.is_veto else event.verdict
+                    yield "revised" if event.revisions else None
                 case ev.ExecutionStopped():
                     yield event.status
                 case ev.ExecutionContinued(is_retry=True):
@@ -69,6 +70,7 @@ def test_every_guarantee_holds_on_random_flows_under_random_faults():
     seen = Counter(trait for seed in range(SEEDS) for trait in set(traits_of(simulate(seed))))
     wanted = (
         *("crash", "freeze", "error", "retry", "all", "quorum", "groups", "vote", "veto", "surplus", "deadline"),
+        *("best", "revised"),
         *("expired", "withdrawn", "paused", "waiting", "interrupted", "cancelled", "failed", "finished"),
         *(ev.BranchHedged, ev.ChildCancelled, ev.ChildWoken, ev.DeadlineResumed, ev.ErrorHandled, ev.CallStarted),
     )

@@ -7,13 +7,24 @@ from itertools import count
 from random import Random
 
 from quoral import Reject, Veto
+from quoral.core.paths import split_revision
+from quoral.models.exchange import Prompt, ToolResult
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.simulation.dataflow import arriving_at
 from tests.simulation.loop import PROCESS, require
 
 DURATIONS = (None, 0, 0.25, 0.5, 0.5, 1, 1, 2, 3, 6)
 _ACTIONS = ("number", "numbers", "variant")
+_JUDGING = ("verdict", "criticism", "score")
 _STEP = ContextVar("step")
+
+
+def _check_conversation(request):
+    """A revision is sent each earlier rejection, and the results of the tools that each earlier run called."""
+    if revision := split_revision(request.step.path)[1]:
+        prompts = [message for message in request.messages if isinstance(message, Prompt)]
+        has_results = len(request.tool_results) >= revision * len(request.tools)
+        require(len(prompts) == revision + 1 and has_results, f"{request.step.path} lost its conversation")
 
 
 class Work:
@@ -43,11 +54,14 @@ class Work:
             return await call()
 
         async def reply(request):
-            answer = await self.run(_STEP.get(), request.input, "second turn" if request.tool_results else "turn")
+            has_results = isinstance(request.messages[-1], ToolResult)
+            with self._world.checking():
+                _check_conversation(request)
+            answer = await self.run(_STEP.get(), request.input, "second turn" if has_results else "turn")
             if self._refusals and self._rng.random() < 0.3:
                 self._refusals -= 1
                 return Reply(status=401)
-            if request.tools and not request.tool_results:
+            if request.tools and not has_results:
                 return Reply(calls=[CallTool(name, input=request.input) for name in request.tools])
             return answer
 
@@ -63,7 +77,7 @@ class Work:
             await self._take_time()
         finally:
             del self._running[task]
-        if rng.random() < (self._failure_odds / 4 if kind == "verdict" else self._failure_odds):
+        if rng.random() < (self._failure_odds / 4 if kind in _JUDGING else self._failure_odds):
             raise RuntimeError("a staged failure of a step")
         output = self._output(kind)
         if kind in _ACTIONS and ctx._frame.plan.state is not None:
@@ -89,6 +103,10 @@ class Work:
                 return rng.choice(("left", "left", "right"))
             case "flag":
                 return rng.random() < 0.4
+            case "score":
+                return rng.randrange(4)
+            case "criticism":
+                return rng.choices((True, False, Reject("again"), Veto("never")), (12, 4, 8, 1))[0]
             case "verdict":
                 return rng.choices((True, False, Reject("no"), Veto("never")), (16, 2, 2, 1))[0]
         return self.number() + rng.randrange(2) * 1_000_001
