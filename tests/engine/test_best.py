@@ -94,7 +94,6 @@ def with_question(answer: Score, doc: Doc, context: Context) -> Decimal:
         (lambda answer: -answer.score, [-1, -2]),
         (lambda answer: math.inf if answer.score > 1 else -math.inf, [-math.inf, math.inf]),
         (with_question, [3, 6]),
-        (after(1, "slow", Score, gives=float, does=value), None),
         (action(value), [1, 2]),
         (Agent("judge", input=(Doc, Score), output=int), [10, 20]),
         (pydantic_ai.Agent(name="judge", output_type=float), [10, 20]),
@@ -102,9 +101,6 @@ def with_question(answer: Score, doc: Doc, context: Context) -> Decimal:
 )
 async def test_a_scorer_binds_like_an_arbiter(scorer, scores):
     joined = launch((1, 0), (2, 0)).join_best(score=scorer)
-    if scores is None:
-        assert [problem.code for problem in problems(joined.finish(Score))] == ["scorer.answer-type"]
-        return
     result = await ranked(joined, model=ScriptedModel(default=lambda request: request.inputs[-1].score * 10))
     assert result.output.scores == [branch.score for branch in result.launches[0].branches] == scores
     assert [branch.output for branch in result.launches[0].branches] == [{"score": 1}, {"score": 2}]
@@ -148,7 +144,7 @@ async def test_a_person_s_answer_is_scored_and_the_ranking_is_rebuilt_after_a_pa
     async with App(store="memory") as app:
         result = await app.execute(Workflow("w", joined.finish(Ranking[Score])), Doc())
         for answer in (Score(score=3), True):
-            result = await app.resume(result.pauses[0].id, answer)
+            result = await (await app.resume(result.pauses[0].id, answer)).result()
     assert result.output == Ranking(Score(score=3), 3, [2, 3])
 
 
@@ -188,6 +184,7 @@ def test_a_judge_counts_in_the_worst_case():
         ({"score": step("words", Score, gives=str)}, "scorer.return-type"),
         ({"score": step("passes", Score, gives=bool)}, "scorer.return-type"),
         ({"score": Agent("judge", input=Score, output=Risk)}, "scorer.return-type"),
+        ({"score": after(1, "context_first", Score, gives=float)}, "scorer.answer-type"),
         ({"score": Agent("judge", input=Doc, output=int)}, "scorer.answer-type"),
         ({"score": step("needs", Score, Risk, gives=int)}, "input.missing-on-path"),
         ({"score": value, "min": 2}, "flow.quorum-impossible"),

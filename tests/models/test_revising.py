@@ -191,7 +191,7 @@ async def test_a_pause_inside_or_after_a_revision_repeats_nothing():
     async with app_for(script) as app:
         result = await app.execute(flow(revised(agent).join().to(Question("go", input=str, output=bool))), "cv")
         for _ in range(2):
-            result = await app.resume(result.pauses[0].id, True)
+            result = await (await app.resume(result.pauses[0].id, True)).result()
     assert (result.output, result.spend.calls) == ("good", 3)
 
 
