@@ -35,7 +35,7 @@ async def open_pauses(
     store: Store, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
 ) -> list[StoredPause]:
     """`Store.pauses`, less those whose launch is over, with no owner there to see it."""
-    due = set(await store.list_ready(await store.workflows(), now=now, limit=MAX_DUE_CHECKED))
+    due = set(await store.list_ready(None, now=now, limit=MAX_DUE_CHECKED))
     journals = _UnownedLaunches(store, now)
     found: list[StoredPause] = []
     while True:

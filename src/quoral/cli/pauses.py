@@ -9,11 +9,12 @@ import typer
 
 from quoral.app.answers import open_pauses
 from quoral.cli.asking import hint, refusal_of
-from quoral.cli.options import JsonOption, StoreOption
+from quoral.cli.options import JsonOption, StoreOption, TagFilterOption
 from quoral.cli.output import command_line, json_text, local_time, print_json, print_table, say
 from quoral.cli.reviews import write_review
 from quoral.cli.stores import existing_store, store_option
 from quoral.core.errors import NotFoundError, UsageError
+from quoral.core.tags import parse_tags
 from quoral.results.export import pause_json
 from quoral.results.pauses import Pause, make_pause
 from quoral.results.render.wording import count_of, one_line
@@ -25,6 +26,7 @@ _LISTED = 100
 def pauses(
     id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only those of this execution's tree.")] = None,
     batch: Annotated[str | None, typer.Option(metavar="ID", help="Only those of this batch.")] = None,
+    tag: TagFilterOption = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.csv", help="Write a table for `answer --each`.")
     ] = None,
@@ -41,7 +43,7 @@ def pauses(
     """List the questions and approvals that wait for an answer, oldest first."""
     if output is not None and as_json:
         raise UsageError("--output writes a table, so leave out --json")
-    most = limit or (_LISTED if output is None else None)
+    most, tags = limit or (_LISTED if output is None else None), parse_tags(tag)
 
     async def read() -> tuple[list[Pause], bool]:
         async with existing_store(store, or_empty=True) as opened:
@@ -51,7 +53,9 @@ def pauses(
             if batch is not None and not await opened.summaries(map_id=batch, limit=1):
                 raise NotFoundError(f"no batch has the id {batch!r}; `quoral run --each` prints it when it ends")
             root_id = None if summary is None else summary.root_id
-            rows = await open_pauses(opened, now=time.time(), root_id=root_id, map_id=batch, limit=most and most + 1)
+            rows = await open_pauses(
+                opened, now=time.time(), root_id=root_id, map_id=batch, tags=tags, limit=most and most + 1
+            )
             found = [make_pause(row) for row in rows[:most]]
             if output is not None:
                 await write_review(output, found, opened, decimal)

@@ -9,11 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from quoral.cli.options import JsonOption, StoreOption
+from quoral.cli.options import JsonOption, StoreOption, TagFilterOption
 from quoral.cli.output import command_line, json_text, local_time, print_json, print_table, say
 from quoral.cli.stores import existing_app, existing_store, store_option
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.core.statuses import ExecutionStatus
+from quoral.core.tags import parse_tags
 from quoral.results.export import archive_json, result_json
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
 from quoral.results.result import Result
@@ -31,6 +32,8 @@ def list_runs(
     workflow: WorkflowOption = None,
     status: Annotated[ExecutionStatus | None, typer.Option(help="Only those with this status.")] = None,
     batch: Annotated[str | None, typer.Option(metavar="ID", help="Only the rows of this batch or map.")] = None,
+    tag: TagFilterOption = None,
+    thread: Annotated[str | None, typer.Option(metavar="ID", help="Only those of this thread.")] = None,
     children: Annotated[bool, typer.Option("--children", help="List child executions too.")] = False,
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=1_000_000, help="How many to list.")] = 20,
     before: Annotated[str | None, typer.Option(metavar="ID", help="Only those older than this one.")] = None,
@@ -38,13 +41,21 @@ def list_runs(
     as_json: JsonOption = False,
 ) -> None:
     """List executions, newest first."""
+    tags = parse_tags(tag)
 
     async def read() -> list[Summary]:
         async with existing_store(store, or_empty=True) as opened:
             if before is not None and await opened.summary(before) is None:
                 raise NotFoundError(f"no execution has the id {before!r}")
             return await opened.summaries(
-                workflow=workflow, status=status, map_id=batch, with_children=children, before=before, limit=limit + 1
+                workflow=workflow,
+                status=status,
+                map_id=batch,
+                tags=tags,
+                thread=thread,
+                with_children=children,
+                before=before,
+                limit=limit + 1,
             )
 
     found = asyncio.run(read())
@@ -119,6 +130,8 @@ def cancel(id: IdArgument, store: StoreOption = None, as_json: JsonOption = Fals
     before, after = asyncio.run(request())
     if as_json:
         print_json({"id": id, "status": after, "had_ended": before.has_ended})
+    elif after is ExecutionStatus.UNDOING:
+        say(f"{id} is undoing: it is cancelled once a worker with its code has run its undos")
     else:
         say(f"{id} had already ended: it is {after}" if before.has_ended else f"{id} is {after}")
 
@@ -186,7 +199,7 @@ def _summary_cells(summary: Summary) -> list[str]:
 
 
 def _summary_json(summary: Summary) -> dict[str, Any]:
-    names = ("id", "workflow", "status", "finish", "error", "root_id", "parent_id", "map_id")
+    names = ("id", "workflow", "status", "finish", "error", "root_id", "parent_id", "map_id", "tags", "thread")
     return {
         **{name: getattr(summary, name) for name in names},
         "started_at": moment(summary.started_at),

@@ -1,5 +1,7 @@
 """What a step can know about where it runs."""
 
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any, Generic, Protocol
 
 from msgspec import Struct
@@ -38,6 +40,10 @@ class Context(Protocol, Generic[DepsT, StateT]):
         """The execution's depth in its tree. The root's is 1."""
 
     @property
+    def tags(self) -> Mapping[str, str]:
+        """Those that the root of its tree was started with."""
+
+    @property
     def clock(self) -> Clock: ...
 
     @property
@@ -54,3 +60,20 @@ class Context(Protocol, Generic[DepsT, StateT]):
 
     def meta(self, **notes: object) -> None:
         """Add `notes`, by name, to this step's trace entry."""
+
+    async def charge(
+        self, *, model: str, input_tokens: int = 0, output_tokens: int = 0, usd: Decimal | float | str | None = None
+    ) -> None:
+        """Book a model call that this step has made by itself, in the spend and in every budget above it.
+
+        Args:
+            model: The model's name, such as `"PROVIDER:MODEL"`.
+            input_tokens: What the call read.
+            output_tokens: What it wrote.
+            usd: What it cost. By default, the tokens at the model's price.
+
+        Raises:
+            BudgetExceededError: A budget is now overspent. The call is booked all the same.
+            ConfigurationError: A budget is in dollars, and neither `usd` nor a price is known. The call is booked.
+            ValueError: A count or `usd` is negative, or implausibly large. Nothing is booked.
+        """

@@ -9,6 +9,9 @@ from quoral.core.checks import check_count, check_identifier
 from quoral.core.periods import PERIODS, Period
 
 KEYED_POOL_PREFIX = "key\t"
+MAX_CHARGED_TOKENS = 10**9
+MAX_CHARGED_USD = 100_000
+"""Far above any one call, and far enough below what a store can add up."""
 
 
 class Amount(Struct, frozen=True):
@@ -150,3 +153,16 @@ def dollars(option: str, value: Decimal | float | str) -> Decimal:
     if not amount.is_finite() or amount < 0:
         raise ValueError(f"{option} takes an amount of zero or more, such as 0.25, not {value!r}")
     return amount
+
+
+def checked_usage(model: str, input_tokens: int, output_tokens: int, usd: Decimal | float | str | None) -> Usage:
+    """The arguments of `Context.charge`. Raises `TypeError` or `ValueError`."""
+    check_identifier("charge(model=)", model)
+    for option, tokens in (("input_tokens", input_tokens), ("output_tokens", output_tokens)):
+        if tokens is None:
+            raise TypeError(f"charge({option}=) takes a whole number, not None")
+        check_count(f"charge({option}=)", tokens, least=0)
+    cost = None if usd is None else dollars("charge(usd=)", usd)
+    if input_tokens + output_tokens > MAX_CHARGED_TOKENS or (cost or 0) > MAX_CHARGED_USD:
+        raise ValueError(f"one charge is for at most {MAX_CHARGED_TOKENS:,} tokens and ${MAX_CHARGED_USD:,}")
+    return Usage(input_tokens, output_tokens, usd=cost)

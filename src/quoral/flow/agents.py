@@ -30,6 +30,8 @@ class Agent(Step):
         tools: Functions, workflows and Pydantic AI toolsets that the model may call.
         settings: Pydantic AI's `ModelSettings`.
         history: `True` to read and add to the shared conversation, `"read"` only to read it.
+        max_history: How many of the latest exchanges it reads; by default, all. System messages are always read.
+        history_tools: Whether the history that it adds and reads includes tool calls and their results.
         max_turns: The most responses that a conversation with tools may take, besides repairs.
         max_repairs: How often an invalid answer is sent back.
         before_prompt: A hook on the user message.
@@ -54,6 +56,8 @@ class Agent(Step):
         tools: Sequence[Any] = (),
         settings: Mapping[str, Any] | None = None,
         history: bool | Literal["read"] = False,
+        max_history: int | None = None,
+        history_tools: bool = False,
         max_turns: int = 10,
         max_repairs: int = 2,
         before_prompt: Callable[..., Any] | None = None,
@@ -65,6 +69,9 @@ class Agent(Step):
         super().__init__(name, timeout=timeout, retry=retry)
         if history is not True and history is not False and history != "read":
             raise ValueError(f'history takes True, False or "read", not {history!r}')
+        check_count("max_history", max_history, least=0)
+        if not history and (max_history is not None or history_tools):
+            raise ValueError('max_history and history_tools need history=True or history="read"')
         self.inputs = input_types(input)
         self.output = output
         self.instructions = _text("instructions", instructions)
@@ -72,6 +79,8 @@ class Agent(Step):
         self.tools = _tools(tools)
         self.settings = _settings(settings)
         self.history = history
+        self.max_history = max_history
+        self.history_tools = check_type("history_tools", history_tools, bool, "True or False")
         self.max_turns = _loop_bound("max_turns", max_turns)
         self.max_repairs = _loop_bound("max_repairs", max_repairs, least=0)
         self.before_prompt = check_type("before_prompt", before_prompt, Callable | None, "a function")

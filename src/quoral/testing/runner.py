@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Generic, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
@@ -16,7 +17,9 @@ from quoral.core.clock import Clock
 from quoral.core.context import StepInfo
 from quoral.core.encoding.codec import CodecError, codec_for
 from quoral.core.errors import ArbiterError, InvalidOutputError, UsageError
+from quoral.core.money import Usage, checked_usage
 from quoral.core.runtime import Input, StepRuntime
+from quoral.core.tags import checked_tags
 from quoral.core.values import Reject, Veto
 from quoral.engine.services import Interceptor
 from quoral.engine.threads import Threads
@@ -43,6 +46,7 @@ class RunOptions(TypedDict, total=False):
     """By default a virtual one that jumps."""
     copy_number: int
     item_index: int
+    tags: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,13 @@ class StepRun(Generic[T]):
         output: What the step returned.
         state: The state as the step left it.
         notes: What it gave `context.meta`.
+        charges: The model and the usage of each call that it gave `context.charge`.
     """
 
     output: T
     state: Any = None
     notes: Mapping[str, object] = field(default_factory=dict)
+    charges: Sequence[tuple[str, Usage]] = ()
 
 
 class _StandaloneContext:
@@ -70,6 +76,8 @@ class _StandaloneContext:
         self.clock = options.get("clock") or VirtualClock(autojump=True)
         self.deps = options.get("deps")
         self.own_state = deepcopy(options.get("state"))
+        self.tags = checked_tags(options.get("tags"))
+        self.charges: list[tuple[str, Usage]] = []
         self.notes: dict[str, object] = {}
 
     @property
@@ -80,6 +88,11 @@ class _StandaloneContext:
 
     def meta(self, **notes: object) -> None:
         self.notes.update(notes)
+
+    async def charge(
+        self, *, model: str, input_tokens: int = 0, output_tokens: int = 0, usd: Decimal | float | str | None = None
+    ) -> None:
+        self.charges.append((model, checked_usage(model, input_tokens, output_tokens, usd)))
 
 
 @overload
@@ -97,7 +110,7 @@ async def run_step(step: object, /, *values: object, **options: Unpack[RunOption
         step: An action, a code router or an agent.
         *values: They bind to its parameters by type, in any order.
         **options: `deps`, `model` and `clock` as for `App`; `state`, which is copied; `arguments`, values by
-            parameter name; `copy_number` and `item_index` for `context.step`.
+            parameter name; `copy_number` and `item_index` for `context.step`; `tags`.
 
     Raises:
         TypeError: `step` is of another kind, or an option is unknown.
@@ -118,7 +131,7 @@ async def run_step(step: object, /, *values: object, **options: Unpack[RunOption
             output = codec_for(signature.returns).encode(output)[2]
         except CodecError as error:
             raise InvalidOutputError(f"{step.name} failed: {error}", step=step.name) from None
-    return StepRun(output, context.own_state, context.notes)
+    return StepRun(output, context.own_state, context.notes, tuple(context.charges))
 
 
 async def run_arbiter(
@@ -132,7 +145,7 @@ async def run_arbiter(
         *values: They bind to its other parameters by type. For a model, they are the branch's inputs.
         of: The step that gave the answer, if the arbiter tells steps apart.
         **options: `deps`, `model` and `clock` as for `App`; `state`, which is copied; `arguments`, values by
-            parameter name; `copy_number` and `item_index` for `context.step`.
+            parameter name; `copy_number` and `item_index` for `context.step`; `tags`.
 
     Raises:
         TypeError: `arbiter` is of another kind, or an option is unknown.

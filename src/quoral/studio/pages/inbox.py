@@ -5,6 +5,7 @@ from starlette.responses import Response
 from quoral.app.answers import check_open, open_pauses
 from quoral.core.error_records import message_of
 from quoral.core.errors import InputError, NotFoundError, PauseClosedError
+from quoral.core.tags import parse_tags
 from quoral.results.pauses import make_pause
 from quoral.stores.contract import StoredPause
 from quoral.studio.form import Form
@@ -13,7 +14,8 @@ from quoral.studio.visit import PAGE_SIZE, Visit
 
 async def pauses(visit: Visit) -> Response:
     root_id, after = visit.given("execution"), visit.given("after")
-    found = await open_pauses(visit.store, now=visit.now, root_id=root_id, after=after, limit=PAGE_SIZE + 1)
+    tags = parse_tags(filter(None, [visit.given("tag")]))
+    found = await open_pauses(visit.store, now=visit.now, root_id=root_id, tags=tags, after=after, limit=PAGE_SIZE + 1)
     last_id = found[PAGE_SIZE - 1].id if len(found) > PAGE_SIZE else None
     return visit.render("inbox.html", pauses=found[:PAGE_SIZE], last_id=last_id)
 

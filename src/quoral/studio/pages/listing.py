@@ -4,6 +4,7 @@ from starlette.responses import Response
 
 from quoral.core.errors import UsageError
 from quoral.core.statuses import ExecutionStatus
+from quoral.core.tags import parse_tags
 from quoral.studio.visit import PAGE_SIZE, Visit
 
 
@@ -15,6 +16,7 @@ async def executions(visit: Visit) -> Response:
         workflow=visit.given("workflow"),
         status=None if status is None else ExecutionStatus(status),
         map_id=visit.given("batch"),
+        tags=parse_tags(filter(None, [visit.given("tag")])),
         with_children=visit.given("children") is not None,
         before=visit.given("before"),
         limit=PAGE_SIZE + 1,

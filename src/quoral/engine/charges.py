@@ -1,0 +1,55 @@
+"""`Context.charge`: books a call that a step made by itself, as the meter books its own."""
+
+import asyncio
+from decimal import Decimal
+
+from quoral.core.budgets import booking_of, budget_exceeded, limits_at, overspent
+from quoral.core.errors import ConfigurationError, StoreError
+from quoral.core.money import Usage, checked_usage
+from quoral.core.paths import StepPath
+from quoral.core.redaction import redact
+from quoral.engine.environment import Environment
+from quoral.journal.events import CallStarted
+
+
+async def charge(
+    env: Environment,
+    account: str,
+    path: StepPath,
+    model: str,
+    input_tokens: int,
+    output_tokens: int,
+    usd: Decimal | float | str | None,
+) -> None:
+    """A plain function calls it from its thread, with `asyncio.run`, so it may have to change event loops."""
+    usage = checked_usage(model, input_tokens, output_tokens, usd)
+    booking, loop = _book(env, account, path, model, usage), env.services.writes.loop
+    if asyncio.get_running_loop() is loop:
+        await booking
+    else:
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(booking, loop))
+
+
+async def _book(env: Environment, account: str, path: StepPath, model: str, usage: Usage) -> None:
+    """The call has been made, so it is booked before anything is raised."""
+    if usage.usd is None and (price := env.services.models.price_by_name(model, usage.input_tokens)) is not None:
+        usage = Usage(usage.input_tokens, usage.output_tokens, usd=price.cost(usage.input_tokens, usage.output_tokens))
+    now, key, model = env.clock.time(), env.calls.new_key(), redact(model)
+    limits = limits_at(env.replay.terms.budgets, now)
+    env.journal.add(
+        CallStarted(now, path, key=key, account=account, model=model, estimate=usage, booking=booking_of(limits))
+    )
+    env.calls.end(key, "answered", usage)
+    await env.journal.flush()
+    for limit in limits:
+        if usage.usd is None and limit.limit.usd is not None:
+            raise ConfigurationError(
+                f"{model} has no known price, so a budget in dollars cannot be kept. Give its cost with "
+                f'charge(usd=...), or its price with App(prices={{"{model}": Price(input=..., output=...)}})'
+            )
+        try:
+            spent = await env.services.store.spent(limit.pool)
+        except StoreError as error:
+            raise env.journal.abort(error) from None
+        if excess := overspent(limit.limit, spent):
+            raise budget_exceeded(f"the call to {model} that {account} charged is over the budget: {excess}.", limit)
