@@ -10,7 +10,10 @@ from pydantic_core import to_json
 
 from quoral.journal.requests import content_digest
 
-_OF_ONE_RUN = frozenset({"timestamp", "run_id", "conversation_id", "usage"})
+_OF_ONE_RUN = frozenset(
+    {"timestamp", "run_id", "conversation_id", "usage", "request_timestamp", "duration", "model_id"}
+)
+"""Never sent. Pydantic AI stamps `model_id` on a response, and without a key that is a stand-in's."""
 
 
 def native_digest(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> str:
