@@ -9,16 +9,6 @@ from quoral.stores.contract import Store
 MAX_CHANGES_SHOWN = 10
 
 
-async def check_unchanged(store: Store, execution_id: str, started: ExecutionStarted, plan: Plan) -> None:
-    """Refuse to go on with a flow that differs from the one the execution began with."""
-    if started.flow != plan.digest:
-        raise FlowChangedError(
-            f"{plan.name} has changed since execution {execution_id!r} began: "
-            f"{await flow_changes(store, started.flow, plan)}. "
-            "Finish it with the earlier code, or cancel it and start anew"
-        )
-
-
 async def check_same_version(store: Store, execution_id: str, started: ExecutionStarted, plan: Plan) -> None:
     """Refuse the outcome of an ended execution once `version` has changed, in the workflow or in one below it."""
     flow = None if started.flow == plan.digest else await store.read_flow(started.flow)

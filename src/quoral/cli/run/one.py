@@ -10,7 +10,6 @@ from msgspec import Raw
 
 from quoral.app.app import App
 from quoral.app.inputs import check_id, parse_input
-from quoral.app.revisions import check_unchanged
 from quoral.cli.asking import ask, hint
 from quoral.cli.hosting import CommandJob, result_errors
 from quoral.cli.output import FAILED, PAUSED, command_line, print_json, say
@@ -19,6 +18,7 @@ from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import message_of
 from quoral.core.errors import BudgetExceededError, InputError, NotFoundError, PauseClosedError, QuoralError
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.fitting import stored_input
 from quoral.results.export import result_json
 from quoral.results.render.summary import decision_lines, headline
 from quoral.results.render.wording import count_of
@@ -58,10 +58,7 @@ async def _stored_input(job: CommandJob, app: App, execution_id: str) -> Any:
     try:
         if started is None:
             return parse_input(job.workflow, "null")
-        if started.flow == plan.digest:
-            codec = plan.starts[started.start].output.codec
-            return codec.validated(codec.decode(bytes(started.input), started.variant))
-        await check_unchanged(app.store, execution_id, started, plan)
+        return await stored_input(app.store, execution_id, plan, started)
     except CodecError as error:
         raise InputError(str(error)) from None
     except InputError:
