@@ -255,8 +255,11 @@ class StepContext:
 def _has_ended(frame: Frame, path: StepPath) -> bool:
     """Whether the step or arbiter at `path` has ended, was cut off or waits for a person."""
     replay = frame.env.replay
-    is_waiting = any(inner in replay.pauses for inner in replay.open_below(path))
-    return path in replay.steps or path in replay.checks or is_waiting or frame.is_cut_off()
+    if frame.is_cut_off():
+        return True
+    if path in replay.steps or path in replay.checks:  # An arbiter begins only when what it judges is on disk.
+        return frame.branch is None or not frame.branch.checks or frame.needs <= frame.env.journal.committed
+    return any(inner in replay.pauses for inner in replay.open_below(path))
 
 
 def _is_racing(frame: Frame | None) -> bool:

@@ -32,7 +32,7 @@ LONGEST_WAIT = 1.0
 class Reuse:
     def __init__(self, services: Services, journal: JournalWriter, source_id: str) -> None:
         """An empty `source_id` has no answers."""
-        self.order = AnswerOrder(services.clock, journal.events.__len__)
+        self.order = AnswerOrder(services.clock, lambda: len(journal.events) + journal.committed)
         self._services = services
         self._journal = journal
         self._source_id = source_id
