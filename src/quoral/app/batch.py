@@ -38,8 +38,8 @@ async def run_batch(
     batch: RunRequest,
     inputs: Iterable[Any] | AsyncIterable[Any],
     max_concurrency: int,
-    on_change: OnChange = "raise",
-    cancel: Any = None,
+    on_change: OnChange,
+    cancel: Cancel,
 ) -> AsyncGenerator[Result[Any], None]:
     """Run `batch` for each input, and yield each result as it ends. After an interrupted one, nothing new starts."""
     runner = _RowRunner(host, batch, on_change, cancel)

@@ -2,19 +2,22 @@
 
 import asyncio
 from array import array
+from typing import cast
 
 from msgspec.structs import replace
 
 from quoral.app.opening import RunRequest
 from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import NotFoundError
+from quoral.engine.source_reads import SourceReads
 from quoral.engine.starts import pick_start
+from quoral.journal.events import ExecutionStarted
 from quoral.journal.requests import content_digest
 from quoral.stores.contract import Store
 
 NO_SOURCE = ""
 """For a run that was given `reuse=` and has nothing to take. It still needs no key until it calls a model."""
-_PAGE = 1_000
+_PAGE = 100
 
 
 class ReuseSources:
@@ -22,6 +25,7 @@ class ReuseSources:
 
     def __init__(self, store: Store, id: str, *, is_batch: bool) -> None:
         self._store = store
+        self._reads = SourceReads(store)
         self._id = id
         self._is_batch = is_batch
         self._taken = array("q")
@@ -50,7 +54,7 @@ class ReuseSources:
         except CodecError:  # The run reports it.
             return NO_SOURCE
         twin = f"{self._id}:{key}"
-        started = None if key is None else await self._store.read_start(twin)
+        started = None if key is None else await self._start_of(twin)
         is_same = started is not None and bytes(started.input) == data
         if is_same and self._by_input is None:
             self._taken.append(hash(twin))
@@ -58,6 +62,10 @@ class ReuseSources:
         if rows := (await self._rows_by_input()).get(content_digest(data)):
             return rows.pop(rows.index(twin) if is_same and twin in rows else -1)
         return NO_SOURCE if started is None or is_same else twin
+
+    async def _start_of(self, id: str) -> ExecutionStarted | None:
+        events = await self._reads.read(id)
+        return cast(ExecutionStarted, events[0]) if events else None
 
     async def _rows_by_input(self) -> dict[str, list[str]]:
         async with self._indexing:
@@ -69,7 +77,7 @@ class ReuseSources:
         found: list[tuple[str, str]] = []
         before = None
         while page := await self._store.summaries(map_id=self._id, before=before, limit=_PAGE):
-            starts = await asyncio.gather(*(self._store.read_start(row.id) for row in page))
+            starts = await asyncio.gather(*(self._start_of(row.id) for row in page))
             pairs = zip(page, starts, strict=True)
             found += ((content_digest(bytes(started.input)), row.id) for row, started in pairs if started is not None)
             before = page[-1].id

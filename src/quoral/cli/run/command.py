@@ -27,6 +27,9 @@ def run(
         str | None, typer.Option("--id", metavar="ID", help="Name the execution or batch. One that exists goes on.")
     ] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Run again what failed; keep what succeeded.")] = False,
+    reuse: Annotated[
+        str | None, typer.Option(metavar="ID", help="Answer unchanged model requests from this execution or batch.")
+    ] = None,
     max_usd: UsdOption = None,
     max_tokens: TokensOption = None,
     max_calls: CallsOption = None,
@@ -42,6 +45,12 @@ def run(
     max_concurrency: Annotated[
         int, typer.Option(metavar="N", min=1, help="With --each: rows run at once.")
     ] = ROWS_AT_ONCE,
+    redo: Annotated[
+        bool, typer.Option("--redo", help="With --each: run rows from before a change again; pay for what differs.")
+    ] = False,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="With --each: keep rows from before a change, and go on with the rest.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result, not only the output.")] = False,
 ) -> None:
     """Run a workflow. The output goes to standard output as JSON; the decision, time and cost to standard error.
@@ -52,6 +61,12 @@ def run(
         raise UsageError("--output goes with --each; to keep a single output, redirect it with > FILE")
     if each is None and (key is not None or decimal is not None):
         raise UsageError("--key and --decimal go with --each")
+    if each is None and (redo or keep):
+        raise UsageError(
+            "--redo and --keep go with --each; to run one input again, give a new --id and --reuse the old"
+        )
+    if redo and keep:
+        raise UsageError("--redo runs changed rows again and --keep leaves them; choose one")
     if each is None and retry and id is None:
         raise UsageError("--retry needs the --id of the execution that failed")
     if each is not None and (input is not None or input_file is not None):
@@ -59,7 +74,7 @@ def run(
     budget, results = budget_of(max_usd, max_tokens, max_calls), sys.stdout
     choose_model(model)
     with redirect_stdout(sys.stderr):  # What the user's code prints must not break the JSON.
-        job = CommandJob(target, load_workflow(target), model, store, budget, retry, results)
+        job = CommandJob(target, load_workflow(target), model, store, budget, retry, results, reuse)
         if each is None:
             from quoral.cli.run.one import run_one
 
@@ -68,5 +83,8 @@ def run(
         else:
             from quoral.cli.run.each import EachOptions, run_each
 
-            work = run_each(job, EachOptions(each, output, id, key, decimal, max_concurrency))
+            options = EachOptions(
+                each, output, id, key, decimal, max_concurrency, "redo" if redo else "keep" if keep else "raise"
+            )
+            work = run_each(job, options)
         raise typer.Exit(run_until_signal(work))

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from quoral.app.batch import Keyed
+from quoral.app.batch_changes import OnChange, changes_in
 from quoral.cli.hosting import ROWS_AT_ONCE, CommandJob, result_errors
 from quoral.cli.output import FAILED, PAUSED, command_line, console, say
 from quoral.cli.run.ids import check_keys, default_batch_id
@@ -21,6 +22,7 @@ from quoral.cli.run.rows import BatchRows
 from quoral.cli.stores import store_option
 from quoral.core.errors import BudgetExceededError, ExecutionConflictError, InputError
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.dispatcher import plans_below
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
 from quoral.results.result import Result
 from quoral.tables.cells import DecimalMark
@@ -40,13 +42,15 @@ class EachOptions(Struct, frozen=True):
     key: str | None
     decimal: DecimalMark | None
     max_concurrency: int
+    on_change: OnChange = "raise"
 
     def words(self) -> list[str]:
         """As they are written on the command line."""
         at_once = None if self.max_concurrency == ROWS_AT_ONCE else self.max_concurrency
         values = self.source, self.output, self.id, self.key, self.decimal, at_once
         names = "--each", "--output", "--id", "--key", "--decimal", "--max-concurrency"
-        return [str(word) for pair in zip(names, values, strict=True) if pair[1] for word in pair]
+        words = [str(word) for pair in zip(names, values, strict=True) if pair[1] for word in pair]
+        return words if self.on_change == "raise" else [*words, f"--{self.on_change}"]
 
 
 async def run_each(job: CommandJob, options: EachOptions) -> int:
@@ -60,7 +64,11 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
             if id is None:
                 id = await default_batch_id(app.store, job.workflow.name, rows, output.written_ids)
             await check_keys(app.store, id, rows, output.written_ids())
-            await output.prepare(app.store, id, app.versions(job.workflow.plan), retry=job.retry)
+            plan, choice = job.workflow.plan, options.on_change
+            if choice == "redo":
+                changes = await changes_in(app.store, app.models, id, plan, plans_below(plan), retry=job.retry)
+                output.redo(changes.stale_rows)
+            await output.prepare(app.store, id, app.versions(plan), retry=job.retry or choice == "keep")
             go_on = job.command(app, *options.words())
             batch = _Batch(job, id, rows, output, go_on, options.output)
             results = app.map(
@@ -70,6 +78,8 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
                 max_concurrency=options.max_concurrency,
                 budget=job.budget,
                 retry=job.retry,
+                reuse=job.reuse,
+                on_change=choice,
             )
             try:
                 with _progress(batch, shows_rows=options.output is None and job.results.isatty()) as advance:
@@ -100,6 +110,7 @@ class _Batch:
         self._done_before = len(output.kept)
         self._is_over_budget = False
         self._held_usd = Decimal(0)
+        self._reused_calls = 0
         self._usd, self._is_estimated, self._has_unpriced, self._calls = Decimal(0), False, False, 0
 
     def inputs(self) -> Iterator[Keyed[Any]]:
@@ -134,6 +145,7 @@ class _Batch:
             self._usd += spend.known_usd
             self._held_usd += spend.held_usd if spend.is_estimated else 0
             self._calls += spend.calls
+            self._reused_calls += spend.reused_calls
             self._is_estimated |= spend.is_estimated
             self._has_unpriced |= spend.usd is None
         if error is not None:
@@ -161,7 +173,9 @@ class _Batch:
         if left := self.total - self.counts.total():
             counts.append(f"{left:,} to go")
         cost = format_cost(self._usd, is_estimated=self._is_estimated, has_unpriced=self._has_unpriced)
-        return ", ".join(counts or ["no rows"]) + (f"; {cost}, {count_of(self._calls, 'call')}" if self._calls else "")
+        paid = f"; {cost}, {count_of(self._calls, 'call')}" if self._calls else ""
+        reused = f"; {count_of(self._reused_calls, 'call')} reused" if self._reused_calls else ""
+        return ", ".join(counts or ["no rows"]) + paid + reused
 
     def conclude(self, review: str) -> int:
         go_on = self._go_on

@@ -36,7 +36,9 @@ async def run_one(job: CommandJob, execution_id: str, text: str | None, *, as_js
             value = await _stored_input(job, app, execution_id)
         go_on = job.command(app, "--id", execution_id)
         try:
-            execution = app.execute(job.workflow, value, id=execution_id, budget=job.budget, retry=job.retry)
+            execution = app.execute(
+                job.workflow, value, id=execution_id, budget=job.budget, retry=job.retry, reuse=job.reuse
+            )
             result = await _watch(app, execution_id, execution)
             if sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty():
                 result = await _answer_pauses(app, result)
