@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from quoral.analysis.plan import Plan
 from quoral.core.clock import Clock
 from quoral.core.encoding.codec import Codec
+from quoral.core.providers import Price
 from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, RouteOption, StepRuntime
 from quoral.core.values import Choice, Reject
@@ -30,6 +31,8 @@ class ModelSteps(Protocol):
     def version(self, steps: Iterable[Step]) -> str: ...
 
     def settings_versions(self, plan: Plan) -> dict[str, str]: ...
+
+    def price_by_name(self, model: str, input_tokens: int) -> Price | None: ...
 
     async def answer(
         self,
@@ -72,6 +75,7 @@ class Services:
         listeners: Listeners,
         deps: Any,
         intercept: Interceptor | None,
+        workflows: Mapping[str, Plan] | None = None,
     ) -> None:
         self.store = store
         self.clock = clock
@@ -79,6 +83,8 @@ class Services:
         self.listeners = listeners
         self.deps = deps
         self.intercept = intercept
+        self.workflows: Mapping[str, Plan] = {} if workflows is None else workflows
+        """Those that the app has been given or has run."""
         self.keep_alive = KeepAliveLimit()
         self.writes = WriteScheduler(store)
         self.threads = Threads()
