@@ -18,9 +18,12 @@ from quoral.app.app import App
 from quoral.cli.loading import load_file, split_target, user_errors
 from quoral.cli.output import command_line
 from quoral.cli.run.revision import Versions
+from quoral.core.checks import check_identifier
 from quoral.core.errors import ConfigurationError, QuoralError
 from quoral.core.money import Budget
+from quoral.core.periods import Period
 from quoral.core.redaction import redact
+from quoral.core.tags import written_tags
 from quoral.dispatch.dispatcher import plans_below
 from quoral.models.service import MODEL_VARIABLE, Models
 
@@ -58,6 +61,8 @@ class CommandJob(Struct, frozen=True):
     retry: bool
     results: TextIO
     """The real standard output."""
+    tags: dict[str, str] = {}
+    thread: str | None = None
     reuse: str | None = None
 
     def app(self) -> AbstractAsyncContextManager[HostedApp]:
@@ -74,6 +79,11 @@ class CommandJob(Struct, frozen=True):
         for name in ("usd", "tokens", "calls"):  # The store has no budget until the first row is stored.
             if (limit := getattr(self.budget, name, None)) is not None:
                 words += f"--max-{name}", str(limit)
+        for name in ("key", "per"):
+            if (sharing := getattr(self.budget, name, None)) is not None:
+                words += f"--budget-{name}", sharing
+        for tag in written_tags(self.tags):
+            words += "--tag", tag
         return command_line("run", self.target, *words, store=self.store and app.store.address)
 
 
@@ -95,12 +105,20 @@ def choose_model(model: str | None) -> None:
         os.environ[MODEL_VARIABLE] = model
 
 
-def budget_of(usd: str | None, tokens: int | None, calls: int | None) -> Budget | None:
-    """The budget of the `--max-*` options, if any. Raises `ConfigurationError` for a bad `usd`."""
+def budget_of(
+    usd: str | None, tokens: int | None, calls: int | None, key: str | None = None, per: Period | None = None
+) -> Budget | None:
+    """The budget of the `--max-*` and `--budget-*` options, if any. Raises `ConfigurationError` for a bad one."""
+    if key is not None:
+        check_identifier("--budget-key", key, ConfigurationError)
+    elif per is not None:
+        raise ConfigurationError("--budget-per needs --budget-key, which says whose budget renews")
     if usd is None and tokens is None and calls is None:
+        if key is not None:
+            raise ConfigurationError("--budget-key needs a limit: --max-usd, --max-tokens or --max-calls")
         return None
     try:
-        return Budget(usd=usd and usd.removeprefix("$"), tokens=tokens, calls=calls)
+        return Budget(usd=usd and usd.removeprefix("$"), tokens=tokens, calls=calls, key=key, per=per)
     except ValueError:
         raise ConfigurationError(f"--max-usd takes an amount of zero or more, such as 0.25, not {usd!r}") from None
 

@@ -1,33 +1,94 @@
 """The conversation that agents share: what is stored of it, and the messages that a model is sent."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 
 from msgspec import Struct, json
 
 from quoral.core.history import ChatMessage
-from quoral.models.exchange import Message, ModelTurn, Prompt
+from quoral.flow.tools import ANSWER_TOOL
+from quoral.models.exchange import Message, ModelTurn, Prompt, ToolCall, ToolResult
 
 
-class Exchange(Struct, frozen=True):
+class ToolUse(Struct, frozen=True, omit_defaults=True):
+    name: str
+    arguments: str
+    result: str
+    is_error: bool = False
+
+
+class ToolRound(Struct, frozen=True):
+    """A model's turn that called tools, with their results."""
+
+    text: str
+    uses: tuple[ToolUse, ...]
+
+
+class Exchange(Struct, frozen=True, omit_defaults=True):
     """What one agent adds to the conversation history."""
 
     agent: str
     prompt: str
     answer: str
+    tool_rounds: tuple[ToolRound, ...] = ()
 
 
 _ENTRY = json.Decoder(Exchange | list[ChatMessage])
 """The list is what the execution's caller gave."""
 
 
-def messages_of(history: Iterable[bytes]) -> list[Message]:
+def latest(history: list[bytes], most: int | None) -> list[bytes]:
+    """The last `most` exchanges, and all system messages. In a caller's list, each user message begins an exchange."""
+    if most is None or not history:
+        return history
+    given = _ENTRY.decode(history[0])
+    own = history if isinstance(given, Exchange) else history[1:]
+    kept = own[max(len(own) - most, 0) :]
+    if isinstance(given, Exchange):
+        return kept
+    room, wanted = most - len(kept), []
+    for message in reversed(given):
+        if room > 0 or message.role == "system":
+            wanted.append(message)
+            room -= message.role == "user"
+    return [json.encode(wanted[::-1]), *kept]
+
+
+def tool_rounds_in(dialogue: Sequence[Message]) -> tuple[ToolRound, ...]:
+    """The calls that were answered, as text. Results follow their turn in the order of its calls."""
+    rounds = []
+    for position, turn in enumerate(dialogue, 1):
+        if isinstance(turn, ModelTurn):
+            uses = tuple(
+                ToolUse(call.name, call.arguments, result.content, result.is_error)
+                for call, result in zip(turn.calls, dialogue[position : position + len(turn.calls)], strict=False)
+                if isinstance(result, ToolResult) and call.name != ANSWER_TOOL
+            )
+            if uses:
+                rounds.append(ToolRound(turn.text, uses))
+    return tuple(rounds)
+
+
+def messages_of(history: Iterable[bytes], *, with_tools: bool = False) -> list[Message]:
     messages: list[Message] = []
+    # The calls come from many conversations and providers, so they get new ids: nine letters and digits suit all.
+    call_ids = (f"h{number:08d}" for number in count(1))
     for entry in map(_ENTRY.decode, history):
         if isinstance(entry, Exchange):
-            messages += (Prompt(entry.prompt), ModelTurn(entry.answer))
+            messages.append(Prompt(entry.prompt))
+            for tool_round in entry.tool_rounds if with_tools else ():
+                messages += _messages_in(tool_round, call_ids)
+            messages.append(ModelTurn(entry.answer))
         else:
             messages += map(_message_of, entry)
     return messages
+
+
+def _messages_in(tool_round: ToolRound, call_ids: Iterator[str]) -> list[Message]:
+    uses = {next(call_ids): use for use in tool_round.uses}
+    calls = tuple(ToolCall(call_id, use.name, use.arguments) for call_id, use in uses.items())
+    results = (ToolResult(call_id, use.name, use.result, is_error=use.is_error) for call_id, use in uses.items())
+    return [ModelTurn(tool_round.text, calls), *results]
 
 
 def _message_of(given: ChatMessage) -> Message:
