@@ -44,14 +44,22 @@ async def test_the_record_holds_the_hint_of_a_repair_by_tool_and_no_key(server):
         """Look."""
         return ""
 
-    agent = Agent("rate", input=str, output=Score, tools=[look], settings={"extra_headers": {"x-api-key": KEY}})
+    agent = Agent(
+        "rate",
+        input=str,
+        output=Score,
+        tools=[look],
+        settings={"extra_headers": {"x-api-key": KEY, "x-gate": "open sesame"}},
+    )
     server.replies = [Say("no"), Say('{"n": 1}')]
     async with App(store="memory", model="openai-chat:gpt-4o-mini") as app:
         result = await app.execute(one(agent), "q")
     sent = result.trace[0].requests[-1]
     assert (sent.output_mode, sent.tools[0]["name"]) == ("tool", "look")
     assert sent.messages[-1].text == server.requests[-1].body["messages"][-1]["content"]
-    assert KEY.encode() not in msgspec.json.encode(result.events)
+    stored = msgspec.json.encode(result.events).decode()
+    assert KEY not in stored
+    assert "sesame" not in stored
 
 
 @pytest.mark.parametrize("kind", ["history", "tools", "own agent"])

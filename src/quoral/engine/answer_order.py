@@ -40,6 +40,7 @@ class AnswerOrder:
     async def wait(self, path: StepPath, position: float, longest: float) -> None:
         """Wait for those of a lower `position`. Other work holds the caller up for `longest` seconds at most."""
         work, loop = self._working.pop(path, None), asyncio.get_running_loop()
+        longest = 0 if work is None else longest  # It has called a model, so its race was not decided by reuse.
         released = loop.create_future()
         heappush(self._queue, (position, next(self._arrivals), self._clock.time() + longest, released))
         self._waiters += 1

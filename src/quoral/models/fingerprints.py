@@ -48,9 +48,20 @@ class Fingerprints:
 
 
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that reach a provider, as JSON data in one order and with secrets masked."""
+    """The settings that reach a provider, as JSON data in one order, without secrets.
+
+    Any header may be a key, so only a digest of each is kept. One that is known to be a key does not count at all, so
+    that it can be replaced. Whatever else is masked counts through the digest `masked`.
+    """
     sent = {name: settings[name] for name in sorted(settings) if name not in _NOT_SENT}
-    return dict(redact_json(to_jsonable_python(sent, bytes_mode="base64", inf_nan_mode="strings", fallback=repr)))
+    plain = to_jsonable_python(sent, bytes_mode="base64", inf_nan_mode="strings", fallback=repr)
+    headers = redact_json(plain.pop("extra_headers", None) or {})
+    shown: dict[str, Any] = redact_json(plain)
+    if shown != plain:
+        shown["masked"] = content_digest(json.encode(plain))
+    if headers:
+        shown["extra_headers"] = {name: content_digest(json.encode(headers[name])) for name in sorted(headers)}
+    return shown
 
 
 def _setup_of(template: RequestTemplate) -> tuple[str, bytes]:
