@@ -15,7 +15,7 @@ from quoral.app.reading import read_result
 from quoral.app.redo import Cancel, earlier_runs, set_aside
 from quoral.app.sources import NO_SOURCE, ReuseSources
 from quoral.core.error_records import record_error
-from quoral.core.errors import ExecutionConflictError, FlowChangedError, InputError
+from quoral.core.errors import BudgetExceededError, ExecutionConflictError, FlowChangedError, InputError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.runner import logger
 from quoral.engine.starts import same_input
@@ -114,7 +114,7 @@ class _RowRunner:
             if status is ExecutionStatus.FINISHED:
                 return await self._kept(row)
             return self._refused(row, FlowChangedError(f"{error}. --redo runs the row again"))
-        except (InputError, ExecutionConflictError) as error:
+        except (InputError, ExecutionConflictError, BudgetExceededError) as error:
             return self._refused(row, error)
 
     async def _source_of(self, key: str, row: RunRequest) -> str:

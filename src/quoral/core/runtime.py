@@ -93,6 +93,9 @@ class ModelCall(Protocol):
     def has_listeners(self) -> bool:
         """Whether anyone would receive `token`."""
 
+    def current_budgets(self) -> tuple[PoolLimit, ...]:
+        """The budgets for the next attempt, each keyed one on the pool of the period that will pay for it."""
+
     async def reserve(self, amount: Amount, limits: Sequence[PoolLimit]) -> Refusal | None:
         """Try once to hold `amount` within all of `limits`, across processes."""
 

@@ -71,7 +71,8 @@ class CallLedger:
         open_calls = self._journal.replay.open_calls
         if (call := open_calls.get(key)) is not None:
             now = self._services.clock.time()
-            self._journal.add(CallEnded(now, call.path, key=key, outcome=outcome, usage=usage or call.estimate))
+            used = usage or call.estimate
+            self._journal.add(CallEnded(now, call.path, key=key, outcome=outcome, usage=used, booking=call.booking))
             if self._all_ended is not None and not open_calls:
                 resolve(self._all_ended)
         self.release(key)

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
+from decimal import Decimal
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Self
 
 from msgspec import Raw, json
@@ -12,15 +14,16 @@ from msgspec.structs import replace
 from pydantic_core import to_json
 
 from quoral.analysis.plan import Plan
+from quoral.core.budgets import booking_of, limits_at
 from quoral.core.clock import Clock
 from quoral.core.context import StepInfo
 from quoral.core.encoding.codec import Codec
 from quoral.core.errors import DepthLimitExceededError, StoreError, UsageError
-from quoral.core.money import NO_USAGE, Amount, PoolLimit, Refusal, Usage
+from quoral.core.money import NO_USAGE, Amount, Booking, PoolLimit, Refusal, Usage
 from quoral.core.paths import StepPath, below
 from quoral.core.redaction import redact_json
 from quoral.core.runtime import CallConditions, CallOutcome, Input, PartKind, Placement, RequestRecord
-from quoral.engine import pauses, requests
+from quoral.engine import charges, pauses, requests
 from quoral.engine.frame import Frame, turns_since
 from quoral.engine.starts import input_codec, new_start, pick_start
 from quoral.engine.state.state import Draft
@@ -71,6 +74,10 @@ class StepContext:
         return self._env.depth
 
     @property
+    def tags(self) -> Mapping[str, str]:
+        return MappingProxyType(self._env.started.tags)
+
+    @property
     def clock(self) -> Clock:
         return self._env.clock
 
@@ -90,6 +97,11 @@ class StepContext:
         whole = self._whole or self
         stored = json.decode(to_json(notes, fallback=repr, inf_nan_mode="strings", bytes_mode="base64"))
         whole._notes = {**(whole._notes or {}), **redact_json(stored)}
+
+    async def charge(
+        self, *, model: str, input_tokens: int = 0, output_tokens: int = 0, usd: Decimal | float | str | None = None
+    ) -> None:
+        await charges.charge(self._env, self._name, self._path, model, input_tokens, output_tokens, usd)
 
     def write_notes(self) -> None:
         """Journal what `meta` was given. It is kept until now because a plain function calls it from a thread."""
@@ -226,7 +238,7 @@ class StepContext:
         assert env.tree is not None
         child_id, terms = f"{env.root_id}.{env.key_of(path)[:16]}", env.replay.terms
         if plan.budget is not None and plan is not frame.plan:
-            terms = replace(terms, budgets=(*terms.budgets, PoolLimit(child_id, plan.budget.limit)))
+            terms = replace(terms, budgets=(*terms.budgets, plan.budget.in_pool(child_id)))
         if env.reuse is not None:
             if path not in env.replay.children:
                 await env.reuse.pair_child(path, plan.name, value[1])
@@ -242,7 +254,7 @@ class StepContext:
             started = new_start(
                 env.services, plan, start, Raw(value[1]), value[0], terms, ancestors=ancestors, map_id=map_id
             )
-            env.tree.children.create(child_id, started, plan)
+            env.tree.children.create(child_id, replace(started, tags=env.started.tags), plan)
         return await env.tree.children.output(path, plan, terms, frame.check_may_start)
 
     def history(self) -> list[bytes]:
@@ -279,6 +291,7 @@ class _JournalledCall:
         self._key = self._env.calls.new_key()
         self._seen_version = self._number = 0
         self._outage = outage
+        self._booking: Booking | None = None
         frame, ancestors = context._frame, self._env.started.ancestors
         self.conditions = CallConditions(
             budgets=self._env.replay.terms.budgets,
@@ -299,6 +312,11 @@ class _JournalledCall:
     @property
     def has_listeners(self) -> bool:
         return self._env.services.listeners.has_listeners(self._env.root_id)
+
+    def current_budgets(self) -> tuple[PoolLimit, ...]:
+        limits = limits_at(self.conditions.budgets, self._env.clock.time()) if self.conditions.budgets else ()
+        self._booking = booking_of(limits) if limits else None
+        return limits
 
     async def reserve(self, amount: Amount, limits: Sequence[PoolLimit]) -> Refusal | None:
         self._seen_version = self._env.services.changes.version
@@ -328,6 +346,7 @@ class _JournalledCall:
                 estimate=estimate,
                 provider=provider,
                 address=address,
+                booking=self._booking,
             )
         )
         await context.durable()

@@ -89,6 +89,12 @@ class Models:
         """What the model of `step` charges, if that is known. Raises `ConfigurationError` if it cannot be used."""
         return self._backend_of(step).price(0)
 
+    def price_by_name(self, model: str, input_tokens: int) -> Price | None:
+        """The app's price for a model's name, or else the published one."""
+        from quoral.models.providers.prices import own_price, published_price
+
+        return own_price(self._prices, model, model.split(":", 1)[-1]) or published_price(model, input_tokens)
+
     async def answer(
         self,
         step: Agent | PydanticAgent,

@@ -177,7 +177,7 @@ class _MeteredRequest:
     async def _attempt(self, planned: Reservation, log: TurnLog | None) -> ModelTurn | None:
         """The response, or `None` if the budget's cap cut it short. Without `log`, nothing is learned from it."""
         backend, limiter, call = self._backend, self._limiter, self._call
-        async with self._meter.pools.hold(call, planned, self._conditions.budgets + limiter.slot_limits):
+        async with self._meter.pools.hold(call, planned, call.current_budgets() + limiter.slot_limits):
             booked = self._allowance.tokens_for_rate(planned)
             await self._keep_pace(booked)
             await backend.open()

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from quoral.core.errors import BudgetExceededError
+from quoral.core.budgets import budget_exceeded
 from quoral.core.money import Amount, Limit, PoolLimit, Refusal
 from quoral.core.runtime import ModelCall
 from quoral.models.metering.caps import Headroom, Reservation
@@ -106,7 +106,7 @@ class _BudgetHold:
             assert refusal is not None
             pool = self._pools[refusal.exceeded.pool]
             if not fits or refusal.left.calls == 0 or refusal.left == pool.left:
-                raise BudgetExceededError(_shortfall(self._reservation, refusal), pool=pool.name)
+                raise budget_exceeded(_shortfall(self._reservation, refusal), pool.whole)
             pool.left = refusal.left
 
     async def _reserve(self, part: float) -> Refusal | None:
@@ -134,5 +134,4 @@ def _shortfall(reservation: Reservation, refusal: Refusal) -> str:
         found = f"it must reserve {least.tokens:,} tokens, and {max(left.tokens, 0):,} of {limit.tokens:,} are left"
     else:
         found = f"it must reserve ${least.usd:.6f}, and ${max(left.usd or 0, 0):.6f} of ${limit.usd} is left"
-    advice = f"{reservation.remark} Retry with a larger budget to continue"
-    return f"a call to {reservation.model} does not fit in the budget: {found}.{advice}"
+    return f"a call to {reservation.model} does not fit in the budget: {found}.{reservation.remark}"

@@ -56,6 +56,16 @@ def own_price(prices: Mapping[str, Price], *names: str) -> Price | None:
     return next((prices[name] for name in names if name in prices), None)
 
 
+def published_price(name: str, input_tokens: int) -> Price | None:
+    """The standard price of a model that is known only by its name, `PROVIDER:MODEL` or `MODEL`."""
+    provider, model = name.split(":", 1) if ":" in name else (None, name)
+    try:
+        listing = get_snapshot().find_provider_model(model, None, provider, None)[1]
+    except LookupError:
+        return None
+    return _dearest(_standard_tables(listing), input_tokens, any_kind=False)
+
+
 def dearest_of(prices: Sequence[Price | None]) -> Price | None:
     """A price at least as high as each of `prices`, or `None` if one of them is unknown."""
     known = [price for price in prices if price]
