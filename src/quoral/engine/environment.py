@@ -79,6 +79,8 @@ class Environment:
 
     def digest(self, *parts: object) -> str:
         """A short name that is the same whenever this execution gives the same parts."""
+        if source := self.started.terms.reuse:  # A row that is redone has the id, and perhaps the time, of its source.
+            parts = (*parts, source)
         return blake2b(repr((self.id, self.started.at, *parts)).encode(), digest_size=10).hexdigest()
 
     def key_of(self, path: StepPath) -> str:

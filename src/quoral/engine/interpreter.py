@@ -21,8 +21,9 @@ from quoral.core.errors import InvalidOutputError, LimitError, StepFailedError
 from quoral.core.paths import ROOT, StepPath, below, beside
 from quoral.core.runtime import Suspended
 from quoral.core.statuses import ExecutionStatus
+from quoral.engine.conversation import is_behind_in_thread, opening_history, with_exchanges
 from quoral.engine.environment import Environment
-from quoral.engine.frame import Frame
+from quoral.engine.frame import Frame, History
 from quoral.engine.initial_state import initial_state
 from quoral.engine.launch import LaunchRun
 from quoral.engine.routers import choose
@@ -36,6 +37,9 @@ from quoral.journal.events import NOTHING, ErrorHandled, ExecutionStopped
 
 async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exception | None]:
     """Run until the execution has ended or can only wait. Gives its stop, and its error as it was raised."""
+    if await is_behind_in_thread(env):
+        return ExecutionStopped(env.clock.time(), status=ExecutionStatus.QUEUED), None
+    opening = await opening_history(env, plan)
     if env.undos is not None and env.replay.effects.is_retried:
         await env.undos.finish()
         reset_undone(env.journal, env.clock.time())
@@ -43,7 +47,7 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
         waits: list[Suspended] = []
         elsewhere: list[Suspended] = []
         try:
-            stop, error = await _run_from_start(env, plan), None
+            stop, error = await _run_from_start(env, plan, opening), None
         except Suspended as suspended:
             waits.append(suspended)
         except (StepFailedError, LimitError) as failure:
@@ -96,16 +100,15 @@ async def _wakes_before(
     return woken.done()
 
 
-async def _run_from_start(env: Environment, plan: Plan) -> ExecutionStopped:
+async def _run_from_start(env: Environment, plan: Plan, opening: History) -> ExecutionStopped:
     start = plan.starts[env.replay.start]
     scope: Scope = {}
-    put(scope, start.output, Value(start.output.codec, env.replay.variant, bytes(env.started.input)))
+    put(scope, start.output, Value(start.output.codec, env.replay.variant, bytes(env.replay.input)))
     frame = Frame(env, plan, scope, initial_state(env, plan), env.journal.added)
-    if env.started.history != NOTHING:
-        frame.history = None, bytes(env.started.history)
+    frame.history = opening
     stop = await run_nodes(start.nodes, frame, ROOT)
     assert stop is not None
-    return stop
+    return with_exchanges(env, stop, frame.history, opening)
 
 
 async def run_nodes(nodes: Sequence[Node], frame: Frame, parent: StepPath) -> ExecutionStopped | None:

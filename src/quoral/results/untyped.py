@@ -54,6 +54,15 @@ class UntypedResult(Activity):
         return self._started.workflow
 
     @property
+    def tags(self) -> dict[str, str]:
+        """Those that the root of its tree was started with."""
+        return dict(self._started.tags)
+
+    @property
+    def thread(self) -> str | None:
+        return self._started.thread
+
+    @property
     def input(self) -> Any:
         """The input, as plain JSON."""
         return plain_value(self._started.input)
