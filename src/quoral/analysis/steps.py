@@ -12,12 +12,12 @@ from quoral.analysis.annotations import MISSING, NONE, Need, canonical, names_of
 from quoral.analysis.binding import bind, bind_function, check_distinct, give, slot_of, what_came_last
 from quoral.analysis.lookalikes import indistinct_variants
 from quoral.analysis.scope import Place, Scope, answer_of
-from quoral.analysis.undos import read_action_undo, read_tool_undo
+from quoral.analysis.undos import with_undos
 from quoral.analysis.validators import KEPT_ADVICE, keeps_result
 from quoral.core.encoding.codec import Codec, codec_for, type_name
 from quoral.core.runtime import Placement
 from quoral.flow.agents import Agent, PydanticAgent
-from quoral.flow.steps import Action, ChildStep, CodeStep, Question, Step, ThisWorkflow
+from quoral.flow.steps import ChildStep, CodeStep, Question, Step, ThisWorkflow
 from quoral.journal.events import StepKind
 
 
@@ -31,8 +31,6 @@ def read_step(
     elif isinstance(step, Agent | PydanticAgent):
         for child, child_placement in getattr(step, "children", ()):
             pass_.add_child(place, child, child_placement)
-        for tool in step.tools if isinstance(step, Agent) else ():
-            read_tool_undo(pass_, step.name, tool, place)
         params = bind_inputs(pass_, scope, place, _agent_inputs(pass_, step, scope, place))
         node, annotation = replace(node, kind="agent", params=params), step.output
     elif isinstance(step, Question):
@@ -43,10 +41,10 @@ def read_step(
         annotation = step.output
     elif isinstance(step, CodeStep):
         params, annotation = bind_code(pass_, scope, place, step)
-        undo_params = read_action_undo(pass_, step, scope, place) if isinstance(step, Action) else None
-        node = replace(node, params=params, undo_params=undo_params)
+        node = replace(node, params=params)
     else:
         raise TypeError(f"{step!r} is not an action, an agent, a question or a workflow")
+    node = with_undos(pass_, node, scope, place)
     codec = _output_codec(pass_, place, node, annotation)
     site, output = give(pass_, scope, place, codec, step.name, step, is_model=node.kind == "agent")
     recursing = frozenset(

@@ -12,11 +12,21 @@ from quoral.analysis.binding import bind_function
 from quoral.analysis.planned_undo import PlannedUndo, UndoParam, tool_undo_name
 from quoral.analysis.scope import Place, Scope
 from quoral.core.encoding.codec import Codec
+from quoral.flow.agents import Agent
 from quoral.flow.steps import Action
 from quoral.flow.tools import Tool
 
 
-def read_action_undo(
+def with_undos(pass_: AnalysisPass, node: plan.StepNode, scope: Scope, place: Place) -> plan.StepNode:
+    """Register the undo of an action, or those of an agent's tools. `scope` is the one that the step begins with."""
+    if isinstance(node.step, Action):
+        return replace(node, undo_params=_read_action_undo(pass_, node.step, scope, place))
+    for tool in node.step.tools if isinstance(node.step, Agent) else ():
+        _read_tool_undo(pass_, node.name, tool, place)
+    return node
+
+
+def _read_action_undo(
     pass_: AnalysisPass, step: Action[..., Any], scope: Scope, place: Place
 ) -> tuple[plan.Param, ...] | None:
     """The arguments to store for the undo, bound in the scope that the action begins with."""
@@ -48,7 +58,7 @@ def read_action_undo(
     return stored
 
 
-def read_tool_undo(pass_: AnalysisPass, agent: str, tool: Tool, place: Place) -> None:
+def _read_tool_undo(pass_: AnalysisPass, agent: str, tool: Tool, place: Place) -> None:
     """A tool's arguments come from the model, so its undo takes them by name, or else by type."""
     if tool.undo is None:
         return
