@@ -14,6 +14,7 @@ from quoral import (
     Answer,
     Arbiter,
     DepthLimitExceededError,
+    ExecutionCancelledError,
     Failure,
     From,
     ModelArbiter,
@@ -159,7 +160,32 @@ def stock(reducer):
     return Stock
 
 
+def undone_by(parameter, *, as_tool=False):
+    """A flow whose undo has one parameter, `given`, of this type."""
+
+    def rate(doc: Doc) -> Score:
+        raise NotImplementedError
+
+    def undo(given):
+        raise NotImplementedError
+
+    undo.__annotations__ = {"given": parameter}
+    rater = quoral.Agent("rater", input=Doc, output=Score, instructions="Rate.", tools=[tool(rate, undo=undo)])
+    return begin.to(rater if as_tool else quoral.action(rate, undo=undo)).finish(None)
+
+
 CASES = [
+    ("undo.output-type", undone_by(Score), undone_by(Score | None)),
+    ("undo.output-type", undone_by(Score, as_tool=True), undone_by(Score | None, as_tool=True)),
+    ("undo.unknown-argument", undone_by(Note, as_tool=True), undone_by(Doc, as_tool=True)),
+    ("input.missing-on-path", undone_by(Note), undone_by(Doc)),
+    (
+        "flow.cancellation-handler",
+        begin.to(a).on_error(ExecutionCancelledError, step("clean", Doc, gives=Note)).finish(None),
+        begin.to(quoral.Workflow("inner", begin.to(a).finish(None)))
+        .on_error(ExecutionCancelledError, step("clean", Doc, gives=Note))
+        .finish(None),
+    ),
     ("graph.dead-end", begin.to(a), begin.to(a).finish(Score)),
     (
         "graph.dead-end",
@@ -501,7 +527,7 @@ def test_a_wrong_flow_is_refused_and_its_near_miss_is_not(code, wrong, right):
 def test_every_code_has_a_test_and_an_entry_in_the_docs():
     package = Path(quoral.__file__).parent
     files = [*(package / "analysis").glob("*.py"), package / "cli" / "check.py"]
-    pattern = r"(?:arbiter|flow|graph|input|loop|model|name|router|state|switch|type|vote)\.[a-z-]+"
+    pattern = r"(?:arbiter|flow|graph|input|loop|model|name|router|state|switch|type|undo|vote)\.[a-z-]+"
     raised = {code for file in files for code in re.findall(f'"({pattern})"', file.read_text())}
     page = (Path(__file__).parents[2] / "docs" / "diagnostics.md").read_text()
     assert raised == set(re.findall(rf"^\| `({pattern})`", page, re.MULTILINE))

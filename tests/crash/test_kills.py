@@ -9,8 +9,15 @@ from collections import Counter
 import pytest
 from msgspec import json
 
-from quoral.journal.events import ArbiterChecked, BranchEnded, ExecutionContinued, JoinDecided, StepFinished
-from tests.crash.victim import ITEMS, app_in, mixed
+from quoral.journal.events import (
+    ArbiterChecked,
+    BranchEnded,
+    ExecutionContinued,
+    JoinDecided,
+    StepFinished,
+    UndoFinished,
+)
+from tests.crash.victim import ITEMS, app_in, bookings, mixed
 
 KILLS = int(os.environ.get("QUORAL_TEST_KILLS", "15"))
 BATCH = 1000
@@ -77,3 +84,25 @@ async def test_killed_processes_lose_nothing_and_repeat_nothing_that_was_recorde
     resumed = sum(isinstance(event, ExecutionContinued) for result in results for event in result.events)
     assert resumed and len(runs) > len(places), "no kill caught a step in flight"
     print(f"{kills} kills, {len(results)} trees, {len(places)} steps, {len(runs) - len(places)} ran again in flight")
+
+
+@pytest.mark.timeout(120 + 5 * KILLS)
+async def test_killed_processes_undo_every_unused_step_and_repeat_no_recorded_undo(yard):
+    rng, first, recorded, seen = random.Random(0), 0, set(), 0
+    async with app_in(yard.folder) as app:
+        for _ in range(KILLS // 3):
+            process = yard.spawn(bookings, *range(first, first + BATCH))
+            await asyncio.sleep(0.05 + rng.random() * 0.25)
+            process.kill()
+            process.wait()
+            runs, earlier, (_, first) = yard.runs(), first, await survey(app, first)
+            assert recorded.isdisjoint(run.key for run in runs[seen:])
+            stored = [event for id in range(earlier, first + 1) for event in await app.store.read(str(id))]
+            recorded |= {f"{event.key}-undo" for event in stored if isinstance(event, UndoFinished)}
+            seen = len(runs)
+        results = [await app.execute(bookings, number, id=str(number)) for number in range(first + 1)]
+    runs, used = yard.runs(), {key for result in results for key in result.output}
+    assert recorded and recorded.isdisjoint(run.key for run in runs[seen:])
+    last = {run.key.removesuffix("-undo"): run.value for run in runs}
+    assert {key for key, value in last.items() if value == "booked"} == used
+    assert not any(f"{key}-undo" in recorded for key in used)

@@ -71,6 +71,24 @@ async def held_up(number: int, ctx: Context) -> int:
     return os.getpid()
 
 
+async def release(number: int, ctx: Context) -> None:
+    await work(ctx, "released")
+
+
+@action(undo=release)
+async def book(number: int, ctx: Context) -> str:
+    await work(ctx, "booked")
+    return ctx.idempotency_key
+
+
+booker = Workflow("booker", start(int).to(book).finish(str))
+bookings = Workflow(
+    "bookings",
+    start(int)
+    .parallel(book.times(3), to(booker, placement="any_instance").times(2))
+    .join_quorum(min=2)
+    .finish(list[str]),
+)
 squarer = Workflow("squarer", start(int).to(square).finish(int))
 doubler = Workflow("doubler", start(int).to(double).finish(int))
 mixed = Workflow(

@@ -10,6 +10,7 @@ import traceback
 from msgspec import Raw, structs
 
 from tests.simulation.loop import START
+from tests.simulation.undoing import UndoWorld
 from tests.simulation.world import World
 
 
@@ -37,12 +38,13 @@ def main():
     parser.add_argument("--from", type=int, default=0, dest="first", help="the first seed")
     parser.add_argument("--crash-at", type=int, help="crash once, at this commit boundary, in place of random faults")
     parser.add_argument("--show", action="store_true", help="print every commit of a seed that fails")
+    parser.add_argument("--undo", action="store_true", help="run flows whose steps have undos")
     options = parser.parse_args()
     logging.getLogger("quoral").setLevel(logging.CRITICAL)
     gc.set_threshold(100_000)  # A run's objects all die together, so frequent collections find nothing.
     began, failed, commits, faults = time.monotonic(), 0, 0, 0
     for seed in range(options.first, options.first + options.seeds):
-        world = World(seed, options.crash_at)
+        world = (UndoWorld if options.undo else World)(seed, options.crash_at)
         try:
             world.run()
         except Exception as error:
