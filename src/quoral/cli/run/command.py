@@ -74,7 +74,7 @@ def run(
     budget, results = budget_of(max_usd, max_tokens, max_calls), sys.stdout
     choose_model(model)
     with redirect_stdout(sys.stderr):  # What the user's code prints must not break the JSON.
-        job = CommandJob(target, load_workflow(target), model, store, budget, retry, results, reuse)
+        job = CommandJob(target, load_workflow(target), model, store, budget, retry, results, reuse=reuse)
         if each is None:
             from quoral.cli.run.one import run_one
 
