@@ -149,9 +149,9 @@ class UndoWorld(World):
             self._latest.pop((execution_id, path), None)
             for inner in [at for id, at in self.work._keys if id == execution_id and at.startswith(f"{path}/")]:
                 self.work.forget_key(execution_id, inner)
-            for records in (ledger.outputs, ledger.turns, ledger.launches, ledger.given):
+            for records in (ledger.outputs, ledger.turns, ledger.launches, ledger.given, ledger.verdicts):
                 records.pop(path, None)
-            for paths in (ledger.failures, ledger.verdicts, ledger.handled, ledger.working, ledger._queued):
+            for paths in (ledger.failures, ledger.handled, ledger.working, ledger._queued):
                 paths.discard(path)
         for path, index in event.branches:
             launch = ledger.launches[path]
