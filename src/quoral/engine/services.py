@@ -13,6 +13,7 @@ from quoral.core.providers import Price
 from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, RouteOption, StepRuntime
 from quoral.core.values import Choice, Reject
+from quoral.engine.source_reads import SourceReads
 from quoral.engine.threads import Threads
 from quoral.engine.tree.keep_alive import KeepAliveLimit
 from quoral.engine.wakeups import StoreChanges
@@ -87,6 +88,7 @@ class Services:
         """Those that the app has been given or has run."""
         self.keep_alive = KeepAliveLimit()
         self.writes = WriteScheduler(store)
+        self.source_reads = SourceReads(store)
         self.threads = Threads()
         self.changes = StoreChanges(clock)
         self.tree_permits: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
