@@ -106,7 +106,7 @@ def random_workflow(seed):
     """Each has only some of the features, so that the rare ones meet each other often."""
     rng = Random(f"flow {seed}")
     features = {feature for feature in FEATURES if rng.random() < 0.6}
-    if seed % 4 == 2:  # No seed that once found a bug has such a flow, so those keep their runs.
+    if seed % 4 == 2:  # Not by chance, which would give other flows to the seeds that once found a bug.
         features |= {"best", "revisions"}
     return _Generator(rng, features).workflow(2, is_root=True)
 

@@ -27,6 +27,7 @@ REGRESSIONS = {
     "a replaced parent kept taking its child": 4153,
     "a new caller did not know of its tree's timer": 4710,
     "a paused launch lost its deadline while the execution queued": 21810,
+    "a question expired while the deadline closed it, and lost its answer": 542,
 }
 """A change to the simulator's random choices gives these seeds other runs: undo each fix to find its new seed."""
 

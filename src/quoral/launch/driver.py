@@ -379,6 +379,8 @@ class Driver:
     def _stop_late(self, indexes: list[int | None]) -> None:
         late = []
         for index in indexes:
+            if index in self._to_close:
+                continue  # It is reviewed once the answers that came in time have been read.
             if index is not None and index not in self._closed_for_answers and self._runner.is_asking(index):
                 self._to_close[index] = None
                 self._notify()
@@ -514,7 +516,12 @@ class Driver:
         self._parked[index] = suspended
         wake = partial(self._wake, index)
         self._stop_watching[index] = self._runner.watch(suspended.waits, wake)
-        self._wakes.start(self._clock, index, suspended.wake_at or inf, wake)
+        self._wakes.start(self._clock, index, suspended.wake_at or inf, partial(self._wake_when_due, index))
+
+    def _wake_when_due(self, index: int) -> None:
+        """A question that expires while the deadline closes it must not fail before its answer is read."""
+        if index not in self._to_close:
+            self._wake(index)
 
     def _unpark(self, index: int) -> Suspended:
         suspended = self._parked.pop(index)
