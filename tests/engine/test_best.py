@@ -161,6 +161,30 @@ async def test_only_the_winner_changes_the_state():
     assert (await execute(joined.finish(Score), state=Doc)).state.text == "copy 2"
 
 
+async def test_the_scorers_of_losers_are_undone():
+    undone = []
+
+    def remove_sandbox(answer: Score, score: int | None) -> None:
+        undone.append((answer.score, score))
+
+    await ranked(launch((1, 0), (3, 1), (2, 2)).join_best(score=action(value, undo=remove_sandbox)))
+    assert sorted(undone) == [(1, 1), (2, 2)] and {type(score) for _, score in undone} == {int}
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda launch: launch.join_best(score=value, enough=9),
+        lambda launch: launch.join_best(score=len),
+        lambda launch: launch.join_best(score=Agent("value", input=Score, output=float)),
+    ],
+)
+def test_the_scorer_and_the_options_are_part_of_the_shape(changed):
+    branches = launch((1, 0))
+    joins = branches.join_best(score=value), changed(branches)
+    assert len({Workflow("w", joined.finish(Score)).plan.digest for joined in joins}) == 2
+
+
 async def test_explore_orders_the_scorers_too():
     flow = Workflow("w", launch((1, 0), (1, 0)).join_best(score=value).finish(Score))
     found = await explore(flow, Doc(), lambda result: result.launches[0].answers[0].index == 0, failures=False)

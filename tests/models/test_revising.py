@@ -224,6 +224,12 @@ def test_a_branch_that_does_not_end_with_an_agent_is_refused(branch):
     assert [problem.code for problem in problems(revised(branch).join().finish(str))] == ["arbiter.cannot-revise"]
 
 
+def test_revisions_are_part_of_the_shape_only_if_there_are_any():
+    plain = flow(start(str).parallel(writer).accepted_by(critic).join_quorum(min=1)).plan.digest
+    digests = [flow(revised(revisions=count).join_quorum(min=1)).plan.digest for count in range(3)]
+    assert digests[0] == plain and len(set(digests)) == 3
+
+
 @pytest.mark.parametrize("revisions", [-1, 1.5, True])
 def test_revisions_is_a_count(revisions):
     with pytest.raises((TypeError, ValueError), match="revisions"):

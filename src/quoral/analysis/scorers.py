@@ -6,6 +6,8 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal, get_args, get_origin
 
+from msgspec.structs import replace
+
 from quoral.analysis import plan
 from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.annotations import MISSING, names_of, need_of, variants_in
@@ -14,6 +16,7 @@ from quoral.analysis.binding import bind, bind_function
 from quoral.analysis.branches import AnalysedBranch
 from quoral.analysis.scope import Place
 from quoral.analysis.steps import step_node
+from quoral.analysis.undos import read_action_undo, read_tool_undo
 from quoral.core.encoding.codec import type_name
 from quoral.core.paths import scorer_key
 from quoral.flow.agents import Agent, PydanticAgent
@@ -26,9 +29,13 @@ def read_scorer(pass_: AnalysisPass, given: Any, branch: AnalysedBranch, place: 
     if isinstance(scorer, Action | Agent | PydanticAgent):  # Plain functions may share a name, as lambdas do.
         pass_.claim_name(place, "step", scorer.name, scorer)
     if isinstance(scorer, CodeStep):
-        return step_node("action", key, scorer, _bind_code(pass_, scorer, branch, place.at(scorer.location)), float)
+        node = step_node("action", key, scorer, _bind_code(pass_, scorer, branch, place.at(scorer.location)), float)
+        undo_params = read_action_undo(pass_, scorer, branch.end, place) if isinstance(scorer, Action) else None
+        return replace(node, undo_params=undo_params)
     for child, placement in getattr(scorer, "children", ()):
         pass_.add_child(place, child, placement)
+    for tool in scorer.tools if isinstance(scorer, Agent) else ():
+        read_tool_undo(pass_, scorer.name, tool, place)
     is_number = _check_gives_number(pass_, scorer.name, scorer.output, place)
     params = _bind_agent(pass_, scorer, branch, place)
     return step_node("agent", key, scorer, params, scorer.output if is_number else float)
