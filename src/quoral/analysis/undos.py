@@ -20,13 +20,13 @@ from quoral.flow.tools import Tool
 def with_undos(pass_: AnalysisPass, node: plan.StepNode, scope: Scope, place: Place) -> plan.StepNode:
     """Register the undo of an action, or those of an agent's tools. `scope` is the one that the step begins with."""
     if isinstance(node.step, Action):
-        return replace(node, undo_params=_read_action_undo(pass_, node.step, scope, place))
+        return replace(node, undo_params=read_action_undo(pass_, node.step, scope, place))
     for tool in node.step.tools if isinstance(node.step, Agent) else ():
-        _read_tool_undo(pass_, node.name, tool, place)
+        read_tool_undo(pass_, node.name, tool, place)
     return node
 
 
-def _read_action_undo(
+def read_action_undo(
     pass_: AnalysisPass, step: Action[..., Any], scope: Scope, place: Place
 ) -> tuple[plan.Param, ...] | None:
     """The arguments to store for the undo, bound in the scope that the action begins with."""
@@ -58,7 +58,7 @@ def _read_action_undo(
     return stored
 
 
-def _read_tool_undo(pass_: AnalysisPass, agent: str, tool: Tool, place: Place) -> None:
+def read_tool_undo(pass_: AnalysisPass, agent: str, tool: Tool, place: Place) -> None:
     """A tool's arguments come from the model, so its undo takes them by name, or else by type."""
     if tool.undo is None:
         return
