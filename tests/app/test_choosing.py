@@ -28,7 +28,7 @@ def script():
 
 async def test_spans_have_the_score_and_each_revision():
     collector = Collector()
-    async with collector.app(script()) as app:
+    async with collector.app({writer: ["a", "abc"]}) as app:
         await app.execute(Workflow("w", joined().finish(str)), "x")
     spans = [span for _, span in collector.spans()]
     (branch,) = (span.attributes for span in spans if span.name == "branch writer")

@@ -6,8 +6,6 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal, get_args, get_origin
 
-from msgspec.structs import replace
-
 from quoral.analysis import plan
 from quoral.analysis.analysis_pass import AnalysisPass
 from quoral.analysis.annotations import MISSING, names_of, need_of, variants_in
@@ -16,7 +14,7 @@ from quoral.analysis.binding import bind, bind_function
 from quoral.analysis.branches import AnalysedBranch
 from quoral.analysis.scope import Place
 from quoral.analysis.steps import step_node
-from quoral.analysis.undos import read_action_undo, read_tool_undo
+from quoral.analysis.undos import with_undos
 from quoral.core.encoding.codec import type_name
 from quoral.core.paths import scorer_key
 from quoral.flow.agents import Agent, PydanticAgent
@@ -30,15 +28,13 @@ def read_scorer(pass_: AnalysisPass, given: Any, branch: AnalysedBranch, place: 
         pass_.claim_name(place, "step", scorer.name, scorer)
     if isinstance(scorer, CodeStep):
         node = step_node("action", key, scorer, _bind_code(pass_, scorer, branch, place.at(scorer.location)), float)
-        undo_params = read_action_undo(pass_, scorer, branch.end, place) if isinstance(scorer, Action) else None
-        return replace(node, undo_params=undo_params)
+        return with_undos(pass_, node, branch.end, place)
     for child, placement in getattr(scorer, "children", ()):
         pass_.add_child(place, child, placement)
-    for tool in scorer.tools if isinstance(scorer, Agent) else ():
-        read_tool_undo(pass_, scorer.name, tool, place)
     is_number = _check_gives_number(pass_, scorer.name, scorer.output, place)
     params = _bind_agent(pass_, scorer, branch, place)
-    return step_node("agent", key, scorer, params, scorer.output if is_number else float)
+    node = step_node("agent", key, scorer, params, scorer.output if is_number else float)
+    return with_undos(pass_, node, branch.end, place)
 
 
 def _bind_code(
