@@ -17,11 +17,11 @@ from quoral.flow.tools import ANSWER_TOOL, Tool
 from quoral.models.agents.dialogue import UseTools, converse, recall
 from quoral.models.agents.forms import InvalidReplyError, OutputForm
 from quoral.models.agents.functions import Hook
-from quoral.models.agents.history import Exchange, messages_of
+from quoral.models.agents.history import Exchange, latest, messages_of, tool_rounds_in
 from quoral.models.agents.prompts import prompt_of
 from quoral.models.agents.tools import ReadyTool, function_tool, run_calls, workflow_tool
 from quoral.models.agents.transcript import Transcript
-from quoral.models.exchange import Backend, ModelTurn, Prompt, RequestTemplate
+from quoral.models.exchange import Backend, Message, ModelTurn, Prompt, RequestTemplate
 
 OpenToolset = Callable[[Tool, StepRuntime], Awaitable[Sequence[ReadyTool]]]
 
@@ -69,6 +69,8 @@ class AgentRun:
         self._transcript = transcript
         self._runtime = transcript.runtime
         self._prompt = Prompt("")
+        self._dialogue: Sequence[Message] = ()
+        """What followed the prompt."""
 
     async def answer(
         self,
@@ -91,7 +93,8 @@ class AgentRun:
             is_valid = False
         if agent.history is True:
             shown = prompt_of([Input(output, answer)]).text
-            runtime.add_history(json.encode(Exchange(agent.name, self._prompt.text, shown)))
+            rounds = tool_rounds_in(self._dialogue) if agent.history_tools else ()
+            runtime.add_history(json.encode(Exchange(agent.name, self._prompt.text, shown, rounds)))
         return output.validated(answer) if is_valid else answer
 
     async def _add_toolsets(self, interface: AgentInterface, open_toolset: OpenToolset) -> AgentInterface:
@@ -112,24 +115,29 @@ class AgentRun:
         self, interface: AgentInterface, inputs: Sequence[Input], rejected: Sequence[RejectedAnswer]
     ) -> tuple[object, bool]:
         agent, transcript = self._agent, self._transcript
-        history = self._runtime.history() if agent.history else []
+        history = latest(self._runtime.history(), agent.max_history) if agent.history else []
         if rejected:
             self._resume_prompt(rejected)
         else:
             await self._finish_prompt(len(history))
-        messages = [*messages_of(history), self._prompt]
+        messages = [*messages_of(history, with_tools=agent.history_tools), self._prompt]
+        opening = len(messages)
         for each in rejected:
             earlier, answer = transcript.at(each.runtime), prompt_of([each.answer]).text
             messages += await recall(earlier, self._tools_in(earlier, interface), answer, each.feedback)
-        return await converse(
-            transcript,
-            self._backend,
-            transcript.request(agent, interface.template, messages, inputs),
-            partial(self._read, interface.form),
-            max_repairs=agent.max_repairs,
-            max_turns=agent.max_turns,
-            use_tools=self._tools_in(transcript, interface),
-        )
+        request = transcript.request(agent, interface.template, messages, inputs)
+        try:
+            return await converse(
+                transcript,
+                self._backend,
+                request,
+                partial(self._read, interface.form),
+                max_repairs=agent.max_repairs,
+                max_turns=agent.max_turns,
+                use_tools=self._tools_in(transcript, interface),
+            )
+        finally:  # `on_error` may still answer, after tools that have had their effect.
+            self._dialogue = request.messages[opening:]
 
     def _tools_in(self, transcript: Transcript, interface: AgentInterface) -> UseTools | None:
         return partial(run_calls, transcript, interface.tools) if self._agent.tools else None
