@@ -160,6 +160,10 @@ def stock(reducer):
     return Stock
 
 
+def scored_by(scorer):
+    return begin.parallel(a, b).join_best(score=scorer).finish(None)
+
+
 def undone_by(parameter, *, as_tool=False):
     """A flow whose undo has one parameter, `given`, of this type."""
 
@@ -175,6 +179,13 @@ def undone_by(parameter, *, as_tool=False):
 
 
 CASES = [
+    (
+        "arbiter.cannot-revise",
+        begin.parallel(a, step("rate", Doc, gives=Score)).accepted_by(judge(Score), revisions=1).join().finish(None),
+        begin.parallel(a, b).accepted_by(judge(Score), revisions=1).join().finish(None),
+    ),
+    ("scorer.return-type", scored_by(step("rate", Score, gives=str)), scored_by(step("rate", Score, gives=float))),
+    ("scorer.answer-type", scored_by(step("rate", Risk, gives=int)), scored_by(step("rate", Score, gives=int))),
     ("undo.output-type", undone_by(Score), undone_by(Score | None)),
     ("undo.output-type", undone_by(Score, as_tool=True), undone_by(Score | None, as_tool=True)),
     ("undo.unknown-argument", undone_by(Note, as_tool=True), undone_by(Doc, as_tool=True)),
@@ -527,7 +538,7 @@ def test_a_wrong_flow_is_refused_and_its_near_miss_is_not(code, wrong, right):
 def test_every_code_has_a_test_and_an_entry_in_the_docs():
     package = Path(quoral.__file__).parent
     files = [*(package / "analysis").glob("*.py"), package / "cli" / "check.py"]
-    pattern = r"(?:arbiter|flow|graph|input|loop|model|name|router|state|switch|type|undo|vote)\.[a-z-]+"
+    pattern = r"(?:arbiter|flow|graph|input|loop|model|name|router|scorer|state|switch|type|undo|vote)\.[a-z-]+"
     raised = {code for file in files for code in re.findall(f'"({pattern})"', file.read_text())}
     page = (Path(__file__).parents[2] / "docs" / "diagnostics.md").read_text()
     assert raised == set(re.findall(rf"^\| `({pattern})`", page, re.MULTILINE))

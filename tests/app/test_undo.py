@@ -356,3 +356,41 @@ def test_an_undo_that_cannot_apply_is_refused(desk):
         action(print, undo="release")
     with pytest.raises(ValueError, match="undo applies to a function"):
         tool(child_of("child", desk.step("a")), undo=print)
+
+
+async def test_a_cancel_waits_for_the_plain_function_of_an_interrupted_execution():
+    log, began, may_return, loop = [], asyncio.Event(), threading.Event(), asyncio.get_running_loop()
+
+    def slow(guest: str) -> None:
+        loop.call_soon_threadsafe(began.set)
+        may_return.wait(10)
+        log.append("booked")
+
+    flow = Workflow("stay", begin.to(action(slow, undo=lambda: log.append("released"))).finish(str))
+    async with App(store="memory") as app:
+        caller = asyncio.create_task(app.execute(flow, "Ada", id="x"))
+        await began.wait()
+        caller.cancel()
+        await asyncio.wait([caller])
+        loop.call_later(0.05, may_return.set)
+        assert (await app.cancel("x")).status == "cancelled"
+    assert log == ["booked", "released"]
+
+
+async def test_an_answer_moves_the_path_on_while_an_undo_runs(desk):
+    joined = first_of(desk.step("wins", 1), desk.step("loses", 9, undo_takes=50))
+    flow = Workflow("stay", joined.to(ask).to(desk.step("next")).finish(Booking))
+    async with desk.app() as app:
+        handle = await app.start(flow, "Ada")
+        await desk.clock.sleep(seconds(5))
+        await app.answer((await app.pauses())[0].id, True)
+        await desk.clock.sleep(seconds(5))
+        assert (desk.booked[-1], desk.undone) == ("next", [])
+        assert (await handle.result()).status == "finished"
+    assert desk.undone == ["loses"]
+
+
+async def test_join_best_undoes_every_candidate_but_the_best(desk):
+    joined = begin.parallel(desk.step("a", 1), desk.step("longest", 2), desk.step("cc", 3))
+    await desk.run(joined.join_best(score=lambda booking: len(booking.name)).finish(Booking))
+    assert desk.released == [("cc", "cc"), ("a", "a")]

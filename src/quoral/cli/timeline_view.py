@@ -93,7 +93,7 @@ def _with_note(line: Text, note: Text, indent: int, console: Console, width: int
 
 
 def _is_solid(row: TimelineRow) -> bool:
-    return row.state not in ("cancelled", "paused", "waiting", "interrupted")
+    return row.state not in ("cancelled", "paused", "waiting", "interrupted", "undoing")
 
 
 def _colour(row: TimelineRow) -> str:

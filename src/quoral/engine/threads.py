@@ -11,7 +11,7 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
@@ -29,14 +29,16 @@ MAX_ABANDONED = 512
 HUNG_SECONDS = 10.0
 """Once none of them has returned for this long, plain functions fail instead of waiting."""
 _POLL_SECONDS = 0.05
+_key: ContextVar[str | None] = ContextVar("key", default=None)
 
 
-class PlainCall:
+class _PlainCall:
     def __init__(self, name: str, call: Callable[[], Any]) -> None:
         self.name = name
         self.call = call
         self.outcome: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.get_running_loop().create_future()
-        self.has_started = self.has_returned = False
+        self.has_returned = False
+        self.key = _key.get()
         self.waiters: tuple[asyncio.Future[None], ...] = ()
 
 
@@ -44,17 +46,17 @@ class _Abandoned:
     """The jobs that still run after their caller has left. Each change is one operation on a dict, so needs no lock."""
 
     def __init__(self) -> None:
-        self._jobs: dict[PlainCall, None] = {}
+        self._jobs: dict[_PlainCall, None] = {}
         self._changed_at = 0.0
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._jobs.clear)
 
-    def add(self, job: PlainCall) -> None:
+    def add(self, job: _PlainCall) -> None:
         self._jobs[job], self._changed_at = None, time.monotonic()
         if job.has_returned:
             self.discard(job)
 
-    def discard(self, job: PlainCall) -> None:
+    def discard(self, job: _PlainCall) -> None:
         if self._jobs.pop(job, False) is None:
             self._changed_at = time.monotonic()
 
@@ -74,15 +76,26 @@ class _Abandoned:
 
 
 _abandoned = _Abandoned()
-_tracked: "ContextVar[tuple[Threads, list[PlainCall]] | None]" = ContextVar("tracked", default=None)
+
+
+@contextmanager
+def tracked_as(key: str) -> Iterator[None]:
+    """Lets `Threads.outwait` find the plain functions that are called inside the block."""
+    outer = _key.get()
+    _key.set(key)
+    try:
+        yield
+    finally:
+        _key.set(outer)  # A token would fail if the garbage collector closed the block in another context.
 
 
 class Threads:
     def __init__(self) -> None:
         self._awaited = 0
         self._outwaited = 0
-        self._backlog: deque[PlainCall] = deque()
-        self._idle: list[SimpleQueue[PlainCall | None]] = []
+        self._tracked: dict[str, set[_PlainCall]] = {}
+        self._backlog: deque[_PlainCall] = deque()
+        self._idle: list[SimpleQueue[_PlainCall | None]] = []
         self._poll: asyncio.TimerHandle | None = None
         """Set while the backlog waits for an abandoned thread, which may belong to another event loop."""
         self._is_closed = False
@@ -98,27 +111,16 @@ class Threads:
         name = getattr(function, "__name__", type(function).__name__)
         return self._call_plain(name, partial(copy_context().run, function, *args, **kwargs))
 
-    @contextmanager
-    def tracking(self) -> Iterator[list[PlainCall]]:
-        """Collects the plain functions that are called inside the block, for `outwait`."""
-        calls: list[PlainCall] = []
-        outer = _tracked.get()
-        _tracked.set((self, calls))
-        try:
-            yield calls
-        finally:
-            _tracked.set(outer)
-
-    async def outwait(self, calls: Iterable[PlainCall]) -> None:
-        """Wait until these have returned, though their callers have left."""
-        for job in calls:
-            if job.has_started and not job.has_returned:
-                job.waiters += (asyncio.get_running_loop().create_future(),)
-                self._outwaited += 1
-                try:
-                    await job.waiters[-1]
-                finally:
-                    self._outwaited -= 1
+    async def outwait(self, key: str) -> None:
+        """Wait until the plain functions that were `tracked_as(key)` have returned, though their callers have left."""
+        while jobs := self._tracked.get(key):
+            job = next(iter(jobs))
+            job.waiters += (asyncio.get_running_loop().create_future(),)
+            self._outwaited += 1
+            try:
+                await job.waiters[-1]
+            finally:
+                self._outwaited -= 1
 
     def close(self) -> None:
         self._is_closed = True
@@ -126,9 +128,7 @@ class Threads:
             self._idle.pop().put(None)
 
     async def _call_plain(self, name: str, call: Callable[[], Any]) -> Any:
-        job = PlainCall(name, call)
-        if (tracked := _tracked.get()) is not None and tracked[0] is self:
-            tracked[1].append(job)
+        job = _PlainCall(name, call)
         self._backlog.append(job)
         self._start_backlog()
         value, error = await job.outcome
@@ -156,29 +156,30 @@ class Threads:
         self._poll = None
         self._start_backlog()
 
-    def _start(self, job: PlainCall) -> None:
+    def _start(self, job: _PlainCall) -> None:
         try:
             inbox = self._idle.pop() if self._idle else self._new_thread()
         except RuntimeError as error:  # The system's own limit on threads is lower than ours.
             job.outcome.set_result((None, LimitError(f"{job.name} cannot start: {error}")))
             return
         self._awaited += 1
-        job.has_started = True
+        if job.key is not None:
+            self._tracked.setdefault(job.key, set()).add(job)
         job.outcome.add_done_callback(partial(self._left, job))
         inbox.put(job)
 
-    def _new_thread(self) -> "SimpleQueue[PlainCall | None]":
-        inbox: SimpleQueue[PlainCall | None] = SimpleQueue()
+    def _new_thread(self) -> "SimpleQueue[_PlainCall | None]":
+        inbox: SimpleQueue[_PlainCall | None] = SimpleQueue()
         threading.Thread(target=self._work, args=(inbox,), name="quoral-step", daemon=True).start()
         return inbox
 
-    def _left(self, job: PlainCall, _: object) -> None:
+    def _left(self, job: _PlainCall, _: object) -> None:
         if job.outcome.cancelled():
             _abandoned.add(job)
         self._awaited -= 1
         self._start_backlog()
 
-    def _work(self, inbox: "SimpleQueue[PlainCall | None]") -> None:
+    def _work(self, inbox: "SimpleQueue[_PlainCall | None]") -> None:
         while (job := inbox.get()) is not None:
             try:
                 outcome: tuple[Any, BaseException | None] = job.call(), None
@@ -192,13 +193,17 @@ class Threads:
                 continue
             return
 
-    def _finished(self, inbox: "SimpleQueue[PlainCall | None]", job: PlainCall, outcome: Any) -> None:
+    def _finished(self, inbox: "SimpleQueue[_PlainCall | None]", job: _PlainCall, outcome: Any) -> None:
         if self._is_closed or len(self._idle) >= MAX_IDLE_THREADS + len(self._backlog):
             inbox.put(None)
         else:
             self._idle.append(inbox)
         if not job.outcome.done():
             job.outcome.set_result(outcome)
+        if job.key is not None:
+            self._tracked[job.key].remove(job)
+            if not self._tracked[job.key]:
+                del self._tracked[job.key]
         for waiter in job.waiters:
             resolve(waiter)
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from quoral.core.paths import StepPath, below, branches_above
 from quoral.engine.lifecycle import Lifecycle
 from quoral.engine.services import Services
-from quoral.engine.threads import PlainCall
+from quoral.engine.threads import tracked_as
 from quoral.engine.tree.children import Owner
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
@@ -47,19 +47,22 @@ class Undos:
         self._is_handed_over = False
         self._finishing: dict[StepPath, None] = {}
         """The unused branches that may still run, under `losers="finish"`."""
-        self._attempts: dict[str, list[tuple[asyncio.Event, list[PlainCall]]]] = {}
-        """By key, each attempt at a step in this process: whether it has unwound, and its plain functions."""
+        self._attempts: dict[str, list[asyncio.Event]] = {}
+        """By key, the attempts at a step that have not unwound yet."""
 
     @contextmanager
     def running(self, key: str) -> Iterator[None]:
         """Around an attempt at a step, so that its undo waits for it."""
-        has_unwound = asyncio.Event()
-        with self._services.threads.tracking() as calls:
-            self._attempts.setdefault(key, []).append((has_unwound, calls))
-            try:
+        attempts, has_unwound = self._attempts.setdefault(key, []), asyncio.Event()
+        attempts.append(has_unwound)
+        try:
+            with tracked_as(key):
                 yield
-            finally:
-                has_unwound.set()
+        finally:
+            has_unwound.set()
+            attempts.remove(has_unwound)
+            if not attempts:
+                del self._attempts[key]
 
     def discard(self, path: StepPath, used: Iterable[int]) -> None:
         """Undo what the other branches of a decided launch began. Those that may finish do so first."""
@@ -148,10 +151,9 @@ class Undos:
         return True
 
     async def _outwait(self, key: str) -> None:
-        for has_unwound, calls in self._attempts.get(key, ()):
-            await has_unwound.wait()
-            await self._services.threads.outwait(calls)
-        self._attempts.pop(key, None)
+        while key in self._attempts:
+            await self._attempts[key][0].wait()
+        await self._services.threads.outwait(key)
 
     async def _take_over(self, child: Effect) -> None:
         store, changes = self._services.store, self._services.changes

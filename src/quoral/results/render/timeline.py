@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from quoral.core.paths import ROOT, StepPath
+from quoral.core.paths import ROOT, StepPath, nearest
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.history import Attempt, LaunchEntry, UndoAttempt
 from quoral.results.launches import Branch, Launch
@@ -149,6 +149,8 @@ class _TimelineBuilder:
         if isinstance(item, UndoAttempt):
             row = self._row("undo", f"undo {entry.name}", entry.status, result.id, entry)
             row.detail = one_line("; ".join(filter(None, [f"of {item.effect.step} at {entry.path}", step_note(entry)])))
+            if step := nearest(result.view.history.attempts, entry.path):  # A tool call has no page of its own.
+                row.path = step.started.path
             return row
         row = self._row("step", entry.name, entry.status, result.id, entry)
         row.detail, row.marks = step_note(entry), marks
