@@ -3,6 +3,7 @@
 from typing import Literal
 from uuid import uuid4
 
+import pydantic_ai
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter, create_model
 
@@ -10,6 +11,7 @@ from quoral import (
     Agent,
     Context,
     FlowChangedError,
+    PydanticAgent,
     Question,
     StepFailedError,
     Workflow,
@@ -362,3 +364,36 @@ class Tree(BaseModel):
 )
 def test_a_question_may_only_widen_while_it_is_open(asked, now, is_taken):
     assert takes_answers_of(TypeAdapter(asked).json_schema(), TypeAdapter(now).json_schema()) is is_taken
+
+
+async def test_a_generated_default_that_a_type_gains_is_the_same_for_every_reader(site):
+    def tracking(**more):
+        order, label = model("Order", **more), model("Label", **more)
+        make = step("make", order, gives=label, does=lambda _: label())
+        read = step("read", order, label, gives=str, does=lambda *values: f"{values}")
+        compare = step("compare", order, label, str, gives=bool, does=lambda *values: f"{values[:2]}" == values[2])
+        first, second = (Question(name, input=order, output=int) for name in ("first", "second"))
+        return flow(start(order).to(make).to(first).to(read).to(second).to(compare), bool)
+
+    new = tracking(id=(str, Field(default_factory=lambda: uuid4().hex)))
+    assert (await go_on(site, tracking(), new, input={})).output is True
+
+
+async def test_an_answer_is_not_taken_for_a_lookalike_by_a_version_that_lacks_its_variant(site):
+    old = deciding("Approve", "Reject", is_asked=True)
+    async with site.app() as app:
+        (pause,) = (await app.execute(old, 0, id="x")).pauses
+    async with site.app(workflows=[deciding("Approve", "Defer", "Reject", is_asked=True)]) as app:
+        await app.answer(pause.id, LOOKALIKES["Defer"]())
+    async with site.app() as app:
+        (again,) = (await app.execute(old, 0, id="x")).pauses
+    assert (again.name, again.id == pause.id) == ("decide", False)
+
+
+async def test_an_own_pydantic_ai_agent_goes_on_from_an_approval(site):
+    own = pydantic_ai.Agent(output_type=int)
+    own.tool_plain(lambda: 3, name="pay", requires_approval=True)
+    scripted = ScriptedModel(default=lambda request: 3 if request.tool_results else CallTool("pay"))
+    path = s.to(PydanticAgent("clerk", own, input=int))
+    result = await go_on(site, flow(path), flow(path.to(ten)), answer=True, model=scripted)
+    assert (result.output, len(scripted.requests)) == (13, 2)

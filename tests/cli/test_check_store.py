@@ -56,3 +56,9 @@ def test_a_store_that_does_not_exist_is_an_error_and_is_not_created(quoral):
 def test_a_new_execution_goes_to_the_last_version(quoral, paused):
     quoral("run", "both.py", "--id", "c", "-i", "4")
     assert [pause["input"] for pause in quoral("pauses", "--json").json] == [1, 1, 8]
+
+
+def test_a_run_continues_by_its_id_alone_under_code_that_fits(quoral, paused):
+    quoral("answer", quoral("pauses", "--json").json[0]["id"], "4")
+    assert "double was added before ask" in quoral("run", "before.py", "--id", "a").err
+    assert quoral("run", "after.py", "--id", "a").json == 8

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from quoral.analysis.plan import Plan
-from quoral.core.encoding.codec import Codec, type_name
+from quoral.core.encoding.codec import Codec, CodecError, type_name
 from quoral.core.runtime import Input
 from quoral.journal.events import ExecutionStopped
 
@@ -24,7 +24,11 @@ def read_variant(codec: Codec, data: bytes, variant: int, name: str) -> Any:
     names = variant_names(codec)
     if variant < len(names) and name in ("", names[variant]):
         return codec.decode(data, variant)
-    return codec.decode(data, names.index(name)) if name in names else codec.recall(data)
+    if name in names:
+        return codec.decode(data, names.index(name))
+    if name and (variant or len(names) > 1):  # Another member may have the same fields and the opposite meaning.
+        raise CodecError(f"{codec.name} has no {name}")
+    return codec.recall(data)
 
 
 def finish_codec(plan: Plan, stop: ExecutionStopped) -> Codec:

@@ -73,7 +73,7 @@ def check_fit(plan: p.Plan, shape: bytes | None, events: Sequence[ev.Event]) -> 
 def read_input(plan: p.Plan, shape: bytes, started: ev.ExecutionStarted) -> Any:
     """The input as `plan` types it, in a form that needs no validating. Raises `Misfit`."""
     records, data = Records(ReplayState([started])), bytes(started.input)
-    codec = plan.starts[records.find_start(plan, _read_shape(shape).places, data)].output.codec
+    codec = plan.starts[records.find_start(plan, _read_shape(shape).places)].output.codec
     return codec.validated(codec.decode(data, records.variants.get(ROOT, (started.variant,))[0]))
 
 
@@ -107,10 +107,8 @@ class _At(Struct, frozen=True):
 
 class _Walk:
     def __init__(self, plan: p.Plan, shape: _Shape, events: Sequence[ev.Event]) -> None:
-        started = events[0]
-        assert isinstance(started, ev.ExecutionStarted)
         self.children: dict[str, p.Plan] = {}
-        self._plan, self._started = plan, started
+        self._plan = plan
         self._places, self._sequences = shape.places, shape.sequences
         self._replay = ReplayState(events)
         self._records = Records(self._replay)
@@ -121,11 +119,11 @@ class _Walk:
     def run(self) -> ev.Migration:
         plan, records, own = self._plan, self._records, self._places["workflow"]
         _require_same("workflow", "version", own["version"], plan.version)
-        start = records.find_start(plan, self._places, bytes(self._started.input))
+        start = records.find_start(plan, self._places)
         self._sequence(plan.starts[start].nodes, _At(ROOT, start_place(self._replay.start)))
         records.check_state(plan.state, own["state"])
         self._check_children()
-        return ev.Migration(plan.digest, start, records.variants, records.keys)
+        return ev.Migration(plan.digest, start, variants=records.variants, values=records.values, keys=records.keys)
 
     def _sequence(self, nodes: Sequence[p.Node], at: _At) -> None:
         keys = self._sequences.get(at.place, [])
@@ -285,9 +283,14 @@ class _Walk:
             if f"{CHILD}{name}" in self._places and own is not plan:
                 _require_same(f"{CHILD}{name}", "version", self._places[f"{CHILD}{name}"]["version"], own.version)
             if is_finished and child.report is not None and not is_read:
-                self._records.check_report(own, path, child.report)
+                self._records.check_report(own, path, child.report, self._finish_type(name, child.report))
             elif not (is_finished or is_over):
                 self.children[child.started.child_id] = own
+
+    def _finish_type(self, child: str, stop: ev.ExecutionStopped) -> str | None:
+        own = "start" if child == self._plan.name else f"{CHILD}{child}/"
+        finishes = (facts for place, facts in self._places.items() if place.startswith(own) and "name" in facts)
+        return next((facts["output"] for facts in finishes if facts["name"] == stop.finish), None)
 
 
 def _kind_of(facts: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from quoral.core.paths import ROOT, StepPath
 from quoral.engine.fit.answers import takes_answers_of
 from quoral.engine.fit.values import StoredValue, Variant, find_variant, fingerprints_in, read_strictly, variants_in
 from quoral.engine.state.state import State
-from quoral.engine.variants import finished_output, read_variant
+from quoral.engine.variants import finish_codec, finished_output, read_variant, variant_names
 from quoral.journal import events as ev
 from quoral.journal.replay import PauseRecord, ReplayState
 from quoral.rules.keys import vote_key
@@ -30,21 +30,25 @@ class Records:
 
     def __init__(self, replay: ReplayState) -> None:
         self.variants: dict[StepPath, tuple[int, str]] = {}
+        self.values: dict[StepPath, Raw] = {}
         self.keys: dict[StepPath, dict[int, Raw]] = {}
         self.retyped = 0
         """How many outputs have been met whose type has changed."""
         self._replay = replay
 
-    def find_start(self, plan: Plan, places: Places, data: bytes) -> int:
+    def find_start(self, plan: Plan, places: Places) -> int:
         """The path that the input now picks."""
         replay, before = self._replay, list[list[str]]()
         while (place := start_place(len(before))) in places:
             before.append(fingerprints_in(places[place]["input"]))
         position = sum(map(len, before[: replay.start])) + replay.variant
-        value = StoredValue(data, position, replay.variant_name, [each for start in before for each in start])
+        value = StoredValue(
+            bytes(replay.input), position, replay.variant_name, [each for start in before for each in start]
+        )
         codecs = [start.output.codec for start in plan.starts]
         with _reading("the input"):
             found = find_variant(value, variants_in(*codecs))
+            self._keep_generated(ROOT, found, value)
         self._renumber(ROOT, found, replay.variant, replay.variant_name)
         return codecs.index(found.codec)
 
@@ -60,17 +64,22 @@ class Records:
             self.retyped += is_retyped
             if is_retyped or len(before) > 1:
                 name = step.variant_name or _name_from(cases, step.variant, len(before))
+                value = StoredValue(bytes(step.output), step.variant, name, before)
                 with _reading(f"the output of {path}"):
-                    found = find_variant(
-                        StoredValue(bytes(step.output), step.variant, name, before), variants_in(codec)
-                    )
+                    found = find_variant(value, variants_in(codec))
+                    self._keep_generated(path, found, value)
                 self._renumber(path, found, step.variant, step.variant_name)
         elif pause is not None and is_retyped:
             self._check_pause(pause, codec, path, before, cases)
 
-    def check_report(self, plan: Plan, path: StepPath, stop: ev.ExecutionStopped) -> None:
+    def check_report(self, plan: Plan, path: StepPath, stop: ev.ExecutionStopped, before: str | None) -> None:
+        """`before` is the fingerprint of the finish, which format 1 needs since it names no variant."""
         with _reading(f"the output of {path}"):
             finished_output(plan, stop)
+            if not stop.variant_name and before is not None:
+                value = StoredValue(bytes(stop.output), stop.variant, "", fingerprints_in(before))
+                if find_variant(value, variants_in(finish_codec(plan, stop))).index != stop.variant:
+                    raise CodecError("the members of its union have moved")
 
     def recount(self, join: JoinVote, launch: StepPath, index: int, node: StepNode, path: StepPath) -> None:
         """Find what the answer at `path` votes for now, so that it still agrees with answers that are to come."""
@@ -113,12 +122,18 @@ class Records:
                 raise Misfit(f"{path} has asked for an answer that {codec.name} would not take")
             return
         with _reading(f"the answer to {path}"):
-            if answered.variant_name:
+            if answered.variant_name and (len(before) == 1 or answered.variant_name in variant_names(codec)):
                 read_variant(codec, bytes(answered.answer), answered.variant, answered.variant_name)
             else:
-                name = _name_from(cases, answered.variant, len(before))
-                value = StoredValue(bytes(answered.answer), answered.variant, name, before)
+                name = answered.variant_name or _name_from(cases, answered.variant, len(before))
+                value = StoredValue(bytes(answered.answer), min(answered.variant, len(before) - 1), name, before)
                 self._renumber(path, find_variant(value, variants_in(codec)), answered.variant, "")
+
+    def _keep_generated(self, path: StepPath, found: Variant, value: StoredValue) -> None:
+        """A new field whose default is generated, such as an id, would otherwise differ for each reader."""
+        codec = found.codec
+        if codec.traits.may_vary and found.fingerprint != value.fingerprints[value.variant]:
+            self.values[path] = Raw(codec.encode(codec.validated(codec.decode(value.data, found.index)))[1])
 
     def _renumber(self, path: StepPath, found: Variant, variant: int, name: str) -> None:
         if found.index != variant or (found.name != name and (name or len(found.codec.variants) > 1)):
