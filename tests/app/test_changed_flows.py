@@ -394,6 +394,6 @@ async def test_an_own_pydantic_ai_agent_goes_on_from_an_approval(site):
     own = pydantic_ai.Agent(output_type=int)
     own.tool_plain(lambda: 3, name="pay", requires_approval=True)
     scripted = ScriptedModel(default=lambda request: 3 if request.tool_results else CallTool("pay"))
-    path = s.to(PydanticAgent("clerk", own, input=int))
+    path = s.to(PydanticAgent(own, name="clerk", input=int))
     result = await go_on(site, flow(path), flow(path.to(ten)), answer=True, model=scripted)
     assert (result.output, len(scripted.requests)) == (13, 2)
