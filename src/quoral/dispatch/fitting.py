@@ -32,7 +32,7 @@ async def find_misfit(store: Store, plan: Plan, events: Sequence[Event]) -> str 
         for where, own, journal in level:
             if (flow := flow_of(journal)) != own.digest:
                 stored = await store.read_flow(flow)
-                fit = check_fit(own, stored and stored.shape, journal)
+                fit = check_fit(own, None if stored is None else stored.shape, journal)
                 if fit.problem is not None:
                     return where + fit.problem
                 children |= fit.children

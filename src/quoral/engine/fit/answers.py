@@ -13,10 +13,10 @@ _EXACT = ("format", "pattern", "multipleOf", "prefixItems", "uniqueItems")
 
 def takes_answers_of(asked: Schema, now: Schema) -> bool:
     """Whether JSON that passes the schema `asked` passes `now`. In doubt it says no."""
-    return _Comparison(asked.get("$defs", {}), now.get("$defs", {})).covers(asked, now)
+    return _SchemaPair(asked.get("$defs", {}), now.get("$defs", {})).covers(asked, now)
 
 
-class _Comparison:
+class _SchemaPair:
     def __init__(self, old_definitions: Schema, new_definitions: Schema) -> None:
         self._definitions = old_definitions, new_definitions
         self._known: dict[tuple[int, int], bool] = {}
