@@ -15,6 +15,7 @@ from quoral import (
     Question,
     StepFailedError,
     Workflow,
+    action,
     case_of,
     finish,
     route,
@@ -397,3 +398,29 @@ async def test_an_own_pydantic_ai_agent_goes_on_from_an_approval(site):
     path = s.to(PydanticAgent(own, name="clerk", input=int))
     result = await go_on(site, flow(path), flow(path.to(ten)), answer=True, model=scripted)
     assert (result.output, len(scripted.requests)) == (13, 2)
+
+
+async def test_an_effect_that_stands_must_keep_an_undo_that_can_read_it(site):
+    released = []
+
+    async def book(value: int) -> int:
+        return value
+
+    async def release(value: int) -> None:
+        released.append(value)
+
+    async def release_other(seat: int) -> None:
+        released.append(seat)
+
+    def booking(undo, rest):
+        return flow(s.to(action(book, undo=undo)).to(ask).to(rest), undo_on_failure=True)
+
+    async with site.app() as app:
+        (pause,) = (await app.execute(booking(release, one), 4, id="x")).pauses
+        await app.answer(pause.id, 5)
+        for undo, reason in [(None, "has none now"), (release_other, "takes a seat that was not stored")]:
+            with pytest.raises(FlowChangedError, match=reason):
+                await app.execute(booking(undo, ten), 4, id="x")
+        with pytest.raises(StepFailedError):
+            await app.execute(booking(release, fails), 4, id="x")
+    assert released == [4]

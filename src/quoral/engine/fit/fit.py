@@ -26,6 +26,7 @@ from quoral.core.joins import JoinVote
 from quoral.core.paths import ROOT, StepPath, arbiter_below, below, beside, prefixes, revision_beside, split
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.engine.fit.records import Misfit, Records
+from quoral.engine.fit.undos import check_undos
 from quoral.journal import events as ev
 from quoral.journal.replay import LaunchRecord, ReplayState
 
@@ -63,8 +64,13 @@ def check_fit(plan: p.Plan, shape: bytes | None, events: Sequence[ev.Event]) -> 
         return Fit()
     if shape is None:
         return Fit("the flow that it ran under could not be read")
-    walk = _Walk(plan, _read_shape(shape), events)
+    replay = ReplayState(events)
     try:
+        check_undos(plan, shape, replay.effects.open.values())
+        if replay.effects.ending is not None and not replay.has_ended:
+            _require_same("workflow", "version", _read_shape(shape).places["workflow"]["version"], plan.version)
+            return Fit()  # Only its undos are left, and they need no walk of the flow.
+        walk = _Walk(plan, _read_shape(shape), events, replay)
         return Fit(migration=walk.run(), children=walk.children)
     except Misfit as misfit:
         return Fit(str(misfit))
@@ -106,11 +112,11 @@ class _At(Struct, frozen=True):
 
 
 class _Walk:
-    def __init__(self, plan: p.Plan, shape: _Shape, events: Sequence[ev.Event]) -> None:
+    def __init__(self, plan: p.Plan, shape: _Shape, events: Sequence[ev.Event], replay: ReplayState) -> None:
         self.children: dict[str, p.Plan] = {}
         self._plan = plan
         self._places, self._sequences = shape.places, shape.sequences
-        self._replay = ReplayState(events)
+        self._replay = replay
         self._records = Records(self._replay)
         paths = {event.path for event in events if isinstance(event, ev.PathEvent)}
         self._begun = {prefix for path in paths for prefix in prefixes(path)}
