@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from msgspec import Raw
+from msgspec import Raw, json
 from msgspec.structs import replace
 
 from quoral.core.money import NO_USAGE
@@ -11,7 +11,7 @@ from quoral.core.runtime import RequestRecord
 from quoral.engine.frame import Frame
 from quoral.journal.answers import RecordedTurn
 from quoral.journal.events import CallStarted, RequestMade
-from quoral.journal.requests import content_digest
+from quoral.journal.requests import MessageRecord, content_digest
 
 
 def _request_event(frame: Frame, path: StepPath, request: RequestRecord) -> RequestMade:
@@ -62,5 +62,19 @@ async def reuse_turn(
 
 def _add(frame: Frame, event: RequestMade, contents: Mapping[str, bytes]) -> None:
     stored = frame.env.replay.contents
-    new = {digest: Raw(data) for digest, data in contents.items() if digest not in stored}
+    # Each execution of a thread would otherwise store the whole conversation again.
+    left_out = () if frame.env.started.thread is None else _history_in(event, contents)
+    new = {digest: Raw(data) for digest, data in contents.items() if digest not in stored and digest not in left_out}
     frame.env.journal.add(replace(event, contents=new))
+
+
+def _history_in(event: RequestMade, contents: Mapping[str, bytes]) -> set[str]:
+    """The digests of the messages before the prompt, which is the last user message that asks for no repair."""
+    history, digest, is_before_prompt = set(), event.messages, False
+    while digest:
+        message = json.decode(contents[digest], type=MessageRecord)
+        if is_before_prompt:
+            history.add(digest)
+        is_before_prompt |= message.role == "user" and not message.is_repair
+        digest = message.previous
+    return history

@@ -46,9 +46,12 @@ class SentRequest:
 
     @cached_property
     def messages(self) -> list[MessageRecord]:
-        """The history, the prompt, and the step's earlier turns, tool results and repairs, oldest first."""
+        """The history, the prompt, and the step's earlier turns, tool results and repairs, oldest first.
+
+        In a thread, they begin at the prompt: the history is kept once, with the thread.
+        """
         messages, digest = [], self._made.messages
-        while digest:
+        while digest in self._contents:
             message = self._read(digest, MessageRecord)
             suffix = self._framing.repair_suffix * message.is_repair
             messages.append(replace(message, text=message.text + suffix))
