@@ -196,6 +196,17 @@ async def test_a_reused_answer_that_the_new_code_rejects_gets_a_real_repair(site
     assert "too low" in model.requests[0].prompt
 
 
+async def test_revisions_are_reused(site):
+    @arbiter
+    def is_second(answer: str) -> bool:
+        return answer == "answer 2"
+
+    flow = Workflow("flow", start(str).parallel(writer).accepted_by(is_second, revisions=1).join().finish(list[str]))
+    await run(site, flow, numbered(), id="old")
+    new = await run(site, flow, reuse="old")
+    assert (new.output, calls(new)) == (["answer 2"], (0, 2))
+
+
 async def test_an_answer_that_a_retry_replaced_is_not_reused(site):
     flow = one(Agent("rate", input=str, output=int, max_repairs=0), int)
     async with site.app(model=ScriptedModel(default=[Reply(text="?"), 4])) as app:

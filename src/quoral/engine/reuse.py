@@ -49,7 +49,7 @@ class Reuse:
         if self._source is None:
             async with self._reading:
                 if self._source is None:
-                    self._source = self._index(await self._read(self._services.store.read(self._source_id)))
+                    self._source = self._index(await self._read(self._services.source_reads.read(self._source_id)))
         return self._source
 
     async def find_turn(
