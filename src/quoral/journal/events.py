@@ -71,6 +71,8 @@ class ExecutionStarted(Event, frozen=True, kw_only=True):
     """The root first."""
     tags: dict[str, str] = {}
     thread: str | None = None
+    exchanges: tuple[Raw, ...] = ()
+    """In an export or a fork of an execution in a thread: what that thread held when it ran."""
     history: Raw = NOTHING
     """The messages that its caller gave, as `core.history` encodes them."""
     map_id: str | None = None
