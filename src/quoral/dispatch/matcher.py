@@ -87,8 +87,8 @@ class Matcher:
         store, now = self._runner.store, self._now()
         seen: set[str] = set()
         self._look_at = now + LOOK_INTERVAL
+        limit = len(self._refused_until) + len(self._head_starts) + 1
         while True:
-            limit = len(self._refused_until) + 2 * len(seen) + 1
             ready = await store.list_ready(list(self.catalog), now=now, limit=limit, **filters)
             for execution_id in [each for each in ready if each not in seen and not self._is_refused(each)]:
                 seen.add(execution_id)
@@ -100,6 +100,7 @@ class Matcher:
                     return [taken]
             if len(ready) < limit:
                 return []
+            limit *= 4
 
     def _gives_head_start(self, summary: Summary) -> bool:
         now, given = self._now(), self._head_starts
