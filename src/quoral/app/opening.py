@@ -8,10 +8,11 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from quoral.analysis.plan import Plan
+from quoral.app.admission import check_keyed_budgets
 from quoral.app.revisions import check_same_version
 from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import ExecutionConflictError, InputError
-from quoral.core.money import Budget, PoolLimit
+from quoral.core.money import Budget
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import Dispatcher
 from quoral.dispatch.fitting import require_fit
@@ -45,6 +46,12 @@ class RunRequest(Struct, frozen=True):
     """The execution, or batch, whose recorded answers it may take."""
     history: bytes | None = None
     """As `encode_history` gives it."""
+    tags: dict[str, str] = {}
+    thread: str | None = None
+
+    @property
+    def has_keyed_budget(self) -> bool:
+        return any(each and each.key for each in (self.budget, self.plan.budget, self.default_budget))
 
     def terms(self) -> Terms:
         plan, limits = self.plan, []
@@ -52,9 +59,9 @@ class RunRequest(Struct, frozen=True):
         if self.map_id is not None:
             own, shared = plan.budget, self.budget or self.default_budget
             if shared is not None:
-                limits.append(PoolLimit(map_pool(self.map_id), shared.limit))
+                limits.append(shared.in_pool(map_pool(self.map_id)))
         if own is not None:
-            limits.append(PoolLimit(self.id, own.limit))
+            limits.append(own.in_pool(self.id))
         return Terms(
             tuple(limits), plan.max_concurrent_executions, plan.is_spread, self.budget is not None, reuse=self.reuse
         )
@@ -66,7 +73,9 @@ async def earlier_map_budget(store: Store, map_id: str, default: Budget | None) 
         terms = ReplayState(await store.read(newest.id)).terms
         for pool_limit in terms.budgets:
             if pool_limit.pool == map_pool(map_id) and (terms.is_budget_given or default is None):
-                return Budget(usd=pool_limit.limit.usd, tokens=pool_limit.limit.tokens, calls=pool_limit.limit.calls)
+                return pool_limit.budget
+        if terms.is_budget_given and terms.budgets:  # It has a key, so its pool is not the map's.
+            return terms.budgets[0].budget
     return None
 
 
@@ -76,6 +85,8 @@ def describe_start(services: Services, request: RunRequest) -> ExecutionStarted:
     except CodecError as error:
         raise InputError(f"the input does not fit {request.plan.name}: {error}") from None
     started = new_start(services, request.plan, start, Raw(data), variant, request.terms(), map_id=request.map_id)
+    if request.tags or request.thread is not None:
+        started = replace(started, tags=request.tags, thread=request.thread)
     return started if request.history is None else replace(started, history=Raw(request.history))
 
 
@@ -87,6 +98,7 @@ async def open_execution(dispatcher: Dispatcher, request: RunRequest) -> Executi
         if events:
             await _reopen(runner, request, started, events)
             return None
+        await check_keyed_budgets(runner.store, started)
         concurrent = runner.live.get(request.id)
         execution = concurrent or dispatcher.begin(request.id, request.plan, started)
         try:
@@ -122,6 +134,10 @@ async def _reopen(runner: Runner, request: RunRequest, wanted: ExecutionStarted,
         raise ExecutionConflictError(f"execution {request.id!r} was started with another input; {hint}")
     if request.history is not None and request.history != bytes(stored.history):
         raise ExecutionConflictError(f"execution {request.id!r} was started with another history; use another id")
+    if wanted.tags not in ({}, stored.tags):
+        raise ExecutionConflictError(f"execution {request.id!r} was started with other tags; use another id")
+    if wanted.thread not in (None, stored.thread):
+        raise ExecutionConflictError(f"execution {request.id!r} is not in the thread {wanted.thread!r}; use another id")
     terms = _terms_to_go_on(replay.terms, wanted.terms)
     if is_retry or (goes_on and terms != replay.terms):
         await runner.post(request.id, stored, ExecutionContinued(wanted.at, is_retry=is_retry, terms=terms))

@@ -17,6 +17,7 @@ from quoral.dispatch.catalog import Catalog
 from quoral.dispatch.dispatcher import Dispatcher
 from quoral.dispatch.matcher import Matcher
 from quoral.dispatch.runner import RETRY_DELAY, SPARE_SLOTS, Runner, endings_of, log_ending, logger
+from quoral.dispatch.thread_wait import ThreadWait
 from quoral.engine.execution import Execution
 from quoral.engine.lifecycle import Ending
 from quoral.journal.events import ExecutionStarted
@@ -45,6 +46,7 @@ class LeaseDispatcher(Dispatcher):
 
     async def _follow(self, root_id: str, plan: Plan, taken: Execution | None) -> Ending | None:
         runner, services = self.runner, self.runner.services
+        in_thread: ThreadWait | None = None
         while True:
             execution = taken or runner.live.get(root_id)
             if execution is not None:
@@ -68,6 +70,9 @@ class LeaseDispatcher(Dispatcher):
                 return None
             if not summary.is_held and (is_due or summary.is_ready or summary.status is ExecutionStatus.INTERRUPTED):
                 taken = await runner.claim(root_id, plan)
+            elif summary.thread is not None and summary.status is ExecutionStatus.QUEUED and not summary.is_held:
+                in_thread = in_thread or ThreadWait(services, self.follow)
+                await in_thread.wait(summary.thread, root_id, version)
             elif root_id not in runner.live:
                 await services.changes.wait(version, None if summary.is_held else summary.wake_at)
 
