@@ -5,7 +5,7 @@ import re
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -15,11 +15,13 @@ from quoral.cli.stores import existing_app, existing_store, store_option
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.core.statuses import ExecutionStatus
 from quoral.core.tags import parse_tags
+from quoral.journal.events import ExecutionStarted
 from quoral.results.export import archive_json, result_json
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
 from quoral.results.result import Result
 from quoral.results.times import moment
 from quoral.stores.contract import Summary
+from quoral.stores.threads import with_thread_inlined
 from quoral.tables.files import file_errors, open_privately
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="An execution's id.", show_default=False)]
@@ -103,9 +105,8 @@ def export(
 
     if as_html and as_json:
         raise UsageError("choose one of --html and --json")
-    result = asyncio.run(_read(store, id))
     is_html = as_html or (not as_json and output is not None and output.suffix.lower() in (".html", ".htm"))
-    text = page_html(result) if is_html else json_text(archive_json(result)) + "\n"
+    text = page_html(asyncio.run(_read(store, id))) if is_html else json_text(asyncio.run(_archive(store, id))) + "\n"
     if output is None:
         print(text, end="")
         return
@@ -181,6 +182,18 @@ async def _read(address: str | None, execution_id: str) -> Result[Any]:
 
     async with existing_store(address) as store:
         return await read_result(store, execution_id)
+
+
+async def _archive(address: str | None, execution_id: str) -> dict[str, Any]:
+    """An export stands alone, so it holds the history that the execution had from its thread."""
+    from quoral.app.reading import read_result
+
+    async with existing_store(address) as store:
+        result = await read_result(store, execution_id)
+        started, *rest = result.events
+        inlined = await with_thread_inlined(store, execution_id, cast(ExecutionStarted, started))
+    journals = {member.id: member.events for member in result.tree} | {execution_id: [inlined, *rest]}
+    return archive_json(Result(execution_id, journals, status=result.status)) | {"thread": result.thread}
 
 
 def _summary_cells(summary: Summary) -> list[str]:

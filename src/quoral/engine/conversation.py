@@ -29,17 +29,18 @@ async def is_behind_in_thread(env: Environment) -> bool:
 async def opening_history(env: Environment, plan: Plan) -> History:
     """What the caller gave, and then as much of the thread as any agent of `plan` reads."""
     history: History = None if env.started.history == NOTHING else (None, bytes(env.started.history))
-    if env.started.thread is None:
-        return history
+    for exchange in env.started.exchanges if env.started.thread is None else await _read(env, env.started.thread, plan):
+        history = history, bytes(exchange)
+    return history
+
+
+async def _read(env: Environment, thread: str, plan: Plan) -> list[Raw]:
     limits = [step.max_history for step in plan.model_steps if isinstance(step, Agent) and step.history]
     last = None if None in limits else max(filter(None, limits), default=0)
     try:
-        exchanges = await env.services.store.read_thread(env.started.thread, last=last)
+        return await env.services.store.read_thread(thread, last=last)
     except StoreError as error:
         raise env.journal.abort(error) from None
-    for exchange in exchanges:
-        history = history, bytes(exchange)
-    return history
 
 
 def with_exchanges(env: Environment, finish: ExecutionStopped, history: History, opening: History) -> ExecutionStopped:

@@ -8,11 +8,11 @@ are added in one iteration share one write, so they are stored together or not a
 import asyncio
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from quoral.core.clock import Clock, resolve
 from quoral.core.errors import StoreError
-from quoral.journal.events import Event, ExecutionStarted
+from quoral.journal.events import Event
 from quoral.journal.replay import ReplayState
 from quoral.stores.contract import Child, Message, Release, Store, StoredFlow, Write
 
@@ -162,7 +162,7 @@ class JournalWriter:
             return
         write = self._sent = self._next
         write.events = self.events[write.position :]
-        write.started = cast(ExecutionStarted, self.events[0])
+        write.journal = self.events
         self._sent_count = self.added
         self._next = Write(write.execution_id, write.epoch, len(self.events), [], write.pools)
         self._scheduler.store.append(write, self._on_written)

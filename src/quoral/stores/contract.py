@@ -21,7 +21,7 @@ Every failure is a `StoreError` whose message names the cause and holds no passw
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from datetime import date
-from typing import Literal, Unpack
+from typing import Literal, Unpack, cast
 
 from msgspec import Raw, Struct
 
@@ -96,8 +96,13 @@ class Write(Struct):
     """Created before `messages` are sent."""
     messages: Sequence[Message] = ()
     release: Release | None = None
-    started: ExecutionStarted | None = None
-    """The journal's first event, which names the tags that calls are booked under, and the thread."""
+    journal: Sequence[Event] = ()
+    """The owner's whole journal, `events` included, so that a store can keep what repeats only once."""
+
+    @property
+    def started(self) -> ExecutionStarted | None:
+        """The journal's first event, which names the tags that calls are booked under, and the thread."""
+        return cast(ExecutionStarted, self.journal[0]) if self.journal else None
 
 
 class Claim(Struct, frozen=True):
@@ -316,6 +321,10 @@ class Store(ABC):
     @abstractmethod
     async def read_thread(self, thread: str, *, last: int | None = None) -> list[Raw]:
         """The thread's exchanges, or the `last` few of them, oldest first."""
+
+    @abstractmethod
+    async def thread_before(self, execution_id: str) -> list[Raw]:
+        """The exchanges that its thread held when the execution left the queue, or holds now if it has not."""
 
     # Queries
 

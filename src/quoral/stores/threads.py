@@ -7,10 +7,11 @@ ready if it is `queued`. So one that is released just after the one before it ha
 """
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from quoral.journal.events import ExecutionStopped
+from quoral.journal.events import ExecutionStarted, ExecutionStopped
 from quoral.journal.index import asks_for_retry
-from quoral.stores.contract import Write
+from quoral.stores.contract import Store, Write
 
 
 class ThreadChange(Struct, frozen=True):
@@ -30,3 +31,10 @@ def thread_change(write: Write) -> ThreadChange | None:
         elif type(event) is ExecutionStopped and event.status.has_ended:
             joins, leaves, added = False, True, event.history
     return ThreadChange(write.started.thread, joins, leaves, added) if joins or leaves or write.release else None
+
+
+async def with_thread_inlined(store: Store, execution_id: str, started: ExecutionStarted) -> ExecutionStarted:
+    """The start for a copy of an execution: it begins with the same history, and is in no thread."""
+    if started.thread is None:
+        return started
+    return replace(started, thread=None, exchanges=tuple(await store.thread_before(execution_id)))

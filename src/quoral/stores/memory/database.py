@@ -70,6 +70,8 @@ class ExecutionRow(Struct, eq=False, gc=False):
     owner: MemoryOwner | None = None
     is_ready: bool = False
     wake_at: float | None = None
+    thread_length: int | None = None
+    """How many exchanges its thread held when it left the queue."""
 
     def is_wanted(self, workflows: Collection[str] | None, filters: ReadyFilters) -> bool:
         flows = filters.get("flows")
@@ -207,9 +209,10 @@ class MemoryDatabase:
     def change_thread(self, row: ExecutionRow, change: ThreadChange) -> None:
         queue = self.thread_queues.setdefault(change.thread, {})
         if change.joins:
-            queue[row.id] = None
+            queue[row.id] = row.thread_length = None
         if change.leaves:
             queue.pop(row.id, None)
+            row.thread_length = len(self.exchanges.get(change.thread, ()))
         if change.added:
             self.exchanges.setdefault(change.thread, []).extend(change.added)
         if not queue:

@@ -235,6 +235,12 @@ class MemoryStore(Store):
         exchanges = self.database.exchanges.get(thread, [])
         return exchanges[0 if last is None else max(len(exchanges) - last, 0) :]
 
+    async def thread_before(self, execution_id: str) -> list[Raw]:
+        row = self.database.rows.get(execution_id)
+        if row is None or row.started.thread is None:
+            return []
+        return self.database.exchanges.get(row.started.thread, [])[: row.thread_length]
+
     async def spent(self, pool: str) -> Amount:
         return self.database.spend.get(pool, NO_UNITS).amount
 

@@ -26,6 +26,7 @@ from quoral.stores.contract import Message, Write
 from quoral.stores.limits import bounds_of
 from quoral.stores.sql import operations as op
 from quoral.stores.sql.operations import Operation
+from quoral.stores.sql.repeats import encode_chunk
 from quoral.stores.threads import ThreadChange, thread_change
 
 _MAX_INTEGER = 2**63 - 1
@@ -85,7 +86,8 @@ def _journal(write: Write, outcome: StatusChange | None) -> list[Operation]:
     elif not events:
         operations = [op.Fence(id_, write.epoch, position)]
     else:
-        appended = id_, write.epoch, position, position + len(events), events[-1].at, encode(events)
+        chunk = encode_chunk(events, position, write.journal)
+        appended = id_, write.epoch, position, position + len(events), events[-1].at, chunk
         if outcome and release:
             readiness = (False, None) if outcome.status.has_ended else (release.is_ready, release.wake_at)
             return [op.AppendLast(*appended, outcome.status.value, outcome.finish, outcome.error, *readiness)]

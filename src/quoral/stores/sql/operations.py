@@ -40,6 +40,7 @@ _TREE = (
 _TAGS = "[tags (SELECT tags FROM executions WHERE id = :id)]"
 """Those of the execution `id`, which are those of its whole tree."""
 _PAUSE_NUMBER = "(SELECT number FROM pauses WHERE id = :pause_id)"
+_THREAD_LENGTH = "(SELECT coalesce(max(position), 0) FROM exchanges WHERE thread = :pool)"
 _UNITS = ":picos, :tokens, :calls, :estimated, :unpriced"
 _ADD_UNITS = ", ".join(f"{unit} = {{0}}.{unit} + :{unit}" for unit in Units.__struct_fields__)
 
@@ -254,22 +255,25 @@ class AddTagSpend(Operation, frozen=True):
 class JoinThread(OnPool, frozen=True):
     id: str
 
-    statements = ("INSERT INTO thread_queue (thread, execution_id) VALUES (:pool, :id) ON CONFLICT DO NOTHING",)
+    statements = (
+        "INSERT INTO thread_queue (thread, execution_id) VALUES (:pool, :id) ON CONFLICT DO NOTHING",
+        "UPDATE executions SET thread_length = NULL WHERE id = :id AND thread_length IS NOT NULL",
+    )
 
 
 class LeaveThread(OnPool, frozen=True):
     id: str
 
-    statements = ("DELETE FROM thread_queue WHERE execution_id = :id",)
+    statements = (
+        "DELETE FROM thread_queue WHERE execution_id = :id",
+        f"UPDATE executions SET thread_length = {_THREAD_LENGTH} WHERE id = :id",
+    )
 
 
 class AddExchange(OnPool, frozen=True):
     data: bytes
 
-    statements = (
-        """INSERT INTO exchanges VALUES (
-            :pool, coalesce((SELECT max(position) FROM exchanges WHERE thread = :pool), 0) + 1, :data)""",
-    )
+    statements = (f"INSERT INTO exchanges VALUES (:pool, {_THREAD_LENGTH} + 1, :data)",)
 
 
 class WakeThread(OnPool, frozen=True):

@@ -41,6 +41,7 @@ from quoral.stores.sql.listings import (
     summary_of,
     units_of,
 )
+from quoral.stores.sql.repeats import MARK, MissingBaseError, restore
 
 logger = logging.getLogger("quoral")
 
@@ -69,6 +70,9 @@ _TAG_SPEND = f"""
     SELECT value, day, {_SUMS} FROM tag_spend WHERE name = :name AND {{}} AND day BETWEEN :since AND :until
     GROUP BY value, day"""
 _EXCHANGES = "SELECT CAST(data AS [bytes]) FROM exchanges WHERE thread = :thread ORDER BY position DESC LIMIT :limit"
+_EXCHANGES_BEFORE = """
+    SELECT CAST(data AS [bytes]) FROM exchanges WHERE thread = (SELECT thread FROM executions WHERE id = :id)
+        AND position <= coalesce((SELECT thread_length FROM executions WHERE id = :id), position) ORDER BY position"""
 _NO_LIMIT = 2**62
 
 
@@ -91,7 +95,12 @@ class SqlReader(Store):
     async def read(self, execution_id: str, after: int = 0) -> list[Event]:
         rows = await self._fetch(_CHUNKS_AFTER, id=execution_id, after=after)
         first = min([after, *(position for position, _ in rows)])
-        return self._join(rows, execution_id, first)[after - first :]
+        try:
+            return self._join(rows, execution_id, first, after)[after - first :]
+        except MissingBaseError:
+            return self._join(await self._fetch(_CHUNKS_AFTER, id=execution_id, after=0), execution_id, 0, after)[
+                after:
+            ]
 
     async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
         return {id_: self._join(chunks, id_) for id_, chunks in (await self._chunks_of(execution_ids)).items()}
@@ -134,6 +143,9 @@ class SqlReader(Store):
     async def read_thread(self, thread: str, *, last: int | None = None) -> list[Raw]:
         rows = await self._fetch(_EXCHANGES, thread=thread, limit=_NO_LIMIT if last is None else min(last, _NO_LIMIT))
         return [Raw(data) for (data,) in reversed(rows)]
+
+    async def thread_before(self, execution_id: str) -> list[Raw]:
+        return [Raw(data) for (data,) in await self._fetch(_EXCHANGES_BEFORE, id=execution_id)]
 
     async def spent(self, pool: str) -> Amount:
         [sums] = await self._fetch(f"SELECT {_SUMS} FROM spend WHERE pool = :pool", pool=pool)
@@ -214,16 +226,23 @@ class SqlReader(Store):
             return not_open(self.address)
         return None if self._pid == os.getpid() else inherited(self.address)
 
-    def _join(self, chunks: Sequence[Row], execution_id: str, first: int = 0) -> list[Event]:
-        """The events of chunks that should follow each other from the position `first`."""
+    def _join(self, chunks: Sequence[Row], execution_id: str, first: int = 0, wanted: int = 0) -> list[Event]:
+        """The events of chunks that should follow each other from the position `first`, whole from `wanted` on."""
         events: list[Event] = []
+        has_repeats = False
         for position, chunk in sorted(chunks, key=itemgetter(0)):
             if position != first + len(events):
                 raise self._corrupt(execution_id, "it is missing")
             if chunk is not None:
                 events += self._decode(chunk, execution_id)
+                has_repeats = has_repeats or MARK in chunk
         if events and not first and not isinstance(events[0], ExecutionStarted):
             raise self._corrupt(execution_id, "the journal has no start")
+        if has_repeats:
+            try:
+                restore(events, first, wanted)
+            except ValueError as error:
+                raise self._corrupt(execution_id, error) from None
         return events
 
     def _decode(self, chunk: bytes, execution_id: str) -> list[Any]:

@@ -64,6 +64,8 @@ _FORMAT_2 = (
     "ALTER TABLE executions ADD COLUMN flow text",
     "ALTER TABLE executions ADD COLUMN tags text",
     "ALTER TABLE executions ADD COLUMN thread text",
+    # How many exchanges its thread held when it left the queue.
+    "ALTER TABLE executions ADD COLUMN thread_length bigint",
     "CREATE INDEX executions_in_thread ON executions (thread, number) WHERE thread IS NOT NULL",
     "CREATE TABLE execution_tags (tag text NOT NULL, number bigint NOT NULL, PRIMARY KEY (tag, number))",
     "CREATE TABLE pause_tags (tag text NOT NULL, number bigint NOT NULL, PRIMARY KEY (tag, number))",

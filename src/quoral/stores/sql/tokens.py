@@ -22,7 +22,7 @@ _DECODER = json.Decoder(list[Token])
 
 
 class RunStatement(Protocol):
-    async def __call__(self, query: str, /, **parameters: object) -> Sequence[Row]: ...
+    async def __call__(self, query: str, **parameters: object) -> Sequence[Row]: ...
 
 
 class SqlTokenChannel(TokenChannel):
