@@ -53,6 +53,21 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     """The execution whose recorded answers this one may take."""
 
 
+class Origin(Struct, frozen=True):
+    """Where a fork came from.
+
+    Attributes:
+        execution_id: The execution that was forked. It may have been pruned since.
+        from_step: The name or path that it was forked from.
+        repeated_actions: The paths of the actions and tools that began there, and that the fork runs again if it
+            reaches them.
+    """
+
+    execution_id: str
+    from_step: str
+    repeated_actions: tuple[str, ...] = ()
+
+
 class ExecutionStarted(Event, frozen=True, kw_only=True):
     workflow: str
     flow: str
@@ -77,6 +92,9 @@ class ExecutionStarted(Event, frozen=True, kw_only=True):
     """The messages that its caller gave, as `core.history` encodes them."""
     map_id: str | None = None
     variant_name: str = ""
+    origin: Origin | None = None
+    exchanges: tuple[Raw, ...] = ()
+    """Of a fork or an import, which is in no thread: the thread's exchanges as the original found them."""
 
 
 class Migration(Struct, frozen=True, omit_defaults=True):
@@ -383,6 +401,8 @@ class CallEnded(PathEvent, frozen=True, kw_only=True):
     outcome: CallOutcome
     usage: Usage
     booking: Booking | None = None
+    is_imported: bool = False
+    """Whether another store has booked it, so that no key or tag is charged for it here."""
 
 
 class RequestMade(PathEvent, frozen=True, kw_only=True):
