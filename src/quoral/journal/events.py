@@ -93,8 +93,6 @@ class ExecutionStarted(Event, frozen=True, kw_only=True):
     map_id: str | None = None
     variant_name: str = ""
     origin: Origin | None = None
-    exchanges: tuple[Raw, ...] = ()
-    """Of a fork or an import, which is in no thread: the thread's exchanges as the original found them."""
 
 
 class Migration(Struct, frozen=True, omit_defaults=True):
