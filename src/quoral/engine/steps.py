@@ -14,6 +14,7 @@ from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import describe_error, record_error
 from quoral.core.errors import InvalidOutputError, LimitError, QuoralError, StepFailedError, StepTimeoutError
 from quoral.core.paths import StepPath
+from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, Suspended
 from quoral.engine import pauses
 from quoral.engine.context import StepContext
@@ -144,10 +145,12 @@ def _stored(param: Param, scope: Scope) -> Stored:
     return param.codec.encode(param.codec.validated(_argument(param, scope)))[:2]
 
 
-def _call_agent(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Awaitable[Any]:
+def call_agent(
+    node: StepNode, frame: Frame, path: StepPath, context: StepContext, rejected: Sequence[RejectedAnswer] | None = None
+) -> Awaitable[Any]:
     withheld = frozenset() if context.can_recurse else node.recursing
     inputs = model_inputs(node.params, frame.scope)
-    return frame.env.services.models.answer(node.step, inputs, node.output.codec, withheld, context)
+    return frame.env.services.models.answer(node.step, inputs, node.output.codec, withheld, context, rejected)
 
 
 async def _ask(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Any:
@@ -168,7 +171,7 @@ async def _run_child(node: StepNode, frame: Frame, path: StepPath, context: Step
 BODIES: dict[str, Body] = {
     "action": call_function,
     "until": call_function,
-    "agent": _call_agent,
+    "agent": call_agent,
     "question": _ask,
     "workflow": _run_child,
 }
