@@ -99,7 +99,7 @@ class OpenApp:
         self.broadcast.begin(request.id)
         if self.is_closing:
             raise UsageError("the App was closed before this execution began")
-        if request.is_id_new:
+        if request.is_id_new and not request.has_keyed_budget:
             started = describe_start(self.services, request)
             first: Execution | None = self.dispatcher.begin(request.id, request.plan, started)
         else:
