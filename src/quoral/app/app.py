@@ -24,7 +24,7 @@ from quoral.app.lifetime import Lifetime
 from quoral.app.opening import RunRequest
 from quoral.app.reading import pause_input, read_result
 from quoral.app.sources import with_source
-from quoral.core.checks import check_count
+from quoral.core.checks import check_count, check_identifier
 from quoral.core.clock import Clock
 from quoral.core.durations import check_duration, seconds
 from quoral.core.errors import (
@@ -38,6 +38,7 @@ from quoral.core.history import GivenHistory, encode_history
 from quoral.core.money import Budget
 from quoral.core.providers import Price, ProviderLimits
 from quoral.core.statuses import ExecutionStatus
+from quoral.core.tags import checked_tags
 from quoral.dispatch.catalog import Catalog
 from quoral.dispatch.dispatcher import plans_below
 from quoral.dispatch.fitting import match_root
@@ -120,7 +121,13 @@ class App:
         def new_host(broadcast: Broadcast) -> OpenApp:
             models = Models(model, clock=self.clock, prices=prices, limits=limits)
             services = Services(
-                store=self.store, clock=self.clock, models=models, listeners=broadcast, deps=deps, intercept=intercept
+                store=self.store,
+                clock=self.clock,
+                models=models,
+                listeners=broadcast,
+                deps=deps,
+                intercept=intercept,
+                workflows=self._plans,
             )
             return OpenApp(services, models, broadcast, temporal)
 
@@ -161,6 +168,8 @@ class App:
         retry: bool = False,
         reuse: str | None = None,
         history: GivenHistory | None = None,
+        tags: Mapping[str, str] | None = None,
+        thread: str | None = None,
     ) -> Result[OutputT]:
         """Run a workflow to its end, or until only pauses remain, and give its result.
 
@@ -175,6 +184,8 @@ class App:
             retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
             reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
             history: Earlier messages, such as `{"role": "user", "content": "Hello"}`, for agents that read history.
+            tags: Such as `{"customer": "acme"}`. Children inherit them, and listings and spend can be narrowed by them.
+            thread: A conversation's id. The execution waits for the thread's earlier ones, and begins with its history.
 
         Raises:
             NotFoundError: Nothing has the id `reuse`.
@@ -182,11 +193,12 @@ class App:
                 Its `result` is the whole `Result`.
             InputError: The input does not fit the workflow.
             ConfigurationError: A step has no usable model, or no price under a budget in money.
-            ExecutionConflictError: The id is in use with another input or workflow.
+            BudgetExceededError: A budget with a `key` is used up. Nothing was stored, so it has no `result`.
+            ExecutionConflictError: The id is in use with another input, workflow, tags or thread.
             FlowChangedError: The id belongs to another `version`, or to an unfinished run that it does not fit.
             StoreError: The store failed. Make the same call again to continue.
         """
-        request = self._request(workflow, input, id, budget, retry, reuse, history)
+        request = self._request(workflow, input, id, budget, retry, reuse, history, tags, thread)
         return (await self._host.run(await with_source(self._host.store, request))).unwrap()
 
     async def start(
@@ -199,6 +211,8 @@ class App:
         retry: bool = False,
         reuse: str | None = None,
         history: GivenHistory | None = None,
+        tags: Mapping[str, str] | None = None,
+        thread: str | None = None,
     ) -> Handle[OutputT]:
         """Store an execution, run it in the background while the app is open, and give its `Handle`.
 
@@ -211,16 +225,19 @@ class App:
             retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
             reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
             history: Earlier messages, such as `{"role": "user", "content": "Hello"}`, for agents that read history.
+            tags: Such as `{"customer": "acme"}`. Children inherit them, and listings and spend can be narrowed by them.
+            thread: A conversation's id. The execution waits for the thread's earlier ones, and begins with its history.
 
         Raises:
             NotFoundError: Nothing has the id `reuse`.
             InputError: The input does not fit the workflow.
             ConfigurationError: A step has no usable model, or no price under a budget in money.
-            ExecutionConflictError: The id is in use with another input or workflow.
+            BudgetExceededError: A budget with a `key` is used up. Nothing was stored, so it has no `result`.
+            ExecutionConflictError: The id is in use with another input, workflow, tags or thread.
             FlowChangedError: The id belongs to another `version`, or to an unfinished run that it does not fit.
             StoreError: The store failed. Make the same call again to continue.
         """
-        host, request = self._host, self._request(workflow, input, id, budget, retry, reuse, history)
+        host, request = self._host, self._request(workflow, input, id, budget, retry, reuse, history, tags, thread)
         return self._handle(request.id, await host.start(await with_source(host.store, request)))
 
     def handle(self, id: str) -> Handle[Any]:
@@ -247,6 +264,7 @@ class App:
         retry: bool = False,
         reuse: str | None = None,
         on_change: OnChange = "raise",
+        tags: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[Result[OutputT], None]:
         """Run one execution for each input, and yield each result as it ends, failures too.
 
@@ -262,6 +280,7 @@ class App:
             reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
             on_change: What becomes of rows that ran before the workflow changed. `"redo"` runs them again, reusing
                 their answers, and `"keep"` keeps them.
+            tags: Such as `{"customer": "acme"}`. Children inherit them, and listings and spend can be narrowed by them.
 
         Raises:
             NotFoundError: Nothing has the id `reuse`.
@@ -273,7 +292,7 @@ class App:
         check_count("max_concurrency", max_concurrency)
         if on_change not in get_args(OnChange):
             raise ValueError(f'on_change is "raise", "redo" or "keep", not {on_change!r}')
-        request = self._request(workflow, None, id, budget, retry, reuse)
+        request = self._request(workflow, None, id, budget, retry, reuse, tags=tags)
         return run_batch(self._host, request, inputs, max_concurrency, on_change, self.cancel)
 
     async def get(self, id: str) -> Result[Any]:
@@ -296,13 +315,16 @@ class App:
             result.pauses = [pause for pause in result.pauses if pause.id in offered]
         return result
 
-    async def pauses(self) -> list[Pause]:
+    async def pauses(self, *, tags: Mapping[str, str] | None = None) -> list[Pause]:
         """Give the pauses of all executions that can be answered now, oldest first.
+
+        Args:
+            tags: Keeps those of the executions that have all of these.
 
         Raises:
             StoreError: The store could not be read.
         """
-        rows = await open_pauses(self._host.store, now=self.clock.time())
+        rows = await open_pauses(self._host.store, now=self.clock.time(), tags=checked_tags(tags))
         return [make_pause(row, partial(pause_input, self._plans)) for row in rows]
 
     async def resume(self, pause_id: str, answer: Any) -> Handle[Any]:
@@ -458,6 +480,8 @@ class App:
         retry: bool,
         reuse: str | None,
         history: GivenHistory | None = None,
+        tags: Mapping[str, str] | None = None,
+        thread: str | None = None,
     ) -> RunRequest:
         """Refuse a run that cannot work, before anything is stored."""
         check_workflow(workflow)
@@ -470,6 +494,8 @@ class App:
             check_id(id)
         if reuse is not None:
             check_id(reuse)
+        if thread is not None:
+            check_identifier("a thread's id", thread, UsageError)
         root_id = id or os.urandom(10).hex()
         return RunRequest(
             workflow.plan,
@@ -482,6 +508,8 @@ class App:
             retry,
             reuse=reuse,
             history=encode_history(history),
+            tags=checked_tags(tags),
+            thread=thread,
         )
 
     def _check_models(self, root: Plan, *, has_money_budget: bool, is_reusing: bool = False) -> dict[str, Plan]:
