@@ -135,6 +135,8 @@ class UndoWorld(World):
                 self.settled.add(event.key)
             case ev.CancelRequested() | ev.UndoAllRequested():
                 self._abandoned.add(execution_id)
+            case ev.ChildCancelled() if (execution_id, event.path) in self._latest:
+                self._abandoned.add(self._latest[execution_id, event.path])
             case ev.StepsReset():
                 self._reset(execution_id, ledger, event)
             case ev.ChildReported() if ledger.retries:
