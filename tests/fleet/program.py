@@ -151,6 +151,12 @@ async def invert(number: int) -> float:
     return 1 / number
 
 
+@action(undo=lambda: note("released"))
+async def book(guest: str) -> int:
+    note("booked")
+    return os.getpid()
+
+
 approve = Question("approve", input=str, output=bool)
 
 held = Workflow("held", start(str).to(prepare).to(hold).finish(int))
@@ -159,6 +165,8 @@ blocked = Workflow("blocked", start(float).to(block).finish(int))
 race = Workflow("race", start(str).parallel(to(held, placement="any_instance"), win).join_quorum(min=1).finish(int))
 asking = Workflow("asking", start(str).to(prepare).to(approve).to(report).finish(int))
 delegating = Workflow("delegating", start(str).to(asking, placement="any_instance").finish(int))
+booking = Workflow("booking", start(str).to(book).finish(int))
+staying = Workflow("staying", start(str).to(booking, placement="any_instance").to(approve).finish(int))
 timed = Workflow(
     "timed",
     start(str)
