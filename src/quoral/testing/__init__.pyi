@@ -1,6 +1,8 @@
 from .clock import VirtualClock
 from .exploring import Exploration, ScheduleError, explore, explore_sync
 from .order import InOrder, OrderError, Turn
+from .playback import ReplayError
+from .replaying import replay, replay_sync
 from .runner import StepRun, run_arbiter, run_arbiter_sync, run_step, run_step_sync
 from .schedules import Schedule
 from .script import CallTool, Reply, ScriptedModel, ScriptedRequest, ScriptError
@@ -10,6 +12,7 @@ __all__ = [
     "Exploration",
     "InOrder",
     "OrderError",
+    "ReplayError",
     "Reply",
     "Schedule",
     "ScheduleError",
@@ -21,6 +24,8 @@ __all__ = [
     "VirtualClock",
     "explore",
     "explore_sync",
+    "replay",
+    "replay_sync",
     "run_arbiter",
     "run_arbiter_sync",
     "run_step",

@@ -1,0 +1,167 @@
+"""Makes the steps of a replay end in the order in which the recorded ones did.
+
+Each step runs at once, and its result is held until no running step comes before it. Virtual time stands still while an
+action works, and moves only when everything waits, which is how a deadline cuts off the same steps again.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import datetime, timedelta
+from functools import partial
+from heapq import heappop, heappush
+from typing import Any
+
+from quoral.core.clock import resolve
+from quoral.core.errors import StepTimeoutError
+from quoral.core.paths import StepPath, below, branches_above, split
+from quoral.core.runtime import StepRuntime
+from quoral.journal import events as ev
+from quoral.stores.contract import Store
+from quoral.testing.clock import VirtualClock
+from quoral.testing.order import finish_after
+from quoral.testing.playback import PATIENCE, Recording
+
+_TICK = timedelta(microseconds=1)
+_action: ContextVar[object | None] = ContextVar("replayed action", default=None)
+
+
+class ReplayClock(VirtualClock):
+    """It waits for actions, even on real timers and sockets, unless they sleep on this clock."""
+
+    def __init__(self, start: datetime) -> None:
+        super().__init__(autojump=True, start=start)
+        self._sleeps: dict[object, int] = {}
+        """For each running action, how many of its tasks sleep here."""
+        self.defer_to(lambda: not all(self._sleeps.values()))
+
+    @contextmanager
+    def waiting_for_action(self) -> Iterator[None]:
+        token = _action.set(action := object())
+        self._sleeps[action] = 0
+        try:
+            yield
+        finally:
+            del self._sleeps[action]
+            _action.reset(token)
+
+    async def sleep(self, duration: timedelta) -> None:
+        self._count_sleep(1)
+        try:
+            await super().sleep(duration)
+        finally:
+            self._count_sleep(-1)
+
+    def _count_sleep(self, change: int) -> None:
+        if (action := _action.get()) in self._sleeps:
+            self._sleeps[action] += change
+
+
+class RecordedOrder:
+    """An interceptor. `actions` names the steps that are the user's code."""
+
+    def __init__(
+        self,
+        recordings: Mapping[str, Recording],
+        root_id: str,
+        actions: Collection[str],
+        store: Store,
+        clock: ReplayClock,
+    ) -> None:
+        self._recordings, self._actions, self._store, self._clock = recordings, actions, store, clock
+        self._ranks: dict[tuple[str, StepPath], int] = {}
+        self._unjudged: set[tuple[str, StepPath]] = set()
+        """The steps that had answered, in branches that were cut off before their arbiters were done."""
+        self._running: set[int] = set()
+        self._lowest: list[int] = []
+        self._waiting: dict[int, asyncio.Future[None]] = {}
+        self._rank(root_id)
+
+    async def __call__(self, runtime: StepRuntime, call: Callable[[], Awaitable[Any]]) -> Any:
+        started, path = await self._store.read_start(runtime.execution_id), StepPath(runtime.step.path)
+        source_id = (started and started.terms.reuse) or ""
+        recording, rank = self._recordings.get(source_id), self._ranks.get((source_id, path))
+        end = recording and recording.replay.steps.get(path)
+        has_timed_out = type(end) is ev.StepFailed and end.error.find(StepTimeoutError) is not None
+
+        async def run() -> Any:
+            if runtime.step.name not in self._actions or has_timed_out:
+                return await call()
+            with self._clock.waiting_for_action():
+                return await call()
+
+        if recording is not None and (recording.was_cut_off(path) or (source_id, path) in self._unjudged):
+            await self._clock.sleep(PATIENCE / 2)
+            return await run()
+        if rank is None or has_timed_out:
+            return await run()
+        with self._holding(rank):
+            return await finish_after(run, lambda: self._wait_for(rank))
+
+    @contextmanager
+    def _holding(self, rank: int) -> Iterator[None]:
+        self._running.add(rank)
+        heappush(self._lowest, rank)
+        try:
+            yield
+        finally:
+            self._running.discard(rank)
+            self._waiting.pop(rank, None)
+            while self._lowest and self._lowest[0] not in self._running:
+                heappop(self._lowest)
+            if self._lowest and self._lowest[0] in self._waiting:
+                resolve(self._waiting[self._lowest[0]])
+
+    async def _wait_for(self, rank: int) -> None:
+        """The tick ends once all is idle, so that what the step before set off has begun."""
+        give_up_at = self._clock.time() + PATIENCE.total_seconds() / 4
+        while self._clock.time() < give_up_at:
+            if self._lowest[0] == rank:
+                await self._clock.sleep(_TICK)
+                if self._lowest[0] == rank:
+                    return
+            woken = self._waiting[rank] = asyncio.get_running_loop().create_future()
+            timer = self._clock.call_at(give_up_at, partial(resolve, woken))
+            try:
+                await woken
+            finally:
+                timer.cancel()
+
+    def _rank(self, root_id: str) -> None:
+        """A branch's last step is ranked by the branch's end, which includes the time that its arbiters took."""
+        ends: dict[tuple[str, StepPath], tuple[float, int]] = {}
+        latest: dict[tuple[str, StepPath], StepPath] = {}
+        for position, (id, event) in enumerate(self._in_order(root_id)):
+            launches = self._recordings[id].replay.launches
+            if isinstance(event, ev.StepStarted | ev.StepFinished | ev.StepFailed):
+                for launch, index in branches_above(launches, event.path):
+                    latest[id, below(launch.started.path, index)] = event.path
+                if type(event) is not ev.StepStarted:
+                    ends[id, event.path] = event.at, position
+            elif type(event) is ev.BranchEnded and event.status != "cancelled":
+                last = latest.pop((id, below(event.path, event.index)), None)
+                if last is not None and (id, last) in ends and self._is_own_step(id, event, last):
+                    ends[id, last] = event.at, position
+        self._ranks = {step: rank for rank, step in enumerate(sorted(ends, key=ends.__getitem__))}
+        for (id, branch), last in latest.items():
+            launch = self._recordings[id].replay.launches[split(branch)[0]]
+            if (id, last) in ends and launch.decided is not None:
+                self._unjudged.add((id, last))
+
+    def _is_own_step(self, id: str, ended: ev.BranchEnded, step: StepPath) -> bool:
+        launch, _ = next(branches_above(self._recordings[id].replay.launches, step))
+        return launch.started.path == ended.path
+
+    def _in_order(self, root_id: str) -> Iterator[tuple[str, ev.Event]]:
+        """Every event of the tree. Those of a child come where it was started."""
+        pending, seen = [(root_id, iter(self._recordings[root_id].events))], {root_id}
+        while pending:
+            id, events = pending[-1]
+            if (event := next(events, None)) is None:
+                pending.pop()
+                continue
+            yield id, event
+            if type(event) is ev.ChildStarted and event.child_id not in seen:
+                seen.add(event.child_id)
+                pending.append((event.child_id, iter(self._recordings[event.child_id].events)))
