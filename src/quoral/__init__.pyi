@@ -51,7 +51,7 @@ from .flow.arbiters import Arbiter, any_of, arbiter, on_answer
 from .flow.paths import Flow, Path, case_of, finish, for_each, group, loop, optional, parallel, route, start, switch, to
 from .flow.steps import START, Action, From, Question, Retry, Step, ThisWorkflow, action, router
 from .flow.tools import Denial, ToolError, ToolRequest, tool
-from .journal.events import Token
+from .journal.events import Origin, Token
 from .launch.standalone import best, quorum, vote
 from .results.launches import Branch, Launch
 from .results.pauses import Pause
@@ -104,6 +104,7 @@ __all__ = [
     "NotFinishedError",
     "NotFoundError",
     "Observer",
+    "Origin",
     "Path",
     "Pause",
     "PauseClosedError",

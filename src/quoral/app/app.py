@@ -17,6 +17,7 @@ from quoral.app.batch import Keyed, run_batch
 from quoral.app.batch_changes import OnChange
 from quoral.app.blocking import as_async_event, blocking, blocking_iterator
 from quoral.app.broadcast import Broadcast
+from quoral.app.forking import store_fork
 from quoral.app.handle import Handle
 from quoral.app.host import LiveResult, OpenApp
 from quoral.app.inputs import check_budget, check_id, check_workflow
@@ -240,6 +241,41 @@ class App:
         host, request = self._host, self._request(workflow, input, id, budget, retry, reuse, history, tags, thread)
         return self._handle(request.id, await host.start(await with_source(host.store, request)))
 
+    async def fork(
+        self,
+        workflow: Workflow[Any, OutputT],
+        id: str,
+        *,
+        from_step: str,
+        new_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> Handle[OutputT]:
+        """Start a new execution that keeps an old one's results up to a step, and runs the rest with `reuse=` of it.
+
+        Branches that do not follow from the step are kept too. The old execution is unchanged. The result's `origin`
+        lists the actions that run again. Steps see none of the caller's context variables.
+
+        Args:
+            workflow: The code to go on with. It must fit the part that is kept.
+            id: The id of the old execution, a root in any status.
+            from_step: The name of a step, launch or arbiter, also in a child, or its path. A name means every run.
+            new_id: Names the fork; the default is random. The same call again continues that fork.
+            budget: For the fork's own calls. The default is the one that the old execution was given.
+
+        Raises:
+            NotFoundError: No execution has this id, or it has not begun that step.
+            FlowChangedError: The workflow has changed before that step.
+            ExecutionConflictError: It is a run of another workflow, or `new_id` is in use for something else.
+            UsageError: It is a child.
+            ConfigurationError: A step has no usable model, or no price under a budget in money.
+            BudgetExceededError: Its keyed budget is used up.
+        """
+        check_id(id)
+        host, request = self._host, self._request(workflow, None, new_id, budget, False, id)
+        await store_fork(host, request, from_step)
+        host.broadcast.begin(request.id)
+        return self._handle(request.id, host.follow_in_background(request.id, request.plan))
+
     def handle(self, id: str) -> Handle[Any]:
         """Give a `Handle` on any execution in the store. It waits for the execution and does not run it.
 
@@ -444,6 +480,7 @@ class App:
 
     execute_sync = blocking(execute)
     start_sync = blocking(start)
+    fork_sync = blocking(fork)
     map_sync = blocking_iterator(map)
     get_sync = blocking(get)
     pauses_sync = blocking(pauses)

@@ -18,7 +18,7 @@ _COMMANDS = ("init", "run", "worker", "serve", "pauses", "answer", "spend", "che
 """Each is the function of that name in the module of that name, or in its package's `command`."""
 _PACKAGES = ("run", "describe")
 _GROUPS = {
-    "runs": "List, read, cancel, retry, export and prune stored executions.",
+    "runs": "List, read, cancel, retry, fork, export, import and prune stored executions.",
     "generate": "Write code for a workflow.",
 }
 """Each is a module, which lists its commands in `COMMANDS`."""
