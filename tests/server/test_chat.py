@@ -157,6 +157,16 @@ async def test_a_failure_has_openais_shape_and_the_sdk_does_not_pay_for_it_again
     assert len(await served.app.store.summaries()) == 1
 
 
+async def test_a_providers_refusal_is_a_502_and_no_worker_goes_on_for_a_client_that_has_its_error(served, model):
+    model.replies = Say("no such key", status=401)
+    with pytest.raises(openai.InternalServerError, match="no such key") as caught:
+        await served.sdk.chat.completions.create(model="talk", messages=user("x"))
+    while not (await served.app.get(caught.value.request_id)).status.has_ended:
+        await asyncio.sleep(0.01)
+
+    assert (caught.value.status_code, len(model.requests)) == (502, 1)
+
+
 async def test_a_pause_is_an_error_and_a_keyed_repeat_gets_the_answer_later(served):
     request = {"model": "approve", "messages": user('{"unitPrice": 1}'), "extra_headers": {"Idempotency-Key": "k"}}
     with pytest.raises(openai.ConflictError, match="waits for a person") as caught:

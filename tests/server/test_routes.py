@@ -159,5 +159,6 @@ async def test_the_openapi_document_is_typed_from_the_workflows(name, status, se
     assert fits(operation["requestBody"], {"input": ORDER}) and not fits(operation["requestBody"], {"input": {}})
     assert fits(operation["responses"]["200"], body) and not fits(operation["responses"]["200"], body | {"output": 1})
     assert (body["status"], set(body)) == (status, set(described))
+    assert set(body["spend"]) == set(document["components"]["schemas"]["quoral.SpendBody"]["properties"])
     for path in ("/v1/executions", "/v1/pauses"):
         assert fits(document["paths"][path]["get"]["responses"]["200"], (await served.http.get(path)).json())

@@ -15,11 +15,11 @@ from quoral.results.labels import BranchLabel, BranchLabels
 from quoral.results.plain import plain_event
 
 EventT = TypeVar("EventT", bound=Event, default=Event, covariant=True)
-Presenter = Callable[[Event, str, str | None], Event]
-"""Makes a stored event fit for a reader. It also gets the names of the event's workflow and step."""
+Presenter = Callable[[Event, str, str, str | None], Event]
+"""Makes a stored event fit for a reader. It also gets the workflow's name, its flow's digest and the step's name."""
 
 
-def plain_presenter(event: Event, workflow: str, step: str | None) -> Event:
+def plain_presenter(event: Event, workflow: str, flow: str, step: str | None) -> Event:
     return plain_event(event)
 
 
@@ -56,7 +56,7 @@ class Labeller:
         self.execution_id = execution_id
         self.position = 0
         self._outer_branch = branch
-        self._workflow = ""
+        self._workflow = self._flow = ""
         self._steps: dict[StepPath, str] = {}
         self._labels: dict[StepPath, BranchLabels] = {}
         self.open_calls: set[str] = set()
@@ -74,7 +74,9 @@ class Labeller:
             case events.LaunchStarted():
                 self._labels[event.path] = BranchLabels(event)
             case events.ExecutionStarted():
-                self._workflow = event.workflow
+                self._workflow, self._flow = event.workflow, event.flow
+            case events.ExecutionContinued() if event.migration is not None:
+                self._flow = event.migration.flow
         return self._label(event, self.position, self.position if cursor is None else cursor)
 
     def token(self, token: events.Token, cursor: int) -> StreamEvent:
@@ -91,7 +93,7 @@ class Labeller:
                 index = event.index if isinstance(event, events.BranchEvent) else None
                 branch = self._branch_at(event.path) if index is None else labels.label(index)
         kind = str(event.__struct_config__.tag)
-        data = self._present(event, self._workflow, step)
+        data = self._present(event, self._workflow, self._flow, step)
         return StreamEvent(kind, data, self.execution_id, self._workflow, sequence, cursor, step, branch, join)
 
     def _step_of(self, event: events.PathEvent) -> str | None:

@@ -1,5 +1,6 @@
 """The routes that list and answer pauses."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -8,6 +9,7 @@ from starlette.responses import Response
 
 from quoral.app.answers import open_pauses
 from quoral.app.inputs import check_id
+from quoral.app.reading import pause_input
 from quoral.core.tags import parse_tags
 from quoral.results.pauses import make_pause
 from quoral.server.bodies import read_body
@@ -34,7 +36,8 @@ def pause_routes(service: Service) -> APIRouter:
             check_id(id)
         store, now, tags = service.host.store, app.clock.time(), parse_tags(tag)
         rows = await open_pauses(store, now=now, limit=limit + 1, root_id=execution, tags=tags, after=after)
-        pauses = [pause_body(make_pause(row, service.own_json.pause_input)) for row in rows[:limit]]
+        typed = partial(pause_input, service.own_json.plans)
+        pauses = [pause_body(make_pause(row, typed)) for row in rows[:limit]]
         return json_response({"data": pauses, "next": rows[limit - 1].id if len(rows) > limit else None})
 
     @router.post("/v1/pauses/{id:path}/answer", **documented(takes="AnswerBody", gives="ExecutionBody", may_go_on=True))

@@ -13,10 +13,9 @@ from quoral.analysis.plan import Plan, StepNode
 from quoral.analysis.walk import all_nodes
 from quoral.analysis.workflow import Workflow
 from quoral.core.encoding.codec import Codec, CodecError, codec_for, untyped_json
-from quoral.core.encoding.stored import plain_value
 from quoral.core.error_records import ErrorRecord
 from quoral.core.statuses import ExecutionStatus
-from quoral.dispatch.dispatcher import plans_below
+from quoral.dispatch.catalog import Catalog
 from quoral.journal import events
 from quoral.journal.events import NOTHING, Event
 from quoral.results.export import outcome_json, pause_json
@@ -71,28 +70,21 @@ class OwnJson:
     """Reads stored values with the served workflows' types. A value that no longer fits stays plain JSON."""
 
     def __init__(self, workflows: Iterable[Workflow[Any, Any]]) -> None:
-        self._plans = {name: plan for each in workflows for name, plan in plans_below(each.plan).items()}
+        self.plans = Catalog(workflow.plan for workflow in workflows)
         self._steps = {
-            (name, node.name): node
-            for name, plan in self._plans.items()
+            (plan, node.name): node
+            for plan in self.plans.every()
             for node in all_nodes(plan)
             if isinstance(node, StepNode)
         }
 
-    def pause_input(self, workflow: str, name: str, data: bytes) -> Any:
-        node = self._steps.get((workflow, name))
-        if node is not None and node.shown is not None:
-            with suppress(CodecError):
-                return node.shown.recall(data)
-        return plain_value(data)
-
-    def event(self, event: Event, workflow: str, step: str | None) -> Event:
+    def event(self, event: Event, workflow: str, flow: str, step: str | None) -> Event:
         """A `Presenter`."""
         if isinstance(event, events.ChildReported):  # The child's own `execution_stopped` has its values.
             return replace(event, stop=_without_traceback(replace(event.stop, output=NOTHING, state=NOTHING)))
-        shown, plan = plain_event(event), self._plans.get(workflow)
-        node = self._steps.get((workflow, step or ""))
-        for field, codec in ({} if plan is None else _codecs(event, plan, node)).items():
+        shown, plan = plain_event(event), next(iter(self.plans.versions(workflow, flow)), None)
+        codecs = {} if plan is None else _codecs(event, plan, self._steps.get((plan, step or "")))
+        for field, codec in codecs.items():
             if codec is not None and (data := getattr(event, field)) != NOTHING:
                 with suppress(CodecError):
                     shown = replace(shown, **{field: Raw(codec.dump(codec.recall(bytes(data))))})

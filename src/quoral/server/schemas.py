@@ -38,6 +38,7 @@ class SpendBody(Struct):
     usd: Decimal | None
     is_estimated: bool
     calls: int
+    reused_calls: int
     tokens: int
     input_tokens: int
     output_tokens: int
