@@ -108,7 +108,7 @@ class Broadcast:
         """The events that follow the first `after`, with children's events and tokens, until the execution stops."""
         if not _CURSOR.fullmatch(str(after)):
             raise UsageError(f"events(after=) takes the cursor of an event, or 0, not {str(after)[:40]!r}")
-        subscription = self._token_relay and Subscription(self._token_relay)
+        subscription = None if self._token_relay is None else Subscription(self._token_relay)
         tokens = TokenSource(self._texts.running, subscription)
         listener = Listener(self._store, execution_id, int(after), self._expected, tokens, present)
         # Most executions are roots. Subscribing before the first wait means that their first call streams.

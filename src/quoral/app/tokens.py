@@ -71,7 +71,7 @@ class LiveTexts:
 
     def end(self, execution_id: str, call: str) -> None:
         calls = self._texts.get(execution_id)
-        if calls is not None and calls.pop(call, None) and not calls:
+        if calls is not None and calls.pop(call, None) is not None and not calls:
             del self._texts[execution_id]
 
     def below(self, root_id: str) -> Iterator[CallText]:

@@ -26,8 +26,10 @@ class BudgetBody(Struct, forbid_unknown_fields=True):
 
 
 def budget_from(body: BudgetBody | None) -> Budget | None:
+    if body is None:
+        return None
     try:
-        return body and Budget(usd=body.usd, tokens=body.tokens, calls=body.calls, key=body.key, per=body.per)
+        return Budget(usd=body.usd, tokens=body.tokens, calls=body.calls, key=body.key, per=body.per)
     except ValueError as error:
         raise invalid(str(error), "budget") from None
 
