@@ -5,12 +5,13 @@ import os
 import signal
 import sys
 from asyncio.subprocess import PIPE
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
 import openai
 import pytest
 
+from quoral import App
 from tests.support.model_server import Say
 
 SHOP = Path(__file__).with_name("shop.py")
@@ -55,3 +56,14 @@ async def test_a_killed_server_finishes_the_request_after_a_restart_and_repeats_
 
     assert reply.choices[0].message.content == "final"
     assert [seen.body["messages"][-1]["content"] for seen in model.requests] == ["x", "draft", "draft"]
+
+
+async def test_a_listener_in_this_process_gets_the_text_so_far_from_the_servers(model, tmp_path):
+    model.replies = Say(text := "one two three four five six seven eight", cut="stall")
+    async with command(model, tmp_path) as (_, sdk), App(store=f"sqlite:///{tmp_path}/q.db") as app:
+        await sdk.post("/workflows/talk/executions", body={"input": "x", "id": "t"}, cast_to=object)
+        await model.has_seen(1)
+        async with aclosing(app.handle("t").events()) as events:
+            token = await anext(event.data async for event in events if event.type == "token")
+
+    assert token.offset == 0 and token.text and text.startswith(token.text)
