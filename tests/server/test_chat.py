@@ -212,6 +212,13 @@ async def test_with_a_key_the_execution_outlives_its_client_and_repeats_join_it(
     assert len(model.requests) == 2
 
 
+async def test_a_key_does_not_give_an_answer_that_another_history_shaped(served):
+    request = {"model": "talk", "extra_headers": {"Idempotency-Key": "k"}}
+    await served.sdk.chat.completions.create(messages=[{"role": "system", "content": "Hush."}, *user("x")], **request)
+    with pytest.raises(openai.ConflictError, match="history"):
+        await served.sdk.chat.completions.create(messages=user("x"), **request)
+
+
 async def test_user_and_metadata_are_tags(served):
     reply = await served.sdk.chat.completions.create(
         model="talk", messages=user("x"), user="ann", metadata={"customer": "acme"}

@@ -22,7 +22,7 @@ GivenHistory = Sequence[Mapping[str, str] | ChatMessage]
 
 
 def encode_history(history: GivenHistory | None) -> bytes | None:
-    """A JSON array of the messages, or `None` if there are none. Raises `InputError`."""
+    """A JSON array of the messages, `null` for an empty one, or `None` if none was given. Raises `InputError`."""
     if history is None:
         return None
     try:
@@ -34,4 +34,4 @@ def encode_history(history: GivenHistory | None) -> bytes | None:
         ) from None
     if len(data) > MAX_VALUE_BYTES:
         raise InputError(f"the history takes {len(data):,} bytes, and the limit is {MAX_VALUE_BYTES:,}")
-    return data if messages else None
+    return data if messages else b"null"
