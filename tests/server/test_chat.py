@@ -243,6 +243,28 @@ async def test_a_thread_keeps_the_conversation_on_the_server(served, model):
     assert conversation(model.requests[1])[1:] == [("user", "one"), ("assistant", "Paris"), ("user", "two")]
 
 
+async def test_a_client_that_leaves_while_it_waits_for_its_thread_runs_nothing(served, model):
+    model.replies = held(release := asyncio.Event())
+
+    def ask(text):
+        request = served.sdk.chat.completions.create(model="talk", messages=user(text), extra_body={"thread": "t"})
+        return asyncio.create_task(request)
+
+    first = ask("one")
+    await model.has_seen(1)
+    leaver = ask("two")
+    while len(await served.app.store.summaries()) < 2:
+        await asyncio.sleep(0.01)
+    leaver.cancel()
+    while not await served.app.store.summaries(status="cancelled"):
+        await asyncio.sleep(0.01)
+    last = ask("three")
+    release.set()
+    await asyncio.gather(first, last)
+
+    assert [conversation(seen)[-1][1] for seen in model.requests] == ["one", "three"]
+
+
 async def test_langchain_invokes_streams_and_parses(served, model):
     from langchain_openai import ChatOpenAI
 

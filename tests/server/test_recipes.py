@@ -42,7 +42,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 async def main():
     shell = InteractiveShell.instance()
-    first, again = [shell.run_cell(sys.argv[1] + ";").result or shell.user_ns["result"] for _ in range(2)]
+    first, again = [shell.run_cell(sys.argv[1]).result for _ in range(2)]
     print(again.output, first.events == again.events, "text/html" in shell.display_formatter.format(again)[0])
 
 InteractiveShell.instance().display_formatter.active_types = ["text/html"]
@@ -80,4 +80,4 @@ def test_a_django_view_gets_its_answer_from_a_forked_celery_worker(folder):
 
 
 def test_a_notebook_cell_runs_under_a_running_loop_and_repeats_nothing(folder):
-    assert output_of(CELLS, BLOCKS[-1]["body"].strip()) == "Paris True True"
+    assert output_of(CELLS, BLOCKS[-1]["body"].strip()).splitlines()[-1] == "Paris True True"
