@@ -10,8 +10,11 @@ from quoral.cli.main import main
 from quoral.core.joins import JoinVote
 from quoral.rules.keys import vote_key
 from quoral.testing import Reply, ScriptedModel, VirtualClock
-from quoral.tuning.answer_files import key_of, read_gold
-from quoral.tuning.replay import RecordedQuestion, Sample, compare
+from quoral.tuning.answer_files import key_of
+from quoral.tuning.answers import Sample
+from quoral.tuning.gold import GoldFile
+from quoral.tuning.panels import Panel
+from quoral.tuning.replay import Replayed, Replayer
 
 
 @pytest.fixture
@@ -48,13 +51,14 @@ def scores(output):
 
 def test_the_replay_charges_the_calls_that_start_and_times_them_in_parallel():
     listed = [("x", 1), ("y", 5), ("x", 2), ("x", 1), ("x", 9)]
-    samples = tuple(Sample(key, usd=0.5, seconds=time, step=str(at)) for at, (key, time) in enumerate(listed))
-    comparison = compare([RecordedQuestion(samples, gold="x")], width=5, draws=1)
-    figures = {score.rule: (score.calls, score.cost, score.latency, score.accuracy) for score in comparison.scores}
-    assert figures["agree=5"] == (5, 2.5, 9, 100)
-    assert figures["agree=2"] == (3, 1.5, 7, 100)
-    assert figures["lead=2"] == (4, 2, 7, 100)
-    assert "lead=7" not in figures
+    draw = {"a": [Sample(key, usd=0.5, seconds=time) for key, time in listed]}
+
+    def replay(*threshold):
+        return Replayer("usd", "seconds", 1, 0).launch(Panel(("a",) * 5, threshold).join, "aaaaa", draw)
+
+    assert replay("agree", 5) == Replayed("x", 5, 2.5, 9)
+    assert replay("agree", 2) == Replayed("x", 3, 1.5, 7)
+    assert replay("lead", 2) == Replayed("x", 4, 2, 7)
 
 
 def test_it_recommends_the_cheapest_rule_within_the_loss(tune):
@@ -70,12 +74,13 @@ def test_it_recommends_the_cheapest_rule_within_the_loss(tune):
 def test_it_prints_a_table_and_a_line_to_paste_and_plots_every_rule(tune, tmp_path):
     code, output, notes = tune(text=lines(noisy(gold="a")))
     assert code == 0
-    assert "no weights, deadline or max_concurrency" in notes
+    assert "no other weights, deadline or max_concurrency" in notes
     assert all(word in output for word in ("calls", "cost", "latency", "accuracy", "full vote of 21", "lead=3"))
     assert output.splitlines()[-1].strip().startswith(".join_vote(")
     image = ElementTree.parse(tmp_path / "quoral-tune.svg").getroot()
     assert (
-        len(image.findall("{*}circle")) == len([line for line in output.splitlines() if "+/-" in line]) + 1
+        len(image.findall("{*}circle"))
+        == len([line for line in output.splitlines() if "+/-" in line and "loss of" not in line]) + 1
     )  # The legend has one.
 
 
@@ -159,7 +164,7 @@ def record(name, **options):
 
 def test_it_replays_the_stored_votes_that_ran_every_branch(tune, tmp_path):
     record("early")
-    assert 'losers="finish"' in tune()[2]
+    assert "quoral record" in tune()[2]
     record("full", launch="all", losers="finish")
     full = scores(tune("--json")[1])["agree=5"]
     assert (full["calls"], full["cost"], full["latency"]) == (5, pytest.approx(0.005), pytest.approx(5))
@@ -238,4 +243,7 @@ def test_a_label_matches_a_number_with_other_trailing_zeros(tune, tmp_path):
 def test_a_label_on_an_invalid_row_is_left_out_with_a_note(tmp_path):
     (tmp_path / "out.csv").write_text("status,execution_id,Gold\nfinished,b:1,yes\ninvalid,,no\n")
     notes = []
-    assert read_gold(tmp_path / "out.csv", notes.append) == {"b:1": '"yes"'} and "row 3 is left out" in notes[0]
+    assert (
+        GoldFile(tmp_path / "out.csv", notes.append).labels({"b:1": 1}) == {"b:1": '"yes"'}
+        and "row 3 is left out" in notes[0]
+    )

@@ -60,7 +60,7 @@ def hint(schema: Schema, root: Schema | None = None) -> str:
 async def _ask_value(name: str, schema: Schema, root: Schema, *, is_required: bool) -> Any:
     """Gives `...` for an optional field that was left empty."""
     while True:
-        text = await _read_line(one_line(f"{name} ({hint(schema, root)}{'' if is_required else '; optional'}):") + " ")
+        text = await read_line(one_line(f"{name} ({hint(schema, root)}{'' if is_required else '; optional'}):") + " ")
         if not text and not is_required:
             return ...
         value = interpret(text, schema, root)
@@ -85,7 +85,7 @@ def _hint(option: Schema) -> str:
     return str(option.get("format") or names.get(kind, kind))
 
 
-async def _read_line(prompt: str) -> str:
+async def read_line(prompt: str) -> str:
     """Reads in a daemon thread, which Ctrl-C need not wait for."""
     from quoral.engine.threads import Threads
 

@@ -1,8 +1,8 @@
-"""Reads recorded answers, and gold answers, from any kind of table."""
+"""Reads recorded answers from any kind of table."""
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,9 +13,8 @@ from quoral.rules.keys import vote_key
 from quoral.tables.names import fold, listing
 from quoral.tables.reading import read_table
 from quoral.tables.sheet import Sheet
-from quoral.tables.table import Table
-from quoral.tables.writing import unguarded
-from quoral.tuning.replay import RecordedQuestion, Sample
+from quoral.tables.table import Row, Table
+from quoral.tuning.answers import RecordedQuestion, Sample
 
 T = TypeVar("T")
 
@@ -25,10 +24,9 @@ _ANSWER_COLUMN = re.compile(r"answer\d+")
 _TEXT = {"type": "string"}
 _QUESTION: Schema = {
     "type": "object",
-    "properties": {"answers": {"type": "array"}, "answer_1": _TEXT, "gold": _TEXT},
+    "properties": {"answers": {"anyOf": [{"type": "array"}, {"type": "object"}]}, "answer_1": _TEXT, "gold": _TEXT},
     "additionalProperties": True,
 }
-_GOLD: Schema = {"type": "object", "properties": {"execution_id": _TEXT, "id": _TEXT, "gold": _TEXT}}
 _SYNONYMS = {"all_answers": "answers", "gold_answer": "gold"}
 
 
@@ -42,27 +40,34 @@ def read_questions(file: Path) -> list[RecordedQuestion]:
         and all(table.find(name) is None for name in ("answers", "all_answers"))
     ):
         parse = _from_columns(table)
-    questions = dict(_read(table, parse))
+    questions = {table.where(row.number): question for row, question in parsed_rows(table, parse)}
+    return _checked(questions, str(file))
+
+
+def questions_of(rows: Iterable[Mapping[str, Any] | RecordedQuestion]) -> list[RecordedQuestion]:
+    """The same for rows that are already in memory."""
+    questions = {}
+    for number, row in enumerate(rows, 1):
+        try:
+            if not isinstance(row, Mapping | RecordedQuestion):
+                raise ValueError(f"it must be a dict, such as {_EXAMPLE}")
+            questions[f"row {number}"] = row if isinstance(row, RecordedQuestion) else _question(row)
+        except (ValueError, OverflowError) as error:
+            raise InputError(f"row {number}: {error}") from None
+    return _checked(questions, "the list of answers")
+
+
+def _checked(questions: Mapping[str, RecordedQuestion], source: str) -> list[RecordedQuestion]:
+    """`questions` are by their place in the source."""
     if not questions:
-        raise InputError(f"{file} is empty. It needs a row for each question, such as {_EXAMPLE}")
-    unlabelled = [number for number, question in questions.items() if question.gold is None]
+        raise InputError(f"{source} is empty. It needs a row for each question, such as {_EXAMPLE}")
+    unlabelled = [where for where, question in questions.items() if question.gold is None]
     if 0 < len(unlabelled) < len(questions):
-        raise InputError(f"{table.where(unlabelled[0])}: it has no gold answer. Give one in every row, or in none")
+        raise InputError(f"{unlabelled[0]}: it has no gold answer. Give one in every row, or in none")
+    unnamed = [where for where, question in questions.items() if not question.samples[0].step]
+    if 0 < len(unnamed) < len(questions):
+        raise InputError(f"{unnamed[0]}: its answers are one list, but other rows have them by step")
     return list(questions.values())
-
-
-def read_gold(file: Path, warn: Callable[[str], None]) -> dict[str, str]:
-    """The right key for each id. A row of a sheet whose `gold` is empty is not labelled yet."""
-    table = read_table(file, _GOLD, synonyms=_SYNONYMS)
-    if isinstance(table, Sheet) and table.find("gold_answer") is None:
-        table.position("gold")
-    labels: dict[str, str] = {}
-    for number, (id, gold) in _read(table, lambda row: _gold(row, is_sheet=isinstance(table, Sheet))):
-        if gold is not None and id is None:
-            warn(f"{table.where(number)} is left out: it has a gold answer, but no execution id.")
-        elif gold is not None and id is not None and labels.setdefault(id, gold) != gold:
-            raise InputError(f"{table.where(number)}: an earlier row gives {id!r} another gold answer")
-    return labels
 
 
 def key_of(answer: object) -> str | None:
@@ -70,14 +75,15 @@ def key_of(answer: object) -> str | None:
     return vote_key(_BY_ANSWER, answer)[1]
 
 
-def _read(table: Table, parse: Callable[[dict[str, Any]], T]) -> Iterator[tuple[int, T]]:
+def parsed_rows(table: Table, parse: Callable[[dict[str, Any]], T]) -> Iterator[tuple[Row, T]]:
+    """Each row, with what `parse` makes of it. Its `ValueError` becomes an `InputError` that names the row."""
     for row in table.rows():
         try:
             if row.problem and isinstance(table, Sheet):
                 raise ValueError(row.problem)
             if not isinstance(row.value, dict):
                 raise ValueError(f"each {table.unit} must hold one JSON object" + (row.problem and f" ({row.problem})"))
-            yield row.number, parse(row.value)
+            yield row, parse(row.value)
         except (ValueError, OverflowError, RecursionError) as error:
             raise InputError(f"{table.where(row.number)}: {error}") from None
 
@@ -93,35 +99,30 @@ def _from_columns(table: Table) -> Callable[[dict[str, Any]], RecordedQuestion]:
     return lambda row: _question({**row, "answers": [row.get(name) for name in names]})
 
 
-def _question(row: dict[str, Any]) -> RecordedQuestion:
+def _question(row: Mapping[str, Any]) -> RecordedQuestion:
     answers = row.get("answers", row.get("all_answers"))
-    if not isinstance(answers, list) or not answers:
-        raise ValueError(f'it needs a list of "answers", as in {_EXAMPLE}')
-    return RecordedQuestion(tuple(map(_sample, answers)), key_of(row.get("gold", row.get("gold_answer"))))
+    by_step = answers if isinstance(answers, Mapping) else {"": answers if isinstance(answers, list | tuple) else []}
+    for step, own in by_step.items():
+        if not isinstance(own, list | tuple) or (by_step is answers and not (isinstance(step, str) and step)):
+            raise ValueError(f'"answers" must go from the name of a step to a list, which it does not for {step!r:.40}')
+    if not (samples := tuple(_sample(answer, step) for step, own in by_step.items() for answer in own)):
+        raise ValueError(f'it needs a list of "answers", as in {_EXAMPLE}, or such a list for each step')
+    return RecordedQuestion(samples, key_of(row.get("gold", row.get("gold_answer"))))
 
 
-def _gold(row: dict[str, Any], *, is_sheet: bool) -> tuple[str | None, str | None]:
-    id, gold = row.get("execution_id", row.get("id")), key_of(row.get("gold"))
-    if is_sheet and (id is None or gold is None):
-        return id, gold
-    if type(id) not in (str, int) or gold is None:
-        raise ValueError('it needs an execution id and its right key, as in {"id": "batch:0", "gold": "yes"}')
-    return unguarded(str(id)), gold
-
-
-def _sample(answer: Any) -> Sample:
-    if isinstance(answer, list):
+def _sample(answer: Any, step: str) -> Sample:
+    if isinstance(answer, list | tuple):
         if len(answer) != 2:
             raise ValueError('a list must be [answer, tokens]. Write an answer that is a list as {"answer": [...]}')
         answer = {"answer": answer[0], "tokens": answer[1]}
     if not isinstance(answer, dict):
-        return Sample(key_of(answer))
+        return Sample(key_of(answer), step=step)
     if "answer" not in answer:
         raise ValueError(
             'an object among the answers needs "answer", beside the optional "usd", "tokens" and "seconds"'
         )
     usd, tokens, seconds = (_amount(name, answer.get(name)) for name in ("usd", "tokens", "seconds"))
-    return Sample(key_of(answer["answer"]), usd, tokens, seconds)
+    return Sample(key_of(answer["answer"]), usd, tokens, seconds, step)
 
 
 def _amount(name: str, value: object) -> float | None:

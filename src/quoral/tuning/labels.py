@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,7 +13,8 @@ from quoral.results.render.wording import one_line
 from quoral.rules.keys import recorded_key
 from quoral.tables.cells import YES_OR_NO
 from quoral.tables.notations import parse_number
-from quoral.tuning.replay import RecordedQuestion
+from quoral.tuning.answer_files import key_of
+from quoral.tuning.answers import RecordedQuestion, Sample
 
 
 def match_labels(questions: Sequence[RecordedQuestion], warn: Callable[[str], None]) -> Sequence[RecordedQuestion]:
@@ -25,12 +27,23 @@ def match_labels(questions: Sequence[RecordedQuestion], warn: Callable[[str], No
     if 2 * len(unknown) > len(matched):
         raise InputError(
             f"{len(unknown):,} of {len(matched):,} gold answers never match the recorded ones: "
-            f"the gold has {_some(unknown)}, and the votes have {_some(key for key, _ in said.most_common(3))}. "
-            "Write each gold answer as the vote's key= gives it"
+            f"the gold has {_some(unknown)}, and the answers have {_some(key for key, _ in said.most_common(3))}. "
+            "Write each gold answer as the workflow, or its vote's key=, gives it"
         )
     if unknown:
         warn(f"{len(unknown):,} of {len(matched):,} gold answers match no recorded answer at all: {_some(unknown)}.")
     return matched
+
+
+def matching_field(values: Iterable[tuple[Any, Collection[str | None]]]) -> str | None:
+    """Of objects that each come with some keys, the field that most often spells one. `None` if the whole does best."""
+    hits: Counter[str | None] = Counter({None: 0})
+    for value, keys in values:
+        samples = tuple(map(Sample, keys))
+        for field, part in [(None, value), *(value.items() if isinstance(value, dict) else ())]:
+            key = _meant(RecordedQuestion(samples, key_of(part)), Counter())
+            hits[field] += key is not None and key in keys
+    return hits.most_common(1)[0][0]
 
 
 def _meant(question: RecordedQuestion, said: Counter[str]) -> str | None:

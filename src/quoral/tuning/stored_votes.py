@@ -1,22 +1,36 @@
-"""Reads the votes of stored executions as recorded answers."""
+"""Reads the votes of stored executions as recorded answers, and people's answers as their labels."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
+from typing import Any
 
-from quoral.core.errors import NotFoundError, UsageError
+from msgspec import Struct
+
+from quoral.core.encoding.stored import plain_value
+from quoral.core.errors import BudgetExceededError, InputError, NotFoundError, UsageError
 from quoral.core.joins import JoinVote
 from quoral.core.paths import ROOT, StepPath, below, prefixes, split
-from quoral.journal.events import ChildStarted, Event
 from quoral.results.launches import Branch, Launch
 from quoral.results.result import Result
 from quoral.rules.keys import vote_key
 from quoral.stores.contract import Store
-from quoral.tuning.replay import RecordedQuestion, Sample
+from quoral.tuning.answer_files import key_of
+from quoral.tuning.answers import RecordedQuestion, Sample, Warn
+from quoral.tuning.executions import identity, stored_results
+from quoral.tuning.gold import GoldFile
+from quoral.tuning.labels import matching_field
 
-_PAGE = 200
 _AS_RECORDED = JoinVote(key=lambda key: key)
-_HOW_TO_RECORD = 'Record some with .join_vote(launch="all", losers="finish"), or give a file of answers'
+_HOW_TO_RECORD = "Record some with `quoral record FILE --each ROWS`, or give a file of answers"
+
+
+class StoredVote(Struct, frozen=True):
+    """A launch that ran every branch."""
+
+    execution_id: str
+    input: Any
+    samples: tuple[Sample, ...]
 
 
 class _VoteHistory:
@@ -24,86 +38,97 @@ class _VoteHistory:
 
     def __init__(self) -> None:
         self.seen = 0
-        self.complete: list[tuple[str, tuple[Sample, ...]]] = []
-        """The execution id and the answers of each launch that ran every branch."""
+        self.complete: list[StoredVote] = []
 
-    def add(self, execution_id: str, launch: Launch) -> None:
+    def add(self, result: Result, launch: Launch) -> None:
         self.seen += 1
-        if launch.branches and all(branch.status in ("finished", "skipped") for branch in launch.branches):
-            self.complete.append((execution_id, tuple(map(_sample, launch.branches))))
+        if ran_every_branch(launch):
+            self.complete.append(StoredVote(result.id, result.input, tuple(map(_sample, launch.branches))))
+
+
+def ran_every_branch(launch: Launch) -> bool:
+    """A branch that failed did run, and abstains. One that a budget stopped says nothing about its model."""
+    errors = (branch.error_record for branch in launch.branches)
+    statuses = {branch.status for branch in launch.branches}
+    return (
+        bool(statuses)
+        and statuses <= {"finished", "skipped"}
+        and not any(error and error.find(BudgetExceededError) for error in errors)
+    )
 
 
 async def read_votes(
-    store: Store,
-    workflow: str | None,
-    path: str | None,
-    gold: Mapping[str, str] | None,
-    limit: int,
-    warn: Callable[[str], None],
-) -> list[RecordedQuestion]:
+    store: Store, workflow: str | None, batch: str | None, path: str | None, limit: int, warn: Warn
+) -> list[StoredVote]:
     """The votes that ran every branch, among the `limit` newest executions. `warn` is told what was left out."""
     votes: defaultdict[tuple[str, str], _VoteHistory] = defaultdict(_VoteHistory)
-    async for result in _results(store, workflow, limit):
+    async for result in stored_results(store, workflow=workflow, batch=batch, with_children=True, limit=limit):
         for launch in result.launches:
             if launch.join == "vote" and path in (None, launch.path, _pattern(launch.path)):
-                votes[result.workflow, _pattern(launch.path)].add(result.id, launch)
+                votes[result.workflow, _pattern(launch.path)].add(result, launch)
     vote = _only(votes)
     if len(vote.complete) < vote.seen:
         warn(
             f"Only {len(vote.complete):,} of {vote.seen:,} votes ran every branch. If the others stopped early, "
             f"these are the contested ones, and the figures are biased. {_HOW_TO_RECORD}."
         )
-    if gold is None:
-        return [RecordedQuestion(samples) for _, samples in vote.complete]
-    labels = _by_execution(gold, {id for id, _ in vote.complete})
-    questions = [RecordedQuestion(samples, labels[id]) for id, samples in vote.complete if id in labels]
-    if not questions:
+    return sorted(
+        vote.complete, key=lambda stored: stored.execution_id
+    )  # Not in the order in which they happened to run.
+
+
+def labelled_by_file(votes: Sequence[StoredVote], gold: GoldFile, warn: Warn) -> list[RecordedQuestion]:
+    """The votes that have a label in the file. Raises `NotFoundError` if none has."""
+    labels = gold.labels({vote.execution_id: vote.input for vote in votes})
+    if not labels:
         raise NotFoundError(
-            "no id in the --gold file is that of an execution whose vote ran every branch, "
-            f"such as {vote.complete[0][0]!r}"
+            "no row of the --gold file has the id or the input of an execution whose vote ran every branch, "
+            f"such as {votes[0].execution_id!r}"
         )
     if len(labels) < len(gold):
         warn(f"{len(gold) - len(labels):,} of {len(gold):,} labels are for no vote that was read and ran every branch.")
-    return questions
+    return [RecordedQuestion(vote.samples, labels[vote.execution_id]) for vote in votes if vote.execution_id in labels]
 
 
-def _by_execution(gold: Mapping[str, str], ids: set[str]) -> dict[str, str]:
-    """A label names an execution by its id, or by its key in a batch."""
-    by_key = defaultdict(list)
-    for id in sorted(ids):
-        by_key[id.partition(":")[2]].append(id)
-    labels = {}
-    for name, label in gold.items():
-        found = [name] if name in ids else by_key.get(name, [])
-        if len(found) > 1:
-            raise UsageError(
-                f"the id {name!r} in the --gold file may mean {found[0]!r} or {found[1]!r}; give it in full"
-            )
-        labels.update(dict.fromkeys(found, label))
-    return labels
+async def labelled_by_people(
+    votes: Sequence[StoredVote], store: Store, question: str, limit: int, warn: Warn
+) -> list[RecordedQuestion]:
+    """The votes whose input got an answer to `question`, in any of the `limit` newest executions; the newest counts.
+
+    Raises `NotFoundError` if none did.
+    """
+    answers: dict[str, Any] = {}
+    names = set()
+    async for result in stored_results(store, with_children=True, limit=limit):
+        for name, answer in _answers_of_people(result):
+            names.add(name)
+            if name == question and answer is not None:
+                answers.setdefault(identity(result.input), answer)
+    pairs = [(vote, answers[key]) for vote in votes if (key := identity(vote.input)) in answers]
+    if not pairs:
+        others = f"; people answered {', '.join(map(repr, sorted(names)))}" if names - {question} else ""
+        raise NotFoundError(
+            f"nobody answered a Question {question!r} about the input of a recorded vote{others}. "
+            "An answer counts once its execution has gone on"
+        )
+    if len({vote.execution_id for vote, _ in pairs}) < len(pairs):
+        raise InputError("an execution has this vote several times, so an answer to a Question cannot be its label")
+    if len(pairs) < len(votes):
+        warn(f"People answered {len(pairs):,} of {len(votes):,} votes. The figures hold for questions like those.")
+    is_fair = sum(map(_is_unanimous, votes)) < 3 or any(_is_unanimous(vote) for vote, _ in pairs)
+    field = matching_field([(answer, {sample.key for sample in vote.samples}) for vote, answer in pairs])
+    keys = [key_of(answer.get(field) if field and isinstance(answer, dict) else answer) for _, answer in pairs]
+    return [RecordedQuestion(vote.samples, key, is_fair) for (vote, _), key in zip(pairs, keys, strict=True) if key]
 
 
-async def _results(store: Store, workflow: str | None, limit: int) -> AsyncIterator[Result]:
-    before = None
-    while limit > 0:
-        page = await store.summaries(workflow=workflow, with_children=True, before=before, limit=min(limit, _PAGE))
-        if not page:
-            return
-        journals = await _with_descendants(store, [row.id for row in page])
-        for row in page:
-            if row.id in journals:
-                yield Result(row.id, journals)
-        before, limit = page[-1].id, limit - len(page)
+def _answers_of_people(result: Result) -> Iterator[tuple[str, Any]]:
+    for pause in reversed(result.view.replay.pauses.values()):
+        if pause.answered is not None and (pause.closed is None or pause.closed.reason != "invalid"):
+            yield pause.opened.name, plain_value(pause.answered.answer)
 
 
-async def _with_descendants(store: Store, ids: list[str]) -> dict[str, list[Event]]:
-    journals: dict[str, list[Event]] = {}
-    while ids:
-        found = await store.read_many(ids)
-        journals |= found
-        started = {event.child_id for events in found.values() for event in events if isinstance(event, ChildStarted)}
-        ids = list(started - journals.keys())
-    return journals
+def _is_unanimous(vote: StoredVote) -> bool:
+    return len({sample.key for sample in vote.samples}) == 1
 
 
 def _only(votes: Mapping[tuple[str, str], _VoteHistory]) -> _VoteHistory:
