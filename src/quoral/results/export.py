@@ -51,7 +51,7 @@ def outcome_json(result: Result[Any]) -> dict[str, Any]:
 def result_json(result: Result[Any]) -> dict[str, Any]:
     return {
         **outcome_json(result),
-        **_pick(result, "input", "tags", "thread", *_TIMES, "prompt_version", "model_version"),
+        **_pick(result, "input", "tags", "thread", "origin", *_TIMES, "prompt_version", "model_version"),
         "spend_by_account": _split(result.spend.by_account),
         "spend_by_model": _split(result.spend.by_model),
         "launches": [_launch(launch) for launch in result.launches],

@@ -18,6 +18,7 @@ from quoral.journal.events import (
     ExecutionContinued,
     ExecutionStarted,
     ExecutionStopped,
+    Origin,
     UndoAllRequested,
     UndoFailed,
 )
@@ -61,6 +62,11 @@ class UntypedResult(Activity):
     @property
     def thread(self) -> str | None:
         return self._started.thread
+
+    @property
+    def origin(self) -> Origin | None:
+        """Where it came from, if it is a fork."""
+        return self._started.origin
 
     @property
     def input(self) -> Any:
