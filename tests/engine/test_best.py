@@ -115,6 +115,24 @@ async def test_a_builtin_scores_each_item_and_a_number_is_not_replaced_by_its_sc
     assert nested.output == nested.launches[0].branches[0].output == -3
 
 
+async def test_answers_of_several_types_compete_and_each_item_can_have_its_own_ranking():
+    mixed = start(Doc).parallel(gives("a", Score()), gives("b", Risk()), gives("c", None, declared=Risk | None))
+    joined = mixed.join_best(score=lambda answer: 2 if isinstance(answer, Risk) else 1)
+    ranking, risk, score = await bound(joined, Ranking[Score | Risk | None], Risk | None, Score | None)
+    assert (ranking.answer, ranking.scores, risk, score) == (Risk(), [1, 2, 1], Risk(), None)
+    same = step("same", str, gives=str, does=lambda text: text)
+    each = start(list[str]).for_each(parallel(same.times(2)).join_best(score=len)).join()
+    assert await bound(each, list[Ranking[str]], input=["a", "bb"]) == (
+        [Ranking("a", 1, [1, 1]), Ranking("bb", 2, [2, 2])],
+    )
+
+
+async def test_a_bad_score_in_a_nested_launch_fails_only_its_branch():
+    inner = parallel(gives("a", Score())).join_best(score=lambda answer: math.nan)
+    outer = start(Doc).parallel(inner, gives("b", Score(score=2), 1)).join_best(score=value)
+    assert (await ranked(outer)).output.scores == [None, 2]
+
+
 @pytest.mark.parametrize("bad", [math.nan, "7", None, True, 10**400, OSError("no tests")], ids=lambda x: str(x)[:8])
 async def test_a_bad_score_is_an_error_that_names_the_scorer(bad):
     def measure(answer: Score) -> float:

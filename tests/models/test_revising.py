@@ -206,6 +206,19 @@ async def test_a_budget_stops_revisions_and_a_retry_goes_on_from_the_records():
     assert validated == ["one", "two", "good"] and result.launches[0].branches[0].revisions == 2
 
 
+async def test_a_retry_judges_afresh_the_answers_of_an_agent_whose_tools_were_undone():
+    undone = []
+    book = tool(lambda: "booked", name="book", undo=lambda: undone.append(1))
+    agent = Agent("writer", input=str, output=str, tools=[book])
+    workflow = flow(revised(agent, revisions=1).join())
+    script = ScriptedModel({agent: [CallTool("book"), "one", "two", CallTool("book"), "three", "good"]})
+    async with app_for(script) as app:
+        with pytest.raises(StepFailedError, match="two is weak"):
+            await app.execute(workflow, "cv", id="one")
+        assert (await app.execute(workflow, "cv", id="one", retry=True)).output == "good"
+    assert undone == [1] and "three is weak" in script.requests[-1].prompt
+
+
 async def test_the_trace_and_the_timeline_show_each_revision():
     result = await run(flow(revised().join_quorum(min=1)), ScriptedModel({writer: ["one", "good"]}))
     assert [(entry.name, entry.is_accepted, entry.verdict) for entry in result.trace[:4]] == [
