@@ -17,7 +17,7 @@ from quoral.engine.source_reads import SourceReads
 from quoral.engine.threads import Threads
 from quoral.engine.tree.keep_alive import KeepAliveLimit
 from quoral.engine.wakeups import StoreChanges
-from quoral.engine.writer import WriteScheduler
+from quoral.engine.writer import JournalWriter, WriteScheduler
 from quoral.flow.steps import Step
 from quoral.journal.events import Event, Token
 from quoral.stores.contract import Store
@@ -86,6 +86,8 @@ class Services:
         self.intercept = intercept
         self.workflows: Mapping[str, Plan] = {} if workflows is None else workflows
         """Those that the app has been given or has run."""
+        self.playback: Callable[[Services, JournalWriter, str], Any] | None = None
+        """Set by `testing.replay`. It makes each execution's `Reuse`, which then answers every question too."""
         self.keep_alive = KeepAliveLimit()
         self.writes = WriteScheduler(store)
         self.source_reads = SourceReads(store)
