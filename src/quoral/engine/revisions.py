@@ -17,7 +17,7 @@ from quoral.engine.arbiters import judge
 from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
 from quoral.engine.scope import put
-from quoral.engine.steps import model_inputs, run_step
+from quoral.engine.steps import call_agent, run_step
 from quoral.launch.runner import BranchOutcome
 
 RunNodes = Callable[[Sequence[Node], Frame, StepPath], Awaitable[Any]]
@@ -44,7 +44,7 @@ class Revisions:
         while True:
             frame.scope, frame.history = scope.copy(), history
             path = revision_beside(below(self._path, agent.key), len(self.rejected))
-            value = await run_step(agent, frame, path, partial(_call_agent, tuple(self.rejected)))
+            value = await run_step(agent, frame, path, partial(call_agent, rejected=tuple(self.rejected)))
             put(frame.scope, agent.output, value)
             if (found := await judge(branch, frame, self._path, len(self.rejected))) is None:
                 return None
@@ -54,11 +54,3 @@ class Revisions:
             left[link] -= 1
             answer = Input(agent.output.codec, value.take())
             self.rejected.append(RejectedAnswer(StepContext(frame, agent.name, path), answer, rejection.reason))
-
-
-def _call_agent(
-    rejected: Sequence[RejectedAnswer], node: StepNode, frame: Frame, path: StepPath, context: StepContext
-) -> Awaitable[Any]:
-    withheld = frozenset() if context.can_recurse else node.recursing
-    inputs = model_inputs(node.params, frame.scope)
-    return frame.env.services.models.answer(node.step, inputs, node.output.codec, withheld, context, rejected)
