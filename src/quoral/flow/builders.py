@@ -470,6 +470,7 @@ class Judged(Builder, Generic[HeadT, OutT]):
             agree: Stop once one choice has this many votes.
             lead: Stop once one choice leads the next by this many votes.
             confidence: Stop once the leader is the true favourite with this probability, between 0.5 and 1.
+                That measures agreement, not how often the winner is right; `quoral tune --max-error` bounds that.
             weights: The weight of each branch's vote, by step or name. The default is 1.
             or_plurality: If the threshold is not met, take the leading choice rather than fail.
             **options: `deadline` is the longest wait. `launch` starts `"all"` branches at once, or only

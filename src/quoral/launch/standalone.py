@@ -96,6 +96,7 @@ async def vote(
         agree: A key wins with this many answers.
         lead: A key wins when it is this far ahead of the next.
         confidence: A key wins when it is this likely to be the more common of the top two.
+            That measures agreement, not how often the winner is right; `quoral tune --max-error` bounds that.
         weights: One number for each call.
         or_plurality: Whether the leader wins if no key meets the threshold.
         accept: A plain or async check of each answer, which gives a bool, `Reject` or `Veto`.
