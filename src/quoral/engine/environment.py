@@ -75,7 +75,7 @@ class Environment:
     def reuse(self) -> Reuse | None:
         """The recorded answers that this execution may take."""
         source = self.replay.terms.reuse
-        return None if source is None else Reuse(self.services, self.journal, source)
+        return None if source is None else (self.services.playback or Reuse)(self.services, self.journal, source)
 
     def digest(self, *parts: object) -> str:
         """A short name that is the same whenever this execution gives the same parts."""

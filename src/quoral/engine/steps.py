@@ -157,7 +157,8 @@ async def _ask(node: StepNode, frame: Frame, path: StepPath, context: StepContex
     question, values = node.step, [given.value for given in model_inputs(node.params, frame.scope)]
     assert isinstance(question, Question) and node.shown is not None
     shown = node.shown.encode(node.shown.validated(values[0] if len(values) == 1 else tuple(values)))[1]
-    if question.reusable and (reused := await context.reused_answer(shown, node.output.codec)) is not None:
+    may_reuse = question.reusable or frame.env.services.playback is not None
+    if may_reuse and (reused := await context.reused_answer(shown, node.output.codec)) is not None:
         return reused.value
     return await pauses.ask(frame, path, node.name, shown, node.output.codec, question.expires, node)
 
