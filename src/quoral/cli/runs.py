@@ -1,27 +1,26 @@
-"""`quoral runs`: stored executions. None of these commands needs the workflow's code."""
+"""`quoral runs`: stored executions. Only `fork` needs the workflow's code."""
 
 import asyncio
 import re
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
+from quoral.cli.copies import fork, import_run
 from quoral.cli.options import JsonOption, StoreOption, TagFilterOption
 from quoral.cli.output import command_line, json_text, local_time, print_json, print_table, say
 from quoral.cli.stores import existing_app, existing_store, store_option
 from quoral.core.errors import NotFoundError, UsageError
 from quoral.core.statuses import ExecutionStatus
 from quoral.core.tags import parse_tags
-from quoral.journal.events import ExecutionStarted
-from quoral.results.export import archive_json, result_json
+from quoral.results.export import result_json
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
 from quoral.results.result import Result
 from quoral.results.times import moment
 from quoral.stores.contract import Summary
-from quoral.stores.threads import with_thread_inlined
 from quoral.tables.files import file_errors, open_privately
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="An execution's id.", show_default=False)]
@@ -185,15 +184,10 @@ async def _read(address: str | None, execution_id: str) -> Result[Any]:
 
 
 async def _archive(address: str | None, execution_id: str) -> dict[str, Any]:
-    """An export stands alone, so it holds the history that the execution had from its thread."""
-    from quoral.app.reading import read_result
+    from quoral.app.exports import export_json
 
     async with existing_store(address) as store:
-        result = await read_result(store, execution_id)
-        started, *rest = result.events
-        inlined = await with_thread_inlined(store, execution_id, cast(ExecutionStarted, started))
-    journals = {member.id: member.events for member in result.tree} | {execution_id: [inlined, *rest]}
-    return archive_json(Result(execution_id, journals, status=result.status)) | {"thread": result.thread}
+        return await export_json(store, execution_id)
 
 
 def _summary_cells(summary: Summary) -> list[str]:
@@ -226,4 +220,13 @@ def _summary_json(summary: Summary) -> dict[str, Any]:
     }
 
 
-COMMANDS = {"list": list_runs, "show": show, "cancel": cancel, "retry": retry, "export": export, "prune": prune}
+COMMANDS = {
+    "list": list_runs,
+    "show": show,
+    "cancel": cancel,
+    "retry": retry,
+    "fork": fork,
+    "export": export,
+    "import": import_run,
+    "prune": prune,
+}

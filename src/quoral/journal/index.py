@@ -106,7 +106,8 @@ def changes_of(events: list[Event]) -> Changes:
             outcome = _outcome_of(event)
         elif type(event) is CallEnded:
             spent = (spent or NO_UNITS) + Units.of_call(event)
-            calls.append(event)
+            if not event.is_imported:
+                calls.append(event)
         elif isinstance(event, PauseEvent):
             pauses.append(event)
         elif type(event) is UndoAllRequested:

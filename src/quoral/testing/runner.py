@@ -260,7 +260,7 @@ async def _run_alone(
     flow = Workflow("step under test", path.to(agent).finish(agent.output), state=state)
     model, clock = model_or_empty_script(options.get("model")), options.get("clock") or VirtualClock(autojump=True)
     async with App(store="memory", model=model, deps=options.get("deps"), clock=clock, intercept=intercept) as app:
-        result = await app.execute(flow, _Begin())
+        result = await app.execute(flow, _Begin(), tags=options.get("tags"))
     return result.output, [entry.notes for entry in result.trace if entry.name == agent.name][-1]
 
 

@@ -19,6 +19,8 @@ from quoral.stores.sql.thread import Notify
 from quoral.stores.watchers import Topics
 
 READERS = 2
+READER_SETTINGS = {"enable_seqscan": "off", "plan_cache_mode": "force_generic_plan"}
+"""A plan outlives the small table that it was made for, so it must not depend on the table being small."""
 _WAIT_FOR_DISK = (
     "SELECT set_config('synchronous_commit', 'on', FALSE) WHERE current_setting('synchronous_commit') = 'off'"
 )
@@ -52,10 +54,7 @@ class PostgresDatabase(Database):
     async def open(self, owner: int, notify: Notify) -> None:
         self._owner = owner
         self._writer = Connections(self._address, 1, f"{_WAIT_FOR_DISK}; {function.definition(self._address.schema)}")
-        # A plan outlives the small table that it was made for, so it must not depend on the table being small.
-        self._readers = Connections(
-            self._address, READERS, enable_seqscan="off", plan_cache_mode="force_generic_plan", synchronous_commit="off"
-        )
+        self._readers = Connections(self._address, READERS, synchronous_commit="off", **READER_SETTINGS)
 
         def on_keeper_notice(topics: Topics) -> None:
             if self._keeper.is_server_answering:
