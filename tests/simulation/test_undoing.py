@@ -49,6 +49,10 @@ def test_a_crash_before_or_after_any_commit_loses_no_undo(seed):
     assert boundary >= 2
 
 
+def test_a_runner_that_has_closed_claims_nothing():
+    simulate(400)
+
+
 def keep_every_branch(monkeypatch):
     monkeypatch.setattr(Undos, "discard", lambda self, path, used: None)
 

@@ -84,7 +84,8 @@ class Runner:
         """Take an execution and run it, unless a live owner has it."""
 
         async def claims() -> list[Claim]:
-            claim = await self.store.claim(execution_id)
+            # After `close`, nothing would interrupt it or bring its mail.
+            claim = None if self.is_closing else await self.store.claim(execution_id)
             return [] if claim is None else [claim]
 
         return next(iter(await self._take(claims(), lambda *_: plan)), None)
