@@ -17,6 +17,7 @@ from quoral import (
     App,
     Context,
     ExecutionCancelledError,
+    FlowChangedError,
     From,
     Question,
     QuorumNotReachedError,
@@ -345,10 +346,26 @@ async def test_undos_show_in_the_trace_the_timeline_and_the_spans(desk):
     assert ended == ["failed", "finished"]
 
 
-def test_an_undo_is_no_part_of_the_digest(desk):
+async def test_code_that_has_lost_an_undo_does_not_take_an_execution_that_needs_it(desk):
     step = desk.step("a")
-    bare = action(step.function, name="a")
-    assert len({Workflow("stay", begin.to(each).finish(Booking)).plan.digest for each in (step, bare)}) == 1
+    old, new = (
+        Workflow("stay", begin.to(each).to(ask).finish(Booking)) for each in (step, action(step.function, name="a"))
+    )
+    async with desk.app() as app:
+        await app.execute(old, "Ada", id="x")
+        with pytest.raises(FlowChangedError, match="had an undo when it ran"):
+            await app.execute(new, "Ada", id="x")
+
+
+async def test_a_retry_while_undos_are_left_runs_them_first(desk, tmp_path):
+    store = f"sqlite:///{tmp_path}/quoral.db"
+    flow = Workflow("stay", begin.to(desk.step("a")).to(ask).finish(Booking))
+    async with desk.app(store) as app:
+        await app.execute(flow, "Ada", id="x")
+    async with desk.app(store) as app:
+        assert (await app.cancel("x")).status == "undoing"
+        assert (await app.execute(flow, "Ada", id="x", retry=True)).status == "paused"
+    assert (desk.booked, desk.undone, desk.keys[1]) == (["a", "a"], ["a"], f"{desk.keys[0]}-undo")
 
 
 def test_an_undo_that_cannot_apply_is_refused(desk):

@@ -286,7 +286,5 @@ class Plan(Definition, frozen=True, kw_only=True, eq=False):
     """The digest of `shape`."""
     prompt_version: str = ""
     undos: Mapping[str, PlannedUndo] = {}
-    """Of its own actions and tools."""
-    has_undos: bool = False
-    """Whether it, or any workflow below it, has one."""
+    """Its own and its descendants', by `undo_key`."""
     undo_on_failure: bool = False

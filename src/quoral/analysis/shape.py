@@ -37,6 +37,11 @@ def digest_of(data: bytes) -> str:
 def shape_of(checked: plan.Plan) -> bytes:
     state = checked.state and fingerprint(codec_for(checked.state))
     places: Places = {"workflow": {"version": checked.version, "state": state}}
+    if checked.undos:
+        places["workflow"]["undos"] = {
+            key: {param.name: fingerprint(param.codec) for param in undo.params if param.codec}
+            for key, undo in sorted(checked.undos.items())
+        }
     for number, start in enumerate(checked.starts):
         name = start_place(number)
         places[name] = {"input": fingerprint(start.output.codec)}

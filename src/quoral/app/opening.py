@@ -123,7 +123,7 @@ async def _reopen(runner: Runner, request: RunRequest, wanted: ExecutionStarted,
         what = f"a child of {stored.ancestors[0].execution_id!r}" if stored.ancestors else f"a run of {stored.workflow}"
         raise ExecutionConflictError(f"execution {request.id!r} is {what}, not a run of {plan.name}; use another id")
     is_finished = replay.stop is not None and replay.stop.status is ExecutionStatus.FINISHED
-    is_retry = request.retry and replay.has_ended and not is_finished
+    is_retry = request.retry and (replay.has_ended or replay.effects.ending is not None) and not is_finished
     goes_on = is_retry or not replay.has_ended
     if goes_on:
         await require_fit(runner.store, request.id, plan, events)

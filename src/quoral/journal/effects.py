@@ -4,6 +4,8 @@ An effect *stands* from its `EffectStarted`, is *pending* from the request for i
 has finished or has failed for good. Its key names it, because a retry may put another effect at the same path.
 """
 
+from collections.abc import Sequence
+
 from quoral.core.paths import ROOT, StepPath, prefixes
 from quoral.journal import events as ev
 
@@ -116,3 +118,15 @@ class Effects:
         self.pending[key] = effect
         for prefix in prefixes(effect.started.path):
             self._standing_below.get(prefix, {}).pop(key, None)
+
+
+def beginnings(events: Sequence[ev.Event]) -> dict[StepPath, int]:
+    """The position of the first event at each path since it was last reset, in that order."""
+    began: dict[StepPath, int] = {}
+    for position, event in enumerate(events):
+        if isinstance(event, ev.PathEvent) and event.path != ROOT:
+            began.setdefault(event.path, position)
+        elif isinstance(event, ev.StepsReset):
+            for path in event.paths:
+                del began[path]
+    return began

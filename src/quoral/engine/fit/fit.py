@@ -28,6 +28,7 @@ from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.engine.fit.records import Misfit, Records
 from quoral.engine.fit.undos import check_undos
 from quoral.journal import events as ev
+from quoral.journal.effects import beginnings
 from quoral.journal.replay import LaunchRecord, ReplayState
 
 _CHECKED_APART = ("branches", "arbiters", "revisions")
@@ -118,7 +119,7 @@ class _Walk:
         self._places, self._sequences = shape.places, shape.sequences
         self._replay = replay
         self._records = Records(self._replay)
-        paths = {event.path for event in events if isinstance(event, ev.PathEvent)}
+        paths = beginnings(events)
         self._begun = {prefix for path in paths for prefix in prefixes(path)}
         self._child_steps: dict[StepPath, p.StepNode] = {}
 

@@ -8,9 +8,10 @@ a loser or a failure that was handled, stays as it is.
 from collections.abc import Sequence
 from math import inf
 
-from quoral.core.paths import ROOT, StepPath, branches_above, nearest
+from quoral.core.paths import StepPath, branches_above, nearest
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
+from quoral.journal.effects import beginnings
 from quoral.journal.replay import ReplayState
 
 Branch = tuple[StepPath, int]
@@ -29,7 +30,7 @@ def _next_reset(events: Sequence[ev.Event], replay: ReplayState, now: float) -> 
     def branches_around(path: StepPath) -> list[Branch]:
         return [(launch.started.path, index) for launch, index in branches_above(replay.launches, path)]
 
-    began = _beginnings(events)
+    began = beginnings(events)
     steps = {event.path: event.path for event in events if isinstance(event, ev.StepStarted)}
     kept = replay.effects.kept
     cuts: dict[Branch | None, int] = {}
@@ -49,15 +50,3 @@ def _next_reset(events: Sequence[ev.Event], replay: ReplayState, now: float) -> 
             forgotten[path] = None
     branches = sorted(line for line in cuts if line is not None and line[0] not in forgotten)
     return ev.StepsReset(now, paths=tuple(forgotten), branches=tuple(branches))
-
-
-def _beginnings(events: Sequence[ev.Event]) -> dict[StepPath, int]:
-    """The position of the first event at each path since it was last reset, in that order."""
-    began: dict[StepPath, int] = {}
-    for position, event in enumerate(events):
-        if isinstance(event, ev.PathEvent) and event.path != ROOT:
-            began.setdefault(event.path, position)
-        elif isinstance(event, ev.StepsReset):
-            for path in event.paths:
-                del began[path]
-    return began
