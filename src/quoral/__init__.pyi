@@ -51,7 +51,7 @@ from .flow.arbiters import Arbiter, any_of, arbiter, on_answer
 from .flow.paths import Flow, Path, case_of, finish, for_each, group, loop, optional, parallel, route, start, switch, to
 from .flow.steps import START, Action, From, Question, Retry, Step, ThisWorkflow, action, router
 from .flow.tools import Denial, ToolError, ToolRequest, tool
-from .journal.events import Origin, Token
+from .journal.events import ForkOrigin, Token
 from .launch.standalone import best, quorum, vote
 from .results.launches import Branch, Launch
 from .results.pauses import Pause
@@ -91,6 +91,7 @@ __all__ = [
     "Flow",
     "FlowChangedError",
     "FlowError",
+    "ForkOrigin",
     "From",
     "Handle",
     "InputError",
@@ -104,7 +105,6 @@ __all__ = [
     "NotFinishedError",
     "NotFoundError",
     "Observer",
-    "Origin",
     "Path",
     "Pause",
     "PauseClosedError",

@@ -57,7 +57,8 @@ async def export_json(store: Store, execution_id: str) -> dict[str, Any]:
     started, *rest = result.events
     inlined = await with_thread_inlined(store, execution_id, cast(ev.ExecutionStarted, started))
     journals = {each.id: each.events for each in result.tree} | {execution_id: [inlined, *rest]}
-    document = archive_json(Result(execution_id, journals, status=result.status)) | {"thread": result.thread}
+    document = archive_json(Result(execution_id, journals, status=result.status))
+    document["thread"] = result.thread
     stored = {id: list(map(json.encode, events)) for id, events in journals.items()}
     exact: dict[str, dict[int, str]] = {}
     for id, events in document["journals"].items():

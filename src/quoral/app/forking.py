@@ -16,7 +16,7 @@ from quoral.app.reading import read_tree
 from quoral.core.errors import ExecutionConflictError, FlowChangedError, NotFoundError, UsageError
 from quoral.dispatch.fitting import find_misfit, require_fit, stored_input
 from quoral.engine.fit.fit import check_fit
-from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, Origin, Terms
+from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, ForkOrigin, Terms
 from quoral.journal.forks import ForkedTree
 from quoral.journal.index import map_pool
 from quoral.journal.replay import ReplayState
@@ -28,12 +28,12 @@ from quoral.stores.threads import with_thread_inlined
 class Fork(Struct, frozen=True):
     """A fork that has been checked, and is not stored yet."""
 
-    origin: Origin
+    origin: ForkOrigin
     journals: Mapping[str, list[Event]]
     flows: Mapping[str, StoredFlow]
 
 
-async def store_fork(host: OpenApp, request: RunRequest, from_step: str) -> Origin:
+async def store_fork(host: OpenApp, request: RunRequest, from_step: str) -> ForkOrigin:
     """Store the fork of `request.reuse`, unless the same call has done so before."""
     while (origin := await _stored_origin(host.store, request, from_step)) is None:
         fork = await prepare_fork(host, request, from_step)
@@ -54,7 +54,7 @@ async def prepare_fork(host: OpenApp, request: RunRequest, from_step: str) -> Fo
     old = _check_source(store, source_id, events, plan)
     sources = await read_tree(store, source_id, events)
     tree = ForkedTree(sources, source_id, from_step)
-    origin = Origin(source_id, from_step, tree.repeated_actions())
+    origin = ForkOrigin(source_id, from_step, tree.repeated_actions())
     started = replace(
         await with_thread_inlined(store, source_id, old),
         at=host.services.clock.time(),
@@ -74,8 +74,8 @@ async def prepare_fork(host: OpenApp, request: RunRequest, from_step: str) -> Fo
             f"cannot fork {source_id!r} from {from_step}, because {plan.name} has changed in the part that would be "
             f"kept: {problem}. Fork it from an earlier step"
         )
-    shape = flows.get(ReplayState(kept[:1]).flow)
-    if (migration := check_fit(plan, shape and shape.shape, kept).migration) is not None:
+    flow = flows.get(ReplayState(kept[:1]).flow)
+    if (migration := check_fit(plan, None if flow is None else flow.shape, kept).migration) is not None:
         kept.append(ExecutionContinued(started.at, migration=migration))  # So a worker with the old flow leaves it.
     return Fork(origin, journals, flows)
 
@@ -93,7 +93,7 @@ def _check_source(store: Store, id: str, events: list[Event], plan: Plan) -> Exe
     return started
 
 
-async def _stored_origin(store: Store, request: RunRequest, from_step: str) -> Origin | None:
+async def _stored_origin(store: Store, request: RunRequest, from_step: str) -> ForkOrigin | None:
     if not (events := await store.read(request.id)):
         return None
     assert isinstance(events[0], ExecutionStarted)

@@ -53,7 +53,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     """The execution whose recorded answers this one may take."""
 
 
-class Origin(Struct, frozen=True):
+class ForkOrigin(Struct, frozen=True):
     """Where a fork came from.
 
     Attributes:
@@ -92,7 +92,7 @@ class ExecutionStarted(Event, frozen=True, kw_only=True):
     """The messages that its caller gave, as `core.history` encodes them."""
     map_id: str | None = None
     variant_name: str = ""
-    origin: Origin | None = None
+    origin: ForkOrigin | None = None
 
 
 class Migration(Struct, frozen=True, omit_defaults=True):

@@ -18,7 +18,7 @@ from quoral.journal.events import (
     ExecutionContinued,
     ExecutionStarted,
     ExecutionStopped,
-    Origin,
+    ForkOrigin,
     UndoAllRequested,
     UndoFailed,
 )
@@ -64,7 +64,7 @@ class UntypedResult(Activity):
         return self._started.thread
 
     @property
-    def origin(self) -> Origin | None:
+    def origin(self) -> ForkOrigin | None:
         """Where it came from, if it is a fork."""
         return self._started.origin
 

@@ -99,8 +99,9 @@ async def replay(
         )
         started = replace(new, tags=old.tags, history=old.history, exchanges=old.exchanges)
         run = asyncio.create_task(host.follow(id, plan, plans, host.dispatcher.begin(id, plan, started)))
+        ends: list[asyncio.Future[Any]] = [run, refusal]
         try:
-            await asyncio.wait([run, refusal], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
             run.cancel()
             await asyncio.gather(run, return_exceptions=True)
