@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from quoral.core.encoding.codec import Codec
 from quoral.core.encoding.stored import plain_json
-from quoral.core.errors import QuestionExpiredError
+from quoral.core.errors import BudgetExceededError
 from quoral.core.paths import StepPath, below, prefixes, split
 from quoral.core.runtime import Input
 from quoral.engine.reuse import Reuse
@@ -42,6 +42,7 @@ class Recording:
         self.replay = ReplayState(events)
         self.history = JournalHistory(execution_id, events)
         self.requests = {each.path: each for each in self.events if type(each) is ev.RequestMade}
+        self.starts = {each.path: each for each in events if type(each) is ev.StepStarted}
         self.by_step: dict[StepPath, list[ev.RequestMade]] = {}
         """The requests of each step, oldest first."""
         for request in self.requests.values():
@@ -51,6 +52,15 @@ class Recording:
         for path in (*self.replay.parts, *self.replay.pauses, *self.replay.children):
             for prefix in prefixes(path):
                 self.inside.setdefault(prefix, []).append(path)
+
+    def duration(self, step: StepPath, *, has_timeout: bool) -> timedelta:
+        """How long the last run of a step worked, with the wait for its approvals unless that could time it out."""
+        started, end = self.starts.get(step), self.replay.steps.get(step)
+        if started is None or end is None or started.kind in ("question", "workflow"):
+            return timedelta(0)
+        if not has_timeout and any(path in self.replay.pauses for path in self.inside.get(step, ())):
+            started = self.history.attempts[step].started
+        return timedelta(seconds=end.at - started.at)
 
     def was_cut_off(self, step: StepPath) -> bool:
         """Whether the step had begun when a join, a deadline or a cancellation stopped it."""
@@ -110,21 +120,15 @@ class Playback(Reuse):
                     self._journal.add(replace(pause.answered, at=now, path=new, id=id))
 
     async def answer(self, path: StepPath, name: str, shown: bytes, codec: Codec) -> Input | None:
-        """`None` for a question that was still open, or is new, which pauses the execution."""
+        """`None` opens the pause. One that the record has opens too, since that can make room for another branch."""
         pause = self._recording.replay.pauses.get(path)
-        is_same = pause is not None and bytes(pause.opened.input) == shown
-        if is_same and pause is not None and pause.answered is None:
-            if pause.closed is not None and pause.closed.reason == "expired":
-                raise QuestionExpiredError("nobody answered in time")
+        if pause is not None and bytes(pause.opened.input) == shown:
+            self._used.add(path)
             return None
         if (found := await super().answer(path, name, shown, codec)) is not None or pause is None:
             return found
-        if not is_same:
-            before, now = (_json_lines(plain_json(each)) for each in (pause.opened.input, shown))
-            self._refuse(f"{path} asks another question than it did:\n{_diff(before, now)}")
-        if path in self._recording.replay.steps:
-            self._refuse(f"the answer to {path} is not a {codec.name}")
-        return None
+        before, now = (_json_lines(plain_json(each)) for each in (pause.opened.input, shown))
+        self._refuse(f"{path} asks another question than it did:\n{_diff(before, now)}")
 
     async def _end_as_recorded(self, step: StepPath, problem: str) -> NoReturn:
         """Fail as the step did, or else wait to be cut off, as a loser was."""
@@ -132,6 +136,9 @@ class Playback(Reuse):
             error = end.error.restore()
             if getattr(error, "path", "") == step and error.__cause__ is not None:
                 raise error.__cause__
+            if isinstance(error, BudgetExceededError):  # Whose budget it is decides how much it ends.
+                pairs = zip(self._recording.replay.terms.budgets, self._journal.replay.terms.budgets, strict=False)
+                error.pool = next((new.pool for old, new in pairs if old.pool == error.pool), error.pool)
             error.args = (end.error.message,)
             vars(error).update(path="")
             raise error

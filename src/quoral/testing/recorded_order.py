@@ -5,18 +5,19 @@ action works, and moves only when everything waits, which is how a deadline cuts
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 from functools import partial
 from heapq import heappop, heappush
 from typing import Any
 
+from quoral.analysis.plan import StepNode
 from quoral.core.clock import resolve
 from quoral.core.errors import StepTimeoutError
 from quoral.core.paths import StepPath, below, branches_above, split
-from quoral.core.runtime import StepRuntime
+from quoral.core.runtime import StepRuntime, Suspended
 from quoral.journal import events as ev
 from quoral.stores.contract import Store
 from quoral.testing.clock import VirtualClock
@@ -59,45 +60,77 @@ class ReplayClock(VirtualClock):
 
 
 class RecordedOrder:
-    """An interceptor. `actions` names the steps that are the user's code."""
+    """An interceptor."""
 
     def __init__(
         self,
         recordings: Mapping[str, Recording],
         root_id: str,
-        actions: Collection[str],
+        steps: Collection[StepNode],
         store: Store,
         clock: ReplayClock,
     ) -> None:
-        self._recordings, self._actions, self._store, self._clock = recordings, actions, store, clock
+        self._recordings, self._store, self._clock = recordings, store, clock
+        self._actions = {node.name for node in steps if node.kind == "action"}
+        self._timed = {node.name for node in steps if node.step.timeout is not None}
         self._ranks: dict[tuple[str, StepPath], int] = {}
+        """They are even. The odd one before a question's is its answer's."""
         self._unjudged: set[tuple[str, StepPath]] = set()
         """The steps that had answered, in branches that were cut off before their arbiters were done."""
         self._running: set[int] = set()
         self._lowest: list[int] = []
         self._waiting: dict[int, asyncio.Future[None]] = {}
+        self.on_pause: Callable[[str, str, StepPath], None] = lambda *_: None
+        """Told the execution, its source and the step, when a step has to wait."""
         self._rank(root_id)
 
     async def __call__(self, runtime: StepRuntime, call: Callable[[], Awaitable[Any]]) -> Any:
-        started, path = await self._store.read_start(runtime.execution_id), StepPath(runtime.step.path)
-        source_id = (started and started.terms.reuse) or ""
+        source_id, path = await self.source_of(runtime.execution_id), StepPath(runtime.step.path)
         recording, rank = self._recordings.get(source_id), self._ranks.get((source_id, path))
         end = recording and recording.replay.steps.get(path)
         has_timed_out = type(end) is ev.StepFailed and end.error.find(StepTimeoutError) is not None
+        is_action, clock, began = runtime.step.name in self._actions, self._clock, self._clock.time()
 
         async def run() -> Any:
-            if runtime.step.name not in self._actions or has_timed_out:
-                return await call()
-            with self._clock.waiting_for_action():
-                return await call()
+            try:
+                with clock.waiting_for_action() if is_action and not has_timed_out else nullcontext():
+                    return await call()
+            except Suspended:
+                self.on_pause(runtime.execution_id, source_id, path)
+                raise
 
         if recording is not None and (recording.was_cut_off(path) or (source_id, path) in self._unjudged):
-            await self._clock.sleep(PATIENCE / 2)
+            if is_action and (source_id, path) not in self._unjudged:  # It may hang for real.
+                await clock.sleep(PATIENCE / 2)
+                return await run()
+            return await finish_after(run, lambda: clock.sleep(PATIENCE / 2))
+        if recording is None or rank is None or has_timed_out:
             return await run()
-        if rank is None or has_timed_out:
-            return await run()
+
+        async def wait() -> None:
+            duration = recording.duration(path, has_timeout=runtime.step.name in self._timed)
+            await clock.sleep(duration - timedelta(seconds=clock.time() - began))
+            await self._wait_for(rank)
+
         with self._holding(rank):
-            return await finish_after(run, lambda: self._wait_for(rank))
+            return await finish_after(run, wait)
+
+    async def source_of(self, execution_id: str) -> str:
+        """The id of the recorded execution that this one follows. It is empty if there is none."""
+        started = await self._store.read_start(execution_id)
+        return (started and started.terms.reuse) or ""
+
+    @asynccontextmanager
+    async def place_of(self, source_id: str, path: StepPath) -> AsyncIterator[None]:
+        """Enters when the recorded step is the next to end, or at once if it never ended."""
+        if (rank := self._ranks.get((source_id, path))) is None:
+            await self._clock.sleep(_TICK)
+            yield
+            return
+        with self._holding(rank - 1):
+            await self._wait_for(rank - 1)
+            yield
+            await self._clock.sleep(_TICK)
 
     @contextmanager
     def _holding(self, rank: int) -> Iterator[None]:
@@ -143,7 +176,7 @@ class RecordedOrder:
                 last = latest.pop((id, below(event.path, event.index)), None)
                 if last is not None and (id, last) in ends and self._is_own_step(id, event, last):
                     ends[id, last] = event.at, position
-        self._ranks = {step: rank for rank, step in enumerate(sorted(ends, key=ends.__getitem__))}
+        self._ranks = {step: 2 * rank for rank, step in enumerate(sorted(ends, key=ends.__getitem__))}
         for (id, branch), last in latest.items():
             launch = self._recordings[id].replay.launches[split(branch)[0]]
             if (id, last) in ends and launch.decided is not None:

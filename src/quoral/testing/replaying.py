@@ -29,6 +29,7 @@ from quoral.stores.memory.store import MemoryStore
 from quoral.testing.offline import blocking
 from quoral.testing.playback import Playback, Recording, ReplayError
 from quoral.testing.recorded_order import RecordedOrder, ReplayClock
+from quoral.testing.recorded_people import RecordedPeople
 
 OutputT = TypeVar("OutputT")
 
@@ -76,9 +77,9 @@ async def replay(
     if old.workflow != plan.name:
         raise InputError(f"{export} is an export of {old.workflow}, not of {plan.name}")
     recordings = {id: Recording(id, events) for id, events in record.journals.items()}
-    nodes = (node for each in plans.values() for node in all_nodes(each) if isinstance(node, StepNode))
+    nodes = [node for each in plans.values() for node in all_nodes(each) if isinstance(node, StepNode)]
     store, clock = MemoryStore(), ReplayClock(moment(old.at))
-    order = RecordedOrder(recordings, record.id, {node.name for node in nodes if node.kind == "action"}, store, clock)
+    order = RecordedOrder(recordings, record.id, nodes, store, clock)
     refusal: asyncio.Future[ReplayError] = asyncio.get_running_loop().create_future()
 
     def fail(error: ReplayError) -> None:
@@ -97,8 +98,9 @@ async def replay(
         new = describe_start(
             host.services, RunRequest(plan, plans, input, id, True, None, None, False, reuse=record.id)
         )
-        started = replace(new, tags=old.tags, history=old.history, exchanges=old.exchanges)
-        run = asyncio.create_task(host.follow(id, plan, plans, host.dispatcher.begin(id, plan, started)))
+        terms = replace(new.terms, budgets=recordings[record.id].replay.terms.budgets)
+        started = replace(new, terms=terms, tags=old.tags, history=old.history, exchanges=old.exchanges)
+        run = asyncio.create_task(RecordedPeople(host, recordings, order).run(id, plan, started))
         ends: list[asyncio.Future[Any]] = [run, refusal]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
@@ -107,7 +109,7 @@ async def replay(
             await asyncio.gather(run, return_exceptions=True)
     if refusal.done():
         raise refusal.result()
-    return run.result().result
+    return run.result()
 
 
 replay_sync = blocking(replay)
