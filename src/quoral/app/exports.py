@@ -37,12 +37,12 @@ class Export(Struct, frozen=True):
     flows: dict[str, StoredFlow]
 
 
-class _Header(Struct):
+class _ExportHeader(Struct):
     format: int
     journals: Raw
 
 
-class _Document(Struct):
+class _ExportDocument(Struct):
     id: str
     format: int
     journals: dict[str, list[Raw]]
@@ -74,13 +74,13 @@ def read_export(path: Path) -> Export:
     with file_errors(path, "read"):
         data = path.read_bytes()
     try:
-        version = json.decode(data, type=_Header).format
+        version = json.decode(data, type=_ExportHeader).format
     except (MsgspecError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a JSON export from `quoral runs export`, or is cut short: {error}") from None
     if not 1 <= version <= FORMAT_VERSION:
         raise InputError(f"{path} is an export in format {version}, and this release reads up to {FORMAT_VERSION}")
     try:
-        return _read(json.decode(data, type=_Document))
+        return _read(json.decode(data, type=_ExportDocument))
     except (MsgspecError, ValueError, RecursionError, UsageError) as error:
         raise InputError(f"{path} is a damaged export: {error}") from None
 
@@ -99,7 +99,7 @@ async def import_export(store: Store, export: Export) -> bool:
     return export.id not in present
 
 
-def _read(document: _Document) -> Export:
+def _read(document: _ExportDocument) -> Export:
     stored = {
         id: [document.exact.get(id, {}).get(at, "").encode() or _compact(bytes(raw)) for at, raw in enumerate(events)]
         for id, events in document.journals.items()

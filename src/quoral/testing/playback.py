@@ -125,10 +125,10 @@ class Playback(Reuse):
         if pause is not None and bytes(pause.opened.input) == shown:
             self._used.add(path)
             return None
-        if (found := await super().answer(path, name, shown, codec)) is not None or pause is None:
-            return found
-        before, now = (_json_lines(plain_json(each)) for each in (pause.opened.input, shown))
-        self._refuse(f"{path} asks another question than it did:\n{_diff(before, now)}")
+        if (found := await super().answer(path, name, shown, codec)) is None and pause is not None:
+            before, now = (_json_lines(plain_json(each)) for each in (pause.opened.input, shown))
+            self._refuse(f"{path} asks another question than it did:\n{_diff(before, now)}")
+        return found
 
     async def _end_as_recorded(self, step: StepPath, problem: str) -> NoReturn:
         """Fail as the step did, or else wait to be cut off, as a loser was."""
