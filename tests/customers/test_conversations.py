@@ -8,6 +8,7 @@ from contextvars import ContextVar
 import pytest
 
 from quoral import Agent, App, ExecutionConflictError, Question, StepFailedError, Workflow, action, minutes, start
+from quoral.journal.events import ExecutionStopped
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.support.writes import eventually
 
@@ -245,3 +246,16 @@ async def test_a_fork_reads_what_the_original_read_and_leaves_the_thread_alone(n
 
         assert heard(script) == ["a", "A", "b"]
         assert len(await app.store.read_thread("t")) == 3
+
+
+async def test_a_listener_follows_an_execution_through_its_wait(new_app):
+    async def last_status(handle):
+        return [event.status async for event in handle.events() if isinstance(event, ExecutionStopped)][-1]
+
+    async with new_app(model=model()) as app:
+        first = await app.execute(approved, "a", thread="t")
+        second = await app.start(chat, "b", thread="t")
+        listening = asyncio.create_task(last_status(second))
+        await eventually(lambda: is_queued(app, second.id))
+        await app.resume(first.pauses[0].id, True)
+        assert await listening == "finished"

@@ -209,3 +209,16 @@ async def test_a_worker_says_so_when_its_task_queue_serves_another_store(app, fl
         return "two stores share this Temporal task queue" in caplog.text
 
     await eventually(has_warned)
+
+
+async def test_the_next_in_a_thread_runs_once_the_one_ahead_has_ended(app):
+    first = await app.execute(program.delegating, "one", id="a", thread="t")
+    second = await app.start(program.delegating, "two", id="b", thread="t")
+
+    async def has_looked():
+        return len(await app.store.read("b")) > 3 and not (await app.store.summary("b")).is_held
+
+    await eventually(has_looked)
+    assert (await app.get("b")).status == "queued"
+    await app.resume(first.pauses[0].id, True)
+    assert (await second.result()).status == "paused"
