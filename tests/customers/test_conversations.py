@@ -8,7 +8,6 @@ from contextvars import ContextVar
 import pytest
 
 from quoral import Agent, App, ExecutionConflictError, Question, StepFailedError, Workflow, action, minutes, start
-from quoral.journal.events import ExecutionStopped
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.support.writes import eventually
 
@@ -250,7 +249,7 @@ async def test_a_fork_reads_what_the_original_read_and_leaves_the_thread_alone(n
 
 async def test_a_listener_follows_an_execution_through_its_wait(new_app):
     async def last_status(handle):
-        return [event.status async for event in handle.events() if isinstance(event, ExecutionStopped)][-1]
+        return [event.data.status async for event in handle.events() if event.type == "execution_stopped"][-1]
 
     async with new_app(model=model()) as app:
         first = await app.execute(approved, "a", thread="t")

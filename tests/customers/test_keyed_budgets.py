@@ -135,6 +135,17 @@ async def test_a_charge_counts_in_spend_tags_and_keyed_budgets(new_app):
         assert not await finishes(app, once, budget)
 
 
+@pytest.mark.parametrize("address", ["memory"])
+@pytest.mark.parametrize(
+    ("calls", "usd", "is_refused"), [(3, "0.333", True), (1, "0.9", False), (200, "0.00497", False)]
+)
+async def test_only_a_rest_that_is_of_no_use_counts_as_nothing(new_app, calls, usd, is_refused):
+    budget = Budget(usd=1, key="acme")
+    async with new_app() as app:
+        await app.execute(charging(calls, usd=usd)[1], "", budget=budget)
+        assert await finishes(app, charging(0)[1], budget) is not is_refused
+
+
 async def test_the_charge_that_overspends_is_booked_and_stops_the_step(new_app):
     async with new_app() as app:
         with pytest.raises(BudgetExceededError, match="2 of 1 calls") as stopped:

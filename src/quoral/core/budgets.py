@@ -4,7 +4,7 @@ A key has a pool for all time and one for each day, week and month. A call is ad
 spent does not depend on the `per` of the budget that it was spent under.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
 from typing import TypeVar
@@ -53,17 +53,32 @@ def budget_exceeded(problem: str, limit: PoolLimit) -> BudgetExceededError:
     return BudgetExceededError(message, pool=pool, renews_at=end.timestamp())
 
 
-def overspent(limit: Limit, spent: Amount, *, or_equal: bool = False) -> str | None:
+def overspent(limit: Limit, spent: Amount) -> str | None:
     """In words, the first unit in which `spent` is over `limit`."""
+    return next((words for used, bound, words in _units(limit, spent) if used > bound), None)
+
+
+def used_up(limit: Limit, spent: Amount) -> str | None:
+    """In words, the first unit in which nothing of use is left.
+
+    Dollars and tokens seldom come out even, so a rest counts as nothing if it is under both an average call and a
+    hundredth of the limit.
+    """
+    for used, bound, words in _units(limit, spent):
+        if used >= bound or bound - used < min(used / max(spent.calls, 1), bound / 100):
+            return words
+    return None
+
+
+def _units(limit: Limit, spent: Amount) -> Iterator[tuple[Decimal, Decimal, str]]:
     units = (
         (spent.calls, limit.calls, "{:,} of {:,} calls"),
         (spent.tokens, limit.tokens, "{:,} of {:,} tokens"),
-        (spent.usd, limit.usd, "${:.6f} of ${}"),
+        (spent.usd, limit.usd, "${:f} of ${:f}"),
     )
     for used, bound, wording in units:
-        if bound is not None and (used > bound or (or_equal and used == bound)):
-            return wording.format(used, bound)
-    return None
+        if bound is not None:
+            yield Decimal(used), Decimal(bound), wording.format(used, bound)
 
 
 def _pool(key: str, per: Period | None, day: date) -> str:
