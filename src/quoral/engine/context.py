@@ -237,6 +237,8 @@ class StepContext:
         env, frame, path = self._env, self._frame, self._path
         assert env.tree is not None
         child_id, terms = f"{env.root_id}.{env.key_of(path)[:16]}", env.replay.terms
+        if path in env.replay.children:  # A fork's copy of a child has an id of another form.
+            child_id = env.replay.children[path].started.child_id
         if plan.budget is not None and plan is not frame.plan:
             terms = replace(terms, budgets=(*terms.budgets, plan.budget.in_pool(child_id)))
         if env.reuse is not None:
