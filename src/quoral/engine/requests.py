@@ -41,6 +41,8 @@ async def reuse_turn(
     env, reuse = frame.env, frame.env.reuse
     assert reuse is not None
     wanted = _request_event(frame, path, request)
+    if env.services.playback is not None:  # It shows how a request differs from the recorded one.
+        wanted = replace(wanted, contents={digest: Raw(data) for digest, data in request.contents.items()})
     found = await reuse.find_turn(wanted, step, is_racing=is_racing, deadline=frame.deadline)
     if found is None:
         reuse.order.note_model_call(step)
