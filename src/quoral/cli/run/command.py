@@ -11,8 +11,19 @@ import typer
 from quoral.cli.hosting import ROWS_AT_ONCE, CommandJob, budget_of, choose_model, run_until_signal
 from quoral.cli.inputs import DecimalOption, given_text
 from quoral.cli.loading import load_workflow
-from quoral.cli.options import CallsOption, ModelOption, StoreOption, TargetArgument, TokensOption, UsdOption
+from quoral.cli.options import (
+    BudgetKeyOption,
+    BudgetPerOption,
+    CallsOption,
+    ModelOption,
+    StoreOption,
+    TagsOption,
+    TargetArgument,
+    TokensOption,
+    UsdOption,
+)
 from quoral.core.errors import UsageError
+from quoral.core.tags import parse_tags
 
 
 def run(
@@ -33,6 +44,12 @@ def run(
     max_usd: UsdOption = None,
     max_tokens: TokensOption = None,
     max_calls: CallsOption = None,
+    budget_key: BudgetKeyOption = None,
+    budget_per: BudgetPerOption = None,
+    tag: TagsOption = None,
+    thread: Annotated[
+        str | None, typer.Option(metavar="ID", help="Go on with this conversation, after its earlier executions.")
+    ] = None,
     each: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Run once for each row of CSV, TSV, JSON Lines or a JSON array.")
     ] = None,
@@ -71,10 +88,13 @@ def run(
         raise UsageError("--retry needs the --id of the execution that failed")
     if each is not None and (input is not None or input_file is not None):
         raise UsageError("--each reads the inputs from its file, so leave out --input and --input-file")
-    budget, results = budget_of(max_usd, max_tokens, max_calls), sys.stdout
+    if each is not None and thread is not None:
+        raise UsageError("the rows of --each run side by side, so they cannot share a --thread")
+    budget = budget_of(max_usd, max_tokens, max_calls, budget_key, None if budget_per is None else budget_per.period)
+    tags, results = parse_tags(tag), sys.stdout
     choose_model(model)
     with redirect_stdout(sys.stderr):  # What the user's code prints must not break the JSON.
-        job = CommandJob(target, load_workflow(target), model, store, budget, retry, results, reuse=reuse)
+        job = CommandJob(target, load_workflow(target), model, store, budget, retry, results, tags, thread, reuse=reuse)
         if each is None:
             from quoral.cli.run.one import run_one
 

@@ -79,6 +79,7 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
                 budget=job.budget,
                 retry=job.retry,
                 reuse=job.reuse,
+                tags=job.tags,
                 on_change=choice,
             )
             try:

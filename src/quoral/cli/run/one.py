@@ -37,7 +37,14 @@ async def run_one(job: CommandJob, execution_id: str, text: str | None, *, as_js
         go_on = job.command(app, "--id", execution_id)
         try:
             execution = app.execute(
-                job.workflow, value, id=execution_id, budget=job.budget, retry=job.retry, reuse=job.reuse
+                job.workflow,
+                value,
+                id=execution_id,
+                budget=job.budget,
+                retry=job.retry,
+                reuse=job.reuse,
+                tags=job.tags,
+                thread=job.thread,
             )
             result = await _watch(app, execution_id, execution)
             if sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty():
