@@ -1,12 +1,18 @@
+import asyncio
+import shutil
 from contextlib import suppress
 
 import httpx2
 import pytest
 
 from quoral import App, QuoralError
+from quoral.studio.server import Studio
 from quoral.studio.site import make_site
 from quoral.testing import VirtualClock
+from quoral.web.listening import listen
 from tests.studio.samples import script
+
+OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture
@@ -41,3 +47,32 @@ async def client(viewer):
         transport=transport, base_url="http://127.0.0.1:7867/token/", follow_redirects=True
     ) as client:
         yield client
+
+
+@pytest.fixture
+def studio_options():
+    """More options for the app behind `page`."""
+    return {}
+
+
+@pytest.fixture
+async def page(address, studio_options):
+    """A browser on the studio. The test fails on a script error, a breach of the policy or a request elsewhere."""
+    from playwright.async_api import async_playwright, expect
+
+    chromium = shutil.which("chromium")
+    assert chromium, "these tests need `chromium` on the PATH"
+    expect.set_options(timeout=30_000)
+    async with App(store=address, **studio_options) as app, async_playwright() as playwright:
+        studio, faults = Studio(app, listen(0)), []
+        serving = asyncio.create_task(studio.serve())
+        browser = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        page = await browser.new_page(base_url=studio.address, viewport={"width": 1100, "height": 400})
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith(studio.address) or faults.append(request.url))
+        yield page
+        await browser.close()
+        studio.stop()
+        await serving
+    assert faults == []

@@ -1,38 +1,12 @@
 import asyncio
-import shutil
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from quoral import App, Context, Reject, Workflow, action, arbiter, seconds, start
-from quoral.studio.server import Studio
-from quoral.web.listening import listen
 from tests.studio.samples import MARKUP, Level, Offer, Remote, confirm, fragile, marked, offer
 
 pytestmark = pytest.mark.browser
-
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture
-async def page(address):
-    """A browser on the studio. The test fails on a script error, a breach of the policy or a request elsewhere."""
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need `chromium` on the PATH"
-    expect.set_options(timeout=30_000)
-    async with App(store=address) as app, async_playwright() as playwright:
-        studio, faults = Studio(app, listen(0)), []
-        serving = asyncio.create_task(studio.serve())
-        browser = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page = await browser.new_page(base_url=studio.address, viewport={"width": 1100, "height": 400})
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(studio.address) or faults.append(request.url))
-        yield page
-        await browser.close()
-        studio.stop()
-        await serving
-    assert faults == []
 
 
 @action
