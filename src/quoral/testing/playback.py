@@ -53,14 +53,16 @@ class Recording:
             for prefix in prefixes(path):
                 self.inside.setdefault(prefix, []).append(path)
 
-    def duration(self, step: StepPath, *, has_timeout: bool) -> timedelta:
-        """How long the last run of a step worked, with the wait for its approvals unless that could time it out."""
+    def duration(self, step: StepPath, timeout: timedelta | None) -> timedelta:
+        """How long the last run of a step worked, with the wait for its approvals as far as its `timeout` allows."""
         started, end = self.starts.get(step), self.replay.steps.get(step)
         if started is None or end is None or started.kind in ("question", "workflow"):
             return timedelta(0)
-        if not has_timeout and any(path in self.replay.pauses for path in self.inside.get(step, ())):
-            started = self.history.attempts[step].started
-        return timedelta(seconds=end.at - started.at)
+        worked = timedelta(seconds=end.at - started.at)
+        if not any(path in self.replay.pauses for path in self.inside.get(step, ())):
+            return worked
+        whole = timedelta(seconds=end.at - self.history.attempts[step].started.at)
+        return whole if timeout is None else max(worked, min(whole, timeout / 2))
 
     def was_cut_off(self, step: StepPath) -> bool:
         """Whether the step had begun when a join, a deadline or a cancellation stopped it."""
@@ -91,10 +93,13 @@ class Playback(Reuse):
         request = replace(request, model="", native="")
         sent = recording.by_step.get(step, [])
         is_unanswered = bool(sent) and sent[-1].path not in recording.replay.parts
-        found = self._own_turn(source, request)
         if is_unanswered and request_key(sent[-1]) == request_key(request):
             await self._end_as_recorded(step, f"its request at {step} was never answered")
-        if (found := found or self._leftover(source, request)) is None:
+        found = source.turns.get(request_key(request), {}).get(step)
+        has_stopped = step in recording.starts and type(recording.replay.steps.get(step)) is not ev.StepFinished
+        if (found is None or found.path in self._used) and not has_stopped:  # A loser must leave others their answers.
+            found = self._own_turn(source, request) or self._leftover(source, request)
+        if found is None:
             nearest = next((each for each in sent if each.path not in self._used), None)
             if nearest is not None:
                 self._refuse(f"{step} sends another request than it did:\n{self._difference(nearest, request)}")

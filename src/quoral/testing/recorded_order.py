@@ -72,7 +72,7 @@ class RecordedOrder:
     ) -> None:
         self._recordings, self._store, self._clock = recordings, store, clock
         self._actions = {node.name for node in steps if node.kind == "action"}
-        self._timed = {node.name for node in steps if node.step.timeout is not None}
+        self._timeouts = {node.name: node.step.timeout for node in steps}
         self._ranks: dict[tuple[str, StepPath], int] = {}
         """They are even. The odd one before a question's is its answer's."""
         self._unjudged: set[tuple[str, StepPath]] = set()
@@ -108,7 +108,7 @@ class RecordedOrder:
             return await run()
 
         async def wait() -> None:
-            duration = recording.duration(path, has_timeout=runtime.step.name in self._timed)
+            duration = recording.duration(path, self._timeouts.get(runtime.step.name))
             await clock.sleep(duration - timedelta(seconds=clock.time() - began))
             await self._wait_for(rank)
 
@@ -168,23 +168,21 @@ class RecordedOrder:
         for position, (id, event) in enumerate(self._in_order(root_id)):
             launches = self._recordings[id].replay.launches
             if isinstance(event, ev.StepStarted | ev.StepFinished | ev.StepFailed):
-                for launch, index in branches_above(launches, event.path):
-                    latest[id, below(launch.started.path, index)] = event.path
+                branches = [below(each.started.path, index) for each, index in branches_above(launches, event.path)]
+                for outer in branches[1:]:
+                    latest.pop((id, outer), None)
+                latest.update(((id, own), event.path) for own in branches[:1])
                 if type(event) is not ev.StepStarted:
                     ends[id, event.path] = event.at, position
             elif type(event) is ev.BranchEnded and event.status != "cancelled":
                 last = latest.pop((id, below(event.path, event.index)), None)
-                if last is not None and (id, last) in ends and self._is_own_step(id, event, last):
+                if last is not None and (id, last) in ends:
                     ends[id, last] = event.at, position
         self._ranks = {step: 2 * rank for rank, step in enumerate(sorted(ends, key=ends.__getitem__))}
         for (id, branch), last in latest.items():
             launch = self._recordings[id].replay.launches[split(branch)[0]]
             if (id, last) in ends and launch.decided is not None:
                 self._unjudged.add((id, last))
-
-    def _is_own_step(self, id: str, ended: ev.BranchEnded, step: StepPath) -> bool:
-        launch, _ = next(branches_above(self._recordings[id].replay.launches, step))
-        return launch.started.path == ended.path
 
     def _in_order(self, root_id: str) -> Iterator[tuple[str, ev.Event]]:
         """Every event of the tree. Those of a child come where it was started."""
