@@ -1,6 +1,6 @@
 """Journals what a step asks of a model: as it is sent, or as a recorded answer is reused for it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from msgspec import Raw, json
 from msgspec.structs import replace
@@ -65,17 +65,19 @@ async def reuse_turn(
 def _add(frame: Frame, event: RequestMade, contents: Mapping[str, bytes]) -> None:
     stored = frame.env.replay.contents
     # Each execution of a thread would otherwise store the whole conversation again.
-    left_out = () if frame.env.started.thread is None else _history_in(event, contents)
+    left_out = () if frame.env.started.thread is None else _history_in(event, contents, stored)
     new = {digest: Raw(data) for digest, data in contents.items() if digest not in stored and digest not in left_out}
     frame.env.journal.add(replace(event, contents=new))
 
 
-def _history_in(event: RequestMade, contents: Mapping[str, bytes]) -> set[str]:
+def _history_in(event: RequestMade, contents: Mapping[str, bytes], stored: Container[str]) -> set[str]:
     """The digests of the messages before the prompt, which is the last user message that asks for no repair."""
-    history, digest, is_before_prompt = set(), event.messages, False
+    history, digest, is_before_prompt = set[str](), event.messages, False
     while digest:
         message = json.decode(contents[digest], type=MessageRecord)
-        if is_before_prompt:
+        if digest in stored:  # What follows an earlier prompt of this execution is its own, as in a revision.
+            history.clear()
+        elif is_before_prompt:
             history.add(digest)
         is_before_prompt |= message.role == "user" and not message.is_repair
         digest = message.previous

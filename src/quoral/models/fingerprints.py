@@ -47,6 +47,15 @@ class Fingerprints:
         return RequestRecord(model, options_digest, setup[0], previous, native, contents)
 
 
+def records_of(messages: Iterable[Message]) -> dict[str, Raw]:
+    """By digest, the records of a conversation that begins with `messages`."""
+    records, previous = {}, ""
+    for message in messages:
+        data = json.encode(_message_record(message, previous, has_native=True))
+        records[previous := content_digest(data)] = Raw(data)
+    return records
+
+
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that reach a provider, as JSON data in one order, without secrets.
 
