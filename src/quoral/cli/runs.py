@@ -121,19 +121,19 @@ def export(
 def cancel(id: IdArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Cancel an execution and all its children."""
 
-    async def request() -> tuple[ExecutionStatus, ExecutionStatus]:
+    async def request() -> tuple[bool, ExecutionStatus]:
         async with existing_app(store) as app:
             before = await app.store.summary(id)  # The index can be read even if the journal is damaged.
             after = (await app.cancel(id)).status
-            return after if before is None else before.status, after
+            return after.has_ended if before is None else before.status.has_ended and before.is_at_rest, after
 
-    before, after = asyncio.run(request())
+    had_ended, after = asyncio.run(request())
     if as_json:
-        print_json({"id": id, "status": after, "had_ended": before.has_ended})
+        print_json({"id": id, "status": after, "had_ended": had_ended})
     elif after is ExecutionStatus.UNDOING:
         say(f"{id} is undoing: it is cancelled once a worker with its code has run its undos")
     else:
-        say(f"{id} had already ended: it is {after}" if before.has_ended else f"{id} is {after}")
+        say(f"{id} had already ended: it is {after}" if had_ended else f"{id} is {after}")
 
 
 def retry(id: IdArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
