@@ -8,13 +8,13 @@ from msgspec import Raw, json
 
 from quoral.analysis.plan import StepNode
 from quoral.core.answer_schemas import answer_schema, schema_says_all
-from quoral.core.encoding.codec import Codec, CodecError
+from quoral.core.encoding.codec import Codec, CodecError, codec_for
 from quoral.core.error_records import message_of
 from quoral.core.errors import QuestionExpiredError, StoreError
 from quoral.core.paths import StepPath
 from quoral.core.runtime import Suspended
 from quoral.engine.frame import Frame
-from quoral.engine.variants import read_variant
+from quoral.engine.variants import read_variant, variant_names
 from quoral.journal.events import NOTHING, PauseAnswered, PauseClosed, PauseOpened
 
 
@@ -84,7 +84,8 @@ async def close_pauses(frame: Frame, paths: Iterable[StepPath], reason: Literal[
 def read_answer(answered: PauseAnswered, codec: Codec) -> Any:
     data = bytes(answered.answer)
     if answered.variant is None:
-        return codec.parse(data)
+        members = dict(zip(variant_names(codec), codec.variants, strict=True))
+        return (codec_for(members[answered.variant_name]) if answered.variant_name in members else codec).parse(data)
     return read_variant(codec, data, answered.variant, answered.variant_name)
 
 

@@ -83,6 +83,7 @@ class PydanticAgentRun:
         self._suspended: Suspended | None = None
         self._busy = ExitStack()
         self._waits = 0
+        self._descriptions: dict[str, str] = {}
 
     async def answer(
         self,
@@ -129,6 +130,7 @@ class PydanticAgentRun:
         if isinstance(backend, ProviderBackend) and model is not backend.model:
             backend = self._backend_of(model)
         template = template_of(settings, given)
+        self._descriptions = {tool.name: tool.description or "" for tool in given.function_tools}
         if not transcript.turns:
             transcript.record_prompt(self._prompt, template.instructions)
         request = transcript.request(self._step, template, list(from_messages(messages)), self._inputs)
@@ -161,7 +163,7 @@ class PydanticAgentRun:
             if (found := self._find(context, call.tool_call_id)) is None:
                 continue
             try:
-                await get_approval(*found)
+                await get_approval(*found, self._descriptions.get(call.tool_name, ""))
                 results.approvals[call.tool_call_id] = True
             except ToolError as denial:
                 results.approvals[call.tool_call_id] = ToolDenied(str(denial))

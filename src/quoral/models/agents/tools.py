@@ -6,11 +6,12 @@ again, a call with a recorded result is skipped. A call that fails or waits for 
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
-from typing import Any
+from typing import Annotated, Any
 
 from msgspec import Struct, json
+from pydantic import Field
 from pydantic_core import from_json
 
 from quoral.core.encoding.codec import MAX_VALUE_BYTES, Codec, codec_for
@@ -79,7 +80,8 @@ async def run_calls(transcript: Transcript, tools: Mapping[str, ReadyTool], turn
     async def outcome(position: int) -> ToolResult | Exception | Suspended:
         part, call = transcript.tool_part(position), turn.calls[position]
         try:
-            return await run_once(part, call, partial(_run_call, tools, call, part))
+            description = tools[call.name].spec.description if call.name in tools else ""
+            return await run_once(part, call, partial(_run_call, tools, call, part), description)
         except (Exception, Suspended) as stop:
             return stop
 
@@ -93,10 +95,13 @@ async def run_calls(transcript: Transcript, tools: Mapping[str, ReadyTool], turn
     return results
 
 
-async def run_once(part: StepRuntime, call: ToolCall, run: Callable[[bool], Awaitable[ToolResult]]) -> ToolResult:
+async def run_once(
+    part: StepRuntime, call: ToolCall, run: Callable[[bool], Awaitable[ToolResult]], description: str = ""
+) -> ToolResult:
     """The recorded result of `call`, or else that of `run`, which is then recorded. Every tool call passes here.
 
     `run` is told whether a person has approved the call, and raises `ApprovalNeeded` to have one asked.
+    That person is shown the tool's `description`.
     """
     if (recorded := part.recorded("result")) is not None:
         return json.decode(recorded, type=ToolResult)
@@ -105,7 +110,7 @@ async def run_once(part: StepRuntime, call: ToolCall, run: Callable[[bool], Awai
         try:
             result = await run(False)
         except ApprovalNeeded:
-            await get_approval(part, call)
+            await get_approval(part, call, description)
             await part.durable()
             result = await run(True)
     except ToolError as error:
@@ -114,12 +119,18 @@ async def run_once(part: StepRuntime, call: ToolCall, run: Callable[[bool], Awai
     return result
 
 
-async def get_approval(part: StepRuntime, call: ToolCall) -> None:
+async def get_approval(part: StepRuntime, call: ToolCall, description: str) -> None:
     """Raises `Suspended` until a person answers, and `ToolError` if they deny the call."""
     question = Input(codec_for(ToolRequest), _request(part, call))
-    answer = await part.part("approval").ask(call.name, question, codec_for(bool | Denial))
+    answer = await part.part("approval").ask(call.name, question, _approval_codec(description))
     if answer is not True:
         raise ToolError(f"A person denied this call{f': {answer.reason}' if answer else '.'}")
+
+
+@lru_cache(maxsize=1024)
+def _approval_codec(description: str) -> Codec:
+    """The answer's schema carries the tool's description to a process that has no code."""
+    return codec_for(Annotated[bool | Denial, Field(description=description)] if description else bool | Denial)
 
 
 def _request(part: StepRuntime, call: ToolCall) -> ToolRequest:
