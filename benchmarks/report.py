@@ -3,7 +3,8 @@
 import os
 import platform
 import re
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -21,6 +22,11 @@ def figure(value: float, unit: str = "") -> str:
 
 def duration(seconds: float) -> str:
     return figure(seconds, "s") if seconds >= 1 else figure(seconds * 1e3, "ms")
+
+
+def spread(samples: Sequence[float], show: Callable[[float], str] = duration) -> str:
+    """The median, with the range."""
+    return f"{show(statistics.median(samples))} ({show(min(samples))} to {show(max(samples))})"
 
 
 def machine() -> str:

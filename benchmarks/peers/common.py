@@ -15,6 +15,7 @@ PANEL_CONCURRENCY = 100
 QUORUM_DELAYS_MS = (10, 20, 500)
 QUORUM = 2
 AGENT_CALLS = 100
+BATCH_CONCURRENCY = 32
 INSTRUCTIONS = "Give the item back with n set to 1."
 MODEL = "gpt-5-mini"
 

@@ -22,8 +22,11 @@ def typed_call(case: Case) -> Run:
     warnings.filterwarnings("ignore", "`durability` has no effect")
 
     async def call(item: Item) -> Item:
-        state = await agent.ainvoke({"messages": [{"role": "user", "content": item.model_dump_json()}]}, **options)
-        return state["structured_response"]
+        request = {"messages": [{"role": "user", "content": item.model_dump_json()}]}
+        if not case.is_streamed:
+            return (await agent.ainvoke(request, **options))["structured_response"]
+        events = [event async for _, event in agent.astream(request, stream_mode=["messages", "values"])]
+        return events[-1]["structured_response"]
 
     return call
 

@@ -19,7 +19,8 @@ from benchmarks.peers.common import (
     split,
     work,
 )
-from quoral import Agent, App, Workflow, action, minutes, start
+from benchmarks.peers.model_server import ANSWER
+from quoral import Agent, App, Workflow, action, start
 
 step, sleeper = action(work), action(nap)
 agent = Agent("echo", input=Item, output=Item, instructions=INSTRUCTIONS)
@@ -45,10 +46,8 @@ def workflow(case: Case) -> Workflow:
             path = path.to(parts).for_each(sleeper).join_quorum(min=QUORUM).to(combine)
         case "agents":
             path = path.to(parts).for_each(agent).join().to(combine)
-        case "call":
+        case "call" | "call-streamed":
             path = path.to(agent)
-        case "call-streamed":  # A branch that may be cancelled streams.
-            path = path.parallel(agent).join_quorum(min=1, deadline=minutes(1))
         case _:
             for _ in range(CHAIN_STEPS):
                 path = path.to(step)
@@ -64,4 +63,9 @@ async def build(case: Case) -> AsyncIterator[Run]:
         async def run(item: Item) -> Item:
             return (await app.execute(flow, item)).output
 
-        yield repeated(run) if case.workload.startswith("call") else run
+        async def listen(item: Item) -> Item:
+            handle = await app.start(flow, item)
+            assert "".join([event.data.text async for event in handle.events() if event.type == "token"]) == ANSWER
+            return (await handle.result()).output
+
+        yield {"call": repeated(run), "call-streamed": repeated(listen)}.get(case.workload, run)
