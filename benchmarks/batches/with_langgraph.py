@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from langgraph.graph import START, StateGraph
 
@@ -26,8 +28,8 @@ def panel(case: Case) -> StateGraph:
     return graph.add_node(combine).add_edge(names, "combine")
 
 
-async def main(rows: str, output: str, model_url: str) -> None:
-    case, lines = Case("langgraph", "batch", "sqlite", 0, "checkpoints.db", model_url), enumerate(Path(rows).open())
+async def main(lines: Iterator[tuple[int, str]], results: TextIO, model_url: str) -> None:
+    case = Case("langgraph", "batch", "sqlite", 0, "checkpoints.db", model_url)
     async with open_saver(case) as saver:
         graph = panel(case).compile(checkpointer=saver)
 
@@ -37,9 +39,9 @@ async def main(rows: str, output: str, model_url: str) -> None:
                 state = await graph.ainvoke({"item": Item.model_validate_json(line)}, config, durability="sync")
                 print(f'{{"output":{state["item"].model_dump_json()}}}', file=results, flush=True)
 
-        with Path(output).open("w") as results:
-            await asyncio.gather(*(lane() for _ in range(BATCH_CONCURRENCY)))
+        await asyncio.gather(*(lane() for _ in range(BATCH_CONCURRENCY)))
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    with Path(sys.argv[1]).open() as rows, Path(sys.argv[2]).open("w") as output:
+        asyncio.run(main(enumerate(rows), output, sys.argv[3]))
