@@ -8,6 +8,7 @@ Without NAME, it rewrites the table in the docs.
 import asyncio
 import gc
 import multiprocessing
+import random
 import resource
 import statistics
 import subprocess
@@ -20,10 +21,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from benchmarks.report import duration, figure, machine, publish, table
+from benchmarks.report import duration, figure, machine, publish, spread, table
 from quoral import Agent, App, Context, Question, Workflow, action, start, to
 from quoral.testing import ScriptedModel
 
+RUNS = 3
+LONG_SECONDS = 5
+"""A job that takes longer runs only once."""
 PANEL = Path(__file__).parents[1] / "examples" / "panel.py"
 
 
@@ -33,7 +37,7 @@ class Findings(BaseModel):
 
 
 @action
-async def spread(count: int) -> list[int]:
+async def numbers_below(count: int) -> list[int]:
     return list(range(count))
 
 
@@ -47,7 +51,7 @@ async def total(numbers: list[int]) -> int:
     return sum(numbers)
 
 
-each = start(int).to(spread)
+each = start(int).to(numbers_below)
 single = Workflow("single", start(int).to(same).finish(int))
 
 
@@ -105,6 +109,35 @@ async def state(store: str, size: int) -> float:
         return number
 
     return await run(store, Workflow("w", each.for_each(note).join().to(total).finish(int), state=Findings), size)
+
+
+async def messages(store: str, size: int) -> float:
+    @action
+    async def reply(earlier: list[str]) -> list[str]:
+        return [*earlier, random.Random(len(earlier)).randbytes(500).hex()]
+
+    return await run(store, Workflow("w", start(list[str]).loop(to(reply), max_iterations=size).finish(list[str])), [])
+
+
+async def appends(store: str, size: int) -> float:
+    @action
+    async def note(number: int, ctx: Context) -> int:
+        ctx.state.order.append(number)
+        return number + 1
+
+    return await run(store, Workflow("w", start(int).loop(to(note), max_iterations=size).finish(int), state=Findings), 0)
+
+
+async def questions(store: str, size: int) -> float:
+    workflow = Workflow("w", each.for_each(Question("go", input=int, output=int)).join().to(total).finish(int))
+    async with App(store=store) as app:
+
+        async def answer_each(pauses) -> None:
+            for pause in pauses:
+                result = await (await app.resume(pause.id, 1)).result()
+            assert result.output == size
+
+        return await timed(answer_each((await app.execute(workflow, size)).pauses))
 
 
 async def values(store: str, size: int) -> float:
@@ -169,35 +202,47 @@ JOBS = {
     vote: ("Vote, branches", 10_000),
     items: ("`for_each` with `max_concurrency=100`, items", 10_000),
     history: ("Loop with growing history, turns", 100),
+    messages: ("Loop that passes on a growing list of 1 kB messages, rounds", 100),
+    appends: ("Loop that appends to state, rounds", 1000),
+    questions: ("Answering one launch's questions one by one", 50),
     state: ("State in a wide launch, branches", 1000),
     values: ("Twenty steps on one value, MB", 1),
     children: ("Tree, children", 1000),
     queued: ("Tree with `any_instance`, children", 1000),
     recovery: ("Recovery, events", 100_000),
-    mapping: ("`app.map`, inputs", 50_000),
-    paused: ("Pause all, list them, answer one; executions", 10_000),
+    mapping: ("`app.map`, inputs", 5000),
+    paused: ("Pause all, list them, answer one; executions", 1000),
     check: ("Checking a flow, steps", 1000),
 }
 
 
-def measure(job, size: int) -> tuple[float, float]:
-    """Seconds, and the process's peak memory in MiB."""
+def measure(job, size: int) -> tuple[float, float, float]:
+    """Seconds, and in MiB the process's peak memory and the store."""
     if "--without-gc" in sys.argv:
         gc.disable()
     with tempfile.TemporaryDirectory() as folder:
         taken = asyncio.run(job(f"sqlite:///{folder}/scale.db", size))
-    return taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        stored = sum(file.stat().st_size for file in Path(folder).iterdir() if file.is_file())
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
+    return taken, peak / 2**20, stored / 2**20
+
+
+def in_fresh_process(job, size: int) -> tuple[float, float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, job, size).result()
 
 
 def row(job) -> list[str]:
     title, usual = JOBS[job]
-    cells, times = [title], []
+    cells, medians = [title], []
     for size in (usual, usual * 10):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            taken, peak = pool.submit(measure, job, size).result()
-        cells.append(f"{size:,}: {duration(taken)}, {figure(peak, 'MiB')}")
-        times.append(taken)
-    cells.append(f"{times[1] / times[0]:.1f}x")
+        runs = [in_fresh_process(job, size)]
+        runs += (in_fresh_process(job, size) for _ in range(RUNS - 1) if runs[0][0] < LONG_SECONDS)
+        times, peaks, stores = zip(*runs, strict=True)
+        taken = spread(times) if len(times) > 1 else duration(times[0])
+        cells.append(f"{size:,}: {taken}; {figure(max(peaks))} and {figure(max(stores), 'MiB')}")
+        medians.append(statistics.median(times))
+    cells.append(f"{medians[1] / medians[0]:.1f}x")
     print(" | ".join(cells), flush=True)
     return cells
 
