@@ -125,7 +125,9 @@ async def appends(store: str, size: int) -> float:
         ctx.state.order.append(number)
         return number + 1
 
-    return await run(store, Workflow("w", start(int).loop(to(note), max_iterations=size).finish(int), state=Findings), 0)
+    return await run(
+        store, Workflow("w", start(int).loop(to(note), max_iterations=size).finish(int), state=Findings), 0
+    )
 
 
 async def questions(store: str, size: int) -> float:

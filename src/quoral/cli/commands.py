@@ -14,7 +14,21 @@ from quoral.core.error_records import message_of
 from quoral.core.errors import QuoralError, UsageError
 from quoral.core.redaction import redact
 
-_COMMANDS = ("init", "run", "worker", "serve", "pauses", "answer", "spend", "check", "describe", "tune", "studio")
+_COMMANDS = (
+    "init",
+    "run",
+    "worker",
+    "serve",
+    "pauses",
+    "answer",
+    "spend",
+    "check",
+    "describe",
+    "record",
+    "tune",
+    "compare",
+    "studio",
+)
 """Each is the function of that name in the module of that name, or in its package's `command`."""
 _PACKAGES = ("run", "describe")
 _GROUPS = {
