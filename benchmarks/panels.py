@@ -76,7 +76,7 @@ async def run_engine(panel: Panel, questions: list[RecordedQuestion], replayer: 
 def measure(questions: list[RecordedQuestion], split: int, max_error: float | None) -> dict[str, tuple[float, ...]]:
     shuffled = random.Random(split).sample(questions, len(questions))
     seen, unseen = shuffled[: math.ceil(len(shuffled) / 2)], shuffled[math.ceil(len(shuffled) / 2) :]
-    tuning = tune(seen, max_error=max_error, draws=4)
+    tuning = tune(seen, max_error=max_error, draws=4, warn=lambda _: None)
     if tuning.panel is None:
         return {"Panel, in the engine": (0, 0, 0)}
     draws = 1 if tuning.draws == 1 else math.ceil(LAUNCHES / len(unseen))

@@ -34,6 +34,7 @@ _FOLDS = 5
 _FRONTIER_POINTS = 7
 _ANSWERS_TO_REPLAY = 200_000
 _MOST_DRAWS = 200
+_MOST_LAUNCHES = 4000
 _RULES: dict[Threshold, tuple[float, ...]] = {
     "agree": (1, 2, 3, 5),
     "lead": (2, 3, 4, 5, 7),
@@ -104,6 +105,7 @@ class _Tuner:
         self._width = min(goal.width or total, total)
         self._loss = DEFAULT_LOSS if goal.loss is None else goal.loss
         draws = min(_MOST_DRAWS, math.ceil(_ANSWERS_TO_REPLAY * min(3, len(copies)) / (len(questions) * total)))
+        draws = min(draws, math.ceil(_MOST_LAUNCHES / len(questions))) if len(copies) > 1 else draws
         has_one_order = all(len(question.samples) == len(copies) for question in questions)
         self._replayer = Replayer(
             cost_unit=first_recorded(questions, "usd", "tokens") or "calls",

@@ -1,0 +1,122 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.cli.commands import quoral as quoral
+
+FLOW = """
+from pathlib import Path
+from pydantic import BaseModel
+from quoral import Agent, Question, QuorumNotReachedError, Workflow, action, seconds, start, to
+from quoral.testing import Reply, ScriptedModel
+
+class Ticket(BaseModel):
+    number: int
+
+class Label(BaseModel):
+    why: str
+    team: str
+
+def reply(request):
+    with Path("calls.txt").open("a") as calls:
+        print(request.input.number, file=calls)
+    is_wrong = request.step.name == "small" and request.input.number % 4 == 0
+    label = Label(why=request.step.name, team="bug" if is_wrong else "billing")
+    return Reply(label, input_tokens=10, output_tokens=TOKENS * (1 if request.step.name == "small" else 3))
+
+@action
+def send(label: Label) -> str:
+    Path("sent.txt").touch()
+    return label.team
+
+small, large = (Agent(name, input=Ticket, output=Label) for name in ("small", "large"))
+review = Question("review", input=Ticket, output=Label)
+vote = start(Ticket).parallel(small, large.times(2)).join_vote(key=lambda label: label.team, lead=2)
+triage = Workflow("triage", vote.on_join_error(QuorumNotReachedError, to(review)).to(send).finish(str))
+plain = Workflow("plain", start(Ticket).to(small).finish(Label))
+app_options = {"model": ScriptedModel(default=reply)}
+"""
+RECORD = "record", "jury.py:triage", "--each", "rows.csv"
+
+
+def write(tokens=100, labelled=range(40)):
+    Path("jury.py").write_text(f"TOKENS = {tokens}" + FLOW)
+    Path("rows.csv").write_text("number,gold\n" + "".join(f"{n},{'billing' * (n in labelled)}\n" for n in range(40)))
+
+
+def test_it_states_the_cost_and_spends_nothing_until_that_is_accepted(quoral):
+    write()
+    ran = quoral(*RECORD, "--sample", "10")
+    assert ran.code == 2 and "10 rows takes about 30 calls" in ran.err and "~$" in ran.err
+    assert quoral.calls() == []
+
+
+def test_on_a_terminal_it_asks(quoral):
+    write()
+    terminal = quoral.on_terminal(*RECORD, "--sample", "2")
+    terminal.expect("Go on?")
+    assert quoral.calls() == []
+    terminal.type("y\n")
+    assert terminal.finish().code == 0 and len(quoral.calls()) == 6
+
+
+def test_every_branch_runs_and_nothing_after_the_vote_and_tune_reads_it(quoral):
+    write()
+    ran = quoral(*RECORD, "--yes")
+    assert (ran.code, len(quoral.calls())) == (0, 120) and not Path("sent.txt").exists()
+    command = ran.err.rpartition("with: quoral ")[2].split()
+    found = quoral(*command, "--json", "--draws", "1").json
+    assert (found["questions"], found["cost_unit"], found["held_out"]["accuracy"]) == (40, "usd", 100)
+    assert found["panel"]["branches"] == ["large"]
+    assert "One call of large is as good" in quoral(*command, "--draws", "1").out
+
+
+def test_labelled_rows_come_first_and_a_larger_sample_pays_only_for_the_new_rows(quoral):
+    write(labelled=(7, 8, 9))
+    quoral(*RECORD, "--yes", "--sample", "3")
+    assert set(quoral.calls()) == {"7", "8", "9"}
+    assert "2 rows takes about 6 calls" in quoral(*RECORD, "--yes", "--sample", "5").err
+    assert quoral(*RECORD, "--sample", "5").code == 0 and len(quoral.calls()) == 15
+
+
+def test_it_stops_when_the_first_rows_cost_more_than_it_said(quoral):
+    write(tokens=3000)
+    ran = quoral(*RECORD, "--yes")
+    assert (ran.code, len(quoral.calls())) == (1, 9) and "cost more than was stated" in ran.err
+    assert quoral(*RECORD, "--yes").code == 0 and len(quoral.calls()) == 120
+
+
+def test_a_branch_that_a_budget_stopped_is_not_taken_for_an_abstention(quoral):
+    write()
+    ran = quoral(*RECORD, "--yes", "--sample", "5", "--max-calls", "10")
+    assert ran.code == 1 and "3 of 5 rows recorded" in ran.err and "--retry" in ran.err
+    assert quoral("tune", "--json", "--draws", "1").json["questions"] == 3
+    assert quoral(*RECORD, "--yes", "--sample", "5", "--max-calls", "99", "--retry").code == 0
+    assert quoral("tune", "--json", "--draws", "1").json["questions"] == 5
+
+
+def test_a_workflow_without_a_vote_is_refused(quoral):
+    write()
+    ran = quoral("record", "jury.py:plain", "--each", "rows.csv", "--yes")
+    assert ran.code == 2 and "has no .join_vote" in ran.err
+
+
+@pytest.fixture
+def reviewed(quoral):
+    write()
+    quoral(*RECORD, "--yes")
+    quoral("run", "jury.py:triage", "--each", "rows.csv")
+    for pause in quoral("pauses", "--json").json:
+        assert quoral("answer", pause["id"], json.dumps({"why": "I read it", "team": "billing"})).code == 0
+    quoral("run", "jury.py:triage", "--each", "rows.csv")
+    return lambda *options: quoral("tune", "--workflow", "triage-recording", "--draws", "1", *options)
+
+
+def test_answers_of_people_label_the_same_inputs_but_contested_ones_bound_no_error(reviewed):
+    ran = reviewed("--gold-from", "review", "--json")
+    accuracy = {score["name"]: score["accuracy"] for score in ran.json["scores"]}
+    assert (ran.json["questions"], accuracy["one call of small"], accuracy["one call of large"]) == (10, 0, 100)
+    assert "People answered 10 of 40" in ran.err and "may be from 72% to 100%" in ran.err
+    assert "needs labels for a random sample" in reviewed("--gold-from", "review", "--max-error", "0.3").err
+    assert "people answered 'review'" in reviewed("--gold-from", "approve").err
