@@ -25,7 +25,9 @@ _SEARCH_SHARE = 0.15
 _FEWEST_FOR_SEARCH = 20
 _LABELS_FOR_A_ROUND = 100
 _PRIOR_LABELS = 60
-_WIDEST = 7
+_LABELS_FOR_A_BRANCH = 12
+_WIDTHS = 4, 16
+"""The widest panel to try with few labels, which can only tell the best few steps from the rest, and with many."""
 _SMALLEST_GAIN = 0.02
 _Z_OF_DOUBT, _Z_OF_POWER = 1.28, 0.84
 
@@ -48,7 +50,8 @@ def sequence(simulator: Simulator, max_error: float, width: int) -> list[Panel]:
         return wrong / (labels * sweep.decided + _PRIOR_LABELS), sweep.decided
 
     rounds = min(2, labels // _LABELS_FOR_A_ROUND)
-    found = frontier(simulator, measures, min(width, _WIDEST * (1 + rounds)), or_plurality=False, rounds=rounds)
+    widest = int(np.clip(labels // _LABELS_FOR_A_BRANCH, *_WIDTHS))
+    found = frontier(simulator, measures, min(width, widest), or_plurality=False, rounds=rounds)
     found = [candidate for candidate in found if candidate.high > 0] or found
     first = max(found, key=lambda candidate: (max_error - candidate.low) * math.sqrt(max(0, candidate.high)))
     steps = [first]
