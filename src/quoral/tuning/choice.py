@@ -14,13 +14,13 @@ from quoral.tuning.simulation import Array, Simulator
 
 _MOST_QUESTIONS = 5000
 _RESAMPLES = 200
-_SHARE_OF_LUCK = 0.6
+_SHARE_OF_LUCK = 0.7
 """How much of the reference's luck is taken off the target. The credits have already removed the rest."""
-_SAFE_MARGIN = 1.5
+_SAFE_MARGIN = 1.0
 _WORST_MARGIN = -1.0
 """In standard errors by which a panel is above the target."""
-_PRICE_OF_MARGIN = 0.65
-"""What one standard error of margin is worth, in the logarithm of cost: nearly twice the cost."""
+_PRICE_OF_MARGIN = 0.5
+"""What one standard error of margin is worth, in the logarithm of cost: about 1.6 times the cost."""
 
 
 def best_step(simulator: Simulator) -> tuple[Panel, Array]:
