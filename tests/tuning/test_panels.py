@@ -33,7 +33,7 @@ def test_cheap_steps_replace_a_dear_one_without_losing_accuracy_on_new_questions
     accuracy, cost = on_new_questions(tuned.panel, new)
     best_accuracy, best_cost = on_new_questions(Panel(("large",) * 5, ("agree", 5)), new)
     assert accuracy >= best_accuracy - 0.5 and cost < best_cost / 10
-    assert tuned.held_out.interval[0] <= accuracy <= tuned.held_out.interval[1]
+    assert tuned.held_out.interval[0] <= accuracy <= tuned.held_out.accuracy + 3
     assert cost == pytest.approx(tuned.panel_cost, rel=0.15)
     assert all(tuned.panel.branches.count(step) <= 5 for step in STEPS)
 
