@@ -23,12 +23,14 @@ _MAPPINGS: dict[str, Callable[[dict[Any, Any]], Any]] = {
     "OrderedDict": OrderedDict,
     **{f"defaultdict {name}": partial(defaultdict, factory) for name, factory in DEFAULT_FACTORIES.items()},
 }
-_NESTED = (list, dict)
+_NESTED = frozenset({list, dict})
 
 
 def read_tree(tree: Any, classes: Classes) -> Any:
     """Raises `ValueError` if the tree names a kind or a class that is not here."""
     if type(tree) is list:
+        if _NESTED.isdisjoint(map(type, tree)):
+            return tree.copy()
         return [read_tree(item, classes) if type(item) in _NESTED else item for item in tree]
     if type(tree) is not dict:
         return tree

@@ -6,6 +6,8 @@ assigned model, dataclass or list is one leaf, unless the list was built by addi
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import compress, count
+from operator import is_not
 from typing import Any
 
 from msgspec import Struct
@@ -105,10 +107,9 @@ def _dict_edits(at: _Position) -> Iterator[Edit]:
 
 def _list_edits(at: _Position) -> Iterator[Edit]:
     kept = 0 if at.is_vacant else len(at.old)
-    if _has_items_in_place(at, kept):
-        untouched = at.untouched(enumerate(at.live))
-        for position in range(kept):
-            if position not in untouched:
+    if at.watch is not None and _has_items_in_place(at, kept):
+        for position in sorted(at.watch.watches.keys() | at.watch.assigned):  # The rest are the same text and numbers.
+            if position < kept:
                 yield from _edits(at.below(position, position, at.live[position]))
     elif not _extends_old(at, kept):
         yield "set", at.path, at.new
@@ -120,8 +121,7 @@ def _list_edits(at: _Position) -> Iterator[Edit]:
 def _has_items_in_place(at: _Position, kept: int) -> bool:
     if at.watch is None or not at.is_in_place or not len(at.watch.members) == kept <= len(at.live):
         return False
-    assigned = at.watch.assigned
-    return all(position in assigned or at.live[position] is item for position, item in at.watch.members.items())
+    return at.watch.assigned.issuperset(compress(count(), map(is_not, at.live, at.watch.members)))
 
 
 def _extends_old(at: _Position, kept: int) -> bool:

@@ -21,8 +21,8 @@ class Watch(Struct):
     """One container of the state, and what it held when the step received it."""
 
     container: Any
-    members: dict[Any, Any]
-    """What it held, by key, field or position."""
+    members: Any
+    """What it held: a list's items, or else a dict by key or field."""
     watches: dict[Any, "Watch | None"]
 
     assigned: set[Any]
@@ -104,9 +104,7 @@ class _List(list[Any]):
 
 
 def _members_of(value: Any) -> dict[Any, Any] | None:
-    """What a list, dict, model or dataclass holds. Anything else is a leaf."""
-    if isinstance(value, list):
-        return dict(enumerate(value))
+    """What a dict, model or dataclass holds."""
     if isinstance(value, dict):
         return dict(value)
     if isinstance(value, BaseModel):
@@ -121,12 +119,14 @@ def watch(value: Any) -> tuple[Any, Watch | None]:
     """The tracking version of a value that nothing else refers to, and its watch. The value may be changed."""
     if isinstance(value, set):
         return value, Watch(value, {}, {}, set())
-    if (members := _members_of(value)) is None:
+    members: Any = list(value) if isinstance(value, list) else _members_of(value)
+    if members is None:
         return value, None
     watches = {}
-    for key, member in members.items():
-        if type(member) not in SCALARS:
-            members[key], watches[key] = watch(member)
+    if not SCALARS.issuperset(map(type, members if isinstance(value, list) else members.values())):
+        for key, member in enumerate(members) if isinstance(value, list) else members.items():
+            if type(member) not in SCALARS:
+                members[key], watches[key] = watch(member)
     if isinstance(value, BaseModel):
         extra = value.__pydantic_extra__ or {}
         for name in watches:
@@ -140,15 +140,15 @@ def watch(value: Any) -> tuple[Any, Watch | None]:
     return container, Watch(container, members, watches, getattr(container, "_quoral_assigned", set()))
 
 
-def _watched(value: Any, members: dict[Any, Any]) -> Any:
+def _watched(value: Any, members: Any) -> Any:
     if type(value) is dict:
         return _Dict(members)
     if type(value) is list:
-        return _List(members.values())
+        return _List(members)
     if is_dataclass(value):
         attributes = {**getattr(value, "__dict__", {}), **members, "_quoral_assigned": set()}
         return new_instance(_watching_class(value.__class__), attributes)
-    for key, member in members.items():
+    for key, member in enumerate(members) if isinstance(value, list) else members.items():
         value[key] = member
     return value
 
