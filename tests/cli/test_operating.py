@@ -93,6 +93,15 @@ def test_typed_text_means_what_the_answers_type_suggests(text, schema, value):
     assert interpret(text, schema) == value
 
 
+def test_cancel_withdraws_a_pending_retry(quoral):
+    run(quoral, "approval", "a")
+    quoral("runs", "cancel", "a")
+    quoral("runs", "retry", "a")
+
+    assert quoral("runs", "cancel", "a", "--json").json == {"id": "a", "status": "cancelled", "had_ended": False}
+    assert quoral("runs", "cancel", "a", "--json").json["had_ended"]
+
+
 def test_cancel_withdraws_the_pauses(quoral):
     run(quoral, "approval", "a")
 

@@ -47,7 +47,7 @@ async def test_a_child_unfolds_and_leads_back_to_its_parent(client, run):
     step = await follow(client, await client.get("execution?id=run"), "skills")
     assert step.url.params["id"] == result.children[0].id
     child = await follow(client, step, f"panel {result.children[0].id}")
-    assert (await follow(client, child, "Parent run")).url.params["id"] == "run"
+    assert (await follow(client, child, "Parent and root run")).url.params["id"] == "run"
 
 
 async def test_a_step_shows_its_input_prompt_tools_answer_and_cost(client, run):

@@ -7,10 +7,11 @@ from quoral.results.render.timeline import Timeline, TimelineRow
 from quoral.results.render.wording import format_seconds
 
 _COLOURS = {
-    **dict.fromkeys(("counted", "reached"), "green"),
-    **dict.fromkeys(("finished", "joined"), "blue"),
+    **dict.fromkeys(("counted", "won", "reached"), "green"),
+    **dict.fromkeys(("finished", "joined", "voted"), "blue"),
     **dict.fromkeys(("failed", "skipped"), "red"),
     **dict.fromkeys(("paused", "waiting", "surplus"), "magenta"),
+    **dict.fromkeys(("dissented", "outscored", "unused"), "bright_cyan"),
     "rejected": "yellow",
     "running": "cyan",
 }

@@ -54,7 +54,8 @@ class Dispatcher(ABC):
             pending += [child.started.child_id for child in children if child.is_cancelled]
 
     async def _is_cancelled(self, summary: Summary) -> bool:
-        return summary.status.has_ended or await self.runner.cancel(summary.id)
+        is_over = summary.status.has_ended and summary.is_at_rest  # If it is not at rest, a retry is pending.
+        return is_over or await self.runner.cancel(summary.id)
 
     async def _wait_until(self, execution_id: str, is_done: Callable[[Summary], Awaitable[bool]]) -> None:
         changes = self.runner.services.changes

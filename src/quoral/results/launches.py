@@ -13,12 +13,14 @@ from quoral.core.error_records import ErrorRecord
 from quoral.core.paths import ROOT, StepPath, below, split, split_revision
 from quoral.core.statuses import BranchStatus, BranchVerdict, ExecutionStatus
 from quoral.journal import events as ev
+from quoral.results.ballots import Ballots
 from quoral.results.history import Attempt, LaunchEntry
 from quoral.results.labels import BranchLabel, BranchLabels
 from quoral.results.spend import Spend
 from quoral.results.times import Activity, moment, moment_or_none
 from quoral.results.view import JournalView
 
+NEVER_STARTED = "never started"
 _UNDECIDED = ev.JoinDecided(0.0, ROOT, is_reached=False, reason="")
 _UNENDED = ev.BranchEnded(0.0, ROOT, 0, status=BranchStatus.PENDING)
 
@@ -51,6 +53,7 @@ class Launch(Activity):
         self.reason = decided.reason or None
         """What decided it: `enough`, `exhausted`, `unreachable`, `deadline` or `fault`."""
         self.group = None if decided.group is None else Group(decided.group, decided.members, decided.priority)
+        self._used = frozenset(decided.answers)
         self.is_plurality = decided.is_plurality
         self.dropped_items = entry.dropped
         """How many items `max_items` left out."""
@@ -90,6 +93,11 @@ class Launch(Activity):
             key = msgspec.json.decode(text)
             tally[text if isinstance(key, list | dict) or key in tally else key] = weight
         return tally
+
+    @cached_property
+    def ballots(self) -> Ballots:
+        """The votes as the timeline and the studio show them. Not for users."""
+        return Ballots((branch._ended for branch in self.branches), self._record.decided)
 
     @property
     def error_record(self) -> ErrorRecord | None:
@@ -193,6 +201,25 @@ class Branch(Activity):
         state = self._ended.verdict or self.status
         is_stalled = state is BranchStatus.RUNNING and self._launch._view.status == ExecutionStatus.INTERRUPTED
         return "interrupted" if is_stalled else state.value
+
+    @property
+    def outcome(self) -> str:
+        """`state`, but it tells whether a counted answer was used, and whether a cancelled branch ever ran."""
+        launch, state = self._launch, self.state
+        if state == "cancelled" and self._started_at is None:
+            return NEVER_STARTED
+        if state != "counted":
+            return state
+        if launch.join == "vote":
+            return launch.ballots.side_of(self._ended)
+        if launch.is_quorum_reached and launch.join == "best":
+            return "won" if self.index == launch._decided.answers[0] else "outscored"
+        return "unused" if launch.group is not None and self.index not in launch._used else state
+
+    @property
+    def vote_label(self) -> str | None:
+        """Its key in a few words, which differ from those of the launch's other keys. Not for users."""
+        return None if self._ended.key == ev.NOTHING else self._launch.ballots.label_of(self._ended)
 
     @property
     def vote(self) -> Any:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
-from quoral.core.paths import ROOT, StepPath, below, branches_above, prefixes
+from quoral.core.paths import ROOT, StepPath, below, branches_above, prefixes, split
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event
 from quoral.journal.replay import ReplayState
-from quoral.results.history import Attempt, JournalHistory, LaunchEntry
+from quoral.results.history import ArbiterAttempt, Attempt, JournalHistory, LaunchEntry
 from quoral.results.spend import Call, Spend
 
 T = TypeVar("T")
@@ -38,6 +38,10 @@ class JournalView:
         """The steps and launches on a branch's own path, or with `ROOT` on the execution's."""
         return self._contents.get(branch_path, ())
 
+    def checks_of(self, attempt: Attempt) -> Sequence[ArbiterAttempt]:
+        """The arbiters' checks of the answer that `attempt` gave."""
+        return self._checks.get(attempt, ())
+
     def spend_in(self, path: StepPath) -> Spend:
         """The spend of a launch or a branch, with all that is nested in it."""
         return Spend(self._calls_in.get(path, ()), self.child_spends(self._children_in.get(path, ())))
@@ -53,6 +57,19 @@ class JournalView:
             if isinstance(entry, Attempt | LaunchEntry):
                 contents.setdefault(self.branch_around(entry.started.path), []).append(entry)
         return contents
+
+    @cached_property
+    def _checks(self) -> dict[Attempt, list[ArbiterAttempt]]:
+        checks: dict[Attempt, list[ArbiterAttempt]] = {}
+        if not any(type(entry) is ArbiterAttempt for entry in self.history.entries):
+            return checks
+        answers: dict[StepPath, Attempt | LaunchEntry] = {}
+        for entry in self.history.entries:
+            if isinstance(entry, LaunchEntry) or (isinstance(entry, Attempt) and entry.gave_value):
+                answers[self.branch_around(entry.started.path)] = entry
+            elif isinstance(entry, ArbiterAttempt) and isinstance(judged := answers.get(split(entry.path)[0]), Attempt):
+                checks.setdefault(judged, []).append(entry)
+        return checks
 
     @cached_property
     def _calls_in(self) -> dict[StepPath, list[Call]]:

@@ -11,8 +11,8 @@ from msgspec import json
 from quoral.core.encoding.stored import plain_value
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.render.html import timeline_html
-from quoral.results.render.summary import branch_note, step_note
-from quoral.results.render.timeline import Timeline, TimelineRow
+from quoral.results.render.summary import step_note
+from quoral.results.render.timeline import Timeline, TimelineRow, input_preview
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line, plain
 from quoral.results.times import moment
 from quoral.stores.contract import Summary
@@ -30,6 +30,8 @@ def link(page: str, /, **query: object) -> str:
 def _row_link(row: TimelineRow) -> str | None:
     if row.kind == "child":
         return link("execution", id=row.execution_id)
+    if row.kind == "omitted" and row.state:
+        return link("launch", id=row.execution_id, path=row.path, state=row.state)
     if row.start is None and row.kind != "omitted":
         return None
     return link("launch" if row.kind == "launch" else "step", id=row.execution_id, path=row.path)
@@ -83,7 +85,6 @@ TEMPLATES = Environment(
 )
 TEMPLATES.globals["link"] = link
 TEMPLATES.filters.update(
-    branch_note=branch_note,
     count_of=count_of,
     decoded=json.decode,
     plain_value=plain_value,
@@ -91,6 +92,7 @@ TEMPLATES.filters.update(
     fields=_fields,
     gist=_gist,
     grouped="{:,}".format,
+    input_preview=input_preview,
     local_time=lambda at: f"{moment(at).astimezone():%Y-%m-%d %H:%M:%S}",
     one_line=one_line,
     percent="{:.0%}".format,

@@ -78,13 +78,14 @@ def _row(timeline: Timeline, row: TimelineRow, depth: int, link: Link | None) ->
         f'<span class="q-number">{"" if row.seconds is None else format_seconds(row.seconds)}</span>'
         f'<span class="q-number">{escape(row.cost)}</span>'
     )
-    if row.detail:
-        cells += f'<span class="q-detail">{escape(row.detail)}</span>'
-    classes = f"q-row q-{row.kind} q-is-{row.state}"
+    is_folded = depth > 1 and any(inner.kind == "child" for inner in row.rows)
+    details = [row.detail, row.rows[0].detail if is_folded and row.child_id else ""]
+    if detail := "; ".join(filter(None, details)):
+        cells += f'<span class="q-detail">{escape(detail)}</span>'
+    classes = f"q-row q-{row.kind} q-is-{row.state.replace(' ', '-')}"
     if not row.rows:
         return f'<div class="{classes}">{cells}</div>'
     below = "".join(_row(timeline, inner, depth + 1, link) for inner in row.rows)
-    is_folded = depth > 1 and any(inner.kind == "child" for inner in row.rows)
     key = escape(f"{row.kind}:{row.execution_id}:{row.path}")
     summary = f'<summary class="{classes}">{cells}</summary>'
     return f'<details data-key="{key}"{"" if is_folded else " open"}>{summary}{below}</details>'

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import islice
 
 from quoral.core.error_records import describe_error
 from quoral.core.paths import is_scorer, split_revision
@@ -74,8 +73,8 @@ def launch_note(launch: Launch) -> str:
         notes.append(f"won by {' + '.join(group.members)}{priority}")
     if launch.join == "best" and launch.is_quorum_reached:
         notes.append(f"won by {launch.answers[0].label} with {launch.answers[0].score:g}")
-    if tally := launch.tally:
-        shown = [f"{one_line(str(key), 30)}: {weight:g}" for key, weight in islice(tally.items(), _MOST_KEYS)]
+    if launch.join == "vote" and launch.is_decided and (tally := launch.ballots.rows):
+        shown = [f"{row.label}: {row.weight:g}" for row in tally[:_MOST_KEYS]]
         notes.append(f"{'plurality' if launch.is_plurality else 'tally'} {', '.join(shown)}")
         notes[-1] += ", …" * (len(tally) > _MOST_KEYS)
     if launch.dropped_items:
@@ -84,26 +83,29 @@ def launch_note(launch: Launch) -> str:
 
 
 def count_states(branches: Iterable[Branch]) -> str:
-    counts = Counter(branch.state for branch in branches)
-    return ", ".join(f"{counts[state]:,} {state}" for state in sorted(counts, key=lambda state: state != "counted"))
+    counts = Counter(branch.outcome for branch in branches)
+    return ", ".join(
+        f"{counts[state]:,} {state}" for state in sorted(counts, key=lambda state: state not in ("counted", "won"))
+    )
 
 
 def branch_note(branch: Branch) -> str:
     notes = ["hedge"] * branch.is_hedge
-    if branch.status == "cancelled" and branch.span[0] is None:
-        notes.append("never started")
-    if branch.vote is not None:
-        notes.append(f"voted {one_line(str(branch.vote), 40)}")
+    if (key := branch.vote_label) is not None:
+        notes.append(f"voted {key}")
     if branch.score is not None:
         notes.append(f"score {branch.score:g}")
     if branch.revisions:
         notes.append(count_of(branch.revisions, "revision"))
     if branch.rejected_by:
-        reason = f": {branch.reason}" if branch.reason else ""
-        notes.append(f"{'vetoed ' * branch.is_veto}by {', '.join(branch.rejected_by)}{reason}")
+        notes.append(rejection_note(branch.rejected_by, branch.reason, branch.is_veto))
     elif (error := branch.error_record) is not None:
         notes.append(error.message or error.name)
     return one_line("; ".join(notes))
+
+
+def rejection_note(arbiters: Iterable[str], reason: str | None, is_veto: bool) -> str:
+    return f"{'vetoed ' * is_veto}by {', '.join(arbiters)}{f': {reason}' if reason else ''}"
 
 
 def step_note(entry: TraceEntry) -> str:
@@ -119,5 +121,5 @@ def step_note(entry: TraceEntry) -> str:
 
 def _branch_line(branch: Branch) -> str:
     timing = branch.duration is not None and format_seconds(branch.duration.total_seconds())
-    facts = [branch.state, timing, branch.spend.calls and branch.spend.cost, branch_note(branch)]
+    facts = [branch.outcome, timing, branch.spend.calls and branch.spend.cost, branch_note(branch)]
     return f"{one_line(str(branch.label))}: {', '.join(str(fact) for fact in facts if fact)}"

@@ -6,15 +6,18 @@ Times are seconds from the execution's start. Labels and details are single line
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from heapq import nsmallest
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 
+from quoral.core.encoding.stored import plain_json
 from quoral.core.paths import ROOT, StepPath, nearest
 from quoral.core.statuses import ExecutionStatus
+from quoral.journal.events import ExecutionStarted
 from quoral.results.history import Attempt, LaunchEntry, UndoAttempt
-from quoral.results.launches import Branch, Launch
+from quoral.results.launches import NEVER_STARTED, Branch, Launch
 from quoral.results.render.summary import branch_note, count_states, launch_note, step_note
+from quoral.results.render.verdicts import verdict_on
 from quoral.results.render.wording import count_of, one_line
 from quoral.results.spend import Spend
 from quoral.results.trace import TraceEntry
@@ -26,7 +29,8 @@ _Drawn = TraceEntry | Launch | Branch | UntypedResult
 _MAX_DEPTH = 40
 _MAX_STRETCH = 2
 """The axis grows at most this many times to reach a deadline. A farther one would squeeze the bars into a corner."""
-_PRIORITY = {"failed": 0, "paused": 1, "running": 2, "counted": 3, "skipped": 4, "rejected": 5}
+_NOTABLE = "failed paused running counted won voted dissented abstained outscored unused skipped rejected"
+_PRIORITY = {state: rank for rank, state in enumerate(_NOTABLE.split())}
 """The branches that get a row when there are too many: these states first, in this order."""
 _SAMPLES = 3
 """Each of those states first gets this many rows, so that a thousand answers cannot hide one failure."""
@@ -43,7 +47,7 @@ class TimelineRow(Struct, kw_only=True):
     kind: RowKind
     label: str
     state: str = ""
-    """A verdict or a status. A launch that went on is `reached` or `joined`."""
+    """An outcome or a status. A launch that went on is `reached` or `joined`."""
     execution_id: str = ""
     path: StepPath = ROOT
     """A branch that is a single step has that step's path."""
@@ -64,7 +68,9 @@ class TimelineRow(Struct, kw_only=True):
 
     @property
     def cost(self) -> str:
-        return self.spend.cost if self.spend is not None and self.spend.calls else ""
+        if self.spend is None:
+            return ""
+        return self.spend.cost if self.spend.calls else "reused" if self.spend.reused_calls else ""
 
 
 class Timeline(Struct, frozen=True):
@@ -94,11 +100,26 @@ def lay_out(
 
 
 def lay_out_branches(
-    result: UntypedResult, launch: Launch, branches: Sequence[Branch], *, now: float | None = None
+    result: UntypedResult,
+    launch: Launch,
+    branches: Sequence[Branch],
+    *,
+    unstarted: Sequence[Branch] = (),
+    now: float | None = None,
 ) -> Timeline:
-    """One launch with exactly these branches, on the axis of the whole execution: a page of a wide launch."""
+    """A page of a wide launch, on the axis of the whole execution: a row for each branch, and one for `unstarted`."""
     builder = _TimelineBuilder(result, now, 50, 500)
-    return builder.unfold([builder.launch(result, launch, branches)])
+    row = builder.launch(result, launch, branches)
+    row.rows += _unstarted_rows(result, launch, unstarted)
+    return builder.unfold([row])
+
+
+def split_unstarted(branches: Sequence[Branch]) -> tuple[Sequence[Branch], Sequence[Branch]]:
+    """Those that get a row each, and those that share one because they have not started."""
+    unstarted = [branch for branch in branches if _is_unstarted(branch)]
+    if len(unstarted) < 2:
+        return branches, ()
+    return [branch for branch in branches if not _is_unstarted(branch)], unstarted
 
 
 class _TimelineBuilder:
@@ -154,6 +175,10 @@ class _TimelineBuilder:
             return row
         row = self._row("step", entry.name, entry.status, result.id, entry)
         row.detail, row.marks = step_note(entry), marks
+        if (verdict := verdict_on(result, item)) is not None:
+            row.state = verdict.outcome
+            if verdict.branch is None:  # Otherwise the branch's row gives the reason.
+                row.detail = "; ".join(filter(None, [row.detail, verdict.note]))
         self._unfold_children(row, result, item)
         return row
 
@@ -174,17 +199,17 @@ class _TimelineBuilder:
         return row
 
     def _branches(self, result: UntypedResult, launch: Launch, marks: Sequence[Mark]) -> list[TimelineRow]:
-        branches = launch.branches
+        branches, unstarted = split_unstarted(launch.branches)
         room = self._room(len(branches), min(self.max_branches, self.rows_left))
         indexes = {branch.index for branch in _most_notable(branches, room)}
-        rows = [self._branch(result, branches[index], marks) for index in sorted(indexes)]
+        rows = [self._branch(result, launch.branches[index], marks) for index in sorted(indexes)]
         if rest := [branch for branch in branches if branch.index not in indexes]:
             label = count_of(len(rest), "more branch", "more branches")
             rows.append(_omitted(label, result.id, launch.path, count_states(rest)))
-        return rows
+        return rows + _unstarted_rows(result, launch, unstarted)
 
     def _branch(self, result: UntypedResult, branch: Branch, marks: Sequence[Mark]) -> TimelineRow:
-        row = self._row("branch", str(branch.label), branch.state, result.id, branch)
+        row = self._row("branch", str(branch.label), branch.outcome, result.id, branch)
         row.detail, row.marks = branch_note(branch), marks
         if branch.hedged_at is not None:
             row.marks = [*marks, Mark("hedge", branch.hedged_at.timestamp() - self.origin)]
@@ -213,7 +238,7 @@ class _TimelineBuilder:
 
     def _child(self, child: UntypedResult) -> TimelineRow:
         row = self._row("child", child.workflow, child.status, child.id, child)
-        row.detail = f"child {child.id}"
+        row.detail = f"child {child.id}; input {input_preview(child)}"
         self.next_level.append((row, lambda: self.sequence(child, ROOT, ())))
         return row
 
@@ -224,6 +249,22 @@ class _TimelineBuilder:
         if start is not None:
             row.start, row.end = start - self.origin, max(start, self.end if end is None else end) - self.origin
         return row
+
+
+def input_preview(result: UntypedResult) -> str:
+    return one_line(plain_json(cast(ExecutionStarted, result.events[0]).input).decode(), 120)
+
+
+def _is_unstarted(branch: Branch) -> bool:
+    return branch.outcome in (NEVER_STARTED, "pending")
+
+
+def _unstarted_rows(result: UntypedResult, launch: Launch, branches: Sequence[Branch]) -> list[TimelineRow]:
+    if not branches:
+        return []
+    row = _omitted(count_of(len(branches), "branch", "branches"), result.id, launch.path)
+    row.state = branches[0].outcome
+    return [row]
 
 
 def _end_of(result: UntypedResult, now: float | None) -> float:
@@ -238,7 +279,7 @@ def _most_notable(branches: Sequence[Branch], count: int) -> list[Branch]:
     seen: Counter[str] = Counter()
 
     def rank(branch: Branch) -> tuple[bool, int]:
-        state = branch.state
+        state = branch.outcome
         seen[state] += 1
         return state not in _PRIORITY or seen[state] > _SAMPLES, _PRIORITY.get(state, len(_PRIORITY))
 

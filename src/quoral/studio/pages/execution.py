@@ -10,13 +10,17 @@ from quoral.app.reading import read_result
 from quoral.core.errors import NotFoundError
 from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
-from quoral.results.launches import Launch
-from quoral.results.render.timeline import lay_out, lay_out_branches
+from quoral.journal.events import ExecutionContinued
+from quoral.results.render.timeline import lay_out, lay_out_branches, split_unstarted
+from quoral.results.result import Result
+from quoral.results.trace import TraceEntry
 from quoral.stores.contract import Summary
+from quoral.studio.failures import place_of
 from quoral.studio.visit import Visit
 
 _MOST_PAUSES = 5
-_MOST_VOTES = 6
+_MOST_CONTESTS = 4
+_MOST_UNDOS = 20
 
 
 async def overview(visit: Visit) -> Response:
@@ -24,7 +28,10 @@ async def overview(visit: Visit) -> Response:
     result = await read_result(visit.store, summary.id)
     root = summary if summary.parent_id is None else await visit.summary(summary.root_id)
     pauses = await open_pauses(visit.store, now=visit.now, root_id=root.id, limit=_MOST_PAUSES + 1)
-    votes = [launch for launch in result.launches if launch.join == "vote"][:_MOST_VOTES]
+    contests = [launch for launch in result.launches if launch.join in ("vote", "best")]
+    contests.sort(key=lambda launch: bool(result.view.branch_around(launch.path)))
+    undos = _undos(result)
+    source_id = result.view.replay.terms.reuse if result.origin is None else result.origin.execution_id
     return visit.render(
         "execution.html",
         summary=summary,
@@ -32,7 +39,15 @@ async def overview(visit: Visit) -> Response:
         timeline=lay_out(result, now=visit.now),
         pauses=pauses[:_MOST_PAUSES],
         has_more_pauses=len(pauses) > _MOST_PAUSES,
-        tallies=[(launch, tally) for launch in votes if (tally := _tally(launch))],
+        contests=contests[:_MOST_CONTESTS],
+        more_contests=len(contests[_MOST_CONTESTS:]),
+        place=place_of(result, result.error_record),
+        source_id=source_id,
+        is_source_stored=source_id is not None and await visit.store.summary(source_id) is not None,
+        undos=undos[:_MOST_UNDOS],
+        more_undos=len(undos[_MOST_UNDOS:]),
+        moves=[event for event in result.events if type(event) is ExecutionContinued and event.migration],
+        is_retry_pending=summary.status.has_ended and not summary.is_at_rest,
         needs_worker=_needs_worker(summary, visit.now)
         or (not summary.status.has_ended and _needs_worker(root, visit.now)),
     )
@@ -43,15 +58,21 @@ async def branches(visit: Visit) -> Response:
     path, state = visit.needed("path"), visit.given("state")
     if (launch := result.launches_by_path.get(StepPath(path))) is None:
         raise NotFoundError(f"execution {result.id} has no launch at {path!r}")
-    page = visit.page_of([branch for branch in launch.branches if state is None or branch.state == state])
+    listed, unstarted = split_unstarted(launch.branches)
+    if state is not None:
+        listed, unstarted = [branch for branch in launch.branches if branch.outcome == state], ()
+    page = visit.page_of(listed)
+    place = place_of(result, launch.error_record)
     return visit.render(
         "launch.html",
         result=result,
         launch=launch,
         page=page,
-        states=Counter(branch.state for branch in launch.branches),
-        tally=_tally(launch) if launch.join == "vote" else {},
-        timeline=lay_out_branches(result, launch, page.items, now=visit.now),
+        states=Counter(branch.outcome for branch in launch.branches),
+        place=None if place is None or (place.result, place.path) == (result, launch.path) else place,
+        timeline=lay_out_branches(
+            result, launch, page.items, unstarted=unstarted if page.number == page.last else (), now=visit.now
+        ),
     )
 
 
@@ -70,9 +91,11 @@ def _needs_worker(summary: Summary, now: float) -> bool:
     return not summary.is_held and (summary.is_ready or summary.is_due(now) or summary.status is ExecutionStatus.QUEUED)
 
 
-def _tally(launch: Launch) -> dict[Any, float]:
-    """The journal holds weights only in the decision. Until then, each vote counts once."""
-    if launch.is_decided:
-        return launch.tally
-    votes = (branch.vote for branch in launch.branches if branch.state == "counted")
-    return dict(Counter(str(vote) for vote in votes if vote is not None).most_common())
+def _undos(result: Result[Any]) -> list[tuple[str, TraceEntry]]:
+    """The latest attempt at each undo of the tree, with the id of the execution that made it. Failures come first."""
+    latest = {
+        (member.id, undo.started.key): (member.id, TraceEntry(member.view, undo))
+        for member in result.walk()
+        for undo in member.view.history.undos
+    }
+    return sorted(latest.values(), key=lambda pair: pair[1].status is ExecutionStatus.FINISHED)

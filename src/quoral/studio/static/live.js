@@ -1,10 +1,16 @@
 // Keeps #live current by fetching the page again and changing only what differs, so that focus, scroll,
-// selection and whatever the user has folded or unfolded all stay as they are.
+// selection and whatever the user has folded or unfolded all stay as they are. A step opens in #beside, which
+// is kept current in the same way, and is named in the address's fragment so that a reload keeps it.
 "use strict";
 
 const live = document.getElementById("live");
 const offline = document.getElementById("offline");
+const beside = document.getElementById("beside");
+const besideContent = document.getElementById("beside-content");
+const besidePage = document.getElementById("beside-page");
+const STEP_LINKS = '.q-row:not(.q-omitted) a[href^="step?"], a[data-beside]';
 const RETRY_MS = 3000;
+const PATIENCE_SECONDS = 30;
 const REST_PER_WORK = 3; // A page that is slow to build is asked for less often.
 
 const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
@@ -52,11 +58,71 @@ function show(page) {
   }
 }
 
-async function refresh() {
-  const response = await fetch(location.href);
-  if (!response.ok) throw new Error(response.statusText);
-  show(new DOMParser().parseFromString(await response.text(), "text/html"));
+// Throws an error whose message is the cause, for people.
+async function load(address) {
+  let response, text;
+  try {
+    response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_SECONDS * 1000) });
+    text = await response.text();
+  } catch (error) {
+    const isLate = error.name === "TimeoutError";
+    throw new Error(isLate ? `the studio has not answered for ${PATIENCE_SECONDS} s` : "the studio cannot be reached; it may have stopped");
+  }
+  const page = new DOMParser().parseFromString(text, "text/html");
+  if (response.ok) return { page, url: response.url };
+  if (response.status === 500) throw new Error("the studio failed; its terminal has the traceback");
+  throw new Error(page.getElementById("problem")?.textContent ?? text);
 }
+
+let stepAddress = null;
+
+async function refreshStep() {
+  const address = stepAddress;
+  const { page, url } = await load(address);
+  if (address !== stepAddress) return;
+  const fresh = page.getElementById("live");
+  for (const link of fresh.querySelectorAll("a")) link.href = new URL(link.getAttribute("href"), url);
+  fresh.id = besideContent.id;
+  patch(besideContent, fresh);
+}
+
+function markStep() {
+  for (const link of live.querySelectorAll(STEP_LINKS)) link.classList.toggle("is-beside", link.getAttribute("href") === stepAddress);
+}
+
+async function openStep(address) {
+  stepAddress = besidePage.href = address;
+  history.replaceState(null, "", `#${address}`);
+  markStep();
+  besideContent.replaceChildren();
+  beside.hidden = false;
+  beside.focus({ preventScroll: true });
+  try {
+    await refreshStep();
+  } catch (error) {
+    if (address === stepAddress) besideContent.textContent = `This step cannot be shown: ${error.message}`;
+  }
+}
+
+function closeStep() {
+  const opener = live.querySelector(".is-beside");
+  stepAddress = null;
+  beside.hidden = true;
+  history.replaceState(null, "", location.pathname + location.search);
+  markStep();
+  opener?.focus({ preventScroll: true });
+}
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+  if (besideContent.contains(link) ? link.pathname.endsWith("/step") : link.matches(STEP_LINKS)) {
+    event.preventDefault();
+    openStep(`step${link.search}`);
+  }
+});
+document.addEventListener("keydown", (event) => event.key === "Escape" && stepAddress && closeStep());
+document.getElementById("beside-close").addEventListener("click", closeStep);
 
 async function follow() {
   let rest = 0;
@@ -65,14 +131,19 @@ async function follow() {
     if (document.hidden) continue;
     const began = performance.now();
     try {
-      await refresh();
+      show((await load(location.href)).page);
+      if (stepAddress) {
+        markStep();
+        await refreshStep();
+      }
       offline.textContent = "";
       rest = (performance.now() - began) * REST_PER_WORK;
-    } catch {
-      offline.textContent = "Not updating: the studio gives no answer";
+    } catch (error) {
+      offline.textContent = `Not updating: ${error.message}`;
       rest = RETRY_MS;
     }
   }
 }
 
+if (location.hash.startsWith("#step?")) openStep(location.hash.slice(1));
 follow();
