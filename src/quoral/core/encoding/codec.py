@@ -16,7 +16,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, ForwardRef, Literal, Union, cast, get_args, get_origin
 
 from msgspec import Struct
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, SchemaValidator, from_json, to_json
 from typing_inspection.typing_objects import is_typealiastype
 
@@ -58,6 +58,8 @@ class Codec:
         self._classes = Classes(self.traits.classes)
         self._own_class = annotation if annotation in (str, int, bool, float, NoneType) else None
         """A type whose instances need no validation."""
+        self._plain_model = annotation if _is_plain_model(annotation, self.traits) else None
+        """A model whose instances need no validation, and are equal when their fields are."""
         self._has_entry_checks = bool(
             self.traits.bare_validators or (self.traits.validators and self.traits.plain_dataclasses)
         )
@@ -74,7 +76,7 @@ class Codec:
                 return 0, self._within_limit(self.adapters[0].serializer.to_json(value)), value
             except PydanticSerializationError:
                 pass  # The exact form says what is wrong with it.
-        variant, valid = self._validate(value)
+        variant, valid = (0, value) if type(value) is self._plain_model else self._validate(value)
         traits = self.traits
         prefers_exact = traits.runs_code or traits.writes_bad_json or given is not None
         if not prefers_exact and (written := self._write_plain(valid, variant)):
@@ -316,6 +318,8 @@ class Codec:
             raise
         except Exception:  # The exact form either takes the value or says what is wrong with it.
             return None
+        if type(valid) is self._plain_model and is_equal(copy.__dict__, valid.__dict__):  # Quicker than `==`.
+            return variant, data, copy
         unset: stored.UnsetFields = []
         if not is_equal(copy, valid) or (self.traits.hides_details and not match_copy(valid, copy, unset)):
             return None
@@ -434,3 +438,10 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
     adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=config)
     adapter.rebuild()
     return adapter
+
+
+def _is_plain_model(annotation: Any, traits: Traits) -> bool:
+    if not isinstance(annotation, type) or not issubclass(annotation, BaseModel):
+        return False
+    is_revalidated = annotation.model_config.get("revalidate_instances", "never") != "never"
+    return not (is_revalidated or traits.runs_code or traits.hides_details)
