@@ -165,6 +165,10 @@ class StepRuntime(Context[Any, Any], Protocol):
     async def run_undoable(self, tool: str, arguments: Mapping[str, Any], call: Callable[[], Awaitable[Any]]) -> Any:
         """Journal what the undo of `tool` needs, then `call` it."""
 
+    @property
+    def has_asked(self) -> bool:
+        """Whether a pause was opened at this path, by this code or by another version of it."""
+
     async def ask(self, name: str, question: Input, answer: Codec, expires: timedelta | None = None) -> Any:
         """The answer to the pause at this path. Opens it and raises `Suspended` until there is one."""
 

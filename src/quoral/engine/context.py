@@ -133,6 +133,10 @@ class StepContext:
     def part(self, key: str) -> "StepContext":
         return StepContext(self._frame, self._name, below(self._path, key), self._attempt, self._whole or self)
 
+    @property
+    def has_asked(self) -> bool:
+        return self._path in self._env.replay.pauses
+
     def recorded(self, key: str) -> bytes | None:
         part = self._env.replay.parts.get(below(self._path, key))
         return None if part is None else bytes(part.data)
