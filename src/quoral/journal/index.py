@@ -177,6 +177,9 @@ class StoredPause(Struct, frozen=True, kw_only=True):
     """When the question is asked again: the answer that its validator refused."""
     refusal: str | None = None
     """Why that answer was refused."""
+    answer: bytes | None = None
+    """As it is stored. Only the journal has an answer that was given in format 1."""
+    answered_at: float | None = None
     tags: dict[str, str] = {}
 
     @classmethod

@@ -360,6 +360,14 @@ class Store(ABC):
         """The pauses that can be answered at `now`, oldest first."""
 
     @abstractmethod
+    async def count_pauses(self, *, now: float, **filters: Unpack[PauseFilters]) -> int:
+        """How many `pauses` would list."""
+
+    @abstractmethod
+    async def answered_pauses(self, *, limit: int, **filters: Unpack[PauseFilters]) -> list[StoredPause]:
+        """The pauses that have their answer, the latest answer first."""
+
+    @abstractmethod
     async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
         """Delete the trees in which every execution had ended before `before`, and count them.
 

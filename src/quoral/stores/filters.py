@@ -22,6 +22,9 @@ class SummaryFilters(TypedDict, total=False):
 class PauseFilters(TypedDict, total=False):
     root_id: str | None
     """Keeps the pauses of one tree."""
+    workflow: str | None
+    name: str | None
+    """Keeps those of one question or tool."""
     map_id: str | None
     """Keeps those of one map's rows and their descendants."""
     tags: Mapping[str, str] | None

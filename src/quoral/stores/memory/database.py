@@ -17,7 +17,7 @@ from quoral.core.money import PoolLimit
 from quoral.core.statuses import ExecutionStatus
 from quoral.core.tags import written_tags
 from quoral.journal.accounts import spend_by_day, spend_by_keyed_pool
-from quoral.journal.events import Event, ExecutionStarted, PauseOpened
+from quoral.journal.events import Event, ExecutionStarted, PauseAnswered, PauseOpened
 from quoral.journal.index import (
     NO_UNITS,
     QUEUED,
@@ -237,6 +237,9 @@ class MemoryDatabase:
         if not isinstance(event, PauseOpened):
             if event.id in self.pauses:
                 self.pauses[event.id] = replace(self.pauses[event.id], state=state_after(event))
+                if isinstance(event, PauseAnswered):
+                    answered = replace(self.pauses[event.id], answer=bytes(event.answer), answered_at=event.at)
+                    self.pauses[event.id] = answered
             return
         if event.id not in self.pauses:
             self.pauses_by_root.setdefault(row.root_id, []).append(event.id)

@@ -283,6 +283,19 @@ class MemoryStore(Store):
     async def pauses(
         self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
     ) -> list[StoredPause]:
+        return list(islice((one for one in self._pauses(filters) if _is_open(one, now)), limit))
+
+    async def count_pauses(self, *, now: float, **filters: Unpack[PauseFilters]) -> int:
+        return sum(_is_open(one, now) for one in self._pauses(filters))
+
+    async def answered_pauses(self, *, limit: int, **filters: Unpack[PauseFilters]) -> list[StoredPause]:
+        after = filters.pop("after", None)
+        found = (one for one in self._pauses(filters) if one.state == "answered" or one.id == after)
+        latest = {one.id: one for one in sorted(found, key=lambda one: one.answered_at or 0)[::-1]}
+        return [latest[id_] for id_ in islice(_after(latest, after), limit)]
+
+    def _pauses(self, filters: PauseFilters) -> Iterable[StoredPause]:
+        """In any state, oldest first."""
         root_id, map_id, rows = filters.get("root_id"), filters.get("map_id"), self.database.rows
         database, tags = self.database, filters.get("tags") or {}
         ids: Iterable[str] = _rarest(database.pauses_by_tag, tags) if tags else database.pauses
@@ -290,8 +303,9 @@ class MemoryStore(Store):
             ids = database.pauses_by_root.get(root_id, ())
         found = map(database.pauses.__getitem__, _after(ids, filters.get("after")))
         pauses = (one for one in found if tags.items() <= one.tags.items())
-        wanted = (one for one in pauses if _is_open(one, now) and map_id in (None, rows[one.root_id].map_id))
-        return list(islice(wanted, limit))
+        workflow, name = filters.get("workflow"), filters.get("name")
+        named = (one for one in pauses if workflow in (None, one.workflow) and name in (None, one.name))
+        return (one for one in named if map_id in (None, rows[one.root_id].map_id))
 
     async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
         database, rows = self.database, list(self.database.rows.values())

@@ -60,6 +60,7 @@ def for_post(messages: Sequence[Message]) -> Iterator[Operation]:
     for message in messages:
         if isinstance(message.event, PauseAnswered):
             yield op.AnswerPause(message.to, message.event.id, message.event.at)
+            yield op.SaveAnswer(message.to, message.event.id, message.event.at, bytes(message.event.answer))
         yield _send(message)
 
 
@@ -137,6 +138,8 @@ def _index(write: Write, changes: Changes) -> Iterator[Operation]:
             yield op.InsertPause(id_, event.id, event.path, event.name, event.at, event.closes_at, *values)
         else:
             yield op.ClosePause(id_, event.id, state_after(event))
+        if isinstance(event, PauseAnswered):
+            yield op.SaveAnswer(id_, event.id, event.at, bytes(event.answer))
     if changes.spent is not None:
         yield from (op.AddSpend(pool, *astuple(changes.spent)) for pool in write.pools)
         for pool, spent in spend_by_keyed_pool(changes.calls).items():

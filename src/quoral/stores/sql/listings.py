@@ -28,7 +28,8 @@ SUMMARIES = f"""
     FROM executions"""
 PAUSES = """
     SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state,
-        refused_answer, refusal, (SELECT tags FROM executions WHERE executions.id = pauses.execution_id)
+        refused_answer, refusal, answer, answered_at,
+        (SELECT tags FROM executions WHERE executions.id = pauses.execution_id)
     FROM pauses"""
 _SUMMARY_FILTERS = {
     "workflow": "workflow = :workflow",
@@ -36,7 +37,10 @@ _SUMMARY_FILTERS = {
     "map_id": "map_id = :map_id",
     "thread": "thread = :thread",
 }
-_PAUSE_FILTERS = {
+IS_OPEN = "state = 'open' AND coalesce(closes_at > :now, TRUE)"
+PAUSE_FILTERS = {
+    "workflow": "workflow = :workflow",
+    "name": "name = :name",
     "root_id": "root_id = :root_id",
     "map_id": "(SELECT map_id FROM executions WHERE id = pauses.root_id) = :map_id",
 }
@@ -71,7 +75,7 @@ class Listing:
 
 
 EXECUTION_LISTING = Listing(SUMMARIES, "executions", "execution_tags", _SUMMARY_FILTERS, is_newest_first=True)
-PAUSE_LISTING = Listing(PAUSES, "pauses", "pause_tags", _PAUSE_FILTERS, is_newest_first=False)
+PAUSE_LISTING = Listing(PAUSES, "pauses", "pause_tags", PAUSE_FILTERS, is_newest_first=False)
 
 
 def summary_of(row: Row) -> Summary:

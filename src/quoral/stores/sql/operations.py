@@ -186,7 +186,7 @@ class InsertPause(OnExecution, frozen=True):
         FROM executions WHERE id = :id
         ON CONFLICT (id) DO UPDATE SET path = :path, name = :name, state = 'open', opened_at = :at,
             closes_at = :closes_at, input = :input, answer_schema = :schema,
-            refused_answer = :refused_answer, refusal = :refusal""",
+            refused_answer = :refused_answer, refusal = :refusal, answer = NULL, answered_at = NULL""",
         f"INSERT INTO pause_tags SELECT tag, {_PAUSE_NUMBER} FROM ({_TAGS}) AS given WHERE TRUE ON CONFLICT DO NOTHING",
     )
 
@@ -210,6 +210,14 @@ class AnswerPause(OnExecution, frozen=True):
         """UPDATE pauses SET state = 'answered'
         WHERE id = :pause_id AND state || '' = 'open' AND coalesce(:at < closes_at, TRUE)""",
     )
+
+
+class SaveAnswer(OnExecution, frozen=True):
+    pause_id: str
+    at: float
+    data: bytes
+
+    statements = ("UPDATE pauses SET answer = :data, answered_at = :at WHERE id = :pause_id",)
 
 
 class AddSpend(Operation, frozen=True):

@@ -33,6 +33,7 @@ from quoral.stores.sql.conditions import IS_ABANDONED, IS_WAITING, IS_WANTED, re
 from quoral.stores.sql.database import Database, Row
 from quoral.stores.sql.listings import (
     EXECUTION_LISTING,
+    IS_OPEN,
     PAUSE_LISTING,
     PAUSES,
     SUMMARIES,
@@ -41,6 +42,7 @@ from quoral.stores.sql.listings import (
     summary_of,
     units_of,
 )
+from quoral.stores.sql.pauses import count_open, list_answered
 from quoral.stores.sql.repeats import MARK, MissingBaseError, restore
 
 logger = logging.getLogger("quoral")
@@ -177,8 +179,14 @@ class SqlReader(Store):
     async def pauses(
         self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
     ) -> list[StoredPause]:
-        where, limit = "state = 'open' AND coalesce(closes_at > :now, TRUE)", _NO_LIMIT if limit is None else limit
+        where, limit = IS_OPEN, _NO_LIMIT if limit is None else limit
         return list(map(pause_of, await self._list(PAUSE_LISTING, where, dict(filters), now=now, limit=limit)))
+
+    async def count_pauses(self, *, now: float, **filters: Unpack[PauseFilters]) -> int:
+        return await count_open(self._fetch, now, filters)
+
+    async def answered_pauses(self, *, limit: int, **filters: Unpack[PauseFilters]) -> list[StoredPause]:
+        return await list_answered(self._fetch, limit, filters)
 
     async def _list(self, listing: Listing, where: str, filters: dict[str, Any], **parameters: object) -> Sequence[Row]:
         tags = written_tags(filters.pop("tags", None) or {})

@@ -58,6 +58,14 @@ _FORMAT_2 = (
     # Both hold JSON, and are NULL in a pause that was opened in format 1.
     "ALTER TABLE pauses ADD COLUMN refused_answer [bytes]",
     "ALTER TABLE pauses ADD COLUMN refusal [bytes]",
+    # A pause that was answered in format 1 has no `answer`, and is listed by the time at which it was asked.
+    "ALTER TABLE pauses ADD COLUMN answer [bytes]",
+    "ALTER TABLE pauses ADD COLUMN answered_at double precision",
+    "UPDATE pauses SET answered_at = opened_at WHERE state = 'answered'",
+    # These two hold the columns that filters read, so that counting and filtering read no rows.
+    "DROP INDEX pauses_open",
+    "CREATE INDEX pauses_open ON pauses (number, workflow, name, closes_at, state) WHERE state = 'open'",
+    "CREATE INDEX pauses_answered ON pauses (answered_at, number, workflow, name) WHERE state = 'answered'",
     # A process of format 1 that had the store open, but no lease yet, must not take executions that it would misread.
     "ALTER TABLE executions RENAME COLUMN ticket TO claim_ticket",
     # All three are NULL in an execution that was created in format 1. `tags` is a JSON object.
