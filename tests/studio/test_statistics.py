@@ -2,7 +2,7 @@ import re
 from decimal import Decimal
 
 from quoral import Workflow, start
-from quoral.studio.pages import workflows
+from quoral.studio import window
 from quoral.studio.statistics import Statistics
 from tests.studio.pages import words
 from tests.studio.samples import panel, solver, vote
@@ -36,7 +36,7 @@ async def test_losers_cost_what_the_rejected_and_cancelled_branches_did_with_the
 
 async def test_every_vote_for_the_winning_key_wins(run):
     solvers = figures_of(await run(vote, "6 x 7")).steps["solver"]
-    assert (solvers.wins, solvers.contests, solvers.on_losers.spend.calls) == (3, 5, 2)
+    assert (solvers.wins, solvers.contests, solvers.on_losers.calls) == (3, 5, 2)
 
 
 async def test_a_losing_child_is_wasted_whole(run):
@@ -58,7 +58,7 @@ def test_cancelled_runs_do_not_make_a_step_look_fast():
 async def test_the_window_is_bounded_and_stated(client, run, monkeypatch):
     for number in range(3):
         events = len((await run(vote, "6 x 7", id=str(number))).events)
-    monkeypatch.setattr(workflows, "WINDOW_EVENTS", events * 2)
+    monkeypatch.setattr(window, "WINDOW_EVENTS", events * 2)
     assert "Over the latest 2 executions" in words(await client.get("workflow?name=vote"))
-    monkeypatch.setattr(workflows, "WINDOW_EVENTS", 1)
+    monkeypatch.setattr(window, "WINDOW_EVENTS", 1)
     assert "Over the latest 1 execution," in words(await client.get("workflow?name=vote"))

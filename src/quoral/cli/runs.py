@@ -20,16 +20,25 @@ from quoral.results.export import result_json
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
 from quoral.results.result import Result
 from quoral.results.times import moment
-from quoral.stores.contract import Summary
+from quoral.stores.contract import Store, Summary
+from quoral.stores.texts import Preview, query_words
 from quoral.tables.files import file_errors, open_privately
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="An execution's id.", show_default=False)]
 WorkflowOption = Annotated[str | None, typer.Option("--workflow", metavar="NAME", help="Only this workflow's.")]
 _AGE = re.compile(r"([0-9]{1,5}(?:\.[0-9]+)?) ?([smhdw])")
+_QUIET_BATCHES = 40
+_PREVIEWS_AT_ONCE = 100
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def list_runs(
+    search: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="Only those with these words in the input, output or error.")
+    ] = None,
+    id_prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose id begins like this.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="DATE", help="Only those that started then or later.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE", help="Only those that had started by then.")] = None,
     workflow: WorkflowOption = None,
     status: Annotated[ExecutionStatus | None, typer.Option(help="Only those with this status.")] = None,
     batch: Annotated[str | None, typer.Option(metavar="ID", help="Only the rows of this batch or map.")] = None,
@@ -42,13 +51,23 @@ def list_runs(
     as_json: JsonOption = False,
 ) -> None:
     """List executions, newest first."""
-    tags = parse_tags(tag)
+    from quoral.app.listing import parse_period, with_open_calls
 
-    async def read() -> list[Summary]:
+    tags, (first, last) = parse_tags(tag), parse_period(since, until)
+    if search is not None:
+        query_words(search)  # Refuse it before the wait for the index.
+
+    async def read() -> tuple[list[Summary], dict[str, Preview]]:
         async with existing_store(store, or_empty=True) as opened:
             if before is not None and await opened.summary(before) is None:
                 raise NotFoundError(f"no execution has the id {before!r}")
-            return await opened.summaries(
+            if search is not None:
+                await _index_all(opened)
+            rows = await opened.summaries(
+                text=search,
+                id_prefix=id_prefix,
+                since=first,
+                until=last,
                 workflow=workflow,
                 status=status,
                 map_id=batch,
@@ -58,14 +77,15 @@ def list_runs(
                 before=before,
                 limit=limit + 1,
             )
+            return await with_open_calls(opened, rows), await _previews(opened, rows)
 
-    found = asyncio.run(read())
+    found, previews = asyncio.run(read())
     page = found[:limit]
     if as_json:
-        print_json([_summary_json(summary) for summary in page])
+        print_json([_summary_json(summary, previews[summary.id]) for summary in page])
     elif page:
-        headers = ["ID", "WORKFLOW", "STATUS", "TIME", "CALLS", "COST", "STARTED", "OUTCOME"]
-        print_table(headers, [_summary_cells(summary) for summary in page])
+        headers = ["ID", "WORKFLOW", "STATUS", "TIME", "CALLS", "COST", "STARTED", "INPUT", "OUTCOME"]
+        print_table(headers, [_summary_cells(summary, previews[summary.id]) for summary in page])
     else:
         say("no executions")
     if len(found) > limit:
@@ -176,6 +196,21 @@ def prune(
         print(f"{'would delete' if dry_run else 'deleted'} {count_of(count, 'execution')}")
 
 
+async def _index_all(store: Store) -> None:
+    batches = 0
+    while await store.index_texts():
+        if (batches := batches + 1) == _QUIET_BATCHES:
+            say("indexing the executions that are new since the last search")
+
+
+async def _previews(store: Store, rows: list[Summary]) -> dict[str, Preview]:
+    """A page at a time, since inputs may be large. A row that was pruned meanwhile has an empty one."""
+    previews = {row.id: Preview() for row in rows}
+    for first in range(0, len(rows), _PREVIEWS_AT_ONCE):
+        previews |= await store.previews([row.id for row in rows[first : first + _PREVIEWS_AT_ONCE]])
+    return previews
+
+
 async def _read(address: str | None, execution_id: str) -> Result[Any]:
     from quoral.app.reading import read_result
 
@@ -190,7 +225,7 @@ async def _archive(address: str | None, execution_id: str) -> dict[str, Any]:
         return await export_json(store, execution_id)
 
 
-def _summary_cells(summary: Summary) -> list[str]:
+def _summary_cells(summary: Summary, preview: Preview) -> list[str]:
     spend = summary.spend
     cost = format_cost(spend.usd, is_estimated=summary.is_spend_estimated, has_unpriced=summary.has_unpriced_calls)
     return [
@@ -201,14 +236,16 @@ def _summary_cells(summary: Summary) -> list[str]:
         f"{spend.calls:,}",
         cost if spend.calls else "",
         local_time(moment(summary.started_at)),
-        one_line(summary.error or summary.finish or "", 60),
+        one_line(preview.input, 40),
+        one_line(preview.outcome(summary.finish, summary.error), 60),
     ]
 
 
-def _summary_json(summary: Summary) -> dict[str, Any]:
+def _summary_json(summary: Summary, preview: Preview) -> dict[str, Any]:
     names = ("id", "workflow", "status", "finish", "error", "root_id", "parent_id", "map_id", "tags", "thread")
     return {
         **{name: getattr(summary, name) for name in names},
+        "preview": {"input": preview.input, "output": preview.output, "cause": preview.cause},
         "started_at": moment(summary.started_at),
         "ended_at": moment(summary.updated_at) if summary.status.has_ended else None,
         "spend": {

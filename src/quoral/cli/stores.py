@@ -1,5 +1,6 @@
 """Stores for the commands that work on stored executions. None of them leaves a new database behind."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from quoral.app.app import App
 
 SQLITE = "sqlite:///"
+NO_STORE_YET = "this folder (no store yet)"
+_POLL_SECONDS = 0.25
 _LEASE = timedelta(seconds=30)
 
 
@@ -25,7 +28,9 @@ async def _locate_store(address: str | None, *, or_empty: bool = False) -> Store
     if address is not None or os.environ.get("QUORAL_STORE"):
         raise NotFoundError(f"there is no store at {store.address}")
     if or_empty:
-        return store_at("memory", lease=_LEASE)
+        empty = store_at("memory", lease=_LEASE)
+        empty.address = NO_STORE_YET
+        return empty
     raise NotFoundError(f"nothing has run in this folder: there is no {DEFAULT_ADDRESS.removeprefix(SQLITE)}")
 
 
@@ -41,12 +46,19 @@ async def existing_store(address: str | None, *, or_empty: bool = False) -> Asyn
 
 
 @asynccontextmanager
-async def existing_app(address: str | None) -> AsyncIterator["App"]:
-    """An open app, with no workflows, on a store that exists. Raises `NotFoundError`."""
+async def existing_app(address: str | None, *, or_empty: bool = False) -> AsyncIterator["App"]:
+    """An open app, with no workflows, on the store that `existing_store` would give."""
     from quoral.app.app import App
 
-    async with App(store=await _locate_store(address)) as app:
+    async with App(store=await _locate_store(address, or_empty=or_empty)) as app:
         yield app
+
+
+async def wait_for_default_store() -> None:
+    """Return once something has run in this folder."""
+    store = store_at(None, lease=_LEASE)
+    while not await store.exists():
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def store_option(store: Store) -> str | None:

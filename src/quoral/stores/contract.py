@@ -32,6 +32,7 @@ from quoral.journal.events import Event, ExecutionStarted
 from quoral.journal.index import StoredPause as StoredPause
 from quoral.journal.index import Units
 from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
+from quoral.stores.texts import Ends, Preview
 from quoral.stores.tokens import TokenChannel
 
 Topic = Literal["mail", "work"]
@@ -155,6 +156,23 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     def is_due(self, now: float) -> bool:
         return self.wake_at is not None and self.wake_at <= now
+
+
+class Batch(Struct, frozen=True, kw_only=True):
+    """The rows of one map that have been started."""
+
+    id: str
+    workflow: str
+    started_at: float
+    updated_at: float
+    statuses: dict[ExecutionStatus, int]
+    """How many rows have each status. None of the counts is 0."""
+    spent: Units
+    """Also by the rows that were since run again."""
+
+    @property
+    def size(self) -> int:
+        return sum(self.statuses.values())
 
 
 class TagSpend(Struct, frozen=True):
@@ -344,6 +362,29 @@ class Store(ABC):
     @abstractmethod
     async def summaries(self, *, limit: int = 50, **filters: Unpack[SummaryFilters]) -> list[Summary]:
         """Executions, newest first."""
+
+    @abstractmethod
+    async def index_texts(self) -> bool:
+        """Make some more executions searchable, the newest first, and say whether any may be left."""
+
+    @abstractmethod
+    async def previews(self, execution_ids: Collection[str]) -> dict[str, Preview]:
+        """The preview of each id that exists, whether or not it has been indexed."""
+
+    @abstractmethod
+    async def read_ends(self, execution_ids: Collection[str]) -> dict[str, Ends]:
+        """The input and the outcome of each id that exists and is not corrupt."""
+
+    @abstractmethod
+    async def list_owned(self, *, root_ids: Collection[str] = (), map_ids: Collection[str] = ()) -> list[str]:
+        """The ids in these trees and maps that have an owner, live or dead. Only they can have calls in flight."""
+
+    @abstractmethod
+    async def map_ids(self, *, workflow: str | None = None, limit: int = 50) -> list[str]:
+        """The maps, by their newest execution, newest first. `workflow` is that of their rows."""
+
+    @abstractmethod
+    async def batch(self, map_id: str) -> Batch | None: ...
 
     @abstractmethod
     async def workflows(self) -> list[str]:

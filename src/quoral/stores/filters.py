@@ -13,6 +13,12 @@ class SummaryFilters(TypedDict, total=False):
     thread: str | None
     tags: Mapping[str, str] | None
     """Keeps those that have all of these."""
+    text: str | None
+    """Keeps those whose input, output or error has all these words, as far as `Store.index_texts` has come."""
+    id_prefix: str | None
+    since: float | None
+    until: float | None
+    """These keep the executions that started at or after `since`, and before `until`."""
     with_children: bool
     """Without it, only roots are listed."""
     before: str | None

@@ -4,14 +4,18 @@ import asyncio
 import gc
 import socket
 import time
+from contextlib import suppress
 
 import uvicorn
+from starlette.types import Receive, Scope, Send
 
 from quoral.app.app import App
+from quoral.core.errors import StoreError
 from quoral.studio.site import make_site
 from quoral.web.access import new_token
 from quoral.web.listening import server_config, url_of
 
+_INDEX_EVERY_SECONDS = 2.0
 _QUIET_SECONDS = 0.2
 _MOST_SECONDS_UNCOLLECTED = 2.0
 
@@ -20,14 +24,33 @@ class Studio:
     """One start of the studio, with a token of its own."""
 
     def __init__(self, app: App, listener: socket.socket) -> None:
-        token = new_token()
-        self.address = f"{url_of(listener)}/{token}/"
+        self._token = new_token()
+        self.address = f"{url_of(listener)}/{self._token}/"
         self._listener = listener
-        self._server = uvicorn.Server(server_config(make_site(app, token), shutdown_seconds=2))
+        self.show(app)
+        self._server = uvicorn.Server(server_config(self, shutdown_seconds=2))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._site(scope, receive, send)
+
+    def show(self, app: App) -> None:
+        """From now on show the store of `app`, which is open."""
+        self._store, self._site = app.store, make_site(app, self._token)
 
     async def serve(self) -> None:
         """Until `stop`, SIGINT or SIGTERM."""
-        await self._server.serve([self._listener])
+        indexer = asyncio.create_task(self._keep_searchable())
+        try:
+            await self._server.serve([self._listener])
+        finally:
+            indexer.cancel()
+
+    async def _keep_searchable(self) -> None:
+        while True:
+            with suppress(StoreError):  # A search meets the same error, and shows it.
+                while await self._store.index_texts():
+                    pass
+            await asyncio.sleep(_INDEX_EVERY_SECONDS)
 
     def stop(self) -> None:
         self._server.should_exit = True

@@ -13,7 +13,8 @@ from quoral.core.error_records import message_of
 from quoral.core.errors import NotFoundError, QuoralError, UsageError
 from quoral.results.render.html import STYLE
 from quoral.studio.guard import Guard
-from quoral.studio.pages import execution, inbox, listing, step, workflows
+from quoral.studio.pages import batches, execution, frontier, inbox, listing, step, workflows
+from quoral.studio.reports import Reports
 from quoral.studio.visit import Visit
 from quoral.web.cancelling import Cancellations
 
@@ -32,6 +33,11 @@ def make_site(app: App, token: str) -> ASGIApp:
         Route("/pause", Visit.endpoint(inbox.pause), methods=["GET", "POST"]),
         Route("/workflows", Visit.endpoint(workflows.names)),
         Route("/workflow", Visit.endpoint(workflows.statistics)),
+        Route("/frontier", Visit.endpoint(frontier.frontier)),
+        Route("/batches", Visit.endpoint(batches.latest)),
+        Route("/batch", Visit.endpoint(batches.batch)),
+        Route("/download", Visit.endpoint(batches.download)),
+        Route("/compare", Visit.endpoint(batches.comparison)),
         Route("/timeline.css", lambda _: Response(STYLE, media_type="text/css")),
         Mount("/static", StaticFiles(packages=[("quoral.studio", "static")])),
     ]
@@ -40,6 +46,7 @@ def make_site(app: App, token: str) -> ASGIApp:
     )
     site.state.app = app
     site.state.cancellations = Cancellations(app)
+    site.state.reports = Reports()
     return Guard(site, token)
 
 

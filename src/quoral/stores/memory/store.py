@@ -1,6 +1,7 @@
 """One owner of a `MemoryDatabase`. It starts no task, and no call of it ever waits."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import date, timedelta
 from itertools import dropwhile, islice
@@ -16,6 +17,7 @@ from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered
 from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, map_pool
 from quoral.stores.contract import (
+    Batch,
     Claim,
     Message,
     Store,
@@ -33,6 +35,7 @@ from quoral.stores.contract import (
 from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
 from quoral.stores.limits import refusal_for, wait_for
 from quoral.stores.memory.database import ExecutionRow, Hold, MemoryDatabase, MemoryOwner
+from quoral.stores.texts import Ends, Preview, has_words, preview_of, query_words, words_of
 from quoral.stores.threads import thread_change
 from quoral.stores.watchers import ALL_TOPICS, WORK, Watchers, topics_of, topics_of_mail
 
@@ -260,6 +263,8 @@ class MemoryStore(Store):
         if before is not None and before not in database.rows:
             return []
         end = inf if before is None else database.rows[before].number
+        text, since, until = filters.get("text"), filters.get("since"), filters.get("until")
+        query = None if text is None else query_words(text)
         rows = reversed((_rarest(database.by_tag, tags) if tags else database.by_number).values())
         wanted = (
             row
@@ -271,8 +276,45 @@ class MemoryStore(Store):
             and filters.get("workflow") in (None, row.started.workflow)
             and filters.get("map_id") in (None, row.map_id)
             and filters.get("status") in (None, self._status(row))
+            and row.id.startswith(filters.get("id_prefix") or "")
+            and (since is None or row.started.at >= since)
+            and (until is None or row.started.at < until)
+            and (query is None or has_words(words_of(Ends.of(row.events, row.outcome.status).values()), query))
         )
         return [self._summarise(row) for row in islice(wanted, limit)]
+
+    async def index_texts(self) -> bool:
+        """A search reads the journals themselves."""
+        return False
+
+    async def previews(self, execution_ids: Collection[str]) -> dict[str, Preview]:
+        return {id_: preview_of(ends.values()) for id_, ends in (await self.read_ends(execution_ids)).items()}
+
+    async def read_ends(self, execution_ids: Collection[str]) -> dict[str, Ends]:
+        rows = map(self.database.rows.get, execution_ids)
+        return {row.id: Ends.of(row.events, row.outcome.status) for row in rows if row}
+
+    async def list_owned(self, *, root_ids: Collection[str] = (), map_ids: Collection[str] = ()) -> list[str]:
+        owned = (row for owner in self.database.owners for row in owner.held.values())
+        return [row.id for row in owned if row.root_id in root_ids or row.map_id in map_ids]
+
+    async def map_ids(self, *, workflow: str | None = None, limit: int = 50) -> list[str]:
+        database = self.database
+        roots = (database.rows[row.root_id] for row in reversed(database.by_number.values()))
+        found = (root.map_id for root in roots if root.map_id and workflow in (None, root.started.workflow))
+        return list(dict.fromkeys(found))[:limit]
+
+    async def batch(self, map_id: str) -> Batch | None:
+        if not (rows := [row for row in self.database.rows.values() if row.map_id == map_id and not row.parent_id]):
+            return None
+        return Batch(
+            id=map_id,
+            workflow=min(row.started.workflow for row in rows),
+            started_at=min(row.started.at for row in rows),
+            updated_at=max(row.events[-1].at for row in rows),
+            statuses=dict(Counter(map(self._status, rows))),
+            spent=self.database.spend.get(map_pool(map_id), NO_UNITS),
+        )
 
     async def workflows(self) -> list[str]:
         return sorted({row.started.workflow for row in self.database.rows.values()})

@@ -28,6 +28,10 @@ MACROS = {
     "in": "= ANY (ARRAY({}))",
     "items": "SELECT jsonb_array_elements_text(CAST({} AS jsonb))",
     "tags": "SELECT key || '=' || value AS tag FROM jsonb_each_text(CAST({} AS jsonb))",
+    "text_index": "CREATE TABLE {0} (rowid bigint PRIMARY KEY, terms tsvector); CREATE INDEX ON {0} USING gin (terms)",
+    "compact": "NULL",  # Autovacuum does it.
+    "terms": "array_to_tsvector(string_to_array({}, ' '))",
+    "matches": "terms @@ CAST(replace(replace({}, '*', ':*'), ' ', ' & ') AS tsquery)",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "serial": "bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "bytes": "bytea",

@@ -8,6 +8,10 @@ database spells in its own way:
 - `[in SELECT ...]`: membership, planned as one index look-up for each row of the subquery;
 - `[items :name]`: a query for the strings in a JSON array;
 - `[tags json]`: a query for the members of a JSON object, each as `tag`, written `NAME=VALUE`;
+- `[text_index name]`: create a table of `rowid` and `terms` with a text index, and `[compact name]`: drop from that
+  index what was deleted;
+- `[terms :name]`: words with spaces between them, as a value of `terms`;
+- `[matches :name]`: whether a row of the table `words` has all of such words, where one that ends in `*` is a prefix;
 - `[skip_locked]`: lock the rows of a query, and pass over those that another transaction has;
 - `[serial]` and `[bytes]`: the types of a rising primary key and of a blob.
 """

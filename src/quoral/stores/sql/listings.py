@@ -26,6 +26,18 @@ SUMMARIES = f"""
             OR EXISTS (SELECT 1 FROM inbox WHERE recipient = executions.id AND wakes),
         wake_at, tags, thread, flow, {_SPENT}
     FROM executions"""
+BATCH = f"""
+    SELECT min(workflow), min(started_at), max(updated_at), {_STATUS} AS shown, count(*) FROM executions
+    WHERE map_id = :map_id AND parent_id IS NULL GROUP BY shown"""
+MAP_IDS = """
+    SELECT map_id FROM (
+        SELECT map_id, max(number) AS newest FROM executions WHERE map_id IS NOT NULL GROUP BY map_id) AS maps
+    WHERE CAST(:workflow AS text) IS NULL OR :workflow = (
+        SELECT workflow FROM executions WHERE id = (SELECT root_id FROM executions WHERE number = newest))
+    ORDER BY newest DESC LIMIT :limit"""
+OWNED = """
+    SELECT id FROM executions
+    WHERE owner IS NOT NULL AND (root_id IN ([items :root_ids]) OR map_id || '' IN ([items :map_ids]))"""
 PAUSES = """
     SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state,
         refused_answer, refusal, answer, answered_at,
@@ -36,6 +48,10 @@ _SUMMARY_FILTERS = {
     "status": f"{_STATUS} = :status",
     "map_id": "map_id = :map_id",
     "thread": "thread = :thread",
+    "text": "number IN (SELECT rowid FROM words WHERE [matches :text])",
+    "id_prefix": "substr(id, 1, length(CAST(:id_prefix AS text))) = :id_prefix",
+    "since": "started_at >= :since",
+    "until": "started_at < :until",
 }
 IS_OPEN = "state = 'open' AND coalesce(closes_at > :now, TRUE)"
 PAUSE_FILTERS = {
@@ -56,7 +72,7 @@ class Listing:
             f"SELECT count(*) FROM (SELECT 1 FROM {tag_table} WHERE tag = :tag LIMIT {MAX_COUNTED}) AS counted"
         )
 
-    def query(self, where: str, given: Mapping[str, str], tags: list[str]) -> tuple[str, dict[str, str]]:
+    def query(self, where: str, given: Mapping[str, object], tags: list[str]) -> tuple[str, dict[str, object]]:
         """The query for `where` and the `given` filters, and its parameters but `limit`. The rarest tag is first."""
         table, order, page = self._table, self._order, "TRUE"
         where += "".join(f" AND {self._filters[name]}" for name in given if name != self._cursor)

@@ -25,7 +25,7 @@ _IS_MINE = "id = :id AND epoch = :epoch AND owner + 0 = :owner"
 _NUMBER = "(SELECT number FROM executions WHERE id = :id)"
 _EXTEND = f"UPDATE executions SET length = :length, updated_at = :at{{}} WHERE {_IS_MINE} AND length = :position"
 _ADD_CHUNK = f"INSERT INTO chunks VALUES ({_NUMBER}, :position, :events)"
-_OUTCOME = "status = :status, finish = :finish, error = :error"
+_OUTCOME = "status = :status, finish = :finish, error = :error, is_indexed = FALSE"
 _RELEASE = "owner = NULL, is_ready = (:is_ready AND {0}), wake_at = CASE WHEN {0} THEN :wake_at END"
 _FREE_ALL = "DELETE FROM holds WHERE execution_id = :id"
 _TAKE = """UPDATE executions
@@ -41,6 +41,8 @@ _TAGS = "[tags (SELECT tags FROM executions WHERE id = :id)]"
 """Those of the execution `id`, which are those of its whole tree."""
 _PAUSE_NUMBER = "(SELECT number FROM pauses WHERE id = :pause_id)"
 _THREAD_LENGTH = "(SELECT coalesce(max(position), 0) FROM exchanges WHERE thread = :pool)"
+_AS_READ = f"""executions WHERE id = :id AND status = :status AND started_at = :started_at
+    AND (length = :length OR NOT {HAS_ENDED})"""
 _UNITS = ":picos, :tokens, :calls, :estimated, :unpriced"
 _ADD_UNITS = ", ".join(f"{unit} = {{0}}.{unit} + :{unit}" for unit in Units.__struct_fields__)
 
@@ -112,6 +114,28 @@ class IndexTags(Operation, frozen=True):
     statements = (
         f"INSERT INTO execution_tags SELECT tag, {_NUMBER} FROM ({_TAGS}) AS given WHERE TRUE ON CONFLICT DO NOTHING",
     )
+
+
+class IndexText(OnExecution, frozen=True):
+    """Changes nothing if the execution's outcome has changed since its text was read."""
+
+    status: str
+    started_at: float
+    length: int
+    terms: str
+    preview: bytes
+
+    statements = (
+        f"DELETE FROM words WHERE rowid = (SELECT number FROM {_AS_READ})",
+        f"INSERT INTO words (rowid, terms) SELECT number, [terms :terms] FROM {_AS_READ}",
+        f"INSERT INTO previews SELECT number, :preview FROM {_AS_READ} "
+        "ON CONFLICT (execution) DO UPDATE SET data = :preview",
+        f"UPDATE executions SET is_indexed = TRUE WHERE number = (SELECT number FROM {_AS_READ})",
+    )
+
+
+class CompactWords(Operation, frozen=True):
+    statements = ("[compact words]",)
 
 
 class SetFlow(OnExecution, frozen=True):
@@ -494,6 +518,8 @@ class DeleteTree(OnExecution, frozen=True):
             WHERE number [in {_TREE.format("number")}] AND (updated_at >= :before OR {HAS_WORK_LEFT}))""",
         f"DELETE FROM chunks WHERE execution [in {_TREE.format('number')}]",
         f"DELETE FROM chunks WHERE execution [in {_TREE.format('-number')}]",
+        f"DELETE FROM words WHERE rowid [in {_TREE.format('number')}]",
+        f"DELETE FROM previews WHERE execution [in {_TREE.format('number')}]",
         f"DELETE FROM spend WHERE pool [in {_TREE.format('id')}]",
         f"DELETE FROM holds WHERE execution_id [in {_TREE.format('id')}]",
         f"DELETE FROM execution_tags WHERE tag [in {_TAGS}] AND number [in {_TREE.format('number')}]",

@@ -14,10 +14,12 @@ from msgspec.json import Decoder, encode
 
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount
+from quoral.core.statuses import ExecutionStatus
 from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
-from quoral.journal.index import Units
+from quoral.journal.index import Units, map_pool
 from quoral.stores.contract import (
+    Batch,
     CorruptError,
     Message,
     Store,
@@ -32,8 +34,11 @@ from quoral.stores.filters import PauseFilters, ReadyFilters, SummaryFilters
 from quoral.stores.sql.conditions import IS_ABANDONED, IS_WAITING, IS_WANTED, ready_numbers, thread_head
 from quoral.stores.sql.database import Database, Row
 from quoral.stores.sql.listings import (
+    BATCH,
     EXECUTION_LISTING,
     IS_OPEN,
+    MAP_IDS,
+    OWNED,
     PAUSE_LISTING,
     PAUSES,
     SUMMARIES,
@@ -44,6 +49,7 @@ from quoral.stores.sql.listings import (
 )
 from quoral.stores.sql.pauses import count_open, list_answered
 from quoral.stores.sql.repeats import MARK, MissingBaseError, restore
+from quoral.stores.texts import query_words
 
 logger = logging.getLogger("quoral")
 
@@ -150,8 +156,7 @@ class SqlReader(Store):
         return [Raw(data) for (data,) in await self._fetch(_EXCHANGES_BEFORE, id=execution_id)]
 
     async def spent(self, pool: str) -> Amount:
-        [sums] = await self._fetch(f"SELECT {_SUMS} FROM spend WHERE pool = :pool", pool=pool)
-        return units_of(sums).amount
+        return (await self._spent(pool)).amount
 
     async def tag_spend(
         self, name: str, *, value: str | None = None, since: date = date.min, until: date = date.max
@@ -167,7 +172,28 @@ class SqlReader(Store):
 
     async def summaries(self, *, limit: int = 50, **filters: Unpack[SummaryFilters]) -> list[Summary]:
         depth = "TRUE" if filters.pop("with_children", False) else "parent_id IS NULL"
+        if (text := filters.get("text")) is not None:
+            filters["text"] = " ".join(query_words(text))
         return list(map(summary_of, await self._list(EXECUTION_LISTING, depth, dict(filters), limit=limit)))
+
+    async def list_owned(self, *, root_ids: Collection[str] = (), map_ids: Collection[str] = ()) -> list[str]:
+        return [id_ for (id_,) in await self._fetch(OWNED, root_ids=json_list(root_ids), map_ids=json_list(map_ids))]
+
+    async def map_ids(self, *, workflow: str | None = None, limit: int = 50) -> list[str]:
+        return [id_ for (id_,) in await self._fetch(MAP_IDS, workflow=workflow, limit=limit)]
+
+    async def batch(self, map_id: str) -> Batch | None:
+        if not (rows := await self._fetch(BATCH, map_id=map_id)):
+            return None
+        workflows, starts, updates, statuses, counts = zip(*rows, strict=True)
+        return Batch(
+            id=map_id,
+            workflow=min(workflows),
+            started_at=min(starts),
+            updated_at=max(updates),
+            statuses=dict(zip(map(ExecutionStatus, statuses), counts, strict=True)),
+            spent=await self._spent(map_pool(map_id)),
+        )
 
     async def workflows(self) -> list[str]:
         return sorted(name for (name,) in await self._fetch("SELECT DISTINCT workflow FROM executions"))
@@ -188,12 +214,16 @@ class SqlReader(Store):
     async def answered_pauses(self, *, limit: int, **filters: Unpack[PauseFilters]) -> list[StoredPause]:
         return await list_answered(self._fetch, limit, filters)
 
+    async def _spent(self, pool: str) -> Units:
+        [sums] = await self._fetch(f"SELECT {_SUMS} FROM spend WHERE pool = :pool", pool=pool)
+        return units_of(sums)
+
     async def _list(self, listing: Listing, where: str, filters: dict[str, Any], **parameters: object) -> Sequence[Row]:
         tags = written_tags(filters.pop("tags", None) or {})
         if len(tags) > 1:
             counts = {tag: (await self._fetch(listing.tag_count, tag=tag))[0][0] for tag in tags}
             tags.sort(key=counts.__getitem__)
-        given = {name: str(value) for name, value in filters.items() if value is not None}
+        given = {name: value for name, value in filters.items() if value is not None}
         query, named = listing.query(where, given, tags)
         return await self._fetch(query, **named, **parameters)
 

@@ -10,6 +10,9 @@ has not expired. `is_ready` and `wake_at` are set only on released executions th
 keyed budgets outlive any number of owners, so each has one row, which belongs to nobody.
 
 A tag is indexed as `NAME=VALUE` beside the number of each execution, and of each open pause, that has it.
+
+`words` is the database's own text index, in which `rowid` is an execution's number. It and `previews` are written
+later than the journal, as `search.py` explains.
 """
 
 from quoral.core.errors import StoreError
@@ -85,6 +88,10 @@ _FORMAT_2 = (
     "CREATE INDEX thread_queue_of ON thread_queue (thread, number)",
     """CREATE TABLE exchanges (
         thread text NOT NULL, position bigint NOT NULL, data [bytes] NOT NULL, PRIMARY KEY (thread, position))""",
+    "ALTER TABLE executions ADD COLUMN is_indexed boolean NOT NULL DEFAULT FALSE",
+    "CREATE INDEX executions_unindexed ON executions (number) WHERE NOT is_indexed",
+    "[text_index words]",
+    "CREATE TABLE previews (execution bigint PRIMARY KEY, data [bytes] NOT NULL)",
     # The token channel. Its rows live for seconds.
     """CREATE TABLE subscriptions (
         listener text PRIMARY KEY, root_id text NOT NULL, expires_at double precision NOT NULL)""",

@@ -34,8 +34,9 @@ from quoral.stores.sql.committer import MAX_BATCH_OPERATIONS, Committer, Job
 from quoral.stores.sql.conditions import HAS_WORK_LEFT
 from quoral.stores.sql.database import Database, GuardError, Row
 from quoral.stores.sql.operations import Operation
-from quoral.stores.sql.reader import SqlReader, json_list, logger, ready_parameters
+from quoral.stores.sql.reader import json_list, logger, ready_parameters
 from quoral.stores.sql.salvage import replacement_journal
+from quoral.stores.sql.search import SqlSearch
 from quoral.stores.sql.tokens import SqlTokenChannel
 from quoral.stores.watchers import WORK, Topics, Watchers, topics_of, topics_of_mail
 
@@ -57,7 +58,7 @@ _EMPTY_THREADS = """
     WHERE position = 1 AND NOT EXISTS (SELECT 1 FROM executions WHERE executions.thread = exchanges.thread)"""
 
 
-class SqlStore(SqlReader):
+class SqlStore(SqlSearch):
     def __init__(self, database: Database) -> None:
         super().__init__(database)
         self.tokens = SqlTokenChannel(self._fetch, database.announcement)
@@ -203,6 +204,8 @@ class SqlStore(SqlReader):
             deleted += sum(await asyncio.gather(*deleting))
             if maps := {map_id for _, map_id in page if map_id is not None}:
                 await self._commit(op.DeleteEmptyMap(map_id, map_pool(map_id)) for map_id in maps)
+        if deleted:
+            await self._commit([op.CompactWords()])
         threads = await self._fetch(_EMPTY_THREADS)
         for first in range(0, len(threads), MAX_BATCH_OPERATIONS):
             await self._commit(op.DeleteEmptyThread(row[0]) for row in threads[first : first + MAX_BATCH_OPERATIONS])
