@@ -2,13 +2,17 @@
 
     python -m benchmarks.studio [--executions 100000] [--branches 10000]
 
-The store holds that many small executions, and three wide ones whose branches are agents with an arbiter,
-child workflows, and open questions. The studio runs as its own process and keeps nothing between requests.
-It exits with 1 if a median is over the limit. Without options, it rewrites the table in the docs.
+The store holds that many small executions, each with a text of its own: nine tenths in one batch, of which a
+fiftieth failed, and the rest in two batches of the same inputs. It also holds three wide ones whose branches are
+agents with an arbiter, child workflows, and open questions. The studio runs as its own process and is timed
+while it builds the text index and afterwards. A page that works its figures out in the background is timed before
+and after they are there, and that wait is printed too.
+It exits with 1 if a median is over its limit. Without options, it rewrites the table in the docs.
 """
 
 import argparse
 import asyncio
+import random
 import subprocess
 import sys
 import tempfile
@@ -20,13 +24,24 @@ from statistics import median
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
+from msgspec import Raw, json
+from msgspec.structs import replace
+
 from benchmarks.report import duration, machine, publish, table
 from quoral import Agent, App, Question, Workflow, action, arbiter, start
+from quoral.core.error_records import record_error
 from quoral.core.errors import StoreError
+from quoral.core.statuses import ExecutionStatus
+from quoral.journal.events import Event
+from quoral.journal.index import map_pool
 from quoral.stores.contract import Release, Store, Write
 from quoral.testing import ScriptedModel
 
-LIMIT_MS = 500
+LIMIT_MS = 250
+SLOW_LIMIT_MS = 500
+"""For the pages of a wide execution, and for a command, which has to start Python."""
+WIDE = ("agents", "children", "questions")
+VOCABULARY = [f"{stem}{ending}" for stem in ("refund", "parcel", "invoice", "login") for ending in range(5000)]
 COPIES_IN_FLIGHT = 2000
 QUORAL = str(Path(sys.executable).with_name("quoral"))
 
@@ -65,24 +80,39 @@ def workflows(width: int) -> dict[str, Workflow]:
 async def build(address: str, executions: int, width: int) -> str:
     """Gives the id of a pause."""
     small = start(int).parallel(judge.times(3)).accepted_by(is_polite).join_quorum(min=2).finish(list[str])
+    vote = start(int).parallel(judge.times(3)).join_vote(agree=3).finish(str)
     async with App(store=address, model=ScriptedModel({judge: "yes please"})) as app:
         for name, workflow in workflows(width).items():
             result = await app.execute(workflow, float(width), id=name)
         await app.execute(Workflow("small", small), 0, id="small-0")
-        await copy(app.store, "small-0", [f"small-{number}" for number in range(1, executions)])
+        await app.execute(Workflow("vote", vote), 0, id="vote-0")
+        compared = executions // 20
+        await copy(app.store, "small-0", "small", range(1, executions - 2 * compared))
+        for batch in ("old", "new"):
+            await copy(app.store, "vote-0", batch, range(compared))
     return result.pauses[-1].id
 
 
-async def copy(store: Store, original: str, ids: list[str]) -> None:
-    """Store a real journal again under each id, through the store's own write path."""
+async def copy(store: Store, original: str, map_id: str, numbers: range) -> None:
+    """Store a real journal again as each row of a batch, through the store's own write path."""
     events = await store.read(original)
-    for first in range(0, len(ids), COPIES_IN_FLIGHT):
-        batch, outcomes = ids[first : first + COPIES_IN_FLIGHT], asyncio.Queue[StoreError | None]()
-        for id in batch:
-            store.append(Write(id, 1, 0, events, (id,), release=Release()), outcomes.put_nowait)
+    for first in range(0, len(numbers), COPIES_IN_FLIGHT):
+        batch, outcomes = numbers[first : first + COPIES_IN_FLIGHT], asyncio.Queue[StoreError | None]()
+        for number in batch:
+            id, own = f"{map_id}-{number}", varied(events, map_id, number)
+            store.append(Write(id, 1, 0, own, (id, map_pool(map_id)), release=Release()), outcomes.put_nowait)
         for _ in batch:
             if error := await outcomes.get():
                 raise error
+
+
+def varied(events: list[Event], map_id: str, number: int) -> list[Event]:
+    started, *middle, stop = events
+    text = f"Ticket {number} from a customer: {' '.join(random.Random(number).sample(VOCABULARY, 30))}"
+    started = replace(started, input=Raw(json.encode(text)), map_id=map_id, tags={"shard": str(number % 2)})
+    if number % 50 == (map_id == "new"):
+        stop = replace(stop, status=ExecutionStatus.FAILED, error=record_error(ValueError(f"bad ticket {number}")))
+    return [started, *middle, stop]
 
 
 def pages(executions: int, width: int, pause_id: str) -> list[tuple[str, dict[str, object]]]:
@@ -92,10 +122,23 @@ def pages(executions: int, width: int, pause_id: str) -> list[tuple[str, dict[st
         ("", {"before": f"small-{executions // 2}"}),
         ("", {"status": "failed"}),
         ("", {"workflow": "agents"}),
+        ("", {"search": "customer"}),
+        ("", {"search": "refund"}),
+        ("", {"search": "ticket 7"}),
+        ("", {"search": "nowhere"}),
+        ("", {"search": "customer", "status": "cancelled", "tag": "shard=1"}),
+        ("", {"id": "nothing"}),
+        ("", {"until": "2000-01-01"}),
+        ("batches", {}),
+        ("batch", {"id": "small"}),
         ("inbox", {}),
         ("pause", {"id": pause_id}),
         ("workflows", {}),
         ("workflow", {"name": "small"}),
+        ("workflow", {"name": "small", "step": "judge", "figure": "cost"}),
+        ("workflow", {"name": "vote", "batch": "new"}),
+        ("compare", {"a": "old", "b": "new"}),
+        ("frontier", {"name": "vote"}),
         ("execution", {"id": "small-0"}),
     ]
     for name, step in (("agents", "judge"), ("children", "child"), ("questions", "name_it")):
@@ -122,20 +165,40 @@ def timed(label: str, request: Callable[[], object], repeats: int) -> float:
 
 def measure(address: str, listed: list[tuple[str, dict[str, object]]], repeats: int) -> dict[str, float]:
     """For each kind of page, the median of its slowest case."""
-    listing = partial(subprocess.run, [QUORAL, "runs", "list", "--store", address], check=True, capture_output=True)
-    worst = {"quoral runs list": timed("quoral runs list", listing, repeats)}
-    opener = build_opener(ProxyHandler({}))
+    opener, worst = build_opener(ProxyHandler({})), {}
     command = [QUORAL, "studio", "--port", "0", "--store", address]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as studio:
         try:
             home = studio.stdout.readline().strip()
-            for page, query in listed:
-                place = f"{page}?{urlencode(query, safe='/')}".removesuffix("?")
-                taken = timed(f"/{place}", lambda place=place: opener.open(home + place).read(), repeats)
-                worst[f"/{page}"] = max(taken, worst.get(f"/{page}", 0))
+
+            def read(place: str) -> bytes:
+                return opener.open(home + place).read()
+
+            for page, query in [("", {"search": "ticket"}), *listed]:
+                place, began = f"{page}?{urlencode(query, safe='/')}".removesuffix("?"), time.perf_counter()
+                taken = timed(f"/{place}", partial(read, place), repeats)
+                if is_unready(read(place)):
+                    while is_unready(read(place)):
+                        time.sleep(0.3)
+                    print(f"  complete after {duration(time.perf_counter() - began)}", flush=True)
+                    taken = max(taken, timed("  and then", partial(read, place), repeats))
+                kind = f"`/{page}`" + ", search" * ("search" in query)
+                kind += ", wide" * (query.get("id", query.get("name")) in WIDE)
+                worst[kind] = max(taken, worst.get(kind, 0))
         finally:
             studio.terminate()
+    for label, options in (("quoral runs list", []), ("quoral runs list --search", ["--search", "customer"])):
+        listing = [QUORAL, "runs", "list", "--store", address, *options]
+        worst[f"`{label}`"] = timed(label, partial(subprocess.run, listing, check=True, capture_output=True), repeats)
     return worst
+
+
+def is_unready(page: bytes) -> bool:
+    return b'data-key="working"' in page or b'data-key="indexing"' in page
+
+
+def limit_of(kind: str) -> float:
+    return (SLOW_LIMIT_MS if "wide" in kind or "quoral" in kind else LIMIT_MS) / 1000
 
 
 def main() -> None:
@@ -149,10 +212,10 @@ def main() -> None:
         pause_id = asyncio.run(build(address, options.executions, options.branches))
         worst = measure(address, pages(options.executions, options.branches, pause_id), options.repeats)
     if not sys.argv[1:]:
-        rows = ([f"`{name}`", duration(taken)] for name, taken in worst.items())
+        rows = ([name, duration(taken)] for name, taken in worst.items())
         publish("studio", f"{table(['Request', 'Time'], rows)}\n\nMeasured on {machine()}.", page="studio.md")
-    if max(worst.values()) > LIMIT_MS / 1000:
-        sys.exit(f"a median is over {LIMIT_MS} ms")
+    if slow := [kind for kind, taken in worst.items() if taken > limit_of(kind)]:
+        sys.exit(f"over the limit: {'; '.join(slow)}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from quoral import Workflow, start
 from quoral.studio import window
 from quoral.studio.statistics import Statistics
 from tests.studio.pages import words
+from tests.studio.reporting import figures_on
 from tests.studio.samples import panel, solver, vote
 
 
@@ -18,7 +19,7 @@ def figures_of(*results):
 async def test_the_page_gives_each_steps_rates_latency_and_waste(client, run):
     await run(panel, "cv", id="one")
     await run(panel, "cv", id="two")
-    page = words(await client.get("workflow?name=panel"))
+    page = words(await figures_on(client, "workflow?name=panel"))
     assert "Over the latest 2 executions" in page
     assert "skills 2 \u2013 100% of 2 0% of 2 1.5 s 1.5 s 1.5 s $0.0056 \u2013" in page
     assert re.search(r"growth 2 \u2013 0% of 2 \u2013 (> [\d.]+ s ){3}", page)
@@ -59,6 +60,6 @@ async def test_the_window_is_bounded_and_stated(client, run, monkeypatch):
     for number in range(3):
         events = len((await run(vote, "6 x 7", id=str(number))).events)
     monkeypatch.setattr(window, "WINDOW_EVENTS", events * 2)
-    assert "Over the latest 2 executions" in words(await client.get("workflow?name=vote"))
+    assert "Over the latest 2 executions" in words(await figures_on(client, "workflow?name=vote"))
     monkeypatch.setattr(window, "WINDOW_EVENTS", 1)
-    assert "Over the latest 1 execution," in words(await client.get("workflow?name=vote"))
+    assert "Over the latest 1 execution," in words(await figures_on(client, "workflow?name=vote"))
