@@ -180,6 +180,8 @@ class StoredPause(Struct, frozen=True, kw_only=True):
     answer: bytes | None = None
     """As it is stored. Only the journal has an answer that was given in format 1."""
     answered_at: float | None = None
+    answer_member: str | None = None
+    """The name of the answer's type, if that was recorded."""
     tags: dict[str, str] = {}
 
     @classmethod

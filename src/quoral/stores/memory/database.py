@@ -239,7 +239,7 @@ class MemoryDatabase:
                 self.pauses[event.id] = replace(self.pauses[event.id], state=state_after(event))
                 if isinstance(event, PauseAnswered):
                     answered = replace(self.pauses[event.id], answer=bytes(event.answer), answered_at=event.at)
-                    self.pauses[event.id] = answered
+                    self.pauses[event.id] = replace(answered, answer_member=event.variant_name)
             return
         if event.id not in self.pauses:
             self.pauses_by_root.setdefault(row.root_id, []).append(event.id)

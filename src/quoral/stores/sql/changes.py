@@ -60,8 +60,12 @@ def for_post(messages: Sequence[Message]) -> Iterator[Operation]:
     for message in messages:
         if isinstance(message.event, PauseAnswered):
             yield op.AnswerPause(message.to, message.event.id, message.event.at)
-            yield op.SaveAnswer(message.to, message.event.id, message.event.at, bytes(message.event.answer))
+            yield _save_answer(message.to, message.event)
         yield _send(message)
+
+
+def _save_answer(id_: str, event: PauseAnswered) -> Operation:
+    return op.SaveAnswer(id_, event.id, event.at, bytes(event.answer), event.variant_name)
 
 
 def for_hold(
@@ -139,7 +143,7 @@ def _index(write: Write, changes: Changes) -> Iterator[Operation]:
         else:
             yield op.ClosePause(id_, event.id, state_after(event))
         if isinstance(event, PauseAnswered):
-            yield op.SaveAnswer(id_, event.id, event.at, bytes(event.answer))
+            yield _save_answer(id_, event)
     if changes.spent is not None:
         yield from (op.AddSpend(pool, *astuple(changes.spent)) for pool in write.pools)
         for pool, spent in spend_by_keyed_pool(changes.calls).items():

@@ -40,7 +40,7 @@ OWNED = """
     WHERE owner IS NOT NULL AND (root_id IN ([items :root_ids]) OR map_id || '' IN ([items :map_ids]))"""
 PAUSES = """
     SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state,
-        refused_answer, refusal, answer, answered_at,
+        refused_answer, refusal, answer, answered_at, answer_member,
         (SELECT tags FROM executions WHERE executions.id = pauses.execution_id)
     FROM pauses"""
 _SUMMARY_FILTERS = {

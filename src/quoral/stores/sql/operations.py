@@ -210,7 +210,8 @@ class InsertPause(OnExecution, frozen=True):
         FROM executions WHERE id = :id
         ON CONFLICT (id) DO UPDATE SET path = :path, name = :name, state = 'open', opened_at = :at,
             closes_at = :closes_at, input = :input, answer_schema = :schema,
-            refused_answer = :refused_answer, refusal = :refusal, answer = NULL, answered_at = NULL""",
+            refused_answer = :refused_answer, refusal = :refusal,
+            answer = NULL, answered_at = NULL, answer_member = NULL""",
         f"INSERT INTO pause_tags SELECT tag, {_PAUSE_NUMBER} FROM ({_TAGS}) AS given WHERE TRUE ON CONFLICT DO NOTHING",
     )
 
@@ -240,8 +241,9 @@ class SaveAnswer(OnExecution, frozen=True):
     pause_id: str
     at: float
     data: bytes
+    member: str
 
-    statements = ("UPDATE pauses SET answer = :data, answered_at = :at WHERE id = :pause_id",)
+    statements = ("UPDATE pauses SET answer = :data, answered_at = :at, answer_member = :member WHERE id = :pause_id",)
 
 
 class AddSpend(Operation, frozen=True):

@@ -64,6 +64,7 @@ _FORMAT_2 = (
     # A pause that was answered in format 1 has no `answer`, and is listed by the time at which it was asked.
     "ALTER TABLE pauses ADD COLUMN answer [bytes]",
     "ALTER TABLE pauses ADD COLUMN answered_at double precision",
+    "ALTER TABLE pauses ADD COLUMN answer_member text",
     "UPDATE pauses SET answered_at = opened_at WHERE state = 'answered'",
     # These two hold the columns that filters read, so that counting and filtering read no rows.
     "DROP INDEX pauses_open",
