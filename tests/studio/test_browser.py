@@ -121,7 +121,7 @@ async def test_markup_stays_text_on_load_and_in_a_live_update(page, run):
     for link in (MARKUP, "echo #1"):
         assert await page.locator("main :is(img, script)").count() == 0
         await page.get_by_role("link", name=link).click()
-        await expect(page.locator(".value pre").last).to_have_text(MARKUP)
+        await expect(page.locator("main .value pre").last).to_have_text(MARKUP)
     await expect(page.locator("#beside .message pre").last).to_have_text(MARKUP)
     assert await page.locator(":is(main, aside) :is(img, script)").count() == 0
     assert await page.evaluate("window.hacked") is None

@@ -206,10 +206,8 @@ class Branch(Activity):
     def outcome(self) -> str:
         """`state`, but it tells whether a counted answer was used, and whether a cancelled branch ever ran."""
         launch, state = self._launch, self.state
-        if state == "cancelled" and self._started_at is None:
-            return NEVER_STARTED
         if state != "counted":
-            return state
+            return NEVER_STARTED if state == "cancelled" and self._started_at is None else state
         if launch.join == "vote":
             return launch.ballots.side_of(self._ended)
         if launch.is_quorum_reached and launch.join == "best":

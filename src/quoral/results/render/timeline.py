@@ -116,10 +116,11 @@ def lay_out_branches(
 
 def split_unstarted(branches: Sequence[Branch]) -> tuple[Sequence[Branch], Sequence[Branch]]:
     """Those that get a row each, and those that share one because they have not started."""
-    unstarted = [branch for branch in branches if _is_unstarted(branch)]
-    if len(unstarted) < 2:
-        return branches, ()
-    return [branch for branch in branches if not _is_unstarted(branch)], unstarted
+    started: list[Branch] = []
+    unstarted: list[Branch] = []
+    for branch in branches:
+        (unstarted if branch.outcome in (NEVER_STARTED, "pending") else started).append(branch)
+    return (branches, ()) if len(unstarted) < 2 else (started, unstarted)
 
 
 class _TimelineBuilder:
@@ -253,10 +254,6 @@ class _TimelineBuilder:
 
 def input_preview(result: UntypedResult) -> str:
     return one_line(plain_json(cast(ExecutionStarted, result.events[0]).input).decode(), 120)
-
-
-def _is_unstarted(branch: Branch) -> bool:
-    return branch.outcome in (NEVER_STARTED, "pending")
 
 
 def _unstarted_rows(result: UntypedResult, launch: Launch, branches: Sequence[Branch]) -> list[TimelineRow]:
