@@ -30,6 +30,7 @@ from quoral.engine.intake import merge_changes, ranking_of, take_answers, won_vo
 from quoral.engine.pauses import close_pauses
 from quoral.engine.revisions import RunNodes
 from quoral.engine.scores import score
+from quoral.engine.tree.admission import branch_limit
 from quoral.journal import events as ev
 from quoral.journal.replay import LaunchRecord
 from quoral.launch.driver import Driver
@@ -60,7 +61,8 @@ class LaunchRun(BranchRunner):
         self._taken_up_at: dict[int, float] = {}
         self._last_answered: asyncio.Task[Any] | None = None
         rule = make_rule(node.join, self._branches.layout.names)
-        self._driver = Driver(self, rule, node.join, path=path, clock=env.clock, max_concurrency=node.max_concurrency)
+        limit = node.max_concurrency if env.tree is None else branch_limit(node, env.replay.terms)
+        self._driver = Driver(self, rule, node.join, path=path, clock=env.clock, max_concurrency=limit)
 
     async def run(self) -> int | None:
         """Give the winning group, if there are groups. Raises the launch's error, or `Suspended`."""
