@@ -51,6 +51,10 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     """Whether the caller named the budget, in which case no default replaces it later."""
     reuse: str | None = None
     """The execution whose recorded answers this one may take."""
+    also_reuse: tuple[str, ...] = ()
+    """More such executions, which serve what that one lacks."""
+    redoes: dict[str, str] = {}
+    """The earlier run whose work this one repeats: from each id that it may have now to the id that it ran under."""
 
 
 class ForkOrigin(Struct, frozen=True):
@@ -149,7 +153,7 @@ class CancelRequested(Event, frozen=True):
 
 
 class UndoAllRequested(Event, frozen=True):
-    """Every effect is to be undone, and then the execution ends with `stop`."""
+    """Every effect is to be undone, and then the execution ends with `stop`. A finish keeps what it used."""
 
     stop: ExecutionStopped
 
@@ -270,7 +274,7 @@ class BranchEnded(BranchEvent, frozen=True, kw_only=True):
     key: Raw = NOTHING
     """What the answer voted for. `null` abstains."""
     error: ErrorRecord | None = None
-    score: float | Literal["inf", "-inf"] | None = None
+    score: int | float | Literal["inf", "-inf"] | None = None
     """What the scorer of `.join_best` gave its answer. JSON has no number for the infinite ones."""
     revisions: int = 0
     """How often its answer was sent back."""
@@ -430,6 +434,8 @@ class RecordReused(PathEvent, frozen=True, kw_only=True):
     """For a question: a digest of its name and input."""
     child_id: str = ""
     """For a child: the one whose answers it may take."""
+    key: str = ""
+    """For an action or a tool call that a redo repeats: the idempotency key that it had."""
 
 
 class EffectEvent(PathEvent, frozen=True):
