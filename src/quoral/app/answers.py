@@ -4,7 +4,7 @@ from functools import partial
 from math import inf
 from typing import Any, Unpack
 
-from msgspec import Raw, json
+from msgspec import Raw, Struct, json
 from pydantic_core import PydanticSerializationError, to_json
 
 from quoral.analysis.plan import Plan
@@ -29,6 +29,13 @@ _WHY_CLOSED = {
     "invalid": "its answer was not valid, and it has been asked again under a new id",
     "open": "its time is up, or its launch no longer needs it",
 }
+
+
+class MemberAnswer(Struct, frozen=True):
+    """JSON data for one member of a union, which the data alone may not tell from another."""
+
+    member: str
+    data: Any
 
 
 async def open_pauses(
@@ -113,6 +120,9 @@ class _UnownedLaunches:
 def answer_event(pause: StoredPause, answer: Any, plan: Plan | None, now: float) -> PauseAnswered:
     question = None if plan is None else question_in(plan, pause.name)
     try:
+        if isinstance(answer, MemberAnswer):
+            checked = Raw(_checked_json(answer.data, pause.schema))
+            return PauseAnswered(now, pause.path, id=pause.id, answer=checked, variant_name=answer.member)
         if question is not None and pause.name == step_name(pause.path):
             variant, data, _ = question.output.codec.encode(answer)
             name = variant_names(question.output.codec)[variant]
