@@ -1,50 +1,14 @@
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import AfterValidator, BaseModel, TypeAdapter
+from pydantic import AfterValidator, BaseModel, Field
 
 from quoral import InputError, Question, Workflow, start
-from quoral.studio.form import Form
+from tests.studio.forms import answer, form_for, send
 from tests.studio.pages import follow, links, words
 from tests.studio.samples import Level, Offer, Office, Remote, confirm, numbers, offer, payment
-
-
-def every_field(field, trail=()):
-    yield trail, field
-    for part in field.parts:
-        yield from every_field(part, (*trail, part.label))
-
-
-def submission(form, typed):
-    """What a browser sends: the form as shown, changed by `typed`, whose keys are labels joined by `/`."""
-    sent = []
-    for trail, field in every_field(form.root):
-        given = typed.get("/".join(trail))
-        if field.kind in ("choice", "several"):
-            picked = [
-                part
-                for part in field.parts
-                if (form.is_chosen(field, part) if given is None else part.label in given.split("+"))
-            ]
-            sent += [(field.name, part.name) for part in picked]
-        elif field.kind not in ("fixed", "object"):
-            sent.append((field.name, form.text(field) if given is None else given))
-    return sent
-
-
-def answer(annotation, typed):
-    form = Form(TypeAdapter(annotation).json_schema())
-    form.fill(submission(form, typed))
-    return form.answer()
-
-
-async def send(client, pause, typed):
-    data = {}
-    for name, text in submission(Form(pause.schema), typed):
-        data.setdefault(name, []).append(text)
-    return await client.post("pause", params={"id": pause.id}, data=data)
 
 
 class Tree(BaseModel):
@@ -82,7 +46,9 @@ class Odd(BaseModel):
         (Literal[1, "1b", None], {"": "1"}, 1),
         (Literal["ok"], {"": "ok"}, "ok"),
         (int | str, {"": "Text", "Text": "7"}, "7"),
-        (Decimal, {"": "Text", "Text": "0.10"}, "0.10"),
+        (Decimal, {"": "12345678901234567890.10"}, "12345678901234567890.10"),
+        (dict[str, list[Decimal]], {"": '{"a": [0.10]}'}, {"a": ["0.10"]}),
+        (tuple[float, Decimal], {"": "[0.10, 0.10]"}, [0.1, "0.10"]),
         (list[str], {"": "a\r\n\r\nb\r\n"}, ["a", "b"]),
         (list[Level], {"": "junior+senior"}, ["junior", "senior"]),
         (list[Office], {"": '[{"city": "Oslo"}]'}, [{"city": "Oslo"}]),
@@ -109,11 +75,85 @@ def test_an_untouched_form_gives_the_defaults_and_a_cleared_field_does_not():
 
 @pytest.mark.parametrize(
     ("annotation", "text"),
-    [(bool, None), (str, " "), (int, "1.5"), (date, "tomorrow"), (float, "nan"), (dict, "{"), (list, "[" * 100_000)],
+    [
+        (date, "0"),
+        (datetime, "86400"),
+        (list[date], "0"),
+        (Decimal, "NaN"),
+        (list[float], "[1e999]"),
+        (Annotated[Decimal, Field(gt=0)], "0"),
+        (bool, None),
+        (str, " "),
+        (int, "1.5"),
+        (date, "tomorrow"),
+        (float, "nan"),
+        (dict, "{"),
+        (list, "[" * 100_000),
+    ],
 )
 def test_what_cannot_be_read_is_refused(annotation, text):
     with pytest.raises(InputError):
         answer(annotation, {"": text})
+
+
+class Made(BaseModel):
+    names: list[str] = Field(default_factory=lambda: ["a"])
+    levels: list[Level] = Field(default_factory=lambda: [Level.SENIOR])
+    note: str | None = Field(default_factory=lambda: "n")
+
+
+def test_a_default_that_only_the_code_knows_applies_unless_emptiness_is_asked_for():
+    assert answer(Made, {}) == {}
+    emptied = dict.fromkeys(("Names/empty", "Levels/empty", "Note/empty"))
+    assert answer(Made, emptied) == {"names": [], "levels": [], "note": None}
+
+
+def test_every_wrong_field_is_marked_at_once():
+    form = form_for(Offer, {"Level": "junior", "Salary": "-1", "Starts On": "0", "Limits": '{"a": "x", "b": "y"}'})
+    with pytest.raises(InputError):
+        form.answer()
+    marked = {part.key: form.errors[part.name] for part in form.root.parts if part.name in form.errors}
+    assert list(marked) == ["is_approved", "salary", "place", "starts_on", "limits"]
+    assert marked["limits"].count("is not of type") == 2
+
+
+def test_an_unfinished_answer_survives_a_switch_to_json_and_back():
+    form = form_for(Offer, {"Salary": "lots", "Place": "Office", "Place/Office/Desk": "4"}).switched().switched()
+    salary, place = form.root.parts[2:4]
+    office = place.parts[0]
+    assert (form.text(salary), form.is_chosen(place, office), form.text(office.parts[1])) == ("lots", True, "4")
+
+
+@pytest.mark.parametrize(("annotation", "text"), [(list[str], '["a\\nb"]'), (Office, '{"town": "x"}'), (Office, "{")])
+def test_json_that_the_fields_would_change_stays_json(annotation, text):
+    with pytest.raises(InputError):
+        form_for(annotation, {"": text}, as_json=True).switched()
+
+
+class Approved(BaseModel):
+    note: str = ""
+
+
+class Rejected(BaseModel):
+    note: str = ""
+
+
+async def test_the_chosen_member_is_the_answer_though_another_has_its_fields(client, run):
+    verdict = Approved | Rejected
+    flow = Workflow("judging", start(str).to(Question("judge", input=str, output=verdict)).finish(verdict))
+    pause = (await run(flow, "Well?")).pauses[0]
+    assert "judge : Rejected" in words(await send(client, pause, {"": "Rejected"}))
+    assert (await send(client, pause, {"": "Approved"})).status_code == 409
+    assert (await run(flow, "Well?")).output == Rejected()
+    assert form_for(verdict, {"": "Rejected"}).switched().switched().member == "Rejected"
+
+
+def test_a_nested_member_that_would_be_read_as_another_is_refused():
+    class Review(BaseModel):
+        verdict: Approved | Rejected
+
+    with pytest.raises(InputError):
+        answer(Review, {"Verdict": "Rejected"})
 
 
 OFFER = {
@@ -137,7 +177,7 @@ async def test_an_answer_reaches_the_workflow_typed(client, run):
     assert "Nothing waits for an answer" in words(await client.get("inbox"))
 
 
-@pytest.mark.parametrize(("salary", "message"), [("lots", "Enter a whole number."), ("-1", "salary: -1 is less than")])
+@pytest.mark.parametrize(("salary", "message"), [("lots", "Enter a whole number."), ("-1", "-1 is less than")])
 async def test_a_refused_answer_keeps_what_was_typed_and_the_pause_open(client, run, viewer, salary, message):
     pause = (await run(offer, "Hire?")).pauses[0]
     response = await send(client, pause, {**OFFER, "Salary": salary, "Comment": "</textarea>\nmy long thoughts"})
@@ -170,8 +210,8 @@ async def test_the_first_answer_wins(client, run):
 
 async def test_any_answer_can_be_written_as_json(client, run):
     pause = (await run(confirm, "Go?")).pauses[0]
-    page = await follow(client, await client.get("pause", params={"id": pause.id}), "Write JSON")
-    await client.post(page.url, data={"answer": "true"})
+    assert "false</textarea>" in (await send(client, pause, {"": "No"}, switch=1)).text
+    await client.post("pause", params={"id": pause.id, "json": 1}, data={"answer": "true"})
     assert (await run(confirm, "Go?")).output is True
 
 
@@ -187,5 +227,5 @@ async def test_the_inbox_is_paged(client, run):
     await run(Workflow("many", start(int).to(numbers).for_each(ask).join().finish(list[bool])), 60)
     first = await follow(client, await client.get("execution?id=run"), "All of its pauses")
     second = await follow(client, first, "Newer")
-    assert [words(page).count("word-") for page in (first, second)] == [50, 10]
+    assert [page.text.count("<tr data-key") for page in (first, second)] == [50, 10]
     assert "Newer" not in links(second)

@@ -52,7 +52,7 @@ async def test_pauses_under_a_passed_deadline_are_left_out_and_none_shows_twice(
     await viewer.clock.advance(hours(2))
     first = await client.get("inbox")
     second = await follow(client, first, "Newer")
-    assert [words(page).count("word-") for page in (first, second)] == [50, 10]
+    assert [page.text.count("<tr data-key") for page in (first, second)] == [50, 10]
     assert "Newer" not in links(second)
     assert "This pause is closed" in words(await client.get("pause", params={"id": late.pauses[0].id}))
 

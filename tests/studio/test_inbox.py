@@ -1,0 +1,72 @@
+import asyncio
+
+import pytest
+
+from quoral import Agent, App, Question, Workflow, minutes, start, tool
+from quoral.testing import CallTool, ScriptedModel
+from tests.studio.forms import send
+from tests.studio.pages import follow, words
+from tests.studio.samples import confirm, numbers, offer
+
+many = Workflow(
+    "many", start(int).to(numbers).for_each(Question("ask", input=str, output=bool)).join().finish(list[bool])
+)
+
+
+def write_file(path: str, edits: list[dict[str, str]]) -> str:
+    """Overwrite a file for good."""
+    return "written"
+
+
+async def test_a_double_click_is_told_that_its_answer_is_recorded(client, run):
+    pause = (await run(confirm, "Go?")).pauses[0]
+    pages = [
+        *await asyncio.gather(*(send(client, pause, {"": "Yes"}) for _ in "12")),
+        await send(client, pause, {"": "Yes"}),
+    ]
+    assert [(page.status_code, "Your answer is recorded" in page.text) for page in pages] == [(200, True)] * 3
+
+
+async def test_an_emptied_second_page_shows_what_still_waits(client, run, viewer):
+    await run(many, 51)
+    second = await follow(client, await client.get("inbox"), "Newer")
+    await viewer.answer((await viewer.pauses())[-1].id, True)
+    page = words(await client.get(second.url))
+    assert ("50 waiting" in page, "Nothing waits" in page) == (True, False)
+
+
+@pytest.mark.parametrize("query", [{"workflow": "confirm"}, {"name": "go_ahead"}, {"tag": "team=a"}])
+async def test_a_filter_holds_for_the_count_the_next_question_and_the_answered(client, run, viewer, query):
+    first = (await run(confirm, "First?", id="first", tags={"team": "a"})).pauses[0]
+    await run(offer, "Hire?", id="other")
+    await viewer.answer((await run(many, 1, id="done")).pauses[0].id, True)
+    last = (await run(confirm, "Last?", id="last", tags={"team": "a"})).pauses[0]
+    assert "2 waiting" in words(await client.get("inbox", params=query))
+    assert (await send(client, last, {"": "No"}, **query)).url.params["id"] == first.id
+    await viewer.clock.advance(minutes(1))
+    assert "No open pause matches" in words(await send(client, first, {"": "Yes"}, **query))
+    page = words(await client.get("inbox", params={"show": "answered", **query}))
+    assert page.index("First? confirm first Yes") < page.index("Last? confirm last No")
+    assert "word-0" not in page
+
+
+async def test_an_answered_pause_shows_its_answer_and_time(client, run, viewer):
+    pause = (await run(confirm, "Go?")).pauses[0]
+    await viewer.clock.advance(minutes(7))
+    await viewer.answer(pause.id, False)
+    await run(confirm, "Go?")
+    time = f"{(pause.opened_at + minutes(7)).astimezone():%Y-%m-%d %H:%M:%S}"
+    listed = await follow(client, await client.get("inbox"), "Answered")
+    assert f"No {time}" in words(listed)
+    assert f"The answer {time} No" in words(await follow(client, listed, "Open"))
+
+
+async def test_an_approval_says_what_yes_does_and_shows_the_lines_of_its_arguments(client, address):
+    editor = Agent("editor", input=str, tools=[tool(write_file, needs_approval=True)])
+    model = ScriptedModel({editor: CallTool("write_file", path="a.py", edits=[{"new": "one\n  two"}])})
+    async with App(store=address, model=model) as app:
+        await app.execute(Workflow("editing", start(str).to(editor).finish(str)), "Fix it")
+    page = await client.get("inbox")
+    assert "editor asks to run write_file Overwrite a file for good." in words(page)
+    assert "Yes runs write_file with these arguments" in words(page)
+    assert "<dt>edits.0.new</dt><dd><pre>one\n  two</pre>" in page.text
