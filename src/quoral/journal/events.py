@@ -53,8 +53,8 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     """The execution whose recorded answers this one may take."""
     also_reuse: tuple[str, ...] = ()
     """More such executions, which serve what that one lacks."""
-    redoes: dict[str, str] = {}
-    """The earlier run whose work this one repeats: from each id that it may have now to the id that it ran under."""
+    kept_keys: dict[str, str] = {}
+    """In a row that is redone: the idempotency keys of its earlier runs, as `journal.keys` names them."""
 
 
 class ForkOrigin(Struct, frozen=True):
@@ -178,6 +178,8 @@ class StepStarted(PathEvent, frozen=True, kw_only=True):
     inputs: tuple[StepPath, ...] = ()
     """The path of the step or launch that produced each input; `""` is the execution's input."""
     attempt: int = 1
+    arguments: str = ""
+    """In a batch, for code that can read its idempotency key: a digest of what it is given."""
 
 
 class StepFinished(PathEvent, frozen=True, kw_only=True):
@@ -434,8 +436,6 @@ class RecordReused(PathEvent, frozen=True, kw_only=True):
     """For a question: a digest of its name and input."""
     child_id: str = ""
     """For a child: the one whose answers it may take."""
-    key: str = ""
-    """For an action or a tool call that a redo repeats: the idempotency key that it had."""
 
 
 class EffectEvent(PathEvent, frozen=True):
