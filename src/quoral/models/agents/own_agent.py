@@ -28,7 +28,7 @@ from pydantic_ai import (
     WrapperToolset,
 )
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.exceptions import ModelRetry, ToolFailed, UnexpectedModelBehavior, UsageLimitExceeded
+from pydantic_ai.exceptions import ApprovalRequired, ModelRetry, ToolFailed, UnexpectedModelBehavior, UsageLimitExceeded
 from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -42,7 +42,7 @@ from quoral.flow.agents import PydanticAgent
 from quoral.flow.tools import ToolError
 from quoral.models.agents.own_agent_forms import has_unseen_input, outcome_of, result_of, template_of, with_bare_answer
 from quoral.models.agents.prompts import prompt_of
-from quoral.models.agents.tools import get_approval, run_once
+from quoral.models.agents.tools import get_approval, run_once, was_asked
 from quoral.models.agents.toolsets import leaves_of
 from quoral.models.agents.transcript import Transcript
 from quoral.models.exchange import Backend, Prompt, ToolCall, ToolResult
@@ -142,6 +142,8 @@ class PydanticAgentRun:
         if (found := self._find(context, context.tool_call_id)) is None:
             return await invoke()  # Called by another tool, whose own result is recorded.
         part, call = found
+        if was_asked(part) and not context.tool_call_approved:
+            raise ApprovalRequired
 
         async def run(_: bool) -> ToolResult:
             requests = context.usage.requests

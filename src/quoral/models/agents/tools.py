@@ -108,6 +108,8 @@ async def run_once(
     try:
         await part.durable()
         try:
+            if was_asked(part):
+                raise ApprovalNeeded
             result = await run(False)
         except ApprovalNeeded:
             await get_approval(part, call, description)
@@ -117,6 +119,11 @@ async def run_once(
         result = ToolResult(call.id, call.name, message_of(error), is_error=True)
     part.record("result", "tool", json.encode(result))
     return result
+
+
+def was_asked(part: StepRuntime) -> bool:
+    """Once a person is asked about a call, their answer decides it, even under code that would not ask."""
+    return part.part("approval").has_asked
 
 
 async def get_approval(part: StepRuntime, call: ToolCall, description: str) -> None:
