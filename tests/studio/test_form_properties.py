@@ -37,6 +37,7 @@ VALUES = {
     Level: st.sampled_from(Level),
     Literal[0, 1, "1"]: st.sampled_from([0, 1, "1"]),
     bool | int | str: st.booleans() | st.integers(0, 2) | TEXT,
+    float | str: st.floats(0, 9) | TEXT,
     list[str]: st.lists(TEXT, max_size=3),
     list[Level]: st.lists(st.sampled_from(Level), max_size=3),
     dict[str, Decimal]: st.dictionaries(TEXT, DECIMALS, max_size=2),

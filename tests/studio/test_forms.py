@@ -6,7 +6,8 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field
 
 from quoral import InputError, Question, Workflow, start
-from tests.studio.forms import answer, form_for, send
+from quoral.studio.form import Form
+from tests.studio.forms import answer, filled, form_for, send
 from tests.studio.pages import follow, links, words
 from tests.studio.samples import Level, Offer, Office, Remote, confirm, numbers, offer, payment
 
@@ -94,6 +95,12 @@ def test_an_untouched_form_gives_the_defaults_and_a_cleared_field_does_not():
 def test_what_cannot_be_read_is_refused(annotation, text):
     with pytest.raises(InputError):
         answer(annotation, {"": text})
+
+
+def test_a_decimal_that_was_asked_for_in_format_1_keeps_its_digits():
+    digits = "12345678901234567890.10"
+    form = Form({"anyOf": [{"type": "number"}, {"type": "string"}]})
+    assert filled(form, {"": "A number", "A number": digits}).answer() == digits
 
 
 class Made(BaseModel):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, json
 from msgspec.structs import replace
 
-from quoral.core.json_schema import Schema, choices_of, options_of, resolve
+from quoral.core.json_schema import Schema, choices_of, is_decimal, options_of, resolve
 
 Kind = Literal["fixed", "text", "integer", "number", "decimal", "lines", "json", "object", "choice", "several"]
 
@@ -92,6 +92,8 @@ class _FieldBuilder:
         options = [
             option for at, member in enumerate(members) for option in self._options(member, f"{name}.{at}", depth)
         ]
+        if is_decimal(members):  # Format 1 did not mark a `Decimal`, so this number may be one.
+            options = [replace(one, schema={"anyOf": members}) if one.kind == "number" else one for one in options]
         others = [option for option in options if option.kind != "fixed" or option.default is not None]
         is_nullable = len(others) < len(options)
         default = _shown_default(schema, members)

@@ -201,6 +201,7 @@ class Form:
             is_object = isinstance(value, dict)
             strangers = len(value.keys() - _keys(option)) if is_object and option.kind == "object" else 0
             is_other_shape = option.kind != "json" and is_object != (option.kind == "object")
+            is_other_shape |= option.kind == "number" and isinstance(value, str)
             return is_other_shape, strangers, option.label != member, len(self._values.problems(option, value))
 
         options = [option for option in field.parts if option.kind != "fixed"]

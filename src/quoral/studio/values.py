@@ -74,9 +74,7 @@ class Values:
         match field.kind:
             case "integer":
                 return int(text)
-            case "number":
-                return self._with_numbers(Decimal(text), [{"type": "number"}])
-            case "decimal":
+            case "number" | "decimal":
                 return self._with_numbers(Decimal(text), [field.schema])
             case "lines":
                 return [line for line in text.split("\n") if line.strip()]
