@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from msgspec import Raw, Struct, json
+from msgspec import Struct, json
 
 from quoral.core.statuses import BranchVerdict
 from quoral.journal.events import BranchEnded, JoinDecided
@@ -24,14 +24,15 @@ class TallyRow(Struct, frozen=True):
 
 class Ballots:
     def __init__(self, ends: Iterable[BranchEnded], decided: JoinDecided | None) -> None:
-        keyed = [(_normalise(end.key), end.verdict) for end in ends]
-        votes = Counter(key for key, verdict in keyed if verdict is BranchVerdict.COUNTED)
+        stored = [(bytes(end.key), end.verdict) for end in ends]
+        self._keys = {data: _normalise(data) for data in {data for data, _ in stored}}
+        votes = Counter(self._keys[data] for data, verdict in stored if verdict is BranchVerdict.COUNTED)
         self.abstentions = votes.pop(_ABSTENTION, 0)
         weights: dict[str, float] = dict(votes.most_common())  # The journal holds weights only in the decision.
         if decided is not None:
             weights = {_normalise(key): weight for key, weight in decided.tally}
         self._winner = next(iter(weights), None) if decided is not None and decided.is_reached else None
-        texts = _texts_of({*weights, *(key for key, _ in keyed)} - {_ABSTENTION})
+        texts = _texts_of({*weights, *self._keys.values()} - {_ABSTENTION})
         self._labels = dict(zip(texts, distinct_labels(list(texts.values()), _LABEL_CHARS), strict=True))
         self.rows = [
             TallyRow(texts[key], self._labels[key], votes[key], weight, key == self._winner)
@@ -41,15 +42,15 @@ class Ballots:
 
     def side_of(self, counted: BranchEnded) -> str:
         """`won`, `dissented` or `abstained`; `voted` if no key has won."""
-        if (key := _normalise(counted.key)) == _ABSTENTION:
+        if (key := self._keys[bytes(counted.key)]) == _ABSTENTION:
             return "abstained"
         return "voted" if self._winner is None else "won" if key == self._winner else "dissented"
 
     def label_of(self, ended: BranchEnded) -> str:
-        return self._labels[_normalise(ended.key)]
+        return self._labels[self._keys[bytes(ended.key)]]
 
 
-def _normalise(key: Raw | str) -> str:
+def _normalise(key: bytes | str) -> str:
     """An export may have spaced and escaped the JSON differently."""
     return json.encode(json.decode(key)).decode()
 

@@ -58,7 +58,7 @@ async def step(visit: Visit) -> Response:
             if check.checked
         ],
         calls=[(call, Spend([call])) for call in attempt.calls],
-        reused=next((event for event in result.events if _is_reused_at(event, path)), None),
+        reused=next((e for e in result.events if type(e) is RecordReused and path in prefixes(e.path)), None),
         undos=[TraceEntry(view, undo) for undo in view.history.undos if path in prefixes(undo.started.path)],
         children=visit.page_of([child for id in attempt.child_ids if (child := result.children_by_id.get(id))]),
     )
@@ -97,7 +97,3 @@ def _has_part_at(attempt: Attempt, result: Result[Any], path: StepPath) -> bool:
     """Whether `path` is that of one of its turns, or of a tool call that was undone."""
     undone = (undo.started.path for undo in result.view.history.undos)
     return path in (*(part.path for part in attempt.parts), *undone)
-
-
-def _is_reused_at(event: object, path: StepPath) -> bool:
-    return type(event) is RecordReused and path in prefixes(event.path)
