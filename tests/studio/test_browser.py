@@ -92,6 +92,7 @@ async def test_a_pause_is_answered_by_keyboard_and_a_worker_carries_on(page, add
         await page.get_by_label("Salary").fill("90")
         await page.keyboard.press("Enter")
         await expect(page.get_by_text("a worker must be running")).to_be_visible()
+        await page.get_by_role("link", name="its execution").click()
 
         stop = asyncio.Event()
         worker = asyncio.create_task(app.serve(stop=stop))
