@@ -38,10 +38,9 @@ class Window:
         while page := await self._store.summaries(limit=_PAGE, **filters):
             outer = [await self._outermost_from(row.parent_id) or row for row in page]
             tops = {row.id: row for row in outer if row.id not in self._added}
-            for execution_id, events in sorted(
-                (await self._store.read_many(tops)).items(), key=lambda pair: -tops[pair[0]].started_at
-            ):
-                journals = await read_tree(self._store, execution_id, events)
+            own = await self._store.read_many(tops)
+            for execution_id in filter(own.__contains__, tops):  # The others were pruned since they were listed.
+                journals = await read_tree(self._store, execution_id, own[execution_id])
                 self._events += sum(map(len, journals.values()))
                 if is_bounded and self.size and self._events > WINDOW_EVENTS:
                     return
