@@ -81,6 +81,13 @@ async def test_the_index_follows_an_execution_through_a_failure_and_a_retry(stor
     assert await found(store, "cider") == ["b"]
 
 
+async def test_a_long_error_is_previewed_by_its_start_and_its_end(store):
+    error = record_error(OSError("compiling\n" * 100 + "no space left"))
+    await Pen.create(store, "a", stopped("failed", error=error))
+    cause = (await store.previews(["a"]))["a"].cause
+    assert (cause[:18], cause[-13:], len(cause)) == ("OSError: compiling", "no space left", 200)
+
+
 async def test_an_output_that_is_stored_as_a_repeat_is_found(store):
     text = " ".join(f"word{number}" for number in range(1000))
     pen = await Pen.create(store, "a", start=(start := given(text)))

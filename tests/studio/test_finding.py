@@ -93,7 +93,7 @@ async def test_slow_figures_are_worked_out_once_while_their_page_answers(monkeyp
     gate.set()
     await first.task
     assert (await kept.get("key", work, 2.0)).value == 1
-    monkeypatch.setattr(reports, "KEPT_SECONDS", -1)
+    first.stale_at = -1
     assert await (await kept.get("key", work, 3.0)).task == 2
 
 

@@ -22,8 +22,9 @@ from quoral.journal.events import Event, ExecutionStarted, ExecutionStopped
 MAX_WORDS = 10_000
 """The different words that are indexed of one value. With `MAX_WORD_BYTES`, they fit PostgreSQL's `tsvector`."""
 MAX_WORD_BYTES = 32
-MAX_QUERY_WORDS = 32
+MAX_QUERY_WORDS = 64
 PREVIEW_CHARS = 200
+_CAUSE_START_CHARS = 80
 _SHORTEST_PREFIX = 3
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"([{_UNSPACED}]+)|(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+")
@@ -67,7 +68,10 @@ class Ends(Struct, frozen=True, gc=False):
 
 def preview_of(values: tuple[object, object, str]) -> Preview:
     """`values` are those of `Ends`."""
-    return Preview(*map(_line, values))
+    input, output, cause = values
+    if len(cause := " ".join(cause.split())) > PREVIEW_CHARS:  # A long message, such as a log, ends with its point.
+        cause = f"{cause[:_CAUSE_START_CHARS]}…{cause[_CAUSE_START_CHARS + 1 - PREVIEW_CHARS :]}"
+    return Preview(_line(input), _line(output), cause)
 
 
 def words_of(values: Sequence[object]) -> set[str]:
@@ -75,7 +79,8 @@ def words_of(values: Sequence[object]) -> set[str]:
     found: set[str] = set()
     for value in values:
         own: set[str] = set()
-        for word in _words("\n".join(_texts(value))):
+        pieces = dict.fromkeys(" ".join(_texts(value)).split())  # A long text is mostly repeats, which go at once.
+        for word in _words(" ".join(pieces)):
             own.add(word)
             if len(own) == MAX_WORDS:
                 break
@@ -89,11 +94,11 @@ def query_words(text: str) -> list[str]:
     Raises:
         UsageError: There is no word, or there are too many.
     """
-    words = list(islice(_words(text), MAX_QUERY_WORDS * 2 + 1))
+    words = list(islice(_words(text), MAX_QUERY_WORDS + 1))
     if not words:
         raise UsageError(f"a search looks for letters and digits, and {text[:40]!r} has none")
-    if len(words) > MAX_QUERY_WORDS * 2:
-        raise UsageError(f"this search is too long; give at most {MAX_QUERY_WORDS} words")
+    if len(words) > MAX_QUERY_WORDS:
+        raise UsageError("this search is too long; give a few of its words")
     return [word if len(word) < _SHORTEST_PREFIX or word.isdigit() else f"{word}*" for word in dict.fromkeys(words)]
 
 

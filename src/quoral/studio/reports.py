@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Hashable
+from math import inf
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -12,15 +13,16 @@ from quoral.studio.visit import Visit
 T = TypeVar("T")
 PATIENCE_SECONDS = 0.1
 """How long a page waits for its report."""
-KEPT_SECONDS = 30.0
-"""How long a report that was slow is shown again, so that its links and pages are quick and agree with it."""
+KEPT_SECONDS = 3.0
+KEPT_PER_WORK = 10
+"""A slow report is shown again for that long, and for so many times what it took, so that its links are quick."""
 MOST_KEPT = 4
 
 
 class Report(Struct, Generic[T]):
     task: "asyncio.Task[T]"
     as_of: float
-    first_shown_at: float | None = None
+    stale_at: float = inf
 
     @property
     def is_ready(self) -> bool:
@@ -38,11 +40,8 @@ class Reports:
 
     async def get(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]], now: float) -> Report[T]:
         report = self._slow.pop(key, None)
-        if report is not None and report.is_ready:
-            report.first_shown_at = report.first_shown_at or time.monotonic()
-        if report is None or _is_stale(report):
-            report = Report(asyncio.create_task(work()), now)
-            report.task.add_done_callback(lambda task: task.cancelled() or task.exception())  # Nobody may come back.
+        if report is None or time.monotonic() > report.stale_at:
+            report = _begin(work(), now)
             await asyncio.wait([report.task], timeout=PATIENCE_SECONDS)
             if report.is_ready:
                 return report
@@ -58,5 +57,13 @@ async def report_for(visit: Visit, key: Hashable, work: Callable[[], Coroutine[A
     return await reports.get(key, work, visit.now)
 
 
-def _is_stale(report: Report[Any]) -> bool:
-    return report.first_shown_at is not None and time.monotonic() - report.first_shown_at > KEPT_SECONDS
+def _begin(work: Coroutine[Any, Any, T], now: float) -> Report[T]:
+    report, began = Report(asyncio.create_task(work), now), time.monotonic()
+
+    def ended(task: "asyncio.Task[T]") -> None:
+        report.stale_at = time.monotonic() + KEPT_SECONDS + KEPT_PER_WORK * (time.monotonic() - began)
+        if not task.cancelled():
+            task.exception()  # Its page shows it. If nobody comes back, it need not be logged.
+
+    report.task.add_done_callback(ended)
+    return report

@@ -13,7 +13,8 @@ from quoral.studio.statistics import Statistics
 WINDOW_EXECUTIONS = 200
 WINDOW_EVENTS = 50_000
 """Without a period or a batch, the window closes early once it holds this many."""
-_PAGE = 50
+_MOST_AT_ONCE = 50
+_EVENTS_AT_ONCE = 5_000
 
 
 class Window:
@@ -35,7 +36,7 @@ class Window:
     async def read(self, *, is_bounded: bool, **filters: Unpack[SummaryFilters]) -> None:
         """Add those that pass `filters`, newest first."""
         filters.update(SummaryFilters(workflow=self._workflow, with_children=True))
-        while page := await self._store.summaries(limit=_PAGE, **filters):
+        while page := await self._store.summaries(limit=self._page_size(), **filters):
             outer = [await self._outermost_from(row.parent_id) or row for row in page]
             tops = {row.id: row for row in outer if row.id not in self._added}
             own = await self._store.read_many(tops)
@@ -48,6 +49,10 @@ class Window:
                 if is_bounded and (self.size == WINDOW_EXECUTIONS or self._events > WINDOW_EVENTS):
                     return
             filters["before"] = page[-1].id
+
+    def _page_size(self) -> int:
+        """Wide journals are read one at a time."""
+        return max(1, min(_MOST_AT_ONCE, _EVENTS_AT_ONCE * self.size // max(self._events, 1)))
 
     def _add(self, row: Summary, result: Result) -> None:
         self._added.add(row.id)

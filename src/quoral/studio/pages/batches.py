@@ -9,7 +9,6 @@ from msgspec import Struct
 from msgspec.json import encode
 from starlette.responses import Response, StreamingResponse
 
-from quoral import tuning
 from quoral.app.listing import batches_with_open_calls, with_open_calls
 from quoral.core.error_records import message_of
 from quoral.core.errors import InputError, NotFoundError, UsageError
@@ -20,6 +19,7 @@ from quoral.stores.texts import Preview
 from quoral.studio.reports import report_for
 from quoral.studio.visit import Visit
 from quoral.tables.writing import Dialect
+from quoral.tuning import BatchComparison, compare
 
 FAILURES_GROUPED = 1000
 _ROWS_AT_ONCE = 200
@@ -37,8 +37,9 @@ class Cause(Struct):
 
     @property
     def text(self) -> str:
-        causes = {preview.outcome(None, row.error) for row, preview in self.rows}
-        return causes.pop() if len(causes) == 1 else self.pattern
+        """The latest one's."""
+        row, preview = self.rows[0]
+        return preview.outcome(None, row.error)
 
 
 async def latest(visit: Visit) -> Response:
@@ -91,14 +92,14 @@ async def comparison(visit: Visit) -> Response:
         if not await visit.store.summaries(map_id=map_id, limit=1):
             raise _no_batch(map_id)
 
-    async def compare() -> "tuple[tuning.BatchComparison | None, list[str]]":
+    async def work() -> tuple[BatchComparison | None, list[str]]:
         notes: list[str] = []
         try:
-            return await tuning.compare(visit.store, a, b, field=field, warn=notes.append), notes
+            return await compare(visit.store, a, b, field=field, warn=notes.append), notes
         except InputError as error:
             return None, [message_of(error)]
 
-    report = await report_for(visit, ("compare", a, b, field), compare)
+    report = await report_for(visit, ("compare", a, b, field), work)
     found, notes = report.value if report.is_ready else (None, [])
     page = visit.page_of(found.changed if found else ())
     return visit.render("compare.html", a=a, b=b, report=report, found=found, notes=notes, page=page, dollars=_dollars)
