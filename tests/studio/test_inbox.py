@@ -1,4 +1,6 @@
 import asyncio
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -70,3 +72,18 @@ async def test_an_approval_says_what_yes_does_and_shows_the_lines_of_its_argumen
     assert "editor asks to run write_file Overwrite a file for good." in words(page)
     assert "Yes runs write_file with these arguments" in words(page)
     assert "<dt>edits.0.new</dt><dd><pre>one\n  two</pre>" in page.text
+
+
+async def test_an_answer_that_only_the_journal_has_is_shown_on_its_page(client, run, viewer, tmp_path):
+    await viewer.answer((await run(confirm, "Go?")).pauses[0].id, False)
+    await run(confirm, "Go?")
+    with closing(sqlite3.connect(tmp_path / "quoral.db")) as database, database:
+        database.execute("UPDATE pauses SET answer = NULL")  # As the migration from format 1 leaves it.
+    page = words(await follow(client, await client.get("inbox?show=answered"), "Open"))
+    assert page.partition("The answer")[2].endswith(" No")
+
+
+async def test_a_skipped_question_stays_open_and_comes_round_again(client, run):
+    first, second = (await run(many, 2)).pauses
+    page = await follow(client, await client.get("inbox"), "Skip")
+    assert [page.url.params["id"], (await follow(client, page, "Skip")).url.params["id"]] == [second.id, first.id]

@@ -13,7 +13,7 @@ from msgspec import UNSET
 from quoral.core.errors import InputError
 from quoral.core.json_schema import Schema
 from quoral.studio.fields import Field, field_for, label_of
-from quoral.studio.values import Values, as_typed, is_same
+from quoral.studio.values import FieldValues, as_typed, is_same
 
 _MEMBER = "member"
 """Keeps the chosen member of a union while the answer is written as JSON."""
@@ -28,7 +28,7 @@ class Form:
         self.errors: dict[str, str] = {}
         """By the field's name."""
         self._schema = schema
-        self._values = Values(schema)
+        self._values = FieldValues(schema)
         self._typed: dict[str, list[str]] = {}
         self._defaults: dict[str, Any] = self._show(self.root, UNSET)
         self._untouched = dict(self._typed)

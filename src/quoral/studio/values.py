@@ -39,7 +39,7 @@ def _format_checker() -> FormatChecker:
     return checker
 
 
-class Values:
+class FieldValues:
     """The values of the fields of one answer."""
 
     def __init__(self, schema: Schema) -> None:
