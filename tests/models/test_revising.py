@@ -227,7 +227,11 @@ async def test_the_trace_and_the_timeline_show_each_revision():
         ("writer", None, "counted"),
         ("critic", True, None),
     ]
-    assert [row.detail for _, row in lay_out(result).flatten()][1:] == ["1 revision", "", "revision 1"]
+    assert [(row.state, row.detail) for _, row in lay_out(result).flatten()][1:] == [
+        ("counted", "1 revision"),
+        ("rejected", "by critic: one is weak"),
+        ("counted", "revision 1"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ async def test_a_pause_is_answered_by_keyboard_and_a_worker_carries_on(page, add
     async with App(store=address, workflows=[offer]) as app:
         await app.execute(offer, "Hire?", id="hire")
         await page.goto("inbox")
-        await page.get_by_role("link", name="Answer").press("Enter")
+        await page.get_by_role("link", name="Answer", exact=True).press("Enter")
         await page.get_by_label("Yes").press("Space")
         for key in ("Tab", "ArrowDown", "Tab", "x", "Tab", "ArrowDown", "Tab", "U", "T", "C"):
             await page.keyboard.press(key)
