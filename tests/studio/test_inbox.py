@@ -80,7 +80,7 @@ async def test_an_answer_that_only_the_journal_has_is_shown_on_its_page(client, 
     with closing(sqlite3.connect(tmp_path / "quoral.db")) as database, database:
         database.execute("UPDATE pauses SET answer = NULL")  # As the migration from format 1 leaves it.
     page = words(await follow(client, await client.get("inbox?show=answered"), "Open"))
-    assert page.partition("The answer")[2].endswith(" No")
+    assert page.partition("The answer")[2].split()[2] == "No"
 
 
 async def test_a_skipped_question_stays_open_and_comes_round_again(client, run):
