@@ -5,10 +5,12 @@ from math import inf
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel, Field
 
-from quoral import App, Budget, ExecutionConflictError, Workflow, start
-from quoral.app.exports import import_export, read_export
-from quoral.testing import ScriptedModel
+from quoral import App, Budget, Context, ExecutionConflictError, InputError, Workflow, action, start
+from quoral.app.exports import export_json, import_export, read_export
+from quoral.cli.output import json_text
+from quoral.testing import ScriptedModel, replay
 from tests.cli.commands import quoral as quoral
 from tests.forks.flows import ask, writer
 
@@ -61,6 +63,29 @@ async def test_an_id_that_is_in_use_is_refused(export):
         assert len(await app.store.summaries(with_children=True)) == 2
 
 
+class Login(BaseModel):
+    password: str = Field("", exclude=True)
+    _token: str = ""
+
+
+@action
+async def log_in(login: Login, context: Context) -> int:
+    context.state.password, context.state._token = "SECRET 2", "SECRET 3"
+    return len(login.password)
+
+
+async def test_private_and_excluded_fields_are_exported_only_on_request(export):
+    logging_in = Workflow("logging_in", start(Login).to(log_in).finish(int), state=Login)
+    async with App(store="memory") as app:
+        await app.execute(logging_in, Login(password="SECRET 1"), id="old")
+        path, whole = await export(app, "old"), await export_json(app.store, "old", with_private=True)
+    assert "SECRET" not in path.read_text()
+    with pytest.raises(InputError, match="export it again with --with-private"):
+        read_export(path)
+    path.write_text(json_text(whole))
+    assert (await replay(logging_in, path)).output == 8
+
+
 @pytest.fixture
 def exported(quoral):
     Path("broken.py").write_text(CODE.format(0))
@@ -100,6 +125,9 @@ def in_format_1(document, events):
         (lambda whole: json.dumps({**whole, "checksum": ""}), "checksum"),
         (lambda whole: json.dumps(whole).replace('"output": 2', '"output": 3'), "checksum"),
         (lambda whole: changed(whole, old=whole["journals"]["old"][:-1]), "checksum"),
+        (lambda whole: json.dumps({**whole, "input": 2}), "checksum"),
+        (lambda whole: json.dumps({**whole, "format": 1, "checksum": ""}), "checksum"),
+        (lambda whole: json.dumps(whole, sort_keys=True), "its keys were reordered"),
         (lambda whole: in_format_1(whole, whole["journals"]["old"]), "is missing"),
         (lambda whole: in_format_1(whole, [{"type": "other"}]), "damaged"),
     ],

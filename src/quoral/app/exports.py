@@ -1,9 +1,14 @@
 """Writes an execution's tree as an export, and reads one back.
 
 An export's `journals` show values as plain JSON. Where that is not what was stored, `exact` has the event's own text.
-The checksum covers the stored form, so an export may be indented again, but not edited.
+An event with private or excluded fields is there only on request, and without it the export cannot be read back.
+
+`checksum` covers all that the file says, however it is spaced or sorted. `stored_checksum` covers the events' own text,
+in which the order of keys matters.
 """
 
+import json as stdlib_json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -27,6 +32,9 @@ from quoral.stores.contract import Store, StoredFlow
 from quoral.stores.threads import with_thread_inlined
 from quoral.tables.files import file_errors
 
+_HAS_PRIVATE_FIELDS = re.compile(rb'\$hidden\\*":')
+"""Matches in a dict's key too, where the quotes are escaped."""
+
 
 class Export(Struct, frozen=True):
     """A tree that stands alone: its root is in no batch or thread, and has no parent."""
@@ -48,10 +56,12 @@ class _ExportDocument(Struct):
     journals: dict[str, list[Raw]]
     exact: dict[str, dict[int, str]] = {}
     flows: dict[str, str] = {}
+    omits_private: bool = False
+    stored_checksum: str = ""
     checksum: str = ""
 
 
-async def export_json(store: Store, execution_id: str) -> dict[str, Any]:
+async def export_json(store: Store, execution_id: str, *, with_private: bool = False) -> dict[str, Any]:
     """The result, and all that `read_export` needs. Raises `NotFoundError`."""
     result = await read_result(store, execution_id)
     started, *rest = result.events
@@ -66,7 +76,11 @@ async def export_json(store: Store, execution_id: str) -> dict[str, Any]:
             if _compact(json.encode(shown)) != data:
                 exact.setdefault(id, {})[position] = data.decode()
     flows = {digest: flow.shape.decode() for digest, flow in (await read_flows(store, journals.values())).items()}
-    return {**document, "exact": exact, "flows": flows, "checksum": _checksum(execution_id, stored, flows)}
+    texts = (text for events in exact.values() for text in events.values())
+    document["omits_private"] = not with_private and any(_HAS_PRIVATE_FIELDS.search(text.encode()) for text in texts)
+    if not document["omits_private"]:  # Even a digest would let a short secret be guessed.
+        document |= {"exact": exact, "flows": flows, "stored_checksum": _stored_checksum(execution_id, stored, flows)}
+    return {**document, "checksum": _checksum(json.encode(document))}
 
 
 def read_export(path: Path) -> Export:
@@ -80,9 +94,15 @@ def read_export(path: Path) -> Export:
     if not 1 <= version <= FORMAT_VERSION:
         raise InputError(f"{path} is an export in format {version}, and this release reads up to {FORMAT_VERSION}")
     try:
-        return _read(json.decode(data, type=_ExportDocument))
+        document = json.decode(data, type=_ExportDocument)
+        has_checksum = version > 1 or document.checksum or document.stored_checksum or document.flows or document.exact
+        if has_checksum and document.checksum != _checksum(data):
+            raise ValueError("it does not match its checksum, so it was changed after it was written")
+        if not document.omits_private:
+            return _read(document)
     except (MsgspecError, ValueError, RecursionError, UsageError) as error:
         raise InputError(f"{path} is a damaged export: {error}") from None
+    raise InputError(f"{path} lacks the private and excluded fields of its values; export it again with --with-private")
 
 
 async def import_export(store: Store, export: Export) -> bool:
@@ -104,9 +124,8 @@ def _read(document: _ExportDocument) -> Export:
         id: [document.exact.get(id, {}).get(at, "").encode() or _compact(bytes(raw)) for at, raw in enumerate(events)]
         for id, events in document.journals.items()
     }
-    checksum = _checksum(document.id, stored, document.flows)
-    if (document.checksum or document.format > 1) and document.checksum != checksum:
-        raise ValueError("its journals do not match its checksum, so it was changed after it was written")
+    if document.checksum and document.stored_checksum != _stored_checksum(document.id, stored, document.flows):
+        raise ValueError("its keys were reordered, as by sorting, and their order is part of its values")
     decode = json.Decoder(ev.StoredEvent).decode
     journals: dict[str, list[ev.Event]] = {id: list(map(decode, events)) for id, events in stored.items()}
     tree = {id: journals[id] for id in _tree_ids(document.id, journals)}
@@ -168,7 +187,13 @@ def _compact(data: bytes) -> bytes:
     return b""
 
 
-def _checksum(id: str, stored: Mapping[str, list[bytes]], flows: Mapping[str, str]) -> str:
+def _checksum(data: bytes) -> str:
+    content = stdlib_json.loads(data)
+    content.pop("checksum", None)
+    return sha256(stdlib_json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _stored_checksum(id: str, stored: Mapping[str, list[bytes]], flows: Mapping[str, str]) -> str:
     digest = sha256(json.encode([id, sorted(flows.items())]))
     for execution_id, events in sorted(stored.items()):
         digest.update(b"\n".join([json.encode(execution_id), *events, b""]))

@@ -22,6 +22,9 @@ def plain_event(event: events.Event) -> events.Event:
     """`event` with each of its values as plain JSON."""
     if type(event) is events.ChildReported or type(event) is events.UndoAllRequested:
         return replace(event, stop=plain_event(event.stop))
+    if type(event) is events.ExecutionContinued and event.migration is not None:
+        values = {path: Raw(plain_json(data)) for path, data in event.migration.values.items()}
+        return replace(event, migration=replace(event.migration, values=values))
     if type(event) is events.EffectStarted:
         plain_arguments = {name: (at, Raw(plain_json(bytes(data)))) for name, (at, data) in event.arguments.items()}
         event = replace(event, arguments=plain_arguments)

@@ -58,6 +58,11 @@ def to_envelope(tree: Any, given: str | None = None) -> bytes:
     return b"".join((_OPENING, json.encode(tree), b',"given":' + json.encode(given) if given else b"", b"}"))
 
 
+def with_hidden(envelope: bytes, positions: Sequence[int]) -> bytes:
+    """An envelope around a list, whose items at `positions` are left out of its plain JSON."""
+    return b"".join((envelope[:-1], b',"$hidden":', json.encode(positions), b"}")) if positions else envelope
+
+
 def from_envelope(data: bytes) -> tuple[Any, str | None]:
     envelope = json.decode(data)
     return envelope["$exact"], envelope.get("given")
@@ -72,7 +77,11 @@ def plain_json(data: bytes | Raw) -> bytes:
 def plain_value(data: bytes | Raw) -> Any:
     """`plain_json`, decoded."""
     data = bytes(data)
-    return _untagged(from_envelope(data)[0]) if is_exact(data) else json.decode(split_unset(data)[0])
+    if not is_exact(data):
+        return json.decode(split_unset(data)[0])
+    envelope = json.decode(data)
+    tree, hidden = envelope["$exact"], set(envelope.get("$hidden", ()))
+    return _untagged([item for at, item in enumerate(tree) if at not in hidden] if hidden else tree)
 
 
 def plain_key(key: str) -> str:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from quoral.core.encoding.codec import Codec, CodecError, codec_for
-from quoral.core.encoding.stored import from_envelope, is_exact, to_envelope
+from quoral.core.encoding.stored import from_envelope, is_exact, to_envelope, with_hidden
 from quoral.core.errors import StateConflictError
 from quoral.engine.state.checks import check_writes, checked_tree, validates_assignments
 from quoral.engine.state.diff import diff
 from quoral.engine.state.merge import BranchWrites, claims_of, merge
-from quoral.engine.state.patch import Edit, apply_edits
+from quoral.engine.state.patch import Edit, Path, apply_edits, child_of
 from quoral.engine.state.tracking import watch
 from quoral.engine.state.upgrade import upgraded
 
@@ -114,4 +114,15 @@ class Draft:
             edits = list(diff(rewritten, tree, self.value, self._watch))
         if edits and not validates_assignments(self._codec):
             check_writes(self._codec, tree, edits)
-        return to_envelope([*self._resumed, *edits]) if edits or self._resumed else None
+        if not (edits := [*self._resumed, *edits]):
+            return None
+        return with_hidden(to_envelope(edits), [at for at, (_, path, _) in enumerate(edits) if _is_hidden(tree, path)])
+
+
+def _is_hidden(tree: Any, path: Path) -> bool:
+    """Whether the path leads through a private or excluded field."""
+    for key in path:
+        if isinstance(tree, dict) and key in tree.get("$hidden", ()):
+            return True
+        tree = child_of(tree, key)
+    return False
