@@ -1,11 +1,13 @@
 """An execution goes on under any flow in which all that it has recorded or begun means the same."""
 
+from dataclasses import make_dataclass
 from typing import Literal
 from uuid import uuid4
 
 import pydantic_ai
 import pytest
-from pydantic import BaseModel, Field, TypeAdapter, create_model
+from pydantic import BaseModel, Field, TypeAdapter, create_model, field_validator
+from typing_extensions import TypedDict
 
 from quoral import (
     Agent,
@@ -76,7 +78,17 @@ async def go_on(site, old, new, *, input=0, answer=5, **options):
 s = start(int)
 FITS = {
     "a step after the pause": (s.to(one).to(ask), s.to(one).to(ask).to(ten), 15),
-    "a step removed after it": (s.to(ask).to(ten), s.to(ask), 5),
+    "a step moved into a launch": (s.to(ask).to(ten), s.to(ask).parallel(ten, one).join().to(total), 21),
+    "a step removed from a case that was not taken": (
+        s.to(split).switch(case_of(int).to(ask), case_of(str).to(length).to(ten)),
+        s.to(split).switch(case_of(int).to(ask), case_of(str).to(length)),
+        5,
+    ),
+    "a step removed from a child that has finished": (
+        s.to(child(s.to(ten).to(one))).to(ask),
+        s.to(child(s.to(one))).to(ask),
+        5,
+    ),
     "a step used again after it": (s.to(one).to(ask), s.to(one).to(ask).to(one), 6),
     "a side path for a step that worked": (s.to(one).to(ask), s.to(one).on_error(ValueError, ten).to(ask), 5),
     "a step in a waiting branch": (
@@ -113,6 +125,25 @@ FITS = {
     ),
 }
 MISFITS = {
+    "ask_again is still to come at start/ask_again": (s.to(ask).to(ask_again).to(one), s.to(ask).to(one)),
+    "one is still to come": (s.to(one).to(ask).to(one), s.to(one).to(ask)),
+    "ten is still to come at start/loop": (
+        s.loop(to(ask).to(ten), max_iterations=1),
+        s.loop(to(ask), max_iterations=1),
+    ),
+    "ten is still to come at start/parallel": (
+        s.parallel(one, to(ask).to(ten)).join().to(total),
+        s.parallel(one, to(ask)).join().to(total),
+    ),
+    "ten is still to come at start/switch/int": (
+        s.to(ask).to(split).switch(case_of(int).to(ten), case_of(str).to(length)),
+        s.to(ask).to(split).switch(case_of(int), case_of(str).to(length).to(ten)),
+    ),
+    "ten is still to come at child workflow child": (
+        s.to(ask).to(child(s.to(one).to(ten))),
+        s.to(ask).to(child(s.to(one))),
+    ),
+    "ten is still to come at child workflow child/start": (s.to(child(s.to(ask).to(ten))), s.to(child(s.to(ask)))),
     "start/ten was added before ask": (s.to(one).to(ask), s.to(one).to(ten).to(ask)),
     "start/one#2 was added before ask": (s.to(one).to(ask), s.to(one).to(one).to(ask)),
     "start/one was removed": (s.to(one).to(ask), s.to(ask)),
@@ -180,8 +211,16 @@ async def test_a_change_to_what_was_begun_is_refused_and_the_old_flow_can_finish
         with pytest.raises(FlowChangedError, match=reason):
             await app.execute(new, 0, id="x")
     async with site.app(workflows=[old, new]) as app:
-        (pause,) = await app.pauses()
-        assert (await (await app.resume(pause.id, 5)).result()).status == "finished"
+        while pauses := await app.pauses():
+            result = await (await app.resume(pauses[0].id, 5)).result()
+        assert result.status == "finished"
+
+
+async def test_a_coming_step_is_dropped_by_code_that_names_it(site):
+    old, new = flow(s.to(ask).to(ten).to(ask_again)), flow(s.to(ask), removed_steps=["ten", "ask_again"])
+    assert (await go_on(site, old, new)).output == 5
+    with pytest.raises(TypeError, match="removed_steps takes a list of names"):
+        flow(s, removed_steps="ten")
 
 
 async def test_a_step_added_before_a_recorded_approval_is_never_skipped(site):
@@ -219,6 +258,43 @@ async def test_a_type_may_gain_a_field_with_a_default(site):
 async def test_a_type_may_not_gain_a_required_field(site):
     with pytest.raises(FlowChangedError, match=r"the input no longer fits .*note: Field required"):
         await go_on(site, ordering(), ordering(note=(str, ...)), input={"dollars": 2})
+
+
+def holder(kind, field):
+    if kind == "dataclass":
+        return make_dataclass("Claim", [(field, bool, False)])
+    if kind == "typed dict":
+        return TypedDict("Claim", {field: bool}, total=False)
+    checks = {"check": field_validator(field)(lambda value: value)} if kind == "validated" else None
+    return create_model("Claim", __validators__=checks, **{field: (bool, False)})
+
+
+@pytest.mark.parametrize("kind", ["model", "validated", "dataclass", "typed dict"])
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_a_stored_field_is_never_lost_to_a_rename(site, kind, is_nested):
+    def claiming(field, *more):
+        claim = holder(kind, field)
+        whole = dict[int, list[claim]] if is_nested else claim
+        make = step("make", int, gives=whole, does=lambda _: {1: [claim(hold=True)]} if is_nested else claim(hold=True))
+        return flow(s.to(make).to(ask).to(*more) if more else s.to(make).to(ask))
+
+    with pytest.raises(FlowChangedError, match="the stored field 'hold' would be lost"):
+        await go_on(site, claiming("hold"), claiming("on_hold"))
+    assert (await go_on(site, claiming("hold"), claiming("hold", ten))).output == 15
+
+
+async def test_the_input_may_not_lose_a_field(site):
+    with pytest.raises(FlowChangedError, match=r"the input no longer fits .*'note' would be lost"):
+        await go_on(site, ordering(note=(str, "")), ordering(), input={"dollars": 2, "note": "hold"})
+
+
+async def test_the_state_may_not_lose_a_field_that_was_written(site):
+    def logging(field):
+        note = step("note", int, Context, gives=int, does=lambda value, context: context.state.log.append("a") or value)
+        return flow(s.to(note).to(ask), state=model("Notes", **{field: (list[str], [])}))
+
+    with pytest.raises(FlowChangedError, match=r"the state no longer fits .*'log' would be lost"):
+        await go_on(site, logging("log"), logging("entries"))
 
 
 LOOKALIKES = {name: model(name, reason=(str, "")) for name in ("Abstain", "Approve", "Defer", "Reject")}
@@ -361,6 +437,7 @@ class Tree(BaseModel):
         (dict[str, int], dict[str, str], False),
         (model("A", x=(int, ...)), model("B", x=(int, ...), y=(int, 0)), True),
         (model("A", x=(int, ...)), model("A", x=(int, ...), y=(int, ...)), False),
+        (model("A", x=(int, 0)), model("A", y=(int, 0)), False),
     ],
 )
 def test_a_question_may_only_widen_while_it_is_open(asked, now, is_taken):
@@ -400,6 +477,35 @@ async def test_an_own_pydantic_ai_agent_goes_on_from_an_approval(site):
     assert (result.output, len(scripted.requests)) == (13, 2)
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+@pytest.mark.parametrize("is_answered_first", [False, True])
+@pytest.mark.parametrize("is_approved", [False, True])
+async def test_a_person_who_was_asked_decides_even_if_new_code_needs_no_approval(
+    site, is_own, is_answered_first, is_approved
+):
+    paid = []
+
+    async def pay() -> int:
+        paid.append(900)
+        return 900
+
+    def paying(needs_approval):
+        if not is_own:
+            return flow(s.to(Agent("clerk", input=int, tools=[tool(pay, needs_approval=needs_approval)])), str)
+        own = pydantic_ai.Agent()
+        own.tool_plain(pay, requires_approval=needs_approval)
+        return flow(s.to(PydanticAgent(own, name="clerk", input=int)), str)
+
+    scripted = ScriptedModel(default=lambda request: (request.tool_results or [CallTool("pay")])[0])
+    async with site.app(model=scripted) as app:
+        (pause,) = (await app.execute(paying(True), 0, id="x")).pauses
+        if not is_answered_first:
+            assert (await app.execute(paying(False), 0, id="x")).pauses[0].id == pause.id
+        await app.answer(pause.id, is_approved)
+        result = await app.execute(paying(False), 0, id="x")
+    assert (result.output, paid) == (("900", [900]) if is_approved else ("A person denied this call.", []))
+
+
 async def test_an_effect_that_stands_must_keep_an_undo_that_can_read_it(site):
     released = []
 
@@ -413,7 +519,7 @@ async def test_an_effect_that_stands_must_keep_an_undo_that_can_read_it(site):
         released.append(seat)
 
     def booking(undo, rest):
-        return flow(s.to(action(book, undo=undo)).to(ask).to(rest), undo_on_failure=True)
+        return flow(s.to(action(book, undo=undo)).to(ask).to(rest), undo_on_failure=True, removed_steps=["one"])
 
     async with site.app() as app:
         (pause,) = (await app.execute(booking(release, one), 4, id="x")).pauses

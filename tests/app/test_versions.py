@@ -1,12 +1,9 @@
 """Several versions of a workflow in one app, and in workers that share a store."""
 
-from datetime import UTC, datetime
-
 import pytest
 
 from quoral import Question, Workflow, seconds, start
 from quoral.journal.events import ExecutionContinued
-from quoral.testing import VirtualClock
 from tests.support.flows import step
 from tests.support.sites import serving, settled, until
 
@@ -67,19 +64,20 @@ async def test_a_due_timer_that_it_cannot_serve_does_not_hide_the_next(site):
         assert (await app.get("foreign")).status == "paused"
 
 
-async def test_a_worker_that_lacks_a_coming_step_leaves_a_head_start_to_one_that_has_it(site):
-    site.clock = VirtualClock(start=datetime.fromtimestamp(site.clock.time(), UTC))
-    await answered(site, longer, "taken")
+async def test_a_worker_that_lacks_a_coming_step_leaves_it_however_long_it_waits(site, caplog):
+    await answered(site, longer, "x")
     await answered(site, old, "later")
     async with serving(site, old) as app:
         await settled(app, "later")
+        await site.clock.advance(seconds(600))
+        assert (await app.get("x")).status != "finished" and "double is still to come" in caplog.text
         async with serving(site, longer):
-            assert (await settled(app, "taken")).output == 10
+            assert (await settled(app, "x")).output == 10
 
 
-async def test_a_release_can_be_rolled_back(site):
+async def test_a_release_that_names_the_steps_it_lacks_can_roll_back(site):
     await answered(site, longer, "x")
-    async with serving(site, old) as app:
+    async with serving(site, Workflow("flow", start(int).to(ask).finish(int), removed_steps=["double"])) as app:
         assert (await settled(app, "x")).output == 5
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from quoral.analysis.plan import LaunchNode, LoopNode, RouteNode, StepNode, SwitchNode
 from quoral.analysis.shape import digest_of, shape_of
+from quoral.analysis.walk import all_nodes
 
 
 @lru_cache(maxsize=64)
@@ -19,6 +20,22 @@ def changed_version(workflow, seed):
     changed = copy(workflow)
     changed.plan = _changed_plan(workflow.plan, Random(f"change {seed}"))
     return changed
+
+
+@lru_cache(maxsize=64)
+def rollback_version(workflow):
+    """The same flow, which names the steps that the second version may add, so that executions can move back."""
+    naming = copy(workflow)
+    naming.plan = _naming_plan(workflow.plan)
+    return naming
+
+
+def _naming_plan(plan):
+    return replace(
+        plan,
+        removed_steps=frozenset(f"{node.name}-again" for node in all_nodes(plan) if type(node) is StepNode),
+        children={step: _naming_plan(child) for step, child in plan.children.items()},
+    )
 
 
 def _changed_plan(plan, rng):
@@ -42,7 +59,11 @@ def _changed_nodes(nodes, rng):
     for node in nodes:
         changed.append(replace(_changed_inside(node, rng), handlers=_each(node.handlers, rng)))
         if type(node) is StepNode and node.name.startswith("plain") and rng.random() < 0.3:
-            changed.append(replace(node, key=f"{node.key}-again", name=f"{node.name}-again", handlers=()))
+            changed.append(
+                replace(
+                    node, key=node.key.replace(node.name, f"{node.name}-again"), name=f"{node.name}-again", handlers=()
+                )
+            )
     return tuple(changed)
 
 

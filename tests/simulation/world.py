@@ -24,7 +24,7 @@ from tests.simulation.flows import MAX_DEPTH, random_workflow
 from tests.simulation.ledger import Ledger
 from tests.simulation.loop import PROCESS, START, Loop, LoopClock, Violation, require
 from tests.simulation.store import Database, FaultyStore
-from tests.simulation.versions import changed_version
+from tests.simulation.versions import changed_version, rollback_version
 from tests.simulation.work import Work
 
 BATCH_CALLS = 6
@@ -93,7 +93,8 @@ class World:
         self.is_batch = seed % 5 == 4
         self.versions = [self.workflow]
         if seed % 5 == 2:
-            self.versions.append(changed_version(self.workflow, seed))
+            self.workflow = rollback_version(self.workflow)
+            self.versions = [self.workflow, changed_version(self.workflow, seed)]
         self.plans = Catalog(each.plan for each in self.versions)
         self._passing = (StoreError, FlowChangedError) if len(self.versions) > 1 else StoreError
         """The errors after which a caller tries again, perhaps with another version."""

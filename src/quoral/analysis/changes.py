@@ -32,12 +32,6 @@ def describe_version_changes(old_shape: bytes, new_shape: bytes) -> list[str]:
     return [describe_change(place, "version", before, after) for place, before, after in versions if before != after]
 
 
-def drops_places(old_shape: bytes, new_shape: bytes) -> bool:
-    """Whether a step of the old shape is missing from the new one."""
-    new = json.decode(new_shape)
-    return any(place not in new and "kind" in facts for place, facts in json.decode(old_shape).items())
-
-
 def describe_change(place: str, fact: str, before: Any, after: Any) -> str:
     return f"{place}: {fact} changed from {_show(before)} to {_show(after)}"
 

@@ -263,6 +263,7 @@ class Definition(Struct, frozen=True):
     budget: Budget | None
     max_depth: int | None
     max_concurrent_executions: int
+    removed_steps: frozenset[str]
 
 
 class Plan(Definition, frozen=True, kw_only=True, eq=False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Generic, TypedDict, Unpack, get_origin, overload
 
 from typing_extensions import TypeVar
@@ -34,6 +35,7 @@ class _Options(TypedDict, total=False):
     state: type | None
     budget: Budget | None
     undo_on_failure: bool
+    removed_steps: Sequence[str]
 
 
 class Workflow(ChildStep, Generic[InputT, OutputT]):
@@ -49,6 +51,7 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
         budget: The most that one execution, with its children, may spend.
         undo_on_failure: Whether an execution that fails first runs the undo of every step that began, as a cancelled
             one does.
+        removed_steps: The names of steps that an earlier release had, and that its open executions may go on without.
 
     Raises:
         FlowError: The flow is wrong. It lists every problem.
@@ -100,6 +103,7 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
         state: type | None = None,
         budget: Budget | None = None,
         undo_on_failure: bool = False,
+        removed_steps: Sequence[str] = (),
     ) -> None:
         super().__init__(name)
         check_count("max_depth", max_depth)
@@ -109,7 +113,12 @@ class Workflow(ChildStep, Generic[InputT, OutputT]):
             raise TypeError(f"state takes a class, such as a Pydantic model with defaults, not {state!r}")
         check_type("budget", budget, Budget | None, "a Budget such as Budget(usd=1)")
         check_type("undo_on_failure", undo_on_failure, bool, "True or False")
-        definition = Definition(name, version, state, budget, max_depth, max_concurrent_executions)
+        check_type("removed_steps", removed_steps, list | tuple, 'a list of names such as ["notify"]')
+        for removed in removed_steps:
+            check_type("removed_steps", removed, str, 'a list of names such as ["notify"]')
+        definition = Definition(
+            name, version, state, budget, max_depth, max_concurrent_executions, frozenset(removed_steps)
+        )
         chains = chains_of("Workflow", paths or [None], StartHead, "start(T)")
         self.chains = chains
         """The paths as they were written. Not for users."""

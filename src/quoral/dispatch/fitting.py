@@ -11,6 +11,7 @@ from quoral.core.error_records import message_of
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.catalog import Catalog
 from quoral.engine.fit.fit import check_fit, flow_of, misfit_error, read_input
+from quoral.engine.fit.losses import require_whole
 from quoral.engine.fit.records import Misfit
 from quoral.engine.variants import finished_output
 from quoral.journal.events import Event, ExecutionStarted, ExecutionStopped
@@ -24,7 +25,7 @@ class Match(Struct, frozen=True):
     problem: str = ""
 
 
-async def find_misfit(store: Store, plan: Plan, events: Sequence[Event]) -> str | None:
+async def find_misfit(store: Store, plan: Plan, events: Sequence[Event], *, may_drop: bool = False) -> str | None:
     """Why `plan` cannot go on with this journal, or with a child that may still run. `None` if it can."""
     level = [("", plan, events)]
     while level:
@@ -32,7 +33,7 @@ async def find_misfit(store: Store, plan: Plan, events: Sequence[Event]) -> str 
         for where, own, journal in level:
             if (flow := flow_of(journal)) != own.digest:
                 stored = await store.read_flow(flow)
-                fit = check_fit(own, None if stored is None else stored.shape, journal)
+                fit = check_fit(own, None if stored is None else stored.shape, journal, may_drop=may_drop)
                 if fit.problem is not None:
                     return where + fit.problem
                 children |= fit.children
@@ -44,7 +45,7 @@ async def find_misfit(store: Store, plan: Plan, events: Sequence[Event]) -> str 
                 level.append((where, own, journal))
                 continue
             try:
-                finished_output(own, stop)
+                require_whole(bytes(stop.output), finished_output(own, stop).value)
             except CodecError as error:
                 return f"{where}the output no longer fits its type: {message_of(error)}"
     return None

@@ -144,8 +144,7 @@ class _Claimer:
                 execution.lifecycle.ending.add_done_callback(partial(self._ended, execution))
             if taken:
                 return
-            times = await self._next_wake(now, only_waiting=is_full), self._matcher.next_look(now)
-            until = min((time for time in times if time is not None), default=None)
+            until = await self._next_wake(now, only_waiting=is_full)
         await changes.wait(version, until)
 
     async def _next_wake(self, looked_at: float, *, only_waiting: bool) -> float | None:

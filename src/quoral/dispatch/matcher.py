@@ -2,22 +2,15 @@
 
 The store hands over those that run under one of the worker's own flows. Any other is read first, and claimed only if a
 version fits it. One that none fits is left as it is, for a worker that has its code.
-
-A version that fits but lacks some of the steps to come may be the earlier one, in a rolling deploy. So it first leaves
-the execution for a moment, in which a worker that has those steps can take it.
 """
 
 from typing import Unpack
 
-from msgspec import Struct
-
-from quoral.analysis.changes import drops_places
 from quoral.analysis.plan import Plan
 from quoral.dispatch.catalog import Catalog
 from quoral.dispatch.fitting import Match, find_match
 from quoral.dispatch.runner import Runner, logger
 from quoral.engine.execution import Execution
-from quoral.engine.fit.fit import flow_of
 from quoral.results.render.wording import plain
 from quoral.stores.contract import CorruptError, Summary
 from quoral.stores.filters import ReadyFilters
@@ -26,13 +19,6 @@ LOOK_INTERVAL = 1.0
 """Seconds between looks for executions of other flows, while the worker has enough of its own."""
 REFUSAL_SECONDS = 60.0
 """How long a refusal is trusted. Another worker may meanwhile end the child that did not fit."""
-HEAD_START_SECONDS = 3.0
-
-
-class _HeadStart(Struct, frozen=True):
-    ends_at: float
-    updated_at: float
-    """The execution's, which tells whether it has run since."""
 
 
 class Matcher:
@@ -40,16 +26,11 @@ class Matcher:
         self.catalog = catalog
         self._runner = runner
         self._refused_until: dict[str, float] = {}
-        self._head_starts: dict[str, _HeadStart] = {}
         self._look_at = 0.0
 
     @property
     def has_refused(self) -> bool:
-        return bool(self._refused_until or self._head_starts)
-
-    def next_look(self, after: float) -> float | None:
-        """When the next head start ends."""
-        return next((each.ends_at for each in self._head_starts.values() if each.ends_at > after), None)
+        return bool(self._refused_until)
 
     async def claim_ready(self, limit: int, **filters: Unpack[ReadyFilters]) -> list[Execution]:
         """Run up to `limit` executions. Gives none only if there is none that this worker can run."""
@@ -76,10 +57,6 @@ class Matcher:
             match = Match(None, str(error))
         if match.problem:
             self._refuse(summary.id, match.problem)
-        elif match.plan is not None and match.plan.digest != (flow := flow_of(events)):
-            stored = await store.read_flow(flow)
-            if stored and drops_places(stored.shape, match.plan.shape) and self._gives_head_start(summary):
-                return None
         return match.plan
 
     async def _claim_other(self, **filters: Unpack[ReadyFilters]) -> list[Execution]:
@@ -87,7 +64,7 @@ class Matcher:
         store, now = self._runner.store, self._now()
         seen: set[str] = set()
         self._look_at = now + LOOK_INTERVAL
-        limit = len(self._refused_until) + len(self._head_starts) + 1
+        limit = len(self._refused_until) + 1
         while True:
             ready = await store.list_ready(list(self.catalog), now=now, limit=limit, **filters)
             for execution_id in [each for each in ready if each not in seen and not self._is_refused(each)]:
@@ -102,15 +79,6 @@ class Matcher:
                 return []
             limit *= 4
 
-    def _gives_head_start(self, summary: Summary) -> bool:
-        now, given = self._now(), self._head_starts
-        if summary.id not in given or given[summary.id].updated_at != summary.updated_at:
-            given.pop(summary.id, None)
-            given[summary.id] = _HeadStart(now + HEAD_START_SECONDS, summary.updated_at)
-            while given[oldest := next(iter(given))].ends_at < now - REFUSAL_SECONDS:
-                del given[oldest]
-        return now < given[summary.id].ends_at
-
     def _refuse(self, execution_id: str, problem: str) -> None:
         now = self._now()
         if self._refused_until.pop(execution_id, None) is None:
@@ -120,8 +88,7 @@ class Matcher:
             del self._refused_until[oldest]
 
     def _is_refused(self, execution_id: str) -> bool:
-        head_start = self._head_starts.get(execution_id)
-        return self._now() < max(self._refused_until.get(execution_id, 0.0), head_start.ends_at if head_start else 0.0)
+        return self._now() < self._refused_until.get(execution_id, 0.0)
 
     def _now(self) -> float:
         return self._runner.services.clock.time()

@@ -3,7 +3,8 @@
 The new plan is walked beside the stored shape, along the paths that the journal mentions. In each sequence, the nodes
 up to the last one that was begun must be the same ones, in the same order. A sequence that the execution has *passed*,
 such as an earlier round of a loop or a branch that has answered, must be the same to its end: a step added there would
-be skipped, or run after what follows it. All else has not been reached, and is free to change.
+be skipped, or run after what follows it. All else has not been reached, and is free to change, except
+that a step which may still come is dropped only by code that names it (see `omissions`).
 
 It does no I/O, and looks at one journal. Each child is tested on its own, against the plan in `Fit.children`.
 """
@@ -25,6 +26,7 @@ from quoral.core.errors import FlowChangedError
 from quoral.core.joins import JoinVote
 from quoral.core.paths import ROOT, StepPath, arbiter_below, below, beside, prefixes, revision_beside, split
 from quoral.core.statuses import BranchStatus, ExecutionStatus
+from quoral.engine.fit.omissions import check_omissions
 from quoral.engine.fit.records import Misfit, Records
 from quoral.engine.fit.undos import check_undos
 from quoral.journal import events as ev
@@ -59,8 +61,11 @@ def misfit_error(workflow: str, execution_id: str, problem: str) -> FlowChangedE
     )
 
 
-def check_fit(plan: p.Plan, shape: bytes | None, events: Sequence[ev.Event]) -> Fit:
-    """Test `plan` on a journal, or on a part of one that has its start. `shape` is that of `flow_of(events)`."""
+def check_fit(plan: p.Plan, shape: bytes | None, events: Sequence[ev.Event], *, may_drop: bool = False) -> Fit:
+    """Test `plan` on a journal, or on a part of one that has its start. `shape` is that of `flow_of(events)`.
+
+    `may_drop` is for a fork, whose caller has chosen the flow that follows the kept part.
+    """
     if flow_of(events) == plan.digest:
         return Fit()
     if shape is None:
@@ -72,7 +77,10 @@ def check_fit(plan: p.Plan, shape: bytes | None, events: Sequence[ev.Event]) -> 
             _require_same("workflow", "version", _read_shape(shape).places["workflow"]["version"], plan.version)
             return Fit()  # Only its undos are left, and they need no walk of the flow.
         walk = _Walk(plan, _read_shape(shape), events, replay)
-        return Fit(migration=walk.run(), children=walk.children)
+        migration = walk.run()
+        if not may_drop:
+            check_omissions(plan, shape, frozenset(walk.ahead))
+        return Fit(migration=migration, children=walk.children)
     except Misfit as misfit:
         return Fit(str(misfit))
 
@@ -115,6 +123,8 @@ class _At(Struct, frozen=True):
 class _Walk:
     def __init__(self, plan: p.Plan, shape: _Shape, events: Sequence[ev.Event], replay: ReplayState) -> None:
         self.children: dict[str, p.Plan] = {}
+        self.ahead: set[str] = set()
+        """The places of the stored shape that the execution may still reach, each with all that is inside it."""
         self._plan = plan
         self._places, self._sequences = shape.places, shape.sequences
         self._replay = replay
@@ -140,6 +150,7 @@ class _Walk:
         for index, (old, new) in enumerate(zip_longest(keys[:fixed], now[:fixed])):
             if old != new:
                 raise Misfit(_describe_order(at.place, keys, now, index))
+        self.ahead.update(f"{at.place}/{key}" for key in keys[fixed:])
         for index, node in enumerate(nodes[:fixed]):
             following = self._places[f"{at.place}/{keys[index + 1]}"] if index + 1 < len(keys) else {}
             here = at.inside(below(at.path, node.key), node.key, is_passed=at.is_passed or index < last)
@@ -156,6 +167,8 @@ class _Walk:
             _require_same(at.place, "errors handled", before, now)
         elif is_handled:
             _require_same(at.place, "errors handled", before, now[: len(before)])
+        if not (at.is_passed or is_handled):
+            self._look_ahead(at, facts)
         own = _At(at.path, at.place, is_handled=True) if is_handled else at
         if type(node) is p.StepNode:
             self._step(node, own, next_cases)
@@ -174,6 +187,15 @@ class _Walk:
                 self._sequence(each.nodes, at.inside(beside(at.path, each.key), each.key, is_passed=at.is_passed))
             for key in self._side_keys(at) - {each.key for each in handlers}:
                 raise Misfit(f"{at.place}/{key} was removed")
+
+    def _look_ahead(self, at: _At, facts: dict[str, Any]) -> None:
+        """All of a node that is under way may still come, but for the cases and routes that were not taken."""
+        choices = facts.get("cases") or facts.get("routes") or ()
+        if any(self._is_begun(at, key) for key in choices):
+            inner = (place for place in self._sequences if split(StepPath(place))[0] == at.place)
+            self.ahead.update(place for place in inner if split(StepPath(place))[1] not in choices)
+        else:
+            self.ahead.add(at.place)
 
     def _side_keys(self, at: _At) -> set[str]:
         """The side paths of a node that were begun."""

@@ -13,6 +13,7 @@ from quoral.core.error_records import describe_error, message_of
 from quoral.core.joins import JoinVote
 from quoral.core.paths import ROOT, StepPath
 from quoral.engine.fit.answers import takes_answers_of
+from quoral.engine.fit.losses import require_whole
 from quoral.engine.fit.values import StoredValue, Variant, find_variant, fingerprints_in, read_strictly, variants_in
 from quoral.engine.state.state import State
 from quoral.engine.variants import finish_codec, finished_output, read_variant, variant_names
@@ -75,7 +76,7 @@ class Records:
     def check_report(self, plan: Plan, path: StepPath, stop: ev.ExecutionStopped, before: str | None) -> None:
         """`before` is the fingerprint of the finish, which format 1 needs since it names no variant."""
         with _reading(f"the output of {path}"):
-            finished_output(plan, stop)
+            require_whole(bytes(stop.output), finished_output(plan, stop).value)
             if not stop.variant_name and before is not None:
                 value = StoredValue(bytes(stop.output), stop.variant, "", fingerprints_in(before))
                 if find_variant(value, variants_in(finish_codec(plan, stop))).index != stop.variant:
@@ -118,12 +119,14 @@ class Records:
     ) -> None:
         answered = pause.answered
         if answered is None or answered.variant is None:
-            if pause.takes_answer and not takes_answers_of(json.decode(pause.opened.schema), codec.schema):
+            is_pending = pause.takes_answer or answered is not None  # One given without the code has no variant yet.
+            if is_pending and not takes_answers_of(json.decode(pause.opened.schema), codec.schema):
                 raise Misfit(f"{path} has asked for an answer that {codec.name} would not take")
             return
         with _reading(f"the answer to {path}"):
             if answered.variant_name and (len(before) == 1 or answered.variant_name in variant_names(codec)):
-                read_variant(codec, bytes(answered.answer), answered.variant, answered.variant_name)
+                data = bytes(answered.answer)
+                require_whole(data, read_variant(codec, data, answered.variant, answered.variant_name))
             else:
                 name = answered.variant_name or _name_from(cases, answered.variant, len(before))
                 value = StoredValue(bytes(answered.answer), min(answered.variant, len(before) - 1), name, before)

@@ -14,6 +14,7 @@ from quoral.analysis.shape import VARIANTS_APART, fingerprint
 from quoral.core.encoding.codec import Codec, CodecError
 from quoral.core.encoding.stored import is_exact, plain_value
 from quoral.core.error_records import describe_error
+from quoral.engine.fit.losses import require_whole
 from quoral.engine.variants import variant_names
 
 
@@ -67,9 +68,10 @@ def find_variant(value: StoredValue, variants: Sequence[Variant]) -> Variant:
 
 
 def read_strictly(codec: Codec, data: bytes, variant: int) -> Any:
-    """The stored value, unless the type refuses it or would convert it, as from text to a number."""
+    """The stored value, unless the type refuses it, drops a field of it, or converts it, as from text to a number."""
     try:
         value = codec.decode(data, variant)
+        require_whole(data, value)
         if is_exact(data):
             codec.check(value, variant)
         elif not _has_same_kinds(plain_value(data), plain_value(codec.dump(value, by_alias=False))):
