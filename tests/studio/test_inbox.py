@@ -7,7 +7,7 @@ import pytest
 from quoral import Agent, App, Question, Workflow, minutes, start, tool
 from quoral.testing import CallTool, ScriptedModel
 from tests.studio.forms import send
-from tests.studio.pages import follow, words
+from tests.studio.pages import follow, links, words
 from tests.studio.samples import confirm, numbers, offer
 
 many = Workflow(
@@ -87,3 +87,9 @@ async def test_a_skipped_question_stays_open_and_comes_round_again(client, run):
     first, second = (await run(many, 2)).pauses
     page = await follow(client, await client.get("inbox"), "Skip")
     assert [page.url.params["id"], (await follow(client, page, "Skip")).url.params["id"]] == [second.id, first.id]
+
+
+async def test_a_childs_pause_links_to_its_parent(client, run):
+    result = await run(Workflow("parent", start(str).parallel(confirm).join().finish(list[bool])), "Go?")
+    page = await client.get("pause", params={"id": result.pauses[0].id})
+    assert links(page)["Parent and root run"] == "execution?id=run"

@@ -67,6 +67,7 @@ async def pause(visit: Visit) -> Response:
         "pause.html",
         status,
         problem=problem,
+        summary=await visit.summary(row.execution_id),
         waiting=await _count(visit),
         queue=_queue(visit),
         previous=await _previous(visit),
