@@ -13,7 +13,7 @@ from quoral.core.errors import UsageError
 from quoral.core.money import Amount, Usage
 from quoral.journal.events import CallEnded, CallStarted, Event, ExecutionStarted
 from quoral.journal.index import NO_UNITS, Units, map_pool
-from quoral.stores.contract import Batch, CorruptError, Store, Summary
+from quoral.stores.contract import BatchSummary, CorruptError, Store, Summary
 
 
 def parse_period(since: str | None, until: str | None) -> tuple[float | None, float | None]:
@@ -44,7 +44,7 @@ async def with_open_calls(store: Store, summaries: Sequence[Summary]) -> list[Su
     return rows
 
 
-async def batches_with_open_calls(store: Store, batches: Sequence[Batch]) -> list[Batch]:
+async def batches_with_open_calls(store: Store, batches: Sequence[BatchSummary]) -> list[BatchSummary]:
     """As `with_open_calls`."""
     open_calls = await _open_calls(store, await store.list_owned(map_ids=[batch.id for batch in batches]))
     return [replace(batch, spent=batch.spent + open_calls.get(map_pool(batch.id), NO_UNITS)) for batch in batches]

@@ -158,7 +158,7 @@ class Summary(Struct, frozen=True, kw_only=True):
         return self.wake_at is not None and self.wake_at <= now
 
 
-class Batch(Struct, frozen=True, kw_only=True):
+class BatchSummary(Struct, frozen=True, kw_only=True):
     """The rows of one map that have been started."""
 
     id: str
@@ -384,7 +384,7 @@ class Store(ABC):
         """The maps, by their newest execution, newest first. `workflow` is that of their rows."""
 
     @abstractmethod
-    async def batch(self, map_id: str) -> Batch | None: ...
+    async def batch(self, map_id: str) -> BatchSummary | None: ...
 
     @abstractmethod
     async def workflows(self) -> list[str]:

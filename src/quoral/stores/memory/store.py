@@ -17,7 +17,7 @@ from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered
 from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, map_pool
 from quoral.stores.contract import (
-    Batch,
+    BatchSummary,
     Claim,
     Message,
     Store,
@@ -304,10 +304,10 @@ class MemoryStore(Store):
         found = (root.map_id for root in roots if root.map_id and workflow in (None, root.started.workflow))
         return list(dict.fromkeys(found))[:limit]
 
-    async def batch(self, map_id: str) -> Batch | None:
+    async def batch(self, map_id: str) -> BatchSummary | None:
         if not (rows := [row for row in self.database.rows.values() if row.map_id == map_id and not row.parent_id]):
             return None
-        return Batch(
+        return BatchSummary(
             id=map_id,
             workflow=min(row.started.workflow for row in rows),
             started_at=min(row.started.at for row in rows),

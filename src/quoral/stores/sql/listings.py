@@ -48,7 +48,7 @@ _SUMMARY_FILTERS = {
     "status": f"{_STATUS} = :status",
     "map_id": "map_id = :map_id",
     "thread": "thread = :thread",
-    "text": "number IN (SELECT rowid FROM words WHERE [matches :text])",
+    "text": "[matches :text]",
     "id_prefix": "substr(id, 1, length(CAST(:id_prefix AS text))) = :id_prefix",
     "since": "started_at >= :since",
     "until": "started_at < :until",

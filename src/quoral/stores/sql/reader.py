@@ -19,7 +19,7 @@ from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
 from quoral.journal.index import Units, map_pool
 from quoral.stores.contract import (
-    Batch,
+    BatchSummary,
     CorruptError,
     Message,
     Store,
@@ -182,11 +182,11 @@ class SqlReader(Store):
     async def map_ids(self, *, workflow: str | None = None, limit: int = 50) -> list[str]:
         return [id_ for (id_,) in await self._fetch(MAP_IDS, workflow=workflow, limit=limit)]
 
-    async def batch(self, map_id: str) -> Batch | None:
+    async def batch(self, map_id: str) -> BatchSummary | None:
         if not (rows := await self._fetch(BATCH, map_id=map_id)):
             return None
         workflows, starts, updates, statuses, counts = zip(*rows, strict=True)
-        return Batch(
+        return BatchSummary(
             id=map_id,
             workflow=min(workflows),
             started_at=min(starts),

@@ -27,7 +27,7 @@ _MACROS = {
     "text_index": "CREATE VIRTUAL TABLE {} USING fts5(terms, tokenize = ascii, detail = none, columnsize = 0)",
     "compact": "INSERT INTO {0} ({0}) VALUES ('optimize')",
     "terms": "{}",
-    "matches": "words MATCH {}",
+    "matches": "number IN (SELECT rowid FROM words WHERE words MATCH {})",
     "skip_locked": "",
     "serial": "INTEGER PRIMARY KEY",
     "bytes": "blob",

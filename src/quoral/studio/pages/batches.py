@@ -14,7 +14,7 @@ from quoral.core.error_records import message_of
 from quoral.core.errors import InputError, NotFoundError, UsageError
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.render.wording import format_cost
-from quoral.stores.contract import Batch, Store, Summary
+from quoral.stores.contract import BatchSummary, Store, Summary
 from quoral.stores.texts import Preview
 from quoral.studio.reports import report_for
 from quoral.studio.visit import Visit
@@ -105,7 +105,7 @@ async def comparison(visit: Visit) -> Response:
     return visit.render("compare.html", a=a, b=b, report=report, found=found, notes=notes, page=page, dollars=_dollars)
 
 
-async def _batch(store: Store, map_id: str) -> Batch:
+async def _batch(store: Store, map_id: str) -> BatchSummary:
     if (found := await store.batch(map_id)) is None:
         raise _no_batch(map_id)
     return found
@@ -119,7 +119,7 @@ def _dollars(usd: float) -> str:
     return format_cost(Decimal(usd))
 
 
-def _cost(batch: Batch) -> str:
+def _cost(batch: BatchSummary) -> str:
     spent = batch.spent
     cost = format_cost(spent.amount.usd, is_estimated=spent.estimated > 0, has_unpriced=spent.unpriced > 0)
     return cost if spent.calls else "\u2013"
