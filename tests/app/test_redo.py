@@ -2,8 +2,8 @@
 
 import pytest
 
-from quoral import Agent, Budget, FlowChangedError, Question, Workflow, start
-from quoral.testing import ScriptedModel
+from quoral import Agent, Budget, Context, ExecutionConflictError, FlowChangedError, Question, Workflow, action, start
+from quoral.testing import ScriptedModel, call
 
 
 def jury(third="c", *, last=None, version="", is_nested=False):
@@ -95,3 +95,139 @@ async def test_an_input_that_does_not_fit_displaces_no_result(site):
 async def test_an_unknown_choice_is_refused(site):
     with pytest.raises(ValueError, match='"raise", "redo" or "keep"'):
         await run(site, jury(), on_change="again")
+
+
+def paying(keys, *, extract="e", letter="l", fails=False, undo=None, is_nested=False):
+    @action
+    def gate(text: str) -> str:
+        if fails:
+            raise ValueError("a bug")
+        return text
+
+    @action(undo=undo)
+    def pay(text: str, context: Context) -> str:
+        keys.append(context.idempotency_key)
+        return text
+
+    def child(name, step):
+        return Workflow(name, start(str).to(step).finish(str)) if is_nested else step
+
+    first, last = (Agent(name, input=str, instructions=text) for name, text in (("first", extract), ("last", letter)))
+    path = start(str).to(gate).to(child("reading", first)).to(child("paying", pay)).to(last)
+    return Workflow("claims", (path.to(Question("ok", input=str, output=str)) if undo else path).finish(str))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_a_failed_redo_or_a_rollback_repeats_no_call_and_no_payment(site, is_nested):
+    keys, paid = [], []
+    for options in ({}, {"letter": "2", "fails": True}, {"letter": "3"}, {}):
+        paid.append((await run(site, paying(keys, is_nested=is_nested, **options), on_change="redo"))[1])
+    assert (paid, len(keys), len(set(keys))) == ([4, 0, 2, 0], 6, 2)
+
+
+async def test_an_action_with_other_arguments_gets_a_new_key(site):
+    keys = []
+    await run(site, paying(keys), "x")
+    await run(site, paying(keys, extract="2"), "x", on_change="redo")
+    assert len(set(keys)) == 2
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_an_action_that_the_redo_undid_gets_a_new_key(site, is_nested):
+    keys, refunds = [], []
+
+    def refund(text: str) -> None:
+        refunds.append(text)
+
+    await run(site, paying(keys, undo=refund, is_nested=is_nested), "x")
+    await run(site, paying(keys, undo=refund, is_nested=is_nested, letter="2"), "x", on_change="redo")
+    assert (len(set(keys)), refunds) == (2, ["e"])
+
+
+async def test_a_tool_call_of_a_reused_turn_keeps_its_key(site):
+    keys = []
+
+    def pay(context: Context) -> str:
+        """Pay."""
+        keys.append(context.idempotency_key)
+        return "paid"
+
+    clerk = Agent("clerk", input=str, tools=[pay])
+    for letter in "12":
+        flow = Workflow("claims", start(str).to(clerk).to(Agent("last", input=str, instructions=letter)).finish(str))
+        async with site.app(model=ScriptedModel({clerk: [call("pay"), "done"]}, default="sent")) as app:
+            assert [result.output async for result in app.map(flow, "x", id="b", on_change="redo")] == ["sent"]
+    assert (len(keys), len(set(keys))) == (2, 1)
+
+
+@pytest.mark.parametrize("at_once", [1, 2])
+async def test_reordered_rows_take_the_answers_and_keys_of_their_input(site, at_once):
+    keys = []
+    await run(site, paying(keys))
+    _, paid = await run(site, paying(keys, letter="2"), "yx", on_change="redo", max_concurrency=at_once)
+    assert (paid, len(keys), len(set(keys))) == (2, 4, 2)
+
+
+async def test_the_refusal_names_the_actions_that_a_redo_runs_again(site):
+    await run(site, paying([]))
+    with pytest.raises(FlowChangedError, match=r"runs actions again \(gate; pay\)"):
+        await run(site, paying([], letter="2"))
+
+
+async def test_a_used_up_budget_displaces_no_result(site):
+    keys = []
+    await run(site, paying(keys), "x", budget=Budget(calls=2))
+    results, _ = await run(site, paying(keys, letter="2"), "x", on_change="redo")
+    assert "was not redone" in str(results["b:0"].error)
+    async with site.app() as app:
+        assert ((await app.get("b:0")).output, len(keys)) == ("l", 1)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_a_redo_also_takes_the_answers_that_reuse_names(site, is_nested):
+    async with site.app(model=ScriptedModel(default="other")) as app:
+        assert [result async for result in app.map(jury("d", is_nested=is_nested), "x", id="other")]
+    await run(site, jury(is_nested=is_nested), "x")
+    assert (await run(site, jury("d", is_nested=is_nested), "x", on_change="redo", reuse="other"))[1] == 0
+
+
+async def test_a_run_that_a_redo_replaced_cannot_be_retried(site):
+    await run(site, jury(), "x", budget=Budget(calls=2))
+    await run(site, jury("d"), "x", on_change="redo", budget=Budget(calls=9))
+    async with site.app(model=ScriptedModel(default="")) as app:
+        with pytest.raises(ExecutionConflictError, match="fork it instead"):
+            await app.execute(jury(), "x", id="b~1:0", retry=True)
+
+
+async def test_a_paused_run_still_reuses_a_row_that_was_redone_since(site):
+    def flow(prompt):
+        path = start(str).to(Question("ok", input=str, output=str))
+        return Workflow("flow", path.to(Agent("after", input=str, instructions=prompt)).finish(str))
+
+    async with site.app(model=ScriptedModel(default="")) as app:
+        (row,) = [result async for result in app.map(flow("1"), "x", id="b")]
+        await (await app.resume(row.pauses[0].id, "x")).result()
+        (pause,) = (await app.execute(flow("1"), "x", reuse="b:0")).pauses
+    await run(site, flow("2"), "x", on_change="redo")
+    async with site.app(model=ScriptedModel(default=""), workflows=[flow("1")]) as app:
+        assert (await (await app.resume(pause.id, "x")).result()).spend.calls == 0
+
+
+async def test_an_answer_and_its_copies_in_a_chain_of_sources_serve_once(site):
+    def flow(count):
+        return Workflow("flow", start(str).parallel(*[Agent("juror", input=str)] * count).join().finish(list[str]))
+
+    samples, paid = map(str, range(99)), []
+    async with site.app(model=ScriptedModel(default=lambda _: next(samples))) as app:
+        for id, count in enumerate([4, 2, 6]):
+            result = await app.execute(flow(count), "x", id=str(id), reuse=str(id - 1) if id else None)
+            paid.append(result.spend.calls)
+    assert (paid, len(set(result.output))) == ([4, 0, 2], 6)
+
+
+async def test_one_child_reuses_the_execution_that_it_used_to_be(site):
+    outer = Workflow("outer", start(str).parallel(*[jury()] * 2).join().finish(list[list[str]]))
+    async with site.app(model=ScriptedModel(default="")) as app:
+        await app.execute(jury(), "x", id="alone")
+        spend = (await app.execute(outer, "x", reuse="alone")).spend
+    assert (spend.calls, spend.reused_calls) == (3, 3)

@@ -108,3 +108,24 @@ def test_a_worker_in_another_process_goes_on_reusing(quoral):
 @pytest.mark.parametrize("options", [("--redo",), ("--each", "in.csv", "--redo", "--keep")])
 def test_a_choice_that_makes_no_sense_is_refused(quoral, options):
     assert (quoral("run", "old.py:jury", *options).code, paid()) == (2, 0)
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl"])
+@pytest.mark.parametrize(("most_calls", "kept"), [("6", "2 rows"), ("7", "1 row")])
+def test_a_redo_that_fails_leaves_the_earlier_result_in_the_output(quoral, output, most_calls, kept):
+    each(quoral, "old", "--max-calls", most_calls, output=output)
+    failed = each(quoral, "new", "--redo", output=output)
+    assert (failed.code, f"keeps the earlier result of {kept}" in failed.err) == (1, True)
+    assert [row["status"] for row in rows(output)] == ["finished"] * 2
+    assert each(quoral, "new", "--redo", "--retry", "--max-calls", "8", output=output).code == 0
+    assert (["d" in str(row["output"]) for row in rows(output)], paid()) == ([True] * 2, 8)
+
+
+def test_the_successor_of_a_row_wins_after_a_redo_was_killed(quoral):
+    each(quoral, "old", output="out.jsonl")
+    before = Path("out.jsonl").read_text()
+    each(quoral, "new", "--redo", output="out.jsonl")
+    after = Path("out.jsonl").read_text()
+    put("out.jsonl", before + after)
+    assert each(quoral, "new", "--keep", output="out.jsonl").code == 0
+    assert rows("out.jsonl") == [json.loads(line) for line in after.splitlines()]

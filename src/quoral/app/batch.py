@@ -12,7 +12,7 @@ from quoral.app.host import OpenApp
 from quoral.app.inputs import check_id
 from quoral.app.opening import RunRequest, describe_start, earlier_map_budget
 from quoral.app.reading import read_result
-from quoral.app.redo import Cancel, earlier_runs, set_aside
+from quoral.app.redo import Cancel, Redo
 from quoral.app.sources import NO_SOURCE, ReuseSources
 from quoral.core.error_records import record_error
 from quoral.core.errors import BudgetExceededError, ExecutionConflictError, FlowChangedError, InputError
@@ -88,6 +88,7 @@ class _RowRunner:
         self._batch = batch
         self._on_change = on_change
         self._cancel = cancel
+        self._redo: Redo | None = None
         self._stale: dict[str, ExecutionStatus] = {}
         self._sources: ReuseSources | None = None
 
@@ -100,13 +101,15 @@ class _RowRunner:
             changes = await changes_in(host.store, host.models, batch.id, batch.plan, batch.plans, retry=batch.retry)
             changes.check(batch.id, self._on_change, retry=batch.retry)
             self._stale = changes.stale_rows
+        if self._on_change == "redo":
+            self._redo = Redo(host.services, batch.id, self._stale, self._cancel)
 
     async def run(self, key: str, row: RunRequest) -> Result[Any]:
         """An input that cannot start gives a failed result. Nothing is stored for it, so a corrected one can run."""
         try:
             check_id(row.id, InputError)
-            if self._sources is not None or self._on_change == "redo":
-                row = replace(row, reuse=await self._source_of(key, row))
+            if self._sources is not None or self._redo is not None:
+                row = await self._with_sources(key, row)
             return (await self._host.run(row)).result
         except FlowChangedError as error:
             if (status := self._stale.get(row.id)) is None:
@@ -117,17 +120,12 @@ class _RowRunner:
         except (InputError, ExecutionConflictError, BudgetExceededError) as error:
             return self._refused(row, error)
 
-    async def _source_of(self, key: str, row: RunRequest) -> str:
-        store = self._host.store
-        if self._on_change == "redo":
-            latest, next_id = await earlier_runs(store, self._batch.id, key)
-            if self._stale.pop(row.id, None) is not None:
-                describe_start(self._host.services, row)  # An input that does not fit must not displace a result.
-                await set_aside(store, row.id, next_id, self._cancel)
-                return next_id
-            if latest is not None:  # The process may have died before the row began again.
-                return latest
-        return NO_SOURCE if self._sources is None else await self._sources.of(row, key)
+    async def _with_sources(self, key: str, row: RunRequest) -> RunRequest:
+        source = NO_SOURCE if self._sources is None else await self._sources.of(row, key)
+        row = replace(row, reuse=source)
+        if self._redo is None:
+            return row
+        return await self._redo.prepare(key, row, is_stale=self._stale.pop(row.id, None) is not None)
 
     async def _kept(self, row: RunRequest) -> Result[Any]:
         """The stored result of a row that finished under another `version`."""

@@ -53,6 +53,16 @@ class BatchChanges:
         self.current_workflows: set[str] = set()
         """Those that have already run with today's versions."""
         self.has_unfinished = False
+        self.actions: set[str] = set()
+        """The names of the actions that stale rows have run."""
+        self._actions: dict[str, set[str]] = {}
+
+    @property
+    def repeats(self) -> str:
+        return (
+            f"A redo runs actions again ({listed(sorted(self.actions))}), "
+            "under the same idempotency keys if their arguments are the same"
+        )
 
     def check(self, map_id: str, on_change: OnChange, *, retry: bool) -> None:
         """Raise `FlowChangedError` if rows are stale and the caller has not said what becomes of them.
@@ -66,6 +76,7 @@ class BatchChanges:
         may_retry = may_be_fix and not self.other_flows
         if on_change == "raise" and not (retry and may_retry):
             also = ". --retry (retry=True) keeps them too, and runs what failed" * (may_retry and self.has_unfinished)
+            also += f". {self.repeats}" if self.actions else ""
             rows = count_of(len(self.stale_rows), "row")
             raise FlowChangedError(
                 f"{self._plan.name} has changed since {rows} of batch {map_id!r} ran: {changes}. {CHOICES}{also}"
@@ -87,8 +98,13 @@ class BatchChanges:
             self._in_outcomes.setdefault(summary.root_id, set()).update(in_outcome)
         if not in_outcome:
             self.current_workflows.add(name)
+        actions = self._actions.setdefault(summary.root_id, set())
+        actions.update(event.step for event in events if type(event) is StepStarted and event.kind == "action")
         if is_row:
             self._add_row(summary, other_flow)
+            del self._actions[summary.root_id]
+            if summary.id in self.stale_rows:
+                self.actions |= actions
 
     def _add_row(self, row: Summary, other_flow: str | None) -> None:
         if other_flow is not None:

@@ -44,6 +44,8 @@ class RunRequest(Struct, frozen=True):
     map_id: str | None = None
     reuse: str | None = None
     """The execution, or batch, whose recorded answers it may take."""
+    also_reuse: tuple[str, ...] = ()
+    kept_keys: dict[str, str] = {}
     history: bytes | None = None
     """As `encode_history` gives it."""
     tags: dict[str, str] = {}
@@ -63,7 +65,13 @@ class RunRequest(Struct, frozen=True):
         if own is not None:
             limits.append(own.in_pool(self.id))
         return Terms(
-            tuple(limits), plan.max_concurrent_executions, plan.is_spread, self.budget is not None, reuse=self.reuse
+            tuple(limits),
+            plan.max_concurrent_executions,
+            plan.is_spread,
+            self.budget is not None,
+            reuse=self.reuse,
+            also_reuse=self.also_reuse,
+            kept_keys=self.kept_keys,
         )
 
 
@@ -125,6 +133,11 @@ async def _reopen(runner: Runner, request: RunRequest, wanted: ExecutionStarted,
     is_finished = replay.stop is not None and replay.stop.status is ExecutionStatus.FINISHED
     is_retry = request.retry and (replay.has_ended or replay.effects.ending is not None) and not is_finished
     goes_on = is_retry or not replay.has_ended
+    if is_retry and stored.map_id is not None and not request.id.startswith(f"{stored.map_id}:"):
+        raise ExecutionConflictError(
+            f"execution {request.id!r} was replaced when batch {stored.map_id!r} was redone, so it cannot be retried; "
+            "fork it instead"
+        )
     if goes_on:
         await require_fit(runner.store, request.id, plan, events)
     else:
@@ -145,7 +158,8 @@ async def _reopen(runner: Runner, request: RunRequest, wanted: ExecutionStarted,
 
 def _terms_to_go_on(stored: Terms, wanted: Terms) -> Terms:
     """A budget that a caller named stays until a caller names another, and none is dropped by leaving it out."""
-    wanted = replace(wanted, reuse=wanted.reuse or stored.reuse)
+    sources = wanted if wanted.reuse else stored
+    wanted = replace(wanted, reuse=sources.reuse, also_reuse=sources.also_reuse, kept_keys=stored.kept_keys)
     if wanted.is_budget_given or (wanted.budgets and not stored.is_budget_given):
         return wanted
     return replace(wanted, budgets=stored.budgets, is_budget_given=stored.is_budget_given)

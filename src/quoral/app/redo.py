@@ -1,15 +1,78 @@
 """Makes room for a row of a batch to run again under its own id. Its earlier runs stay, as `BATCH~1:KEY` and so on."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import count
 
+from msgspec.structs import replace
+
+from quoral.app.opening import RunRequest, describe_start
+from quoral.app.reading import read_tree
+from quoral.app.sources import ReuseSources
+from quoral.core.budgets import budget_exceeded, limits_at, used_up
 from quoral.core.errors import ExecutionConflictError
+from quoral.engine.services import Services
+from quoral.journal.events import ExecutionStarted
+from quoral.journal.index import map_pool
+from quoral.journal.keys import keys_to_keep
 from quoral.stores.contract import Store
 
 Cancel = Callable[[str], Awaitable[object]]
 
 
-async def earlier_runs(store: Store, batch_id: str, key: str) -> tuple[str | None, str]:
+class Redo:
+    def __init__(self, services: Services, batch_id: str, stale: Iterable[str], cancel: Cancel) -> None:
+        self._services = services
+        self._store = services.store
+        self._batch_id = batch_id
+        self._stale = frozenset(stale)
+        self._cancel = cancel
+        self._rows = ReuseSources(services.store, batch_id, is_batch=True)
+
+    async def prepare(self, key: str, row: RunRequest, *, is_stale: bool) -> RunRequest:
+        """Set a stale row's run aside. Gives `row` with the answers and idempotency keys of its earlier runs.
+
+        Raises `InputError` or `BudgetExceededError` for a row that could not run, before it displaces a result.
+        """
+        store, batch_id = self._store, self._batch_id
+        latest, next_id = await _earlier_runs(store, batch_id, key)
+        twin = row.id
+        if is_stale:
+            await self._check_budgets(describe_start(self._services, row))
+            twin = await self._rows.of(row, key)
+            await _set_aside(store, row.id, latest := next_id, self._cancel)
+        if latest is None:  # Otherwise the process may have died before the row began again.
+            return row
+        if twin == row.id or not twin:
+            keys = await self._keys_of(latest, row.id) if twin else {}
+            return replace(row, reuse=latest, also_reuse=(row.reuse,) if row.reuse else (), kept_keys=keys)
+        # The input was that of another row, which is set aside in its own time.
+        older, newer = await _earlier_runs(store, batch_id, twin.removeprefix(f"{batch_id}:"))
+        ids = tuple(filter(None, (twin, newer, older)))
+        others = (*ids, row.reuse) if row.reuse else ids
+        keys = await self._keys_of_twin(ids, row) if twin in self._stale else {}
+        return replace(row, reuse=latest, also_reuse=others, kept_keys=keys)
+
+    async def _keys_of_twin(self, ids: tuple[str, ...], row: RunRequest) -> dict[str, str]:
+        """Those of the run that had the row's input, if it has ended, so that no undo can follow."""
+        wanted = bytes(describe_start(self._services, row).input)
+        for id in ids:
+            started, summary = await self._store.read_start(id), await self._store.summary(id)
+            if started and summary and summary.status.has_ended and bytes(started.input) == wanted:
+                return await self._keys_of(id, ids[0])
+        return {}
+
+    async def _keys_of(self, id: str, row_id: str) -> dict[str, str]:
+        events = await self._store.read(id)
+        return keys_to_keep(await read_tree(self._store, id, events), row_id) if events else {}
+
+    async def _check_budgets(self, started: ExecutionStarted) -> None:
+        for limit in limits_at(started.terms.budgets, started.at):
+            is_shared = limit.key is not None or limit.pool == map_pool(self._batch_id)
+            if is_shared and (used := used_up(limit.limit, await self._store.spent(limit.pool))):
+                raise budget_exceeded(f"the row was not redone: the budget is used up, with {used}.", limit)
+
+
+async def _earlier_runs(store: Store, batch_id: str, key: str) -> tuple[str | None, str]:
     """The id of the row's latest earlier run, if it has one, and the id for the next."""
     latest = None
     for number in count(1):
@@ -19,7 +82,7 @@ async def earlier_runs(store: Store, batch_id: str, key: str) -> tuple[str | Non
     return latest, id
 
 
-async def set_aside(store: Store, row_id: str, new_id: str, cancel: Cancel) -> None:
+async def _set_aside(store: Store, row_id: str, new_id: str, cancel: Cancel) -> None:
     """Give the row's run `new_id`, after cancelling it if it has not ended. Raises `ExecutionConflictError`."""
     if await store.rename(row_id, new_id):
         return

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import cached_property, partial
-from hashlib import blake2b
 from itertools import count
 
 from msgspec import Struct
@@ -23,6 +22,7 @@ from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 from quoral.journal.effects import Effect
 from quoral.journal.index import root_of
+from quoral.journal.keys import execution_digest, kept_key, own_key
 
 
 class Tree(Struct, frozen=True):
@@ -79,14 +79,12 @@ class Environment:
 
     def digest(self, *parts: object) -> str:
         """A short name that is the same whenever this execution gives the same parts."""
-        if source := self.started.terms.reuse:  # A row that is redone has the id, and perhaps the time, of its source.
-            parts = (*parts, source)
-        return blake2b(repr((self.id, self.started.at, *parts)).encode(), digest_size=10).hexdigest()
+        return execution_digest(self.id, self.started, *parts)
 
     def key_of(self, path: StepPath) -> str:
-        """The idempotency key of the work at `path`. It changes only when that work was undone and runs again."""
-        generation = self.replay.effects.generation(path)
-        return self.digest(path, "generation", generation) if generation else self.digest(path)
+        """The idempotency key of the work at `path`. A row that is redone keeps that of unchanged work."""
+        kept = self.started.terms.kept_keys and kept_key(self.started, self.journal.events, self.replay, path)
+        return kept or own_key(self.id, self.started, self.replay, path)
 
     def share_permit(self, path: StepPath) -> AbstractAsyncContextManager[None]:
         """The right of the work at `path` to run, under the tree's `max_concurrent_executions`."""

@@ -50,7 +50,7 @@ async def reuse_turn(
         return None
     frame.check_may_start()
     sent, key = found.request, env.calls.new_key()
-    reuse.take(path, found.path)
+    reuse.take_turn(path, found)
     contents = {**request.contents, **reuse.contents_of(sent.framing, sent.model_options)}
     _add(
         frame,

@@ -1,16 +1,20 @@
 """Pairs an execution's requests, questions and children with those of the execution that it reuses.
 
 Each record of the source serves once. A pairing is journalled with a copy of the answer, so it holds after a crash and
-after the source is pruned. A request takes the answer of its own step or copy if there is one, and otherwise, once
+after the source is pruned. What the source itself reused serves too, so a failed attempt in between loses nothing.
+
+A request takes the answer of its own step or copy if there is one, and otherwise, once
 the others have had their chance, any that is left.
 """
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from itertools import chain
+from itertools import chain, islice
 from math import inf
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from quoral.core.encoding.codec import Codec, CodecError
 from quoral.core.errors import StoreError
@@ -20,13 +24,17 @@ from quoral.engine.answer_order import AnswerOrder
 from quoral.engine.services import Services
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
-from quoral.journal.answers import RecordedAnswers, RecordedTurn, question_digest
+from quoral.journal.answers import RecordedAnswers, RecordedTurn, answer_id, question_digest
 from quoral.journal.requests import RequestKey, request_key
 
 T = TypeVar("T")
 
 LONGEST_WAIT = 1.0
 """Seconds for which a request waits to see whether reused answers decide its race."""
+MOST_SOURCES = 20
+"""How many journals one execution reads, nearest first."""
+_WHOLE = StepPath("/")
+"""Where a child's source is when that is the reused execution itself."""
 
 
 class Reuse:
@@ -40,6 +48,11 @@ class Reuse:
         self._reading = asyncio.Lock()
         self._paired = {event.path: event for event in journal.events if type(event) is ev.RecordReused}
         self._used = {event.source for event in self._paired.values() if event.execution_id == source_id}
+        self._served = {
+            answer_id(event, self._paired[event.path].source)
+            for event in journal.events
+            if type(event) is ev.RequestMade and event.path in self._paired
+        }
         self._by_copy: dict[RequestKey, dict[tuple[int, int | None], list[RecordedTurn]]] = {}
         self._leftovers: dict[tuple[RequestKey, str, str], Iterator[RecordedTurn]] = {}
         self._child_paths: dict[tuple[str, bytes], list[StepPath]] | None = None
@@ -49,13 +62,24 @@ class Reuse:
         if self._source is None:
             async with self._reading:
                 if self._source is None:
-                    self._source = self._index(await self._read(self._services.source_reads.read(self._source_id)))
+                    self._source = await self._read_sources()
         return self._source
+
+    async def _read_sources(self) -> RecordedAnswers:
+        read = self._services.source_reads.read
+        source, others = self._index(await self._read(read(self._source_id))), []
+        ids = list(dict.fromkeys([self._source_id, *self._journal.replay.terms.also_reuse, *source.sources]))
+        for id in islice(ids, 1, MOST_SOURCES):
+            others.append(other := RecordedAnswers(await self._read(read(id))))
+            ids += [each for each in other.sources if each not in ids]
+        if others:
+            source.add(others)
+        return source
 
     async def find_turn(
         self, request: ev.RequestMade, step: StepPath, *, is_racing: bool, deadline: float | None
     ) -> RecordedTurn | None:
-        """An unused answer to `request`, which the caller then passes to `take`. An empty `model` matches any."""
+        """An unused answer to `request`, which the caller then passes to `take_turn`. Empty `model` matches any."""
         source, clock = await self.source(), self._services.clock
         longest = LONGEST_WAIT if deadline is None else min(LONGEST_WAIT, (deadline - clock.time()) / 2)
         own = self._own_turn(source, request)
@@ -72,6 +96,10 @@ class Reuse:
         """The records of a request that `find_turn` gave. An empty digest names none."""
         assert self._source is not None
         return {digest: bytes(self._source.contents[digest]) for digest in digests if digest}
+
+    def take_turn(self, path: StepPath, answer: RecordedTurn) -> None:
+        self._served.add(answer_id(answer.request, answer.path))
+        self.take(path, answer.path)
 
     def take(self, path: StepPath, source: StepPath, *, question: str = "", child_id: str = "") -> None:
         """Journal that the record at `source` serves `path`."""
@@ -100,13 +128,25 @@ class Reuse:
     def paired_child(self, path: StepPath) -> str:
         return self._paired[path].child_id if path in self._paired else ""
 
+    def child_terms(self, path: StepPath, terms: ev.Terms) -> ev.Terms:
+        """`terms`, with the executions whose answers the child at `path` may take."""
+        others = (
+            self._source.other_children.get(self._paired[path].source, ())
+            if self._source and path in self._paired
+            else ()
+        )
+        return replace(terms, reuse=self.paired_child(path), also_reuse=tuple(others))
+
     async def pair_child(self, path: StepPath, workflow: str, input: bytes) -> None:
         """Choose whose answers the new child at `path` may take: a child with its input, or else the one at `path`."""
-        children = (await self.source()).children
+        source = await self.source()
+        children, whole = source.children, source.started
         same_input = (await self._children_by_input()).get((workflow, input), [])
         places = chain([path] if path in same_input else [], same_input)
         if (place := next((each for each in places if each not in self._used), None)) is not None:
             self.take(path, place, child_id=children[place].child_id)
+        elif whole and (whole.workflow, bytes(whole.input)) == (workflow, input) and _WHOLE not in self._used:
+            self.take(path, _WHOLE, child_id=self._source_id)
         elif path in children and path not in same_input:  # It stays free for a child that has its input.
             self.take(path, ROOT, child_id=children[path].child_id)
 
@@ -155,7 +195,7 @@ class Reuse:
 
     def _may_take(self, answer: RecordedTurn, request: ev.RequestMade) -> bool:
         is_same_model = (answer.request.model, answer.request.model_options) == (request.model, request.model_options)
-        return answer.path not in self._used and (is_same_model or not request.model)
+        return answer_id(answer.request, answer.path) not in self._served and (is_same_model or not request.model)
 
     def _index(self, events: list[ev.Event]) -> RecordedAnswers:
         source = RecordedAnswers(events)

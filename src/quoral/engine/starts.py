@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from quoral.analysis.plan import Plan
 from quoral.core.encoding.codec import Codec, CodecError, Validated, codec_for
@@ -10,6 +11,7 @@ from quoral.core.encoding.given import digest_given, is_same_input, undecidable_
 from quoral.engine.services import Services
 from quoral.engine.variants import variant_names
 from quoral.journal.events import ExecutionStarted, Link, Terms
+from quoral.journal.keys import keys_below
 
 
 def input_codec(plan: Plan) -> Codec:
@@ -79,6 +81,8 @@ def new_start(
     ancestors: tuple[Link, ...] = (),
     map_id: str | None = None,
 ) -> ExecutionStarted:
+    if terms.kept_keys:
+        terms = replace(terms, kept_keys=keys_below(terms.kept_keys, ancestors))
     return ExecutionStarted(
         services.clock.time(),
         workflow=plan.name,

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from msgspec import Raw, Struct
 
-from quoral.core.paths import StepPath, split
+from quoral.core.paths import StepPath, below, split
 from quoral.journal import events as ev
 from quoral.journal.requests import RequestKey, content_digest, request_key
+
+AnswerId = tuple[RequestKey, str, str, StepPath]
 
 
 class RecordedTurn(Struct, frozen=True):
@@ -20,6 +22,11 @@ class RecordedTurn(Struct, frozen=True):
         return self.turn.path
 
 
+def answer_id(request: ev.RequestMade, path: StepPath) -> AnswerId:
+    """Names the answer to `request` at `path`, whichever journal holds it or a copy of it."""
+    return request_key(request), request.model, request.model_options, path
+
+
 class RecordedAnswers:
     def __init__(self, events: Sequence[ev.Event]) -> None:
         self.turns: dict[RequestKey, dict[StepPath, RecordedTurn]] = {}
@@ -27,7 +34,13 @@ class RecordedAnswers:
         self.questions: dict[str, dict[StepPath, ev.StepFinished]] = {}
         """By `question_digest`, then by path. The approval of a tool is no step, so it is never here."""
         self.children: dict[StepPath, ev.ChildStarted] = {}
+        self.other_children: dict[StepPath, list[str]] = {}
+        """The ids of the children that `add` found where there already was one."""
+        self.started = events[0] if events and isinstance(events[0], ev.ExecutionStarted) else None
+        self.sources: dict[str, None] = {}
+        """The executions that this one reused."""
         self.contents: dict[str, Raw] = {}
+        self._copied_from: dict[StepPath, StepPath] = {}
         self.cancelled_after: float | None = None
         """How many seconds the execution had run, if it was cancelled."""
         requests: dict[StepPath, ev.RequestMade] = {}
@@ -45,10 +58,34 @@ class RecordedAnswers:
                 asked[event.path] = question_digest(event.name, bytes(event.input))
             elif type(event) is ev.RecordReused and event.question:
                 asked[event.path] = event.question
+            elif type(event) is ev.RecordReused:
+                self._copied_from[event.path] = event.source
+            elif isinstance(event, ev.ExecutionStarted | ev.ExecutionContinued) and event.terms is not None:
+                self.sources.update(dict.fromkeys(filter(None, (event.terms.reuse, *event.terms.also_reuse))))
             elif type(event) is ev.ChildStarted:
                 self.children[event.path] = event
             elif type(event) is ev.ExecutionStopped:
                 self.cancelled_after = event.at - events[0].at if event.status == "cancelled" else None
+
+    def add(self, others: Sequence["RecordedAnswers"]) -> None:
+        """Take in what the other journals have and this one lacks. An answer and its copies count as one."""
+        known = {id for answers in self.turns.values() for answer in answers.values() for id in self._ids(answer)}
+        for number, other in enumerate(others):
+            found = [(key, *each) for key, answers in other.turns.items() for each in answers.items()]
+            for key, step, answer in found:
+                if known.isdisjoint(other._ids(answer)):
+                    answers = self.turns.setdefault(key, {})
+                    answers[below(step, f"#{number}") if step in answers else step] = answer
+            known.update(id for *_, answer in found for id in other._ids(answer))
+            self.contents = other.contents | self.contents
+            self.questions = other.questions | self.questions
+            for path, child in other.children.items():
+                if self.children.setdefault(path, child) is not child:
+                    self.other_children.setdefault(path, []).append(child.child_id)
+
+    def _ids(self, answer: RecordedTurn) -> set[AnswerId]:
+        paths = answer.path, self._copied_from.get(answer.path, answer.path)
+        return {answer_id(answer.request, path) for path in paths}
 
 
 def question_digest(name: str, shown: bytes) -> str:

@@ -28,6 +28,7 @@ class ForkedTree:
     def __init__(self, journals: Journals, source_id: str, from_step: str) -> None:
         self._cuts = {id: Cut(events) for id, events in journals.items()}
         self._source_id = source_id
+        self._identity = repr((source_id, from_step, [(each[0].at, len(each)) for each in journals.values()]))
         self._changed: set[str] = set()
         """The executions that have a cut in them or below them."""
         self._apply(source_id, from_step, by_name=True)
@@ -53,7 +54,7 @@ class ForkedTree:
                 is_finished = child.report is not None and child.report.status is ExecutionStatus.FINISHED
                 is_over = child_id not in self._changed and (has_ended or is_finished or copy.cut.is_sealed(path))
                 if not is_over or source.replay.has_ended:
-                    pending.append((child_id, *copy.add_child(path, source, is_over=is_over), is_over))
+                    pending.append((child_id, *copy.add_child(path, source, self._identity, is_over=is_over), is_over))
             journals[id] = copy.events(has_ended=has_ended)
         return journals
 
@@ -114,12 +115,15 @@ class _JournalCopy:
         self._held = held
         self._begun: set[StepPath] = set()
 
-    def add_child(self, path: StepPath, source: Cut, *, is_over: bool) -> tuple[str, ev.ExecutionStarted]:
-        """Keep the child at `path`, and give its new id and start. One that is not over is told to go on."""
+    def add_child(self, path: StepPath, source: Cut, fork: str, *, is_over: bool) -> tuple[str, ev.ExecutionStarted]:
+        """Keep the child at `path`, and give its new id and start. One that is not over is told to go on.
+
+        The id is the same whenever the same `fork` is made, so a copy that a crash left behind is found again.
+        """
         record, old, parent, now = self.cut.replay.children[path], source.events[0], self._started, self._now
         assert isinstance(old, ev.ExecutionStarted)
         root_id, old_id = parent.ancestors[0].execution_id if parent.ancestors else self._id, record.started.child_id
-        id = f"{root_id}.{content_digest(repr((self._id, now, path)).encode())[:16]}"
+        id = f"{root_id}.{content_digest(repr((self._id, fork, parent.terms, path)).encode())[:16]}"
         events: list[ev.Event] = [
             ev.RecordReused(now, path, execution_id=self._old_id, source=path, child_id=old_id),
             replace(record.started, at=now, child_id=id, round=1, is_retry=False),

@@ -68,6 +68,8 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
             if choice == "redo":
                 changes = await changes_in(app.store, app.models, id, plan, plans_below(plan), retry=job.retry)
                 output.redo(changes.stale_rows)
+                if changes.actions:
+                    say(changes.repeats)
             await output.prepare(app.store, id, app.versions(plan), retry=job.retry or choice == "keep")
             go_on = job.command(app, *options.words())
             batch = _Batch(job, id, rows, output, go_on, options.output)
@@ -111,7 +113,7 @@ class _Batch:
         self._done_before = len(output.kept)
         self._is_over_budget = False
         self._held_usd = Decimal(0)
-        self._reused_calls = 0
+        self._reused_calls = self._continued = 0
         self._usd, self._is_estimated, self._has_unpriced, self._calls = Decimal(0), False, False, 0
 
     def inputs(self) -> Iterator[Keyed[Any]]:
@@ -146,6 +148,7 @@ class _Batch:
             self._usd += spend.known_usd
             self._held_usd += spend.held_usd if spend.is_estimated else 0
             self._calls += spend.calls
+            self._continued += spend.calls > 0 and result.span[0] < self._began
             self._reused_calls += spend.reused_calls
             self._is_estimated |= spend.is_estimated
             self._has_unpriced |= spend.usd is None
@@ -186,6 +189,11 @@ class _Batch:
         say(f"batch {self.id}: {self.summary()}; {format_seconds(time.time() - self._began)}")
         if self._held_usd >= Decimal("0.01"):
             say(f"the budget holds ${self._held_usd:.2f} more for calls that were cut off or lost in a crash")
+        if self._continued:
+            say(f"that includes what {count_of(self._continued, 'row')} had spent in an earlier run")
+        if self._output.not_replaced:
+            rows = count_of(self._output.not_replaced, "row")
+            say(f"{self._path} keeps the earlier result of {rows} that could not be redone")
         if self._done_before:
             new = "--id and --output" if self._path else "--id"
             say(f"{count_of(self._done_before, 'row')} came from an earlier run; to run afresh, give a new {new}")

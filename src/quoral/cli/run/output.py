@@ -3,7 +3,8 @@
 A run first reads what earlier runs wrote, and changes nothing. When the batch is sure to begin, it rewrites the file
 with the rows that need no more work, and then appends a row as each execution ends. A row leaves the file only if the
 store can give it again and nobody has typed into it. An unfinished row that was typed into stays until its
-successor is written; the two are merged when the table is put in order.
+successor is written; the two are merged when the table is put in order. So does a finished row that is redone, and
+no failure replaces it.
 """
 
 import tempfile
@@ -11,6 +12,7 @@ from array import array
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby, pairwise
+from os import SEEK_END
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -46,6 +48,8 @@ class BatchOutput:
         """The keys of the rows that are finished, and need not be written again."""
         self.changed: set[str] = set()
         """The keys whose row has the only copy of the result of another input."""
+        self.not_replaced = 0
+        """How many rows keep their earlier result, because their redo failed."""
         self._format: RowFormat = JsonLinesFormat()
         self._stream = stream
         self._versions: Versions = {}
@@ -91,6 +95,10 @@ class FileOutput(BatchOutput):
         """Where in the spool the earlier row of each key is."""
         self._unfinished: dict[int, int] = {}
         """The same for the unfinished rows that were typed into, by the number of their input."""
+        self._redoing: set[str] = set()
+        """The keys of the finished rows that run again."""
+        self._standing: dict[int, int] = {}
+        """Where in the spool those are whose input is the same, by the number of that input."""
         self._irreplaceable: list[int] = []
         self._outdated: list[str] = []
         """The ids of the finished rows of another revision. The app checks those that the store still has."""
@@ -106,7 +114,14 @@ class FileOutput(BatchOutput):
         invalid = self._spool_earlier(batch_id)
         if self._earlier and not self._rows.total:
             raise InputError(f"{self._rows.table.path} has no rows, so {self._path} is left as it is")
-        if pruned := [id for id in (() if retry else self._outdated) if await store.read_start(id) is None]:
+        pruned = []
+        for id in () if retry else self._outdated:
+            if (summary := await store.summary(id)) is None:
+                pruned.append(id)
+            elif summary.status is not ExecutionStatus.FINISHED:  # Its redo has begun.
+                self.kept.discard(redone := id.removeprefix(f"{batch_id}:"))
+                self._redoing.add(redone)
+        if pruned:
             raise FlowChangedError(
                 f"the flow, a prompt or a model has changed since {self._path} got {count_of(len(pruned), 'row')} that "
                 f"the store no longer has, such as {pruned[0]!r} (settings, tools and schemas count too). {CHOICES}. "
@@ -117,11 +132,13 @@ class FileOutput(BatchOutput):
         stale = [key for key in self._earlier if key not in self._rows.numbers]
         for key, row in self._rows if self._earlier or invalid else ():
             if key is not None and key in self.kept:
-                if self._rows.key_column is None or await self._has_input(store, self._load(self._earlier[key]), row):
+                if await self._is_result_of(store, key, row):
                     continue
                 stale.append(key)
             if key is not None and key in self._earlier and key not in self.kept:
                 offsets = [self._earlier[key]]
+                if key in self._redoing and await self._is_result_of(store, key, row):
+                    self._standing[row.number] = offsets[0]
             else:
                 offsets = invalid.get(self._identity(self._rows.table.cells(row)), []) if invalid else []
             if offsets and self._format.has_edits(self._load(offset := offsets.pop(0)), row):
@@ -137,7 +154,10 @@ class FileOutput(BatchOutput):
         unmatched = (offset for offsets in invalid.values() for offset in offsets)
         self._irreplaceable += [offset for offset in unmatched if self._format.has_edits(self._load(offset), None)]
 
-    async def _has_input(self, store: Store, earlier: WrittenRow, row: Row) -> bool:
+    async def _is_result_of(self, store: Store, key: str, row: Row) -> bool:
+        if self._rows.key_column is None:
+            return True
+        earlier = self._load(self._earlier[key])
         started = await store.read_start(earlier.id)
         if started is None:
             return not row.problem and self._format.has_input(earlier, row)
@@ -177,6 +197,9 @@ class FileOutput(BatchOutput):
             say(f"{self._path} keeps {rows} whose input is gone or changed, with cells that the store does not have")
 
     def add(self, row: Row, result: Result[Any]) -> None:
+        if row.number in self._standing and result.status in (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED):
+            self.not_replaced += 1
+            return
         revision = revision_of(self._versions, result)
         self._append(row.number, self._format.result(row, result, revision, self._edited(row)))
 
@@ -204,7 +227,9 @@ class FileOutput(BatchOutput):
                 key = row.id.removeprefix(f"{batch_id}:")
                 if not key:
                     invalid.setdefault(self._identity(row.content), []).append(self._spool.tell())
-                elif key not in self.kept:
+                elif key not in self.kept or (row.is_finished and row.revision != self._revision_at(key)):
+                    self.kept.discard(key)  # A redo that was killed leaves a row and its successor.
+                    self._redoing.discard(key)
                     self._earlier[key] = self._spool.tell()
                     is_outdated = row.revision not in ("", today)
                     is_redone = self._redone is not None and (is_outdated or row.id in self._redone)
@@ -212,9 +237,17 @@ class FileOutput(BatchOutput):
                         self.kept.add(key)
                         if key in self._rows.numbers and is_outdated:
                             self._outdated.append(row.id)
+                    elif row.is_finished:
+                        self._redoing.add(key)
                 self._spool.write(msgspec.json.encode(row) + b"\n")
             self._spool.flush()
         return invalid
+
+    def _revision_at(self, key: str) -> str:
+        """That of the key's spooled row, while the spool is still being written."""
+        revision = self._load(self._earlier[key]).revision
+        self._spool.seek(0, SEEK_END)
+        return revision
 
     def _load(self, offset: int) -> WrittenRow:
         self._spool.seek(offset)
@@ -222,8 +255,9 @@ class FileOutput(BatchOutput):
 
     def _records_to_keep(self) -> Iterator[tuple[int, bytes]]:
         yield 0, self._format.header()
-        for key, row in self._rows if self.kept or self._unfinished else ():
-            if earlier := self._load(self._earlier[key]) if key in self.kept else self._edited(row):
+        for key, row in self._rows if self.kept or self._unfinished or self._standing else ():
+            stays = key in self.kept or row.number in self._standing
+            if earlier := self._load(self._earlier[key]) if key and stays else self._edited(row):
                 yield row.number, self._format.again(earlier, row)
         for number, offset in enumerate(self._irreplaceable, _LAST):
             yield number, self._format.again(self._load(offset), None)
@@ -235,7 +269,7 @@ class FileOutput(BatchOutput):
         self._note(number, record)
 
     def _note(self, number: int, record: bytes) -> None:
-        if self._format.is_ordered:
+        if self._format.is_ordered or self._standing:
             self._numbers.append(number)
             self._ends.append(len(record) + (self._ends[-1] if self._ends else 0))
 
