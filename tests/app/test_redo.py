@@ -3,7 +3,7 @@
 import pytest
 
 from quoral import Agent, Budget, Context, ExecutionConflictError, FlowChangedError, Question, Workflow, action, start
-from quoral.testing import ScriptedModel, call
+from quoral.testing import CallTool, ScriptedModel
 
 
 def jury(third="c", *, last=None, version="", is_nested=False):
@@ -155,7 +155,7 @@ async def test_a_tool_call_of_a_reused_turn_keeps_its_key(site):
     clerk = Agent("clerk", input=str, tools=[pay])
     for letter in "12":
         flow = Workflow("claims", start(str).to(clerk).to(Agent("last", input=str, instructions=letter)).finish(str))
-        async with site.app(model=ScriptedModel({clerk: [call("pay"), "done"]}, default="sent")) as app:
+        async with site.app(model=ScriptedModel({clerk: [CallTool("pay"), "done"]}, default="sent")) as app:
             assert [result.output async for result in app.map(flow, "x", id="b", on_change="redo")] == ["sent"]
     assert (len(keys), len(set(keys))) == (2, 1)
 
@@ -194,7 +194,7 @@ async def test_a_redo_also_takes_the_answers_that_reuse_names(site, is_nested):
 async def test_a_run_that_a_redo_replaced_cannot_be_retried(site):
     await run(site, jury(), "x", budget=Budget(calls=2))
     await run(site, jury("d"), "x", on_change="redo", budget=Budget(calls=9))
-    async with site.app(model=ScriptedModel(default="")) as app:
+    async with site.app(model=ScriptedModel(default="said")) as app:
         with pytest.raises(ExecutionConflictError, match="fork it instead"):
             await app.execute(jury(), "x", id="b~1:0", retry=True)
 
@@ -204,12 +204,12 @@ async def test_a_paused_run_still_reuses_a_row_that_was_redone_since(site):
         path = start(str).to(Question("ok", input=str, output=str))
         return Workflow("flow", path.to(Agent("after", input=str, instructions=prompt)).finish(str))
 
-    async with site.app(model=ScriptedModel(default="")) as app:
+    async with site.app(model=ScriptedModel(default="said")) as app:
         (row,) = [result async for result in app.map(flow("1"), "x", id="b")]
         await (await app.resume(row.pauses[0].id, "x")).result()
         (pause,) = (await app.execute(flow("1"), "x", reuse="b:0")).pauses
     await run(site, flow("2"), "x", on_change="redo")
-    async with site.app(model=ScriptedModel(default=""), workflows=[flow("1")]) as app:
+    async with site.app(model=ScriptedModel(default="said"), workflows=[flow("1")]) as app:
         assert (await (await app.resume(pause.id, "x")).result()).spend.calls == 0
 
 
@@ -227,7 +227,7 @@ async def test_an_answer_and_its_copies_in_a_chain_of_sources_serve_once(site):
 
 async def test_one_child_reuses_the_execution_that_it_used_to_be(site):
     outer = Workflow("outer", start(str).parallel(*[jury()] * 2).join().finish(list[list[str]]))
-    async with site.app(model=ScriptedModel(default="")) as app:
+    async with site.app(model=ScriptedModel(default="said")) as app:
         await app.execute(jury(), "x", id="alone")
         spend = (await app.execute(outer, "x", reuse="alone")).spend
     assert (spend.calls, spend.reused_calls) == (3, 3)

@@ -14,6 +14,7 @@ from quoral.engine.services import Services
 from quoral.journal.events import ExecutionStarted
 from quoral.journal.index import map_pool
 from quoral.journal.keys import keys_to_keep
+from quoral.journal.replay import ReplayState
 from quoral.stores.contract import Store
 
 Cancel = Callable[[str], Awaitable[object]]
@@ -47,23 +48,24 @@ class Redo:
             return replace(row, reuse=latest, also_reuse=(row.reuse,) if row.reuse else (), kept_keys=keys)
         # The input was that of another row, which is set aside in its own time.
         older, newer = await _earlier_runs(store, batch_id, twin.removeprefix(f"{batch_id}:"))
-        ids = tuple(filter(None, (twin, newer, older)))
-        others = (*ids, row.reuse) if row.reuse else ids
-        keys = await self._keys_of_twin(ids, row) if twin in self._stale else {}
-        return replace(row, reuse=latest, also_reuse=others, kept_keys=keys)
+        wanted, keys = bytes(describe_start(self._services, row).input), {}
+        ids = [id for id in (twin, newer, older) if id and await self._input_of(id) == wanted][:1]
+        if ids and twin in self._stale:
+            keys = await self._keys_of(ids[0], twin, wanted) or await self._keys_of(newer, twin, wanted)
+        others = (*ids, newer) if ids == [twin] else ids
+        return replace(row, reuse=latest, also_reuse=tuple(filter(None, (*others, row.reuse))), kept_keys=keys)
 
-    async def _keys_of_twin(self, ids: tuple[str, ...], row: RunRequest) -> dict[str, str]:
-        """Those of the run that had the row's input, if it has ended, so that no undo can follow."""
-        wanted = bytes(describe_start(self._services, row).input)
-        for id in ids:
-            started, summary = await self._store.read_start(id), await self._store.summary(id)
-            if started and summary and summary.status.has_ended and bytes(started.input) == wanted:
-                return await self._keys_of(id, ids[0])
-        return {}
+    async def _input_of(self, id: str) -> bytes | None:
+        started = await self._store.read_start(id)
+        return None if started is None else bytes(started.input)
 
-    async def _keys_of(self, id: str, row_id: str) -> dict[str, str]:
+    async def _keys_of(self, id: str, row_id: str, input: bytes | None = None) -> dict[str, str]:
+        """None from a run with another `input`, or from one that has not ended and so may yet be undone."""
         events = await self._store.read(id)
-        return keys_to_keep(await read_tree(self._store, id, events), row_id) if events else {}
+        replay = ReplayState(events)
+        if not replay.has_ended or input not in (None, bytes(replay.input)):
+            return {}
+        return keys_to_keep(await read_tree(self._store, id, events), row_id)
 
     async def _check_budgets(self, started: ExecutionStarted) -> None:
         for limit in limits_at(started.terms.budgets, started.at):

@@ -248,7 +248,7 @@ class StepContext:
         if env.reuse is not None:
             if path not in env.replay.children:
                 await env.reuse.pair_child(path, plan.name, value[1])
-            terms = replace(terms, reuse=env.reuse.paired_child(path))
+            terms = env.reuse.child_terms(path, terms)
         if path not in env.replay.children:
             frame.check_may_start()
             if plan is frame.plan and not self.can_recurse:

@@ -24,7 +24,7 @@ from quoral.engine.answer_order import AnswerOrder
 from quoral.engine.services import Services
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
-from quoral.journal.answers import RecordedAnswers, RecordedTurn, answer_id, question_digest
+from quoral.journal.answers import RecordedAnswers, RecordedTurn, answer_id, question_digest, sources_of
 from quoral.journal.requests import RequestKey, request_key
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Reuse:
     async def _read_sources(self) -> RecordedAnswers:
         read = self._services.source_reads.read
         source, others = self._index(await self._read(read(self._source_id))), []
-        ids = list(dict.fromkeys([self._source_id, *self._journal.replay.terms.also_reuse, *source.sources]))
+        ids = list(dict.fromkeys([self._source_id, *sources_of(self._journal.events), *source.sources]))
         for id in islice(ids, 1, MOST_SOURCES):
             others.append(other := RecordedAnswers(await self._read(read(id))))
             ids += [each for each in other.sources if each not in ids]
@@ -125,17 +125,12 @@ class Reuse:
             return Input(codec, value)
         return None
 
-    def paired_child(self, path: StepPath) -> str:
-        return self._paired[path].child_id if path in self._paired else ""
-
     def child_terms(self, path: StepPath, terms: ev.Terms) -> ev.Terms:
         """`terms`, with the executions whose answers the child at `path` may take."""
-        others = (
-            self._source.other_children.get(self._paired[path].source, ())
-            if self._source and path in self._paired
-            else ()
-        )
-        return replace(terms, reuse=self.paired_child(path), also_reuse=tuple(others))
+        if (paired := self._paired.get(path)) is None:
+            return replace(terms, reuse="", also_reuse=())
+        others = () if self._source is None else self._source.other_children.get(paired.source, ())
+        return replace(terms, reuse=paired.child_id, also_reuse=tuple(others))
 
     async def pair_child(self, path: StepPath, workflow: str, input: bytes) -> None:
         """Choose whose answers the new child at `path` may take: a child with its input, or else the one at `path`."""

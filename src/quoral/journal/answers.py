@@ -37,8 +37,7 @@ class RecordedAnswers:
         self.other_children: dict[StepPath, list[str]] = {}
         """The ids of the children that `add` found where there already was one."""
         self.started = events[0] if events and isinstance(events[0], ev.ExecutionStarted) else None
-        self.sources: dict[str, None] = {}
-        """The executions that this one reused."""
+        self.sources = sources_of(events)
         self.contents: dict[str, Raw] = {}
         self._copied_from: dict[StepPath, StepPath] = {}
         self.cancelled_after: float | None = None
@@ -60,8 +59,6 @@ class RecordedAnswers:
                 asked[event.path] = event.question
             elif type(event) is ev.RecordReused:
                 self._copied_from[event.path] = event.source
-            elif isinstance(event, ev.ExecutionStarted | ev.ExecutionContinued) and event.terms is not None:
-                self.sources.update(dict.fromkeys(filter(None, (event.terms.reuse, *event.terms.also_reuse))))
             elif type(event) is ev.ChildStarted:
                 self.children[event.path] = event
             elif type(event) is ev.ExecutionStopped:
@@ -86,6 +83,12 @@ class RecordedAnswers:
     def _ids(self, answer: RecordedTurn) -> set[AnswerId]:
         paths = answer.path, self._copied_from.get(answer.path, answer.path)
         return {answer_id(answer.request, path) for path in paths}
+
+
+def sources_of(events: Sequence[ev.Event]) -> list[str]:
+    """The executions that a journal has been told to reuse."""
+    terms = (each.terms for each in events if isinstance(each, ev.ExecutionStarted | ev.ExecutionContinued))
+    return list(dict.fromkeys(id for each in terms if each for id in (each.reuse, *each.also_reuse) if id))
 
 
 def question_digest(name: str, shown: bytes) -> str:
