@@ -38,7 +38,7 @@ async def test_a_repeated_fork_adopts_the_children_that_a_crash_left(monkeypatch
 
     async with App(store="memory", model=ScriptedModel(default="said")) as app:
         await app.execute(flow(), "x", id="old")
-        with monkeypatch.context() as patch, pytest.raises(OSError):  # noqa: PT011, PT012
+        with monkeypatch.context() as patch, pytest.raises(OSError):
             patch.setattr(forking, "write_journals", write_only_children)
             await app.fork(flow(), "old", from_step="second", new_id="new")
         await (await app.fork(flow(), "old", from_step="second", new_id="new")).result()

@@ -17,6 +17,7 @@ from quoral.core.paths import StepPath
 from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, Suspended
 from quoral.engine import pauses
+from quoral.engine.arguments import arguments_digest
 from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
 from quoral.engine.scope import UNREAD, Scope, Value, encoded, returned
@@ -56,6 +57,7 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> 
                     kind=node.kind,
                     inputs=_sources(node, frame),
                     attempt=attempt,
+                    arguments=arguments_digest(node, frame),
                 )
             )
         try:

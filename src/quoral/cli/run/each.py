@@ -72,7 +72,7 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
                     say(changes.repeats)
             await output.prepare(app.store, id, app.versions(plan), retry=job.retry or choice == "keep")
             go_on = job.command(app, *options.words())
-            batch = _Batch(job, id, rows, output, go_on, options.output)
+            batch = _BatchRun(job, id, rows, output, go_on, options.output)
             results = app.map(
                 job.workflow,
                 batch.inputs(),
@@ -99,7 +99,7 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
     return batch.conclude(command_line("pauses", "--batch", id, "--output", "review.csv", *mark, store=store))
 
 
-class _Batch:
+class _BatchRun:
     def __init__(
         self, job: CommandJob, id: str, rows: BatchRows, output: BatchOutput, go_on: str | None, path: Path | None
     ) -> None:
@@ -211,7 +211,7 @@ class _Batch:
 
 
 @contextmanager
-def _progress(batch: _Batch, *, shows_rows: bool) -> Iterator[Callable[[], None]]:
+def _progress(batch: _BatchRun, *, shows_rows: bool) -> Iterator[Callable[[], None]]:
     if shows_rows or not sys.stderr.isatty():  # Rows on the terminal would tear the bar, and show progress anyway.
         yield lambda: None
         return
