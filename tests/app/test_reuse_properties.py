@@ -1,5 +1,6 @@
 """Reuse has no false hit, and changes no result."""
 
+from collections import Counter
 from hashlib import sha256
 from random import Random
 from typing import Literal
@@ -98,6 +99,13 @@ async def test_any_change_to_what_is_sent_misses(choices, seed):
                 assert paid == (1 if name == "tool_result" else 2), (name, value)
 
 
+def sent(result):
+    """How often each request was made, in children too."""
+    requests = (request for step in result.trace for request in step.requests)
+    own = Counter((each.instructions, *(message.text for message in each.messages)) for each in requests)
+    return sum(map(sent, result.children), own)
+
+
 def answer(request):
     """A function of what is sent, in its answer and in its latency."""
     digest = sha256(repr((request.instructions, request.messages)).encode()).digest()
@@ -143,10 +151,11 @@ async def test_a_run_with_reuse_gives_the_result_of_a_run_without_it(seed):
     edits = set() if races else set(Random(seed).sample(range(12), 2))
     old, new = random_flow(seed, set(), races=races), random_flow(seed, edits, races=races)
     async with App(store="memory", model=ScriptedModel(default=answer), clock=VirtualClock(autojump=True)) as app:
-        await app.execute(old, "q", id="old")
+        first = await app.execute(old, "q", id="old")
         fresh, reused = await app.execute(new, "q"), await app.execute(new, "q", reuse="old")
     assert reused.output == fresh.output
     if races:
         assert reused.spend.calls == 0
     else:
         assert reused.spend.calls + reused.spend.reused_calls == fresh.spend.calls
+        assert reused.spend.calls == (sent(fresh) - sent(first)).total()

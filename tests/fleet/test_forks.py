@@ -1,8 +1,9 @@
-"""A fork goes on under leases and under Temporal."""
+"""A fork and a redo go on under leases and under Temporal."""
 
 import pytest
 
-from quoral import Workflow, start
+from quoral import Agent, Context, Workflow, action, start
+from quoral.testing import ScriptedModel
 from tests.fleet.test_versions import worker
 from tests.forks.flows import Steps
 

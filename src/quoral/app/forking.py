@@ -15,8 +15,8 @@ from quoral.app.opening import RunRequest, describe_start
 from quoral.app.reading import read_tree
 from quoral.core.errors import ExecutionConflictError, FlowChangedError, NotFoundError, UsageError
 from quoral.dispatch.fitting import find_misfit, require_fit, stored_input
-from quoral.engine.fit.fit import check_fit
-from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, ForkOrigin, Terms
+from quoral.engine.fit.moves import move_tree
+from quoral.journal.events import Event, ExecutionStarted, ForkOrigin, Terms
 from quoral.journal.forks import ForkedTree
 from quoral.journal.index import map_pool
 from quoral.journal.replay import ReplayState
@@ -77,9 +77,7 @@ async def prepare_fork(host: OpenApp, request: RunRequest, from_step: str) -> Fo
             f"cannot fork {source_id!r} from {from_step}, because {plan.name} has changed in the part that would be "
             f"kept: {problem}. Fork it from an earlier step"
         )
-    flow = flows.get(ReplayState(kept[:1]).flow)
-    if (migration := check_fit(plan, None if flow is None else flow.shape, kept).migration) is not None:
-        kept.append(ExecutionContinued(started.at, migration=migration))  # So a worker with the old flow leaves it.
+    move_tree(plan, request.id, journals, flows, started.at)
     return Fork(origin, journals, flows)
 
 
@@ -117,7 +115,7 @@ async def _find_misfit(
     await scratch.open()
     try:
         await write_journals(scratch, journals, flows)
-        return await find_misfit(scratch, plan, root)
+        return await find_misfit(scratch, plan, root, may_drop=True)
     finally:
         await scratch.close()
 
