@@ -17,13 +17,23 @@ CALL_GRACE = 0.5
 
 
 class CallLedger:
-    __slots__ = ("_all_ended", "_execution_id", "_holds", "_journal", "_keys", "_outages", "_services")
+    __slots__ = (
+        "_all_ended",
+        "_budget_errors",
+        "_execution_id",
+        "_holds",
+        "_journal",
+        "_keys",
+        "_outages",
+        "_services",
+    )
 
     def __init__(self, services: Services, execution_id: str, journal: JournalWriter) -> None:
         self._services = services
         self._execution_id = execution_id
         self._journal = journal
         self._keys = 0
+        self._budget_errors: dict[StepPath, Exception] = {}
         self._holds: set[str] = set()
         self._outages: dict[Callable[[], str | None], StepPath] = {}
         self._all_ended: asyncio.Future[None] | None = None
@@ -43,6 +53,13 @@ class CallLedger:
         """The provider's fault that some request at or below `path` is waiting out."""
         faults = (outage() for outage, where in self._outages.items() if path in prefixes(where))
         return next(filter(None, faults), None)
+
+    def note_budget_error(self, path: StepPath, error: Exception) -> None:
+        self._budget_errors.update(dict.fromkeys((*prefixes(path), path), error))
+
+    def budget_error(self, path: StepPath) -> Exception | None:
+        """What a charge at or below `path` raised. It fails the step there, even if the step caught it."""
+        return self._budget_errors.get(path)
 
     async def reserve(self, key: str, amount: Amount, limits: Sequence[PoolLimit]) -> Refusal | None:
         """Try once to hold `amount` on all of `limits`. A hold that is granted after its caller has left is freed."""

@@ -5,10 +5,11 @@ from decimal import Decimal
 
 from quoral.core.budgets import booking_of, budget_exceeded, limits_at, overspent
 from quoral.core.errors import ConfigurationError, StoreError
-from quoral.core.money import Usage, checked_usage
+from quoral.core.money import PoolLimit, Usage, checked_usage
 from quoral.core.paths import StepPath
 from quoral.core.redaction import redact
 from quoral.engine.environment import Environment
+from quoral.engine.late_charges import book_late
 from quoral.journal.events import CallStarted
 
 
@@ -36,14 +37,25 @@ async def _book(env: Environment, account: str, path: StepPath, model: str, usag
         usage = Usage(usage.input_tokens, usage.output_tokens, usd=price.cost(usage.input_tokens, usage.output_tokens))
     now, key, model = env.clock.time(), env.calls.new_key(), redact(model)
     limits = limits_at(env.replay.terms.budgets, now)
-    env.journal.add(
-        CallStarted(now, path, key=key, account=account, model=model, estimate=usage, booking=booking_of(limits))
-    )
-    env.calls.end(key, "answered", usage)
-    await env.journal.flush()
+    call = CallStarted(now, path, key=key, account=account, model=model, estimate=usage, booking=booking_of(limits))
+    if env.journal.is_closed:
+        await book_late(env, call)
+    else:
+        env.journal.add(call)
+        env.calls.end(key, "answered", usage)
+        await env.journal.flush()
+    if (error := await _budget_error(env, call, limits)) is not None:
+        was_caught = env.calls.budget_error(path) is not None
+        env.calls.note_budget_error(path, error)
+        # A step that goes on spending after the error is stopped in a way that `except Exception` does not catch.
+        raise asyncio.CancelledError if was_caught else error
+
+
+async def _budget_error(env: Environment, call: CallStarted, limits: tuple[PoolLimit, ...]) -> Exception | None:
+    model, account, usage = call.model, call.account, call.estimate
     for limit in limits:
         if usage.usd is None and limit.limit.usd is not None:
-            raise ConfigurationError(
+            return ConfigurationError(
                 f"{model} has no known price, so a budget in dollars cannot be kept. Give its cost with "
                 f'charge(usd=...), or its price with App(prices={{"{model}": Price(input=..., output=...)}})'
             )
@@ -52,4 +64,5 @@ async def _book(env: Environment, account: str, path: StepPath, model: str, usag
         except StoreError as error:
             raise env.journal.abort(error) from None
         if excess := overspent(limit.limit, spent):
-            raise budget_exceeded(f"the call to {model} that {account} charged is over the budget: {excess}.", limit)
+            return budget_exceeded(f"the call to {model} that {account} charged is over the budget: {excess}.", limit)
+    return None

@@ -55,6 +55,15 @@ class JournalWriter:
         self._idle_at = -1
         self._waiters: dict[asyncio.Future[None], int] = {}
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether what is added from now on is dropped."""
+        return self._is_closed
+
+    @property
+    def pools(self) -> tuple[str, ...]:
+        return self._next.pools
+
     def add(self, event: Event) -> int:
         """Add an event, and give the count to `flush` for it."""
         if not self._is_closed:

@@ -1,0 +1,67 @@
+"""Why a root may not start or go on: its keyed budget is used up, or nobody is left to take its answer."""
+
+from quoral.core.budgets import budget_exceeded, limits_at, used_up
+from quoral.core.error_records import record_error
+from quoral.core.errors import BudgetExceededError, ExecutionCancelledError, QuoralError, StoreError
+from quoral.core.money import PoolLimit
+from quoral.core.statuses import ExecutionStatus
+from quoral.engine.environment import Environment
+from quoral.journal.events import Event, ExecutionContinued, ExecutionStarted, ExecutionStopped, StepStarted
+from quoral.journal.index import asks_for_retry
+from quoral.stores.contract import Store
+
+CONNECTED_ID_PREFIX = "chatcmpl-connected-"
+"""Begins the id of a chat that only its open connection can take the answer of. Such a one is not recovered."""
+
+
+async def used_up_budget(
+    store: Store, workflow: str, budgets: tuple[PoolLimit, ...], now: float
+) -> BudgetExceededError | None:
+    """What calls in flight hold is left aside, since they may not use it."""
+    for limit in limits_at(budgets, now):
+        if limit.key is not None and (used := used_up(limit.limit, await store.spent(limit.pool))):
+            return budget_exceeded(f"{workflow} was not started: its budget is used up, with {used}.", limit)
+    return None
+
+
+async def refusal_to_go_on(env: Environment) -> tuple[ExecutionStopped, QuoralError] | None:
+    """The stop and the error of a root that was taken up again, and must run no step."""
+    if env.journal.epoch == 1 or env.depth > 1:
+        return None
+    events, budgets, now = env.journal.events, env.replay.terms.budgets, env.clock.time()
+    if env.id.startswith(CONNECTED_ID_PREFIX) and _was_cut_off(events):
+        left = ExecutionCancelledError(f"execution {env.id} was cancelled, since it lost its client with its server")
+        return ExecutionStopped(now, status=ExecutionStatus.CANCELLED, error=record_error(left)), left
+    if all(budget.key is None for budget in budgets) or not _starts_anew(events):
+        return None
+    try:
+        error = await used_up_budget(env.services.store, env.started.workflow, budgets, now)
+    except StoreError as failure:
+        raise env.journal.abort(failure) from None
+    if error is None:
+        return None
+    return ExecutionStopped(now, status=ExecutionStatus.FAILED, error=record_error(error)), error
+
+
+def _starts_anew(events: list[Event]) -> bool:
+    """Whether it was retried or queued, and has begun no step since."""
+    for event in reversed(events):
+        if type(event) is StepStarted:
+            break
+        if asks_for_retry(event) or _is_stop(event, ExecutionStatus.QUEUED):
+            return True
+    return False
+
+
+def _was_cut_off(events: list[Event]) -> bool:
+    """Whether its last owner died or was interrupted. After a pause or a retry, somebody knows it by its id."""
+    if any(asks_for_retry(event) or _is_stop(event, ExecutionStatus.PAUSED) for event in events):
+        return False
+    marks = [event for event in events if isinstance(event, ExecutionStarted | ExecutionContinued | ExecutionStopped)]
+    return any(
+        type(mark) is not ExecutionStopped or mark.status is ExecutionStatus.INTERRUPTED for mark in marks[-2:-1]
+    )
+
+
+def _is_stop(event: Event, status: ExecutionStatus) -> bool:
+    return type(event) is ExecutionStopped and event.status is status
