@@ -122,7 +122,7 @@ def watch(value: Any) -> tuple[Any, Watch | None]:
     members: Any = list(value) if isinstance(value, list) else _members_of(value)
     if members is None:
         return value, None
-    watches = {}
+    watches: dict[Any, Watch | None] = {}
     if not SCALARS.issuperset(map(type, members if isinstance(value, list) else members.values())):
         for key, member in enumerate(members) if isinstance(value, list) else members.items():
             if type(member) not in SCALARS:
