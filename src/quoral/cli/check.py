@@ -19,7 +19,7 @@ from quoral.core.clock import Clock
 from quoral.core.error_records import message_of
 from quoral.core.errors import Diagnostic, FlowError, UsageError
 from quoral.dispatch.catalog import Catalog
-from quoral.dispatch.stranded import Survey, survey
+from quoral.dispatch.stranded import FitReport, check_unfinished
 from quoral.models.service import Models
 from quoral.results.render.wording import count_of, plain
 
@@ -58,7 +58,7 @@ def check(
         problems += workflow.analysis.style if style else []
         names = asyncio.run(_check_models(workflow, model, problems)) if models else {}
         checked.append(Checked(workflow.name, worst_case(workflow.plan), names))
-    found = asyncio.run(_survey(store, catalog)) if store is not None and workflows else None
+    found = asyncio.run(_check_store(store, catalog)) if store is not None and workflows else None
     is_ok = not problems and not (found and found.stranded)
     if as_json:
         report = {"ok": is_ok, "workflows": checked, "diagnostics": problems, "warnings": warnings}
@@ -69,9 +69,9 @@ def check(
         raise typer.Exit(FAILED)
 
 
-async def _survey(address: str, catalog: Catalog) -> Survey:
+async def _check_store(address: str, catalog: Catalog) -> FitReport:
     async with existing_store(address) as store:
-        return await survey(store, catalog)
+        return await check_unfinished(store, catalog)
 
 
 async def _check_models(
@@ -98,7 +98,7 @@ async def _check_models(
 
 
 def _print(
-    checked: list[Checked], problems: list[Diagnostic], warnings: list[Diagnostic], found: Survey | None
+    checked: list[Checked], problems: list[Diagnostic], warnings: list[Diagnostic], found: FitReport | None
 ) -> None:
     lines = [*map(str, problems), *(f"warning: {warning}" for warning in warnings)]
     for summary in checked:

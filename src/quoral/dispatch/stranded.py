@@ -19,16 +19,18 @@ class Stranded(Struct, frozen=True):
     reason: str
 
 
-class Survey(Struct):
+class FitReport(Struct):
+    """Which of a store's unfinished executions fit the given workflows."""
+
     fitting: int
     stranded: list[Stranded]
     others: dict[str, int]
     """How many unfinished executions each workflow has that is not among those given."""
 
 
-async def survey(store: Store, catalog: Catalog) -> Survey:
+async def check_unfinished(store: Store, catalog: Catalog) -> FitReport:
     """Test each unfinished root, and so its children. A child is tested itself if its root's workflow is not given."""
-    found = Survey(0, [], {})
+    found = FitReport(0, [], {})
     async for summary in _unfinished(store):
         root = summary if summary.parent_id is None else await store.summary(summary.root_id)
         if root is not summary and (root is None or root.workflow in catalog or summary.workflow not in catalog):

@@ -58,7 +58,7 @@ def sequence(simulator: Simulator, max_error: float, width: int) -> list[Panel]:
     for candidate in found:
         if candidate.high >= steps[-1].high + _SMALLEST_GAIN:
             steps.append(candidate)
-    # The few questions of the search may all be decided by a strict panel, so its looser forms follow.
+    # A strict panel may decide every question of the small search sample, so lower thresholds are tested too.
     last = steps[-1].panel
     assert last.threshold is not None
     kind, threshold = last.threshold
@@ -86,7 +86,8 @@ def more_labels(rows: Iterable[Sequence[QuestionMeans]], max_error: float, label
     for row in rows:
         decided, wrong = _counts(row)
         if decided and wrong < max_error * decided:
-            error = (wrong + 0.5) / (decided + 1 / max_error)  # No errors so far does not mean none ever.
+            # Smoothed, so that a sample without errors still gives a rate above zero.
+            error = (wrong + 0.5) / (decided + 1 / max_error)
             spread = _Z_OF_DOUBT * math.sqrt(max_error * (1 - max_error)) + _Z_OF_POWER * math.sqrt(error * (1 - error))
             trials = max((spread / (max_error - error)) ** 2, fewest_trials(max_error))
             tested = math.ceil(trials * len(row) / decided)

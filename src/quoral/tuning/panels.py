@@ -65,6 +65,7 @@ class Panel(Struct, frozen=True):
         return f".parallel({', '.join(name if count == 1 else f'{name}.times({count})' for name, count in runs)})"
 
     def to_json(self) -> dict[str, Any]:
+        """The step name of each branch and the options of `join_vote`, as a dict that `json.dumps` accepts."""
         return {"branches": [step or UNNAMED for step in self.branches], "join_vote": self.join_vote}
 
     def __str__(self) -> str:

@@ -64,8 +64,7 @@ async def recall(transcript: Transcript, use_tools: UseTools | None, answer: str
     If the model never gave an answer and a hook did, `answer` takes the place of the turn that led nowhere.
     """
     messages: list[Message] = []
-    while (turn := transcript.recorded_turn()) is not None:
-        transcript.turns += 1
+    while (turn := transcript.take_recorded_turn()) is not None:
         if turn.stop == "paused":
             continue
         is_last = transcript.recorded_turn() is None

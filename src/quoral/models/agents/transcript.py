@@ -85,6 +85,12 @@ class Transcript:
         """The turn after the latest, if it is on record."""
         return self._recorded(f"turn.{self._generation}.{self.turns + 1}", ModelTurn)
 
+    def take_recorded_turn(self) -> ModelTurn | None:
+        """Like `recorded_turn`, and the turn found becomes the latest."""
+        if (turn := self.recorded_turn()) is not None:
+            self.turns += 1
+        return turn
+
     def recorded_prompt(self) -> PromptRecord | None:
         return self._recorded(self._prompt_key, PromptRecord)
 

@@ -50,6 +50,20 @@ class OutputLimits:
         room = window and max(window - input_tokens, min(window // 16, USUAL_CAP))
         return min(filter(None, (room, self._limit, self._guess)), default=None)
 
+    def note_cap_counts(self) -> None:
+        self.counts_cap = True
+
+    def note_window(self, tokens: int) -> None:
+        self.stated_window = tokens
+
+    def note_limit(self, cap: int | None) -> None:
+        """Remember the output limit that the server stated."""
+        self._limit = cap
+
+    def note_guess(self, cap: int | None) -> None:
+        """Remember a cap that the server accepted, after it refused a higher one without stating its limit."""
+        self._guess = cap
+
     def forget_guess(self) -> None:
         """For when an answer was cut, since the model may accept more."""
         self._guess = None
@@ -68,18 +82,19 @@ class CapSearch:
         """Whether `fault` may be a refusal of `cap`, and there is a lower `ceiling` to try."""
         said, limits = re.sub(r"(?<=\d),(?=\d{3}\b)", "", str(fault)), self._limits
         is_per_minute, names_cap = _PER_MINUTE.search(said), _NAMES_CAP.search(said)
-        limits.counts_cap |= bool(is_per_minute)
+        if is_per_minute:
+            limits.note_cap_counts()
         is_suspect = fault.kind == "overflow" or is_bad_request(fault) or (is_last_resort and fault.status == 500)
         if fault.is_billed or not (is_suspect or (names_cap and fault.kind != "throttled")):
             return False
         stated = 0
         if window := _WINDOW.search(said):
-            limits.stated_window = int(window[1])
+            limits.note_window(int(window[1]))
             if (used := _INPUT.search(said)) and (stated := int(window[1]) - int(used[1])) <= 0:
                 return False
         elif names_cap and (limit := _LIMIT.search(said)):
             stated = int(limit[1]) - bool(limit[2])
-        # Two numbers in a row could creep down a token at a time.
+        # A stated limit is not used twice in a row: each refusal could state one that is only a token lower.
         self._is_stated = 0 < stated < cap and not self._is_stated
         self._is_lasting = fault.kind in ("rejected", "transient") and not (window or is_per_minute)
         self.ceiling = stated if self._is_stated else next((guess for guess in _GUESSES if guess < cap), None)
@@ -88,9 +103,9 @@ class CapSearch:
     def note_answer(self) -> None:
         """Remember a limit that is the model's own, and does not depend on the prompt or the account's credit."""
         if self._is_lasting and self._is_stated:
-            self._limits._limit = self.ceiling
+            self._limits.note_limit(self.ceiling)
         elif self._is_lasting and (self.ceiling or 0) >= USUAL_CAP:
-            self._limits._guess = self.ceiling
+            self._limits.note_guess(self.ceiling)
 
 
 def is_bad_request(fault: Fault) -> bool:
