@@ -164,8 +164,8 @@ def scored_by(scorer):
     return begin.parallel(a, b).join_best(score=scorer).finish(None)
 
 
-def undone_by(parameter, *, as_tool=False):
-    """A flow whose undo has one parameter, `given`, of this type."""
+def undone_by(parameter, *, as_tool=False, by_name=False):
+    """A flow whose undo has one parameter of this type, which `by_name` names like the step's."""
 
     def rate(doc: Doc) -> Score:
         raise NotImplementedError
@@ -173,7 +173,11 @@ def undone_by(parameter, *, as_tool=False):
     def undo(given):
         raise NotImplementedError
 
-    undo.__annotations__ = {"given": parameter}
+    def undo_by_name(doc):
+        raise NotImplementedError
+
+    undo = undo_by_name if by_name else undo
+    undo.__annotations__ = {"doc" if by_name else "given": parameter}
     rater = quoral.Agent("rater", input=Doc, output=Score, instructions="Rate.", tools=[tool(rate, undo=undo)])
     return begin.to(rater if as_tool else quoral.action(rate, undo=undo)).finish(None)
 
@@ -188,6 +192,7 @@ CASES = [
     ("scorer.answer-type", scored_by(step("rate", Risk, gives=int)), scored_by(step("rate", Score, gives=int))),
     ("undo.output-type", undone_by(Score), undone_by(Score | None)),
     ("undo.output-type", undone_by(Score, as_tool=True), undone_by(Score | None, as_tool=True)),
+    ("undo.argument-type", undone_by(Note, as_tool=True, by_name=True), undone_by(Doc, as_tool=True, by_name=True)),
     ("undo.unknown-argument", undone_by(Note, as_tool=True), undone_by(Doc, as_tool=True)),
     ("input.missing-on-path", undone_by(Note), undone_by(Doc)),
     (

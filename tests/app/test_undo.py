@@ -4,6 +4,7 @@ import asyncio
 import threading
 from typing import Annotated
 
+import pydantic_ai
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -18,7 +19,9 @@ from quoral import (
     Context,
     ExecutionCancelledError,
     FlowChangedError,
+    FlowError,
     From,
+    PydanticAgent,
     Question,
     QuorumNotReachedError,
     Retry,
@@ -27,6 +30,7 @@ from quoral import (
     action,
     arbiter,
     parallel,
+    router,
     seconds,
     start,
     to,
@@ -411,3 +415,76 @@ async def test_join_best_undoes_every_candidate_but_the_best(desk):
     joined = begin.parallel(desk.step("a", 1), desk.step("longest", 2), desk.step("cc", 3))
     await desk.run(joined.join_best(score=lambda booking: len(booking.name)).finish(Booking))
     assert desk.released == [("cc", "cc"), ("a", "a")]
+
+
+async def test_an_undo_gets_what_a_plain_function_returned_after_it_lost():
+    seen, began, may_return = [], threading.Event(), threading.Event()
+
+    def release(booking: Booking | None) -> None:
+        seen.append(booking)
+
+    def slow(guest: str) -> Booking:
+        began.set()
+        may_return.wait(10)
+        return Booking(name="slow")
+
+    def quick(guest: str) -> Booking:
+        began.wait(10)
+        return Booking(name="quick")
+
+    def go_on(bookings: list[Booking]) -> int:
+        may_return.set()
+        return 1
+
+    joined = first_of(action(slow, undo=release), action(quick))
+    async with App(store="memory") as app:
+        await app.execute(Workflow("stay", joined.to(action(go_on)).finish(int)), "Ada")
+    assert seen == [Booking(name="slow")]
+
+
+async def test_the_undo_of_an_until_runs(desk):
+    def is_done(booking: Booking) -> bool:
+        return True
+
+    until = action(is_done, undo=lambda: desk.released.append(("until", None)))
+    path = begin.loop(desk.step("a"), until=until, max_iterations=2).to(desk.step("b", fails=1))
+    with pytest.raises(StepFailedError):
+        await desk.run(path.finish(Booking), undo_on_failure=True)
+    assert desk.undone == ["b", "until", "a"]
+
+
+def test_an_undo_that_would_never_run_is_refused():
+    def hold(room: int) -> bool:
+        return True
+
+    async def generate():
+        yield
+
+    held = action(hold, undo=print)
+    for use in (
+        arbiter,
+        router,
+        lambda hook: Agent("clerk", input=str, output=str, before_prompt=hook),
+        lambda own: PydanticAgent(pydantic_ai.Agent(tools=[own])),
+    ):
+        with pytest.raises(TypeError, match=r"hold has an undo, which .* would never run"):
+            use(held)
+    with pytest.raises(TypeError, match="is a generator"):
+        action(hold, undo=generate)
+
+
+def test_an_undo_that_may_mean_the_result_is_never_given_the_input():
+    def hold(truck: str) -> str:
+        return "ref"
+
+    def unannotated(truck: str):
+        return "ref"
+
+    def required(truck: str, ref: str) -> None: ...
+    def optional(truck: str, ref: str | None) -> None: ...
+    def alone(ref: str) -> None: ...
+
+    tools = tool(hold, undo=required), tool(unannotated, undo=optional), tool(hold, undo=alone)
+    for step in (action(hold, undo=alone), *(Agent("clerk", input=str, output=str, tools=[one]) for one in tools)):
+        with pytest.raises(FlowError, match="parameter ref of"):
+            Workflow("stay", begin.to(step).finish(str))

@@ -207,6 +207,9 @@ class Ledger:
     def add(self, event):
         has_ended = self.stop is not None and self.stop.status.has_ended
         is_retry = type(event) is ev.ExecutionContinued and event.is_retry
+        if has_ended and type(event) is ev.UndoAllRequested:
+            require(event.stop.status == self.stop.status, f"{event} changes how the execution ended")
+            self.stop, has_ended = None, False
         require(not has_ended or (is_retry and self.stop.status != "finished"), f"{event} follows {self.stop}")
         self._follow_children(event)
         match event:

@@ -33,11 +33,14 @@ def traits_of(world):
             yield "tool"
         if isinstance(event, ev.StepsReset) and event.branches:
             yield "branch reset"
+        if isinstance(event, ev.UndoFinished):
+            yield from (mark for mark in ("#revision", "#score") if mark in event.path)
 
 
 def test_what_was_not_used_is_undone_once_and_what_was_used_never_is():
     seen = Counter(trait for seed in range(SEEDS) for trait in set(traits_of(simulate(seed))))
     wanted = (ev.UndoFinished, ev.UndoFailed, ev.UndoAllRequested, "taken over from a child", "tool", "branch reset")
+    wanted += ("#revision", "#score")
     assert [trait for trait in wanted if seen[trait] < 3] == [], "the seeds no longer reach these"
 
 

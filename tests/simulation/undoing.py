@@ -14,7 +14,7 @@ from quoral import Context, action
 from quoral.dispatch.catalog import Catalog
 from quoral.flow.steps import undo_action
 from quoral.journal import events as ev
-from tests.simulation.flows import FEATURES, _Generator, plain
+from tests.simulation.flows import FEATURES, _Generator, plain, rate
 from tests.simulation.loop import PROCESS, require
 from tests.simulation.work import Work
 from tests.simulation.world import SEEDS_PER_FLOW, World
@@ -28,12 +28,15 @@ async def take_back_call(input: int, output: int | None, ctx: Context) -> None:
     await ctx.deps.undo(ctx, input, output)
 
 
+async def take_back_score(answer: int, output: int | None, ctx: Context) -> None:
+    await ctx.deps.undo(ctx, answer, output)
+
+
 class _UndoGenerator(_Generator):
     def action(self, function):
-        has_undo = function is plain and self.chance(0.7)
-        return action(
-            function, name=self.name(function.__name__), undo=take_back if has_undo else None, **self.policy()
-        )
+        has_undo = function in (plain, rate) and self.chance(0.7)
+        undo = take_back if function is plain else take_back_score
+        return action(function, name=self.name(function.__name__), undo=undo if has_undo else None, **self.policy())
 
     def agent(self, depth):
         agent, undo = super().agent(depth), undo_action(take_back_call)
@@ -49,7 +52,10 @@ class _UndoGenerator(_Generator):
 @lru_cache(maxsize=64)
 def _random_workflow(seed):
     rng = Random(f"flow with undos {seed}")
-    return _UndoGenerator(rng, {feature for feature in FEATURES if rng.random() < 0.6}).workflow(2, is_root=True)
+    features = {feature for feature in FEATURES if rng.random() < 0.6}
+    if seed % 2:
+        features |= {"best", "revisions"}
+    return _UndoGenerator(rng, features).workflow(2, is_root=True)
 
 
 class UndoWork(Work):
@@ -81,9 +87,9 @@ class UndoWork(Work):
         world, key = self._world, ctx.idempotency_key.removesuffix("-undo")
         if PROCESS.get().is_dead or world.database.rows[ctx._env.id].epoch != ctx._env.journal.epoch:
             return
-        execution_id, path = world.effects[key]
+        path = world.effects[key][1]
         require(key not in world.settled, f"the undo of {path} ran again after it was recorded")
-        require(world.may_undo(execution_id, path), f"{path} is undone, and nothing stored says that it is unused")
+        require(key in world.requested, f"{path} is undone, and nothing stored asks for that")
         require(self.began.get(key, (0, 0, value))[2] == value, f"the undo of {path} was given another input")
         require(output == world.outputs.get(key, output), f"the undo of {path} was given {output}")
         here = [other for process, other in self._running.values() if other._env is ctx._env]
@@ -100,24 +106,39 @@ class UndoWorld(World):
         """By key: the execution and the path where each was stored as begun."""
         self.outputs = {}
         self.settled = set()
+        self.requested = set()
+        """The keys whose undo was asked for, each checked against what was stored at that moment."""
+        self._failed = set()
         self._latest = {}
         """By execution and path: the key of the effect or child that is there now."""
         self._abandoned = set()
-        """The executions that were ever cancelled, or told to undo everything."""
+        """The children that their parents have cancelled and not retried."""
 
-    def may_undo(self, execution_id, path):
-        places = list(self._way_up(execution_id, path))
-        is_retried = any(self.ledgers[id].retries for id, _ in places)
-        return is_retried or any(id in self._abandoned or self._is_unused(id, at) for id, at in places)
+    def _request(self, execution_id, event):
+        key, child = event.key, self.ledgers.get(event.key)
+        has_failed = child is not None and child.stop is not None and child.stop.status == "failed"
+        is_unused = has_failed or key in self._abandoned or self._is_unused(execution_id, event.path)
+        require(is_unused or key in self._failed, f"{event.path} is undone, and nothing stored says that it is unused")
+        self._reopen(key)
+
+    def _reopen(self, key):
+        self.requested.add(key)
+        if key in self._failed:
+            self._failed.remove(key)
+            self.settled.remove(key)
 
     def _way_up(self, execution_id, path):
         yield execution_id, path
         yield from ((link.execution_id, link.path) for link in self.ledgers[execution_id].started.ancestors[::-1])
 
-    def _is_unused(self, execution_id, path):
+    def _is_unused(self, execution_id, path, *, may_retry=False):
+        """With `may_retry`, a failed launch that no side path took over still has a use for its branches."""
         ledger = self.ledgers[execution_id]
         for at, launch in ledger.launches.items():
             if launch.decided is not None and path.startswith(f"{at}/"):
+                is_handled = any(f"{at}/".startswith(f"{above}/") for above in ledger.handled)
+                if may_retry and not launch.decided.is_reached and not is_handled:
+                    continue
                 used = launch.answers if launch.decided.is_reached or at in ledger.handled else ()
                 if int(path.removeprefix(f"{at}/").partition("/")[0]) not in used:
                     return True
@@ -128,13 +149,22 @@ class UndoWorld(World):
             case ev.EffectStarted(origin=None):
                 self.effects[event.key] = execution_id, event.path
                 self._latest[execution_id, event.path] = event.key
+            case ev.EffectStarted():
+                require(self._latest[execution_id, event.path] in self.requested, f"{event} was not asked for")
+                self._reopen(event.key)
+            case ev.UndoRequested():
+                self._request(execution_id, event)
             case ev.StepFinished() if (execution_id, event.path) in self._latest:
                 self.outputs[self._latest[execution_id, event.path]] = json.decode(event.output)
             case ev.UndoFinished() | ev.UndoFailed(retry_at=None):
                 require(event.key not in self.settled, f"{event} settles an undo twice")
                 self.settled.add(event.key)
-            case ev.CancelRequested() | ev.UndoAllRequested():
-                self._abandoned.add(execution_id)
+                if type(event) is ev.UndoFailed:
+                    self._failed.add(event.key)
+            case ev.UndoAllRequested() if event.stop.status != "finished":
+                self.requested.update(key for key, (id, _) in self.effects.items() if id == execution_id)
+            case ev.ChildStarted(is_retry=True):
+                self._abandoned.discard(event.child_id)
             case ev.ChildCancelled() if (execution_id, event.path) in self._latest:
                 self._abandoned.add(self._latest[execution_id, event.path])
             case ev.StepsReset():
@@ -162,20 +192,27 @@ class UndoWorld(World):
 
     def _check_undone(self, root):
         """At the end of a root, whatever began is undone if it was not used, and still there if it was."""
+        may_retry = self.ledgers[root].stop.status == "failed"
         for key, (execution_id, path, _) in self.work.began.items():
             places = list(self._way_up(execution_id, path))
             if places[-1][0] != root:
                 continue
             keys = [key, *(id for id, _ in places[:-1])]
             is_replaced = any(self._latest.get(place) != each for place, each in zip(places, keys, strict=True))
-            if is_replaced or any(self._is_unused(*place) or self._has_given_up(place[0]) for place in places):
+            is_unused = any(self._is_unused(*place, may_retry=may_retry) for place in places)
+            if is_replaced:
+                require(key in self.settled, f"{path} of {execution_id} was replaced, and was not undone")
+                require(key not in self._failed, f"{path} of {execution_id} was replaced though its undo failed")
+            elif is_unused or any(self._has_given_up(id, may_retry) for id, _ in places):
                 require(key in self.settled, f"{path} of {execution_id} was not used, and was not undone")
             elif all(self._has_finished(*place) for place in places):
                 require(key not in self.settled, f"{path} of {execution_id} was used, and was undone")
 
-    def _has_given_up(self, execution_id):
+    def _has_given_up(self, execution_id, may_retry):
         ledger = self.ledgers[execution_id]
         status = ledger.stop and ledger.stop.status
+        if status == "cancelled" and may_retry and execution_id in self._abandoned:
+            return False  # A launch that failed has stopped it, and a retry goes on with it.
         return status == "cancelled" or (status == "failed" and ledger.plan.undo_on_failure)
 
     def _has_finished(self, execution_id, path):

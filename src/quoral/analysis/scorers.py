@@ -4,7 +4,9 @@ import inspect
 from collections.abc import Callable
 from decimal import Decimal
 from numbers import Real
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BeforeValidator
 
 from quoral.analysis import plan
 from quoral.analysis.analysis_pass import AnalysisPass
@@ -21,19 +23,30 @@ from quoral.flow.agents import Agent, PydanticAgent
 from quoral.flow.steps import Action, CodeStep
 
 
+def _refuse_bool(given: object) -> object:
+    if isinstance(given, bool):
+        raise ValueError("a score is a number, not true or false")
+    return given
+
+
+_NO_BOOL = BeforeValidator(_refuse_bool)
+"""Pydantic would read a judge's `true` as 1."""
+
+
 def read_scorer(pass_: AnalysisPass, given: Any, branch: AnalysedBranch, place: Place) -> plan.StepNode:
     scorer = pass_.identify(given)
     key = scorer_key(scorer.name)
     if isinstance(scorer, Action | Agent | PydanticAgent):  # Plain functions may share a name, as lambdas do.
         pass_.claim_name(place, "step", scorer.name, scorer)
     if isinstance(scorer, CodeStep):
-        node = step_node("action", key, scorer, _bind_code(pass_, scorer, branch, place.at(scorer.location)), float)
+        params = _bind_code(pass_, scorer, branch, place.at(scorer.location))
+        node = step_node("action", key, scorer, params, float | int)
         return with_undos(pass_, node, branch.end, place)
     for child, placement in getattr(scorer, "children", ()):
         pass_.add_child(place, child, placement)
     is_number = _check_gives_number(pass_, scorer.name, scorer.output, place)
     params = _bind_agent(pass_, scorer, branch, place)
-    node = step_node("agent", key, scorer, params, scorer.output if is_number else float)
+    node = step_node("agent", key, scorer, params, Annotated[scorer.output, _NO_BOOL] if is_number else float)
     return with_undos(pass_, node, branch.end, place)
 
 

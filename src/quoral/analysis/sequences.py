@@ -18,6 +18,7 @@ from quoral.analysis.choices import read_routes, read_switch
 from quoral.analysis.launches import read_launch
 from quoral.analysis.scope import Fact, Place, Producer, Scope
 from quoral.analysis.steps import bind_code, read_step, step_node
+from quoral.analysis.undos import with_undos
 from quoral.analysis.walk import walk
 from quoral.core.encoding.codec import codec_for, type_name
 from quoral.core.errors import ExecutionCancelledError
@@ -139,7 +140,7 @@ def _read_loop(pass_: AnalysisPass, loop: s.Loop, key: str, scope: Scope, place:
         if returns is not MISSING and variants_in(returns) != {bool}:
             pass_.report(here, "loop.until-type", f"{name} returns {type_name(returns)}", "return a bool")
         until_key = beside(StepPath(name), "until") if any(node.key == name for node in nodes) else name
-        until = step_node("until", until_key, loop.until, params, bool)
+        until = with_undos(pass_, step_node("until", until_key, loop.until, params, bool), body, here)
     if not body.has_finished:
         pass_.loops[site] = body.facts, body.last
     scope.merge([body])

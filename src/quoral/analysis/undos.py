@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from quoral.analysis import plan
 from quoral.analysis.analysis_pass import AnalysisPass
-from quoral.analysis.annotations import MISSING, NONE, Parameter, Signature, names_of, variants_in
+from quoral.analysis.annotations import MISSING, NONE, Need, Parameter, Signature, names_of, variants_in
 from quoral.analysis.binding import bind_function
 from quoral.analysis.planned_undo import PlannedUndo, UndoParam, tool_undo_name
 from quoral.analysis.scope import Place, Scope
@@ -69,13 +69,18 @@ def read_tool_undo(pass_: AnalysisPass, agent: str, tool: Tool, place: Place) ->
         return
     outputs = _outputs(pass_, place, tool.name, own, undo)
     given = {one.declaration.name: one.need for one in own.parameters if one.need and one.need.form != "context"}
+    unnamed = given.keys() - {one.declaration.name for one in undo.parameters}
     params = []
     for one in undo.parameters:
         name, need = one.declaration.name, one.need
         if one in outputs or (need is not None and need.form == "context"):
             params.append(_param(one, outputs, None))
             continue
-        alike = [other for other, has in given.items() if need is not None and has.variants == need.variants]
+        alike = [other for other in unnamed if need is not None and _is_alike(given[other], need)]
+        if need is not None and name in given and _cannot_take(need, given[name]):
+            passed = names_of(given[name].variants)
+            message = f"parameter {name} of {tool.undo.name} cannot take the {passed} that the tool {tool.name} gets"
+            pass_.report(place, "undo.argument-type", message, f"write {name}: {passed}")
         is_required = one.declaration.default is MISSING
         if source := name if name in given else alike[0] if len(alike) == 1 and is_required else None:
             codec = pass_.codec(place, f"parameter {source} of the tool {tool.name}", given[source].declared)
@@ -85,8 +90,23 @@ def read_tool_undo(pass_: AnalysisPass, agent: str, tool: Tool, place: Place) ->
             fix = (
                 f"name it like one of the tool's ({', '.join(given) or 'it has none'}), or take the result as T | None"
             )
+            if own.returns is MISSING:
+                fix += f" and annotate what {tool.name} returns"
             pass_.report(place, "undo.unknown-argument", message, fix)
     pass_.undos[tool_undo_name(agent, tool.name)] = _planned(pass_, place, tool.undo, params, own)
+
+
+def _is_alike(argument: Need, need: Need) -> bool:
+    """A `T | None` that is not named like a `T` argument asks for the result."""
+    return argument.variants == need.variants and argument.is_optional == need.is_optional
+
+
+def _cannot_take(need: Need, argument: Need) -> bool:
+    """Only plain classes are compared, since a wrong refusal would leave no way to write the undo."""
+    takes = need.variants | ({int} if float in need.variants else set())
+    if Any in (both := takes | argument.variants) or not all(isinstance(each, type) for each in both):
+        return False
+    return not all(each in takes or not takes.isdisjoint(each.__mro__) for each in argument.variants - NONE)
 
 
 def _outputs(pass_: AnalysisPass, place: Place, step: str, own: Signature, undo: Signature) -> list[Parameter]:
@@ -100,10 +120,12 @@ def _outputs(pass_: AnalysisPass, place: Place, step: str, own: Signature, undo:
             continue
         if gives and need.variants == gives and need.is_optional:
             outputs.append(one)
-        elif need.variants & gives and need.variants not in inputs.values():
+        elif need.variants & gives:
             whole = names_of(gives | NONE)
             message = f"parameter {name} of the undo takes the output of {step}, which is None if the step was cut off"
-            pass_.report(place, "undo.output-type", message, f"write {name}: {whole}")
+            twins = [other for other, variants in inputs.items() if variants == need.variants]
+            fix = f"write {name}: {whole}" + "".join(f", or name it {twin} to take the input" for twin in twins[:1])
+            pass_.report(place, "undo.output-type", message, fix)
             outputs.append(one)
     return outputs
 

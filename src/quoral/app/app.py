@@ -418,7 +418,8 @@ class App:
         Without the code, an execution that has steps to undo stays `undoing` until a worker has undone them.
 
         Args:
-            id: The id of a root or a child. One that has ended stays as it is.
+            id: The id of a root or a child. One that has ended keeps its status. For a root, what its failure left is
+                undone, and the undos that failed are tried again.
 
         Raises:
             NotFoundError: No execution has this id.
@@ -496,8 +497,11 @@ class App:
 
     async def _cancel(self, id: str) -> Result[Any]:
         host, started = self._host, await self._started(id)
+        before = (await host.dispatcher.summary(id)).status
         await host.runner.post(id, started, CancelRequested(self.clock.time()))
         await host.dispatcher.finish_cancelling(id)
+        if not started.ancestors:
+            await host.runner.undo_leftovers(id, unless_cancelled=before is not ExecutionStatus.CANCELLED)
         is_undoing = (await host.dispatcher.summary(id)).status is ExecutionStatus.UNDOING
         if started.ancestors or is_undoing:
             root_id = started.ancestors[0].execution_id if started.ancestors else id

@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
+from msgspec.structs import replace
+
 from quoral.analysis.plan import Plan
 from quoral.core.error_records import describe_error
 from quoral.core.errors import LeaseLostError, StoreError
@@ -25,6 +27,7 @@ from quoral.engine.tree.children import LocalChild
 from quoral.engine.tree.routing import route
 from quoral.journal.events import CancelRequested, Event, ExecutionStarted
 from quoral.journal.index import is_queued
+from quoral.journal.replay import ReplayState
 from quoral.results.render.wording import plain
 from quoral.stores.contract import Child, Claim, ExecutionExistsError, Message, Topic, Write
 from quoral.stores.filters import ReadyFilters
@@ -80,20 +83,20 @@ class Runner:
         """A new execution, which is stored once it is begun or enqueued."""
         return self._hold(execution_id, 1, started, [], plan)
 
-    async def claim(self, execution_id: str, plan: Plan | None) -> Execution | None:
-        """Take an execution and run it, unless a live owner has it."""
+    async def claim(self, execution_id: str, plan: Plan | None, mail: Sequence[Message] = ()) -> Execution | None:
+        """Take an execution and run it, unless a live owner has it. `mail` follows what is in its inbox."""
 
         async def claims() -> list[Claim]:
             # After `close`, nothing would interrupt it or bring its mail.
             claim = None if self.is_closing else await self.store.claim(execution_id)
-            return [] if claim is None else [claim]
+            return [] if claim is None else [replace(claim, mail=[*claim.mail, *mail])]
 
-        return next(iter(await self._take(claims(), lambda *_: plan)), None)
+        return next(iter(await self._take(claims, lambda *_: plan)), None)
 
     async def claim_ready(self, catalog: Catalog, limit: int, **filters: Unpack[ReadyFilters]) -> list[Execution]:
         """Take and run ready executions whose own flow is in `catalog`."""
         filters["flows"] = [plan.digest for plan in catalog.every()]
-        claims = self.store.claim_ready(list(catalog), now=self.services.clock.time(), limit=limit, **filters)
+        claims = partial(self.store.claim_ready, list(catalog), now=self.services.clock.time(), limit=limit, **filters)
         return await self._take(claims, lambda workflow, flow: catalog.versions(workflow, flow)[0])
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
@@ -113,6 +116,26 @@ class Runner:
             if (await execution.lifecycle.wait()).stop.status.has_ended:
                 return True
         return False
+
+    async def undo_leftovers(self, root_id: str, *, unless_cancelled: bool) -> None:
+        """Make a root that has ended with leftovers `undoing`. Its inbox takes no cancel request, so this brings one.
+
+        `unless_cancelled` is for one that had not been cancelled before, whose undos have then only just been tried.
+        """
+        changes = self.services.changes
+        while not self.is_closing:
+            version, summary = changes.version, await self.store.summary(root_id)
+            if summary is None or (unless_cancelled and summary.status is ExecutionStatus.CANCELLED):
+                return
+            if not (summary.status.has_ended and ReplayState(await self.store.read(root_id)).has_leftovers):
+                return
+            request = Message(root_id, "undo", CancelRequested(self.services.clock.time()))
+            if root_id not in self.live and (execution := await self.claim(root_id, None, [request])) is not None:
+                await execution.lifecycle.wait()
+                if execution.journal.failure is not None:
+                    raise execution.journal.failure
+                return
+            await changes.wait(version)
 
     def adopt(self, child: Child, plan: Plan) -> LocalChild:
         execution = self._hold(child.id, 1, child.started, [child.started], plan)
@@ -162,12 +185,12 @@ class Runner:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _take(self, claiming: Awaitable[list[Claim]], plan_of: _PlanOf) -> list[Execution]:
+    async def _take(self, claiming: Callable[[], Awaitable[list[Claim]]], plan_of: _PlanOf) -> list[Execution]:
         """Run what `claiming` takes. If the caller leaves meanwhile, it is interrupted rather than left held."""
 
         async def take() -> list[Execution]:
             taken = []
-            for claim in await claiming:
+            for claim in await claiming():
                 started = claim.events[0]
                 assert isinstance(started, ExecutionStarted)
                 plan = plan_of(started.workflow, flow := flow_of(claim.events))

@@ -194,9 +194,17 @@ class Execution:
             self._parent_takes_undos |= event.is_from_parent
             if not replay.is_cancel_requested:
                 self.journal.add(event)
+                if env.undos is not None and not event.is_from_parent:
+                    env.undos.request_failed()
             return
         self.journal.consume(message.key)
-        if isinstance(event, ev.ExecutionContinued):
+        if isinstance(event, ev.CancelRequested):
+            # An ended child's effects are its parent's to undo.
+            if replay.stop is not None and replay.has_leftovers and env.undos is not None and env.depth == 1:
+                # Its thread already has its exchanges.
+                self.journal.add(ev.UndoAllRequested(env.clock.time(), replace(replay.stop, history=())))
+                env.undos.request_failed()
+        elif isinstance(event, ev.ExecutionContinued):
             # A retry cannot reset what the interpreter is using.
             is_retry = event.is_retry and self.lifecycle.phase is Phase.LOADED and replay.can_retry
             while is_retry and self._cancel_keys:
@@ -239,9 +247,11 @@ class Execution:
         effects = self.journal.replay.effects
         if not effects.open:
             return False
-        if stop.status is ExecutionStatus.FAILED and effects.ending is None:
+        if effects.ending is not None:
+            return stop.status.has_ended
+        if stop.status is ExecutionStatus.FAILED:
             return self._plan is not None and self._plan.undo_on_failure and not self._is_batch_outage(stop)
-        return stop.status in (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED)
+        return stop.status is ExecutionStatus.CANCELLED
 
     def _end_from_outside(self, stop: ev.ExecutionStopped, error: BaseException | None) -> None:
         if not self._undoes_all(stop):

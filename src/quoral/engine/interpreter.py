@@ -41,8 +41,10 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
         return ExecutionStopped(env.clock.time(), status=ExecutionStatus.QUEUED), None
     opening = await opening_history(env, plan)
     if env.undos is not None and env.replay.effects.is_retried:
+        env.undos.request_failed()
         await env.undos.finish()
-        reset_undone(env.journal, env.clock.time())
+        if (refusal := reset_undone(env.journal, env.clock.time())) is not None:
+            return _failed(env, refusal), refusal
     while True:
         waits: list[Suspended] = []
         elsewhere: list[Suspended] = []
@@ -51,8 +53,7 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
         except Suspended as suspended:
             waits.append(suspended)
         except (StepFailedError, LimitError) as failure:
-            error = failure
-            stop = ExecutionStopped(env.clock.time(), status=ExecutionStatus.FAILED, error=record_error(failure))
+            stop, error = _failed(env, failure), failure
         if env.launches.has_losers():
             if waits and await _wakes_before(env.launches.outwait_losers, env, waits[0]):
                 continue
@@ -61,6 +62,8 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
             if not waits:
                 stop = replace(stop, at=env.clock.time())
         if env.undos is not None and not elsewhere:
+            if not waits and error is None:
+                env.undos.give_up(ROOT)
             env.undos.losers_ended()
         if not waits:
             return stop, error
@@ -75,6 +78,10 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
             ids = tuple(id for path in waiting.waits if is_timed for id in env.replay.open_pause_ids(path))
             return ExecutionStopped(env.clock.time(), status=status, wake_at=waiting.wake_at, pause_ids=ids), None
         await asyncio.sleep(0)
+
+
+def _failed(env: Environment, error: Exception) -> ExecutionStopped:
+    return ExecutionStopped(env.clock.time(), status=ExecutionStatus.FAILED, error=record_error(error))
 
 
 def _can_go_on(env: Environment, waiting: Suspended) -> bool:
@@ -200,6 +207,8 @@ async def _handle(error: Exception, handler: Handler, frame: Frame, path: StepPa
     if path not in env.replay.handled:
         frame.check_may_start()
         frame.needs = env.journal.add(ErrorHandled(env.clock.time(), path, record.name))
+    if env.undos is not None:
+        env.undos.give_up(path)
     for slot, kind in handler.error_slots:
         found = next(filter(None, map(record.find, get_args(kind) or (kind,))), None)
         if found is None:

@@ -200,7 +200,8 @@ class LaunchRun(BranchRunner):
             if rejection is not None:
                 outcome = self._refuse(index, rejection)
             elif branch.scorer is not None:
-                outcome = BranchOutcome(score=await score(branch.scorer, frame, below(self._path, index), branch.name))
+                path = below(self._path, index)
+                outcome = BranchOutcome(score=await score(branch.scorer, frame, path, branches.label(index)))
                 branches.accepted[index] = frame
             else:
                 branches.accepted[index] = frame

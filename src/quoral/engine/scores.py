@@ -16,7 +16,7 @@ async def score(scorer: StepNode, frame: Frame, parent: StepPath, branch: str) -
     """Raises `ArbiterError`, or a limit. Like an arbiter, a scorer changes neither the state nor the history."""
     path, before = below(parent, scorer.key), (frame.state, frame.history)
     try:
-        value = await run_step(scorer, frame, path, _call_function if scorer.function else BODIES[scorer.kind])
+        value = await run_step(scorer, frame, path, _call_scorer)
         return checked_score(value.take())
     except (StepFailedError, TypeError, ValueError, OverflowError) as error:
         problem = describe_error(error).removeprefix(f"{scorer.name} failed: ")
@@ -26,6 +26,14 @@ async def score(scorer: StepNode, frame: Frame, parent: StepPath, branch: str) -
         frame.state, frame.history = before
 
 
-async def _call_function(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Any:
+async def _call_scorer(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Any:
     """Checked before it is stored, which would convert text or a bool, and keep a NaN from a retry."""
-    return checked_score(await BODIES[node.kind](node, frame, path, context))
+    given = await BODIES[node.kind](node, frame, path, context)
+    if node.function:
+        return checked_score(given)
+    try:
+        checked_score(given)
+    except (TypeError, ValueError, OverflowError) as error:
+        frame.env.services.models.abandon_answer(context, str(error))
+        raise
+    return given

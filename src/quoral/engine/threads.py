@@ -29,7 +29,8 @@ MAX_ABANDONED = 512
 HUNG_SECONDS = 10.0
 """Once none of them has returned for this long, plain functions fail instead of waiting."""
 _POLL_SECONDS = 0.05
-_key: ContextVar[str | None] = ContextVar("key", default=None)
+_Tracking = tuple[str, Callable[[object], None]] | tuple[None, None]
+_tracking: ContextVar[_Tracking] = ContextVar("tracking", default=(None, None))
 
 
 class _PlainCall:
@@ -38,8 +39,12 @@ class _PlainCall:
         self.call = call
         self.outcome: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.get_running_loop().create_future()
         self.has_returned = False
-        self.key = _key.get()
+        self.key, self.on_late = _tracking.get()
         self.waiters: tuple[asyncio.Future[None], ...] = ()
+
+    def report_late(self, value: object, error: BaseException | None) -> None:
+        if self.on_late is not None and error is None:
+            self.on_late(value)
 
 
 class _Abandoned:
@@ -79,14 +84,17 @@ _abandoned = _Abandoned()
 
 
 @contextmanager
-def tracked_as(key: str) -> Iterator[None]:
-    """Lets `Threads.outwait` find the plain functions that are called inside the block."""
-    outer = _key.get()
-    _key.set(key)
+def tracked_as(key: str, on_late: Callable[[object], None]) -> Iterator[None]:
+    """Lets `Threads.outwait` find the plain functions that are called inside the block.
+
+    `on_late` gets what one of them returns after its caller has left.
+    """
+    outer = _tracking.get()
+    _tracking.set((key, on_late))
     try:
         yield
     finally:
-        _key.set(outer)  # A token would fail if the garbage collector closed the block in another context.
+        _tracking.set(outer)  # A token would fail if the garbage collector closed the block in another context.
 
 
 class Threads:
@@ -131,7 +139,12 @@ class Threads:
         job = _PlainCall(name, call)
         self._backlog.append(job)
         self._start_backlog()
-        value, error = await job.outcome
+        try:
+            value, error = await job.outcome
+        except asyncio.CancelledError:
+            if job.outcome.done() and not job.outcome.cancelled():
+                job.report_late(*job.outcome.result())
+            raise
         if isinstance(error, StopIteration):
             raise RuntimeError("the function raised StopIteration") from error
         if error is not None:
@@ -200,6 +213,8 @@ class Threads:
             self._idle.append(inbox)
         if not job.outcome.done():
             job.outcome.set_result(outcome)
+        else:
+            job.report_late(*outcome)
         if job.key is not None:
             self._tracked[job.key].remove(job)
             if not self._tracked[job.key]:

@@ -10,7 +10,7 @@ from quoral.core.checks import check_count
 from quoral.core.runtime import Placement
 from quoral.flow.checks import check_bound, check_type
 from quoral.flow.functions import MISSING, local_names, resolve
-from quoral.flow.steps import Retry, Step, input_types
+from quoral.flow.steps import Retry, Step, input_types, refuse_undo
 from quoral.flow.tools import Tool, tool
 
 
@@ -86,7 +86,9 @@ class Agent(Step):
         self.before_prompt = check_type("before_prompt", before_prompt, Callable | None, "a function")
         self.after_response = check_type("after_response", after_response, Callable | None, "a function")
         self.on_error = check_type("on_error", on_error, Callable | None, "a function")
-        hooks = filter(None, (before_prompt, after_response, on_error))
+        hooks = [hook for hook in (before_prompt, after_response, on_error) if hook is not None]
+        for hook in hooks:
+            refuse_undo(hook, "an agent's hook")
         self.local_names = {name: value for hook in hooks for name, value in local_names(hook).items()}
         """What the hooks' string annotations may mention, besides their modules' names."""
 
@@ -114,7 +116,8 @@ class PydanticAgent(Step):
         retry: When to run a failed step again.
 
     Raises:
-        TypeError: `agent` is not such an agent, or its output function has no return annotation.
+        TypeError: `agent` is not such an agent, its output function has no return annotation, or one of its tools is
+            an action with an undo.
     """
 
     def __init__(
@@ -131,6 +134,8 @@ class PydanticAgent(Step):
         if not hasattr(agent, "output_type") or not hasattr(agent, "run"):
             raise TypeError(f"PydanticAgent takes a pydantic_ai.Agent, not {agent!r}")
         super().__init__(name or agent.name or "agent", timeout=timeout, retry=retry)
+        for toolset in getattr(agent, "toolsets", ()):
+            toolset.apply(_refuse_undos)
         self.agent = agent
         self.inputs = None if input is None else input_types(input)
         """`None` means the value produced just before it."""
@@ -140,6 +145,12 @@ class PydanticAgent(Step):
         """Whether the agent itself validates its answer as `output`."""
         self.model = agent.model
         self.max_calls = _loop_bound("max_calls", max_calls)
+
+
+def _refuse_undos(toolset: Any) -> None:
+    tools = getattr(toolset, "tools", None)
+    for each in tools.values() if isinstance(tools, dict) else ():
+        refuse_undo(getattr(each, "function", None), "a pydantic_ai.Agent")
 
 
 class ModelArbiter(Step):

@@ -1,5 +1,6 @@
 """The steps that run code, ask a person or start a child, and the markers that name a step in an annotation."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from msgspec import Struct
 from quoral.core.checks import check_count, check_name
 from quoral.core.durations import check_duration
 from quoral.flow.checks import check_type
-from quoral.flow.functions import function_name, local_names
+from quoral.flow.functions import function_name, local_names, underlying
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -130,6 +131,8 @@ class CodeStep(Step, Generic[P, R]):
         if not callable(function):
             mark = f"@{self.decorator}"
             raise TypeError(f'{mark} takes a function, not {function!r}; to name one, write {mark}(name="...")')
+        if not isinstance(self, Action):
+            refuse_undo(function, f"@{self.decorator}")
         if isinstance(function, CodeStep):
             self.local_names: dict[str, Any] = function.local_names
             function = function.function
@@ -180,11 +183,22 @@ class Action(CodeStep[P, R]):
 
 def undo_action(undo: Callable[..., object] | None) -> Action[..., object] | None:
     """What an `undo=` option names. An action is taken as it is, with its own timeout and retry policy."""
-    if undo is None or isinstance(undo, Action):
-        return undo
+    if undo is None:
+        return None
     if not callable(undo):
         raise TypeError(f"undo takes a function that takes the step's effect back, not {undo!r}")
-    return Action(undo, None)
+    if inspect.isgeneratorfunction(inner := underlying(undo)) or inspect.isasyncgenfunction(inner):
+        raise TypeError(f"the undo {function_name(undo)} is a generator, so calling it would run nothing; remove yield")
+    return undo if isinstance(undo, Action) else Action(undo, None)
+
+
+def refuse_undo(function: object, place: str) -> None:
+    """For a place that calls a function outside a step of its own, so that nothing would take its effect back."""
+    if isinstance(function, Action) and function.undo is not None:
+        raise TypeError(
+            f"{function.name} has an undo, which {place} would never run; "
+            "use it as a step or as a tool of a quoral.Agent, or pass a function without one"
+        )
 
 
 @overload

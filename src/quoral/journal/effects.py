@@ -1,12 +1,14 @@
 """The fold of a journal's effects: the steps that have an undo, and how far each undo has come.
 
 An effect *stands* from its `EffectStarted`, is *pending* from the request for its undo, and is *settled* once that undo
-has finished or has failed for good. Its key names it, because a retry may put another effect at the same path.
+has finished or has used up its attempts. One that failed is pending again if its undo is requested again. Its key names
+it, because a retry may put another effect at the same path.
 """
 
 from collections.abc import Sequence
 
 from quoral.core.paths import ROOT, StepPath, prefixes
+from quoral.core.statuses import ExecutionStatus
 from quoral.journal import events as ev
 
 
@@ -35,6 +37,7 @@ class Effects:
         "_generations",
         "_standing_below",
         "ending",
+        "failed",
         "is_retried",
         "kept",
         "open",
@@ -46,6 +49,8 @@ class Effects:
         self.open: dict[str, Effect] = {}
         """Those that stand or are pending, by key."""
         self.pending: dict[str, Effect] = {}
+        self.failed: dict[str, Effect] = {}
+        """Those whose undo has used up its attempts, so that they may still be there."""
         self.undone: set[StepPath] = set()
         """Where an undo has been settled, until that place is reset."""
         self.kept: dict[StepPath, frozenset[int]] = {}
@@ -76,13 +81,16 @@ class Effects:
     def apply(self, event: ev.Event) -> None:
         if isinstance(event, ev.EffectStarted):
             self._start(event)
+        elif isinstance(event, ev.UndoRequested) and event.key in self.failed:
+            effect = self.open[event.key] = self.pending[event.key] = self.failed.pop(event.key)
+            effect.failure, effect.failed_attempts = None, 0
         elif isinstance(event, ev.EffectEvent):
             self._advance(self.open[event.key], event)
         elif isinstance(event, ev.BranchesDiscarded):
             self.kept[event.path] = frozenset(event.kept)
         elif isinstance(event, ev.UndoAllRequested):
             self.ending = event.stop
-            for effect in self.standing_below(ROOT):
+            for effect in () if event.stop.status is ExecutionStatus.FINISHED else self.standing_below(ROOT):
                 self._request(effect)
         elif isinstance(event, ev.StepsReset):
             self.is_retried = False
@@ -112,6 +120,8 @@ class Effects:
             del self.open[event.key], self.pending[event.key]
             if not isinstance(event, ev.EffectDropped):
                 self.undone.add(event.path)
+            if isinstance(event, ev.UndoFailed):
+                effect.failure, self.failed[event.key] = event, effect
 
     def _request(self, effect: Effect) -> None:
         key = effect.started.key

@@ -222,7 +222,13 @@ class ReplayState:
         """A finish is final, even if a request to cancel came just before it."""
         if self.stop is not None and self.has_ended:
             return self.stop.status in _UNSUCCESSFUL
-        return self.is_cancel_requested or self.effects.ending is not None
+        ending = self.effects.ending
+        return self.is_cancel_requested if ending is None else ending.status in _UNSUCCESSFUL
+
+    @property
+    def has_leftovers(self) -> bool:
+        """Whether it has ended with effects that it has no use for: those of a failure, or whose undo failed."""
+        return self.has_ended and bool(self.effects.failed or (self.can_retry and self.effects.open))
 
     def open_below(self, path: StepPath) -> list[StepPath]:
         """The open pauses and unfinished children at or below `path`."""
@@ -394,6 +400,11 @@ class ReplayState:
     def _effect_changed(self, event: ev.Event) -> None:
         self.effects.apply(event)
 
+    def _undo_all_requested(self, event: ev.UndoAllRequested) -> None:
+        self.effects.apply(event)
+        if self.has_ended:
+            self.stop = None
+
     def _steps_reset(self, event: ev.StepsReset) -> None:
         self.effects.apply(event)
         for path in event.paths:
@@ -485,7 +496,7 @@ _FOLDS: dict[type[ev.Event], Callable[[ReplayState, Any], None]] = {
     ev.EffectDropped: ReplayState._effect_changed,
     ev.BranchesDiscarded: ReplayState._effect_changed,
     ev.UndoRequested: ReplayState._effect_changed,
-    ev.UndoAllRequested: ReplayState._effect_changed,
+    ev.UndoAllRequested: ReplayState._undo_all_requested,
     ev.UndoFinished: ReplayState._effect_changed,
     ev.UndoFailed: ReplayState._effect_changed,
     ev.StepsReset: ReplayState._steps_reset,

@@ -46,6 +46,7 @@ class BranchRunner(ABC):
     def __init__(self) -> None:
         self.failures: list[tuple[BranchEnded, Exception | None]] = []
         """The branches that failed or vetoed before the decision, with the error itself if it was raised here."""
+        self._rejections: list[BranchEnded] = []
         self.decision: Decision | None = None
         self._context = copy_context()
 
@@ -67,6 +68,8 @@ class BranchRunner(ABC):
     def ended(self, event: BranchEnded, outcome: BranchOutcome) -> None:
         if self.decision is None and (event.error is not None or event.is_veto):
             self.failures.append((event, outcome.error))
+        elif self.decision is None and event.rejected_by:
+            self._rejections.append(event)
 
     def decided(self, decision: Decision) -> None:
         is_hiding = decision.is_plurality and self.outage() is not None
@@ -124,6 +127,10 @@ class BranchRunner(ABC):
         if (outage := self.outage()) is not None:
             return outage
         message = explain_shortfall(join, decision, width) + remark
+        if self._rejections:
+            first = self._rejections[0]
+            because = f": {first.reason}" if first.reason else ""
+            message += f"; {len(self._rejections)} rejected, the first by {' and '.join(first.rejected_by)}{because}"
         least = join.min if isinstance(join, JoinQuorum | JoinBest) else None
         if not self.failures:
             return QuorumNotReachedError(message, min=least, counted=counted, **where)

@@ -116,6 +116,10 @@ class Models:
             inputs, output, withheld, rejected
         )
 
+    def abandon_answer(self, runtime: StepRuntime, reason: str) -> None:
+        """Have a retry of the step ask afresh, since the answer that it recorded cannot be used."""
+        Transcript(runtime, self._meter).abandon(reason)
+
     async def judge(
         self, arbiter: ModelArbiter, criterion: str, answer: Input, inputs: Sequence[Input], runtime: StepRuntime
     ) -> bool | Reject:

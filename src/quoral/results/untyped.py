@@ -112,8 +112,11 @@ class UntypedResult(Activity):
     @cached_property
     def undo_errors(self) -> list[StepFailedError]:
         """The last error of each undo in the whole tree that kept failing. Its effect may still be there."""
-        ends = (undo.ended for result in self.walk() for undo in result._history.undos)
-        failures = (end for end in ends if isinstance(end, UndoFailed) and end.retry_at is None)
+        latest: dict[str, object] = {}
+        for result in self.walk():  # A parent comes first, and has the last word on an undo that it took over.
+            for key, end in {undo.started.key: undo.ended for undo in result._history.undos}.items():
+                latest.setdefault(key, end)
+        failures = (end for end in latest.values() if isinstance(end, UndoFailed) and end.retry_at is None)
         return [cast(StepFailedError, failure.error.restore()) for failure in failures]
 
     @property

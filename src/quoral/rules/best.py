@@ -7,7 +7,7 @@ happen. As needed, one branch runs at a time, since any one could reach `enough`
 
 import math
 from decimal import Decimal
-from numbers import Real
+from numbers import Integral, Real
 
 from quoral.core.joins import JoinBest
 from quoral.rules.roster import BaseRule
@@ -31,7 +31,7 @@ class BestRule(BaseRule):
 
     def _count(self, index: int, key: str | None) -> None:
         assert key is not None
-        self._scores[index] = float(key)
+        self._scores[index] = int(key) if key.lstrip("-").isdecimal() else float(key)
         self._top = max(self._top, self._scores[index])
 
     def _judge(self) -> None:
@@ -62,4 +62,5 @@ def checked_score(given: object) -> float:
         raise TypeError(f"it returned {type(given).__name__}, not a number")
     if math.isnan(score := float(given)):
         raise ValueError("it returned NaN, which cannot be ranked")
-    return score
+    is_rounded = isinstance(given, Integral) and int(given) != score  # As a time in nanoseconds would be.
+    return int(given) if is_rounded else score

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from quoral.analysis.plan import Plan
 from quoral.core.errors import ChildFailedError, LeaseLostError, LimitError, StoreError
-from quoral.core.paths import StepPath
+from quoral.core.paths import StepPath, branches_above
 from quoral.core.runtime import Input, Suspended
 from quoral.core.statuses import ExecutionStatus
 from quoral.engine.lifecycle import Lifecycle
@@ -136,7 +136,9 @@ class Children:
         self._add(ev.ChildCancelled(now, path))
         effects = self._journal.replay.effects
         takes_undos = started.child_id in effects.open
-        if takes_undos and started.child_id not in effects.pending:
+        above = branches_above(self._journal.replay.launches, path)
+        may_go_on = any(launch.decided and not launch.decided.is_reached for launch, _ in above)  # By a retry.
+        if takes_undos and not may_go_on and started.child_id not in effects.pending:
             self._journal.add(ev.UndoRequested(now, path, started.child_id))
         self._journal.send(Message(started.child_id, f"cancel:{started.round}", ev.CancelRequested(now, takes_undos)))
 

@@ -70,8 +70,9 @@ async def run_undo(plan: Plan, env: Environment, effect: Effect) -> None:
                 now, path, key, error=record_error(error), retry_at=None if wait is None else now + wait
             )
             if wait is None:
-                message = "execution %s could not undo %s: %s"
-                logging.getLogger("quoral").warning(message, env.id, started.step, plain(record_error(error).message))
+                message = "execution %s could not undo %s at %s, with the key %s: %s"
+                reason = plain(record_error(error).message)
+                logging.getLogger("quoral").warning(message, env.id, started.step, path, key, reason)
         await journal.flush(journal.add(ended))
         if env.lifecycle.has_let_go:
             return

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Raw
@@ -39,7 +41,8 @@ async def run_effect(
             item_index=frame.item_index,
         )
         env.journal.add(started)
-    with env.undos.running(key):
+    keep_late = partial(_record_late_output, frame, path, step, key)
+    with env.undos.running(key, keep_late):
         try:
             await asyncio.sleep(0)  # Branches that start together share one write, so none has a head start.
             await env.journal.flush()
@@ -47,7 +50,18 @@ async def run_effect(
             if is_first:
                 env.journal.add(ev.EffectDropped(env.clock.time(), path, key))
             raise
-        return await call()
+        output = await call()
+        if frame.is_cut_off():
+            keep_late(output)
+        return output
+
+
+def _record_late_output(frame: Frame, path: StepPath, step: str, key: str, output: object) -> None:
+    """A step that was cut off may still run to its end. No step gets what it returned, but its undo needs it."""
+    effect, codec = frame.env.replay.effects.open.get(key), _undo_of(frame, step).output
+    if effect is not None and effect.finished is None and codec is not None:
+        with suppress(CodecError):
+            record_output(frame, path, step, codec.encode(output)[:2])
 
 
 def record_output(frame: Frame, path: StepPath, step: str, output: Stored) -> None:

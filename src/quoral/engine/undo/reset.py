@@ -2,13 +2,14 @@
 
 That is each undone step, and all that followed it on its path, since that was built on an effect which is gone. The
 launches around it are decided again, and their other branches are kept. An undone step that the path went on without,
-a loser or a failure that was handled, stays as it is.
+a loser, a rejected branch or a failure that was handled, stays as it is.
 """
 
 from collections.abc import Sequence
 from math import inf
 
-from quoral.core.paths import StepPath, branches_above, nearest
+from quoral.core.errors import StepFailedError
+from quoral.core.paths import StepPath, branches_above, nearest, prefixes
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 from quoral.journal.effects import beginnings
@@ -17,13 +18,32 @@ from quoral.journal.replay import ReplayState
 Branch = tuple[StepPath, int]
 
 
-def reset_undone(journal: JournalWriter, now: float) -> None:
-    """Reopening a launch brings its losers and failures back into play, so this repeats until nothing is left."""
+def reset_undone(journal: JournalWriter, now: float) -> StepFailedError | None:
+    """Reopening a launch brings its losers and failures back into play, so this repeats until nothing is left.
+
+    Gives the error that ends the retry if a step would run again while its first effect may still be there.
+    """
     while journal.replay.effects.is_retried and journal.failure is None:
         reset = _next_reset(journal.events, journal.replay, now)
+        if (error := _refusal(journal.replay, reset)) is not None:
+            return error
         journal.add(reset)
         if reset.paths:
             journal.add(ev.ExecutionContinued(now, is_retry=True))
+    return None
+
+
+def _refusal(replay: ReplayState, reset: ev.StepsReset) -> StepFailedError | None:
+    forgotten = set(reset.paths)
+    for effect in replay.effects.failed.values():
+        step, path = effect.started.step, effect.started.path
+        if effect.failure is not None and not forgotten.isdisjoint(prefixes(path)):
+            cause = effect.failure.error
+            message = f"{step} at {path} cannot run again until it is undone: {cause.message}"
+            error = StepFailedError(f"{message}. Retry once its undo can succeed", step=step, path=path)
+            error.__cause__ = cause.restore()
+            return error
+    return None
 
 
 def _next_reset(events: Sequence[ev.Event], replay: ReplayState, now: float) -> ev.StepsReset:
@@ -33,13 +53,19 @@ def _next_reset(events: Sequence[ev.Event], replay: ReplayState, now: float) -> 
     began = beginnings(events)
     steps = {event.path: event.path for event in events if isinstance(event, ev.StepStarted)}
     kept = replay.effects.kept
+    rejected = {
+        (event.path, event.index)
+        for position, event in enumerate(events)
+        if isinstance(event, ev.BranchEnded) and event.rejected_by and position > began.get(event.path, inf)
+    }
     cuts: dict[Branch | None, int] = {}
     """For each branch, and with `None` for the execution's own path, the position from which it is forgotten."""
     for undone in replay.effects.undone:
         step = nearest(steps, undone) or undone
         around, record = branches_around(step), replay.steps.get(step)
         has_failed = isinstance(record, ev.StepFailed) and record.retry_at is None
-        if not has_failed and all(index in kept.get(launch, (index,)) for launch, index in around):
+        is_used = all(index in kept.get(launch, (index,)) for launch, index in around) and rejected.isdisjoint(around)
+        if is_used and not has_failed:
             starts = [began[step], *(began[launch] + 1 for launch, _ in around)]
             for line, start in zip([*around, None], starts, strict=True):
                 cuts[line] = min(start, cuts.get(line, start))

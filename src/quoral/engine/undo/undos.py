@@ -13,7 +13,8 @@ from contextvars import copy_context
 
 from msgspec.structs import replace
 
-from quoral.core.paths import StepPath, below, branches_above
+from quoral.core.paths import StepPath, below, branches_above, prefixes
+from quoral.core.statuses import ExecutionStatus
 from quoral.engine.lifecycle import Lifecycle
 from quoral.engine.services import Services
 from quoral.engine.threads import tracked_as
@@ -51,12 +52,12 @@ class Undos:
         """By key, the attempts at a step that have not unwound yet."""
 
     @contextmanager
-    def running(self, key: str) -> Iterator[None]:
-        """Around an attempt at a step, so that its undo waits for it."""
+    def running(self, key: str, on_late: Callable[[object], None]) -> Iterator[None]:
+        """Around an attempt at a step, so that its undo waits for it. `on_late` is as for `tracked_as`."""
         attempts, has_unwound = self._attempts.setdefault(key, []), asyncio.Event()
         attempts.append(has_unwound)
         try:
-            with tracked_as(key):
+            with tracked_as(key, on_late):
                 yield
         finally:
             has_unwound.set()
@@ -76,19 +77,38 @@ class Undos:
             if launch.started.losers_finish and not isinstance(event, ev.BranchEnded):
                 self._finishing[below(path, index)] = None
             else:
-                self._request_below(below(path, index))
+                self.request_below(below(path, index))
+
+    def give_up(self, path: StepPath) -> None:
+        """Undo what the failed launches and children at or below `path` kept for a retry, since none will come."""
+        replay, failed = self._journal.replay, dict[StepPath, None]()
+        for effect in self._effects.standing_below(path):
+            at = effect.started.path
+            for launch, _ in branches_above(replay.launches, at):
+                if launch.decided and not launch.decided.is_reached and path in prefixes(launch.started.path):
+                    failed[launch.started.path] = None
+            child = replay.children.get(at)
+            if child is not None and child.report is not None and child.report.status is ExecutionStatus.FAILED:
+                self.request_below(at)
+        for launch_path in failed:
+            self.discard(launch_path, ())
+
+    def request_failed(self) -> None:
+        """Give each undo that has used up its attempts a new set."""
+        for key, effect in tuple(self._effects.failed.items()):
+            self._journal.add(ev.UndoRequested(self._clock.time(), effect.started.path, key))
 
     def losers_ended(self) -> None:
         """No loser runs any more, here or elsewhere."""
         finishing, self._finishing = self._finishing, {}
         for branch in finishing:
-            self._request_below(branch)
+            self.request_below(branch)
 
     def committed(self, events: Iterable[ev.Event]) -> None:
         for event in events if self._finishing else ():
             if isinstance(event, ev.BranchEnded) and (branch := below(event.path, event.index)) in self._finishing:
                 del self._finishing[branch]
-                self._request_below(branch)
+                self.request_below(branch)
         self._start()
 
     async def finish(self, leave: "asyncio.Future[None] | None" = None) -> None:
@@ -108,7 +128,7 @@ class Undos:
             self._task.cancel()
             self._services.abandon(self._task)
 
-    def _request_below(self, branch: StepPath) -> None:
+    def request_below(self, branch: StepPath) -> None:
         for effect in self._effects.standing_below(branch):
             path = effect.started.path
             above = branches_above(self._journal.replay.launches, path)
@@ -164,9 +184,9 @@ class Undos:
                 break
             if not await self._owner.cancel(child_id):
                 await changes.wait(version)
-        left = ReplayState(await store.read(child_id)).effects.open
+        effects = ReplayState(await store.read(child_id)).effects
         now = self._clock.time()
-        for effect in left.values():
+        for effect in (effects.open | effects.failed).values():
             started_at, positions = effect.order
             origin = effect.started.origin or ev.EffectOrigin(child_id, effect.started.path, started_at, ())
             origin = replace(origin, positions=(*child.order[1], *positions))
