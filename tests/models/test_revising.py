@@ -16,6 +16,7 @@ from quoral import (
     Veto,
     VetoError,
     Workflow,
+    action,
     arbiter,
     group,
     start,
@@ -207,13 +208,19 @@ async def test_a_budget_stops_revisions_and_a_retry_goes_on_from_the_records():
 
 
 async def test_a_retry_judges_afresh_the_answers_of_an_agent_whose_tools_were_undone():
+    @action
+    async def send(text: str) -> str:
+        if text == "good once":
+            raise OSError("cannot send")
+        return text
+
     undone = []
     book = tool(lambda: "booked", name="book", undo=lambda: undone.append(1))
     agent = Agent("writer", input=str, output=str, tools=[book])
-    workflow = flow(revised(agent, revisions=1).join())
-    script = ScriptedModel({agent: [CallTool("book"), "one", "two", CallTool("book"), "three", "good"]})
+    workflow = Workflow("w", revised(agent, revisions=1).join().to(send).finish(str), undo_on_failure=True)
+    script = ScriptedModel({agent: [CallTool("book"), "one", "good once", CallTool("book"), "three", "good"]})
     async with app_for(script) as app:
-        with pytest.raises(StepFailedError, match="two is weak"):
+        with pytest.raises(StepFailedError, match="cannot send"):
             await app.execute(workflow, "cv", id="one")
         assert (await app.execute(workflow, "cv", id="one", retry=True)).output == "good"
     assert undone == [1] and "three is weak" in script.requests[-1].prompt

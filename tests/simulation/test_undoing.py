@@ -56,6 +56,20 @@ def test_a_runner_that_has_closed_claims_nothing():
     simulate(400)
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(273, id="a kept branch does not start again"),
+        pytest.param(360, id="an undone loser may finish"),
+        pytest.param(490, id="an undo fails again"),
+        pytest.param(504, id="a kept branch is partly undone"),
+        pytest.param(733, id="a for_each has fewer items"),
+    ],
+)
+def test_a_retry_neither_leaks_nor_repeats_an_effect_when(seed):
+    simulate(seed)
+
+
 def keep_every_branch(monkeypatch):
     monkeypatch.setattr(Undos, "discard", lambda self, path, used: None)
 

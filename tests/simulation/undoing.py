@@ -173,6 +173,10 @@ class UndoWorld(World):
                 return  # A reset may have put another child at its path.
             case ev.ExecutionStopped() if execution_id in self.roots and event.status.has_ended:
                 self._check_undone(execution_id)
+        if type(event) is ev.ExecutionStopped and event.error and "until it is undone" in event.error.message:
+            require(self._failed, f"{event} blames an undo, and none has failed")
+            self._root_stopped.set()
+            return  # A retry that is refused walks no step.
         super()._notice(execution_id, ledger, event)
 
     def _reset(self, execution_id, ledger, event):

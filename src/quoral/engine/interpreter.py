@@ -41,9 +41,8 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
         return ExecutionStopped(env.clock.time(), status=ExecutionStatus.QUEUED), None
     opening = await opening_history(env, plan)
     if env.undos is not None and env.replay.effects.is_retried:
-        env.undos.request_failed()
-        await env.undos.finish()
-        if (refusal := reset_undone(env.journal, env.clock.time())) is not None:
+        refusal = await reset_undone(env.journal, env.undos, env.clock)
+        if refusal is not None:
             return _failed(env, refusal), refusal
     while True:
         waits: list[Suspended] = []

@@ -102,7 +102,8 @@ class TraceEntry(Activity):
     def _link(self, launches: Mapping[StepPath, Launch]) -> "TraceEntry":
         """Add its launch, its branch and that branch's verdict."""
         self.launch = launches[self.path] if self.kind == "decision" else None
-        if place := next(branches_above(launches, self.path), None):
+        place = next(branches_above(launches, self.path), None)
+        if place and place[1] < len(place[0].branches):  # After a retry, a `for_each` may have fewer items.
             self.branch = branch = place[0].branches[place[1]]
             if branch.verdict is not None and branch.answer_source is self._source:
                 self.verdict, self.accepted_sequence = branch.verdict, branch.accepted_sequence

@@ -28,7 +28,7 @@ from quoral.engine.variants import finished_output
 from quoral.engine.wakeups import Wakeups
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
-from quoral.journal.replay import ChildRecord
+from quoral.journal.replay import ChildRecord, LaunchRecord
 from quoral.stores.contract import Child, Message, StoredFlow, Write
 
 
@@ -137,7 +137,7 @@ class Children:
         effects = self._journal.replay.effects
         takes_undos = started.child_id in effects.open
         above = branches_above(self._journal.replay.launches, path)
-        may_go_on = any(launch.decided and not launch.decided.is_reached for launch, _ in above)  # By a retry.
+        may_go_on = any(_may_be_retried(launch, index) for launch, index in above)
         if takes_undos and not may_go_on and started.child_id not in effects.pending:
             self._journal.add(ev.UndoRequested(now, path, started.child_id))
         self._journal.send(Message(started.child_id, f"cancel:{started.round}", ev.CancelRequested(now, takes_undos)))
@@ -192,6 +192,13 @@ class Children:
             self.take(ev.ChildReported(ending.stop.at, started.path, round=ending.round, stop=ending.stop))
         elif ending.error is not None and not isinstance(ending.error, LeaseLostError):
             raise self._journal.abort(ending.error)
+
+
+def _may_be_retried(launch: LaunchRecord, index: int) -> bool:
+    """Whether the launch has failed, or has stopped the branch and may fail. Its outcome then says what is undone."""
+    if launch.decided is not None:
+        return not launch.decided.is_reached
+    return any(type(event) is ev.BranchEnded and event.index == index for event in launch.history[-1:])
 
 
 def _must_continue(child: ChildRecord, now: float) -> bool:

@@ -5,11 +5,14 @@ launches around it are decided again, and their other branches are kept. An undo
 a loser, a rejected branch or a failure that was handled, stays as it is.
 """
 
+import asyncio
 from collections.abc import Sequence
 from math import inf
 
+from quoral.core.clock import Clock
 from quoral.core.errors import StepFailedError
 from quoral.core.paths import StepPath, branches_above, nearest, prefixes
+from quoral.engine.undo.undos import Undos
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 from quoral.journal.effects import beginnings
@@ -18,13 +21,22 @@ from quoral.journal.replay import ReplayState
 Branch = tuple[StepPath, int]
 
 
-def reset_undone(journal: JournalWriter, now: float) -> StepFailedError | None:
+async def reset_undone(journal: JournalWriter, undos: Undos, clock: Clock) -> StepFailedError | None:
     """Reopening a launch brings its losers and failures back into play, so this repeats until nothing is left.
 
     Gives the error that ends the retry if a step would run again while its first effect may still be there.
     """
-    while journal.replay.effects.is_retried and journal.failure is None:
-        reset = _next_reset(journal.events, journal.replay, now)
+    effects = journal.replay.effects
+    undos.request_failed()
+    while effects.is_retried and journal.failure is None:
+        await undos.finish()
+        if effects.pending:  # The execution is being let go.
+            raise asyncio.CancelledError
+        reset = _next_reset(journal.events, journal.replay, now := clock.time())
+        for path in reset.paths:  # What was kept on a path that is forgotten must be undone too.
+            undos.request_below(path)
+        if effects.pending:
+            continue
         if (error := _refusal(journal.replay, reset)) is not None:
             return error
         journal.add(reset)
@@ -46,6 +58,13 @@ def _refusal(replay: ReplayState, reset: ev.StepsReset) -> StepFailedError | Non
     return None
 
 
+def _goes_on(replay: ReplayState, loser: Branch) -> bool:
+    """Whether it may finish and has not, so that it is started again though its launch stays decided."""
+    launch = replay.launches[loser[0]]
+    has_ended = any(isinstance(event, ev.BranchEnded) and event.index == loser[1] for event in launch.history)
+    return launch.started.losers_finish and not has_ended
+
+
 def _next_reset(events: Sequence[ev.Event], replay: ReplayState, now: float) -> ev.StepsReset:
     def branches_around(path: StepPath) -> list[Branch]:
         return [(launch.started.path, index) for launch, index in branches_above(replay.launches, path)]
@@ -58,21 +77,25 @@ def _next_reset(events: Sequence[ev.Event], replay: ReplayState, now: float) -> 
         for position, event in enumerate(events)
         if isinstance(event, ev.BranchEnded) and event.rejected_by and position > began.get(event.path, inf)
     }
+    losers: set[Branch] = set()
     cuts: dict[Branch | None, int] = {}
     """For each branch, and with `None` for the execution's own path, the position from which it is forgotten."""
     for undone in replay.effects.undone:
         step = nearest(steps, undone) or undone
         around, record = branches_around(step), replay.steps.get(step)
         has_failed = isinstance(record, ev.StepFailed) and record.retry_at is None
-        is_used = all(index in kept.get(launch, (index,)) for launch, index in around) and rejected.isdisjoint(around)
-        if is_used and not has_failed:
+        lost = [line for line in around if line[1] not in kept.get(line[0], line[1:])]
+        if all(_goes_on(replay, line) for line in lost) and rejected.isdisjoint(around) and not has_failed:
+            losers.update(lost)
             starts = [began[step], *(began[launch] + 1 for launch, _ in around)]
             for line, start in zip([*around, None], starts, strict=True):
                 cuts[line] = min(start, cuts.get(line, start))
+                if line in lost:  # Nothing further out was built on it.
+                    break
     forgotten: dict[StepPath, None] = {}
     for path, position in began.items() if cuts else ():
         line = next(iter(branches_around(path)), None)
         if position >= cuts.get(line, inf) or (line is not None and line[0] in forgotten):
             forgotten[path] = None
-    branches = sorted(line for line in cuts if line is not None and line[0] not in forgotten)
+    branches = sorted(line for line in cuts.keys() - losers if line is not None and line[0] not in forgotten)
     return ev.StepsReset(now, paths=tuple(forgotten), branches=tuple(branches))

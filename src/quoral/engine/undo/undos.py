@@ -71,8 +71,13 @@ class Undos:
         is_new = kept is None
         kept = frozenset(used) if kept is None else kept
         latest = {event.index: event for event in launch.history if event.index not in kept}
-        if latest and is_new:
+        # A branch may have effects from before a retry, and not have started since.
+        begun = (branches_above({path: None}, effect.started.path) for effect in self._effects.standing_below(path))
+        idle = sorted({index for above in begun for _, index in above} - kept - latest.keys())
+        if (latest or idle) and is_new:
             self._journal.add(ev.BranchesDiscarded(self._clock.time(), path, tuple(sorted(kept))))
+        for index in idle:
+            self.request_below(below(path, index))
         for index, event in latest.items():
             if launch.started.losers_finish and not isinstance(event, ev.BranchEnded):
                 self._finishing[below(path, index)] = None
