@@ -21,6 +21,7 @@ from quoral.core.errors import InvalidOutputError, LimitError, StepFailedError
 from quoral.core.paths import ROOT, StepPath, below, beside
 from quoral.core.runtime import Suspended
 from quoral.core.statuses import ExecutionStatus
+from quoral.engine.admission import refusal_to_go_on
 from quoral.engine.conversation import is_behind_in_thread, opening_history, with_exchanges
 from quoral.engine.environment import Environment
 from quoral.engine.frame import Frame, History
@@ -44,6 +45,8 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
         refusal = await reset_undone(env.journal, env.undos, env.clock)
         if refusal is not None:
             return _failed(env, refusal), refusal
+    if (refused := await refusal_to_go_on(env)) is not None:
+        return refused
     while True:
         waits: list[Suspended] = []
         elsewhere: list[Suspended] = []
