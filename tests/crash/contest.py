@@ -5,13 +5,17 @@ import random
 import sys
 from pathlib import Path
 
-from quoral import Agent, Context, Workflow, action, arbiter, start
+from quoral import Agent, Context, Workflow, action, arbiter, start, tool
 from quoral.testing import CallTool, ScriptedModel
 from tests.crash.victim import app_in, work
 
 
 async def draw(ctx: Context) -> str:
     return await work(ctx, str(random.random()))
+
+
+async def put_back() -> None:
+    await asyncio.sleep(0.001)
 
 
 def draft(request):
@@ -34,7 +38,7 @@ async def announce(answer: str, ctx: Context) -> str:
     return await work(ctx, answer)
 
 
-drafter = Agent("drafter", input=int, output=str, tools=[draw], model=ScriptedModel(default=draft))
+drafter = Agent("drafter", input=int, output=str, tools=[tool(draw, undo=put_back)], model=ScriptedModel(default=draft))
 contest = Workflow(
     "contest",
     start(int)

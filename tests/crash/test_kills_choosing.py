@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from msgspec import json
 
-from quoral.journal.events import BranchEnded, JoinDecided, StepFinished
+from quoral.journal.events import BranchEnded, JoinDecided, StepFinished, UndoFinished
 from tests.crash import contest
 from tests.crash.test_kills import BATCH, KILLS, results_in, survey
 from tests.crash.victim import app_in
@@ -26,6 +26,9 @@ def check_outcome(result, runs):
     assert {event.revisions for event in counted} == {2} and decided.answers == (winner.index,)
     assert result.output == outputs[f"parallel/{winner.index}/drafter#revision-2"]
     assert {run.value for run in runs if (run.execution_id, run.path) == (result.id, "announce")} == {result.output}
+    undone = Counter(event.path for event in result.events if isinstance(event, UndoFinished))
+    drawn = {run.path for run in runs if run.execution_id == result.id and "/tool." in run.path}
+    assert all(undone[path] == (not path.startswith(f"parallel/{winner.index}/")) for path in drawn)
     assert max(Counter(results_in(result.tree)).values()) == 1
 
 

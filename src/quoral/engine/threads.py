@@ -29,7 +29,7 @@ MAX_ABANDONED = 512
 HUNG_SECONDS = 10.0
 """Once none of them has returned for this long, plain functions fail instead of waiting."""
 _POLL_SECONDS = 0.05
-_Tracking = tuple[str, Callable[[object], None]] | tuple[None, None]
+_Tracking = tuple[str | None, Callable[[object], None] | None]
 _tracking: ContextVar[_Tracking] = ContextVar("tracking", default=(None, None))
 
 

@@ -62,5 +62,6 @@ def checked_score(given: object) -> float:
         raise TypeError(f"it returned {type(given).__name__}, not a number")
     if math.isnan(score := float(given)):
         raise ValueError("it returned NaN, which cannot be ranked")
-    is_rounded = isinstance(given, Integral) and int(given) != score  # As a time in nanoseconds would be.
-    return int(given) if is_rounded else score
+    if isinstance(given, Integral) and int(given) != score:  # A float would round a time in nanoseconds.
+        return int(given)
+    return score
