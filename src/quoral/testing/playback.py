@@ -52,17 +52,27 @@ class Recording:
         for path in (*self.replay.parts, *self.replay.pauses, *self.replay.children):
             for prefix in prefixes(path):
                 self.inside.setdefault(prefix, []).append(path)
+        self._waits: dict[StepPath, list[float]] = {}
+        """Each time that a pause was opened or a child paused."""
+        for event in events:
+            if type(event) is ev.PauseOpened or (type(event) is ev.ChildReported and event.stop.status == "paused"):
+                self._waits.setdefault(event.path, []).append(event.at)
 
-    def duration(self, step: StepPath, timeout: timedelta | None) -> timedelta:
-        """How long the last run of a step worked, with the wait for its approvals as far as its `timeout` allows."""
+    def duration(self, step: StepPath) -> timedelta:
+        """How long the last run of a step worked."""
         started, end = self.starts.get(step), self.replay.steps.get(step)
         if started is None or end is None or started.kind in ("question", "workflow"):
             return timedelta(0)
-        worked = timedelta(seconds=end.at - started.at)
-        if not any(path in self.replay.pauses for path in self.inside.get(step, ())):
-            return worked
-        whole = timedelta(seconds=end.at - self.history.attempts[step].started.at)
-        return whole if timeout is None else max(worked, min(whole, timeout / 2))
+        return timedelta(seconds=end.at - started.at)
+
+    def tool_wait(self, step: StepPath) -> tuple[float, float] | None:
+        """If a step that ended had paused for a tool: the seconds from its start until it paused, and went on."""
+        last, attempt = self.starts.get(step), self.history.attempts.get(step)
+        if last is None or attempt is None or last is attempt.started or last.kind in ("question", "workflow"):
+            return None
+        began = attempt.started.at
+        times = [at for path in self.inside.get(step, ()) for at in self._waits.get(path, ()) if began <= at <= last.at]
+        return (min(times) - began, last.at - began) if times else None
 
     def was_cut_off(self, step: StepPath) -> bool:
         """Whether the step had begun when a join, a deadline or a cancellation stopped it."""

@@ -25,6 +25,8 @@ from quoral.testing.order import finish_after
 from quoral.testing.playback import PATIENCE, Recording
 
 _TICK = timedelta(microseconds=1)
+_WAKE_MARGIN = 1e-4
+"""Seconds. Each step of a replay ends a tick late, and one that wakes must not overtake those that came before."""
 _action: ContextVar[object | None] = ContextVar("replayed action", default=None)
 
 
@@ -72,7 +74,8 @@ class RecordedOrder:
     ) -> None:
         self._recordings, self._store, self._clock = recordings, store, clock
         self._actions = {node.name for node in steps if node.kind == "action"}
-        self._timeouts = {node.name: node.step.timeout for node in steps}
+        self._wakes: dict[tuple[str, StepPath], float] = {}
+        """When each step that has paused for a tool goes on."""
         self._ranks: dict[tuple[str, StepPath], int] = {}
         """They are even. The odd one before a question's is its answer's."""
         self._unjudged: set[tuple[str, StepPath]] = set()
@@ -89,7 +92,7 @@ class RecordedOrder:
         recording, rank = self._recordings.get(source_id), self._ranks.get((source_id, path))
         end = recording and recording.replay.steps.get(path)
         has_timed_out = type(end) is ev.StepFailed and end.error.find(StepTimeoutError) is not None
-        is_action, clock, began = runtime.step.name in self._actions, self._clock, self._clock.time()
+        is_action, clock = runtime.step.name in self._actions, self._clock
 
         async def run() -> Any:
             try:
@@ -107,13 +110,31 @@ class RecordedOrder:
         if recording is None or rank is None or has_timed_out:
             return await run()
 
+        began = clock.time()
+        if (tool_wait := recording.tool_wait(path)) is not None:
+            began = await self._pause_for_tool(runtime.execution_id, path, *tool_wait)
+
         async def wait() -> None:
-            duration = recording.duration(path, self._timeouts.get(runtime.step.name))
-            await clock.sleep(duration - timedelta(seconds=clock.time() - began))
+            await clock.sleep(recording.duration(path) - timedelta(seconds=clock.time() - began))
             await self._wait_for(rank)
 
         with self._holding(rank):
             return await finish_after(run, wait)
+
+    def is_waiting_for_tool(self) -> bool:
+        return any(wake_at + _WAKE_MARGIN > self._clock.time() for wake_at in self._wakes.values())
+
+    async def _pause_for_tool(
+        self, execution_id: str, path: StepPath, pauses_after: float, wakes_after: float
+    ) -> float:
+        """Pause as the recorded step did, which let other branches take its place. Gives the time when it went on."""
+        if (execution_id, path) not in self._wakes:
+            wake_at = self._clock.time() + wakes_after
+            await self._clock.sleep(timedelta(seconds=pauses_after))
+            self._wakes[execution_id, path] = wake_at
+        if (wake_at := self._wakes[execution_id, path]) + _WAKE_MARGIN > self._clock.time():
+            raise Suspended([path], wake_at + _WAKE_MARGIN)
+        return wake_at
 
     async def source_of(self, execution_id: str) -> str:
         """The id of the recorded execution that this one follows. It is empty if there is none."""

@@ -17,7 +17,7 @@ from quoral.engine.execution import Execution
 from quoral.journal.events import ExecutionStarted
 from quoral.journal.replay import PauseRecord, ReplayState
 from quoral.results.result import Result
-from quoral.testing.playback import Recording
+from quoral.testing.playback import PATIENCE, Recording
 from quoral.testing.recorded_order import RecordedOrder
 
 
@@ -35,12 +35,10 @@ class RecordedPeople:
         try:
             while (result := (await host.follow(id, plan, plans, first)).result).status == "paused":
                 first, wake_at = None, (await host.dispatcher.summary(id)).wake_at
-                if self._answering:
-                    done, _ = await asyncio.wait(self._answering, return_when=asyncio.FIRST_COMPLETED)
-                    self._answering -= done
-                    await asyncio.gather(*done)
-                elif wake_at is not None and await self._has_unanswered(id):
-                    await clock.sleep(timedelta(seconds=wake_at - clock.time(), microseconds=1))
+                if wake_at is not None and (self._order.is_waiting_for_tool() or await self._has_unanswered(id)):
+                    await self._wait(timedelta(seconds=wake_at - clock.time(), microseconds=1))
+                elif self._answering:
+                    await self._wait(PATIENCE)
                 else:
                     break
             return result
@@ -48,6 +46,16 @@ class RecordedPeople:
             for task in self._answering:
                 task.cancel()
             await asyncio.gather(*self._answering, return_exceptions=True)
+
+    async def _wait(self, longest: timedelta) -> None:
+        """Until an answer has been given, or the time has passed."""
+        timer = asyncio.create_task(self._host.services.clock.sleep(longest))
+        try:
+            done, _ = await asyncio.wait([timer, *self._answering], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            timer.cancel()
+        self._answering -= done
+        await asyncio.gather(*done)
 
     def _take(self, execution_id: str, source_id: str, path: StepPath) -> None:
         pause = self._recorded(source_id, path)

@@ -42,7 +42,7 @@ class _SchemaPair:
             and (choices is None or all(each in choices for each in _choices(old) or [...]))
             and _is_within_bounds(old, new)
             and {*new.get("required", ())} <= {*old.get("required", ())}
-            and (fields.keys() <= new.get("properties", fields).keys() or bool(new.get("additionalProperties")))
+            and ({*fields} <= {*new.get("properties", fields)} or bool(new.get("additionalProperties")))
             and all(
                 self.covers(fields[name], new["properties"][name])
                 for name in fields

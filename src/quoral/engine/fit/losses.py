@@ -4,7 +4,7 @@ Pydantic ignores a field that it does not know. So one that was renamed would va
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -52,7 +52,7 @@ def _lost_fields(tree: Any, value: Any, is_tagged: bool) -> Iterator[str]:
                 yield from _lost_fields(member, members[name], is_tagged)
 
 
-def _members_of(value: Any, stored: Mapping[str, Any], hidden: list[str]) -> Mapping[str, Any] | None:
+def _members_of(value: Any, stored: Mapping[str, Any], hidden: Sequence[str]) -> Mapping[str, Any] | None:
     """By their stored names. `None` for a value that has no members."""
     if isinstance(value, BaseModel):
         extra = value.__pydantic_extra__ if value.model_config.get("extra") == "allow" else None
