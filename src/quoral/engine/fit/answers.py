@@ -36,13 +36,14 @@ class _SchemaPair:
         if members := _members(new):
             return any(self.covers(old, member) for member in members)
         kinds = old.get("type"), new.get("type", old.get("type"))
-        fields, choices = old.get("properties", {}), _choices(new)
+        fields: Schema = old.get("properties", {})
+        choices = _choices(new)
         return (
             (kinds[0] == kinds[1] or kinds == ("integer", "number"))
             and (choices is None or all(each in choices for each in _choices(old) or [...]))
             and _is_within_bounds(old, new)
             and {*new.get("required", ())} <= {*old.get("required", ())}
-            and ({*fields} <= {*new.get("properties", fields)} or bool(new.get("additionalProperties")))
+            and ({*fields} <= {*new.get("properties", [*fields])} or bool(new.get("additionalProperties")))
             and all(
                 self.covers(fields[name], new["properties"][name])
                 for name in fields
