@@ -512,6 +512,9 @@ async def test_an_effect_that_stands_must_keep_an_undo_that_can_read_it(site):
     async def book(value: int) -> int:
         return value
 
+    async def book_seat(seat: int) -> int:
+        return seat
+
     async def release(value: int) -> None:
         released.append(value)
 
@@ -519,7 +522,8 @@ async def test_an_effect_that_stands_must_keep_an_undo_that_can_read_it(site):
         released.append(seat)
 
     def booking(undo, rest):
-        return flow(s.to(action(book, undo=undo)).to(ask).to(rest), undo_on_failure=True, removed_steps=["one"])
+        target = action(book_seat if undo is release_other else book, name="book", undo=undo)
+        return flow(s.to(target).to(ask).to(rest), undo_on_failure=True, removed_steps=["one"])
 
     async with site.app() as app:
         (pause,) = (await app.execute(booking(release, one), 4, id="x")).pauses

@@ -106,6 +106,20 @@ def test_a_failure_from_another_store_is_forked_with_the_fix(quoral, exported):
     assert quoral("runs", "fork", "old", "fixed.py", "--from", "nothing").code == 2
 
 
+def test_the_command_says_when_it_leaves_private_fields_out(quoral):
+    Path("hiding.py").write_text(
+        "from pydantic import BaseModel, Field\n"
+        "from quoral import Workflow, start\n"
+        "class Login(BaseModel):\n"
+        "    password: str = Field('', exclude=True)\n"
+        "flow = Workflow('flow', start(Login).finish(Login))\n"
+    )
+    assert quoral("run", "hiding.py", "--id", "old", "-i", '{"password": "SECRET"}').code == 0
+    shared, whole = quoral("runs", "export", "old"), quoral("runs", "export", "old", "--with-private")
+    assert "SECRET" not in json.dumps(shared.json) and "--with-private" in shared.err
+    assert "SECRET" in json.dumps(whole.json) and not whole.err
+
+
 def changed(document, **journals):
     return json.dumps({**document, "journals": {**document["journals"], **journals}})
 

@@ -117,6 +117,9 @@ def export(
     as_html: Annotated[bool, typer.Option("--html", help="The timeline, as one self-contained page.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="The result and every journal. The default.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    with_private: Annotated[
+        bool, typer.Option("--with-private", help="Include private and excluded fields, which a replay needs.")
+    ] = False,
     store: StoreOption = None,
 ) -> None:
     """Write an execution and its children as JSON, or its timeline as HTML."""
@@ -125,7 +128,10 @@ def export(
     if as_html and as_json:
         raise UsageError("choose one of --html and --json")
     is_html = as_html or (not as_json and output is not None and output.suffix.lower() in (".html", ".htm"))
-    text = page_html(asyncio.run(_read(store, id))) if is_html else json_text(asyncio.run(_archive(store, id))) + "\n"
+    if is_html:
+        text = page_html(asyncio.run(_read(store, id)))
+    else:
+        text = json_text(asyncio.run(_archive(store, id, with_private=with_private))) + "\n"
     if output is None:
         print(text, end="")
         return
@@ -218,11 +224,14 @@ async def _read(address: str | None, execution_id: str) -> Result[Any]:
         return await read_result(store, execution_id)
 
 
-async def _archive(address: str | None, execution_id: str) -> dict[str, Any]:
+async def _archive(address: str | None, execution_id: str, *, with_private: bool) -> dict[str, Any]:
     from quoral.app.exports import export_json
 
     async with existing_store(address) as store:
-        return await export_json(store, execution_id)
+        document = await export_json(store, execution_id, with_private=with_private)
+    if document["omits_private"]:
+        say("private and excluded fields were left out; to import or replay it, export it with --with-private")
+    return document
 
 
 def _summary_cells(summary: Summary, preview: Preview) -> list[str]:

@@ -12,7 +12,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.catalog import Catalog
 from quoral.engine.fit.fit import check_fit, flow_of, misfit_error, read_input
 from quoral.engine.fit.losses import require_whole
-from quoral.engine.fit.records import Misfit
+from quoral.engine.fit.records import FlowMismatchError
 from quoral.engine.variants import finished_output
 from quoral.journal.events import Event, ExecutionStarted, ExecutionStopped
 from quoral.stores.contract import Store
@@ -88,7 +88,7 @@ async def stored_input(store: Store, execution_id: str, plan: Plan, started: Exe
     flow = await store.read_flow(started.flow)
     try:
         return read_input(plan, plan.shape if flow is None else flow.shape, started)
-    except Misfit as misfit:
+    except FlowMismatchError as misfit:
         raise misfit_error(plan.name, execution_id, str(misfit)) from None
 
 

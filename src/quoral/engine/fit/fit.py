@@ -27,7 +27,7 @@ from quoral.core.joins import JoinVote
 from quoral.core.paths import ROOT, StepPath, arbiter_below, below, beside, prefixes, revision_beside, split
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.engine.fit.omissions import check_omissions
-from quoral.engine.fit.records import Misfit, Records
+from quoral.engine.fit.records import FlowMismatchError, Records
 from quoral.engine.fit.undos import check_undos
 from quoral.journal import events as ev
 from quoral.journal.effects import beginnings
@@ -81,12 +81,12 @@ def check_fit(plan: p.Plan, shape: bytes | None, events: Sequence[ev.Event], *, 
         if not may_drop:
             check_omissions(plan, shape, frozenset(walk.ahead))
         return Fit(migration=migration, children=walk.children)
-    except Misfit as misfit:
+    except FlowMismatchError as misfit:
         return Fit(str(misfit))
 
 
 def read_input(plan: p.Plan, shape: bytes, started: ev.ExecutionStarted) -> Any:
-    """The input as `plan` types it, in a form that needs no validating. Raises `Misfit`."""
+    """The input as `plan` types it, in a form that needs no validating. Raises `FlowMismatchError`."""
     records, data = Records(ReplayState([started])), bytes(started.input)
     codec = plan.starts[records.find_start(plan, _read_shape(shape).places)].output.codec
     return codec.validated(codec.decode(data, records.variants.get(ROOT, (started.variant,))[0]))
@@ -149,7 +149,7 @@ class _Walk:
         now = [node.key for node in nodes]
         for index, (old, new) in enumerate(zip_longest(keys[:fixed], now[:fixed])):
             if old != new:
-                raise Misfit(_describe_order(at.place, keys, now, index))
+                raise FlowMismatchError(_describe_order(at.place, keys, now, index))
         self.ahead.update(f"{at.place}/{key}" for key in keys[fixed:])
         for index, node in enumerate(nodes[:fixed]):
             following = self._places[f"{at.place}/{keys[index + 1]}"] if index + 1 < len(keys) else {}
@@ -186,7 +186,7 @@ class _Walk:
             for each in taken or [each for each in handlers if self._may_leave_no_record(f"{at.place}/{each.key}")]:
                 self._sequence(each.nodes, at.inside(beside(at.path, each.key), each.key, is_passed=at.is_passed))
             for key in self._side_keys(at) - {each.key for each in handlers}:
-                raise Misfit(f"{at.place}/{key} was removed")
+                raise FlowMismatchError(f"{at.place}/{key} was removed")
 
     def _look_ahead(self, at: _At, facts: dict[str, Any]) -> None:
         """All of a node that is under way may still come, but for the cases and routes that were not taken."""
@@ -227,7 +227,7 @@ class _Walk:
         taken = [key for key in before if self._is_begun(at, key)]
         for key in taken or [key for key in before if self._may_leave_no_record(f"{at.place}/{key}")]:
             if key not in cases:
-                raise Misfit(f"{at.place}/{key} was removed")
+                raise FlowMismatchError(f"{at.place}/{key} was removed")
             self._sequence(cases[key], at.inside(below(at.path, key), key, is_passed=at.is_passed))
 
     def _route(self, node: p.RouteNode, at: _At) -> None:
@@ -235,9 +235,9 @@ class _Walk:
             name, *optional = plain_value(chosen.output)
             route = next((route for route in node.routes if route.name == name), None)
             if route is None:
-                raise Misfit(f"{at.place}/{name} was removed")
+                raise FlowMismatchError(f"{at.place}/{name} was removed")
             for gone in {*optional} - {branch.name for branch in route.optional}:
-                raise Misfit(f"the optional branch {gone} of {at.place}/{name} was removed")
+                raise FlowMismatchError(f"the optional branch {gone} of {at.place}/{name} was removed")
             self._sequence(route.nodes, at.inside(below(at.path, name), name, is_passed=at.is_passed))
 
     def _loop(self, node: p.LoopNode, at: _At) -> None:
@@ -291,7 +291,7 @@ class _Walk:
             *_, answered_at = given
             self._records.recount(node.join, path, index, last, answered_at)
         elif node.join.key is None:
-            raise Misfit(f"{path} has counted a vote of {branch.name}, in which a type has changed")
+            raise FlowMismatchError(f"{path} has counted a vote of {branch.name}, in which a type has changed")
 
     def _check_children(self) -> None:
         plan, replay = self._plan, self._replay
@@ -308,7 +308,7 @@ class _Walk:
             if own is None and (is_read or is_over):
                 continue
             if own is None or own.name != name:
-                raise Misfit(f"{path} has started {name}, which is no longer its child")
+                raise FlowMismatchError(f"{path} has started {name}, which is no longer its child")
             if f"{CHILD}{name}" in self._places and own is not plan:
                 _require_same(f"{CHILD}{name}", "version", self._places[f"{CHILD}{name}"]["version"], own.version)
             if is_finished and child.report is not None and not is_read:
@@ -335,7 +335,7 @@ def _listing_of(branch: str) -> str:
 
 def _require_same(place: str, fact: str, before: Any, now: Any) -> None:
     if (before or None) != (now or None):
-        raise Misfit(describe_change(place, fact, before, now))
+        raise FlowMismatchError(describe_change(place, fact, before, now))
 
 
 def _describe_order(place: str, before: list[str], now: list[str], index: int) -> str:

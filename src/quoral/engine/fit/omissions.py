@@ -15,7 +15,7 @@ from msgspec import json
 from quoral.analysis.plan import Plan
 from quoral.analysis.shape import CHILD, Places
 from quoral.core.paths import StepPath, prefixes, split, step_name
-from quoral.engine.fit.records import Misfit
+from quoral.engine.fit.records import FlowMismatchError
 
 
 class _Occurrence(NamedTuple):
@@ -28,13 +28,13 @@ class _Occurrence(NamedTuple):
 
 
 def check_omissions(plan: Plan, shape: bytes, ahead: frozenset[str]) -> None:
-    """`ahead` has the places of `shape` that may still be reached. Raises `Misfit`."""
+    """`ahead` has the places of `shape` that may still be reached. Raises `FlowMismatchError`."""
     old, removed = _places_of(shape), _removed_steps(plan)
     missing = [(place, name) for place, name in _missing_steps(shape, plan.shape) if name not in removed]
     reached = ahead | _workflows_ahead(old, ahead) if missing else ahead
     for place, name in missing:
         if not reached.isdisjoint(prefixes(StepPath(place))):
-            raise Misfit(
+            raise FlowMismatchError(
                 f"{name} is still to come at {place}, and this code lacks it "
                 f"(to go on without it, give the workflow removed_steps=[{name!r}])"
             )
@@ -98,4 +98,5 @@ def _workflows_ahead(places: Places, ahead: frozenset[str]) -> set[str]:
 
 
 def _top(place: str) -> str:
-    return place.partition("/")[0]
+    *_, top, _root = prefixes(StepPath(place))
+    return top

@@ -22,12 +22,12 @@ from quoral.journal.replay import PauseRecord, ReplayState
 from quoral.rules.keys import vote_key
 
 
-class Misfit(Exception):
+class FlowMismatchError(Exception):
     """Says what the execution has recorded or begun that the flow would change."""
 
 
 class Records:
-    """Each method raises `Misfit`. `facts` are those of the step's place in the stored shape."""
+    """Each method raises `FlowMismatchError`. `facts` are those of the step's place in the stored shape."""
 
     def __init__(self, replay: ReplayState) -> None:
         self.variants: dict[StepPath, tuple[int, str]] = {}
@@ -89,7 +89,9 @@ class Records:
             try:
                 key = vote_key(join, read_strictly(node.output.codec, bytes(step.output), variant))[1]
             except Exception as error:
-                raise Misfit(f"the vote's key fails on the output of {path}: {describe_error(error)}") from None
+                raise FlowMismatchError(
+                    f"the vote's key fails on the output of {path}: {describe_error(error)}"
+                ) from None
             if key is not None:
                 self.keys.setdefault(launch, {})[index] = Raw(key.encode())
 
@@ -103,7 +105,7 @@ class Records:
         patches = [bytes(each.state) for each in sorted(changes, key=lambda each: each.at) if each.state != ev.NOTHING]
         if state_type is None:
             if patches:
-                raise Misfit("the state was removed")
+                raise FlowMismatchError("the state was removed")
             return
         state = State.initial(state_type)
         with _reading("the state"):
@@ -119,9 +121,10 @@ class Records:
     ) -> None:
         answered = pause.answered
         if answered is None or answered.variant is None:
-            is_pending = pause.takes_answer or answered is not None  # One given without the code has no variant yet.
+            # An answer has no variant if a process without the workflow took it, so only the schema has checked it.
+            is_pending = pause.takes_answer or answered is not None
             if is_pending and not takes_answers_of(json.decode(pause.opened.schema), codec.schema):
-                raise Misfit(f"{path} has asked for an answer that {codec.name} would not take")
+                raise FlowMismatchError(f"{path} has asked for an answer that {codec.name} would not take")
             return
         with _reading(f"the answer to {path}"):
             if answered.variant_name and (len(before) == 1 or answered.variant_name in variant_names(codec)):
@@ -158,4 +161,4 @@ def _reading(what: str) -> Iterator[None]:
     try:
         yield
     except CodecError as error:
-        raise Misfit(f"{what} no longer fits its type: {message_of(error)}") from None
+        raise FlowMismatchError(f"{what} no longer fits its type: {message_of(error)}") from None

@@ -9,19 +9,19 @@ from quoral.analysis.plan import Plan
 from quoral.analysis.planned_undo import undo_key
 from quoral.analysis.shape import fingerprint
 from quoral.core.encoding.codec import Codec, CodecError
-from quoral.engine.fit.records import Misfit
+from quoral.engine.fit.records import FlowMismatchError
 from quoral.engine.fit.values import read_strictly
 from quoral.journal.effects import Effect
 
 
 def check_undos(plan: Plan, shape: bytes, effects: Iterable[Effect]) -> None:
-    """Raises `Misfit`."""
+    """Raises `FlowMismatchError`."""
     for effect in effects:
         started, finished = effect.started, effect.finished
         if not started.step:
             continue
         if (undo := plan.undos.get(undo_key(started.workflow, started.step))) is None:
-            raise Misfit(f"{started.step} had an undo when it ran, and has none now")
+            raise FlowMismatchError(f"{started.step} had an undo when it ran, and has none now")
         for param in undo.params:
             if param.source == "output":
                 is_read = not (finished and undo.output) or _reads(
@@ -31,7 +31,9 @@ def check_undos(plan: Plan, shape: bytes, effects: Iterable[Effect]) -> None:
                 stored = started.arguments.get(param.name)
                 is_read = param.codec is None or (stored is not None and _reads(param.codec, *stored, shape))
             if not is_read:
-                raise Misfit(f"the undo of {started.step} takes a {param.name} that was not stored in that form")
+                raise FlowMismatchError(
+                    f"the undo of {started.step} takes a {param.name} that was not stored in that form"
+                )
 
 
 def _reads(codec: Codec, variant: int, data: Raw, shape: bytes) -> bool:
