@@ -35,7 +35,9 @@ async def find_misfit(store: Store, plan: Plan, events: Sequence[Event], *, may_
                 stored = await store.read_flow(flow)
                 fit = check_fit(own, None if stored is None else stored.shape, journal, may_drop=may_drop)
                 if fit.problem is not None:
-                    return where + fit.problem
+                    # A reason that `removed_steps` would not lift is the more useful one.
+                    firmer = None if may_drop else await find_misfit(store, plan, events, may_drop=True)
+                    return firmer or where + fit.problem
                 children |= fit.children
         level = []
         for child_id, journal in (await store.read_many(children) if children else {}).items():
