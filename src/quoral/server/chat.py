@@ -15,15 +15,26 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from quoral.analysis.workflow import Workflow
-from quoral.core.errors import QuoralError, UsageError
+from quoral.core.errors import BudgetExceededError, QuoralError, UsageError
 from quoral.core.statuses import ExecutionStatus
+from quoral.engine.admission import CONNECTED_ID_PREFIX
 from quoral.results.result import Result
 from quoral.results.spend import Spend
 from quoral.server.bodies import budget_from, idempotent_id, read_body
+from quoral.server.chat_reply import (
+    ChatCompletion,
+    ModelBody,
+    ModelList,
+    PromptDetails,
+    ReplyChoice,
+    ReplyMessage,
+    ReplyUsage,
+)
 from quoral.server.chat_request import ChatRequest, chat_request, input_from, split_messages
-from quoral.server.errors import HttpError, http_error, json_response
+from quoral.server.errors import HttpError, http_error, invalid, json_response
 from quoral.server.openapi import documented
 from quoral.server.response_format import check_answer, wanted_schema
+from quoral.server.runs import RunOptions, unless_behind_pause
 from quoral.server.service import Service
 from quoral.server.streams import EventStream, until_disconnected
 
@@ -35,21 +46,24 @@ HEAD_SECONDS = 0.5
 def chat_routes(service: Service) -> APIRouter:
     router, created = APIRouter(), int(time.time())
 
-    def model(name: str) -> dict[str, Any]:
-        return {"id": _workflow(service, name).name, "object": "model", "created": created, "owned_by": "quoral"}
+    def model(name: str) -> ModelBody:
+        return ModelBody(id=_workflow(service, name).name, created=created)
 
-    @router.post("/v1/chat/completions", **documented(takes="ChatRequest"))
+    @router.post(
+        "/v1/chat/completions",
+        **documented(takes="ChatRequest", gives="ChatCompletion", may_stream=True, is_keyed=True),
+    )
     async def create_chat_completion(request: Request) -> Response:
         """Run the workflow that `model` names on the last user message, as OpenAI's Chat Completions API."""
         asked = chat_request(await read_body(request, dict[str, Any]))
         return await _Completion(service, asked, idempotent_id(request, ID_PREFIX)).respond(request)
 
-    @router.get("/v1/models")
+    @router.get("/v1/models", **documented(gives="ModelList"))
     async def list_models() -> Response:
         """The workflows, as OpenAI's models."""
-        return json_response({"object": "list", "data": list(map(model, service.workflows))})
+        return json_response(ModelList(data=list(map(model, service.workflows))))
 
-    @router.get("/v1/models/{name:path}")
+    @router.get("/v1/models/{name:path}", **documented(gives="ModelBody"))
     async def get_model(name: str) -> Response:
         return json_response(model(name))
 
@@ -69,19 +83,33 @@ class _Completion:
     def __init__(self, service: Service, asked: ChatRequest, keyed_id: str | None) -> None:
         workflow = _workflow(service, asked.model)
         text, history = split_messages(asked.messages)
-        value, budget, tags = input_from(workflow, text), budget_from(asked.budget), asked.all_tags()
+        options = RunOptions(
+            workflow=workflow,
+            input=input_from(workflow, text),
+            budget=budget_from(asked.budget),
+            history=history,
+            tags=asked.all_tags(),
+            thread=asked.thread,
+            retry=bool(asked.retry),
+        )
+        options.check("messages")
+        if asked.retry and keyed_id is None:
+            raise invalid("retry needs the Idempotency-Key of the request that failed", "retry")
         self._schema = wanted_schema(workflow.plan, asked.response_format)
         self._service = service
         self._asked = asked
         self._is_keyed = keyed_id is not None
-        self._id = keyed_id or ID_PREFIX + os.urandom(12).hex()
+        # If it were recovered, the thread would hold an answer that its client never saw.
+        prefix = ID_PREFIX if asked.thread is None else CONNECTED_ID_PREFIX
+        self._id = keyed_id or prefix + os.urandom(12).hex()
         self._headers = {"x-request-id": self._id}
         self._created = int(time.time())
-        self._run = service.run(
-            lambda: service.app.execute(
-                workflow, value, id=self._id, budget=budget, history=history, tags=tags or None, thread=asked.thread
-            )
-        )
+        self._run = service.run(lambda: self._execute(options))
+
+    async def _execute(self, options: RunOptions) -> Result[Any]:
+        host = self._service.host
+        work = options.begin(host, self._service.app.execute, self._id, is_id_new=not self._is_keyed)
+        return await unless_behind_pause(host, self._id, options.thread, work)
 
     async def respond(self, request: Request) -> Response:
         left = asyncio.create_task(until_disconnected(request.receive))
@@ -100,9 +128,11 @@ class _Completion:
         content, spend = self._answer()
         if self._asked.stream:
             return EventStream(self._chunks(), headers=self._headers)
-        message = {"role": "assistant", "content": content, "refusal": None}
-        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
-        return json_response(self._body("chat.completion", [choice], _usage(spend)), headers=self._headers)
+        choices = [ReplyChoice(message=ReplyMessage(content=content))]
+        reply = ChatCompletion(
+            id=self._id, created=self._created, model=self._asked.model, choices=choices, usage=_usage(spend)
+        )
+        return json_response(reply, headers=self._headers)
 
     def _let_go(self) -> None:
         """The client is gone, or about to be. Without a key it cannot come back, so nothing more is spent for it."""
@@ -127,6 +157,8 @@ class _Completion:
         except Exception as error:
             failure = http_error(error, self._service.app.store.address)
             failure.headers |= self._headers
+            if self._is_keyed and isinstance(error, BudgetExceededError) and error.result is not None:
+                failure.body.error.message += '. To retry, repeat this request and its key with "retry": true'
             raise failure from None
         is_text = self._schema is None and answer.startswith(b'"')
         return json.decode(answer) if is_text else answer.decode(), result.spend
@@ -139,6 +171,8 @@ class _Completion:
         if result is not None and result.status is ExecutionStatus.PAUSED:
             raise HttpError(409, "paused", f"the execution waits for a person; {where} lists its pauses")
         message = f"the execution was interrupted, and goes on when a server takes it; {where} gives its outcome"
+        if self._id.startswith(CONNECTED_ID_PREFIX):
+            message = "the execution was interrupted, and adds nothing to its thread; ask again"
         raise HttpError(503, "interrupted", message, may_retry=self._is_keyed)
 
     async def _chunks(self) -> AsyncGenerator[bytes]:
@@ -151,25 +185,20 @@ class _Completion:
             return
         last = self._chunk({"content": content}) + self._chunk({}, "stop")
         if self._asked.stream_options is not None and self._asked.stream_options.include_usage:
-            last += _data(self._body("chat.completion.chunk", [], _usage(spend)))
+            last += _data(self._chunk_body([], _usage(spend)))
         yield last + b"data: [DONE]\n\n"
 
     def _chunk(self, delta: dict[str, str], finish_reason: str | None = None) -> bytes:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
-        return _data(self._body("chat.completion.chunk", [choice], None))
+        return _data(self._chunk_body([choice], None))
 
-    def _body(self, kind: str, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> dict[str, Any]:
-        head = {"id": self._id, "object": kind, "created": self._created, "model": self._asked.model}
+    def _chunk_body(self, choices: list[dict[str, Any]], usage: ReplyUsage | None) -> dict[str, Any]:
+        head = {"id": self._id, "object": "chat.completion.chunk", "created": self._created, "model": self._asked.model}
         return {**head, "choices": choices, "usage": usage}
 
 
-def _usage(spend: Spend) -> dict[str, Any]:
-    return {
-        "prompt_tokens": spend.input_tokens,
-        "completion_tokens": spend.output_tokens,
-        "total_tokens": spend.tokens,
-        "prompt_tokens_details": {"cached_tokens": spend.cached_tokens},
-    }
+def _usage(spend: Spend) -> ReplyUsage:
+    return ReplyUsage(spend.input_tokens, spend.output_tokens, spend.tokens, PromptDetails(spend.cached_tokens))
 
 
 def _data(body: object) -> bytes:

@@ -8,7 +8,7 @@ from quoral.analysis.workflow import Workflow
 from quoral.app.inputs import parse_input
 from quoral.core.errors import InputError
 from quoral.core.history import ChatMessage
-from quoral.server.bodies import BudgetBody, converted
+from quoral.server.bodies import BudgetBody, TagValue, converted, tags_from
 from quoral.server.errors import HttpError, invalid
 
 _ASKS_FOR_NOTHING: dict[str, tuple[object, ...]] = {
@@ -41,6 +41,7 @@ class RequestMessage(Struct):
     tool_calls: Any = None
     function_call: Any = None
     audio: Any = None
+    name: Any = None
 
 
 class StreamOptions(Struct):
@@ -48,7 +49,7 @@ class StreamOptions(Struct):
 
 
 class ChatRequest(Struct):
-    """OpenAI's parameters that a workflow can honour, and `tags`, `thread` and `budget`."""
+    """OpenAI's parameters that a workflow can honour, and `tags`, `thread`, `budget` and `retry`."""
 
     model: str
     messages: list[RequestMessage]
@@ -57,14 +58,16 @@ class ChatRequest(Struct):
     response_format: dict[str, Any] | None = None
     user: str | None = None
     safety_identifier: str | None = None
-    metadata: dict[str, str] | None = None
-    tags: dict[str, str] | None = None
+    metadata: dict[str, TagValue] | None = None
+    tags: dict[str, TagValue] | None = None
     thread: str | None = None
     budget: BudgetBody | None = None
+    retry: bool | None = None
 
     def all_tags(self) -> dict[str, str]:
         named = {"user": self.user, "safety_identifier": self.safety_identifier}
-        return {name: value for name, value in named.items() if value} | (self.metadata or {}) | (self.tags or {})
+        own = {name: {name: value} for name, value in named.items() if value}
+        return tags_from(**own, metadata=self.metadata, tags=self.tags)
 
 
 def chat_request(body: dict[str, Any]) -> ChatRequest:
@@ -108,7 +111,7 @@ def input_from(workflow: Workflow[Any, Any], text: str) -> Any:
 def _message(message: RequestMessage, place: str) -> ChatMessage:
     if message.role not in _ROLES:
         raise _unsupported(f"{place}.role", f"the role {message.role[:40]!r}")
-    for name in ("tool_calls", "function_call", "audio"):
+    for name in ("tool_calls", "function_call", "audio", "name"):
         if getattr(message, name):
             raise _unsupported(f"{place}.{name}", name)
     content = message.content

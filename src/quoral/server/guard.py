@@ -14,6 +14,8 @@ from quoral.server.errors import HttpError, busy, http_error
 from quoral.web.access import is_token, new_token
 
 TOKEN_VARIABLE = "QUORAL_API_TOKEN"
+SPARE_REQUESTS = 32
+"""A full server still takes this many cancellations and answers, since they are what ends other requests."""
 _SENDABLE = re.compile(r"[!-~]+")
 
 
@@ -41,7 +43,7 @@ class BearerGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._site(scope, receive, send)
-        elif refusal := self._refusal(Headers(scope=scope)):
+        elif refusal := self._refusal(scope):
             await refusal.response()(scope, receive, send)
         else:
             self._in_flight += 1
@@ -50,7 +52,8 @@ class BearerGuard:
             finally:
                 self._in_flight -= 1
 
-    def _refusal(self, headers: Headers) -> HttpError | None:
+    def _refusal(self, scope: Scope) -> HttpError | None:
+        headers = Headers(scope=scope)
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not is_token(given.strip(), self._token):
             message = "send the server's token as `Authorization: Bearer TOKEN`; it is an OpenAI client's API key"
@@ -58,7 +61,9 @@ class BearerGuard:
         length = headers.get("content-length", "")
         if length.isdecimal() and float(length) > self._max_body_bytes:
             return self._too_large()
-        return busy("requests") if self._in_flight >= self._max_requests else None
+        frees_room = scope["method"] == "POST" and scope["path"].endswith(("/cancel", "/answer"))
+        limit = self._max_requests + (SPARE_REQUESTS if frees_room else 0)
+        return busy("requests") if self._in_flight >= limit else None
 
     def _too_large(self) -> HttpError:
         return HttpError(413, "too_large", f"the body is over the limit of {self._max_body_bytes:,} bytes")

@@ -8,8 +8,12 @@ from fastapi.openapi.utils import get_openapi
 from msgspec.json import schema_components
 from pydantic import TypeAdapter
 
+from quoral.analysis.plan import StepNode
+from quoral.analysis.walk import all_nodes
 from quoral.analysis.workflow import Workflow
+from quoral.dispatch.dispatcher import plans_below
 from quoral.engine.starts import input_codec
+from quoral.server.chat_reply import ChatCompletion, ModelList
 from quoral.server.chat_request import ChatRequest
 from quoral.server.errors import ErrorBody
 from quoral.server.schemas import AnswerBody, ExecutionBody, ExecutionPage, PausePage, StartBody
@@ -17,15 +21,42 @@ from quoral.server.schemas import AnswerBody, ExecutionBody, ExecutionPage, Paus
 _COMPONENTS = "#/components/schemas/"
 _OWN = "quoral."
 """Before the names of the server's schemas, which a user's types may also have."""
-_BODIES = (AnswerBody, ChatRequest, ErrorBody, ExecutionBody, ExecutionPage, PausePage, StartBody)
+_BODIES = (
+    AnswerBody,
+    ChatCompletion,
+    ChatRequest,
+    ErrorBody,
+    ExecutionBody,
+    ExecutionPage,
+    ModelList,
+    PausePage,
+    StartBody,
+)
 
 
-def documented(*, takes: str | None = None, gives: str | None = None, may_go_on: bool = False) -> dict[str, Any]:
-    """A route's options, from the names of its bodies. With `may_go_on`, its status may be 202."""
+def documented(
+    *,
+    takes: str | None = None,
+    gives: str | None = None,
+    may_go_on: bool = False,
+    may_stream: bool = False,
+    is_keyed: bool = False,
+) -> dict[str, Any]:
+    """A route's options, from the names of its bodies.
+
+    With `may_go_on` its status may be 202, with `may_stream` it may send events, and with `is_keyed` it can be repeated.
+    """
     responses: dict[str, Any] = {"default": {"description": "An error", **_content("ErrorBody")}}
     if gives is not None:
         responses |= {status: _content(gives) for status in (("200", "202") if may_go_on else ("200",))}
-    extra = {"requestBody": {"required": True, **_content(takes)}} if takes else None
+    if may_stream:
+        responses.setdefault("200", {"content": {}})["content"]["text/event-stream"] = {"schema": {"type": "string"}}
+    extra: dict[str, Any] = {"requestBody": {"required": True, **_content(takes)}} if takes else {}
+    if is_keyed:
+        about = "A repeat with the same key joins the first request's execution."
+        extra["parameters"] = [
+            {"name": "Idempotency-Key", "in": "header", "description": about, "schema": {"type": "string"}}
+        ]
     return {"responses": responses, "openapi_extra": extra}
 
 
@@ -37,11 +68,22 @@ def document(site: FastAPI, workflows: Mapping[str, Workflow[Any, Any]]) -> dict
             (name, "validation", input_codec(workflow.plan).whole),
             (name, "serialization", workflow.plan.output.whole),
         )
+    questions = {
+        f"{plan.name}/{node.name}": node.output.codec.whole
+        for workflow in workflows.values()
+        for plan in plans_below(workflow.plan).values()
+        for node in all_nodes(plan)
+        if isinstance(node, StepNode) and node.kind == "question"
+    }
+    adapters += [(f"answer to {name}", "validation", adapter) for name, adapter in questions.items()]
     typed, shared = TypeAdapter.json_schemas(adapters, ref_template=_COMPONENTS + "{model}")
     for name in workflows:
         output = {"anyOf": [typed[name, "serialization"], {"type": "null"}]}
         own[f"StartBody.{name}"] = _with_property(own["StartBody"], f"Start {name}", "input", typed[name, "validation"])
         own[f"ExecutionBody.{name}"] = _with_property(own["ExecutionBody"], f"Execution of {name}", "output", output)
+    answers = [{**typed[f"answer to {name}", "validation"], "title": name} for name in questions]
+    other = {"title": "Any other pause", "description": "As that pause's `schema` says."}
+    own["AnswerBody"] = _with_property(own["AnswerBody"], "AnswerBody", "answer", {"anyOf": [*answers, other]})
     described = get_openapi(title=site.title, version=site.version, routes=site.routes)
     components = described.setdefault("components", {})
     schemas = {_OWN + name: schema for name, schema in own.items()} | shared.get("$defs", {})

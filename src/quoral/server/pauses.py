@@ -13,7 +13,7 @@ from quoral.app.reading import pause_input
 from quoral.core.tags import parse_tags
 from quoral.results.pauses import make_pause
 from quoral.server.bodies import read_body
-from quoral.server.errors import json_response
+from quoral.server.errors import invalid, json_response
 from quoral.server.executions import execution_response
 from quoral.server.openapi import documented
 from quoral.server.presenting import pause_body
@@ -35,6 +35,8 @@ def pause_routes(service: Service) -> APIRouter:
         for id in filter(None, (execution, after)):
             check_id(id)
         store, now, tags = service.host.store, app.clock.time(), parse_tags(tag)
+        if after is not None and await store.pause(after) is None:
+            raise invalid(f"no pause has the id {after!r}; list again from the first page", "after")
         rows = await open_pauses(store, now=now, limit=limit + 1, root_id=execution, tags=tags, after=after)
         typed = partial(pause_input, service.own_json.plans)
         pauses = [pause_body(make_pause(row, typed)) for row in rows[:limit]]

@@ -11,6 +11,8 @@ from referencing.exceptions import Unresolvable
 from quoral.analysis.plan import Plan
 from quoral.server.errors import HttpError, invalid
 
+_MAX_DEPTH = 32
+
 
 def wanted_schema(plan: Plan, response_format: dict[str, Any] | None) -> dict[str, Any] | None:
     """The schema that the answer must meet, if any. One that the output plainly cannot meet is refused now."""
@@ -41,9 +43,47 @@ def check_answer(answer: bytes, schema: dict[str, Any]) -> None:
 
 
 def _may_meet(own: dict[str, Any], wanted: dict[str, Any]) -> bool:
-    if "type" in own and "object" in (own["type"], wanted.get("type")) and own["type"] != wanted.get("type", "object"):
-        return False
-    return "properties" not in own or set(wanted.get("required", ())) <= own["properties"].keys()
+    """False only where the types differ, at any depth. What depends on the value is left to `check_answer`."""
+    seen: dict[tuple[int, int], bool] = {}
+
+    def meets(ours: Any, theirs: Any, depth: int) -> bool:
+        ours, theirs = _followed(ours, own), _followed(theirs, wanted)
+        if not isinstance(ours, dict) or not isinstance(theirs, dict) or depth > _MAX_DEPTH:
+            return True
+        if (pair := (id(ours), id(theirs))) not in seen:
+            seen[pair] = True  # A recursive type comes back here.
+            seen[pair] = compare(ours, theirs, depth + 1)
+        return seen[pair]
+
+    def compare(ours: dict[str, Any], theirs: dict[str, Any], depth: int) -> bool:
+        if members := ours.get("anyOf") or ours.get("oneOf"):
+            return any(meets(member, theirs, depth) for member in members)
+        members = theirs.get("anyOf") or theirs.get("oneOf")
+        if isinstance(members, list) and not any(meets(ours, member, depth) for member in members):
+            return False
+        if "type" in ours and "type" in theirs and _types(ours).isdisjoint(_types(theirs)):
+            return False
+        fields, asked = ours.get("properties"), theirs.get("properties", {})
+        if fields is None:
+            return meets(ours.get("items"), theirs.get("items"), depth)
+        is_closed = theirs.get("additionalProperties") is False and "patternProperties" not in theirs
+        if is_closed and not set(ours.get("required", ())) <= asked.keys():
+            return False
+        has_required = set(theirs.get("required", ())) <= fields.keys()
+        return has_required and all(meets(field, asked.get(name), depth) for name, field in fields.items())
+
+    return meets(own, wanted, 0)
+
+
+def _followed(schema: Any, root: dict[str, Any]) -> Any:
+    if isinstance(schema, dict) and "$ref" in schema:
+        return root.get("$defs", {}).get(schema["$ref"].removeprefix("#/$defs/"))
+    return schema
+
+
+def _types(schema: dict[str, Any]) -> set[str]:
+    names = [schema["type"]] if isinstance(schema["type"], str) else schema["type"]
+    return {"number" if name == "integer" else name for name in names}
 
 
 def _refusal(reason: str) -> HttpError:

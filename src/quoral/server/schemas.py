@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from quoral.core.history import ChatMessage
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.pauses import Pause
-from quoral.server.bodies import BudgetBody
+from quoral.server.bodies import BudgetBody, TagValue
 from quoral.server.presenting import ListedExecution
 
 PageSize = Annotated[int, Query(ge=1, le=1000)]
@@ -22,7 +22,8 @@ class StartBody(Struct, forbid_unknown_fields=True):
     input: Raw
     id: str | None = None
     wait: bool = False
-    tags: dict[str, str] | None = None
+    retry: bool = False
+    tags: dict[str, TagValue] | None = None
     thread: str | None = None
     budget: BudgetBody | None = None
     history: list[ChatMessage] | None = None

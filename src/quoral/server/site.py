@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from functools import cache, partial
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,6 +14,7 @@ from starlette.responses import Response
 from quoral.app.app import DEFAULT_GRACE, App
 from quoral.core.checks import check_count
 from quoral.core.durations import check_duration
+from quoral.server.bodies import refuse_unknown_query
 from quoral.server.chat import chat_routes
 from quoral.server.errors import HttpError, invalid
 from quoral.server.executions import execution_routes
@@ -63,6 +64,7 @@ def create_app(
         title="Quoral",
         version="1",
         lifespan=lifespan,
+        dependencies=[Depends(refuse_unknown_query)],
         docs_url=None,  # A browser cannot send the token for a page, and the page would load scripts from elsewhere.
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,

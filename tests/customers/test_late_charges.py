@@ -1,0 +1,90 @@
+"""Charges that a step makes after a cancel, after a refusal, or on a key that is used up."""
+
+import asyncio
+import threading
+from contextlib import suppress
+
+import pytest
+
+from quoral import Budget, BudgetExceededError, Context, Question, Workflow, action, start
+from tests.customers.test_keyed_budgets import charging
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+async def test_a_loser_that_charges_after_its_execution_stopped_is_booked(new_app, pauses):
+    began, release, done = threading.Event(), threading.Event(), threading.Event()
+
+    @action
+    async def quick(text: str) -> str:
+        await asyncio.to_thread(began.wait)
+        return text
+
+    @action
+    def slow(text: str, context: Context) -> str:
+        began.set()
+        release.wait()
+        try:
+            asyncio.run(context.charge(model="mine", usd=1))
+        finally:
+            done.set()
+        return text
+
+    flow = start(str).parallel(quick, slow).join_quorum(min=1)
+    asking = flow.to(Question("ok", input=list[str], output=bool)).finish(bool)
+    race, budget = Workflow("race", asking if pauses else flow.finish(list[str])), Budget(usd=1, key="acme")
+    async with new_app() as app:
+        before = await app.execute(race, "", budget=budget, tags={"customer": "acme"}, thread="t")
+        release.set()
+        await asyncio.to_thread(done.wait)
+        after = await app.handle(before.id).result()
+
+        assert (after.status, after.spend.usd) == (before.status, 1)
+        assert [row.spent.amount.usd for row in await app.store.tag_spend("customer")] == [1]
+        with pytest.raises(BudgetExceededError):
+            await app.execute(race, "", budget=budget)
+        if pauses:
+            assert (await (await app.resume(after.pauses[0].id, True)).result()).output is True
+
+
+@pytest.mark.parametrize(("items", "calls"), [(2, 2), (9, 3)])
+async def test_a_step_that_catches_its_overspending_is_stopped_and_fails(new_app, items, calls):
+    @action
+    async def stubborn(_: str, context: Context) -> int:
+        for _item in range(items):
+            with suppress(Exception):
+                await context.charge(model="mine", usd=1)
+        return items
+
+    async with new_app() as app:
+        with pytest.raises(BudgetExceededError) as stopped:
+            await app.execute(Workflow("stubborn", start(str).to(stubborn).finish(int)), "", budget=Budget(calls=1))
+        assert stopped.value.result.spend.calls == calls
+
+
+async def test_a_used_up_key_refuses_a_retry(new_app):
+    workflow = charging(1, usd=1)[1]
+    async with new_app() as app:
+        for _ in range(3):
+            with pytest.raises(BudgetExceededError) as stopped:
+                await app.execute(workflow, "", id="a", budget=Budget(usd="0.5", key="acme"), retry=True)
+            assert stopped.value.result.spend.usd == 1
+        assert (await app.execute(workflow, "", id="a", budget=Budget(usd=5, key="acme"), retry=True)).output == 1
+
+
+async def test_a_used_up_key_refuses_the_runs_that_waited_in_a_thread(new_app):
+    release = asyncio.Event()
+
+    @action
+    async def paid(_: str, context: Context) -> int:
+        await release.wait()
+        await context.charge(model="mine", usd=1)
+        return 1
+
+    workflow, budget = Workflow("paid", start(str).to(paid).finish(int)), Budget(usd=1, key="acme")
+    async with new_app() as app:
+        handles = [await app.start(workflow, "", budget=budget, thread="t") for _ in range(3)]
+        release.set()
+        await asyncio.gather(*(handle.result() for handle in handles), return_exceptions=True)
+        results = [await app.get(handle.id) for handle in handles]
+
+        assert [(each.status, each.spend.calls) for each in results] == [("finished", 1), ("failed", 0), ("failed", 0)]
