@@ -152,7 +152,9 @@ async def test_a_worker_streams_a_call_for_a_listener_elsewhere(address):
 
 
 @pytest.mark.parametrize("has_own_listener", [False, True])
-async def test_without_a_listener_elsewhere_no_token_is_written_or_kept(has_own_listener, tmp_path, monkeypatch):
+async def test_without_a_listener_elsewhere_no_token_is_written_and_none_outlives_its_call(
+    has_own_listener, tmp_path, monkeypatch
+):
     model = Dictation()
     async with App(store=f"sqlite:///{tmp_path}/q.db", model=model.model) as app:
         writes = []

@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import pytest
 
-from quoral import Budget, BudgetExceededError, Context, Question, Workflow, action, start
+from quoral import App, Budget, BudgetExceededError, Context, Question, Workflow, action, start
 from tests.customers.test_keyed_budgets import charging
 
 
-@pytest.mark.parametrize("pauses", [False, True])
-async def test_a_loser_that_charges_after_its_execution_stopped_is_booked(new_app, pauses):
+def slow_loser():
+    """A race, the event that lets its loser charge, and the one that says that it has."""
     began, release, done = threading.Event(), threading.Event(), threading.Event()
 
     @action
@@ -29,7 +29,20 @@ async def test_a_loser_that_charges_after_its_execution_stopped_is_booked(new_ap
             done.set()
         return text
 
-    flow = start(str).parallel(quick, slow).join_quorum(min=1)
+    return start(str).parallel(quick, slow).join_quorum(min=1), release, done
+
+
+def test_a_loser_that_charges_after_a_blocking_call_returned_is_booked(tmp_path):
+    (flow, release, done), app = slow_loser(), App(store=f"sqlite:///{tmp_path}/q.db")
+    result = app.execute_sync(Workflow("race", flow.finish(list[str])), "", budget=Budget(usd=5))
+    release.set()
+    done.wait()
+    assert app.get_sync(result.id).spend.usd == 1
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+async def test_a_loser_that_charges_after_its_execution_stopped_is_booked(new_app, pauses):
+    flow, release, done = slow_loser()
     asking = flow.to(Question("ok", input=list[str], output=bool)).finish(bool)
     race, budget = Workflow("race", asking if pauses else flow.finish(list[str])), Budget(usd=1, key="acme")
     async with new_app() as app:

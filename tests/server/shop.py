@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 from pydantic.alias_generators import to_camel
 
-from quoral import Agent, Question, Workflow, action, start
+from quoral import Agent, Question, Workflow, action, seconds, start
 
 
 class Order(BaseModel):
@@ -50,4 +50,6 @@ broken = Workflow("broken", start(str).to(explode).finish(str))
 approve = Workflow(
     "approve", start(Order).to(price).to(Question("ok", input=Invoice, output=bool)).to(decide).finish(str)
 )
-WORKFLOWS = [vote, panel, relay, talk, bill, broken, approve]
+cascade = Workflow("cascade", start(str).parallel(voter, editor).join_vote(agree=1, launch="as_needed").finish(str))
+hedge = Workflow("hedge", start(str).parallel(voter.times(2)).join_vote(agree=1, hedge_after=seconds(60)).finish(str))
+WORKFLOWS = [vote, panel, relay, talk, bill, broken, approve, cascade, hedge]

@@ -5,7 +5,7 @@ import json
 
 import openai
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from quoral.server import chat, streams
 from tests.support.model_server import Say
@@ -109,15 +109,18 @@ async def test_a_response_format_is_honoured_only_if_the_output_meets_it(served)
     class Retyped(Bill):
         netTotal: str
 
+    class Large(Bill):
+        netTotal: int = Field(ge=100)
+
     parse, order = served.sdk.chat.completions.parse, user('{"unitPrice": 3}')
-    for name, wanted in (("bill", Other), ("vote", Bill)):
+    for name, wanted in (("bill", Other), ("vote", Bill), ("bill", Retyped)):
         with pytest.raises(openai.BadRequestError, match="response_format"):
             await parse(model=name, messages=order, response_format=wanted)
     assert await served.app.store.summaries() == []
 
     assert (await parse(model="bill", messages=order, response_format=Bill)).choices[0].message.parsed.grossTotal == 6
     with pytest.raises(openai.BadRequestError, match="netTotal"):
-        await parse(model="bill", messages=order, response_format=Retyped)
+        await parse(model="bill", messages=order, response_format=Large)
 
 
 async def test_what_cannot_be_honoured_is_refused_by_name_before_anything_runs(served):

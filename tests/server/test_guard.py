@@ -86,7 +86,7 @@ async def test_executions_in_the_background_are_limited_and_can_still_be_cancell
 
 
 async def test_an_unexpected_error_is_logged_and_not_shown(served, monkeypatch, caplog):
-    monkeypatch.setattr(served.app, "get", lambda _: {}["private detail"])
+    monkeypatch.setattr(served.app.store, "summary", lambda _: {}["private detail"])
     response = await served.http.get("/v1/executions/x")
 
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")

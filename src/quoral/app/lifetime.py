@@ -134,6 +134,7 @@ class Lifetime:
 
     async def _open(self, *, is_async_with: bool) -> None:
         self._host, self._is_async_with = self._new_host(self._broadcast), is_async_with
+        self._host.services.in_use = self.in_use
         try:
             await self._host.open()
         except BaseException:

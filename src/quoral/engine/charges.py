@@ -39,12 +39,13 @@ async def _book(env: Environment, account: str, path: StepPath, model: str, usag
     limits = limits_at(env.replay.terms.budgets, now)
     call = CallStarted(now, path, key=key, account=account, model=model, estimate=usage, booking=booking_of(limits))
     if env.journal.is_closed:
-        await book_late(env, call)
+        error = await book_late(env, call, lambda: _budget_error(env, call, limits))
     else:
         env.journal.add(call)
         env.calls.end(key, "answered", usage)
         await env.journal.flush()
-    if (error := await _budget_error(env, call, limits)) is not None:
+        error = await _budget_error(env, call, limits)
+    if error is not None:
         was_caught = env.calls.budget_error(path) is not None
         env.calls.note_budget_error(path, error)
         # A step that goes on spending after the error is stopped in a way that `except Exception` does not catch.

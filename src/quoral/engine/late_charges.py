@@ -5,8 +5,9 @@ Only an owner writes a journal, so this takes the execution for one write, and l
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 
-from quoral.core.errors import StoreError
+from quoral.core.errors import QuoralError, StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.engine.environment import Environment
 from quoral.journal.events import CallEnded, CallStarted, Event
@@ -16,36 +17,38 @@ from quoral.stores.contract import Claim, Release, Write
 
 WAIT_SECONDS = 2.0
 """Then the step goes on while its charge waits, since the execution's new owner may be waiting for that step."""
+_POLL_SECONDS = 0.05
 logger = logging.getLogger("quoral")
 
 
-async def book_late(env: Environment, call: CallStarted) -> None:
-    """Raises `StoreError`, such as when the app has closed. It is logged too, since nobody awaits the step."""
+async def book_late(
+    env: Environment, call: CallStarted, check: Callable[[], Awaitable[Exception | None]]
+) -> Exception | None:
+    """Gives what `check` finds afterwards, or why it was not booked. That is logged, since nobody awaits the step."""
 
-    async def book() -> StoreError | None:
+    async def book() -> Exception | None:
         try:
-            await _append(env, await _claim(env), call)
-        except StoreError as error:
+            async with env.services.in_use():
+                await _append(env, await _claim(env), call)
+                return await check()
+        except QuoralError as error:
             logger.error("a charge by %s in %s was not booked (%s): %s", call.account, env.id, call.estimate, error)
             return error
-        return None
 
     task = asyncio.create_task(book())
     env.services.abandon(task)
     await asyncio.wait([task], timeout=WAIT_SECONDS)
-    if task.done() and (failure := task.result()) is not None:
-        raise failure
+    return task.result() if task.done() else None
 
 
 async def _claim(env: Environment) -> Claim:
-    store, changes = env.services.store, env.services.changes
+    store = env.services.store
     while True:
-        version = changes.version
         if (claim := await store.claim(env.id)) is not None:
             return claim
         if await store.summary(env.id) is None:
             raise StoreError(f"execution {env.id!r} is no longer in the store")
-        await changes.wait(version)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _append(env: Environment, claim: Claim, call: CallStarted) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -90,6 +91,8 @@ class Services:
         """Those that the app has been given or has run."""
         self.playback: Callable[[Services, JournalWriter, str], Any] | None = None
         """Set by `testing.replay`. It makes each execution's `Reuse`, which then answers every question too."""
+        self.in_use: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
+        """Keeps the store open. It opens the app again if that closed at the end of a blocking call."""
         self.keep_alive = KeepAliveLimit()
         self.writes = WriteScheduler(store)
         self.source_reads = SourceReads(store)

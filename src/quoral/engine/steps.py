@@ -72,6 +72,8 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> 
                 output = await _supervise(node, frame, path, context, body)
             if frame.is_cut_off():
                 raise asyncio.CancelledError
+            if (overspent := env.calls.budget_error(path)) is not None:
+                raise overspent
             return _finish(node, frame, path, context, output)
         except Suspended:
             context.write_notes()
@@ -80,7 +82,7 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> 
             if frame.is_cancellation(raised):
                 raise asyncio.CancelledError from None
             context.write_notes()
-            error = as_step_error(raised, node.name, path)
+            error = as_step_error(env.calls.budget_error(path) or raised, node.name, path)
         wait = backoff(node.step.retry, error, attempt)
         now = env.clock.time()
         if wait is None:

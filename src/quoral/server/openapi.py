@@ -44,7 +44,7 @@ def documented(
 ) -> dict[str, Any]:
     """A route's options, from the names of its bodies.
 
-    With `may_go_on` its status may be 202, with `may_stream` it may send events, and with `is_keyed` it can be repeated.
+    With `may_go_on` its status may be 202, with `may_stream` it may send events, and `is_keyed` adds that header.
     """
     responses: dict[str, Any] = {"default": {"description": "An error", **_content("ErrorBody")}}
     if gives is not None:
