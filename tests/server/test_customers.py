@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from quoral.engine.admission import CONNECTED_ID_PREFIX
+from tests.server.shop import talk
 from tests.server.test_chat import conversation, user
 from tests.server.test_routes import ORDER, begin
 from tests.support.model_server import Say
@@ -92,6 +94,16 @@ async def test_a_chat_that_lost_its_client_with_its_server_stays_out_of_its_thre
 
     assert (await chat(await serve(), thread="t")).is_success
     assert [conversation(seen)[1:] for seen in model.requests] == [[("user", "x")]] * 2
+
+
+async def test_a_worker_cancels_such_a_chat_if_its_server_could_not(served, model):
+    model.replies, id = Say(hangs=True), CONNECTED_ID_PREFIX + "1"
+    running = asyncio.create_task(served.app.execute(talk, "x", id=id, thread="t"))
+    await model.has_seen(1)
+    running.cancel()
+    while not (result := await served.app.get(id)).status.has_ended:
+        await asyncio.sleep(0.01)
+    assert (result.status, len(model.requests)) == ("cancelled", 1)
 
 
 async def test_what_would_be_dropped_or_misread_is_refused_by_name(served):

@@ -34,7 +34,7 @@ from quoral.server.chat_request import ChatRequest, chat_request, input_from, sp
 from quoral.server.errors import HttpError, http_error, invalid, json_response
 from quoral.server.openapi import documented
 from quoral.server.response_format import check_answer, wanted_schema
-from quoral.server.runs import RunOptions, unless_behind_pause
+from quoral.server.runs import RequestedRun, unless_behind_pause
 from quoral.server.service import Service
 from quoral.server.streams import EventStream, until_disconnected
 
@@ -83,7 +83,7 @@ class _Completion:
     def __init__(self, service: Service, asked: ChatRequest, keyed_id: str | None) -> None:
         workflow = _workflow(service, asked.model)
         text, history = split_messages(asked.messages)
-        options = RunOptions(
+        options = RequestedRun(
             workflow=workflow,
             input=input_from(workflow, text),
             budget=budget_from(asked.budget),
@@ -106,7 +106,7 @@ class _Completion:
         self._created = int(time.time())
         self._run = service.run(lambda: self._execute(options))
 
-    async def _execute(self, options: RunOptions) -> Result[Any]:
+    async def _execute(self, options: RequestedRun) -> Result[Any]:
         host = self._service.host
         work = options.begin(host, self._service.app.execute, self._id, is_id_new=not self._is_keyed)
         return await unless_behind_pause(host, self._id, options.thread, work)
@@ -137,9 +137,9 @@ class _Completion:
     def _let_go(self) -> None:
         """The client is gone, or about to be. Without a key it cannot come back, so nothing more is spent for it."""
         run = self._run
-        if self._is_keyed or run.cancelled():
+        if self._is_keyed or (run.cancelled() and self._asked.thread is None):
             return
-        if run.done():
+        if run.done() and not run.cancelled():
             error = run.exception()
             if error is None or isinstance(error, UsageError):
                 return

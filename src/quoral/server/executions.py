@@ -18,7 +18,7 @@ from quoral.server.bodies import budget_from, idempotent_id, read_body, tags_fro
 from quoral.server.errors import HttpError, invalid, json_response
 from quoral.server.openapi import documented
 from quoral.server.presenting import execution_body, listed, pause_body
-from quoral.server.runs import BehindPauseError, RunOptions, unless_behind_pause
+from quoral.server.runs import BehindPauseError, RequestedRun, unless_behind_pause
 from quoral.server.schemas import ExecutionPage, PageSize, StartBody, TagFilter
 from quoral.server.service import Service
 from quoral.server.streams import EventStream, until_disconnected
@@ -96,7 +96,7 @@ def _add_start(router: APIRouter, service: Service, workflow: Workflow[Any, Any]
         id, host = idempotent_id(request) if body.id is None else body.id, service.host
         if id is not None:
             check_id(id)
-        asked = RunOptions(
+        asked = RequestedRun(
             workflow=workflow,
             input=parse_input(workflow, bytes(body.input)),
             budget=budget_from(body.budget),

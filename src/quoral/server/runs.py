@@ -32,7 +32,7 @@ class BehindPauseError(HttpError):
         super().__init__(409, "thread_paused", message, param="thread")
 
 
-class RunOptions(Struct, frozen=True, kw_only=True):
+class RequestedRun(Struct, frozen=True, kw_only=True):
     workflow: Workflow[Any, Any]
     input: Any
     budget: Budget | None
