@@ -35,8 +35,12 @@ async def test_a_growing_list_is_stored_once_and_reads_back_from_any_position(tm
         for after in (1, 57, len(live.events) - 3):
             assert await app.store.read("run", after) == list(live.events[after:])
 
+        fork = await app.fork(chat(200), "run", from_step="loop/200/reply")
+        assert (await fork.result()).output == live.output
+
     with sqlite3.connect(tmp_path / "runs.db") as database:
-        assert database.execute("SELECT sum(length(events)) FROM chunks").fetchone()[0] < 3 * 200 * 1000
+        sizes = database.execute("SELECT sum(length(events)) FROM chunks GROUP BY execution").fetchall()
+    assert [size < 3 * 200 * 1000 for (size,) in sizes] == [True, True]
 
 
 async def test_a_repeat_without_its_base_is_reported_as_corrupt(tmp_path):

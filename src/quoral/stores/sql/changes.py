@@ -117,7 +117,7 @@ def _create(kind: type[op.CreateIfNew], id_: str, events: list[Event], is_for_qu
         started.at,
         events[-1].at,
         len(events),
-        encode(events),
+        encode_chunk(events, 0, events),
         started.flow,
         encode(started.tags).decode() if started.tags else None,
         started.thread,
