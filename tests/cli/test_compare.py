@@ -68,6 +68,11 @@ def test_ci_fails_on_a_regression_but_not_on_a_gain_or_on_noise(quoral):
     assert all(words in one.out for one, words in zip(ran, ["B is worse", "B is better", "may be chance"], strict=True))
 
 
+def test_labels_that_match_no_answer_are_reported(quoral):
+    Path("gold.csv").write_text("text,gold\n=t1,n/a\n=t2,billing\n=t3,billing\n")
+    assert "1 of 3 gold answers match no recorded answer" in quoral("compare", "old", "new", "--gold", "gold.csv").err
+
+
 def test_without_labels_it_shows_what_changed(quoral):
     assert "30 rows changed" in quoral("compare", "old", "new").out
     assert "11 rows changed in team" in quoral("compare", "old", "new", "--field", "team").out

@@ -19,6 +19,8 @@ class Label(BaseModel):
     team: str
 
 def reply(request):
+    if Path("down").exists() and request.step.name == "small" and request.input.number % 5 == 0:
+        return Reply(status=400)
     with Path("calls.txt").open("a") as calls:
         print(request.input.number, file=calls)
     is_wrong = request.step.name == "small" and request.input.number % 4 == 0
@@ -92,8 +94,50 @@ def test_a_branch_that_a_budget_stopped_is_not_taken_for_an_abstention(quoral):
     ran = quoral(*RECORD, "--yes", "--sample", "5", "--max-calls", "10")
     assert ran.code == 1 and "3 of 5 rows recorded" in ran.err and "--retry" in ran.err
     assert quoral("tune", "--json", "--draws", "1").json["questions"] == 3
-    assert quoral(*RECORD, "--yes", "--sample", "5", "--max-calls", "99", "--retry").code == 0
+    assert quoral(*RECORD, "--yes", "--sample", "5", "--max-calls", "99", "--retry").err.count(", 5 calls") == 1
     assert quoral("tune", "--json", "--draws", "1").json["questions"] == 5
+
+
+def test_failed_calls_are_reported_and_a_retry_makes_only_those(quoral):
+    write()
+    Path("down").touch()
+    ran = quoral(*RECORD, "--yes")
+    assert (ran.code, len(quoral.calls())) == (1, 112) and "small failed 8 times" in ran.err
+    ran = quoral("tune", "--json", "--draws", "1")
+    assert ran.json["questions"] == 40 and "small failed 8 times" in ran.err
+    Path("down").unlink()
+    assert quoral(*RECORD, "--yes").code == 1 and len(quoral.calls()) == 112
+    ran = quoral(*RECORD, "--yes", "--retry")
+    assert (ran.code, len(quoral.calls())) == (0, 120) and ", 8 calls" in ran.err
+    assert "failed" not in quoral("tune", "--draws", "1").err
+
+
+def test_a_question_that_was_recorded_twice_counts_once(quoral):
+    write()
+    for id, size in [("one", "6"), ("two", "4")]:
+        quoral(*RECORD, "--yes", "--sample", size, "--id", id)
+    for labels in [(), ("--gold", "rows.csv")]:
+        ran = quoral("tune", "--json", "--draws", "1", *labels)
+        assert ran.json["questions"] == 6 and "Left out 4 of 10" in ran.err and "2 batches (one, two)" in ran.err
+    assert "34 of 40 labels are for no vote" in ran.err
+
+
+def test_votes_that_ran_every_branch_only_because_they_were_contested_bound_no_error(quoral):
+    write()
+    Path("jury.py").write_text(Path("jury.py").read_text().replace("lead=2", "agree=2"))
+    quoral("run", "jury.py:triage", "--each", "rows.csv")
+    ran = quoral("tune", "--gold", "rows.csv", "--max-error", "30%")
+    assert ran.code == 2 and "only the contested votes ran every branch" in ran.err
+
+
+def test_a_continued_batch_reports_only_what_it_spent_itself(quoral):
+    write()
+    run = "run", "jury.py:triage", "--each", "rows.csv"
+    assert ", 80 calls" in quoral(*run).err
+    for pause in quoral("pauses", "--json").json:
+        quoral("answer", pause["id"], json.dumps({"why": "I read it", "team": "billing"}))
+    ran = quoral(*run)
+    assert "40 finished" in ran.err and "$" not in ran.err
 
 
 def test_a_workflow_without_a_vote_is_refused(quoral):
@@ -117,6 +161,6 @@ def test_answers_of_people_label_the_same_inputs_but_contested_ones_bound_no_err
     ran = reviewed("--gold-from", "review", "--json")
     accuracy = {score["name"]: score["accuracy"] for score in ran.json["scores"]}
     assert (ran.json["questions"], accuracy["one call of small"], accuracy["one call of large"]) == (10, 0, 100)
-    assert "People answered 10 of 40" in ran.err and "may be from 72% to 100%" in ran.err
+    assert "People answered 10 of 40" in ran.err and ran.json["panel"] is None
     assert "needs labels for a random sample" in reviewed("--gold-from", "review", "--max-error", "0.3").err
     assert "people answered 'review'" in reviewed("--gold-from", "approve").err

@@ -3,10 +3,11 @@ from itertools import product
 
 import pytest
 
-from quoral.tuning import tune
+from quoral.cli.tune_report import print_report
+from quoral.tuning import plot, tune
 from quoral.tuning.answers import Sample
 from quoral.tuning.replay import Replayer
-from quoral.tuning.statistics import binomial_tail
+from quoral.tuning.statistics import binomial_tail, paired_interval
 from tests.tuning.synthetic import rows
 
 
@@ -48,6 +49,41 @@ def test_the_labels_that_it_asks_for_are_enough():
 def test_no_labels_are_asked_for_where_none_would_help():
     found = tune(rows(200, {"x": (1, 1), "y": (1, 1)}, hard=0.4), max_error=0.05)
     assert (found.panel, found.more_labels) == (None, None)
+
+
+def test_questions_that_a_step_did_not_answer_still_test_the_other_steps():
+    hard, easy = {"small": ["b"], "large": []}, {"small": ["a"], "large": ["a"]}
+    data, notes = [{"gold": "a", "answers": hard if at % 20 < 7 else easy} for at in range(400)], []
+    found = tune(data, max_error=0.05, warn=notes.append)
+    assert (found.questions, found.panel) == (400, None) and "Left out 'large'" in notes[0]
+    accuracy = {score.name: score.accuracy for score in tune(data, warn=notes.append).scores}
+    assert accuracy["one call of small"] == accuracy["one call of large"] == pytest.approx(65)
+
+
+def test_the_figures_of_a_jury_are_those_of_its_own_row():
+    found = tune(rows(300, {f"judge{number}": (0.85, 1) for number in range(5)}, wrong="b"), max_error=0.08)
+    [own] = (score for score in found.scores if score.panel == found.panel)
+    assert (own.decided, own.accuracy, own.cost) == (
+        found.held_out.decided,
+        found.held_out.accuracy,
+        found.held_out.cost,
+    )
+    assert "decides" in plot(found)
+
+
+def test_labels_that_match_nothing_are_named_and_no_stronger_model_is_advised(capsys):
+    labels, notes = ["n/a", "Office Supplies", "office-supplies", "office_supplies"] * 25, []
+    data = [{"gold": gold, "answers": {"x": ["office_supplies"]}} for gold in labels]
+    print_report(tune(data, max_error=0.1, warn=notes.append))
+    out = capsys.readouterr().out
+    assert "Check the labels first: 25 (25.0%)" in out and "stronger" not in out and "row 1; row 5" in notes[0]
+
+
+@pytest.mark.parametrize("count", range(1, 41))
+def test_equal_batches_get_a_verdict_one_time_in_twenty_at_most(count):
+    intervals = [paired_interval([1] * up + [-1] * (count - up)) for up in range(count + 1)]
+    assert sum(math.comb(count, up) for up, (low, high) in enumerate(intervals) if low > 0 or high < 0) <= 2**count / 20
+    assert (intervals[0][1] < 0) == (count >= 6)
 
 
 def test_the_binomial_tail_is_exact_and_survives_large_counts():

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from quoral import Agent, InputError, Workflow, start
+from quoral.cli.tune_report import print_report
 from quoral.core.errors import UsageError
 from quoral.tuning import Panel, plot, tune
 from quoral.tuning.answer_files import questions_of
@@ -34,7 +35,7 @@ def test_cheap_steps_replace_a_dear_one_without_losing_accuracy_on_new_questions
     best_accuracy, best_cost = on_new_questions(Panel(("large",) * 5, ("agree", 5)), new)
     assert accuracy >= best_accuracy - 0.5 and cost < best_cost / 10
     assert tuned.held_out.interval[0] <= accuracy <= tuned.held_out.accuracy + 3
-    assert cost == pytest.approx(tuned.panel_cost, rel=0.15)
+    assert cost == pytest.approx(tuned.held_out.cost, rel=0.15)
     assert all(tuned.panel.branches.count(step) <= 5 for step in STEPS)
 
 
@@ -42,6 +43,8 @@ def test_the_plot_has_the_frontier_and_each_step(tuned):
     image = ElementTree.fromstring(plot(tuned))
     names = {text.text for text in image.findall("{*}text")}
     assert {*(f"one call of {step}" for step in STEPS), "vote of large x5", "recommended"} <= names
+    assert len({score.panel for score in tuned.scores[1:]}) == len(tuned.scores) - 1
+    assert len(image.findall("{*}circle[@r='6']")) == 2  # The legend has one.
     assert len(image.find("{*}polyline").get("points").split()) > 3
 
 
@@ -55,7 +58,7 @@ def test_the_figures_do_not_flatter_the_luckiest_of_many_coin_flips():
 def test_a_larger_cost_buys_accuracy_and_is_kept_to():
     data = rows(150, STEPS, copies=3)
     low, high = (tune(data, max_cost=cost, draws=2) for cost in (12, 90))
-    assert low.panel_cost <= 12 < high.panel_cost <= 90
+    assert low.held_out.cost <= 12 < high.held_out.cost <= 90
     assert high.held_out.accuracy > low.held_out.accuracy + 10
     with pytest.raises(InputError, match="the cheapest is one call of small, at 10"):
         tune(data, max_cost=9, draws=1)
@@ -70,11 +73,31 @@ def test_dollars_decide_where_every_answer_has_them():
     assert (found.cost_unit, found.panel.branches) == ("usd", ("wordy",))
 
 
+def test_one_missing_price_does_not_change_the_goal_to_tokens():
+    def row(**price):
+        wordy, dear = {"answer": "a", "tokens": 900, **price}, {"answer": "a", "tokens": 9, "usd": 1}
+        return {"answers": {"wordy": [wordy], "dear": [dear]}, "gold": "a"}
+
+    notes = []
+    found = tune([row(), *[row(usd=0.001)] * 20], warn=notes.append)
+    assert (found.cost_unit, found.panel.branches, found.held_out.cost) == ("usd", ("wordy",), pytest.approx(0.001))
+    assert tune([row()] * 20, warn=notes.append).cost_unit == "tokens"
+    assert "missing from 1 of" in notes[0] and "no answer of 'wordy'" in notes[1]
+
+
+def test_the_report_gives_the_cost_of_the_printed_panel_and_names_the_reference(tuned, capsys):
+    [own] = (score for score in tuned.scores if score.name == str(tuned.panel) and score.cost == tuned.held_out.cost)
+    print_report(tuned)
+    out = capsys.readouterr().out
+    assert f"for {own.cost:,.0f} tokens, {tuned.scores[0].cost / own.cost:.1f}x less" in out
+    assert f"is the row '{tuned.scores[0].panel}'" in out
+
+
 def test_without_labels_it_aims_at_the_full_panel():
     steps = {"x": (0.7, 1), "y": (0.7, 2), "z": (0.7, 3)}
     found = tune([{"answers": row["answers"]} for row in rows(200, steps, wrong="b")])
     assert (found.measure, found.scores[0].name, found.held_out.accuracy) == ("agreement", "full panel", 100)
-    assert found.panel_calls < 3
+    assert found.held_out.calls < 3
 
 
 def test_a_step_is_listed_no_more_often_than_it_answered_and_a_rare_one_not_at_all():

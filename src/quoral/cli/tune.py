@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 _FEW_QUESTIONS = 100
 
 
+def _share(text: str) -> float:
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise typer.BadParameter(f"it takes a share, such as 0.05 or 5%, not {text!r}") from None
+
+
 def tune(
     file: Annotated[
         Path | None, typer.Argument(help="A table of recorded answers. Without it, read the store.")
@@ -32,7 +39,8 @@ def tune(
         float | None, typer.Option(metavar="X", help="The most accurate panel at this mean cost for a question.")
     ] = None,
     max_error: Annotated[
-        float | None, typer.Option(metavar="E", help="The panel that decides the most with at most this share wrong.")
+        float | None,
+        typer.Option(metavar="E", parser=_share, help="The panel that decides the most with at most this share wrong."),
     ] = None,
     width: Annotated[int | None, typer.Option(min=1, help="The most branches. Default: as recorded.")] = None,
     svg: Annotated[Path, typer.Option(help="Where to write the plot.")] = Path("quoral-tune.svg"),

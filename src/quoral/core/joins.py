@@ -60,6 +60,10 @@ class JoinVote(Join, frozen=True, kw_only=True):
     or_plurality: bool = False
 
 
+class JoinRecordedVote(JoinVote, frozen=True, kw_only=True):
+    """The vote of `quoral record`. It takes no plurality unless every branch counted, so a retry runs the others."""
+
+
 class JoinBest(Join, frozen=True, kw_only=True):
     kind = "best"
     scorer: str

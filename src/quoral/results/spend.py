@@ -143,6 +143,10 @@ class Spend:
     def by_model(self) -> dict[str, "Spend"]:
         return self._split(lambda call: call.model)
 
+    def since(self, time: float) -> "Spend":
+        """Only the calls that started at or after `time`, in seconds since the epoch."""
+        return Spend([call for call in self.by_call if call.started.at >= time])
+
     def _split(self, key: Callable[[Call], str]) -> dict[str, "Spend"]:
         groups: dict[str, list[Call]] = {}
         for call in self.by_call:

@@ -194,6 +194,11 @@ class UntypedResult(Activity):
     def _started(self) -> ExecutionStarted:
         return cast(ExecutionStarted, self._journals[self.id][0])
 
+    @property
+    def batch_id(self) -> str | None:
+        """The id of the batch that it is a row of, if any."""
+        return self._started.map_id
+
     def _is_undoing(self) -> bool:
         turning_points = (
             event for event in reversed(self.events) if type(event) in (UndoAllRequested, ExecutionContinued)

@@ -11,7 +11,7 @@ running ones say. A loop that asks one branch at a time would therefore make tha
 from collections.abc import Sequence
 from itertools import accumulate
 
-from quoral.core.joins import JoinVote
+from quoral.core.joins import JoinRecordedVote, JoinVote
 from quoral.rules.roster import ENDED, RUNNING, WAITING, BaseRule
 from quoral.rules.rule import Decision, Reason
 from quoral.rules.thresholds import Scale
@@ -23,6 +23,7 @@ class VoteRule(BaseRule):
         self._scale = Scale(join, names)
         self._loads[WAITING] = self._scale.total
         self._or_plurality = join.or_plurality
+        self._fewest_for_plurality = len(names) if isinstance(join, JoinRecordedVote) else 0
         self._follows_list = self._is_as_needed and join.deadline is None and join.hedge_after is None
         self._tally: dict[str, int] = {}
         self._firsts: dict[str, int] = {}
@@ -73,7 +74,8 @@ class VoteRule(BaseRule):
 
     def _settle(self, reason: Reason) -> None:
         """End a vote whose threshold was not met."""
-        self._decide(reason, min(self._tally, key=self._standing) if self._or_plurality and self._tally else None)
+        has_plurality = self._or_plurality and self._tally and self.counted >= self._fewest_for_plurality
+        self._decide(reason, min(self._tally, key=self._standing) if has_plurality else None)
 
     def _fail(self, reason: Reason) -> None:
         self._decide(reason, None)

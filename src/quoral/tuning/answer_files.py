@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from quoral.core.errors import InputError
 from quoral.core.joins import JoinVote
 from quoral.core.json_schema import Schema
@@ -67,7 +69,7 @@ def _checked(questions: Mapping[str, RecordedQuestion], source: str) -> list[Rec
     unnamed = [where for where, question in questions.items() if not question.samples[0].step]
     if 0 < len(unnamed) < len(questions):
         raise InputError(f"{unnamed[0]}: its answers are one list, but other rows have them by step")
-    return list(questions.values())
+    return [replace(question, source=question.source or where) for where, question in questions.items()]
 
 
 def key_of(answer: object) -> str | None:

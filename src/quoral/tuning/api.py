@@ -13,7 +13,7 @@ from quoral.tuning.answers import RecordedQuestion, Warn
 from quoral.tuning.batches import BatchComparison, compare_batches
 from quoral.tuning.gold import GoldFile
 from quoral.tuning.report import Tuning
-from quoral.tuning.stored_votes import labelled_by_file, labelled_by_people, read_votes
+from quoral.tuning.stored_votes import distinct_votes, labelled_by_file, labelled_by_people, read_votes
 from quoral.tuning.tuner import Goal, tune_questions
 
 
@@ -61,7 +61,7 @@ async def recorded_answers(
     limit: int = 2000,
     warn: Warn = warnings.warn,
 ) -> list[RecordedQuestion]:
-    """Read the stored votes that ran every branch, for `tune`.
+    """Read the stored votes that ran every branch, for `tune`. Of several on one input, the newest counts.
 
     Args:
         store: An open store, such as `app.store`.
@@ -84,9 +84,9 @@ async def recorded_answers(
     votes = await read_votes(store, workflow, batch, launch, limit, warn)
     if gold_from:
         return await labelled_by_people(votes, store, gold_from, limit, warn)
-    return (
-        [RecordedQuestion(vote.samples) for vote in votes] if labels is None else labelled_by_file(votes, labels, warn)
-    )
+    if labels is not None:
+        return labelled_by_file(votes, labels, warn)
+    return [vote.question() for vote in distinct_votes(votes, warn)]
 
 
 async def compare(

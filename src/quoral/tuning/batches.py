@@ -20,7 +20,7 @@ from quoral.tuning.answers import RecordedQuestion, Sample, Warn
 from quoral.tuning.executions import identity, stored_results
 from quoral.tuning.gold import GoldFile
 from quoral.tuning.labels import match_labels, matching_field
-from quoral.tuning.statistics import paired_margin
+from quoral.tuning.statistics import paired_interval
 
 Change = Literal["fixed", "broken", "changed", "same"]
 
@@ -111,10 +111,10 @@ async def compare_batches(
     if field and not any(isinstance(row.output, dict) and field in row.output for p in pairs for row in (p.a, p.b)):
         raise InputError(f"no output has a field {field!r}")
     field = field or matching_field(outputs)
-    pairs = _judged(pairs, labels, field)
+    pairs = _judged(pairs, labels, field, warn)
 
     gains = [bool(pair.b.is_right) - bool(pair.a.is_right) for pair in pairs if pair.a.is_right is not None]
-    difference, margin = 100 * fmean(gains or [0]), paired_margin(gains)
+    low, high = paired_interval(gains or [0])
     order = ("broken", "fixed", "changed")
     return BatchComparison(
         a=_figures(a, [pair.a for pair in pairs], size_a),
@@ -122,11 +122,9 @@ async def compare_batches(
         paired=len(pairs),
         labelled=len(gains),
         field=field,
-        difference=difference if gains else None,
-        interval=(max(-100, difference - margin), min(100, difference + margin)) if gains else None,
-        verdict=("better" if difference > margin else "worse" if difference < -margin else "unclear")
-        if gains
-        else None,
+        difference=100 * fmean(gains) if gains else None,
+        interval=(low, high) if gains else None,
+        verdict=("better" if low > 0 else "worse" if high < 0 else "unclear") if gains else None,
         fixed=gains.count(1),
         broken=gains.count(-1),
         changed=tuple(pair for change in order for pair in pairs if pair.change == change),
@@ -178,8 +176,14 @@ def _labels(pairs: Sequence[RowPair], gold: GoldFile, warn: Warn) -> dict[int, s
     return labels
 
 
-def _judged(pairs: Sequence[RowPair], labels: dict[int, str], field: str | None) -> list[RowPair]:
+def _judged(pairs: Sequence[RowPair], labels: dict[int, str], field: str | None, warn: Warn) -> list[RowPair]:
     keys = [[key_of(row.answer(field)) for row in (pair.a, pair.b)] for pair in pairs]
+    if labels:
+        ids = [pair.a.execution_id for pair in pairs]
+        match_labels(
+            [RecordedQuestion(tuple(map(Sample, keys[at])), labels[at], source=ids[at]) for at in labels], warn
+        )
+    # Each answer is judged alone, since the batches may spell the right one differently.
     answers = [RecordedQuestion((Sample(key),), labels[at]) for at in labels for key in keys[at]]
     is_right = iter(
         [one.gold == one.samples[0].key for one in match_labels(answers, lambda _: None)] if answers else []

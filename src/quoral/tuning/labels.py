@@ -1,8 +1,9 @@
 """Matches gold answers, which people type and spreadsheets turn into text, to the keys that were voted for."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,16 +15,25 @@ from quoral.rules.keys import recorded_key
 from quoral.tables.cells import YES_OR_NO
 from quoral.tables.notations import parse_number
 from quoral.tuning.answer_files import key_of
-from quoral.tuning.answers import RecordedQuestion, Sample
+from quoral.tuning.answers import RecordedQuestion, Sample, Warn
+
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])")
 
 
-def match_labels(questions: Sequence[RecordedQuestion], warn: Callable[[str], None]) -> Sequence[RecordedQuestion]:
+def match_labels(questions: Sequence[RecordedQuestion], warn: Warn) -> Sequence[RecordedQuestion]:
     """Each gold answer as the key that it means. Raises `InputError` if most match no answer."""
     if questions[0].gold is None:
         return questions
     said = Counter(sample.key for question in questions for sample in question.samples if sample.key is not None)
+    by_spelling = defaultdict(list)
+    for key in said:
+        by_spelling[_folded(key)].append(key)
     matched = [replace(question, gold=_meant(question, said)) for question in questions]
-    unknown = [question.gold for question in matched if question.gold not in said]
+    for at, question in enumerate(matched):  # It may spell an answer that only other questions got.
+        if question.gold and question.gold not in said and len(keys := by_spelling[_folded(question.gold)]) == 1:
+            matched[at] = replace(question, gold=keys[0])
+    strays = unmatched(matched)
+    unknown = [question.gold for question in strays]
     if 2 * len(unknown) > len(matched):
         raise InputError(
             f"{len(unknown):,} of {len(matched):,} gold answers never match the recorded ones: "
@@ -31,8 +41,18 @@ def match_labels(questions: Sequence[RecordedQuestion], warn: Callable[[str], No
             "Write each gold answer as the workflow, or its vote's key=, gives it"
         )
     if unknown:
-        warn(f"{len(unknown):,} of {len(matched):,} gold answers match no recorded answer at all: {_some(unknown)}.")
+        places = "; ".join(question.source for question in strays[:3]) + "; …" * (len(strays) > 3)
+        warn(
+            f"{len(unknown):,} of {len(matched):,} gold answers match no recorded answer at all: {_some(unknown)} "
+            f"({places}). Every answer to those counts as wrong. Correct or remove any that are mistakes."
+        )
     return matched
+
+
+def unmatched(questions: Sequence[RecordedQuestion]) -> list[RecordedQuestion]:
+    """The questions whose label is not an answer to any question."""
+    said = {sample.key for question in questions for sample in question.samples}
+    return [question for question in questions if question.gold is not None and question.gold not in said]
 
 
 def matching_field(values: Iterable[tuple[Any, Collection[str | None]]]) -> str | None:
@@ -73,7 +93,7 @@ def _spelled(key: str) -> frozenset[str]:
 
 
 def _folded(key: str) -> str:
-    return json.dumps(json.loads(key), ensure_ascii=False).casefold()
+    return _BETWEEN_WORDS.sub(" ", json.dumps(json.loads(key), ensure_ascii=False).casefold())
 
 
 def _some(keys: Iterable[str | None]) -> str:

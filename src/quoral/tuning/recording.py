@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from quoral.analysis.workflow import Workflow
 from quoral.core.errors import UsageError
-from quoral.core.joins import JoinVote
+from quoral.core.joins import JoinRecordedVote, JoinVote
 from quoral.flow.builders import Path
 from quoral.flow.segments import Chain, Joined
 
@@ -39,11 +39,10 @@ def _up_to_vote(chain: Chain) -> Chain | None:
     kept = Chain(chain.head)
     for segment in chain.segments():
         if isinstance(segment, Joined) and isinstance(segment.join, JoinVote):
-            # Only a unanimous launch meets this threshold. So the vote waits for every branch, and a budget or a
-            # bad key fails it rather than passing for an abstention.
+            # Only a unanimous launch meets this threshold. So the vote waits for every branch.
             fanout = segment.fanout
             width = _ANY_WIDTH if fanout.is_per_item else sum(member.copies or 1 for member in fanout.members)
-            join = JoinVote(key=segment.join.key, agree=width, or_plurality=True, launch="all")
+            join = JoinRecordedVote(key=segment.join.key, agree=width, or_plurality=True, launch="all")
             return kept.plus(replace(segment, join=join, weights=()))
         kept = kept.plus(segment)
     return None

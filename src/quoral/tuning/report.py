@@ -10,6 +10,9 @@ from quoral.tuning.panels import Panel
 
 Role = Literal["reference", "rule", "single", "frontier", "recommended"]
 
+FEWEST_QUESTIONS = 30
+"""Fewer cannot show that one panel is as good as another."""
+
 
 class Score(Struct, frozen=True, kw_only=True):
     """The means for a question, on questions that had no part in choosing the panel."""
@@ -19,7 +22,8 @@ class Score(Struct, frozen=True, kw_only=True):
     rule: str
     """The option of `.join_vote` that sets the threshold."""
     panel: Panel
-    """If it was chosen, the choice from all the questions. The figures are those of choices made without each fold."""
+    """Calls, cost and latency are its own. If it was chosen, accuracy and loss are those of the choice, made again
+    without each fold."""
     calls: float
     cost: float
     latency: float | None
@@ -48,20 +52,19 @@ class Tuning(Struct, frozen=True, kw_only=True):
     scores: tuple[Score, ...]
     """The reference first: the best single step's full vote, or without labels the full panel."""
     panel: Panel | None
-    """`None` if the labels cannot support `max_error`."""
+    """`None` if the labels cannot support `max_error`, or are only a few hard cases."""
     held_out: Score | None
     """What to expect of the recommendation on new questions."""
     scored_questions: int
     """How many questions the figures come from."""
-    panel_calls: float | None = None
-    panel_cost: float | None = None
-    """The mean cost of `panel` itself. It takes no labels to measure, so all the scored questions are used."""
+    unmatched_labels: int = 0
+    """How many labels are not an answer to any question. Every panel is wrong on those."""
     loss: float | None = None
     max_cost: float | None = None
     max_error: float | None = None
     """The goal: one of these three is set."""
     more_labels: int | None = None
-    """Without a panel, about how many more labels would support `max_error`, if any number is likely to."""
+    """Without a panel, about how many more labels would give one, if any number is likely to."""
 
     @property
     def measure(self) -> str:

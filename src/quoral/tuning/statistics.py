@@ -25,6 +25,19 @@ def paired_margin(differences: Sequence[float]) -> float:
     return 100 * _Z_95 * math.sqrt(squares) / count
 
 
+def paired_interval(gains: Sequence[int]) -> tuple[float, float]:
+    """The 95% interval, in points, of a mean of gains that are each -1, 0 or 1.
+
+    It is Agresti and Min's, widened to hold the mean itself, and to hold 0 unless the exact sign test rejects that.
+    """
+    centre, margin = 100 * sum(gains) / (len(gains) + 2), paired_margin(gains)
+    ends = [centre - margin, centre + margin, 100 * sum(gains) / len(gains)]
+    up, down = gains.count(1), gains.count(-1)
+    if 2 * binomial_tail(min(up, down), up + down, 0.5) > 0.05:
+        ends.append(0.0)
+    return max(-100.0, min(ends)), min(100.0, max(ends))
+
+
 def binomial_tail(most: int, trials: int, rate: float) -> float:
     """The probability of at most `most` events in `trials`."""
     ways = math.lgamma(trials + 1)

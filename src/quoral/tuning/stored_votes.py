@@ -1,18 +1,21 @@
 """Reads the votes of stored executions as recorded answers, and people's answers as their labels."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from quoral.core.encoding.stored import plain_value
 from quoral.core.errors import BudgetExceededError, InputError, NotFoundError, UsageError
 from quoral.core.joins import JoinVote
 from quoral.core.paths import ROOT, StepPath, below, prefixes, split
 from quoral.results.launches import Branch, Launch
+from quoral.results.render.wording import count_of, one_line
 from quoral.results.result import Result
+from quoral.results.spend import Spend
 from quoral.rules.keys import vote_key
 from quoral.stores.contract import Store
 from quoral.tuning.answer_files import key_of
@@ -31,6 +34,16 @@ class StoredVote(Struct, frozen=True):
     execution_id: str
     input: Any
     samples: tuple[Sample, ...]
+    path: str = ""
+    started_at: float = 0.0
+    batch: str | None = None
+    failures: tuple[tuple[str, str], ...] = ()
+    """See `failures_in`."""
+    bias: str = ""
+    """See `RecordedQuestion.bias`."""
+
+    def question(self, gold: str | None = None) -> RecordedQuestion:
+        return RecordedQuestion(self.samples, gold, self.bias, self.execution_id)
 
 
 class _VoteHistory:
@@ -38,12 +51,33 @@ class _VoteHistory:
 
     def __init__(self) -> None:
         self.seen = 0
-        self.complete: list[StoredVote] = []
+        self.complete: list[tuple[str, StoredVote]] = []
+        """Each with its join, as it was written."""
+        self.stopped_early = Counter[str]()
+        """By join, the votes that were decided before every branch had run."""
 
     def add(self, result: Result, launch: Launch) -> None:
         self.seen += 1
         if ran_every_branch(launch):
-            self.complete.append(StoredVote(result.id, result.input, tuple(map(_sample, launch.branches))))
+            samples, batch = tuple(map(_sample, launch.branches)), result.batch_id
+            vote = StoredVote(result.id, result.input, samples, launch.path, result.span[0], batch, failures_in(launch))
+            self.complete.append((launch.rule, vote))
+        elif launch.reason in ("enough", "unreachable", "deadline"):
+            self.stopped_early[launch.rule] += 1
+
+
+def failures_in(launch: Launch) -> tuple[tuple[str, str], ...]:
+    """The step and the error's message of each branch that failed. An answer that was rejected is no failure."""
+    failed = (branch for branch in launch.branches if not branch.rejected_by)
+    return tuple((branch.name, branch.error_record.message) for branch in failed if branch.error_record)
+
+
+def describe_failures(failures: Iterable[tuple[str, str]]) -> list[str]:
+    """A line for each step: how often it failed, and its first error."""
+    messages = defaultdict(list)
+    for step, message in failures:
+        messages[step].append(message)
+    return [f"{step} failed {count_of(len(own), 'time')} ({one_line(own[0], 200)})" for step, own in messages.items()]
 
 
 def ran_every_branch(launch: Launch) -> bool:
@@ -67,14 +101,31 @@ async def read_votes(
             if launch.join == "vote" and path in (None, launch.path, _pattern(launch.path)):
                 votes[result.workflow, _pattern(launch.path)].add(result, launch)
     vote = _only(votes)
-    if len(vote.complete) < vote.seen:
+    if early := vote.stopped_early.total():
         warn(
-            f"Only {len(vote.complete):,} of {vote.seen:,} votes ran every branch. If the others stopped early, "
-            f"these are the contested ones, and the figures are biased. {_HOW_TO_RECORD}."
+            f"Only {len(vote.complete):,} of {vote.seen:,} votes ran every branch. The others stopped early, so "
+            f"these may be the contested ones, and the figures biased. {_HOW_TO_RECORD}."
         )
-    return sorted(
-        vote.complete, key=lambda stored: stored.execution_id
-    )  # Not in the order in which they happened to run.
+    if unfinished := vote.seen - len(vote.complete) - early:
+        warn(f"Left out {unfinished:,} of {vote.seen:,} votes that did not finish. Run them again with --retry.")
+    bias = f"only the contested votes ran every branch. {_HOW_TO_RECORD}"
+    found = (replace(stored, bias=bias) if vote.stopped_early[rule] else stored for rule, stored in vote.complete)
+    return sorted(found, key=lambda stored: stored.execution_id)  # Not in the order in which they happened to run.
+
+
+def distinct_votes(votes: Sequence[StoredVote], warn: Warn) -> list[StoredVote]:
+    """The newest vote on each input, since a repeat is no new evidence. `warn` is told what weakens those."""
+    by_age = sorted(votes, key=lambda vote: (not vote.bias, vote.started_at))
+    newest = {(vote.execution_id if vote.input is None else identity(vote.input), vote.path): vote for vote in by_age}
+    kept = sorted(newest.values(), key=lambda vote: vote.execution_id)
+    if len(kept) < len(votes):
+        warn(f"Left out {len(votes) - len(kept):,} of {len(votes):,} votes, whose input a newer vote repeats.")
+    if len(batches := sorted({vote.batch for vote in kept if vote.batch})) > 1:
+        names = one_line(", ".join(batches), 100)
+        warn(f"The votes are from {len(batches):,} batches ({names}). If their prompts or models differ, give --batch.")
+    for line in describe_failures(failure for vote in kept for failure in vote.failures):
+        warn(f"{line}. Those count as abstentions; if the fault has passed, run `quoral record` again with --retry.")
+    return kept
 
 
 def labelled_by_file(votes: Sequence[StoredVote], gold: GoldFile, warn: Warn) -> list[RecordedQuestion]:
@@ -85,9 +136,13 @@ def labelled_by_file(votes: Sequence[StoredVote], gold: GoldFile, warn: Warn) ->
             "no row of the --gold file has the id or the input of an execution whose vote ran every branch, "
             f"such as {votes[0].execution_id!r}"
         )
-    if len(labels) < len(gold):
-        warn(f"{len(gold) - len(labels):,} of {len(gold):,} labels are for no vote that was read and ran every branch.")
-    return [RecordedQuestion(vote.samples, labels[vote.execution_id]) for vote in votes if vote.execution_id in labels]
+    kept = distinct_votes([vote for vote in votes if vote.execution_id in labels], warn)
+    executions = len({vote.execution_id for vote in kept})
+    if executions < len(gold):
+        warn(f"{len(gold) - executions:,} of {len(gold):,} labels are for no vote that was read and ran every branch.")
+    if executions < len(kept):
+        kept = [replace(vote, bias="an execution has this vote several times, under one label") for vote in kept]
+    return [vote.question(labels[vote.execution_id]) for vote in kept]
 
 
 async def labelled_by_people(
@@ -97,6 +152,7 @@ async def labelled_by_people(
 
     Raises `NotFoundError` if none did.
     """
+    votes = distinct_votes(votes, warn)
     answers: dict[str, Any] = {}
     names = set()
     async for result in stored_results(store, with_children=True, limit=limit):
@@ -115,20 +171,20 @@ async def labelled_by_people(
         raise InputError("an execution has this vote several times, so an answer to a Question cannot be its label")
     if len(pairs) < len(votes):
         warn(f"People answered {len(pairs):,} of {len(votes):,} votes. The figures hold for questions like those.")
-    is_fair = sum(map(_is_unanimous, votes)) < 3 or any(_is_unanimous(vote) for vote, _ in pairs)
+        bias = (
+            f"people answered only {len(pairs):,} of {len(votes):,} votes, which may be the contested ones. "
+            "Have them answer all of a recording, or give labels for a random sample with --gold"
+        )
+        pairs = [(replace(vote, bias=bias), answer) for vote, answer in pairs]
     field = matching_field([(answer, {sample.key for sample in vote.samples}) for vote, answer in pairs])
     keys = [key_of(answer.get(field) if field and isinstance(answer, dict) else answer) for _, answer in pairs]
-    return [RecordedQuestion(vote.samples, key, is_fair) for (vote, _), key in zip(pairs, keys, strict=True) if key]
+    return [vote.question(key) for (vote, _), key in zip(pairs, keys, strict=True) if key]
 
 
 def _answers_of_people(result: Result) -> Iterator[tuple[str, Any]]:
     for pause in reversed(result.view.replay.pauses.values()):
         if pause.answered is not None and (pause.closed is None or pause.closed.reason != "invalid"):
             yield pause.opened.name, plain_value(pause.answered.answer)
-
-
-def _is_unanimous(vote: StoredVote) -> bool:
-    return len({sample.key for sample in vote.samples}) == 1
 
 
 def _only(votes: Mapping[tuple[str, str], _VoteHistory]) -> _VoteHistory:
@@ -149,7 +205,16 @@ def _pattern(path: str) -> str:
 
 
 def _sample(branch: Branch) -> Sample:
-    spend, (started, ended) = branch.spend, branch.span
+    key, (started, ended) = vote_key(_AS_RECORDED, branch.vote)[1], branch.span
+    spend = _without_failed_run(branch.spend, started or 0)
+    if spend.reused_calls:  # It was free and instant, which a live call will not be.
+        return Sample(key, step=branch.name)
     seconds = None if started is None or ended is None else ended - started
-    usd = None if spend.usd is None else float(spend.usd)
-    return Sample(vote_key(_AS_RECORDED, branch.vote)[1], usd, spend.tokens, seconds, branch.name)
+    return Sample(key, None if spend.usd is None else float(spend.usd), spend.tokens, seconds, branch.name)
+
+
+def _without_failed_run(spend: Spend, restarted_at: float) -> Spend:
+    """Leaves out the call on which a step failed before `--retry` ran that step again."""
+    repeated = {call.path for call in spend.by_call if call.started.at >= restarted_at}
+    failed = {call.path: call for call in spend.by_call if call.started.at < restarted_at and call.path in repeated}
+    return Spend([call for call in spend.by_call if failed.get(call.path) is not call]) if failed else spend

@@ -1,15 +1,16 @@
 """Draws cost against accuracy as an SVG image."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from html import escape
 
 from quoral.results.render.wording import one_line
 from quoral.tuning.report import Score, Tuning
 
-_WIDTH, _HEIGHT = 1040, 500
+_WIDTH, _HEIGHT = 1120, 500
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76, 610, 76, 436
-_LEGEND = 644
+_LEGEND, _LEGEND_CHARACTERS, _LINE = 670, 54, 16
 _DIRECTIONS = ((0, -1), (0, 1), (-1, 0), (1, 0), (-0.7, -0.7), (0.7, 0.7))
 _INK, _MUTED, _GRID, _POINT, _CHOSEN, _SINGLE = "#1f2328", "#59636e", "#e4e7eb", "#2f6fb3", "#c2500e", "#7a828c"
 
@@ -51,19 +52,18 @@ def plot(tuning: Tuning) -> str:
         tuning: What `tune` gave.
     """
     # Points carry numbers and the legend carries names, since the best ones lie close together.
-    scores, chosen = sorted(tuning.scores, key=lambda score: score.cost), tuning.held_out
-    if any(score.role == "rule" for score in scores) or len(scores) == 1:
-        chosen = next(score for score in scores if score.panel == tuning.panel) if tuning.panel else None
-    elif chosen:
-        scores = sorted([*scores, chosen], key=lambda score: score.cost)
+    scores = sorted(tuning.scores, key=lambda score: score.cost)
+    chosen = _recommended(tuning)
+    labels = [_label(tuning, score) for score in scores]
     floor, goal = _floor(tuning)
-    levels = [floor, *(score.accuracy for score in scores)]
+    levels = [floor, *(score.accuracy for score in scores), *(chosen.interval if chosen else ())]
     low, high = scores[0].cost, scores[-1].cost
     x = _LogAxis(low, high, _LEFT, _RIGHT) if high > 20 * low > 0 else _Axis(0, high or 1, _LEFT, _RIGHT)
     y = _Axis(max(0, min(levels) - 0.5), min(100, max(levels) + 0.5), _BOTTOM, _TOP)
-    line = " ".join(f"{x(score.cost)},{y(score.accuracy)}" for score in scores if score.role == "frontier")
-    title, height = f"Cost against {tuning.measure}", max(_HEIGHT, _TOP + 22 * len(scores) + 60)
-    subtitle = f"{tuning.scored_questions:,} questions, up to {tuning.width:,} answers each"
+    line = " ".join(f"{x(score.cost)},{y(score.accuracy)}" for score in _frontier(tuning, scores))
+    title = f"Cost against {tuning.measure}"
+    height = max(_HEIGHT, _TOP + sum(_LINE * len(lines) + 6 for lines in labels) + 60)
+    subtitle = f"{tuning.scored_questions:,} questions, up to {tuning.width:,} answers each. Bars are 95% intervals."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" '
         f'height="{height}" role="img" font-family="system-ui, sans-serif" font-size="13">',
@@ -73,11 +73,39 @@ def plot(tuning: Tuning) -> str:
         *_frame(tuning, x, y),
         _dashes(_LEFT, _RIGHT, y(floor)),
         f'<polyline points="{line}" fill="none" stroke="{_POINT}"/>',
+        *(_bar(score, x, y) for score in scores),
         *_points(scores, chosen, x, y),
-        *_legend(scores, chosen, goal),
+        *_legend(scores, labels, chosen, goal),
         "</svg>\n",
     ]
     return "\n".join(parts)
+
+
+def _recommended(tuning: Tuning) -> Score | None:
+    """The recommended panel's row. One call is one row, however its threshold is written."""
+    rows = [score for score in reversed(tuning.scores) if score.panel == tuning.panel]
+    return next(iter(rows or [score for score in tuning.scores if score.name == str(tuning.panel)]), None)
+
+
+def _frontier(tuning: Tuning, scores: Sequence[Score]) -> Iterator[Score]:
+    """Each panel that is more accurate than all cheaper ones. Panels that decide different shares are not compared."""
+    best = -1.0
+    for score in scores if tuning.max_error is None else ():
+        if score.role in ("frontier", "single") and score.accuracy > best:
+            best = score.accuracy
+            yield score
+
+
+def _label(tuning: Tuning, score: Score) -> list[str]:
+    """The lines of its entry in the legend."""
+    calls = f", {score.calls:.1f} calls" if score.role == "frontier" else ""
+    decided = "" if tuning.max_error is None else f", decides {score.decided:.0f}%"
+    return textwrap.wrap(one_line(score.name, 2000) + calls + decided, _LEGEND_CHARACTERS, break_on_hyphens=False)
+
+
+def _bar(score: Score, x: _Axis, y: _Axis) -> str:
+    bottom, top = (min(_BOTTOM, max(_TOP, y(end))) for end in score.interval)
+    return f'<path d="M{x(score.cost)} {top}V{bottom}" stroke="{_SINGLE}" stroke-opacity="0.35"/>'
 
 
 def _floor(tuning: Tuning) -> tuple[float, str]:
@@ -120,13 +148,15 @@ def _points(scores: Sequence[Score], chosen: Score | None, x: _Axis, y: _Axis) -
         yield _text(spot[0], spot[1] + 4, str(number), 'text-anchor="middle" font-size="11"', colour)
 
 
-def _legend(scores: Sequence[Score], chosen: Score | None, goal: str) -> Iterator[str]:
+def _legend(scores: Sequence[Score], labels: Sequence[list[str]], chosen: Score | None, goal: str) -> Iterator[str]:
     top = _TOP + 4
-    for number, score in enumerate(scores, 1):
+    for number, (score, lines) in enumerate(zip(scores, labels, strict=True), 1):
         style, fill = 'font-weight="600"' * (score is chosen), _colour(score, chosen)
         yield _text(_LEGEND + 14, top, str(number), f'text-anchor="end" {style}', fill)
-        yield _text(_LEGEND + 24, top, one_line(score.name, 52), style, fill)
-        top += 22
+        for line in lines:
+            yield _text(_LEGEND + 24, top, line, style, fill)
+            top += _LINE
+        top += 6
     yield f'<circle cx="{_LEGEND + 7}" cy="{top + 8}" r="6" fill="{_CHOSEN}"/>'
     yield _text(_LEGEND + 24, top + 12, "recommended", fill=_MUTED)
     yield _dashes(_LEGEND - 2, _LEGEND + 16, top + 30)

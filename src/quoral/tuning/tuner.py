@@ -1,7 +1,7 @@
 """Chooses a panel, and measures the choice on questions that it did not see.
 
-The recommendation is made from all the questions. Its figures come from cross-validation: the whole choice is made
-again without each fifth of the questions, and scored on that fifth.
+The recommendation is made from all the questions. Its accuracy comes from cross-validation: the whole choice is made
+again without each fifth of the questions, and scored on that fifth. Its cost takes no labels, and is the panel's own.
 """
 
 import math
@@ -16,12 +16,20 @@ from msgspec.structs import replace
 from quoral.core.errors import InputError, UsageError
 from quoral.rules.thresholds import is_reachable
 from quoral.tuning import certify
-from quoral.tuning.answers import RecordedQuestion, Warn, first_recorded, usable_copies, with_enough
+from quoral.tuning.answers import (
+    RecordedQuestion,
+    Warn,
+    complete_copies,
+    first_recorded,
+    usable_copies,
+    with_copies,
+    with_gaps_filled,
+)
 from quoral.tuning.choice import PanelChooser, best_step
-from quoral.tuning.labels import match_labels
+from quoral.tuning.labels import match_labels, unmatched
 from quoral.tuning.panels import Panel, Threshold, full_vote
-from quoral.tuning.replay import QuestionMeans, Replayer
-from quoral.tuning.report import Role, Score, Tuning
+from quoral.tuning.replay import Replayer
+from quoral.tuning.report import FEWEST_QUESTIONS, Role, Score, Tuning
 from quoral.tuning.simulation import Simulator
 
 T = TypeVar("T")
@@ -69,14 +77,10 @@ class Goal(Struct, frozen=True, kw_only=True):
 
 def tune_questions(questions: Sequence[RecordedQuestion], goal: Goal, warn: Warn) -> Tuning:
     """Recommend a panel. `warn` is told what was left out. Raises `InputError` if the answers cannot serve."""
-    copies = _copies(questions, goal.width, warn)
-    kept = with_enough(questions, copies)
-    if len(kept) < len(questions):
-        lack = f"fewer than {sum(copies.values())} answers" if len(copies) == 1 else "too few answers of some step"
-        warn(f"Left out {len(questions) - len(kept):,} of {len(questions):,} questions with {lack}.")
+    kept, copies = _usable(questions, goal, warn)
     if all(sample.key is None for question in kept for sample in question.samples):
         raise InputError("every recorded answer abstains, so there is nothing to compare")
-    tuner = _Tuner(match_labels(kept, warn), copies, goal)
+    tuner = _Tuner(match_labels(with_gaps_filled(kept, warn), warn), copies, goal)
     if goal.max_error is not None:
         return tuner.bounding_error(goal.max_error)
     tuning = tuner.among_rules() if len(copies) == 1 and goal.max_cost is None else tuner.among_panels()
@@ -88,14 +92,26 @@ def tune_questions(questions: Sequence[RecordedQuestion], goal: Goal, warn: Warn
     return tuning
 
 
-def _copies(questions: Sequence[RecordedQuestion], width: int | None, warn: Warn) -> dict[str, int]:
-    steps = {sample.step for question in questions for sample in question.samples}
-    if len(steps) > 1:
-        return usable_copies(questions, warn)
+def _usable(
+    questions: Sequence[RecordedQuestion], goal: Goal, warn: Warn
+) -> tuple[list[RecordedQuestion], dict[str, int]]:
+    """The questions to tune on, and how often each step may be listed."""
+    steps, width = {sample.step for question in questions for sample in question.samples}, goal.width
     counts = [len(question.samples) for question in questions]
-    if width and width > max(counts):
+    if len(steps) == 1 and width and width > max(counts):
         raise InputError(f"--width is {width}, but no question has more than {max(counts)} recorded answers")
-    return {steps.pop(): width or median_low(counts)}
+    if goal.max_error is not None or len(steps) > 1:
+        copies = (usable_copies if goal.max_error is None else complete_copies)(questions, warn)
+        if len(steps) == 1 and width:
+            copies = {step: min(count, width) for step, count in copies.items()}
+        return with_copies(questions, copies, warn), copies
+    width = width or median_low(counts)
+    kept = [question for question in questions if len(question.samples) >= width]
+    if len(kept) < len(questions):
+        warn(
+            f"Left out {len(questions) - len(kept):,} of {len(questions):,} questions with fewer than {width} answers."
+        )
+    return kept, {steps.pop(): width}
 
 
 class _Tuner:
@@ -136,7 +152,7 @@ class _Tuner:
         for panel, row in zip(rules[1:], rows[1:], strict=True):
             scores.append(self._replayer.score(panel.rule or "majority", "rule", panel, row, rows[0]))
         held_out = self._replayer.score("recommended", "recommended", rules[chosen], unseen, rows[0])
-        return self._tuning(scores, held_out, rows[chosen])
+        return self._tuning(scores, _at_cost_of(scores[chosen], held_out), len(numbers))
 
     def among_panels(self) -> Tuning:
         questions, max_cost = self._questions, self._goal.max_cost
@@ -153,21 +169,21 @@ class _Tuner:
         best = "best step's full vote" if questions[0].gold else "full panel"
         entries: list[_Entry] = [(best, "reference", whole.reference, [fold.reference for fold in folds])]
         entries += self._singles()
+        choices = {chosen: by_fold}
         for cost in _spread([found.low for found in whole.frontier]):
-            panel = whole.within_cost(cost)
-            entries.append((str(panel), "frontier", panel, [fold.within_cost(1.05 * cost) for fold in folds]))
-        entries += [("recommended", "recommended", chosen, by_fold), ("", "recommended", chosen, [chosen])]
-        (*scores, held_out, _), rows = self._score(questions, entries)
-        return self._tuning(scores, held_out, rows[-1])
+            choices.setdefault(whole.within_cost(cost), [fold.within_cost(1.05 * cost) for fold in folds])
+        singles = {name for name, *_ in entries}
+        entries += [(str(one), "frontier", one, choices[one]) for one in choices if str(one) not in singles]
+        *scores, held_out = self._score(questions, [*entries, ("recommended", "recommended", chosen, by_fold)])
+        if len(questions) < FEWEST_QUESTIONS and questions[0].gold and any(one.bias for one in questions):
+            return replace(self._tuning(scores, None, len(questions)), more_labels=FEWEST_QUESTIONS - len(questions))
+        return self._tuning(scores, held_out, len(questions))
 
     def bounding_error(self, max_error: float) -> Tuning:
         if self._questions[0].gold is None:
             raise InputError("--max-error needs labels: agreement between models does not show that they are right")
-        if not all(question.is_representative for question in self._questions):
-            raise InputError(
-                "people answered only votes that were contested, which cannot show how often a unanimous vote is "
-                "wrong; --max-error needs labels for a random sample"
-            )
+        if bias := next((question.bias for question in self._questions if question.bias), None):
+            raise InputError(f"--max-error needs labels for a random sample of separate questions, but {bias}")
         if len(self._questions) < 2:
             raise InputError(f"--max-error {max_error:g} takes over {certify.fewest_trials(max_error):,} labels, not 1")
         size = certify.search_size(len(self._questions))
@@ -179,19 +195,16 @@ class _Tuner:
         passed = certify.certified(trials, max_error)
 
         reference, _ = best_step(simulator)
-        entries: list[_Entry] = [("best step's full vote", "reference", reference, [reference]), *self._singles()]
-        entries += [(str(panel), "frontier", panel, [panel]) for panel in panels if len(panel.branches) > 1]
-        if passed is None:
+        chosen = None if passed is None else panels[passed]
+        entries: list[_Entry] = [("best step's full vote", "reference", reference, [reference])]
+        entries += [entry for entry in self._singles() if entry[0] != str(chosen)]
+        entries += [(str(one), "frontier", one, [one]) for one in panels if len(one.branches) > 1 or one == chosen]
+        scores = self._score(unseen, entries)
+        if chosen is None:
             more = certify.more_labels(trials, max_error, len(self._questions))
-            tuning = self._tuning(self._score(unseen, entries)[0], None, ())
-            return replace(tuning, more_labels=more, scored_questions=len(unseen))
-        # Where to stop in the sequence is a choice too. The first panel was chosen before any of these questions.
-        folds = zip(*map(_without_each_fold, trials), strict=True)
-        by_fold = [panels[certify.certified(rows, max_error) or 0] for rows in folds]
-        chosen = panels[passed]
-        entries += [("recommended", "recommended", chosen, by_fold), ("", "recommended", chosen, [chosen])]
-        (*scores, held_out, _), rows = self._score(unseen, entries)
-        return self._tuning(scores, held_out, rows[-1])
+            return replace(self._tuning(scores, None, len(unseen)), more_labels=more)
+        own = next(score for score in scores if score.panel == chosen)
+        return self._tuning(scores, replace(own, name="recommended", role="recommended"), len(unseen))
 
     def _affordable(self, chooser: PanelChooser, max_cost: float) -> Panel:
         """The search and the replay draw different orders, and the panel must keep to the cost in both."""
@@ -209,14 +222,15 @@ class _Tuner:
         votes = dict.fromkeys(full_vote([step] * count) for step, most in self._copies.items() for count in (1, most))
         return [(str(vote), "single", vote, [vote]) for vote in votes]
 
-    def _score(
-        self, questions: Sequence[RecordedQuestion], entries: Sequence[_Entry]
-    ) -> tuple[list[Score], list[list[QuestionMeans]]]:
-        panels = [[by_fold[at % len(by_fold)] for at in range(len(questions))] for *_, by_fold in entries]
-        rows = self._replayer.run(questions, panels)
-        return [self._replayer.score(*entry[:3], row, rows[0]) for entry, row in zip(entries, rows, strict=True)], rows
+    def _score(self, questions: Sequence[RecordedQuestion], entries: Sequence[_Entry]) -> list[Score]:
+        choices = [[by_fold[at % len(by_fold)] for at in range(len(questions))] for *_, by_fold in entries]
+        rows = self._replayer.run(questions, [*choices, *([panel] * len(questions) for _, _, panel, _ in entries)])
+        scores = [
+            self._replayer.score(*entry[:3], row, rows[0]) for entry, row in zip([*entries] * 2, rows, strict=True)
+        ]
+        return list(map(_at_cost_of, scores[len(entries) :], scores))
 
-    def _tuning(self, scores: Sequence[Score], held_out: Score | None, row: Sequence[QuestionMeans]) -> Tuning:
+    def _tuning(self, scores: Sequence[Score], held_out: Score | None, scored_questions: int) -> Tuning:
         goal = self._goal
         return Tuning(
             questions=len(self._questions),
@@ -228,13 +242,17 @@ class _Tuner:
             scores=tuple(scores),
             panel=held_out.panel if held_out else None,
             held_out=held_out,
-            scored_questions=len(row),
-            panel_calls=fmean(means.calls for means in row) if row else None,
-            panel_cost=fmean(means.cost for means in row) if row else None,
+            scored_questions=scored_questions,
+            unmatched_labels=len(unmatched(self._questions)),
             loss=self._loss if goal.max_cost is None and goal.max_error is None else None,
             max_cost=goal.max_cost,
             max_error=goal.max_error,
         )
+
+
+def _at_cost_of(own: Score, choice: Score) -> Score:
+    """The cross-validated figures of a choice, but those that take no labels are the chosen panel's own."""
+    return replace(choice, calls=own.calls, cost=own.cost, latency=own.latency, decided=own.decided)
 
 
 def _without_each_fold(items: Sequence[T]) -> list[list[T]]:

@@ -113,7 +113,7 @@ class _BatchRun:
         self._done_before = len(output.kept)
         self._is_over_budget = False
         self._held_usd = Decimal(0)
-        self._reused_calls = self._continued = 0
+        self._reused_calls = 0
         self._usd, self._is_estimated, self._has_unpriced, self._calls = Decimal(0), False, False, 0
 
     def inputs(self) -> Iterator[Keyed[Any]]:
@@ -145,10 +145,10 @@ class _BatchRun:
         if (ended_at := result.span[1]) is not None and ended_at < self._began:
             self._done_before += 1
         else:
+            spend = spend.since(self._began) if result.span[0] < self._began else spend
             self._usd += spend.known_usd
             self._held_usd += spend.held_usd if spend.is_estimated else 0
             self._calls += spend.calls
-            self._continued += spend.calls > 0 and result.span[0] < self._began
             self._reused_calls += spend.reused_calls
             self._is_estimated |= spend.is_estimated
             self._has_unpriced |= spend.usd is None
@@ -189,8 +189,6 @@ class _BatchRun:
         say(f"batch {self.id}: {self.summary()}; {format_seconds(time.time() - self._began)}")
         if self._held_usd >= Decimal("0.01"):
             say(f"the budget holds ${self._held_usd:.2f} more for calls that were cut off or lost in a crash")
-        if self._continued:
-            say(f"that includes what {count_of(self._continued, 'row')} had spent in an earlier run")
         if self._output.not_replaced:
             rows = count_of(self._output.not_replaced, "row")
             say(f"{self._path} keeps the earlier result of {rows} that could not be redone")

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from decimal import Decimal
 from typing import Any
@@ -22,8 +22,9 @@ from quoral.core.errors import InputError
 from quoral.flow.steps import Step
 from quoral.results.render.wording import count_of, format_cost, one_line
 from quoral.results.result import Result
+from quoral.results.spend import Spend
 from quoral.tuning.executions import stored_results
-from quoral.tuning.stored_votes import ran_every_branch
+from quoral.tuning.stored_votes import describe_failures, failures_in, ran_every_branch
 
 _FIRST_ROWS = 3
 _OVERRUN = 1.5
@@ -64,40 +65,50 @@ async def record_sample(job: CommandJob, rows: BatchRows, size: int, id: str | N
         done = {result.id: result async for result in stored if _is_recorded(result)}
         inputs = [keyed for _, keyed, _ in sample]
         left = [keyed for keyed in inputs if f"{id}:{keyed.key}" not in done]
-        stated = _measured(list(done.values())) or _assumed(app, job, sum(size for *_, size in sample) / len(sample))
+        flawed = [keyed for keyed in inputs if (row := done.get(f"{id}:{keyed.key}")) and _failures(row)]
+        stated = _measured(done.values()) or _assumed(app, job, sum(size for *_, size in sample) / len(sample))
+        if job.retry and flawed:
+            say(f"In {count_of(len(flawed), 'row')} only the calls that failed are made again, so they cost less.")
+            left += flawed
         if left and not await _agrees(stated.statement(len(left)), is_accepted=is_accepted):
             say("Nothing was run. Add --yes to accept that cost, or lower --sample.")
             return MISUSED
+        began = app.clock.time()
         # With nothing left, one recorded row still goes to the app, which refuses a batch whose prompts have changed.
-        results = await _run(app, job, id, left[:_FIRST_ROWS] or inputs[:1])
-        rest, measured = left[_FIRST_ROWS:], _measured(list(filter(_is_recorded, results)))
+        results = await _run(app, job, id, left[:_FIRST_ROWS] or inputs[:1], retry=job.retry and bool(left))
+        rest, measured = left[_FIRST_ROWS:], _measured(results)
         if rest and measured and measured.exceeds(stated):
             say("The first rows cost more than was stated.")
             if not await _agrees(measured.statement(len(rest)), is_accepted=False):
                 say("They are kept. Run the same command again to accept the new cost.")
                 return FAILED
-        if rest and measured:
-            results += await _run(app, job, id, rest)
+        if rest and (measured or (any(map(_is_recorded, results)) and _measured(done.values()))):
+            results += await _run(app, job, id, rest, retry=job.retry)
         gold = ("--gold", str(rows.table.path)) if _gold_column(rows) is not None else ()
         tune = command_line("tune", "--batch", id, *gold, store=store_option(app.store))
-    return _conclude(id, results if left else [], len(left), len(inputs), tune)
+    spend = Spend(children={result.id: result.spend.since(began) for result in results})
+    done |= {result.id: result for result in results}
+    ids = (f"{id}:{keyed.key}" for keyed in inputs)
+    return _conclude(id, [done[row_id] for row_id in ids if row_id in done], len(inputs), spend, tune)
 
 
-def _conclude(id: str, results: Sequence[Result[Any]], wanted: int, size: int, tune: str) -> int:
+def _conclude(id: str, results: Sequence[Result[Any]], size: int, spend: Spend, tune: str) -> int:
+    """`results` are the sample's rows so far, and `spend` is what this run paid."""
     failures = [result for result in results if not _is_recorded(result)]
     for result in failures[:_MOST_FAILURES]:
         errors = [result.error_record, *(one.error_record for launch in result.launches for one in launch.branches)]
         say(f"{result.id}: {one_line(next((error.message for error in errors if error), result.status), 400)}")
-    missing = wanted - len(results) + len(failures)
-    usd = sum((result.spend.known_usd for result in results), Decimal(0))
-    cost = format_cost(usd, has_unpriced=any(result.spend.usd is None for result in results))
-    calls = count_of(sum(result.spend.calls for result in results), "call")
-    say(f"batch {id}: {size - missing:,} of {count_of(size, 'row')} recorded; {cost}, {calls}")
-    if missing:
+    missing = size - len(results) + len(failures)
+    failed_calls = describe_failures(one for result in results if _is_recorded(result) for one in _failures(result))
+    calls = count_of(spend.calls, "call")
+    say(f"batch {id}: {size - missing:,} of {count_of(size, 'row')} recorded; {spend.cost}, {calls}")
+    for line in failed_calls:
+        say(f"{line}; until those calls succeed, tune counts them as abstentions")
+    if missing or failed_calls:
         say("to record the rest, fix the cause and run the same command with --retry")
     if missing < size:
         say(f"choose a panel with: {tune}")
-    return FAILED if missing else 0
+    return FAILED if missing or failed_calls else 0
 
 
 def _ranked(rows: BatchRows) -> Iterator[tuple[tuple[bool, bytes], Keyed[Any], int]]:
@@ -146,10 +157,11 @@ def _steps(nodes: Sequence[Node], times: int = 1) -> Iterator[tuple[Step, int]]:
                 yield from _steps(branch.nodes, times * branch.count)
 
 
-def _measured(results: Sequence[Result[Any]]) -> _RowCost | None:
-    if not (count := len(results)):
+def _measured(results: Iterable[Result[Any]]) -> _RowCost | None:
+    """Only a row in which every call worked shows the whole cost."""
+    spends = [result.spend for result in results if _is_recorded(result) and not _failures(result)]
+    if not (count := len(spends)):
         return None
-    spends = [result.spend for result in results]
     return _RowCost(
         calls=sum(spend.calls for spend in spends) / count,
         tokens=sum(spend.tokens for spend in spends) / count,
@@ -163,6 +175,10 @@ def _is_recorded(result: Result[Any]) -> bool:
     return result.status.has_ended and any(one.join == "vote" and ran_every_branch(one) for one in result.launches)
 
 
+def _failures(result: Result[Any]) -> list[tuple[str, str]]:
+    return [failure for launch in result.launches if launch.join == "vote" for failure in failures_in(launch)]
+
+
 async def _agrees(statement: str, *, is_accepted: bool) -> bool:
     say(statement)
     if is_accepted or not sys.stdin.isatty():
@@ -172,6 +188,8 @@ async def _agrees(statement: str, *, is_accepted: bool) -> bool:
     return False
 
 
-async def _run(app: HostedApp, job: CommandJob, id: str, inputs: Sequence[Keyed[Any]]) -> list[Result[Any]]:
-    async with aclosing(app.map(job.workflow, inputs, id=id, budget=job.budget, retry=job.retry)) as results:
+async def _run(
+    app: HostedApp, job: CommandJob, id: str, inputs: Sequence[Keyed[Any]], *, retry: bool
+) -> list[Result[Any]]:
+    async with aclosing(app.map(job.workflow, inputs, id=id, budget=job.budget, retry=retry)) as results:
         return [result async for result in results]
