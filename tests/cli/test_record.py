@@ -98,6 +98,22 @@ def test_a_branch_that_a_budget_stopped_is_not_taken_for_an_abstention(quoral):
     assert quoral("tune", "--json", "--draws", "1").json["questions"] == 5
 
 
+def test_answers_that_the_recordings_budget_cut_short_add_nothing_to_a_steps_cost(quoral):
+    write(tokens=500)
+    assert quoral(*RECORD, "--yes", "--sample", "6", "--max-tokens", "9000").code == 1
+    assert quoral(*RECORD, "--yes", "--sample", "6", "--max-tokens", "900000", "--retry").code == 0
+    assert len(quoral.calls()) > 18
+    quoral(*RECORD, "--yes", "--sample", "6", "--id", "free")
+    costs = [
+        {
+            score["name"]: score["cost"]
+            for score in quoral("tune", "--json", "--draws", "1", "--batch", id).json["scores"]
+        }
+        for id in ("free", "triage-recording-rows.csv")
+    ]
+    assert costs[0] == pytest.approx(costs[1])
+
+
 def test_failed_calls_are_reported_and_a_retry_makes_only_those(quoral):
     write()
     Path("down").touch()

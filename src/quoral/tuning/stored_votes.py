@@ -1,7 +1,7 @@
 """Reads the votes of stored executions as recorded answers, and people's answers as their labels."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -12,6 +12,7 @@ from quoral.core.encoding.stored import plain_value
 from quoral.core.errors import BudgetExceededError, InputError, NotFoundError, UsageError
 from quoral.core.joins import JoinVote
 from quoral.core.paths import ROOT, StepPath, below, prefixes, split
+from quoral.journal.events import CallStarted, RequestMade
 from quoral.results.launches import Branch, Launch
 from quoral.results.render.wording import count_of, one_line
 from quoral.results.result import Result
@@ -59,7 +60,8 @@ class _VoteHistory:
     def add(self, result: Result, launch: Launch) -> None:
         self.seen += 1
         if ran_every_branch(launch):
-            samples, batch = tuple(map(_sample, launch.branches)), result.batch_id
+            repeated, batch = _repeated_calls(result), result.batch_id
+            samples = tuple(_sample(branch, repeated) for branch in launch.branches)
             vote = StoredVote(result.id, result.input, samples, launch.path, result.span[0], batch, failures_in(launch))
             self.complete.append((launch.rule, vote))
         elif launch.reason in ("enough", "unreachable", "deadline"):
@@ -204,17 +206,28 @@ def _pattern(path: str) -> str:
     return reduce(below, ("*" if key.isdigit() else key for key in reversed(keys)), ROOT)
 
 
-def _sample(branch: Branch) -> Sample:
+def _sample(branch: Branch, repeated: Collection[tuple[str, str]]) -> Sample:
     key, (started, ended) = vote_key(_AS_RECORDED, branch.vote)[1], branch.span
-    spend = _without_failed_run(branch.spend, started or 0)
+    calls = branch.spend.by_call
+    spend = Spend(
+        [one for one in calls if one.outcome == "failed" or (one.execution_id, one.started.key) not in repeated]
+    )
     if spend.reused_calls:  # It was free and instant, which a live call will not be.
         return Sample(key, step=branch.name)
     seconds = None if started is None or ended is None else ended - started
     return Sample(key, None if spend.usd is None else float(spend.usd), spend.tokens, seconds, branch.name)
 
 
-def _without_failed_run(spend: Spend, restarted_at: float) -> Spend:
-    """Leaves out the call on which a step failed before `--retry` ran that step again."""
-    repeated = {call.path for call in spend.by_call if call.started.at >= restarted_at}
-    failed = {call.path: call for call in spend.by_call if call.started.at < restarted_at and call.path in repeated}
-    return Spend([call for call in spend.by_call if failed.get(call.path) is not call]) if failed else spend
+def _repeated_calls(result: Result) -> set[tuple[str, str]]:
+    """The execution and key of each call whose turn was asked for again, as when a budget cut it short."""
+    repeated = set[tuple[str, str]]()
+    for execution in result.tree:
+        latest: dict[StepPath, tuple[StepPath, list[tuple[str, str]]]] = {}  # By step: its turn, and that turn's calls.
+        for event in execution.events:
+            if isinstance(event, RequestMade):
+                turn, calls = latest.get(step := split(event.path)[0], (None, []))
+                repeated.update(calls if turn == event.path else ())
+                latest[step] = event.path, []
+            elif isinstance(event, CallStarted) and event.path in latest:
+                latest[event.path][1].append((execution.id, event.key))
+    return repeated
