@@ -84,6 +84,15 @@ async def test_a_budget_stop_keeps_the_paid_branches(desk):
     assert (result.output, len(desk.booked), len(desk.released)) == (3, 3, 2)
 
 
+@pytest.mark.parametrize("undo_on_failure", [False, True])
+async def test_a_budget_stop_says_when_a_retry_starts_over(desk, undo_on_failure):
+    path = begin.to(desk.step("a")).to(Agent("first", input=Booking)).to(Agent("second", input=str))
+    flow = Workflow("stay", path.finish(str), undo_on_failure=undo_on_failure)
+    async with desk.app(model=ScriptedModel(default="ok")) as app:
+        error = await fails(app, flow, BudgetExceededError, budget=Budget(calls=1))
+    assert ("a retry starts over" in str(error), error.pool) == (undo_on_failure, "x")
+
+
 @pytest.mark.parametrize("then", ["retry", "cancel"])
 async def test_a_scorers_error_keeps_the_branches_until_a_retry_or_a_cancel(desk, then):
     running = child_of("child", desk.step("c"), desk.step("slowest", 9))

@@ -162,24 +162,6 @@ async def test_a_failure_that_was_handled_stays_unless_it_is_the_step(app, steps
         assert steps.ran == expected
 
 
-async def test_a_fork_runs_again_what_was_undone_and_undoes_only_its_own(app, steps):
-    def release(value: int) -> None:
-        steps.ran.append("release")
-
-    @action(undo=release)
-    def book(value: int) -> int:
-        steps.ran.append("book")
-        return value
-
-    flow = Workflow("flow", start(int).to(book).to(ask).finish(int))
-    await app.execute(flow, 1, id="old")
-    await app.cancel((await fork(app, flow, "ask")).id)
-    assert steps.ran == ["book"]
-    await app.cancel("old")
-    result = await fork(app, flow, "ask")
-    assert (steps.ran, result.origin.repeated_actions) == (["book", "release", "book"], ("book",))
-
-
 async def test_tools_that_run_again_are_named(address):
     def look_up(word: str) -> str:
         return word

@@ -265,7 +265,8 @@ class App:
         Raises:
             NotFoundError: No execution has this id, or it has not begun that step.
             FlowChangedError: The workflow has changed before that step.
-            ExecutionConflictError: It is a run of another workflow, or `new_id` is in use for something else.
+            ExecutionConflictError: It is a run of another workflow, or `new_id` is in use for something else. Or the
+                fork would keep a step that the old execution may still undo, or repeat one whose undo is outstanding.
             UsageError: It is a child.
             ConfigurationError: A step has no usable model, or no price under a budget in money.
             BudgetExceededError: Its keyed budget is used up.

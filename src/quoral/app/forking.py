@@ -57,6 +57,7 @@ async def prepare_fork(host: OpenApp, request: RunRequest, from_step: str) -> Fo
     old = _check_source(store, source_id, events, plan)
     sources = await read_tree(store, source_id, events)
     tree = ForkedTree(sources, source_id, from_step)
+    tree.check_effects()
     origin = ForkOrigin(source_id, from_step, tree.repeated_actions())
     started = replace(
         await with_thread_inlined(store, source_id, old),

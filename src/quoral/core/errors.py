@@ -71,7 +71,7 @@ class NotFoundError(UsageError):
 
 
 class ExecutionConflictError(UsageError):
-    """The id belongs to an execution with another workflow or input."""
+    """The id belongs to an execution with another workflow or input, or to one that cannot be forked yet."""
 
     code = "usage.conflict"
 

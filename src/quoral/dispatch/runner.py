@@ -25,6 +25,7 @@ from quoral.engine.lifecycle import Ending
 from quoral.engine.services import Services
 from quoral.engine.tree.children import LocalChild
 from quoral.engine.tree.routing import route
+from quoral.engine.undo.leftovers import LEFTOVERS_KEY, failed_in_children
 from quoral.journal.events import CancelRequested, Event, ExecutionStarted
 from quoral.journal.index import is_queued
 from quoral.journal.replay import ReplayState
@@ -127,9 +128,12 @@ class Runner:
             version, summary = changes.version, await self.store.summary(root_id)
             if summary is None or (unless_cancelled and summary.status is ExecutionStatus.CANCELLED):
                 return
-            if not (summary.status.has_ended and ReplayState(await self.store.read(root_id)).has_leftovers):
+            if not summary.status.has_ended:
                 return
-            request = Message(root_id, "undo", CancelRequested(self.services.clock.time()))
+            events = await self.store.read(root_id)
+            if not (ReplayState(events).has_leftovers or await failed_in_children(self.store, events)):
+                return
+            request = Message(root_id, LEFTOVERS_KEY, CancelRequested(self.services.clock.time()))
             if root_id not in self.live and (execution := await self.claim(root_id, None, [request])) is not None:
                 await execution.lifecycle.wait()
                 if execution.journal.failure is not None:

@@ -28,6 +28,8 @@ from quoral.engine.starts import model_version
 from quoral.engine.tree.children import Owner
 from quoral.engine.tree.routing import route
 from quoral.engine.undo.attempts import run_undo
+from quoral.engine.undo.leftovers import LEFTOVERS_KEY
+from quoral.engine.undo.reset import with_cost_of_retry
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 from quoral.journal.index import map_pool, stands_alone
@@ -200,7 +202,8 @@ class Execution:
         self.journal.consume(message.key)
         if isinstance(event, ev.CancelRequested):
             # An ended child's effects are its parent's to undo.
-            if replay.stop is not None and replay.has_leftovers and env.undos is not None and env.depth == 1:
+            has_leftovers = replay.has_leftovers or message.key == LEFTOVERS_KEY
+            if replay.stop is not None and has_leftovers and env.undos is not None and env.depth == 1:
                 # Its thread already has its exchanges.
                 self.journal.add(ev.UndoAllRequested(env.clock.time(), replace(replay.stop, history=())))
                 env.undos.request_failed()
@@ -238,6 +241,8 @@ class Execution:
         if self.lifecycle.is_stopping:
             return
         undoes_all = self._undoes_all(stop)
+        if undoes_all and (explained := with_cost_of_retry(stop)) is not None:
+            stop, error = explained, None
         self.lifecycle.enter(Phase.UNDOING if undoes_all else Phase.CLOSING)
         self._drop_work()
         await (self._undo_all if undoes_all else self._close)(stop, error)
@@ -270,6 +275,8 @@ class Execution:
             await env.undos.hand_over()
         else:
             self.journal.add(ev.UndoAllRequested(env.clock.time(), stop))
+            if stop.status is ExecutionStatus.FINISHED:
+                await env.undos.take_over_failed()
             await env.undos.finish()
             if env.replay.effects.pending:
                 stop, error = self._stop(ExecutionStatus.UNDOING), None

@@ -57,7 +57,7 @@ class Cut:
         effects, leaves = self.replay.effects, self._leaves()
         gone = effects.undone | {effect.started.path for effect in effects.pending.values()}
         undone = {nearest(leaves, path) or path for path in gone}
-        while needed := [path for path in undone if self.keeps(path) and self._may_build_on(path)]:
+        while needed := [path for path in undone if self.keeps(path) and self.may_build_on(path)]:
             for path in needed:
                 self._cut(path, self._began[path])
 
@@ -80,7 +80,7 @@ class Cut:
             path = launch.started.path
         yield ROOT, path
 
-    def _may_build_on(self, step: StepPath) -> bool:
+    def may_build_on(self, step: StepPath) -> bool:
         """Not if the path went on without it: as a loser of a launch that stays decided, or a handled failure."""
         if any(path in self.replay.handled and path not in self.reopened for path in prefixes(step)):
             return False

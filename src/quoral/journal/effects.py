@@ -118,7 +118,9 @@ class Effects:
         elif not isinstance(event, ev.UndoStarted):
             self._request(effect)
             del self.open[event.key], self.pending[event.key]
-            if not isinstance(event, ev.EffectDropped):
+            # After a finish, only failed undos run. One from a child says nothing about the rest of that child.
+            is_after_finish = self.ending is not None and self.ending.status is ExecutionStatus.FINISHED
+            if not isinstance(event, ev.EffectDropped) and not is_after_finish:
                 self.undone.add(event.path)
             if isinstance(event, ev.UndoFailed):
                 effect.failure, self.failed[event.key] = event, effect

@@ -1,7 +1,8 @@
 """The journals with which a fork begins: copies of what still stands on the kept side of a cut.
 
 They are ordinary journals that end in a retry, so the engine goes on with them as with any other. They hold no calls,
-which were paid for once, and no effects, which stay the original's to undo. All is dated at the moment of the fork.
+which were paid for once, and no effects, which stay the original's. So a fork may keep only effects that the original
+will never undo. All is dated at the moment of the fork.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from msgspec import Raw, json
 from msgspec.structs import replace
 
-from quoral.core.errors import NotFoundError
+from quoral.core.errors import ExecutionConflictError, NotFoundError
 from quoral.core.paths import StepPath, below, nearest
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.journal import events as ev
@@ -40,6 +41,45 @@ class ForkedTree:
     def repeated_actions(self) -> tuple[str, ...]:
         """The paths of the actions and tools that have begun, and whose results are not kept."""
         return tuple(dict.fromkeys(self._repeated(self._source_id, "", is_dropped=False)))
+
+    def check_effects(self) -> None:
+        """Raises `ExecutionConflictError` if the fork would share an effect, or repeat one that awaits its undo."""
+        id, replay = self._source_id, self._cuts[self._source_id].replay
+        stop = replay.effects.ending or replay.stop
+        is_final = stop is not None and stop.status is ExecutionStatus.FINISHED
+        for path, is_unwanted, is_kept in self._effects(id, "", set(), is_unwanted=False, is_kept=True):
+            if is_unwanted and not is_kept:
+                raise ExecutionConflictError(
+                    f"cannot fork {id!r}: {path} would run again, and its undo has not succeeded. "
+                    f"Cancel {id!r}, which tries the undo again, and fork it once that is done"
+                )
+            if is_kept and not is_unwanted and not is_final:
+                raise ExecutionConflictError(
+                    f"cannot fork {id!r}: the fork would rely on {path}, which {id!r} may still undo. "
+                    f"Cancel {id!r} first, so that the step is undone and runs again in the fork, or let it finish"
+                )
+
+    def _effects(
+        self, id: str, above: str, undone: set[str], *, is_unwanted: bool, is_kept: bool
+    ) -> Iterator[tuple[str, bool, bool]]:
+        """The path of each effect that may be there, whether its undo was requested, and whether its step is kept.
+
+        It leaves out those that the fork goes on without. `undone` has the keys that an ancestor has settled.
+        """
+        cut = self._cuts[id]
+        effects = cut.replay.effects
+        left = effects.open | effects.failed
+        undone.update(event.key for event in cut.events if type(event) is ev.EffectStarted and event.key not in left)
+        for key, effect in left.items():
+            path = effect.started.path
+            keeps = is_kept and cut.keeps(path)
+            if key in undone or (keeps and not cut.may_build_on(path)):
+                continue
+            is_asked = is_unwanted or key in effects.pending or key in effects.failed
+            if effect.started.step:
+                yield above + path, is_asked, keeps
+            elif key in self._cuts:
+                yield from self._effects(key, f"{above}{path}/", undone, is_unwanted=is_asked, is_kept=keeps)
 
     def copy(self, new_id: str, started: ev.ExecutionStarted) -> dict[str, list[ev.Event]]:
         """The new journals by id, parents first. `started` has the fork's own time, terms and origin."""

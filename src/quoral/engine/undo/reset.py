@@ -9,8 +9,10 @@ import asyncio
 from collections.abc import Sequence
 from math import inf
 
+from msgspec.structs import replace
+
 from quoral.core.clock import Clock
-from quoral.core.errors import StepFailedError
+from quoral.core.errors import BudgetExceededError, StepFailedError
 from quoral.core.paths import StepPath, branches_above, nearest, prefixes
 from quoral.engine.undo.undos import Undos
 from quoral.engine.writer import JournalWriter
@@ -19,6 +21,7 @@ from quoral.journal.effects import beginnings
 from quoral.journal.replay import ReplayState
 
 Branch = tuple[StepPath, int]
+_STARTS_OVER = "With undo_on_failure, a retry starts over from the first undone step, and pays for those calls again"
 
 
 async def reset_undone(journal: JournalWriter, undos: Undos, clock: Clock) -> StepFailedError | None:
@@ -43,6 +46,13 @@ async def reset_undone(journal: JournalWriter, undos: Undos, clock: Clock) -> St
         if reset.paths:
             journal.add(ev.ExecutionContinued(now, is_retry=True))
     return None
+
+
+def with_cost_of_retry(stop: ev.ExecutionStopped) -> ev.ExecutionStopped | None:
+    """For a budget stop that undoes everything: `stop`, saying that a retry does not go on from there."""
+    if stop.error is None or stop.error.find(BudgetExceededError) is None or _STARTS_OVER in stop.error.message:
+        return None
+    return replace(stop, error=replace(stop.error, message=f"{stop.error.message.rstrip('.')}. {_STARTS_OVER}"))
 
 
 def _refusal(replay: ReplayState, reset: ev.StepsReset) -> StepFailedError | None:

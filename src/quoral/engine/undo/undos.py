@@ -19,6 +19,7 @@ from quoral.engine.lifecycle import Lifecycle
 from quoral.engine.services import Services
 from quoral.engine.threads import tracked_as
 from quoral.engine.tree.children import Owner
+from quoral.engine.undo.leftovers import failed_in_children, taken_over
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 from quoral.journal.effects import Effect
@@ -102,6 +103,14 @@ class Undos:
         """Give each undo that has used up its attempts a new set."""
         for key, effect in tuple(self._effects.failed.items()):
             self._journal.add(ev.UndoRequested(self._clock.time(), effect.started.path, key))
+
+    async def take_over_failed(self) -> None:
+        """Have the undos run here that failed in the children of an execution that has finished."""
+        try:
+            for effect in await failed_in_children(self._services.store, self._journal.events):
+                self._add_taken(effect)
+        except Exception as error:
+            self._journal.abort(error)
 
     def losers_ended(self) -> None:
         """No loser runs any more, here or elsewhere."""
@@ -190,12 +199,12 @@ class Undos:
             if not await self._owner.cancel(child_id):
                 await changes.wait(version)
         effects = ReplayState(await store.read(child_id)).effects
-        now = self._clock.time()
         for effect in (effects.open | effects.failed).values():
-            started_at, positions = effect.order
-            origin = effect.started.origin or ev.EffectOrigin(child_id, effect.started.path, started_at, ())
-            origin = replace(origin, positions=(*child.order[1], *positions))
-            self._journal.add(replace(effect.started, at=now, path=path, origin=origin))
-            if effect.finished is not None:
-                self._journal.add(replace(effect.finished, at=now, path=path))
-        self._journal.add(ev.EffectDropped(now, path, child_id))
+            self._add_taken(taken_over(child, effect))
+        self._journal.add(ev.EffectDropped(self._clock.time(), path, child_id))
+
+    def _add_taken(self, effect: Effect) -> None:
+        now = self._clock.time()
+        self._journal.add(replace(effect.started, at=now))
+        if effect.finished is not None:
+            self._journal.add(replace(effect.finished, at=now))
