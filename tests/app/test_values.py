@@ -339,16 +339,30 @@ async def test_a_conflict_over_a_generated_field_of_a_dataclass_says_what_to_pas
             await app.execute(workflow, PlainTicket("ho"), id="a")
 
 
+SIX = Ticket(text="", score=6)
+
+
 @pytest.mark.parametrize(
     ("kind", "convert", "compute", "given", "expected"),
     [
         (float, lambda value: round(value / 100, 2), lambda value: value / 2, 80, 0.4),
         (int, lambda value: value // 100, lambda value: value + 1, 500, 6),
         (float, lambda value: value / 100, lambda value: 1, 80, 1.0),
-        (str, str.upper, lambda value: value + "b", "a", "Ab"),
+        (int, lambda value: value // 100, lambda value: value + 1, 0, 1),
+        (int, lambda value: value // 100, lambda value: value - 5, 0, -5),
+        (int, lambda value: -(-value // 100), lambda value: value + 1, 80, 2),
+        (float, lambda value: min(round(value / 100, 2), 1.0), lambda value: value / 2, 80, 0.4),
+        (list[int], lambda values: [each // 100 for each in values], lambda values: [values[0] + 1], [500], [6]),
+        (Ticket, lambda old: Ticket(id=old.id, text="", score=old.score // 100), lambda _: SIX, SIX, SIX),
+        (str, lambda value: value.replace("&", "&amp;"), lambda value: value + "b", "&", "&amp;b"),
+        (str, str.upper, lambda value: value + "b", "a", "AB"),
+        (float, lambda value: min(value, 1.0), lambda value: value * 5, 0.5, 1.0),
+        (float, lambda value: max(value, 0.0), lambda value: value - 1, 0, 0.0),
+        (float, lambda value: round(value, 2), lambda value: value / 3, 1, 0.33),
+        (list[int], sorted, lambda values: [*values, 1], [3, 2], [1, 2, 3]),
     ],
 )
-async def test_a_result_computed_from_a_validated_value_is_kept_as_returned(kind, convert, compute, given, expected):
+async def test_a_computed_result_is_normalized_again_but_never_converted_twice(kind, convert, compute, given, expected):
     converted = Annotated[kind, AfterValidator(convert)]
 
     @action

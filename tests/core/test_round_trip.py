@@ -464,10 +464,10 @@ def test_the_validators_of_a_plain_dataclass_refuse_an_instance():
     assert read_back(list[row], codec.validated(codec.parse('[{"share": 50}]'))) == [row(0.5)]
 
 
-def test_a_result_derived_from_valid_values_is_checked_but_not_changed():
+def test_a_result_derived_from_valid_values_is_checked_and_normalized_but_not_converted():
     assert read_back(Percent, codec_for(Percent).derived(0.5)) == 0.5
     trimmed = Annotated[str, AfterValidator(str.strip)]
-    assert read_back(trimmed, codec_for(trimmed).derived("a ")) == "a "
+    assert read_back(trimmed, codec_for(trimmed).derived("a ")) == "a"
     with pytest.raises(CodecError, match="too small"):
         codec_for(Annotated[float, AfterValidator(at_least_one)]).derived(-1.0)
 

@@ -1,4 +1,4 @@
-"""Finds the actions whose result its own validators do not change."""
+"""Finds the actions whose result its own validators may not change."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ from pydantic import PydanticUserError
 from quoral.analysis.annotations import Need
 from quoral.core.encoding.codec import codec_for
 
-KEPT_ADVICE = "if a validator should change the result, as one that strips or escapes does, call it in the action"
+KEPT_ADVICE = "only an idempotent one does; if one that converts or escapes should too, call it in the action"
 
 
 def keeps_result(returns: Any, needs: Sequence[Need]) -> bool:

@@ -115,7 +115,9 @@ def encoded(held: Held | None, codec: Codec) -> tuple[int, bytes]:
     return codec.encode(None if held is None else validated(held, held.take()))[:2]
 
 
-def returned(output: Any, codec: Codec, params: Sequence[Param], scope: Scope) -> Any:
+def returned(
+    output: Any, codec: Codec, params: Sequence[Param], scope: Scope, on_kept: Callable[[], None] = lambda: None
+) -> Any:
     """What an action returned, marked so that a validator that converted its arguments does not convert it too."""
     if not codec.traits.validators or type(output) is Validated:
         return output
@@ -123,7 +125,7 @@ def returned(output: Any, codec: Codec, params: Sequence[Param], scope: Scope) -
     if not codec.shares_validators([each for held in arguments for each in held.codecs]):
         return output
     is_passed_on = any(codec.shares_validators(held.codecs) and is_same(held.take(), output) for held in arguments)
-    return codec.validated(output) if is_passed_on else codec.derived(output)
+    return codec.validated(output) if is_passed_on else codec.derived(output, on_kept)
 
 
 def validated(held: Held, value: Any) -> Validated:

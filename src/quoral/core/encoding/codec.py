@@ -8,7 +8,7 @@ A union is stored with the index of its variant, so two variants of one shape st
 sorted by name, which makes the index independent of how the union was spelled.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, lru_cache
@@ -26,6 +26,7 @@ from quoral.core.encoding.equality import descendants, is_equal, is_same, parts_
 from quoral.core.encoding.exact_reader import read_tree
 from quoral.core.encoding.exact_writer import TreeWriter, UnstorableError, as_number
 from quoral.core.encoding.fidelity import is_builtin, mark_unset, match_copy, with_dict_types
+from quoral.core.encoding.idempotence import is_idempotent
 from quoral.core.encoding.schemas import Traits, checker_of
 
 MAX_VALUE_BYTES = 64 * 2**20
@@ -133,22 +134,23 @@ class Codec:
         seen = [function for codec in others for function in codec.traits.validators]
         return all(function in seen for function in self.traits.bare_validators or self.traits.validators)
 
-    def derived(self, value: Any) -> Any:
+    def derived(self, value: Any, on_kept: Callable[[], None] = lambda: None) -> Any:
         """`value`, computed from values that this type's validators have seen, in a form for `encode`.
 
-        A validator may refuse it, and never changes it. Data of another type is raw, and is validated as usual.
+        Validators may refuse it, and change it only if they are idempotent. `on_kept` is called if others would have
+        changed it. Data of another type is raw, and is validated as usual.
         """
         value = as_number(value)
         try:
             valid = self.validate(deepcopy(value))
         except CodecError as error:
             raise CodecError(f"{error}. If its validator converts, declare the result without it") from None
-        if self._holding(value) is not None:
-            return self.validated(value)
-        for checker in self._shallow_checkers:  # Such as an `int` where a `float` is declared.
-            with suppress(ValidationError):
-                return self.validated(checker.validate_python(value, strict=True))
-        return self.validated(valid)
+        kept = self._as_declared(value, otherwise=valid)
+        if not is_same(kept, valid):
+            if is_idempotent(self.validate, kept, valid):
+                return self.validated(valid)
+            on_kept()
+        return self.validated(kept)
 
     def dump(self, value: object, *, by_alias: bool | None = True, context: object = None) -> bytes:
         """The type's own JSON, for people and other programs. Bytes that are not text become base64."""
@@ -235,6 +237,15 @@ class Codec:
     @cached_property
     def _shallow_checkers(self) -> list[SchemaValidator]:
         return [checker_of(adapter.core_schema, is_deep=False) for adapter in self.adapters]
+
+    def _as_declared(self, value: Any, *, otherwise: Any) -> Any:
+        """`value` as this type, without running a validator."""
+        if self._holding(value) is not None:
+            return value
+        for checker in self._shallow_checkers:  # Such as an `int` where a `float` is declared.
+            with suppress(ValidationError):
+                return checker.validate_python(value, strict=True)
+        return otherwise
 
     def _is_default(self, place: Sequence[object], value: object) -> bool:
         return any(name in place and is_equal(default, value) for name, default in self.traits.defaults)
