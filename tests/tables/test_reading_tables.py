@@ -199,6 +199,8 @@ def test_a_word_above_numbers_is_their_header(read):
     [
         ("Body,Type\nhello,image\n\nworld,text\nfoo,video\nbar,text\n", Remark),
         ("Body,Type\n\nhello,image\n\nworld,text\n\nfoo,video\n", Remark),
+        ("Body,Type\n\nworld,text\nfoo,video\nbar,text\n", Remark),
+        ("apple\n\ninput\nplum\n", str),
         ("apple\npear\n\ninput\nplum\n", str),
     ],
 )

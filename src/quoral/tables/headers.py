@@ -136,7 +136,7 @@ def _topmost(path: Path, header: Header, sample: list[Record], wanted: set[str],
     ]
     found = len(wanted.intersection(map(fold, header.names)))
     above = [(at, number, cells) for at, number, cells in wide if header.number - number == header.rows_above - at]
-    if len(wide) > 1 and found == 1:  # A blank row sets off a title, but not a table with one name to go by.
+    if found == 1:  # A blank row sets off a title, but not a table with one name to go by.
         above = wide
     if not above:
         return header
