@@ -130,7 +130,9 @@ def test_a_key_names_its_row_and_never_gets_the_result_of_another_input(quoral, 
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("in.csv", "id,text\n1,a\n1,b\n", "row 3: row 2 has the key '1' too"),
+        ("in.csv", "id,text\n1,a\n1,b\n", "row 3: row 2 has the value '1' too"),
+        ("in.csv", "id,text\n1234567890123456,a\n1234567890123456,b\n", "has the value '1234567890123456' too"),
+        ("in.csv", "id,text\n1.23457E+15,a\n", "'1.23457E+15' is a number"),
         ("in.csv", "id,text\n1,a\n,b\n", "row 3: its 'id' is empty"),
         ("in.csv", "n,text\n1,a\n", "has no column 'id'"),
         ("in.csv", "id,body\n" + "1,a\n" * 50, "has no column for 'text'"),

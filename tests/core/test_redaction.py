@@ -158,6 +158,7 @@ def test_installed_code_of_the_users_own_is_in_a_traceback_and_the_libraries_tha
     [
         *("curl -su bob:{}", "curl -sSu bob:{} host", "['curl', '-su', 'bob:{}']", "curl -su 'bob:a {}'"),
         *("postgres://u:a/{}@h", "DB_PW={}", "redis-cli -h db -a {}", "['docker', 'login', '-u', 'bob', '-p', '{}']"),
+        *("mongosh -u b -p {}", "mongodump -p {}", "['mongosh', '-p', '{}']", "dbpw={}", "ROOTPW: {}", "dbpass={}"),
     ],
 )
 @pytest.mark.parametrize("secret", ["k9" + "Zq7" * 6, "1234"])
@@ -165,6 +166,18 @@ def test_a_password_in_a_command_or_an_address_is_masked(form, secret):
     assert redact(form.format(secret)) == form.format("[redacted]").replace(":a [", ":[").replace("a/[", "[")
 
 
-@pytest.mark.parametrize("text", ["docker run -u 1000:1000 -p 80:80 app", "http://host:8080/users/ann@example.com"])
+@pytest.mark.parametrize("scheme", ["amqp", "postgresql+psycopg", "rediss"])
+@pytest.mark.parametrize("password", ["a/b!", "12/b", "12/b$c", "a/b?c#d"])
+def test_a_password_with_a_slash_is_masked_whole(scheme, password):
+    assert redact(f"{scheme}://u:{password}@h") == f"{scheme}://u:[redacted]@h"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("docker run -u 1000:1000 -p 80:80 app", "http://host:8080/users/ann@example.com"),
+        *("postgres://host:5432/db?user=ann@example.com", "docker run --name mongo -p 27017:27017 mongo"),
+    ],
+)
 def test_user_ids_and_ports_are_not_passwords(text):
     assert redact(text) == text

@@ -15,10 +15,13 @@ _MIN_SECRET_CHARS = 8
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE)$")
 _USER_OPTION = r"(?<![\w-])(?:-[uU]|--(?:proxy-)?user)"
 _CURL_USER = r"\bcurl\b[^\n]{0,256}?[ \"'](?:-[A-Za-z]{0,8}[uU]|--(?:proxy-)?user)"
+_DATABASE_SCHEME = r"\b(?:postgres|mysql|mariadb|mssql|oracle|mongodb|redis|amqp)[\w+]{0,24}+"
+"""In these addresses no path holds an `@`, so digits and a slash before one are a password, not a port."""
 # An alternative has one group at most, which is the text to keep before the secret.
 _SECRET_SHAPE = re.compile(
     r"(://?[^/\s:@]{0,256}+:)[^\s/]{1,256}(?=@)"
-    r"|(://[^/\s:@\[]{0,256}+:)(?!\d{1,5}+[/?#])[\w+/=%.~-]{1,256}+(?=@)"
+    r"|(://[^/\s:@\[]{0,256}+:)(?!\d{1,5}+[/?#])[^\s@\"'<>]{1,256}+(?=@)"
+    rf"|({_DATABASE_SCHEME}://[^/\s:@\[]{{0,256}}+:)(?!\d{{1,5}}+/[\w-]*+\?)[^\s@\"'<>]{{1,256}}+(?=@)"
     r"|(://)[\w-]{20,256}+(?=@)"
     r"|(\b[Bb]earer )(?![a-z]{1,15}\b(?![~+/=-]|\.\w))[\w.~+/=-]{8,}"
     r"|(/bot\d{1,20}+:|hooks\.slack\.com/[a-z]++/|discord(?:app)?\.com/api/webhooks/)[\w/-]++"
@@ -29,6 +32,7 @@ _SECRET_SHAPE = re.compile(
     r"|(\bredis-cli\b[^\n]{0,256}?[ \"']-a[\"', ]{1,4})[^\s\"']++"
     r"|(\b(?:docker|podman|helm|az)\b[^\n]{0,16}?\blogin\b[^\n]{0,256}?[ \"']-p[\"', =]{1,4})[^\s\"']++"
     r"|(\b(?:mysql\w{0,8}|mariadb|sshpass)\b[^\n]{0,256}?[ \"']-p)[^\s\"']++"
+    r"|(\bmongo(?:sh|dump|restore|export|import)\b[^\n]{0,256}?[ \"']-p[\"', =]{1,4})[^\s\"']++"
     r"|(\bsshpass[\"', ]{1,4}-p[\"', ]{1,4})[^\s\"']++"
     r"|([Aa]uth(?:[\"']?: ?| ?= ?)?[(\[]b?[\"'][^\n\"']{0,256}+[\"'], ?b?[\"'])[^\n\"']++"
     r"|\b(?:sk-[\w*-]{8,}|(?:AIza|gh[pousr]_|github_pat_|glpat-|gsk_|xox[abprs]-|[sr]k_live_)[\w-]{16,})"
@@ -42,7 +46,7 @@ _NAME = re.compile(
     r"|(?P<pair>\\{0,3}[\"'], ?)(?=b?\\{0,3}[\"'])| )"
 )
 _ALWAYS_SECRET = re.compile(
-    r"(?:pass(?:word|wd|phrase)|pwd|authorization|cookie|.secret"
+    r"(?:pass(?:word|wd|phrase)|pwd|(?:db|admin|root|user)(?:pw|pass)|authorization|cookie|.secret"
     r"|(?:api|access|account|app|auth|client|encryption|license|master|private|secret|signing|subscription)key"
     r"|(?:access|api|auth|bearer|bot|id|private|refresh|security|session)token)$"
 )

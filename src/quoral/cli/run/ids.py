@@ -56,8 +56,8 @@ async def check_keys(store: Store, batch_id: str, rows: BatchRows, written_ids: 
     for key, number in rows.numbers.items():
         if key.isdigit() and key not in earlier and (before := gone.get(key.lstrip("0"))):
             raise InputError(
-                f"{rows.table.where(number)}: the key {key!r} was {before!r} in an earlier run, and would run again; "
-                "restore the leading zeros as they were, or give a new --id"
+                f"{rows.table.where(number)}: the --key value {key!r} was {before!r} in an earlier run, "
+                "and would run again; restore the leading zeros as they were, or give a new --id"
             )
     if rows.key_column is not None and not earlier.issuperset(rows.numbers):
         await _check_renamed(store, batch_id, rows, earlier, (written or earlier).difference(rows.numbers))
@@ -73,8 +73,9 @@ async def _check_renamed(store: Store, batch_id: str, rows: BatchRows, earlier: 
         data = None if key in earlier else rows.stored_input(row)
         if data is not None and (before := inputs.get(_input_digest(data))):
             raise InputError(
-                f"{rows.table.where(row.number)}: its input ran under the key {before!r}, which is gone, and would run "
-                f"again as {key!r}; restore that key or use the same --key, or give a new --id to run every row afresh"
+                f"{rows.table.where(row.number)}: its input ran under the --key value {before!r}, which is gone, "
+                f"and would run again as {key!r}; restore that key or use the same --key, "
+                "or give a new --id to run every row afresh"
             )
 
 

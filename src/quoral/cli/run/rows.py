@@ -101,7 +101,7 @@ class BatchRows:
             )
         if _ROUNDED.fullmatch(key):
             raise InputError(
-                f"{self.table.where(row.number)}: the key {key!r} is a number that a spreadsheet has rounded; "
+                f"{self.table.where(row.number)}: the --key value {key!r} is a number that a spreadsheet has rounded; "
                 "restore its digits, and format the column as text"
             )
         return key or None
@@ -112,7 +112,7 @@ class BatchRows:
             self.total += 1
             if key is not None and (earlier := self.numbers.setdefault(key, row.number)) != row.number:
                 raise InputError(
-                    f"{self.table.where(row.number)}: {self.table.unit} {earlier} has the key {key[:40]!r} too; "
+                    f"{self.table.where(row.number)}: {self.table.unit} {earlier} has the value {key[:40]!r} too; "
                     "--key needs a column that is different in every row"
                 )
             if not has_input:
