@@ -23,6 +23,10 @@ T = TypeVar("T")
 _read_object = json.Decoder(dict[str, Raw]).decode
 _FENCE = re.compile(r"```\w*")
 _WORD = re.compile(r"[^\s`]")
+_ENDS_SENTENCE = re.compile(r"\w\w(?<!\betc)[.!]\Z")
+_SENTENCE_GOES_ON = re.compile(r"\s*+(?:[,;]|[a-z])")
+_REFUSAL = re.compile(r"(?i)\bI(?: cannot| can not| could not| (?:can|couldn|won)['\u2019]t|(?: am|['\u2019]m) unable)\b")
+_EXAMPLE = re.compile(r"(?i)\b(?:would look|format would|example|e\.g\.)[^.!?]{0,40}+\Z")
 _BEGINS_ANSWER = re.compile(r'\{\s*"answer"\s*:')
 
 
@@ -158,18 +162,24 @@ def find_json(text: str, schema: dict[str, Any]) -> str | None:
     """The one JSON object that `text` gives as its answer, if there is one.
 
     An object inside a sentence is an example or a quotation. So beside prose, an object must be set apart (by a
-    fence, by beginning a line, or by ending the text after a colon) and hold at least one field of `schema`.
+    fence, by beginning a line, or by ending the text after a colon or a sentence) and hold at least one field of
+    `schema`. It is no answer if its sentence goes on unfenced, or if the text declines and shows it as an example.
     """
     start, end = text.find("{"), text.rfind("}") + 1
     before, block, after = text[:start], text[start:end], text[end:]
     lead = before.rstrip()
-    is_last_after_colon = lead.endswith(":") and not lead.endswith('":') and not after.strip(". \r\n")
-    is_set_apart = is_last_after_colon or not _WORD.search(before.rpartition("\n")[2])
+    is_announced = lead.endswith(":") and not lead.endswith('":')
+    follows_sentence = _ENDS_SENTENCE.search(lead[-8:]) and not _REFUSAL.search(lead)
+    is_last = (is_announced or follows_sentence) and not after.strip(". \r\n")
+    begins_line = not _WORD.search(before.rpartition("\n")[2])
+    is_set_apart = is_last or (begins_line and not _SENTENCE_GOES_ON.match(after))
     if start < 0 or not is_set_apart or lead.endswith("[") or not is_json_object(block):
         pieces = _FENCE.split(text, 3)
         if len(pieces) != 3 or not is_json_object(pieces[1]):
             return None
         before, block, after = pieces
+    if _REFUSAL.search(before) and _EXAMPLE.search(before.rstrip()):
+        return None
     has_prose = _WORD.search(_FENCE.sub("", before) + after)
     fields = schema.get("properties")
     return None if has_prose and fields and fields.keys().isdisjoint(_read_object(block)) else block.strip()
