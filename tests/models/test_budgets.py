@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from quoral import App, Budget, Price, ThisWorkflow, Workflow, minutes, seconds, start
-from quoral.core.errors import BudgetExceededError, StepFailedError
+from quoral.core.errors import BudgetExceededError, QuorumNotReachedError, StepFailedError
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
@@ -163,3 +163,13 @@ async def test_two_apps_on_one_store_share_a_trees_budget(tmp_path):
         stop.set()
         await serving
     assert len(model.requests) == 10
+
+
+@pytest.mark.parametrize(("usd", "delay", "has_waited"), [("0.15", 5, True), ("10", 9, False)])
+async def test_a_missed_deadline_names_the_budget_if_calls_waited_for_it(usd, delay, has_waited):
+    model = ScriptedModel(default=Reply(ONE, output_tokens=1), delay=seconds(delay), price=DIME_FOR_100)
+    panel = start(str).parallel(scorer(settings={"max_tokens": 100}).times(2))
+    workflow = Workflow("w", panel.join_quorum(min=2, deadline=seconds(8)).finish(list[Score]))
+    with pytest.raises(QuorumNotReachedError, match="the deadline passed") as caught:
+        await run(workflow, model, budget=Budget(usd=usd))
+    assert (f"calls waited for room in {Budget(usd=usd)!r}" in str(caught.value)) == has_waited

@@ -99,6 +99,9 @@ class ModelCall(Protocol):
     async def reserve(self, amount: Amount, limits: Sequence[PoolLimit]) -> Refusal | None:
         """Try once to hold `amount` within all of `limits`, across processes."""
 
+    def note_budget_wait(self, budget: PoolLimit) -> None:
+        """Say that the call waits for room in `budget`, so that a missed deadline can name it."""
+
     async def wait_for_release(self) -> None:
         """Wait until a hold may have been freed since the last refusal. Returns within a second anyway."""
 

@@ -328,6 +328,9 @@ class _JournalledCall:
         self._seen_version = self._env.services.changes.version
         return await self._env.calls.reserve(self._key, amount, limits)
 
+    def note_budget_wait(self, budget: PoolLimit) -> None:
+        self._env.launches.note_budget_wait(self._context._path, budget)
+
     async def wait_for_release(self) -> None:
         await self._env.services.changes.wait(self._seen_version)
 

@@ -260,13 +260,12 @@ class LaunchRun(BranchRunner):
         if not decision.is_reached:
             if self.outage():
                 decision = replace(decision, reason="fault", answers=tuple(event.index for event in self._counted()))
-            moved = self._record.queued_for
             self._error = self.failure(
                 join,
                 decision,
                 width=len(self._branches.layout.kinds),
                 counted=self._driver.rule.counted,
-                remark=f"; time in the tree's queue moved the deadline by up to {format_seconds(moved)}" * (moved > 0),
+                remark=self._waits(decision),
                 step=self._node.key,
                 path=self._path,
             )
@@ -288,6 +287,17 @@ class LaunchRun(BranchRunner):
         )
         env.journal.add(self._decided)
         env.withdraw(self._path, spares_losers=True)
+
+    def _waits(self, decision: Decision) -> str:
+        """For the error of a launch that was not reached: what its branches waited for."""
+        moved, budget = self._record.queued_for, self._env.launches.awaited_budget(self._path)
+        remark = f"; time in the tree's queue moved the deadline by up to {format_seconds(moved)}" * (moved > 0)
+        if budget is not None and decision.reason == "deadline":
+            remark += (
+                f"; calls waited for room in {budget.budget!r}, because each reserves the most that it can cost. "
+                "Raise the budget or the deadline, or run fewer calls at once"
+            )
+        return remark
 
     def _counted(self) -> list[ev.BranchEnded]:
         return [event for event in self._ended.values() if event.verdict is BranchVerdict.COUNTED]

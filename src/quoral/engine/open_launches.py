@@ -4,18 +4,20 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from quoral.core.paths import StepPath
+from quoral.core.money import PoolLimit
+from quoral.core.paths import StepPath, prefixes
 from quoral.core.runtime import Suspended
 from quoral.launch.driver import Driver
 
 
 class OpenLaunches:
-    __slots__ = ("_finishing", "_undecided")
+    __slots__ = ("_awaited_budgets", "_finishing", "_undecided")
 
     def __init__(self) -> None:
         self._undecided: dict[StepPath, Driver] = {}
         self._finishing: dict[StepPath, tuple[Driver, float]] = {}
         """Decided launches whose losers run on, and when their grace ends."""
+        self._awaited_budgets: dict[StepPath, PoolLimit] = {}
 
     @contextmanager
     def driving(self, path: StepPath, driver: Driver) -> Iterator[None]:
@@ -24,6 +26,14 @@ class OpenLaunches:
             yield
         finally:
             del self._undecided[path]
+            self._awaited_budgets.pop(path, None)
+
+    def note_budget_wait(self, path: StepPath, budget: PoolLimit) -> None:
+        self._awaited_budgets.update((above, budget) for above in prefixes(path) if above in self._undecided)
+
+    def awaited_budget(self, path: StepPath) -> PoolLimit | None:
+        """A budget for which a call in the undecided launch at `path` has had to wait."""
+        return self._awaited_budgets.get(path)
 
     def deadline_moved(self, path: StepPath, index: int | None) -> None:
         if path in self._undecided:  # The driver may be what moved it, so it hears once it is done.

@@ -81,8 +81,11 @@ class _BudgetHold:
             refusal = await self._reserve(self._reservation.open_part) if self._pools else None
             while refusal is not None:
                 name = refusal.exceeded.pool
+                if self._pools[name].queue.locked():
+                    self._note_wait(name)
                 async with self._pools[name].queue:  # Only the first of those that wait asks the store again.
                     while (refusal := await self._try_again()) and refusal.exceeded.pool == name:
+                        self._note_wait(name)
                         await self._call.wait_for_release()
         except BaseException:
             await self.__aexit__()
@@ -92,6 +95,10 @@ class _BudgetHold:
         self._count(None)
         for pool in self._budgets:
             pool.asking -= 1
+
+    def _note_wait(self, name: str) -> None:
+        if not (limit := self._pools[name].whole).lapses:  # Only slots lapse.
+            self._call.note_budget_wait(limit)
 
     async def _try_again(self) -> Refusal | None:
         """A refusal that waiting may cure, or `None` once the reservation is held."""
