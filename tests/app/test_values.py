@@ -384,3 +384,17 @@ async def test_a_zone_of_another_library_keeps_its_summer_time_or_is_refused():
     assert (await run(workflow, datetime(2024, 3, 30, 12, tzinfo=named))).output == "2024-03-31T12:00:00+02:00"
     with pytest.raises(QuoralError, match="use a ZoneInfo"):
         await run(workflow, datetime(2024, 3, 30, 12, tzinfo=unnamed))
+
+
+@pytest.mark.parametrize(
+    ("validator", "warnings"), [(lambda value: value / 100, 1), (lambda value: min(value, 1.0), 0), (abs, 0)]
+)
+async def test_a_result_that_is_kept_from_its_validators_is_warned_of_once(caplog, validator, warnings):
+    kind = Annotated[float, AfterValidator(validator)]
+
+    @action
+    def grow(value: kind) -> kind:
+        return value * 5
+
+    await run(Workflow("w", start(list[kind]).for_each(grow).join().finish(list[kind])), [50, 60])
+    assert caplog.text.count("the result of grow was kept as returned") == warnings

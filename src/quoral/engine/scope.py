@@ -115,9 +115,7 @@ def encoded(held: Held | None, codec: Codec) -> tuple[int, bytes]:
     return codec.encode(None if held is None else validated(held, held.take()))[:2]
 
 
-def returned(
-    output: Any, codec: Codec, params: Sequence[Param], scope: Scope, on_kept: Callable[[], None] = lambda: None
-) -> Any:
+def returned(output: Any, codec: Codec, params: Sequence[Param], scope: Scope, on_kept: Callable[[], None]) -> Any:
     """What an action returned, marked so that a validator that converted its arguments does not convert it too."""
     if not codec.traits.validators or type(output) is Validated:
         return output

@@ -25,7 +25,7 @@ _FENCE = re.compile(r"```\w*")
 _WORD = re.compile(r"[^\s`]")
 _ENDS_SENTENCE = re.compile(r"\w\w(?<!\betc)[.!]\Z")
 _SENTENCE_GOES_ON = re.compile(r"\s*+(?:[,;]|[a-z])")
-_REFUSAL = re.compile(r"(?i)\bI(?: cannot| can not| could not| (?:can|couldn|won)['\u2019]t|(?: am|['\u2019]m) unable)\b")
+_REFUSAL = re.compile(r"(?i)\bI(?: can ?not| could not| (?:can|couldn|won)\Wt|(?: am|\Wm) unable)\b")
 _EXAMPLE = re.compile(r"(?i)\b(?:would look|format would|example|e\.g\.)[^.!?]{0,40}+\Z")
 _BEGINS_ANSWER = re.compile(r'\{\s*"answer"\s*:')
 
