@@ -2,7 +2,18 @@
 
 import pytest
 
-from quoral import Agent, Budget, Context, ExecutionConflictError, FlowChangedError, Question, Workflow, action, start
+from quoral import (
+    Agent,
+    Budget,
+    Context,
+    ExecutionConflictError,
+    FlowChangedError,
+    Keyed,
+    Question,
+    Workflow,
+    action,
+    start,
+)
 from quoral.testing import CallTool, ScriptedModel
 
 
@@ -166,6 +177,38 @@ async def test_reordered_rows_take_the_answers_and_keys_of_their_input(site, at_
     await run(site, paying(keys))
     _, paid = await run(site, paying(keys, letter="2"), "yx", on_change="redo", max_concurrency=at_once)
     assert (paid, len(keys), len(set(keys))) == (2, 4, 2)
+
+
+@pytest.mark.parametrize("at_once", [1, 8])
+@pytest.mark.parametrize("inputs", ["zxy", "vwzxy", "xyx"])
+async def test_a_row_that_moves_past_the_old_end_keeps_its_answers_and_key(site, inputs, at_once):
+    keys = []
+
+    @action
+    def pay(text: str, context: Context) -> str:
+        keys.append((text, context.idempotency_key))
+        return text
+
+    def flow(letter):
+        first, last = Agent("first", input=str, instructions="e"), Agent("last", input=str, instructions=letter)
+        return Workflow("claims", start(str).to(pay).to(first).to(last).finish(str))
+
+    await run(site, flow("1"))
+    before = set(keys)
+    keys.clear()
+    results, _ = await run(site, flow("2"), inputs, on_change="redo", max_concurrency=at_once)
+    assert before < set(keys) and len({key for _, key in keys}) == len(inputs)
+    calls = [1 if text in "xy" and text not in inputs[:index] else 2 for index, text in enumerate(inputs)]
+    assert [result.spend.calls for result in results.values()] == calls
+
+
+async def test_a_new_keyed_row_does_not_take_the_key_of_an_equal_row_that_stays(site):
+    keys = []
+    await run(site, paying(keys), [Keyed("old", "x")])
+    await run(
+        site, paying(keys, letter="2"), [Keyed("new", "x"), Keyed("old", "x")], on_change="redo", max_concurrency=1
+    )
+    assert keys[0] == keys[2] != keys[1]
 
 
 async def test_the_refusal_names_the_actions_that_a_redo_runs_again(site):

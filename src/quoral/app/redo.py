@@ -1,5 +1,6 @@
 """Makes room for a row of a batch to run again under its own id. Its earlier runs stay, as `BATCH~1:KEY` and so on."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import count
 
@@ -28,12 +29,26 @@ class Redo:
         self._stale = frozenset(stale)
         self._cancel = cancel
         self._rows = ReuseSources(services.store, batch_id, is_batch=True)
+        self._preparing: set[asyncio.Event] = set()
+        """One for each stale row that is being prepared."""
+        self._new_ids: dict[str, str] = {}
+        """By row id, the id of the run that this redo has set aside."""
 
     async def prepare(self, key: str, row: RunRequest, *, is_stale: bool) -> RunRequest:
         """Set a stale row's run aside. Gives `row` with the answers and idempotency keys of its earlier runs.
 
         Raises `InputError` or `BudgetExceededError` for a row that could not run, before it displaces a result.
         """
+        if not is_stale:
+            return await self._prepare(key, row, is_stale=False)
+        self._preparing.add(prepared := asyncio.Event())
+        try:
+            return await self._prepare(key, row, is_stale=True)
+        finally:
+            self._preparing.remove(prepared)
+            prepared.set()
+
+    async def _prepare(self, key: str, row: RunRequest, *, is_stale: bool) -> RunRequest:
         store, batch_id = self._store, self._batch_id
         latest, next_id = await _earlier_runs(store, batch_id, key)
         twin = row.id
@@ -41,8 +56,9 @@ class Redo:
             await self._check_budgets(describe_start(self._services, row))
             twin = await self._rows.of(row, key)
             await _set_aside(store, row.id, latest := next_id, self._cancel)
+            self._new_ids[row.id] = next_id
         if latest is None:  # Otherwise the process may have died before the row began again.
-            return row
+            return await self._prepare_new(row)
         if twin == row.id or not twin:
             keys = await self._keys_of(latest, row.id) if twin else {}
             return replace(row, reuse=latest, also_reuse=(row.reuse,) if row.reuse else (), kept_keys=keys)
@@ -54,6 +70,18 @@ class Redo:
             keys = await self._keys_of(ids[0], twin, wanted) or await self._keys_of(newer, twin, wanted)
         others = (*ids, newer) if ids == [twin] else ids
         return replace(row, reuse=latest, also_reuse=tuple(filter(None, (*others, row.reuse))), kept_keys=keys)
+
+    async def _prepare_new(self, row: RunRequest) -> RunRequest:
+        """A row with no earlier run takes over one with the same input, if another input has displaced that run."""
+        for prepared in tuple(self._preparing):
+            await prepared.wait()
+        if not self._new_ids or await self._store.summary(row.id) is not None:
+            return row
+        if not (twin := self._rows.take_moved(row, self._new_ids)):
+            return row
+        source = self._new_ids[twin]
+        keys = await self._keys_of(source, twin, bytes(describe_start(self._services, row).input))
+        return replace(row, reuse=source, also_reuse=(row.reuse,) if row.reuse else (), kept_keys=keys)
 
     async def _input_of(self, id: str) -> bytes | None:
         started = await self._store.read_start(id)

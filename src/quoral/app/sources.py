@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from collections.abc import Container
 from typing import cast
 
 from msgspec.structs import replace
@@ -49,9 +50,7 @@ class ReuseSources:
         """The id of the source for `request`. `key` is its key in its own batch."""
         if not self._is_batch:
             return self._id
-        try:
-            data = pick_start(request.plan, request.input)[2]
-        except CodecError:  # The run reports it.
+        if (data := _stored_input(request)) is None:
             return NO_SOURCE
         twin = f"{self._id}:{key}"
         started = None if key is None else await self._start_of(twin)
@@ -62,6 +61,14 @@ class ReuseSources:
         if rows := (await self._rows_by_input()).get(content_digest(data)):
             return rows.pop(rows.index(twin) if is_same and twin in rows else -1)
         return NO_SOURCE if started is None or is_same else twin
+
+    def take_moved(self, request: RunRequest, among: Container[str]) -> str:
+        """The id of a row in `among` that had this input, and that `of` has given to no other row."""
+        if self._by_input is None or (data := _stored_input(request)) is None:  # With no index, no row has moved.
+            return NO_SOURCE
+        rows = self._by_input.get(content_digest(data), [])
+        index = next((index for index in reversed(range(len(rows))) if rows[index] in among), None)
+        return NO_SOURCE if index is None else rows.pop(index)
 
     async def _start_of(self, id: str) -> ExecutionStarted | None:
         events = await self._reads.read(id)
@@ -86,6 +93,14 @@ class ReuseSources:
             if hash(id) not in taken:
                 rows.setdefault(digest, []).append(id)
         return rows
+
+
+def _stored_input(request: RunRequest) -> bytes | None:
+    """`None` for an invalid input, whose error is raised when the execution starts."""
+    try:
+        return pick_start(request.plan, request.input)[2]
+    except CodecError:
+        return None
 
 
 async def with_source(store: Store, request: RunRequest) -> RunRequest:
