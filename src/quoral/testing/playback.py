@@ -59,10 +59,12 @@ class Recording:
                 self._waits.setdefault(event.path, []).append(event.at)
 
     def duration(self, step: StepPath) -> timedelta:
-        """How long the last run of a step worked."""
+        """How long a step worked: since its last pause for a tool, or else since its last attempt began."""
         started, end = self.starts.get(step), self.replay.steps.get(step)
         if started is None or end is None or started.kind in ("question", "workflow"):
             return timedelta(0)
+        if (attempt := self.history.attempts.get(step)) is not None and self.tool_wait(step) is None:
+            started = attempt.started  # An agent also starts again, with no pause, when a workflow tool ends.
         return timedelta(seconds=end.at - started.at)
 
     def tool_wait(self, step: StepPath) -> tuple[float, float] | None:
@@ -170,7 +172,7 @@ class Playback(Reuse):
         return ((call.name, _tool_path(turn, position)) for position, call in enumerate(calls, 1))
 
     def _unfinished_tool(self, turn: RecordedTurn) -> str | None:
-        """A tool that raised or was cut off. One that waits for approval, or is a workflow, can be followed further."""
+        """A tool that raised or was cut off. A workflow, or a call whose approval got no answer, can be followed."""
         recording, step = self._recording, split(turn.path)[0]
         replay = recording.replay
         if recording.by_step[step][-1].path != turn.path or type(replay.steps.get(step)) is ev.StepFinished:
@@ -178,7 +180,7 @@ class Playback(Reuse):
         tools = {each["name"] for each in json.decode(replay.contents[turn.request.setup], type=SetupRecord).tools}
         for name, path in self._calls_of(turn.path):
             approval = replay.pauses.get(below(path, "approval"))
-            goes_on = path in replay.children or (approval is not None and approval.is_open)
+            goes_on = path in replay.children or (approval is not None and approval.answered is None)
             if name in tools and not goes_on and below(path, "result") not in replay.parts:
                 return name
         return None
