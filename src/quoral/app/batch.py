@@ -1,13 +1,15 @@
 """Runs one execution for each input of a lazy iterable, holding only those in flight."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Coroutine, Iterable
+import reprlib
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Coroutine, Iterable, Sized
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
 from quoral.app.batch_changes import OnChange, changes_in
+from quoral.app.batch_inputs import InputLog, LoggedInputs
 from quoral.app.host import OpenApp
 from quoral.app.inputs import check_id
 from quoral.app.opening import RunRequest, describe_start, earlier_map_budget
@@ -16,6 +18,7 @@ from quoral.app.redo import Cancel, Redo
 from quoral.app.sources import NO_SOURCE, ReuseSources
 from quoral.core.error_records import record_error
 from quoral.core.errors import BudgetExceededError, ExecutionConflictError, FlowChangedError, InputError
+from quoral.core.redaction import redact_json
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.runner import logger
 from quoral.engine.starts import same_input
@@ -42,8 +45,11 @@ async def run_batch(
     cancel: Cancel,
 ) -> AsyncGenerator[Result[Any], None]:
     """Run `batch` for each input, and yield each result as it ends. After an interrupted one, nothing new starts."""
-    runner = _RowRunner(host, batch, on_change, cancel)
+    size = len(inputs) if isinstance(inputs, Sized) else None
+    log, clock = inputs.log if isinstance(inputs, LoggedInputs) else InputLog(size), host.services.clock
+    runner = _RowRunner(host, batch, on_change, cancel, log)
     await runner.prepare()
+    await log.save(host.store, batch.id, clock.time())
     shared = batch.budget or await earlier_map_budget(host.store, batch.id, batch.default_budget)
     rows, running = _keyed(inputs), set[asyncio.Task[Any]]()
     done: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
@@ -56,10 +62,14 @@ async def run_batch(
         return task
 
     async def feed() -> None:
+        count = 0
         while await slots.acquire() and (row := await anext(rows, None)) is not None:
+            count += 1
             row_id, value = f"{batch.id}:{row[0]}", row[1]
             request = replace(batch, id=row_id, input=value, is_id_new=False, budget=shared, map_id=batch.id)
             spawn(runner.run(row[0], request))
+        if not isinstance(inputs, LoggedInputs):
+            log.size = count
 
     feeder = spawn(feed())
     try:
@@ -70,8 +80,10 @@ async def run_batch(
                 result = task.result()
                 if result.status is ExecutionStatus.INTERRUPTED and not feeder.cancelling() and feeder.cancel():
                     logger.warning("%s was interrupted, so the batch reads no more inputs", result.id)
+                await log.save(host.store, batch.id, clock.time())
                 yield result
                 slots.release()
+        await log.save(host.store, batch.id, clock.time(), is_last=True)
         if not feeder.cancelled():
             feeder.result()  # An error from the inputs comes after the results of those that were read.
     finally:
@@ -83,8 +95,9 @@ async def run_batch(
 class _RowRunner:
     """Decides for each row whether it goes on or runs again, and whose answers it may take."""
 
-    def __init__(self, host: OpenApp, batch: RunRequest, on_change: OnChange, cancel: Cancel) -> None:
+    def __init__(self, host: OpenApp, batch: RunRequest, on_change: OnChange, cancel: Cancel, log: InputLog) -> None:
         self._host = host
+        self._log = log
         self._batch = batch
         self._on_change = on_change
         self._cancel = cancel
@@ -105,7 +118,7 @@ class _RowRunner:
             self._redo = Redo(host.services, batch.id, self._stale, self._cancel)
 
     async def run(self, key: str, row: RunRequest) -> Result[Any]:
-        """An input that cannot start gives a failed result. Nothing is stored for it, so a corrected one can run."""
+        """An input that cannot start gives a failed result. It has no execution, so a corrected one can run."""
         try:
             check_id(row.id, InputError)
             if self._sources is not None or self._redo is not None:
@@ -118,6 +131,8 @@ class _RowRunner:
                 return await self._kept(row)
             return self._refused(row, FlowChangedError(f"{error}. --redo runs the row again"))
         except (InputError, ExecutionConflictError, BudgetExceededError) as error:
+            if isinstance(error, InputError):
+                self._log.refuse(row.id, reprlib.repr(redact_json(row.input)), record_error(error).message)
             return self._refused(row, error)
 
     async def _with_sources(self, key: str, row: RunRequest) -> RunRequest:

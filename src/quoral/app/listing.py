@@ -53,7 +53,7 @@ async def batches_with_open_calls(store: Store, batches: Sequence[BatchSummary])
 async def _open_calls(store: Store, execution_ids: Sequence[str]) -> dict[str, Units]:
     """The estimates of the calls that have not ended in these executions, by each pool that they will be booked to."""
     totals: defaultdict[str, Units] = defaultdict(Units)
-    for execution_id, events in (await _readable_journals(store, execution_ids)).items():
+    for execution_id, events in (await readable_journals(store, execution_ids)).items():
         if (units := _open_units(events)).calls:
             started = cast(ExecutionStarted, events[0])
             pools = [execution_id, *(link.execution_id for link in started.ancestors)]
@@ -62,7 +62,8 @@ async def _open_calls(store: Store, execution_ids: Sequence[str]) -> dict[str, U
     return totals
 
 
-async def _readable_journals(store: Store, execution_ids: Iterable[str]) -> dict[str, list[Event]]:
+async def readable_journals(store: Store, execution_ids: Iterable[str]) -> dict[str, list[Event]]:
+    """The journal of each id that exists and is not corrupt."""
     wanted = set(execution_ids)
     while wanted:
         try:

@@ -169,10 +169,31 @@ class BatchSummary(Struct, frozen=True, kw_only=True):
     """How many rows have each status. None of the counts is 0."""
     spent: Units
     """Also by the rows that were since run again."""
+    ready: int = 0
+    """How many rows wait for a worker, as after an answer or a retry."""
 
     @property
     def size(self) -> int:
         return sum(self.statuses.values())
+
+
+class InvalidInput(Struct, frozen=True):
+    """An input of a map that could not start, so that it has no execution."""
+
+    place: str
+    """Its key, or where it stands in its file."""
+    input: str
+    problem: str
+
+
+class BatchInputs(Struct, frozen=True):
+    """What the latest run of a map was given."""
+
+    size: int | None = None
+    """`None` while it is not known."""
+    invalid_count: int = 0
+    invalid: tuple[InvalidInput, ...] = ()
+    """The first of them."""
 
 
 class TagSpend(Struct, frozen=True):
@@ -385,6 +406,14 @@ class Store(ABC):
 
     @abstractmethod
     async def batch(self, map_id: str) -> BatchSummary | None: ...
+
+    @abstractmethod
+    async def save_batch_inputs(self, map_id: str, inputs: BatchInputs, *, now: float) -> None:
+        """Replace what was saved for this map. It is pruned once it is old and the map has no executions."""
+
+    @abstractmethod
+    async def batch_inputs(self, map_id: str) -> BatchInputs:
+        """What was last saved, or else the defaults."""
 
     @abstractmethod
     async def workflows(self) -> list[str]:

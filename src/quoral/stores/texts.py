@@ -1,14 +1,15 @@
 """What a search finds, and what a list shows, of an execution's input, output and error.
 
 Text is split into words here and not by the databases, so that every store finds the same executions. Case and accents
-are ignored. A script that has no spaces is indexed by each character and each pair of characters.
+are ignored. So are the zeros that end a fraction. A script that has no spaces, or joins particles to its words as
+Korean does, is indexed by each character and each pair of characters.
 """
 
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
-from typing import cast
+from typing import TypeGuard, cast
 
 from msgspec import Raw, Struct
 from msgspec.json import encode
@@ -26,10 +27,13 @@ MAX_QUERY_WORDS = 64
 PREVIEW_CHARS = 200
 _CAUSE_START_CHARS = 80
 _SHORTEST_PREFIX = 3
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3"
 _WORD = re.compile(rf"([{_UNSPACED}]+)|(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+")
 _ASCII_WORD = re.compile(r"[a-z0-9]+")
 _ACCENTS = re.compile("[\u0300-\u036f]")
+_PLAIN_LETTERS = str.maketrans(dict(zip("łøđðħŧ\u0131æœþ", [*"loddhti", "ae", "oe", "th"], strict=True)))
+"""Unicode does not decompose these."""
+_FRACTION = re.compile(r"(?<=\d\.)\d+\b|(?<=\d,)\d\d\b")
 _ENCODED_FILE = re.compile(r"[A-Za-z0-9+/=_-]{1000,}")
 
 
@@ -80,7 +84,8 @@ def words_of(values: Sequence[object]) -> set[str]:
     for value in values:
         own: set[str] = set()
         pieces = dict.fromkeys(" ".join(_texts(value)).split())  # A long text is mostly repeats, which go at once.
-        for word in _words(" ".join(pieces)):
+        text = " ".join(pieces)
+        for word in _words(" ".join([text, *map(_trimmed, _FRACTION.finditer(text))])):
             own.add(word)
             if len(own) == MAX_WORDS:
                 break
@@ -94,7 +99,7 @@ def query_words(text: str) -> list[str]:
     Raises:
         UsageError: There is no word, or there are too many.
     """
-    words = list(islice(_words(text), MAX_QUERY_WORDS + 1))
+    words = list(islice(_words(_FRACTION.sub(_trimmed, text)), MAX_QUERY_WORDS + 1))
     if not words:
         raise UsageError(f"a search looks for letters and digits, and {text[:40]!r} has none")
     if len(words) > MAX_QUERY_WORDS:
@@ -110,12 +115,16 @@ def has_words(words: set[str], query: Sequence[str]) -> bool:
     )
 
 
+def _trimmed(fraction: re.Match[str]) -> str:
+    return fraction[0].rstrip("0")
+
+
 def _words(text: str) -> Iterator[str]:
     if text.isascii():
         yield from (found[0][:MAX_WORD_BYTES] for found in _ASCII_WORD.finditer(text.lower()))
         return
     folded = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold()))
-    for found in _WORD.finditer(folded):
+    for found in _WORD.finditer(folded.translate(_PLAIN_LETTERS)):
         if run := found[1]:
             yield from run
             yield from map("".join, pairwise(run))
@@ -143,8 +152,13 @@ def _line(value: object) -> str:
     return text if len(text) <= PREVIEW_CHARS else f"{text[: PREVIEW_CHARS - 1]}…"
 
 
+def is_plain_text(value: object) -> TypeGuard[str]:
+    """Whether it is a text that, without its quotes, cannot be taken for `null`, `true` or `false`."""
+    return isinstance(value, str) and value not in ("null", "true", "false")
+
+
 def _start(value: object) -> str:
-    text = value if isinstance(value, str) else encode(value).decode()
+    text = value if is_plain_text(value) else encode(value).decode()
     return " ".join(text[: PREVIEW_CHARS * 8].split())
 
 

@@ -52,7 +52,7 @@ class Form:
         """In words, or nothing if there is none to tell."""
         if field.name in self._defaults and field.kind != "object":
             default = self._defaults[field.name]
-            return "empty" if default in ("", [], {}) else label_of(default)
+            return "null" if default is None else "empty" if default in ("", [], {}) else label_of(default)
         return "set by the workflow" if field.has_unknown_default and field.kind != "choice" else ""
 
     @property

@@ -13,11 +13,13 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.results.render.html import timeline_html
 from quoral.results.render.summary import step_note
 from quoral.results.render.timeline import Timeline, TimelineRow, input_preview
-from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line, plain
+from quoral.results.render.wording import count_of, distinct_labels, format_cost, format_seconds, one_line, plain
 from quoral.results.times import moment
 from quoral.stores.contract import Summary
+from quoral.stores.texts import is_plain_text
 
 _MOST_FIELDS = 40
+_GIST_CHARS = 160
 _RETRY_WATCH_MS = 3000
 
 
@@ -45,16 +47,40 @@ def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.format(json.encode(value)).decode()
 
 
+def _field_text(value: object) -> str:
+    return value if is_plain_text(value) else json.format(json.encode(value)).decode()
+
+
 def _fields(value: object) -> Iterator[tuple[str | None, str]]:
     """An object field by field, so that its texts read as texts. Anything else is one field with no name."""
     if isinstance(value, dict) and 0 < len(value) <= _MOST_FIELDS:
-        yield from ((name, _as_text(field)) for name, field in value.items())
+        yield from ((name, _field_text(field)) for name, field in value.items())
     else:
         yield None, _as_text(value)
 
 
-def _gist(value: object, limit: int = 160) -> str:
-    return one_line("; ".join(text if name is None else f"{name}: {text}" for name, text in _fields(value)), limit)
+def _flat(value: object) -> str:
+    if not isinstance(value, dict):
+        return _field_text(value)
+    return "; ".join(text if name is None else f"{name}: {text}" for name, text in _fields(value))
+
+
+def _gist(value: object, limit: int = _GIST_CHARS) -> str:
+    return one_line(_flat(value), limit)
+
+
+def _contrasted(pair: tuple[object, object]) -> list[str]:
+    """A line for each of two values that shows how they differ: of objects, the changed fields, the shortest first."""
+    a, b = pair
+    if not (isinstance(a, dict) and isinstance(b, dict)):
+        texts = [" ".join(_flat(value).split()) for value in pair]
+        if texts[0] == texts[1]:
+            texts = [json.encode(value).decode() for value in pair]
+        return texts if texts[0] == texts[1] else distinct_labels(texts, _GIST_CHARS)
+    changed = [name for name in a | b if name not in a or name not in b or json.encode(a[name]) != json.encode(b[name])]
+    parts = {name: _contrasted((a.get(name, "(absent)"), b.get(name, "(absent)"))) for name in changed[:_MOST_FIELDS]}
+    names = sorted(parts, key=lambda name: sum(map(len, parts[name])))
+    return [one_line("; ".join(f"{name}: {parts[name][side]}" for name in names), 3 * _GIST_CHARS) for side in (0, 1)]
 
 
 def _summary_cost(summary: Summary) -> str:
@@ -91,6 +117,7 @@ TEMPLATES.filters.update(
     draw=_draw,
     fields=_fields,
     gist=_gist,
+    contrasted=_contrasted,
     grouped="{:,}".format,
     input_preview=input_preview,
     local_time=lambda at: f"{moment(at).astimezone():%Y-%m-%d %H:%M:%S}",

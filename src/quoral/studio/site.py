@@ -13,7 +13,7 @@ from quoral.core.error_records import message_of
 from quoral.core.errors import NotFoundError, QuoralError, UsageError
 from quoral.results.render.html import STYLE
 from quoral.studio.guard import Guard
-from quoral.studio.pages import batches, execution, frontier, inbox, listing, step, workflows
+from quoral.studio.pages import batches, download, execution, frontier, inbox, listing, step, workflows
 from quoral.studio.reports import Reports
 from quoral.studio.visit import Visit
 from quoral.web.cancelling import Cancellations
@@ -36,7 +36,8 @@ def make_site(app: App, token: str) -> ASGIApp:
         Route("/frontier", Visit.endpoint(frontier.frontier)),
         Route("/batches", Visit.endpoint(batches.latest)),
         Route("/batch", Visit.endpoint(batches.batch)),
-        Route("/download", Visit.endpoint(batches.download)),
+        Route("/download", Visit.endpoint(download.download)),
+        Route("/retry-cause", Visit.endpoint(batches.retry_cause), methods=["POST"]),
         Route("/compare", Visit.endpoint(batches.comparison)),
         Route("/timeline.css", lambda _: Response(STYLE, media_type="text/css")),
         Mount("/static", StaticFiles(packages=[("quoral.studio", "static")])),

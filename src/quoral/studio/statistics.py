@@ -21,6 +21,7 @@ from quoral.results.history import ArbiterAttempt, Attempt
 from quoral.results.launches import Branch, Launch
 from quoral.results.spend import Call, Spend
 from quoral.results.untyped import UntypedResult
+from quoral.studio.working_time import working_seconds
 
 
 class Run(Struct, gc=False):
@@ -105,15 +106,14 @@ class Statistics:
         self.steps: defaultdict[str, StepStatistics] = defaultdict(StepStatistics)
         self.arbiters: defaultdict[str, StepStatistics] = defaultdict(StepStatistics)
         self.seconds: list[float] = []
-        """The duration of each execution that was added and had finished."""
+        """The working time of each execution that was added and had finished."""
         self.nested = 0
         """How many executions of the workflow were found inside those."""
 
     def add(self, result: UntypedResult) -> None:
         """Add an execution with its descendants, none of which may be added by itself."""
-        start, end = result.span
-        if end is not None and result.status is ExecutionStatus.FINISHED:
-            self.seconds.append(end - start)
+        if result.status is ExecutionStatus.FINISHED:
+            self.seconds.append(working_seconds(result.events))
         pending = [(result, False)]
         for execution, is_wasted in pending:
             pending += self._add_execution(execution, is_wasted)

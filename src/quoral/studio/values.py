@@ -19,6 +19,7 @@ from quoral.studio.fields import Field
 
 _MOST_PROBLEMS = 10
 _EXPECTED = {"integer": "Enter a whole number.", "number": "Enter a number.", "decimal": "Enter a number."}
+_NO_COMMA = " Leave out commas: write 1250 for thousands, and 12.5 for a fraction."
 _SHAPES = {"date": r"\d{4}-\d\d-\d\d", "date-time": r"\d{4}-\d\d-\d\d([Tt ].+)?"}
 """Pydantic would take any number as a Unix time."""
 
@@ -52,7 +53,8 @@ class FieldValues:
         try:
             return self._parse(field, text)
         except (ValueError, InvalidOperation, RecursionError) as error:
-            raise ValueError(_EXPECTED.get(field.kind, f"{error}.")) from None
+            hint = _NO_COMMA if field.kind in _EXPECTED and "," in text else ""
+            raise ValueError(_EXPECTED.get(field.kind, f"{error}.") + hint) from None
 
     def problems(self, field: Field, value: Any) -> list[str]:
         schema = field.schema

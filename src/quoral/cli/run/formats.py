@@ -19,10 +19,10 @@ from quoral.core.json_schema import fields_of, options_of
 from quoral.core.statuses import ExecutionStatus
 from quoral.results.export import outcome_json
 from quoral.results.result import Result
+from quoral.results.tallies import last_tally
 from quoral.tables.cells import CellType
 from quoral.tables.files import lines_of
 from quoral.tables.headers import BrokenRecordError, find_header, read_records
-from quoral.tables.json_rows import is_json
 from quoral.tables.names import fold, take_name
 from quoral.tables.notations import parse_number
 from quoral.tables.table import Row, Table
@@ -158,7 +158,7 @@ class SheetFormat(RowFormat):
 
     def result(self, row: Row, result: Result[Any], revision: str, earlier: WrittenRow | None) -> bytes:
         error = None if result.error_record is None else result.error_record.message
-        tally = [_tally(result)] if self._has_vote else []
+        tally = [last_tally(result)] if self._has_vote else []
         own = [result.status.value, result.spend.usd, *tally, revision, result.id, error]
         output = msgspec.json.decode(result.output_json) if result.status is ExecutionStatus.FINISHED else None
         return self._record(row, [*self._outputs(output), *own], earlier)
@@ -263,20 +263,3 @@ def _whole_records(path: Path, separator: str, after: int, width: int) -> Iterat
             raise
     if short is not None and all(line.endswith("\n") for line in lines_of(path)):
         yield short
-
-
-def _tally(result: Result[Any]) -> object:
-    """That of the last vote to be decided, won or not. Keys that are lists or objects give `[key, weight]` pairs."""
-    votes = [launch for launch in result.launches if launch.join == "vote" and launch.is_decided]
-    if not votes:
-        return None
-    vote = max(reversed(votes), key=lambda launch: launch.span[1] or 0)
-    texts = {branch.vote for branch in vote.branches if isinstance(branch.vote, str)}
-    pairs = [
-        (json.loads(key) if isinstance(key, str) and key not in texts and is_json(key) else key, weight)
-        for key, weight in vote.tally.items()
-    ]
-    pairs = [(key, int(weight) if weight == int(weight) else weight) for key, weight in pairs]
-    tally = {key if isinstance(key, str) else json_text(key): weight for key, weight in pairs}
-    is_flat = len(tally) == len(pairs) and not any(isinstance(key, dict | list | tuple) for key, _ in pairs)
-    return tally if is_flat else pairs

@@ -33,7 +33,7 @@ from quoral.journal.index import (
     stands_alone,
     state_after,
 )
-from quoral.stores.contract import Child, Message, StoredFlow, StoredPause, Write
+from quoral.stores.contract import BatchInputs, Child, Message, StoredFlow, StoredPause, Write
 from quoral.stores.filters import ReadyFilters
 from quoral.stores.limits import PoolUsage
 from quoral.stores.threads import ThreadChange
@@ -109,6 +109,8 @@ class MemoryDatabase:
         self.flows: dict[str, StoredFlow] = {}
         self.pauses: dict[str, StoredPause] = {}
         self.inboxes: dict[str, dict[str, tuple[int, Message]]] = {}
+        self.map_inputs: dict[str, tuple[float, BatchInputs]] = {}
+        """With the time at which they were saved."""
         self.spend: dict[str, Units] = {}
         self.holds: dict[str, dict[str, Hold]] = {}
         self.rates: dict[str, tuple[float, float]] = {}

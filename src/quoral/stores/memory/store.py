@@ -17,6 +17,7 @@ from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered
 from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, map_pool
 from quoral.stores.contract import (
+    BatchInputs,
     BatchSummary,
     Claim,
     Message,
@@ -314,7 +315,14 @@ class MemoryStore(Store):
             updated_at=max(row.events[-1].at for row in rows),
             statuses=dict(Counter(map(self._status, rows))),
             spent=self.database.spend.get(map_pool(map_id), NO_UNITS),
+            ready=sum(map(self.database.is_ready, rows)),
         )
+
+    async def save_batch_inputs(self, map_id: str, inputs: BatchInputs, *, now: float) -> None:
+        self.database.map_inputs[map_id] = now, inputs
+
+    async def batch_inputs(self, map_id: str) -> BatchInputs:
+        return self.database.map_inputs.get(map_id, (0.0, BatchInputs()))[1]
 
     async def workflows(self) -> list[str]:
         return sorted({row.started.workflow for row in self.database.rows.values()})
@@ -365,7 +373,9 @@ class MemoryStore(Store):
         if not dry_run:
             for row in (row for row in rows if row.root_id in roots):
                 database.delete(row)
-            for map_id in filter(None, set(roots.values()) - {row.map_id for row in database.rows.values()}):
+            old = {map_id for map_id, (at, _) in database.map_inputs.items() if at < before and workflow is None}
+            for map_id in filter(None, {*roots.values(), *old} - {row.map_id for row in database.rows.values()}):
+                database.map_inputs.pop(map_id, None)
                 database.spend.pop(map_pool(map_id), None)
             for thread in database.exchanges.keys() - {row.started.thread for row in database.rows.values()}:
                 del database.exchanges[thread]

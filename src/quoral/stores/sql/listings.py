@@ -20,15 +20,16 @@ MAX_COUNTED = 5_000
 
 _STATUS = f"CASE WHEN status = 'running' AND NOT {IS_HELD} THEN 'interrupted' ELSE status END"
 _SPENT = ", ".join(f"(SELECT sum({unit}) FROM spend WHERE pool = executions.id)" for unit in Units.__struct_fields__)
+_IS_READY = f"""is_ready OR (owner IS NOT NULL AND {MAY_BE_TAKEN})
+    OR EXISTS (SELECT 1 FROM inbox WHERE recipient = executions.id AND wakes)"""
 SUMMARIES = f"""
     SELECT id, root_id, parent_id, map_id, workflow, {_STATUS}, started_at, updated_at, finish, error, {IS_HELD},
-        is_ready OR (owner IS NOT NULL AND {MAY_BE_TAKEN})
-            OR EXISTS (SELECT 1 FROM inbox WHERE recipient = executions.id AND wakes),
-        wake_at, tags, thread, flow, {_SPENT}
+        {_IS_READY}, wake_at, tags, thread, flow, {_SPENT}
     FROM executions"""
 BATCH = f"""
-    SELECT min(workflow), min(started_at), max(updated_at), {_STATUS} AS shown, count(*) FROM executions
-    WHERE map_id = :map_id AND parent_id IS NULL GROUP BY shown"""
+    SELECT min(workflow), min(started_at), max(updated_at), {_STATUS} AS shown, count(*),
+        count(CASE WHEN status = 'finished' OR {IS_HELD} THEN NULL WHEN {_IS_READY} THEN 1 END)
+    FROM executions WHERE map_id = :map_id AND parent_id IS NULL GROUP BY shown"""
 MAP_IDS = """
     SELECT map_id FROM (
         SELECT map_id, max(number) AS newest FROM executions WHERE map_id IS NOT NULL GROUP BY map_id) AS maps

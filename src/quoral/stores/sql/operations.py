@@ -537,6 +537,18 @@ class DeleteEmptyMap(Operation, frozen=True):
 
     statements = (
         "DELETE FROM spend WHERE pool = :pool AND NOT EXISTS (SELECT 1 FROM executions WHERE map_id = :map_id)",
+        "DELETE FROM map_inputs WHERE map_id = :map_id "
+        "AND NOT EXISTS (SELECT 1 FROM executions WHERE map_id = :map_id)",
+    )
+
+
+class SaveMapInputs(Operation, frozen=True):
+    map_id: str
+    at: float
+    data: bytes
+
+    statements = (
+        "INSERT INTO map_inputs VALUES (:map_id, :at, :data) ON CONFLICT (map_id) DO UPDATE SET at = :at, data = :data",
     )
 
 

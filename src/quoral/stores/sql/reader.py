@@ -10,7 +10,7 @@ from operator import attrgetter, itemgetter
 from typing import Any, Unpack, cast
 
 from msgspec import DecodeError, Raw, Struct
-from msgspec.json import Decoder, encode
+from msgspec.json import Decoder, decode, encode
 
 from quoral.core.errors import StoreError
 from quoral.core.money import Amount
@@ -19,6 +19,7 @@ from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
 from quoral.journal.index import Units, map_pool
 from quoral.stores.contract import (
+    BatchInputs,
     BatchSummary,
     CorruptError,
     Message,
@@ -185,7 +186,7 @@ class SqlReader(Store):
     async def batch(self, map_id: str) -> BatchSummary | None:
         if not (rows := await self._fetch(BATCH, map_id=map_id)):
             return None
-        workflows, starts, updates, statuses, counts = zip(*rows, strict=True)
+        workflows, starts, updates, statuses, counts, ready = zip(*rows, strict=True)
         return BatchSummary(
             id=map_id,
             workflow=min(workflows),
@@ -193,7 +194,12 @@ class SqlReader(Store):
             updated_at=max(updates),
             statuses=dict(zip(map(ExecutionStatus, statuses), counts, strict=True)),
             spent=await self._spent(map_pool(map_id)),
+            ready=sum(ready),
         )
+
+    async def batch_inputs(self, map_id: str) -> BatchInputs:
+        rows = await self._fetch("SELECT data FROM map_inputs WHERE map_id = :map_id", map_id=map_id)
+        return decode(rows[0][0], type=BatchInputs) if rows else BatchInputs()
 
     async def workflows(self) -> list[str]:
         return sorted(name for (name,) in await self._fetch("SELECT DISTINCT workflow FROM executions"))

@@ -93,6 +93,7 @@ _FORMAT_2 = (
     "CREATE INDEX executions_unindexed ON executions (number) WHERE NOT is_indexed",
     "[text_index words]",
     "CREATE TABLE previews (execution bigint PRIMARY KEY, data [bytes] NOT NULL)",
+    "CREATE TABLE map_inputs (map_id text PRIMARY KEY, at double precision NOT NULL, data [bytes] NOT NULL)",
     # The token channel. Its rows live for seconds.
     """CREATE TABLE subscriptions (
         listener text PRIMARY KEY, root_id text NOT NULL, expires_at double precision NOT NULL)""",

@@ -17,6 +17,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, PauseAnswered
 from quoral.journal.index import NO_UNITS, Units, error_line, map_pool
 from quoral.stores.contract import (
+    BatchInputs,
     Claim,
     CorruptError,
     Message,
@@ -53,6 +54,9 @@ _PRUNABLE = f"""
         SELECT *, max(is_unfinished) OVER (PARTITION BY map_id) AS is_map_unfinished FROM trees) AS marked
     WHERE is_unfinished = 0 AND (map_id IS NULL OR is_map_unfinished = 0) AND updated_at < :before
         AND workflow = coalesce(:workflow, workflow)"""
+_EMPTY_MAPS = """
+    SELECT map_id FROM map_inputs
+    WHERE at < :before AND NOT EXISTS (SELECT 1 FROM executions WHERE executions.map_id = map_inputs.map_id)"""
 _EMPTY_THREADS = """
     SELECT thread FROM exchanges
     WHERE position = 1 AND NOT EXISTS (SELECT 1 FROM executions WHERE executions.thread = exchanges.thread)"""
@@ -193,6 +197,9 @@ class SqlStore(SqlSearch):
         [[level]] = await self._commit([op.Pace(pool, amount, per_second, now, ticket)], ticket=ticket)
         return wait_for(amount, level, per_second)
 
+    async def save_batch_inputs(self, map_id: str, inputs: BatchInputs, *, now: float) -> None:
+        await self._commit([op.SaveMapInputs(map_id, now, encode(inputs))])
+
     async def prune(self, *, before: float, workflow: str | None = None, dry_run: bool = False) -> int:
         trees = await self._fetch(_PRUNABLE, before=before, workflow=workflow)
         if dry_run:
@@ -206,6 +213,8 @@ class SqlStore(SqlSearch):
                 await self._commit(op.DeleteEmptyMap(map_id, map_pool(map_id)) for map_id in maps)
         if deleted:
             await self._commit([op.CompactWords()])
+        for (map_id,) in await self._fetch(_EMPTY_MAPS, before=before) if workflow is None else ():
+            await self._commit([op.DeleteEmptyMap(map_id, map_pool(map_id))])
         threads = await self._fetch(_EMPTY_THREADS)
         for first in range(0, len(threads), MAX_BATCH_OPERATIONS):
             await self._commit(op.DeleteEmptyThread(row[0]) for row in threads[first : first + MAX_BATCH_OPERATIONS])

@@ -48,6 +48,7 @@ async def overview(visit: Visit) -> Response:
         more_undos=len(undos[_MOST_UNDOS:]),
         moves=[event for event in result.events if type(event) is ExecutionContinued and event.migration],
         is_retry_pending=summary.status.has_ended and not summary.is_at_rest,
+        has_leftovers=summary.parent_id is None and result.view.replay.has_leftovers,
         needs_worker=_needs_worker(summary, visit.now)
         or (not summary.status.has_ended and _needs_worker(root, visit.now)),
     )

@@ -101,10 +101,13 @@ def _arguments(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 
 async def _answer(visit: Visit, row: StoredPause, form: Form) -> None:
-    """Sending again the answer that was recorded, as a double click does, succeeds."""
+    """Sending again the answer that was recorded, as a double click does, succeeds.
+
+    So it is checked by the schema alone and stored as it was typed, even by an app that has the question's type.
+    """
     answer = form.answer()
     try:
-        await visit.app.answer(row.id, MemberAnswer(form.member, answer) if form.member else answer)
+        await visit.app.answer(row.id, MemberAnswer(form.member, answer))
     except PauseClosedError:
         row = await _row(visit)
         if (

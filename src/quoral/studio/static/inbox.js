@@ -4,7 +4,9 @@
 (() => {
   const PREFIX = "quoral-draft:";
   const DRAFT_MS = 7 * 24 * 3600 * 1000;
+  const READING_MS = 700;
   const form = document.querySelector("form.answer");
+  let isTouched = false;
 
   // A browser may refuse storage, and the form works without it.
   function withStorage(use) {
@@ -45,8 +47,33 @@
     }
   }
 
+  // An option's key acts on the group that has the focus, or on the form's only group.
+  function controlFor(key, target) {
+    const controls = [...form.querySelectorAll("[aria-keyshortcuts]")];
+    const groups = new Set(controls.map((each) => each.name).filter(Boolean));
+    const group = target.matches("input") ? target.name : groups.size === 1 ? [...groups][0] : null;
+    return controls.find((each) => each.ariaKeyShortcuts === key && (!each.name || each.name === group));
+  }
+
+  // The inbox offers the first question of its queue, but never takes away a form that someone has begun.
+  function followQueue() {
+    const first = document.querySelector("[data-first]")?.dataset.first;
+    if (first === undefined || first === (form?.dataset.pause ?? "")) return;
+    if (isTouched || document.activeElement.closest("form.filters")) {
+      document.getElementById("closed")?.removeAttribute("hidden");
+      return;
+    }
+    const address = new URL(location.href);
+    address.hash = "";
+    if (form) address.searchParams.set("moved", "1");
+    else address.searchParams.delete("moved");
+    location.replace(address);
+  }
+
   function onKey(event) {
     const target = event.target;
+    // Keys that were meant for the question that stood here must not answer this one.
+    if (document.querySelector("[data-moved]") && performance.now() < READING_MS) return event.preventDefault();
     if (event.isComposing || event.altKey) return;
     if (event.key === "Enter") {
       const isSending = event.ctrlKey || event.metaKey || (target.matches("input, textarea.text, body") && !event.shiftKey);
@@ -57,7 +84,7 @@
       return;
     }
     if (event.ctrlKey || event.metaKey || target.matches("textarea, select, input:not([type=radio], [type=checkbox])")) return;
-    const control = [...form.querySelectorAll("[aria-keyshortcuts]")].find((each) => each.ariaKeyShortcuts === event.key.toLowerCase());
+    const control = controlFor(event.key.toLowerCase(), target);
     if (!control) return;
     event.preventDefault();
     control.click();
@@ -65,10 +92,12 @@
   }
 
   withStorage(dropOldDrafts);
+  document.getElementById("live").addEventListener("updated", followQueue);
   if (!form || !("isOpen" in form.dataset)) return;
   if ("wasSent" in form.dataset) save();
   else restore();
   form.addEventListener("input", save);
+  for (const name of ["input", "submit"]) form.addEventListener(name, () => (isTouched = true));
   // The second click of a double click may land on the next question's button.
   form.addEventListener("click", (event) => event.detail > 1 && event.target.matches("button") && event.preventDefault());
   document.addEventListener("keydown", onKey);

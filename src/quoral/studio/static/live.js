@@ -52,6 +52,7 @@ function show(page) {
   const address = live.contains(focused) ? focused.getAttribute("href") : null;
   document.title = page.title;
   patch(live, page.getElementById("live"));
+  live.dispatchEvent(new Event("updated"));
   // A row is built anew when it gains rows of its own, or is reused for another branch.
   if (address && (document.activeElement !== focused || focused.getAttribute("href") !== address)) {
     [...live.querySelectorAll("a")].find((link) => link.getAttribute("href") === address)?.focus({ preventScroll: true });
