@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Collection, Sequence
 from datetime import date
 from functools import cache
@@ -116,7 +117,9 @@ class SqlReader(Store):
 
     async def read_start(self, execution_id: str) -> ExecutionStarted | None:
         rows = await self._fetch(_FIRST_CHUNK, id=execution_id, after=0)
-        return cast(ExecutionStarted, self._join([(0, rows[0][0] or b"[]")], execution_id)[0]) if rows else None
+        if not rows:
+            return None
+        return cast(ExecutionStarted, self._join([(0, rows[0][0] or b"[]")], execution_id, wanted=sys.maxsize)[0])
 
     async def read_flow(self, digest: str) -> StoredFlow | None:
         rows = await self._fetch("SELECT shape FROM flows WHERE digest = :digest", digest=digest)
