@@ -8,7 +8,7 @@ from quoral import UsageError
 from quoral.core.error_records import record_error
 from quoral.journal.events import ExecutionContinued
 from quoral.journal.index import map_pool
-from quoral.stores.contract import Release
+from quoral.stores.contract import BatchInputs, InvalidInput, Release
 from quoral.stores.sql import search
 from quoral.stores.texts import MAX_WORDS, Preview
 from tests.support.writes import Pen, call, child, started, step, stopped
@@ -135,3 +135,23 @@ async def test_a_batch_counts_its_rows_and_not_their_children(store):
     assert (
         set(await store.list_owned(root_ids=["c", "b"])) == set(await store.list_owned(map_ids=["m"])) == {"c", "kid"}
     )
+
+
+async def test_a_search_ignores_trailing_zeros_stroked_letters_and_korean_particles(store):
+    await finished(store, "a", {"amount": 12.5, "whole": 140, "city": "Łódź"}, "환불을 원합니다")
+    await finished(store, "b", "paid 7.250 on 01.10.2027", "Tromsø")
+    for id, texts in {"a": ("12.50", "12,50", "140.00", "lodz", "환불"), "b": ("7.25", "01.10.2027", "tromso")}.items():
+        assert [await found(store, text) for text in texts] == [[id]] * len(texts)
+    assert await found(store, "12.05") == []
+
+
+async def test_a_batchs_inputs_are_replaced_and_go_with_its_rows(store):
+    inputs = BatchInputs(3, 1, (InvalidInput("row 2", "a\0", "no number"),))
+    await finished(store, "a", 1, map_id="rows")
+    for map_id in ("rows", "empty"):
+        await store.save_batch_inputs(map_id, BatchInputs(9), now=1.0)
+        await store.save_batch_inputs(map_id, inputs, now=1.0)
+        assert await store.batch_inputs(map_id) == inputs
+    assert (await store.batch("rows")).ready == 0
+    await store.prune(before=1e12)
+    assert await store.batch_inputs("rows") == await store.batch_inputs("empty") == BatchInputs()

@@ -2,6 +2,7 @@ import asyncio
 import os
 import secrets
 from decimal import Decimal
+from typing import Literal
 
 import pytest
 from playwright.async_api import expect
@@ -10,7 +11,7 @@ from pydantic import BaseModel, Field
 from quoral import App, Question, Workflow, start
 from quoral.studio.server import Studio
 from quoral.web.listening import listen
-from tests.studio.samples import Offer, numbers, payment
+from tests.studio.samples import Offer, confirm, numbers, payment
 from tests.support.servers import Postgres, Temporal, shared
 
 
@@ -86,6 +87,37 @@ async def test_nothing_covers_the_form_or_leaves_the_screen(page, run, viewer, w
                 const isCovered = each.form && top !== each;
                 return isCovered || box.right > innerWidth || document.documentElement.scrollWidth > innerWidth;
             }).map((each) => each.outerHTML)""") == []  # fmt: skip
+
+
+class Ruling(BaseModel):
+    category: Literal["travel", "meals", "gear"]
+    has_receipt: bool
+    size: Literal["small", "large"]
+
+
+@pytest.mark.browser
+async def test_a_key_acts_only_on_the_group_that_has_the_focus(page, run):
+    flow = Workflow("claim", start(str).to(Question("rule", input=str, output=Ruling)).finish(Ruling))
+    await run(flow, "?")
+    await page.goto("inbox")
+    for key in ("3", "Tab", "2", "n", "Tab", "2", "Enter"):
+        await page.keyboard.press(key)
+    await expect(page.get_by_text("Your answer is recorded.")).to_be_visible()
+    assert (await run(flow, "?")).output == Ruling(category="gear", has_receipt=False, size="large")
+
+
+@pytest.mark.browser
+async def test_the_form_follows_the_queue_until_someone_begins_to_answer(page, run, viewer):
+    await page.goto("inbox")
+    first, second, _ = [(await run(confirm, f"Go {id}?", id=id)).pauses[0] for id in "abc"]
+    await expect(page.locator(".review")).to_contain_text("Go a?")
+    await viewer.answer(first.id, True)
+    await expect(page.locator(".review")).to_contain_text("Go b?")
+    await page.wait_for_load_state()
+    await page.get_by_label("Yes").check()
+    await viewer.answer(second.id, False)
+    await expect(page.get_by_role("link", name="Go to the next")).to_be_visible()
+    await expect(page.locator(".review")).to_contain_text("Go b?")
 
 
 class TestOnEveryBackend:

@@ -190,7 +190,7 @@ async def test_no_figure_is_off_a_narrow_screen(page, address, run):
     overflow = (
         "[document.documentElement, ...document.querySelectorAll('.card')].some(e => e.scrollWidth > e.clientWidth)"
     )
-    for place in ("", "batches", "batch?id=new", "compare?a=old&b=new", "workflow?name=panel"):
+    for place in ("", "batches", "batch?id=new", "compare?a=old&b=new", "workflow?name=panel", "frontier?name=parity"):
         await page.goto(place)
         await expect(page.locator("[data-key=working]")).to_have_count(0)
         for width in (400, 800):

@@ -2,7 +2,9 @@ import pytest
 
 from quoral import StoreError
 from tests.studio.pages import crawl, words
+from tests.studio.reporting import figures_on
 from tests.studio.samples import MARKUP, confirm, family, fragile, marked, offer, payment, vote
+from tests.studio.test_finding import parity, run_batch
 
 
 @pytest.mark.parametrize("path", ["/", "/toke/", "/token2/", "/TOKEN/", "/é/", "/static/studio.css", "/inbox"])
@@ -33,18 +35,28 @@ async def test_following_a_link_changes_nothing(client, run, viewer):
     assert (await viewer.get("run")).status == "paused"
 
 
-async def test_every_link_works_and_every_page_is_escaped_local_and_under_the_policy(client, run):
+async def test_every_link_works_and_every_page_is_escaped_local_and_under_the_policy(client, run, address):
     for number, workflow in enumerate((marked, offer, fragile, payment, vote)):
         await run(workflow, MARKUP, id=f"{number}{MARKUP}")
     await run(family, "one")
+    await run_batch(address, fragile, ["1", MARKUP, [MARKUP]], "rows")
+    for id in "ab":
+        await run_batch(address, parity, [1], id, lambda _, id=id: id + MARKUP)
+    for place in ("compare?a=a&b=b", "frontier?name=parity"):
+        response = await figures_on(client, place)
+        assert (response.status_code, "<img src=x" in response.text) == (200, False)
     paths = set()
     async for response in crawl(client):
         paths.add(response.url.path.removeprefix("/token/"))
         assert response.status_code == 200, response.url
+        if response.url.path.endswith("/download"):
+            assert response.headers["content-disposition"].startswith("attachment")
+            continue
         assert "<img src=x" not in response.text
         assert "<script>" not in response.text
         assert response.headers["content-security-policy"].startswith("default-src 'none'; script-src 'self';")
     assert paths >= {"", "execution", "launch", "step", "steps", "inbox", "pause", "workflows", "workflow"}
+    assert paths >= {"batches", "batch", "download", "frontier"}
 
 
 async def test_text_that_reorders_itself_is_spelled_out(client, run):

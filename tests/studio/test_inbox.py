@@ -1,6 +1,7 @@
 import asyncio
 import sqlite3
 from contextlib import closing
+from datetime import time, timedelta
 
 import pytest
 
@@ -93,3 +94,33 @@ async def test_a_childs_pause_links_to_its_parent(client, run):
     result = await run(Workflow("parent", start(str).parallel(confirm).join().finish(list[bool])), "Go?")
     page = await client.get("pause", params={"id": result.pauses[0].id})
     assert links(page)["Parent and root run"] == "execution?id=run"
+
+
+async def test_a_grandchilds_pause_links_to_its_parent_and_root(client, run, viewer):
+    middle = Workflow("middle", start(str).parallel(confirm).join().finish(list[bool]))
+    [pause] = (await run(Workflow("top", start(str).to(middle).finish(list[bool])), "Go?")).pauses
+    parent = (await viewer.store.summary(pause.execution_id)).parent_id
+    found = links(await client.get("pause", params={"id": pause.id}))
+    assert (found["Root run"], found[f"Parent {parent}"]) == ("execution?id=run", f"execution?id={parent}")
+
+
+async def test_the_answered_tab_counts_answers_and_tells_null_from_its_text(client, run, viewer):
+    flow = Workflow("centres", start(str).to(Question("which", input=str, output=dict)).finish(dict))
+    pauses = [(await run(flow, "?", id=id)).pauses[0] for id in "abc"]
+    for pause, centre in zip(pauses, (None, "null"), strict=False):
+        await viewer.answer(pause.id, {"centre": centre})
+    page = words(await client.get("inbox?show=answered"))
+    assert all(text in page for text in ("2 answered", "centre: null", 'centre: "null"'))
+    assert "1 waiting" not in page
+
+
+@pytest.mark.parametrize(("kind", "typed"), [(time, "09:30"), (timedelta, "PT90M"), (set[str], "b\na")])
+async def test_an_answer_sent_twice_is_recorded_by_an_app_that_has_the_code(client, viewer, kind, typed):
+    flow = Workflow("ask", start(str).to(Question("when", input=str, output=kind)).finish(kind))
+    [pause] = (await viewer.execute(flow, "?")).pauses
+    assert [(await send(client, pause, {"": typed})).status_code for _ in range(2)] == [200, 200]
+
+
+async def test_a_comma_in_a_number_is_explained(client, run):
+    flow = Workflow("ask", start(str).to(Question("amount", input=str, output=float)).finish(float))
+    assert "Leave out commas" in words(await send(client, (await run(flow, "?")).pauses[0], {"": "1,250"}))

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from contextlib import suppress
 from decimal import Decimal
+from math import ceil
 
 import pytest
 
@@ -172,3 +173,16 @@ async def test_calls_in_flight_in_children_count_for_their_root_and_batch(addres
         assert row.spend.usd == batch.spent.amount.usd == (await app.get(row.id)).spend.usd > Decimal(0)
         running.cancel()
         await asyncio.wait([running])
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_each_percentile_is_a_rank_among_the_journals_times(seed):
+    workflow = Workflow("timed", start(int).parallel(draft.times(3)).join().finish(list[float]))
+    window, journals = await window_of(workflow, range(11), seed)
+    steps = []
+    for events in journals:
+        began = {event.path: event.at for event in of_type(ev.StepStarted, events)}
+        steps += [event.at - began[event.path] for event in of_type(ev.StepFinished, events)]
+    figures, wholes = window.figures, [events[-1].at - events[0].at for events in journals]
+    for shown, times in ((figures.steps["draft"].seconds, steps), (figures.seconds, wholes)):
+        assert figures.percentiles(shown) == [sorted(times)[ceil(len(times) * p) - 1] for p in (0.5, 0.9, 0.99)]

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from quoral.app.batch import Keyed
 from quoral.app.batch_changes import OnChange, changes_in
+from quoral.app.batch_inputs import InputLog, LoggedInputs
 from quoral.cli.hosting import ROWS_AT_ONCE, CommandJob, result_errors
 from quoral.cli.output import FAILED, PAUSED, command_line, console, say
 from quoral.cli.run.ids import check_keys, default_batch_id
@@ -21,10 +22,12 @@ from quoral.cli.run.output import BatchOutput, batch_output
 from quoral.cli.run.rows import BatchRows
 from quoral.cli.stores import store_option
 from quoral.core.errors import BudgetExceededError, ExecutionConflictError, InputError
+from quoral.core.redaction import redact_json
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import plans_below
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
 from quoral.results.result import Result
+from quoral.stores.texts import preview_of
 from quoral.tables.cells import DecimalMark
 from quoral.tables.table import Row
 
@@ -75,7 +78,7 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
             batch = _BatchRun(job, id, rows, output, go_on, options.output)
             results = app.map(
                 job.workflow,
-                batch.inputs(),
+                LoggedInputs(batch.inputs(), batch.log),
                 id=id,
                 max_concurrency=options.max_concurrency,
                 budget=job.budget,
@@ -105,6 +108,7 @@ class _BatchRun:
     ) -> None:
         self.id = id
         self.total = rows.total
+        self.log = InputLog(rows.total)
         self.counts = Counter({"finished": len(output.kept)})
         self._job, self._rows, self._output, self._go_on, self._path = job, rows, output, go_on, path
         self._in_flight: dict[str, Row] = {}
@@ -125,6 +129,9 @@ class _BatchRun:
             try:
                 value = self._rows.input_of(row)
             except InputError as error:
+                cells = dict(zip(self._rows.table.columns, self._rows.table.cells(row), strict=False))
+                shown = preview_of((redact_json(cells) if any(cells.values()) else row.text, None, "")).input
+                self.log.refuse(self._rows.table.where(row.number), shown, str(error))
                 self._refuse(row, str(error))
                 continue
             assert key is not None
