@@ -111,7 +111,11 @@ class Count:
         for index, (state, time, cost) in zip(sorted(starts), (row for row in drawn if row[1]), strict=True):
             usages, end = [usage for _, usage in self.calls(id, f"{launch.path}/{index}")], ends.get(index, decided)
             assert state == outcome_of(launch, decided, ends.get(index), has_begun=True)
-            assert (time, cost) == (format_seconds(end.at - starts[index]), cost_of(usages) if usages else "")
+            # A loser that was left to finish, and had not, ran on after the decision until its execution stopped.
+            stops = [event for event in self.journals[id] if type(event) is ev.ExecutionStopped]
+            last = [end] if index in ends else [end, *stops[-1:]]
+            assert time in [format_seconds(event.at - starts[index]) for event in last]
+            assert cost == (cost_of(usages) if usages else "")
         weights = re.findall(r"<b>(.*?)</b>", card_of(page, f"tally:{launch.path}"))
         assert weights == [f"{weight:g}" for _, weight in decided.tally]
         if abstained := expected["abstained"]:
