@@ -112,7 +112,8 @@ def _refusal(tuning: Tuning) -> Iterator[str]:
     if tuning.more_labels is not None:
         yield f"About {tuning.more_labels:,} more labels would do, if the panels go on as they have."
     elif not tuning.unmatched_labels:
-        yield "No panel errs less often than that on them, so more labels are unlikely to help; add a stronger model."
+        yield "No panel errs less often than that on them, so more labels are unlikely to help."
+        yield "If a step was left out, record its missing answers. Otherwise, add a stronger model."
 
 
 def _short_name(score: Score) -> str:
