@@ -3,10 +3,11 @@
 import asyncio
 import threading
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 
-from quoral import App, Budget, BudgetExceededError, Context, Question, Workflow, action, start
+from quoral import App, Budget, BudgetExceededError, Context, Question, StepFailedError, Workflow, action, start
 from tests.customers.test_keyed_budgets import charging
 
 
@@ -101,3 +102,56 @@ async def test_a_used_up_key_refuses_the_runs_that_waited_in_a_thread(new_app):
         results = [await app.get(handle.id) for handle in handles]
 
         assert [(each.status, each.spend.calls) for each in results] == [("finished", 1), ("failed", 0), ("failed", 0)]
+
+
+@pytest.mark.parametrize("place", ["alone", "timed", "branch"])
+@pytest.mark.parametrize(("width", "calls"), [(1, 3), (4, 4)])
+async def test_a_step_that_gathers_its_overspending_is_stopped(new_app, place, width, calls):
+    made = []
+
+    @action(timeout=timedelta(hours=1) if place == "timed" else None)
+    async def batches(_: str, context: Context) -> int:
+        async def one() -> None:
+            made.append(1)
+            await context.charge(model="mine", usd=1)
+
+        for _round in range(9):
+            await asyncio.gather(*(one() for _ in range(width)), return_exceptions=True)
+        return 0
+
+    flow = start(str).parallel(batches).join().finish(list[int]) if place == "branch" else None
+    workflow = Workflow("batches", flow or start(str).to(batches).finish(int))
+    async with new_app() as app:
+        with pytest.raises(BudgetExceededError) as stopped:
+            await app.execute(workflow, "", id="a", budget=Budget(calls=1))
+        assert (stopped.value.result.status, stopped.value.result.spend.calls, len(made)) == ("failed", calls, calls)
+        assert (await app.execute(workflow, "", id="a", budget=Budget(calls=99), retry=True)).status == "finished"
+
+
+@pytest.mark.parametrize("owner", ["root", "parent", "child"])
+async def test_an_overspent_budget_with_no_key_refuses_a_retry(new_app, owner):
+    (step, workflow), small = charging(1, usd=1), Budget(usd="0.5")
+    if owner != "root":
+        child = Workflow("child", start(str).to(step).finish(int), budget=small if owner == "child" else None)
+        workflow = Workflow("parent", start(str).to(child).finish(int))
+    async with new_app() as app:
+        for _ in range(3):
+            with pytest.raises(BudgetExceededError) as stopped:
+                await app.execute(workflow, "", id="a", budget=None if owner == "child" else small, retry=True)
+            assert stopped.value.result.spend.usd == 1
+        if owner != "child":
+            assert (await app.execute(workflow, "", id="a", budget=Budget(usd=5), retry=True)).output == 1
+
+
+async def test_a_budget_that_is_exactly_spent_lets_a_free_step_be_retried(new_app):
+    outcomes = [1, 0]
+
+    @action
+    async def flaky(count: int) -> int:
+        return count // outcomes.pop()
+
+    workflow = Workflow("flaky", start(str).to(charging(1, usd=1)[0]).to(flaky).finish(int))
+    async with new_app() as app:
+        with pytest.raises(StepFailedError):
+            await app.execute(workflow, "", id="a", budget=Budget(calls=1))
+        assert (await app.execute(workflow, "", id="a", budget=Budget(calls=1), retry=True)).output == 1

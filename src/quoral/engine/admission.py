@@ -1,6 +1,8 @@
-"""Why a root may not start or go on: its keyed budget is used up, or nobody is left to take its answer."""
+"""Why an execution may not start or go on: its budget is used up, or nobody is left to take its answer."""
 
-from quoral.core.budgets import budget_exceeded, limits_at, used_up
+from itertools import takewhile
+
+from quoral.core.budgets import budget_exceeded, limits_at, overspent, used_up
 from quoral.core.error_records import record_error
 from quoral.core.errors import BudgetExceededError, ExecutionCancelledError, QuoralError, StoreError
 from quoral.core.money import PoolLimit
@@ -25,17 +27,20 @@ async def used_up_budget(
 
 
 async def refusal_to_go_on(env: Environment) -> tuple[ExecutionStopped, QuoralError] | None:
-    """The stop and the error of a root that was taken up again, and must run no step."""
-    if env.journal.epoch == 1 or env.depth > 1:
+    """The stop and the error of an execution that was taken up again, and must run no step."""
+    if env.journal.epoch == 1:
         return None
     events, budgets, now = env.journal.events, env.replay.terms.budgets, env.clock.time()
-    if env.id.startswith(CONNECTED_ID_PREFIX) and _was_cut_off(events):
+    if env.depth == 1 and env.id.startswith(CONNECTED_ID_PREFIX) and _was_cut_off(events):
         left = ExecutionCancelledError(f"execution {env.id} was cancelled, since it lost its client with its server")
         return ExecutionStopped(now, status=ExecutionStatus.CANCELLED, error=record_error(left)), left
-    if all(budget.key is None for budget in budgets) or not _starts_anew(events):
+    if not budgets or not (causes := _retries_and_queueings(events)):
         return None
+    store, workflow = env.services.store, env.started.workflow
     try:
-        error = await used_up_budget(env.services.store, env.started.workflow, budgets, now)
+        error = await used_up_budget(store, workflow, budgets, now) if env.depth == 1 else None
+        if error is None and any(map(asks_for_retry, causes)):
+            error = await _overspent_budget(store, workflow, budgets)
     except StoreError as failure:
         raise env.journal.abort(failure) from None
     if error is None:
@@ -43,14 +48,18 @@ async def refusal_to_go_on(env: Environment) -> tuple[ExecutionStopped, QuoralEr
     return ExecutionStopped(now, status=ExecutionStatus.FAILED, error=record_error(error)), error
 
 
-def _starts_anew(events: list[Event]) -> bool:
-    """Whether it was retried or queued, and has begun no step since."""
-    for event in reversed(events):
-        if type(event) is StepStarted:
-            break
-        if asks_for_retry(event) or _is_stop(event, ExecutionStatus.QUEUED):
-            return True
-    return False
+async def _overspent_budget(store: Store, workflow: str, budgets: tuple[PoolLimit, ...]) -> BudgetExceededError | None:
+    """Of those with no key. One that is only just spent lets a retry through, since the steps left may be free."""
+    for limit in budgets:
+        if limit.key is None and (excess := overspent(limit.limit, await store.spent(limit.pool))):
+            return budget_exceeded(f"{workflow} was not retried: it is over its budget, with {excess}.", limit)
+    return None
+
+
+def _retries_and_queueings(events: list[Event]) -> list[Event]:
+    """Those after which it has begun no step."""
+    latest = takewhile(lambda event: type(event) is not StepStarted, reversed(events))
+    return [event for event in latest if asks_for_retry(event) or _is_stop(event, ExecutionStatus.QUEUED)]
 
 
 def _was_cut_off(events: list[Event]) -> bool:

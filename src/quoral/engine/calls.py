@@ -9,6 +9,7 @@ from quoral.core.money import Amount, PoolLimit, Refusal, Usage
 from quoral.core.paths import StepPath, prefixes
 from quoral.core.runtime import CallOutcome
 from quoral.engine.services import Services
+from quoral.engine.stopping import StoppableSteps
 from quoral.engine.writer import JournalWriter
 from quoral.journal.events import CallEnded
 
@@ -26,6 +27,7 @@ class CallLedger:
         "_keys",
         "_outages",
         "_services",
+        "stoppable",
     )
 
     def __init__(self, services: Services, execution_id: str, journal: JournalWriter) -> None:
@@ -33,6 +35,7 @@ class CallLedger:
         self._execution_id = execution_id
         self._journal = journal
         self._keys = 0
+        self.stoppable = StoppableSteps()
         self._budget_errors: dict[StepPath, Exception] = {}
         self._holds: set[str] = set()
         self._outages: dict[Callable[[], str | None], StepPath] = {}

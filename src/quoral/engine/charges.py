@@ -13,6 +13,10 @@ from quoral.engine.late_charges import book_late
 from quoral.journal.events import CallStarted
 
 
+class _KeptSpending(asyncio.CancelledError):
+    """A step charged again after its budget's error. `except Exception` does not catch this."""
+
+
 async def charge(
     env: Environment,
     account: str,
@@ -26,7 +30,11 @@ async def charge(
     usage = checked_usage(model, input_tokens, output_tokens, usd)
     booking, loop = _book(env, account, path, model, usage), env.services.writes.loop
     if asyncio.get_running_loop() is loop:
-        await booking
+        try:
+            await booking
+        except _KeptSpending:
+            env.calls.stoppable.stop(path)  # This may be a subtask, whose end `gather` hides from the step.
+            raise asyncio.CancelledError from None
     else:
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(booking, loop))
 
@@ -48,8 +56,7 @@ async def _book(env: Environment, account: str, path: StepPath, model: str, usag
     if error is not None:
         was_caught = env.calls.budget_error(path) is not None
         env.calls.note_budget_error(path, error)
-        # A step that goes on spending after the error is stopped in a way that `except Exception` does not catch.
-        raise asyncio.CancelledError if was_caught else error
+        raise _KeptSpending if was_caught else error
 
 
 async def _budget_error(env: Environment, call: CallStarted, limits: tuple[PoolLimit, ...]) -> Exception | None:
