@@ -124,7 +124,7 @@ FITS = {
         15,
     ),
 }
-MISFITS = {
+MISMATCHES = {
     "ask_again is still to come at start/ask_again": (s.to(ask).to(ask_again).to(one), s.to(ask).to(one)),
     "one is still to come": (s.to(one).to(ask).to(one), s.to(one).to(ask)),
     "ten is still to come at start/loop": (
@@ -202,9 +202,9 @@ async def test_what_has_not_been_reached_may_change(site, change):
     assert (await go_on(site, flow(old), flow(new))).output == output
 
 
-@pytest.mark.parametrize("reason", MISFITS)
+@pytest.mark.parametrize("reason", MISMATCHES)
 async def test_a_change_to_what_was_begun_is_refused_and_the_old_flow_can_finish(site, reason):
-    old, new = map(flow, MISFITS[reason])
+    old, new = map(flow, MISMATCHES[reason])
     with pytest.raises(FlowChangedError, match=reason):
         await go_on(site, old, new)
     async with site.app(workflows=[old]) as app:

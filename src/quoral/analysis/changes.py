@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import json
 
-from quoral.core.paths import below, split
+from quoral.core.paths import StepPath, below, relative_to, split
 
 
 def describe_changes(old_shape: bytes, new_shape: bytes) -> list[str]:
@@ -39,7 +39,7 @@ def describe_change(place: str, fact: str, before: Any, after: Any) -> str:
 def _only_in(these: dict[str, Any], others: dict[str, Any]) -> list[str]:
     found: list[str] = []
     for place in these:
-        if place not in others and not (found and place.startswith(f"{found[-1]}/")):
+        if place not in others and not (found and relative_to(StepPath(place), StepPath(found[-1]))):
             found.append(place)
     return found
 

@@ -5,7 +5,7 @@ from typing import Any
 from quoral.app.answers import answer_event
 from quoral.core.errors import InputError
 from quoral.dispatch.catalog import Catalog
-from quoral.dispatch.fitting import find_misfit
+from quoral.dispatch.fitting import find_mismatch
 from quoral.engine.fit.fit import flow_of
 from quoral.journal.events import PauseAnswered
 from quoral.stores.contract import Store, StoredPause
@@ -19,7 +19,7 @@ async def checked_answer(store: Store, catalog: Catalog, pause: StoredPause, ans
     events = await store.read(pause.execution_id) if pause.workflow in catalog else []
     refusals: list[InputError] = []
     for plan in catalog.versions(pause.workflow, flow_of(events)) if events else ():
-        if await find_misfit(store, plan, events) is None:
+        if await find_mismatch(store, plan, events) is None:
             try:
                 return answer_event(pause, answer, plan, now)
             except InputError as refusal:

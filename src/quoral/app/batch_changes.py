@@ -12,7 +12,7 @@ from quoral.analysis.plan import Plan
 from quoral.app.revisions import flow_changes, listed
 from quoral.core.errors import FlowChangedError
 from quoral.core.statuses import ExecutionStatus
-from quoral.dispatch.fitting import find_misfit
+from quoral.dispatch.fitting import find_mismatch
 from quoral.dispatch.runner import logger
 from quoral.engine.fit.fit import flow_of
 from quoral.journal.events import ArbiterChecked, Event, ExecutionContinued, ExecutionStarted, StepFinished, StepStarted
@@ -171,7 +171,7 @@ async def changes_in(
         other_flow = None
         if summary.parent_id is None and summary.workflow == plan.name and (flow := flow_of(events)) != plan.digest:
             goes_on = not summary.status.has_ended or (retry and summary.status is not ExecutionStatus.FINISHED)
-            other_flow = None if goes_on and await find_misfit(store, plan, events) is None else flow
+            other_flow = None if goes_on and await find_mismatch(store, plan, events) is None else flow
         batch.add(summary, events, other_flow)
     for digest in batch.other_flows:
         batch.changes.add(await flow_changes(store, digest, plan) or "its flow changed")

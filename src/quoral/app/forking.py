@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import reduce
 from typing import cast
 
 from msgspec import Struct
@@ -14,7 +15,8 @@ from quoral.app.host import OpenApp
 from quoral.app.opening import RunRequest, describe_start
 from quoral.app.reading import read_tree
 from quoral.core.errors import ExecutionConflictError, FlowChangedError, NotFoundError, UsageError
-from quoral.dispatch.fitting import find_misfit, require_fit, stored_input
+from quoral.core.paths import ROOT, below
+from quoral.dispatch.fitting import find_mismatch, require_fit, stored_input
 from quoral.engine.fit.moves import move_tree
 from quoral.journal.events import Event, ExecutionStarted, ForkOrigin, Terms
 from quoral.journal.forks import ForkedTree
@@ -73,7 +75,7 @@ async def prepare_fork(host: OpenApp, request: RunRequest, from_step: str) -> Fo
         new = describe_start(host.services, replace(request, input=await stored_input(store, source_id, plan, old)))
         carried = {name: getattr(started, name) for name in ("terms", "origin", "tags", "history", "exchanges")}
         return Fork(origin, {request.id: [replace(new, **carried)]}, flows)
-    if (problem := await _find_misfit(plan, journals, flows, kept)) is not None:
+    if (problem := await _find_mismatch(plan, journals, flows, kept)) is not None:
         raise FlowChangedError(
             f"cannot fork {source_id!r} from {from_step}, because {plan.name} has changed in the part that would be "
             f"kept: {problem}. Fork it from an earlier step"
@@ -88,8 +90,9 @@ def _check_source(store: Store, id: str, events: list[Event], plan: Plan) -> Exe
     started = events[0]
     assert isinstance(started, ExecutionStarted)
     if started.ancestors:
-        root_id, path = started.ancestors[0].execution_id, "/".join(link.path for link in started.ancestors)
-        raise UsageError(f"{id} is a child; fork its root, {root_id}, from {path}/STEP")
+        root_id = started.ancestors[0].execution_id
+        path = reduce(below, (link.path for link in started.ancestors), ROOT)
+        raise UsageError(f"{id} is a child; fork its root, {root_id}, from {below(path, 'STEP')}")
     if started.workflow != plan.name:
         raise ExecutionConflictError(f"execution {id!r} is a run of {started.workflow}, not of {plan.name}")
     return started
@@ -108,7 +111,7 @@ async def _stored_origin(store: Store, request: RunRequest, from_step: str) -> F
     return origin
 
 
-async def _find_misfit(
+async def _find_mismatch(
     plan: Plan, journals: Mapping[str, list[Event]], flows: Mapping[str, StoredFlow], root: list[Event]
 ) -> str | None:
     """The test of fit reads children from a store, and the real one must get nothing that is refused."""
@@ -116,7 +119,7 @@ async def _find_misfit(
     await scratch.open()
     try:
         await write_journals(scratch, journals, flows)
-        return await find_misfit(scratch, plan, root, may_drop=True)
+        return await find_mismatch(scratch, plan, root, may_drop=True)
     finally:
         await scratch.close()
 

@@ -70,6 +70,12 @@ def split(path: StepPath) -> tuple[StepPath, str]:
     return StepPath(parent), key
 
 
+def relative_to(path: StepPath, outer: StepPath) -> StepPath | None:
+    """The keys of `path` below `outer`, or `None` if it is not below it."""
+    prefix = below(outer, "")
+    return StepPath(path.removeprefix(prefix)) if path.startswith(prefix) else None
+
+
 def step_name(path: StepPath) -> str:
     """The last key, without the number that tells repeated uses of one step apart."""
     return split(path)[1].partition("#")[0]

@@ -10,7 +10,7 @@ from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import message_of
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.catalog import Catalog
-from quoral.engine.fit.fit import check_fit, flow_of, misfit_error, read_input
+from quoral.engine.fit.fit import check_fit, flow_changed_error, flow_of, read_input
 from quoral.engine.fit.losses import require_whole
 from quoral.engine.fit.records import FlowMismatchError
 from quoral.engine.variants import finished_output
@@ -25,7 +25,7 @@ class Match(Struct, frozen=True):
     problem: str = ""
 
 
-async def find_misfit(store: Store, plan: Plan, events: Sequence[Event], *, may_drop: bool = False) -> str | None:
+async def find_mismatch(store: Store, plan: Plan, events: Sequence[Event], *, may_drop: bool = False) -> str | None:
     """Why `plan` cannot go on with this journal, or with a child that may still run. `None` if it can."""
     level = [("", plan, events)]
     while level:
@@ -36,7 +36,7 @@ async def find_misfit(store: Store, plan: Plan, events: Sequence[Event], *, may_
                 fit = check_fit(own, None if stored is None else stored.shape, journal, may_drop=may_drop)
                 if fit.problem is not None:
                     # A reason that `removed_steps` would not lift is the more useful one.
-                    firmer = None if may_drop else await find_misfit(store, plan, events, may_drop=True)
+                    firmer = None if may_drop else await find_mismatch(store, plan, events, may_drop=True)
                     return firmer or where + fit.problem
                 children |= fit.children
         level = []
@@ -55,8 +55,8 @@ async def find_misfit(store: Store, plan: Plan, events: Sequence[Event], *, may_
 
 async def require_fit(store: Store, execution_id: str, plan: Plan, events: Sequence[Event]) -> None:
     """Raise `FlowChangedError` unless `plan` can go on with the execution."""
-    if (problem := await find_misfit(store, plan, events)) is not None:
-        raise misfit_error(plan.name, execution_id, problem)
+    if (problem := await find_mismatch(store, plan, events)) is not None:
+        raise flow_changed_error(plan.name, execution_id, problem)
 
 
 async def find_match(store: Store, catalog: Catalog, events: Sequence[Event]) -> Match:
@@ -67,7 +67,7 @@ async def find_match(store: Store, catalog: Catalog, events: Sequence[Event]) ->
     for plan in catalog.versions(started.workflow, flow):
         if plan.digest == flow or finish_of(events) is not None:
             return Match(plan)
-        found = await find_misfit(store, plan, events) or await _find_parent_misfit(store, catalog, plan, started)
+        found = await find_mismatch(store, plan, events) or await _find_parent_mismatch(store, catalog, plan, started)
         if found is None:
             return Match(plan)
         problem = found if plan is catalog[plan.name] else problem
@@ -81,7 +81,7 @@ async def match_root(store: Store, catalog: Catalog, root_id: str) -> Plan | Non
         return None
     match = await find_match(store, catalog, events)
     if match.plan is None:
-        raise misfit_error(events[0].workflow, root_id, match.problem)
+        raise flow_changed_error(events[0].workflow, root_id, match.problem)
     return match.plan
 
 
@@ -90,8 +90,8 @@ async def stored_input(store: Store, execution_id: str, plan: Plan, started: Exe
     flow = await store.read_flow(started.flow)
     try:
         return read_input(plan, plan.shape if flow is None else flow.shape, started)
-    except FlowMismatchError as misfit:
-        raise misfit_error(plan.name, execution_id, str(misfit)) from None
+    except FlowMismatchError as mismatch:
+        raise flow_changed_error(plan.name, execution_id, str(mismatch)) from None
 
 
 def finish_of(events: Sequence[Event]) -> ExecutionStopped | None:
@@ -99,7 +99,7 @@ def finish_of(events: Sequence[Event]) -> ExecutionStopped | None:
     return stop if stop is not None and stop.status is ExecutionStatus.FINISHED else None
 
 
-async def _find_parent_misfit(store: Store, catalog: Catalog, plan: Plan, child: ExecutionStarted) -> str | None:
+async def _find_parent_mismatch(store: Store, catalog: Catalog, plan: Plan, child: ExecutionStarted) -> str | None:
     """A child moves only where its parent can follow, or the parent might be unable to read its output."""
     if not child.ancestors:
         return None
@@ -110,7 +110,7 @@ async def _find_parent_misfit(store: Store, catalog: Catalog, plan: Plan, child:
     problem = None
     for parent in catalog.versions(events[0].workflow):
         if any(each.digest == plan.digest for each in (parent, *parent.children.values())):
-            if (found := await find_misfit(store, parent, events)) is None:
+            if (found := await find_mismatch(store, parent, events)) is None:
                 return None
             problem = f"in its parent {parent_id}, {found}"
     return problem

@@ -20,7 +20,7 @@ from quoral.core.paths import ROOT
 from quoral.core.statuses import ExecutionStatus
 from quoral.engine.crashes import FREE_DEATHS, MAX_DEATHS, count_deaths, crash_error
 from quoral.engine.environment import Environment
-from quoral.engine.fit.fit import Fit, check_fit, misfit_error
+from quoral.engine.fit.fit import Fit, check_fit, flow_changed_error
 from quoral.engine.interpreter import interpret
 from quoral.engine.lifecycle import Ending, Phase
 from quoral.engine.services import Services
@@ -127,7 +127,7 @@ class Execution:
             stop = self._stop(ExecutionStatus.INTERRUPTED)
             if last_stop is None or last_stop.status is not stop.status or len(journal.events) > length:
                 journal.add(stop)
-            changed = None if fit.problem is None else misfit_error(env.started.workflow, self.id, fit.problem)
+            changed = None if fit.problem is None else flow_changed_error(env.started.workflow, self.id, fit.problem)
             self._release(stop, self._release_for(stop, changed), changed)
 
     async def wait_until_stored(self) -> None:

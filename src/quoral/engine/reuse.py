@@ -142,7 +142,8 @@ class Reuse:
             self.take(path, place, child_id=children[place].child_id)
         elif whole and (whole.workflow, bytes(whole.input)) == (workflow, input) and _WHOLE not in self._used:
             self.take(path, _WHOLE, child_id=self._source_id)
-        elif path in children and path not in same_input:  # It stays free for a child that has its input.
+        elif path in children and path not in same_input:
+            # The source is `ROOT`, so that the old child is not marked as used: one with its input may still take it.
             self.take(path, ROOT, child_id=children[path].child_id)
 
     async def wait_if_lost(self, ancestors: Sequence[ev.Link]) -> None:

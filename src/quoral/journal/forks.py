@@ -12,7 +12,7 @@ from msgspec import Raw, json
 from msgspec.structs import replace
 
 from quoral.core.errors import ExecutionConflictError, NotFoundError
-from quoral.core.paths import StepPath, below, nearest
+from quoral.core.paths import ROOT, StepPath, below, nearest, relative_to
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.journal import events as ev
 from quoral.journal.cuts import Cut, paths_above
@@ -40,14 +40,14 @@ class ForkedTree:
 
     def repeated_actions(self) -> tuple[str, ...]:
         """The paths of the actions and tools that have begun, and whose results are not kept."""
-        return tuple(dict.fromkeys(self._repeated(self._source_id, "", is_dropped=False)))
+        return tuple(dict.fromkeys(self._repeated(self._source_id, ROOT, is_dropped=False)))
 
     def check_effects(self) -> None:
         """Raises `ExecutionConflictError` if the fork would share an effect, or repeat one that awaits its undo."""
         id, replay = self._source_id, self._cuts[self._source_id].replay
         stop = replay.effects.ending or replay.stop
         is_final = stop is not None and stop.status is ExecutionStatus.FINISHED
-        for path, is_unwanted, is_kept in self._effects(id, "", set(), is_unwanted=False, is_kept=True):
+        for path, is_unwanted, is_kept in self._effects(id, ROOT, set(), is_unwanted=False, is_kept=True):
             if is_unwanted and not is_kept:
                 raise ExecutionConflictError(
                     f"cannot fork {id!r}: {path} would run again, and its undo has not succeeded. "
@@ -60,7 +60,7 @@ class ForkedTree:
                 )
 
     def _effects(
-        self, id: str, above: str, undone: set[str], *, is_unwanted: bool, is_kept: bool
+        self, id: str, above: StepPath, undone: set[str], *, is_unwanted: bool, is_kept: bool
     ) -> Iterator[tuple[str, bool, bool]]:
         """The path of each effect that may be there, whether its undo was requested, and whether its step is kept.
 
@@ -77,9 +77,9 @@ class ForkedTree:
                 continue
             is_asked = is_unwanted or key in effects.pending or key in effects.failed
             if effect.started.step:
-                yield above + path, is_asked, keeps
+                yield below(above, path), is_asked, keeps
             elif key in self._cuts:
-                yield from self._effects(key, f"{above}{path}/", undone, is_unwanted=is_asked, is_kept=keeps)
+                yield from self._effects(key, below(above, path), undone, is_unwanted=is_asked, is_kept=keeps)
 
     def copy(self, new_id: str, started: ev.ExecutionStarted) -> dict[str, list[ev.Event]]:
         """The new journals by id, parents first. `started` has the fork's own time, terms and origin."""
@@ -103,10 +103,13 @@ class ForkedTree:
         cut = self._cuts[id]
         places, after = cut.find(wanted), []
         for path, child in cut.replay.children.items():
-            child_id, inner = child.started.child_id, wanted.removeprefix(f"{path}/")
+            child_id, inner = child.started.child_id, relative_to(StepPath(wanted), path)
             if child_id not in self._cuts:
                 continue
-            self._apply(child_id, inner if inner != wanted or by_name else "", by_name=by_name and inner == wanted)
+            if inner is None:
+                self._apply(child_id, wanted if by_name else "", by_name=by_name)
+            else:
+                self._apply(child_id, inner, by_name=False)
             if child_id in self._changed and path in cut.steps:
                 after.append(path)
             elif child_id in self._changed:
@@ -115,7 +118,7 @@ class ForkedTree:
         if places or after:
             self._changed.add(id)
 
-    def _repeated(self, id: str, above: str, *, is_dropped: bool) -> Iterator[str]:
+    def _repeated(self, id: str, above: StepPath, *, is_dropped: bool) -> Iterator[str]:
         cut = self._cuts[id]
         for event in cut.events:
             if not isinstance(event, ev.StepStarted | ev.PartRecorded | ev.ChildStarted):
@@ -123,12 +126,12 @@ class ForkedTree:
             is_gone = is_dropped or not cut.keeps(event.path)
             may_run = is_gone or not cut.is_sealed(event.path)
             if type(event) is ev.StepStarted and event.kind == "action" and may_run:
-                yield above + event.path
+                yield below(above, event.path)
             elif type(event) is ev.PartRecorded and event.kind == "tool" and is_gone:
                 step = nearest(cut.steps, event.path)
-                yield f"{above}{step.path if step else event.path}/{json.decode(event.data)['name']}"
+                yield below(below(above, step.path if step else event.path), json.decode(event.data)["name"])
             elif type(event) is ev.ChildStarted and event.round == 1 and event.child_id in self._cuts and may_run:
-                yield from self._repeated(event.child_id, f"{above}{event.path}/", is_dropped=is_gone)
+                yield from self._repeated(event.child_id, below(above, event.path), is_dropped=is_gone)
 
 
 class _JournalCopy:

@@ -69,7 +69,7 @@ async def read_body(request: Request, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
-        raise _misfit(error) from None
+        raise _invalid_body(error) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise invalid(f"the body is not usable JSON: {error}") from None
 
@@ -78,7 +78,7 @@ def converted(data: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
-        raise _misfit(error) from None
+        raise _invalid_body(error) from None
 
 
 def idempotent_id(request: Request, prefix: str = "") -> str | None:
@@ -87,6 +87,6 @@ def idempotent_id(request: Request, prefix: str = "") -> str | None:
     return prefix + hashlib.sha256(key.encode()).hexdigest()[:32] if key else None
 
 
-def _misfit(error: msgspec.ValidationError) -> Exception:
+def _invalid_body(error: msgspec.ValidationError) -> Exception:
     _, has_place, place = str(error).rpartition(" - at `$.")
     return invalid(str(error)[:500], place.removesuffix("`") if has_place else None)

@@ -103,7 +103,8 @@ class RecordedOrder:
                 raise
 
         if recording is not None and (recording.was_cut_off(path) or (source_id, path) in self._unjudged):
-            if is_action and (source_id, path) not in self._unjudged:  # It may hang for real.
+            if is_action and (source_id, path) not in self._unjudged:
+                # An action that was cut off may block in real time, so it is not run while the cut-off can still come.
                 await clock.sleep(PATIENCE / 2)
                 return await run()
             return await finish_after(run, lambda: clock.sleep(PATIENCE / 2))

@@ -54,7 +54,7 @@ def flow_of(events: Sequence[ev.Event]) -> str:
     return events[0].flow
 
 
-def misfit_error(workflow: str, execution_id: str, problem: str) -> FlowChangedError:
+def flow_changed_error(workflow: str, execution_id: str, problem: str) -> FlowChangedError:
     return FlowChangedError(
         f"{workflow} has changed since execution {execution_id!r} began: {problem}. "
         "Finish it with the earlier code, which can be listed beside the new, or fork or cancel it"
@@ -81,8 +81,8 @@ def check_fit(plan: p.Plan, shape: bytes | None, events: Sequence[ev.Event], *, 
         if not may_drop:
             check_omissions(plan, shape, frozenset(walk.ahead))
         return Fit(migration=migration, children=walk.children)
-    except FlowMismatchError as misfit:
-        return Fit(str(misfit))
+    except FlowMismatchError as mismatch:
+        return Fit(str(mismatch))
 
 
 def read_input(plan: p.Plan, shape: bytes, started: ev.ExecutionStarted) -> Any:

@@ -12,7 +12,8 @@ def move_tree(
 ) -> None:
     """Add a migration to each journal that goes on, and its flow to `flows`. The tree must fit `plan`.
 
-    So a worker with the old flow leaves the fork, and one with the new flow takes it even if steps were dropped.
+    The fork is then stored under the new flow. A worker that has it can claim the fork even if steps were dropped,
+    and a worker with the old flow claims it only if that flow fits.
     """
     pending = [(root_id, plan)]
     for id, own in pending:

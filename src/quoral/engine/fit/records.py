@@ -110,9 +110,8 @@ class Records:
         state = State.initial(state_type)
         with _reading("the state"):
             for patch in patches:
-                with suppress(
-                    LookupError
-                ):  # Branches each changed a copy, so their patches need not follow each other.
+                # Each branch patched its own copy of the state, so a patch may name a key that this one lacks.
+                with suppress(LookupError):
                     state = state.apply(patch)
             read_strictly(state.codec, state.stored(), 0)
 
