@@ -17,8 +17,6 @@ from quoral.core.errors import ConfigurationError
 from quoral.web.limits import MAX_BODY_BYTES, MAX_REQUESTS
 
 _NEEDED = ("fastapi", "uvicorn")
-_OBJECTS_PER_COLLECTION = 50_000
-"""With Python's default, the collector takes a tenth of the time by scanning requests that are still in flight."""
 
 
 def serve(
@@ -60,7 +58,6 @@ def serve(
 
                 def announce() -> None:
                     gc.freeze()  # All that is loaded by now stays, and need not be scanned again.
-                    gc.set_threshold(_OBJECTS_PER_COLLECTION)
                     names = ", ".join(dict.fromkeys(workflow.name for workflow in app.workflows))
                     say(f"serving {names} from {app.store.address}, at:")
                     print(f"{url_of(listener)}/v1", flush=True)
