@@ -59,6 +59,8 @@ class Labeller:
         self._workflow = self._flow = ""
         self._steps: dict[StepPath, str] = {}
         self._labels: dict[StepPath, BranchLabels] = {}
+        self._places: dict[StepPath, tuple[str | None, BranchLabel | None]] = {}
+        """The step and branch of each path seen since a step or launch last started. A call's tokens share them."""
         self.open_calls: set[str] = set()
 
     def read(self, event: Event, cursor: int | None = None) -> StreamEvent:
@@ -67,12 +69,14 @@ class Labeller:
         match event:
             case events.StepStarted():
                 self._steps[event.path] = event.step
+                self._places.clear()
             case events.CallStarted():
                 self.open_calls.add(event.key)
             case events.CallEnded():
                 self.open_calls.discard(event.key)
             case events.LaunchStarted():
                 self._labels[event.path] = BranchLabels(event)
+                self._places.clear()
             case events.ExecutionStarted():
                 self._workflow, self._flow = event.workflow, event.flow
             case events.ExecutionContinued() if event.migration is not None:
@@ -87,7 +91,9 @@ class Labeller:
         if isinstance(event, events.PathEvent):
             labels = self._labels.get(event.path)
             if labels is None:
-                step, branch = self._step_of(event), self._branch_at(event.path)
+                step, branch = self._place_of(event.path)
+                if isinstance(event, events.ArbiterChecked):
+                    step = event.arbiter
             else:
                 join = labels.launch.join
                 index = event.index if isinstance(event, events.BranchEvent) else None
@@ -96,10 +102,11 @@ class Labeller:
         data = self._present(event, self._workflow, self._flow, step)
         return StreamEvent(kind, data, self.execution_id, self._workflow, sequence, cursor, step, branch, join)
 
-    def _step_of(self, event: events.PathEvent) -> str | None:
-        if isinstance(event, events.ArbiterChecked):
-            return event.arbiter
-        return None if arbiter_around(event.path) else nearest(self._steps, event.path)
+    def _place_of(self, path: StepPath) -> tuple[str | None, BranchLabel | None]:
+        if (place := self._places.get(path)) is None:
+            step = None if arbiter_around(path) else nearest(self._steps, path)
+            place = self._places[path] = step, self._branch_at(path)
+        return place
 
     def _branch_at(self, path: StepPath) -> BranchLabel | None:
         for labels, index in branches_above(self._labels, path):
