@@ -28,7 +28,8 @@ PREVIEW_CHARS = 200
 _CAUSE_START_CHARS = 80
 _SHORTEST_PREFIX = 3
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3"
-_WORD = re.compile(rf"([{_UNSPACED}]+)|(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+")
+_WORD = rf"([{_UNSPACED}]+)|(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+"
+"""Compiled at its first use, because such wide ranges take milliseconds."""
 _ASCII_WORD = re.compile(r"[a-z0-9]+")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _PLAIN_LETTERS = str.maketrans(dict(zip("łøđðħŧ\u0131æœþ", [*"loddhti", "ae", "oe", "th"], strict=True)))
@@ -124,7 +125,7 @@ def _words(text: str) -> Iterator[str]:
         yield from (found[0][:MAX_WORD_BYTES] for found in _ASCII_WORD.finditer(text.lower()))
         return
     folded = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold()))
-    for found in _WORD.finditer(folded.translate(_PLAIN_LETTERS)):
+    for found in re.finditer(_WORD, folded.translate(_PLAIN_LETTERS)):
         if run := found[1]:
             yield from run
             yield from map("".join, pairwise(run))
