@@ -421,6 +421,26 @@ async def test_an_agent_goes_on_from_a_tool_that_waits(site, is_child):
     assert (result.output, len(scripted.requests)) == (23 if is_child else 13, 2)
 
 
+@pytest.mark.parametrize("is_in_child", [False, True])
+async def test_old_code_asks_for_an_approval_that_the_execution_began_with(site, is_in_child):
+    paid = []
+
+    def pay(input: int) -> int:
+        paid.append(input)
+        return input
+
+    def release(needs_approval):
+        clerk = Agent("clerk", input=int, output=int, tools=[tool(pay, needs_approval=needs_approval)])
+        return flow(s.to(ask).to(Workflow("desk", start(int).to(clerk).finish(int)) if is_in_child else clerk))
+
+    scripted = ScriptedModel(default=lambda request: 1 if request.tool_results else CallTool("pay", input=900))
+    async with site.app(model=scripted) as app:
+        (pause,) = (await app.execute(release(True), 0, id="x")).pauses
+    async with site.app(model=scripted, workflows=[release(False)]) as app:
+        result = await (await app.resume(pause.id, 1)).result()
+    assert (result.status, paid) == ("paused", [])
+
+
 class Tree(BaseModel):
     children: list["Tree"] = []
 

@@ -202,6 +202,13 @@ async def test_a_row_that_moves_past_the_old_end_keeps_its_answers_and_key(site,
     assert [result.spend.calls for result in results.values()] == calls
 
 
+async def test_an_inserted_row_shares_no_key_with_the_row_that_it_displaced(site):
+    keys = []
+    await run(site, paying(keys))
+    await run(site, paying(keys, letter="2"), "zxy", on_change="redo", max_concurrency=1)
+    assert set(keys[3:]) == set(keys[:2]) and keys[2] not in keys[:2]
+
+
 async def test_a_new_keyed_row_does_not_take_the_key_of_an_equal_row_that_stays(site):
     keys = []
     await run(site, paying(keys), [Keyed("old", "x")])

@@ -59,12 +59,13 @@ class Redo:
             self._new_ids[row.id] = next_id
         if latest is None:  # Otherwise the process may have died before the row began again.
             return await self._prepare_new(row)
-        if twin == row.id or not twin:
-            keys = await self._keys_of(latest, row.id) if twin else {}
+        wanted = bytes(describe_start(self._services, row).input)
+        if twin == row.id or not twin:  # Keys follow the input, which may have moved to another row.
+            keys = await self._keys_of(latest, row.id, wanted) if twin else {}
             return replace(row, reuse=latest, also_reuse=(row.reuse,) if row.reuse else (), kept_keys=keys)
         # The input was that of another row, which is set aside in its own time.
         older, newer = await _earlier_runs(store, batch_id, twin.removeprefix(f"{batch_id}:"))
-        wanted, keys = bytes(describe_start(self._services, row).input), {}
+        keys = {}
         ids = [id for id in (twin, newer, older) if id and await self._input_of(id) == wanted][:1]
         if ids and twin in self._stale:
             keys = await self._keys_of(ids[0], twin, wanted) or await self._keys_of(newer, twin, wanted)
@@ -87,11 +88,11 @@ class Redo:
         started = await self._store.read_start(id)
         return None if started is None else bytes(started.input)
 
-    async def _keys_of(self, id: str, row_id: str, input: bytes | None = None) -> dict[str, str]:
+    async def _keys_of(self, id: str, row_id: str, input: bytes) -> dict[str, str]:
         """None from a run with another `input`, or from one that has not ended and so may yet be undone."""
         events = await self._store.read(id)
         replay = ReplayState(events)
-        if not replay.has_ended or input not in (None, bytes(replay.input)):
+        if not replay.has_ended or input != bytes(replay.input):
             return {}
         return keys_to_keep(await read_tree(self._store, id, events), row_id)
 

@@ -125,6 +125,9 @@ class StepRuntime(Context[Any, Any], Protocol):
     def can_recurse(self) -> bool:
         """False at `max_depth`."""
 
+    def began_guarded(self, tool: str) -> bool:
+        """Whether the code that started the execution asked for approval of this step's `tool`."""
+
     def model_call(self, outage: Callable[[], str | None]) -> AbstractAsyncContextManager[ModelCall]:
         """A new call. Leaving the block frees whatever it still holds.
 

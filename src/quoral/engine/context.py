@@ -25,7 +25,7 @@ from quoral.core.redaction import redact_json
 from quoral.core.runtime import CallConditions, CallOutcome, Input, PartKind, Placement, RequestRecord
 from quoral.engine import charges, pauses, requests
 from quoral.engine.frame import Frame, turns_since
-from quoral.engine.starts import input_codec, new_start, pick_start
+from quoral.engine.starts import guard_name, input_codec, new_start, pick_start
 from quoral.engine.state.state import Draft
 from quoral.engine.tree.permits import PermitShare
 from quoral.engine.undo.recording import run_tool
@@ -126,6 +126,9 @@ class StepContext:
     @property
     def can_recurse(self) -> bool:
         return self._frame.plan.max_depth is None or self._env.depth < self._frame.plan.max_depth
+
+    def began_guarded(self, tool: str) -> bool:
+        return guard_name(self._frame.plan, self._name, tool) in self._env.started.guarded_tools
 
     def model_call(self, outage: Callable[[], str | None]) -> "_JournalledCall":
         return _JournalledCall(self, outage)
@@ -260,7 +263,8 @@ class StepContext:
             started = new_start(
                 env.services, plan, start, Raw(value[1]), value[0], terms, ancestors=ancestors, map_id=map_id
             )
-            env.tree.children.create(child_id, replace(started, tags=env.started.tags), plan)
+            guarded = tuple(dict.fromkeys((*env.started.guarded_tools, *started.guarded_tools)))
+            env.tree.children.create(child_id, replace(started, tags=env.started.tags, guarded_tools=guarded), plan)
         return await env.tree.children.output(path, plan, terms, frame.check_may_start)
 
     def history(self) -> list[bytes]:

@@ -96,6 +96,8 @@ class ExecutionStarted(Event, frozen=True, kw_only=True):
     """The messages that its caller gave, as `core.history` encodes them."""
     map_id: str | None = None
     variant_name: str = ""
+    guarded_tools: tuple[str, ...] = ()
+    """`WORKFLOW/AGENT/TOOL` for each tool of its tree that may need approval, which no other code can then skip."""
     origin: ForkOrigin | None = None
 
 
