@@ -34,6 +34,8 @@ PACKAGES = """pydantic-graph agent-framework-core langgraph langgraph-checkpoint
     dbos openai-agents langchain openai pydantic-ai-slim pydantic"""
 IN_MEMORY = ("pydantic-graph", "agent-framework", "langgraph")
 STORES = {"none": "In memory", "sqlite": "SQLite", "postgres": "PostgreSQL"}
+TARGETS = {"none": (10, 10, 6), "sqlite": (5, 30, 30), "postgres": (4, 25, 25)}
+"""For the chain, the fan-outs and the panels."""
 BASELINE_IMPORT = "from pydantic import BaseModel\nclass M(BaseModel):\n    x: int"
 FIRST_USE = f"from quoral import Agent, App, Workflow, action, start\n{BASELINE_IMPORT}"
 CALLERS = ("quoral", "openai-sdk", "openai-agents", "langchain")
@@ -85,8 +87,10 @@ def race(
     ratio = min(costs.values()) / ours
     is_timed = target > 1
     wanted = f"{target:g}x" if is_timed else "lower"
+    least, most = (show(cost(measured(case) | extreme)) for extreme in measured(case)["extremes"])
+    with_range = f"{show(ours)} ({least} to {most})" if least != most else show(ours)
     return Row(
-        title, show(ours), ", ".join(shown), f"{ratio:.1f}x", wanted, ratio >= target, ratio if is_timed else None
+        title, with_range, ", ".join(shown), f"{ratio:.1f}x", wanted, ratio >= target, ratio if is_timed else None
     )
 
 
@@ -128,11 +132,11 @@ def importing(code: str, limit: float, title: str) -> Row:
 
 def rows() -> Iterator[tuple[str, Callable[[str], Row]]]:
     for store, where in STORES.items():
-        peers, wide, panels = (IN_MEMORY, 5, 5) if store == "none" else (("langgraph", "dbos"), 10, 20)
+        peers, (step, wide, panels) = IN_MEMORY if store == "none" else ("langgraph", "dbos"), TARGETS[store]
         chain, panel = Case("quoral", "chain", store), Case("quoral", "panel", store)
         yield (
             f"{where}: chain of 100, a step",
-            partial(race, chain, peers, 3, wall, lambda s: figure(s / CHAIN_STEPS * 1e6, "µs")),
+            partial(race, chain, peers, step, wall, lambda s: figure(s / CHAIN_STEPS * 1e6, "µs")),
         )
         for width in (1000, 10_000):
             yield (
@@ -142,11 +146,11 @@ def rows() -> Iterator[tuple[str, Callable[[str], Row]]]:
         yield f"{where}: panels a second", partial(race, panel, peers, panels, wall, lambda s: figure(PANEL_RUNS / s))
     for store, limit in (("none", 0.001), ("sqlite", 0.003)):
         yield f"{STORES[store]}: deciding answer to next step", partial(handover, store, limit)
-    for workload, how in (("call", "not streamed"), ("call-streamed", "streamed")):
+    for workload, how, target in (("call", "not streamed", 2), ("call-streamed", "streamed to a listener", 3)):
         case, peers = Case("quoral", workload, "none"), ("openai-agents", "langchain")
         yield (
             f"Agent call, {how}: CPU above the bare SDK",
-            partial(race, case, peers, 2, partial(above_sdk, workload), duration),
+            partial(race, case, peers, target, partial(above_sdk, workload), duration),
         )
     yield (
         "SQLite: 1,000 agents in one launch",
@@ -161,7 +165,7 @@ def rows() -> Iterator[tuple[str, Callable[[str], Row]]]:
 def chart(done: list[Row]) -> str:
     """A bar for each speed ratio on a log scale, with a tick at its target."""
     charted = [row for row in done if row.ratio is not None]
-    left, span, step = 330, 380, 24
+    left, span, step = 390, 330, 24
     top = log10(max(100, *(row.ratio for row in charted)))
     height = 56 + step * len(charted)
 

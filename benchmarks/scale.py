@@ -250,7 +250,7 @@ def row(job) -> list[str]:
 
 
 def start_up() -> list[list[str]]:
-    """The median of five whole runs of each command, on a store with one execution."""
+    """Five whole runs of each command, on a small store."""
     with tempfile.TemporaryDirectory() as folder:
 
         def once(*words: str) -> float:
@@ -260,14 +260,14 @@ def start_up() -> list[list[str]]:
             return time.perf_counter() - started
 
         Path(folder, "panel.py").write_text(PANEL.read_text())
-        finished = 'run panel.py --id done --input {"cv":"x"}'
-        once(*finished.split())
-        commands = ["--help", "check panel.py", "describe panel.py", finished, "runs list", "runs show done", "pauses"]
-        commands += ["runs cancel done", "runs export done", "runs prune --older-than 30d --dry-run"]
-        helped = "worker", "studio", "tune", "init", "answer", "runs retry", "generate arbiter"
-        commands += [f"{name} --help" for name in helped]
-        times = {command: statistics.median(once(*command.split()) for _ in range(5)) for command in commands}
-    return [[f"`quoral {command}`", duration(taken)] for command, taken in times.items()]
+        Path(folder, "rows.jsonl").write_text("".join(f'{{"cv": "{number}"}}\n' for number in range(100)))
+        once("run", "panel.py", "--id", "done", "--input", '{"cv":"x"}', "--tag", "customer=acme")
+        commands = ["check panel.py", "describe panel.py", 'run panel.py --input {"cv":"x"}']
+        commands += ["run panel.py --each rows.jsonl --store memory", "runs list", "runs list --search x"]
+        commands += ["runs show done", "runs export done", "runs fork done panel.py --from parallel", "pauses"]
+        commands += ["spend --tag customer", "runs prune --older-than 30d --dry-run"]
+        times = {command: [once(*command.split()) for _ in range(5)] for command in commands}
+    return [[f"`quoral {command}`", spread(taken)] for command, taken in times.items()]
 
 
 def main() -> None:

@@ -96,6 +96,10 @@ async def measure(case: Case, pipe: Connection) -> None:
             "samples": len(samples),
             "seconds": statistics.median(wall for wall, _ in samples),
             "cpu_seconds": statistics.median(cpu for _, cpu in samples),
+            "extremes": [
+                dict(zip(("seconds", "cpu_seconds"), map(pick, zip(*samples, strict=True)), strict=True))
+                for pick in (min, max)
+            ],
             "first_run_peak_mib": peak / 2**20,
         }
         if case.workload == "quorum":
