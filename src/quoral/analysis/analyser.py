@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from quoral.analysis.analysis_pass import AnalysisPass, Binding, Findings
 from quoral.analysis.annotations import names_of, union_of, variants_in
 from quoral.analysis.binding import check_optional_inputs, give
-from quoral.analysis.plan import Definition, Param, Plan, PlannedFinish, Start
+from quoral.analysis.plan import Definition, Param, Plan, PlannedFinish, Start, guard_name
 from quoral.analysis.planned_undo import undo_key
 from quoral.analysis.reducers import REDUCER_ADVICE, reducer_problems
 from quoral.analysis.scope import Place, Scope
@@ -120,6 +120,8 @@ def _plan(pass_: AnalysisPass, definition: Definition, starts: list[Start]) -> P
     undos = {key: undo for child in children.values() for key, undo in child.undos.items()}
     for name, undo in pass_.undos.items():
         undos[undo_key(definition.name, name)] = replace(undo, state=definition.state)
+    tools = ((step, tool) for step in steps if isinstance(step, Agent) for tool in step.tools)
+    guarded = {guard_name(definition.name, step.name, tool.name) for step, tool in tools if tool.needs_approval}
     checked = Plan(
         **asdict(definition),
         starts=tuple(starts),
@@ -127,6 +129,7 @@ def _plan(pass_: AnalysisPass, definition: Definition, starts: list[Start]) -> P
         output=codec_for(pass_.known.output),
         children=children,
         model_steps=tuple(one for one in steps if isinstance(one, Agent | PydanticAgent | ModelArbiter | ModelRouter)),
+        guarded_tools=tuple(sorted(guarded.union(*(child.guarded_tools for child in children.values())))),
         has_children=bool(pass_.placements),
         is_spread="any_instance" in pass_.placements.values() or any(child.is_spread for child in children.values()),
         can_wait=bool(pass_.placements) or any(map(_can_pause, steps)),

@@ -275,6 +275,8 @@ class Plan(Definition, frozen=True, kw_only=True, eq=False):
     """The workflows that it starts itself, as steps or as tools. `ThisWorkflow` is not among them."""
     model_steps: tuple[Step, ...]
     """Its own agents, model arbiters and model routers."""
+    guarded_tools: tuple[str, ...]
+    """The `guard_name` of each tool in its tree that may need approval."""
     has_children: bool
     """`ThisWorkflow` counts as a child."""
     is_spread: bool
@@ -289,3 +291,7 @@ class Plan(Definition, frozen=True, kw_only=True, eq=False):
     undos: Mapping[str, PlannedUndo] = {}
     """Its own and its descendants', by `undo_key`."""
     undo_on_failure: bool = False
+
+
+def guard_name(workflow: str, agent: str, tool: str) -> str:
+    return f"{workflow}/{agent}/{tool}"

@@ -13,7 +13,7 @@ from msgspec import Raw, json
 from msgspec.structs import replace
 from pydantic_core import to_json
 
-from quoral.analysis.plan import Plan
+from quoral.analysis.plan import Plan, guard_name
 from quoral.core.budgets import booking_of, limits_at
 from quoral.core.clock import Clock
 from quoral.core.context import StepInfo
@@ -25,7 +25,7 @@ from quoral.core.redaction import redact_json
 from quoral.core.runtime import CallConditions, CallOutcome, Input, PartKind, Placement, RequestRecord
 from quoral.engine import charges, pauses, requests
 from quoral.engine.frame import Frame, turns_since
-from quoral.engine.starts import guard_name, input_codec, new_start, pick_start
+from quoral.engine.starts import input_codec, new_start, pick_start
 from quoral.engine.state.state import Draft
 from quoral.engine.tree.permits import PermitShare
 from quoral.engine.undo.recording import run_tool
@@ -128,7 +128,7 @@ class StepContext:
         return self._frame.plan.max_depth is None or self._env.depth < self._frame.plan.max_depth
 
     def began_guarded(self, tool: str) -> bool:
-        return guard_name(self._frame.plan, self._name, tool) in self._env.started.guarded_tools
+        return guard_name(self._frame.plan.name, self._name, tool) in self._env.started.guarded_tools
 
     def model_call(self, outage: Callable[[], str | None]) -> "_JournalledCall":
         return _JournalledCall(self, outage)

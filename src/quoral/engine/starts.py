@@ -1,6 +1,5 @@
 """How a value becomes the start of an execution."""
 
-from functools import lru_cache
 from typing import Any
 
 from msgspec import Raw
@@ -11,7 +10,6 @@ from quoral.core.encoding.codec import Codec, CodecError, Validated, codec_for
 from quoral.core.encoding.given import digest_given, is_same_input, undecidable_fields
 from quoral.engine.services import Services
 from quoral.engine.variants import variant_names
-from quoral.flow.agents import Agent
 from quoral.journal.events import ExecutionStarted, Link, Terms
 from quoral.journal.keys import keys_below
 
@@ -72,17 +70,6 @@ def model_version(services: Services, plan: Plan) -> str:
     return services.models.version(plan.model_steps) if plan.model_steps else ""
 
 
-@lru_cache(maxsize=256)
-def guarded_tools(plan: Plan) -> tuple[str, ...]:
-    tools = ((step, tool) for step in plan.model_steps if isinstance(step, Agent) for tool in step.tools)
-    own = {guard_name(plan, step.name, tool.name) for step, tool in tools if tool.needs_approval}
-    return tuple(sorted(own.union(*(guarded_tools(child) for child in plan.children.values() if child is not plan))))
-
-
-def guard_name(plan: Plan, agent: str, tool: str) -> str:
-    return f"{plan.name}/{agent}/{tool}"
-
-
 def new_start(
     services: Services,
     plan: Plan,
@@ -111,5 +98,5 @@ def new_start(
         terms=terms,
         ancestors=ancestors,
         map_id=map_id,
-        guarded_tools=guarded_tools(plan),
+        guarded_tools=plan.guarded_tools,
     )

@@ -45,7 +45,6 @@ def _places_of(shape: bytes) -> Places:
     return json.decode(shape, type=Places)
 
 
-@lru_cache(maxsize=64)
 def _removed_steps(plan: Plan) -> frozenset[str]:
     return plan.removed_steps.union(*map(_removed_steps, plan.children.values()))
 
