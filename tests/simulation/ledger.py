@@ -54,8 +54,8 @@ class LaunchLedger:
         self.unattended = Counter()
         """The seconds from its latest answer until an owner came."""
         self.stopped = {}
-        self.answered = set()
-        """The branches whose own answer a person or a child gave in time."""
+        self.answered = earlier.answered - self.gone if earlier else set()
+        """The branches whose own answer a person or a child gave in time, also before a retry."""
 
     def deadline_of(self, index):
         return (
