@@ -182,7 +182,7 @@ class LaunchLedger:
         if self.started.join == "all":
             return sorted(event.index for event in self.ended if event.status == "finished" and not event.is_veto)
         is_handed_over = self.started.join == "vote" and not self.decided.is_reached and self.decided.reason != "fault"
-        return [*self.decided.answers, *self.surplus * is_handed_over]
+        return [*self.decided.answers, *self.surplus * (is_handed_over and self.node.partial is not None)]
 
 
 class Ledger:
