@@ -87,8 +87,8 @@ def race(
     ratio = min(costs.values()) / ours
     is_timed = target > 1
     wanted = f"{target:g}x" if is_timed else "lower"
-    least, most = (show(cost(measured(case) | extreme)) for extreme in measured(case)["extremes"])
-    with_range = f"{show(ours)} ({least} to {most})" if least != most else show(ours)
+    best, worst = (show(cost(measured(case) | extreme)) for extreme in measured(case)["extremes"])
+    with_range = f"{show(ours)} ({best} to {worst})" if best != worst else show(ours)
     return Row(
         title, with_range, ", ".join(shown), f"{ratio:.1f}x", wanted, ratio >= target, ratio if is_timed else None
     )
