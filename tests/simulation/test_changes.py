@@ -5,7 +5,7 @@ import pytest
 from quoral.engine.fit import fit
 from quoral.journal import events as ev
 from tests.simulation.loop import Violation
-from tests.simulation.test_simulation import simulate
+from tests.simulation.world import World
 
 SEEDS = range(2, 1000, 5)
 """These have two versions of their flow."""
@@ -25,7 +25,7 @@ def statuses_moved_from(world):
 
 
 def test_every_guarantee_holds_as_executions_move_between_versions():
-    moves = [list(statuses_moved_from(simulate(seed))) for seed in SEEDS]
+    moves = [list(statuses_moved_from(World.simulate(seed))) for seed in SEEDS]
     assert {"crashed", "paused", "failed", "interrupted"} <= {status for each in moves for status in each}
     assert sum(len(each) > 1 for each in moves) >= 5
 
@@ -34,4 +34,4 @@ def test_a_move_that_skips_an_added_step_is_caught(monkeypatch):
     monkeypatch.setattr(fit._Walk, "_sequence", lambda *_: None)
     with pytest.raises(Violation):
         for seed in SEEDS:
-            simulate(seed)
+            World.simulate(seed)

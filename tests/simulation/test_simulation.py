@@ -32,17 +32,6 @@ REGRESSIONS = {
 """A change to the simulator's random choices gives these seeds other runs: undo each fix to find its new seed."""
 
 
-def simulate(seed, crash_at=None):
-    world = World(seed, crash_at)
-    try:
-        world.run()
-    except Exception as error:
-        crash = "" if crash_at is None else f" --crash-at {crash_at}"
-        error.add_note(f"python -m tests.simulation --seeds 1 --from {seed}{crash} --show")
-        raise
-    return world
-
-
 def traits_of(world):
     yield from world.faults.staged
     for _, write in world.history:
@@ -63,12 +52,12 @@ def traits_of(world):
 
 
 def fingerprint(seeds):
-    journals = [[write.events for _, write in simulate(seed).history] for seed in seeds]
+    journals = [[write.events for _, write in World.simulate(seed).history] for seed in seeds]
     return sha256(json.encode(journals)).hexdigest()
 
 
 def test_every_guarantee_holds_on_random_flows_under_random_faults():
-    seen = Counter(trait for seed in range(SEEDS) for trait in set(traits_of(simulate(seed))))
+    seen = Counter(trait for seed in range(SEEDS) for trait in set(traits_of(World.simulate(seed))))
     wanted = (
         *("crash", "freeze", "error", "retry", "all", "quorum", "groups", "vote", "veto", "surplus", "deadline"),
         *("best", "revised"),
@@ -81,14 +70,14 @@ def test_every_guarantee_holds_on_random_flows_under_random_faults():
 @pytest.mark.parametrize("seed", SWEPT_SEEDS)
 def test_a_crash_before_or_after_any_commit_breaks_nothing(seed):
     boundary = 0
-    while simulate(seed, boundary).faults.staged:
+    while World.simulate(seed, boundary).faults.staged:
         boundary += 1
     assert boundary >= 2
 
 
 @pytest.mark.parametrize("seed", REGRESSIONS.values(), ids=REGRESSIONS)
 def test_a_seed_that_once_found_a_bug_passes(seed):
-    simulate(seed)
+    World.simulate(seed)
 
 
 def test_a_seed_gives_the_same_journal_in_another_process():
@@ -140,4 +129,4 @@ def test_a_planted_bug_is_caught(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation, match=complaint):
         for seed in range(SEEDS):
-            simulate(seed)
+            World.simulate(seed)

@@ -13,17 +13,6 @@ from tests.simulation.undoing import UndoWorld
 SEEDS = 200
 
 
-def simulate(seed, crash_at=None):
-    world = UndoWorld(seed, crash_at)
-    try:
-        world.run()
-    except Exception as error:
-        crash = "" if crash_at is None else f" --crash-at {crash_at}"
-        error.add_note(f"python -m tests.simulation --undo --seeds 1 --from {seed}{crash} --show")
-        raise
-    return world
-
-
 def traits_of(world):
     for event in (event for _, write in world.history for event in write.events):
         yield type(event)
@@ -38,7 +27,7 @@ def traits_of(world):
 
 
 def test_what_was_not_used_is_undone_once_and_what_was_used_never_is():
-    seen = Counter(trait for seed in range(SEEDS) for trait in set(traits_of(simulate(seed))))
+    seen = Counter(trait for seed in range(SEEDS) for trait in set(traits_of(UndoWorld.simulate(seed))))
     wanted = (ev.UndoFinished, ev.UndoFailed, ev.UndoAllRequested, "taken over from a child", "tool", "branch reset")
     wanted += ("#revision", "#score")
     assert [trait for trait in wanted if seen[trait] < 3] == [], "the seeds no longer reach these"
@@ -47,13 +36,13 @@ def test_what_was_not_used_is_undone_once_and_what_was_used_never_is():
 @pytest.mark.parametrize("seed", (1, 41))
 def test_a_crash_before_or_after_any_commit_loses_no_undo(seed):
     boundary = 0
-    while simulate(seed, boundary).faults.staged:
+    while UndoWorld.simulate(seed, boundary).faults.staged:
         boundary += 1
     assert boundary >= 2
 
 
 def test_a_runner_that_has_closed_claims_nothing():
-    simulate(400)
+    UndoWorld.simulate(400)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +56,7 @@ def test_a_runner_that_has_closed_claims_nothing():
     ],
 )
 def test_a_retry_neither_leaks_nor_repeats_an_effect_when(seed):
-    simulate(seed)
+    UndoWorld.simulate(seed)
 
 
 def keep_every_branch(monkeypatch):
@@ -95,4 +84,4 @@ def test_a_planted_bug_is_caught(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation, match=complaint):
         for seed in range(SEEDS):
-            simulate(seed)
+            UndoWorld.simulate(seed)

@@ -97,6 +97,8 @@ class UndoWork(Work):
 
 
 class UndoWorld(World):
+    command = f"{World.command} --undo"
+
     def __init__(self, seed, crash_at=None):
         super().__init__(seed, crash_at)
         self.workflow = _random_workflow(seed // SEEDS_PER_FLOW)

@@ -84,6 +84,20 @@ class Process:
 
 
 class World:
+    command = "python -m tests.simulation"
+
+    @classmethod
+    def simulate(cls, seed, crash_at=None):
+        """The world after its run. An error has a note with the command that repeats it."""
+        world = cls(seed, crash_at)
+        try:
+            world.run()
+        except Exception as error:
+            crash = "" if crash_at is None else f" --crash-at {crash_at}"
+            error.add_note(f"{cls.command} --seeds 1 --from {seed}{crash} --show")
+            raise
+        return world
+
     def __init__(self, seed, crash_at=None):
         self.rng = rng = Random(f"world {seed}")
         self.loop = Loop()
