@@ -1,5 +1,8 @@
 """A batch that has changed runs its rows again or keeps them, as the caller says."""
 
+import asyncio
+import random
+
 import pytest
 
 from quoral import (
@@ -14,7 +17,9 @@ from quoral import (
     action,
     start,
 )
+from quoral.stores.memory.store import MemoryStore
 from quoral.testing import CallTool, ScriptedModel
+from tests.support.sites import Site
 
 
 def jury(third="c", *, last=None, version="", is_nested=False):
@@ -177,6 +182,26 @@ async def test_reordered_rows_take_the_answers_and_keys_of_their_input(site, at_
     await run(site, paying(keys))
     _, paid = await run(site, paying(keys, letter="2"), "yx", on_change="redo", max_concurrency=at_once)
     assert (paid, len(keys), len(set(keys))) == (2, 4, 2)
+
+
+@pytest.mark.parametrize("seed", range(120))
+async def test_shuffled_rows_keep_their_answers_and_keys_however_the_reads_interleave(seed, tmp_path, monkeypatch):
+    site, chance, keys = Site("memory", tmp_path), random.Random(seed), []
+
+    def delayed(method):
+        async def call(*arguments, **options):
+            for _ in range(chance.choice([0, 1, 5, 60])):
+                await asyncio.sleep(0)
+            return await method(*arguments, **options)
+
+        return call
+
+    await run(site, paying(keys), "wxyz")
+    for name in ("read", "read_many", "read_start", "summary", "summaries", "rename"):
+        monkeypatch.setattr(MemoryStore, name, delayed(getattr(MemoryStore, name)))
+    inputs, at_once = chance.sample("wxyz", 4), chance.randint(2, 4)
+    _, paid = await run(site, paying(keys, letter="2"), inputs, on_change="redo", max_concurrency=at_once)
+    assert (paid, len(keys), len(set(keys))) == (4, 8, 4)
 
 
 @pytest.mark.parametrize("at_once", [1, 8])

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import chain, islice
 from math import inf
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -70,11 +70,19 @@ class Reuse:
         source, others = self._index(await self._read(read(self._source_id))), []
         ids = list(dict.fromkeys([self._source_id, *sources_of(self._journal.events), *source.sources]))
         for id in islice(ids, 1, MOST_SOURCES):
-            others.append(other := RecordedAnswers(await self._read(read(id))))
-            ids += [each for each in other.sources if each not in ids]
+            other = RecordedAnswers(await self._read(read(id)))
+            if not self._is_unrelated_row(id, other.started):
+                others.append(other)
+                ids += [each for each in other.sources if each not in ids]
         if others:
             source.add(others)
         return source
+
+    def _is_unrelated_row(self, id: str, started: ev.ExecutionStarted | None) -> bool:
+        """A redo names the row that had this input. By now that row may be running again, with another."""
+        own = cast(ev.ExecutionStarted, self._journal.events[0])
+        is_row = own.map_id is not None and id.startswith(f"{own.map_id}:")
+        return is_row and started is not None and bytes(started.input) != bytes(own.input)
 
     async def find_turn(
         self, request: ev.RequestMade, step: StepPath, *, is_racing: bool, deadline: float | None
