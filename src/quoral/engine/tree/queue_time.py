@@ -1,4 +1,4 @@
-"""Stops the deadline of a branch while all of its work waits in the tree's queue.
+"""Stops the deadline of a branch while all of its work waits in the tree's queue, or for room in a budget.
 
 A piece of *work* is a step of this execution or one of its children, and it either runs or queues. A branch whose work
 all queues gets that time back. One that has anything running does not, so hung children cannot hold up a deadline by
@@ -6,8 +6,10 @@ keeping their siblings in the queue. An execution tells its parent the same of i
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
+from quoral.core.clock import Clock
 from quoral.core.paths import ROOT, StepPath, branches_above
 from quoral.engine.tree.routing import route
 from quoral.engine.writer import JournalWriter
@@ -25,7 +27,10 @@ class QueueTime:
         ancestors: Sequence[ev.Link],
         journal: JournalWriter,
         on_moved: Callable[[StepPath, int | None], None],
+        *,
+        is_in_tree: bool = True,
     ) -> None:
+        self._is_in_tree = is_in_tree
         self._execution_id = execution_id
         self._ancestors = ancestors
         self._replay = journal.replay
@@ -58,6 +63,41 @@ class QueueTime:
         for holder in self._count(work, path, is_queued):
             self._settle(holder, at)
 
+    @asynccontextmanager
+    async def running(self, path: StepPath, clock: Clock) -> AsyncIterator[None]:
+        """Count the step at `path` as work that runs. In a tree, its share of the permit does that."""
+        with self._counting(path, clock, running=1, queued=0):
+            yield
+
+    @contextmanager
+    def waiting_for_budget(self, path: StepPath, clock: Clock) -> Iterator[None]:
+        """Count the running step at `path` as queued, unless no deadline is above it."""
+        is_timed = self._has_deadline_above or any(branches_above(self._replay.timed, path))
+        with self._counting(path, clock, running=-1, queued=1) if is_timed else nullcontext():
+            yield
+
+    @contextmanager
+    def _counting(self, path: StepPath, clock: Clock, *, running: int, queued: int) -> Iterator[None]:
+        # Outside a tree, nobody asks whether the execution queues as a whole.
+        holders = self._holders_of(path)[not self._is_in_tree :]
+
+        def count(sign: int) -> None:
+            for holder in holders:
+                self._counts[False][holder] += sign * running
+                self._counts[True][holder] += sign * queued
+                if self._replay.stop is None and not self._journal.is_closed:  # A cancelled step may unwind late.
+                    self._settle(holder, clock.time())
+
+        count(1)
+        try:
+            yield
+        finally:
+            count(-1)
+
+    def _holders_of(self, path: StepPath) -> list[_Holder]:
+        above = branches_above(self._replay.timed, path)
+        return [_EXECUTION, *((each.started.path, key) for each, index in above for key in (index, None))]
+
     def _count(self, work: Hashable, path: StepPath, is_queued: bool | None) -> list[_Holder]:
         if work in self._work:
             was_queued, holders = self._work.pop(work)
@@ -65,8 +105,7 @@ class QueueTime:
         elif is_queued is None:
             return []
         else:
-            above = branches_above(self._replay.timed, path)
-            holders = [_EXECUTION, *((each.started.path, key) for each, index in above for key in (index, None))]
+            holders = self._holders_of(path)
         if is_queued is not None:
             self._work[work] = is_queued, holders
             self._counts[is_queued].update(holders)
@@ -79,7 +118,7 @@ class QueueTime:
             return
         # Children's messages may overtake each other.
         at = self._changed_at[holder] = max(at, self._changed_at.get(holder, at))
-        is_queued = self._counts[True][holder] > 0 and self._counts[False][holder] == 0
+        is_queued = self._counts[True][holder] > 0 and self._counts[False][holder] <= 0
         if launch is None:
             if is_queued != (self._replay.own_queue is not None):
                 self._announce(ev.QueueEntered if is_queued else ev.QueueLeft, at)
