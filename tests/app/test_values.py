@@ -1,6 +1,7 @@
 """Values pass every place in a workflow unchanged, on every store and across a restart."""
 
 import asyncio
+import html
 import json
 import subprocess
 import sys
@@ -321,12 +322,12 @@ async def test_an_action_that_takes_and_returns_a_converted_value_does_not_conve
         return rate
 
     @action
-    def halve(rate: percent) -> percent:
+    def halve(rate: percent) -> float:
         return rate / 2
 
     assert (await run(Workflow("w", start(percent).to(keep).finish(percent)), 50)).output == 0.5
     assert seen == [50]
-    assert (await run(Workflow("w", start(percent).to(keep).to(halve).finish(percent)), 50)).output == 0.25
+    assert (await run(Workflow("w", start(percent).to(keep).to(halve).finish(float)), 50)).output == 0.25
 
 
 async def test_a_conflict_over_a_generated_field_of_a_dataclass_says_what_to_pass():
@@ -342,19 +343,41 @@ async def test_a_conflict_over_a_generated_field_of_a_dataclass_says_what_to_pas
 SIX = Ticket(text="", score=6)
 
 
+async def computed(kind, validator, compute, given):
+    """The output of an action that takes and returns values with one validator."""
+    guarded = Annotated[kind, AfterValidator(validator)]
+
+    @action
+    def step(value: guarded) -> guarded:
+        return compute(value)
+
+    return (await run(Workflow("w", start(guarded).to(step).finish(guarded)), given)).output
+
+
 @pytest.mark.parametrize(
-    ("kind", "convert", "compute", "given", "expected"),
+    ("kind", "convert", "compute", "given"),
     [
-        (float, lambda value: round(value / 100, 2), lambda value: value / 2, 80, 0.4),
-        (int, lambda value: value // 100, lambda value: value + 1, 500, 6),
-        (float, lambda value: value / 100, lambda value: 1, 80, 1.0),
-        (int, lambda value: value // 100, lambda value: value + 1, 0, 1),
-        (int, lambda value: value // 100, lambda value: value - 5, 0, -5),
-        (int, lambda value: -(-value // 100), lambda value: value + 1, 80, 2),
-        (float, lambda value: min(round(value / 100, 2), 1.0), lambda value: value / 2, 80, 0.4),
-        (list[int], lambda values: [each // 100 for each in values], lambda values: [values[0] + 1], [500], [6]),
-        (Ticket, lambda old: Ticket(id=old.id, text="", score=old.score // 100), lambda _: SIX, SIX, SIX),
-        (str, lambda value: value.replace("&", "&amp;"), lambda value: value + "b", "&", "&amp;b"),
+        (str, html.escape, lambda value: value + "<script>", "a&b"),
+        (str, html.escape, lambda value: value + "b", "&"),
+        (float, lambda value: round(value / 100, 2), lambda value: value / 2, 80),
+        (int, lambda value: value // 100, lambda value: value + 1, 500),
+        (float, lambda value: value / 100, lambda value: 80, 50),
+        (int, lambda value: value // 100, lambda value: value + 1, 0),
+        (int, lambda value: value // 100, lambda value: value - 5, 0),
+        (int, lambda value: -(-value // 100), lambda value: value + 1, 80),
+        (float, lambda value: min(round(value / 100, 2), 1.0), lambda value: value / 2, 80),
+        (list[int], lambda values: [each // 100 for each in values], lambda values: [values[0] + 1], [500]),
+        (Ticket, lambda old: Ticket(id=old.id, text="", score=old.score // 100), lambda _: SIX, SIX),
+    ],
+)
+async def test_a_computed_result_is_neither_converted_twice_nor_left_raw(kind, convert, compute, given):
+    with pytest.raises(QuoralError, match=r"step.*may convert twice.*declare the result without them"):
+        await computed(kind, convert, compute, given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "normalize", "compute", "given", "expected"),
+    [
         (str, str.upper, lambda value: value + "b", "a", "AB"),
         (float, lambda value: min(value, 1.0), lambda value: value * 5, 0.5, 1.0),
         (float, lambda value: max(value, 0.0), lambda value: value - 1, 0, 0.0),
@@ -362,14 +385,44 @@ SIX = Ticket(text="", score=6)
         (list[int], sorted, lambda values: [*values, 1], [3, 2], [1, 2, 3]),
     ],
 )
-async def test_a_computed_result_is_normalized_again_but_never_converted_twice(kind, convert, compute, given, expected):
-    converted = Annotated[kind, AfterValidator(convert)]
+async def test_a_computed_result_is_normalized_again(kind, normalize, compute, given, expected):
+    assert await computed(kind, normalize, compute, given) == expected
+
+
+Escaped = Annotated[str, AfterValidator(str.strip), AfterValidator(html.escape)]
+
+
+class Comment(BaseModel):
+    raw: str
+    safe: Escaped
+    replies: list["Comment"] = []
+
+
+async def test_parts_that_an_action_picks_from_its_arguments_are_not_converted_again():
+    @action
+    def gather(comment: Comment) -> list[Escaped]:
+        return [comment.safe, comment.replies[0].safe]
 
     @action
-    def step(value: converted) -> converted:
-        return compute(value)
+    def keep(text: Escaped) -> Escaped:
+        return text
 
-    assert (await run(Workflow("w", start(converted).to(step).finish(converted)), given)).output == expected
+    @action
+    def longest(texts: list[Escaped]) -> Escaped | None:
+        return max(texts, key=len)
+
+    flow = start(Comment).to(gather).for_each(keep).join().to(longest).finish(Escaped | None)
+    given = {"raw": "", "safe": "<", "replies": [{"raw": "", "safe": "a&b"}]}
+    assert (await run(Workflow("w", flow), given)).output == "a&amp;b"
+
+
+async def test_a_part_that_no_validator_has_seen_does_not_pass_for_one_that_it_has():
+    @action
+    def pick(comment: Comment) -> list[Escaped]:
+        return [comment.safe, comment.raw]
+
+    with pytest.raises(QuoralError, match="may leave it raw"):
+        await run(Workflow("w", start(Comment).to(pick).finish(list[Escaped])), {"raw": "<b>", "safe": "a"})
 
 
 async def test_a_zone_of_another_library_keeps_its_summer_time_or_is_refused():
@@ -384,17 +437,3 @@ async def test_a_zone_of_another_library_keeps_its_summer_time_or_is_refused():
     assert (await run(workflow, datetime(2024, 3, 30, 12, tzinfo=named))).output == "2024-03-31T12:00:00+02:00"
     with pytest.raises(QuoralError, match="use a ZoneInfo"):
         await run(workflow, datetime(2024, 3, 30, 12, tzinfo=unnamed))
-
-
-@pytest.mark.parametrize(
-    ("validator", "warnings"), [(lambda value: value / 100, 1), (lambda value: min(value, 1.0), 0), (abs, 0)]
-)
-async def test_a_result_that_is_kept_from_its_validators_is_warned_of_once(caplog, validator, warnings):
-    kind = Annotated[float, AfterValidator(validator)]
-
-    @action
-    def grow(value: kind) -> kind:
-        return value * 5
-
-    await run(Workflow("w", start(list[kind]).for_each(grow).join().finish(list[kind])), [50, 60])
-    assert caplog.text.count("the result of grow was kept as returned") == warnings

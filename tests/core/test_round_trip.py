@@ -465,7 +465,7 @@ def test_the_validators_of_a_plain_dataclass_refuse_an_instance():
 
 
 def test_a_result_derived_from_valid_values_is_checked_and_normalized_but_not_converted():
-    assert read_back(Percent, codec_for(Percent).derived(0.5)) == 0.5
+    assert read_back(Percent, codec_for(Percent).derived(0.5, [(codec_for(list[Percent]), [0.2, 0.5])])) == 0.5
     trimmed = Annotated[str, AfterValidator(str.strip)]
     assert read_back(trimmed, codec_for(trimmed).derived("a ")) == "a"
     with pytest.raises(CodecError, match="too small"):

@@ -1,4 +1,4 @@
-"""Finds the actions whose result its own validators may not change."""
+"""Finds the actions whose result may be refused, since its validators have run on their arguments."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ from pydantic import PydanticUserError
 from quoral.analysis.annotations import Need
 from quoral.core.encoding.codec import codec_for
 
-KEPT_ADVICE = "only an idempotent one does; if one that converts or escapes should too, call it in the action"
+KEPT_ADVICE = "if one converts or escapes, do that in the action, and declare the result without it"
 
 
 def keeps_result(returns: Any, needs: Sequence[Need]) -> bool:

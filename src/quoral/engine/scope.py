@@ -4,7 +4,7 @@ A value is kept as the JSON that the journal has, and each reader gets a copy of
 changes its argument disturbs nobody, and a replayed path sees exactly what the live one saw.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, get_args
 
 from msgspec import Struct
@@ -115,7 +115,7 @@ def encoded(held: Held | None, codec: Codec) -> tuple[int, bytes]:
     return codec.encode(None if held is None else validated(held, held.take()))[:2]
 
 
-def returned(output: Any, codec: Codec, params: Sequence[Param], scope: Scope, on_kept: Callable[[], None]) -> Any:
+def returned(output: Any, codec: Codec, params: Sequence[Param], scope: Scope) -> Any:
     """What an action returned, marked so that a validator that converted its arguments does not convert it too."""
     if not codec.traits.validators or type(output) is Validated:
         return output
@@ -123,7 +123,12 @@ def returned(output: Any, codec: Codec, params: Sequence[Param], scope: Scope, o
     if not codec.shares_validators([each for held in arguments for each in held.codecs]):
         return output
     is_passed_on = any(codec.shares_validators(held.codecs) and is_same(held.take(), output) for held in arguments)
-    return codec.validated(output) if is_passed_on else codec.derived(output, on_kept)
+    return codec.validated(output) if is_passed_on else codec.derived(output, _values_in(arguments))
+
+
+def _values_in(several: Sequence[Held]) -> Iterator[tuple[Codec, Any]]:
+    for held in several:
+        yield from [(held.codec, held.take())] if isinstance(held, Value) else _values_in(held.items)
 
 
 def validated(held: Held, value: Any) -> Validated:

@@ -235,21 +235,12 @@ async def run_with_timeout(
     return output
 
 
-def _warn_kept(node: StepNode, frame: Frame) -> None:
-    frame.env.services.warn_once(
-        (frame.plan.name, node.key, "result-kept"),
-        f"{frame.plan.name}: the result of {node.name} was kept as returned, although its validators would change it. "
-        "They ran on its arguments, and may convert twice. Call any that should run in the action, "
-        "and declare the result without them",
-    )
-
-
 def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext, output: Any) -> Value:
     if node.kind in ("question", "workflow"):
         output = node.output.codec.validated(output)
     try:
         if node.kind == "action":
-            output = returned(output, node.output.codec, node.params, frame.scope, partial(_warn_kept, node, frame))
+            output = returned(output, node.output.codec, node.params, frame.scope)
         variant, data, copy = node.output.codec.encode(output)
         changes = None if frame.state is None else context.state_changes()
     except CodecError as error:

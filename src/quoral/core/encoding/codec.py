@@ -8,7 +8,7 @@ A union is stored with the index of its variant, so two variants of one shape st
 sorted by name, which makes the index independent of how the union was spelled.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, lru_cache
@@ -26,12 +26,17 @@ from quoral.core.encoding.equality import descendants, is_equal, is_same, parts_
 from quoral.core.encoding.exact_reader import read_tree
 from quoral.core.encoding.exact_writer import TreeWriter, UnstorableError, as_number
 from quoral.core.encoding.fidelity import is_builtin, mark_unset, match_copy, with_dict_types
+from quoral.core.encoding.guarded import is_taken_from
 from quoral.core.encoding.idempotence import is_idempotent
 from quoral.core.encoding.schemas import Traits, checker_of
 
 MAX_VALUE_BYTES = 64 * 2**20
 _MOST_FINDINGS = 5
 _BARE_CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+_MAY_BE_CONVERTED = (
+    "its validators convert or escape, and have run on the arguments, so running them on the result may convert twice "
+    "and skipping them may leave it raw. Convert what is new in the action, and declare the result without them"
+)
 
 
 class CodecError(ValueError):
@@ -134,23 +139,29 @@ class Codec:
         seen = [function for codec in others for function in codec.traits.validators]
         return all(function in seen for function in self.traits.bare_validators or self.traits.validators)
 
-    def derived(self, value: Any, on_kept: Callable[[], None] = lambda: None) -> Any:
-        """`value`, computed from values that this type's validators have seen, in a form for `encode`.
+    def derived(self, value: Any, sources: Iterable[tuple["Codec", Any]] = ()) -> Any:
+        """`value`, computed from `sources`, which this type's validators have seen, in a form for `encode`.
 
-        Validators may refuse it, and change it only if they are idempotent. `on_kept` is called if others would have
-        changed it. Data of another type is raw, and is validated as usual.
+        Validators may refuse it, and change it if they are idempotent. If others would change it, it may or may not
+        be converted already, so it is refused, unless it was picked from `sources`. Data of another type is raw, and
+        is validated as usual.
         """
         value = as_number(value)
         try:
             valid = self.validate(deepcopy(value))
         except CodecError as error:
-            raise CodecError(f"{error}. If its validator converts, declare the result without it") from None
-        kept = self._as_declared(value, otherwise=valid)
-        if not is_same(kept, valid):
+            reason = f"{error}. If its validator converts, declare the result without it"
+        else:
+            kept = self._as_declared(value, otherwise=valid)
+            if is_same(kept, valid):
+                return self.validated(kept)
             if is_idempotent(self.validate, kept, valid):
                 return self.validated(valid)
-            on_kept()
-        return self.validated(kept)
+            reason = _MAY_BE_CONVERTED
+        schemas = ((codec.whole.core_schema, source) for codec, source in sources)
+        if not self.traits.plain_dataclasses and is_taken_from(self.whole.core_schema, value, schemas):
+            return self.validated(value)
+        raise CodecError(reason)
 
     def dump(self, value: object, *, by_alias: bool | None = True, context: object = None) -> bytes:
         """The type's own JSON, for people and other programs. Bytes that are not text become base64."""
