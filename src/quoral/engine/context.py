@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
 from decimal import Decimal
 from functools import partial
@@ -332,8 +332,9 @@ class _JournalledCall:
         self._seen_version = self._env.services.changes.version
         return await self._env.calls.reserve(self._key, amount, limits)
 
-    def note_budget_wait(self, budget: PoolLimit) -> None:
+    def note_budget_wait(self, budget: PoolLimit) -> AbstractContextManager[None]:
         self._env.launches.note_budget_wait(self._context._path, budget)
+        return self._env.queue_time.waiting_for_budget(self._context._path, self._env.clock)
 
     async def wait_for_release(self) -> None:
         await self._env.services.changes.wait(self._seen_version)

@@ -28,7 +28,6 @@ from quoral.journal.keys import execution_digest, kept_key, own_key
 class Tree(Struct, frozen=True):
     """The parts that only a parent or a child needs."""
 
-    queue_time: QueueTime
     permit: Permit
     children: Children
 
@@ -60,10 +59,12 @@ class Environment:
         self.count_step: Callable[[], int] = count(1).__next__
         self.tree: Tree | None = None
         if has_children or started.ancestors:
-            queue_time = QueueTime(execution_id, started.ancestors, journal, self.launches.deadline_moved)
+            queue_time = self.queue_time = QueueTime(
+                execution_id, started.ancestors, journal, self.launches.deadline_moved
+            )
             permit = Permit(services, self.root_id, journal, self.calls, queue_time)
             children = Children(services, owner, self.root_id, journal, self.wakeups, permit, queue_time)
-            self.tree = Tree(queue_time, permit, children)
+            self.tree = Tree(permit, children)
         self.undos: Undos | None = None
 
     def enable_undos(self, run_undo: "Callable[[Environment, Effect], Awaitable[None]] | None") -> None:
@@ -77,6 +78,11 @@ class Environment:
         source = self.replay.terms.reuse
         return None if source is None else (self.services.playback or Reuse)(self.services, self.journal, source)
 
+    @cached_property
+    def queue_time(self) -> QueueTime:
+        """Outside a tree, only a budget under a deadline needs it."""
+        return QueueTime(self.id, (), self.journal, self.launches.deadline_moved, is_in_tree=False)
+
     def digest(self, *parts: object) -> str:
         """A short name that is the same whenever this execution gives the same parts."""
         return execution_digest(self.id, self.started, *parts)
@@ -88,7 +94,10 @@ class Environment:
 
     def share_permit(self, path: StepPath) -> AbstractAsyncContextManager[None]:
         """The right of the work at `path` to run, under the tree's `max_concurrent_executions`."""
-        return nullcontext() if self.tree is None else PermitShare(self.tree.permit, path)
+        if self.tree is not None:
+            return PermitShare(self.tree.permit, path)
+        is_counted = self.replay.timed and self.replay.terms.budgets
+        return self.queue_time.running(path, self.clock) if is_counted else nullcontext()
 
     def withdraw(self, path: StepPath, *, spares_losers: bool = False) -> None:
         """Close the pauses and cancel the children at or below `path`."""

@@ -95,8 +95,8 @@ class Execution:
         env, journal, replay, plan = self._env, self.journal, self.journal.replay, self._plan
         last_stop, length, was_asked = replay.stop, len(journal.events), False
         deaths = count_deaths(journal)
-        if env.tree is not None and not replay.has_ended:
-            env.tree.queue_time.recover(env.clock.time())
+        if (env.tree is not None or replay.timed) and not replay.has_ended:
+            env.queue_time.recover(env.clock.time())
         for message in mail:
             self._take(message)
             was_asked |= isinstance(message.event, ev.ExecutionContinued)

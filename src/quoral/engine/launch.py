@@ -265,7 +265,7 @@ class LaunchRun(BranchRunner):
                 decision,
                 width=len(self._branches.layout.kinds),
                 counted=self._driver.rule.counted,
-                remark=self._waits(decision),
+                remark=self._waits(),
                 step=self._node.key,
                 path=self._path,
             )
@@ -288,16 +288,11 @@ class LaunchRun(BranchRunner):
         env.journal.add(self._decided)
         env.withdraw(self._path, spares_losers=True)
 
-    def _waits(self, decision: Decision) -> str:
+    def _waits(self) -> str:
         """For the error of a launch that was not reached: what its branches waited for."""
         moved, budget = self._record.queued_for, self._env.launches.awaited_budget(self._path)
-        remark = f"; time in the tree's queue moved the deadline by up to {format_seconds(moved)}" * (moved > 0)
-        if budget is not None and decision.reason == "deadline":
-            remark += (
-                f"; calls waited for room in {budget.budget!r}, because each reserves the most that it can cost. "
-                "Raise the budget or the deadline, or run fewer calls at once"
-            )
-        return remark
+        cause = "time in the tree's queue" if budget is None else f"waiting for room in {budget.budget!r}"
+        return f"; {cause} moved the deadline by up to {format_seconds(moved)}" * (moved > 0)
 
     def _counted(self) -> list[ev.BranchEnded]:
         return [event for event in self._ended.values() if event.verdict is BranchVerdict.COUNTED]

@@ -47,6 +47,7 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> 
     is_plain = is_work and env.tree is None and node.step.timeout is None and env.services.intercept is None
     if is_work and env.replay.terms.budgets:
         body = partial(env.calls.stoppable.run, path, body)
+        is_plain = is_plain and frame.deadline is None  # A wait for the budget stops the deadline.
     while True:
         frame.check_may_start()
         context = StepContext(frame, node.name, path, attempt)
