@@ -22,7 +22,7 @@ _REVISION = re.compile(r"(.*)#revision-([0-9]+)", re.DOTALL)
 
 
 def below(path: StepPath, key: str | int) -> StepPath:
-    return StepPath(f"{path}/{key}" if path else str(key))
+    return f"{path}/{key}" if path else f"{key}"  # type: ignore[return-value]  # Calling `StepPath` would double its cost.
 
 
 def beside(path: StepPath, key: str) -> StepPath:

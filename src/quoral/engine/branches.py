@@ -1,8 +1,7 @@
 """The branches of one launch: what runs at each position, and the frame that it runs in."""
 
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from math import inf
-from typing import Any
 
 from quoral.analysis.layout import lay_out, lay_out_items
 from quoral.analysis.plan import LaunchNode, PlannedBranch
@@ -14,9 +13,11 @@ from quoral.core.errors import (
 )
 from quoral.core.joins import JoinVote
 from quoral.core.paths import StepPath, below
-from quoral.engine.frame import Frame
+from quoral.engine.frame import Frame, History
+from quoral.engine.items import DividedList
 from quoral.engine.revisions import Revisions, RunNodes
-from quoral.engine.scope import Value, put, validated
+from quoral.engine.scope import Scope, put
+from quoral.engine.state.state import State
 from quoral.launch.driver import Driver
 from quoral.rules.keys import vote_key
 
@@ -26,20 +27,19 @@ class Branches:
         self.node = node
         self.parent = parent
         self.path = path
-        self.dropped_items = 0
-        self.accepted: dict[int, Frame] = {}
-        """The frames in which accepted branches ended."""
-        self._run_nodes = run_nodes
+        self.accepted: dict[int, Scope] = {}
+        """The scopes with which accepted branches ended. Their frames are let go."""
+        self.changes: dict[int, tuple[State | None, History]] = {}
+        """Of those that have a state, or added to the conversation."""
+        self.run_nodes = run_nodes
         # Losers that finish late must still see the path as it was at the launch.
-        self._scope, self._state, self._history = dict(parent.scope), parent.state, parent.history
+        self._scope, self._state, self._history = parent.scope.copy(), parent.state, parent.history
+        self.items: DividedList | None = None
         if node.items is None:
             self.layout = lay_out(node.branches, parent.chosen) if parent.chosen else node.layout
         else:
-            items, most, size = self._scope[node.items.source].take(), node.items.max_items, node.items.batch_size
-            if most is not None and len(items) > most:
-                self.dropped_items, items = len(items) - most, items[:most]
-            self._items = items if size is None else [items[at : at + size] for at in range(0, len(items), size)]
-            self.layout = lay_out_items(node.branches[0], len(self._items))
+            self.items = DividedList(self._scope[node.items.source], node.items)
+            self.layout = lay_out_items(node.branches[0], len(self.items))
         # Only a join that skips failures is sure to let every branch end.
         may_end_early = node.join.kind != "all" or not node.join.skips_failures
         has_rivals = may_end_early and len(self.layout.kinds) > 1
@@ -56,45 +56,60 @@ class Branches:
 
     def new_frame(self, index: int, driver: Driver | None = None, needs: int = 0) -> Frame:
         """Raises `InvalidOutputError` if the branch's item cannot be stored."""
-        parent, items = self.parent, self.node.items
-        state = None if self._state is None else self._state.fork()
-        frame = Frame(parent.env, parent.plan, self._scope.copy(), state, needs)
-        frame.parent, frame.driver, frame.history = parent, driver, self._history
-        frame.branch, frame.index = self[index], index
-        frame.may_cancel, frame.deadline = self._may_cancel, parent.deadline
-        if self.node.join.deadline is not None:
-            frame.deadline = min(parent.env.replay.launches[self.path].closes_at(index), parent.deadline or inf)
-        if items is None:
-            frame.copy_number, frame.item_index = self.layout.copies[index], parent.item_index
-            return frame
-        frame.copy_number, frame.item_index = parent.copy_number, index
-        source = self._scope[items.source]
-        try:
-            item = items.output.codec.encode(validated(source, self._items[index]))
-        except CodecError as error:
-            raise InvalidOutputError(f"item {index}: {error}", step=source.producer, path=self.path) from None
-        put(frame.scope, items.output, Value(items.output.codec, *item, source.producer, source.path, 1, index))
-        return frame
-
-    def run(self, frame: Frame) -> Awaitable[Any]:
-        return self._run_nodes(self[frame.index].nodes, frame, below(self.path, frame.index))
+        parent, node, scope = self.parent, self.node, self._scope.copy()
+        deadline = parent.deadline
+        if node.join.deadline is not None:
+            deadline = min(parent.env.replay.launches[self.path].closes_at(index), deadline or inf)
+        if self.items is None or node.items is None:
+            copy_number, item_index = self.layout.copies[index], parent.item_index
+        else:
+            copy_number, item_index = parent.copy_number, index
+            try:
+                put(scope, node.items.output, self.items.value_at(index))
+            except CodecError as error:
+                producer = scope[node.items.source].producer
+                raise InvalidOutputError(f"item {index}: {error}", step=producer, path=self.path) from None
+        return Frame(
+            parent.env,
+            parent.plan,
+            scope,
+            None if self._state is None else self._state.fork(),
+            needs,
+            self._history,
+            parent,
+            driver,
+            node.branches[self.layout.kinds[index]],
+            index,
+            copy_number,
+            item_index,
+            self._may_cancel,
+            deadline,
+        )
 
     def revisions_of(self, frame: Frame) -> Revisions:
-        return Revisions(self[frame.index], frame, below(self.path, frame.index), self._run_nodes)
+        return Revisions(self[frame.index], frame, below(self.path, frame.index), self.run_nodes)
+
+    def accept(self, frame: Frame) -> None:
+        self.accepted[frame.index] = frame.scope
+        if frame.state is not None or frame.history is not self._history:
+            self.changes[frame.index] = frame.state, frame.history
 
     async def replay(self, indexes: Iterable[int]) -> None:
-        """Rebuild the frames of branches that were accepted under an earlier owner. All their steps are on record."""
+        """Run again the branches that were accepted under an earlier owner. All their steps are on record."""
         for index in indexes:
             if index not in self.accepted:
-                frame = self.new_frame(index)
-                await (self.revisions_of(frame).run() if self[index].revisions else self.run(frame))
-                self.accepted[index] = frame
+                frame, branch = self.new_frame(index), self[index]
+                if branch.revisions:
+                    await self.revisions_of(frame).run()
+                else:
+                    await self.run_nodes(branch.nodes, frame, below(self.path, index))
+                self.accept(frame)
 
     def key_of(self, index: int) -> tuple[object, str | None]:
         """What an accepted branch votes for, and that as JSON."""
         branch, join = self[index], self.node.join
         assert isinstance(join, JoinVote) and branch.answer is not None
-        answer = self.accepted[index].scope.get(branch.answer)
+        answer = self.accepted[index].get(branch.answer)
         try:
             return vote_key(join, None if answer is None else answer.take())
         except Exception as error:

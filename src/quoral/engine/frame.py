@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec import Struct
+
 from quoral.analysis.plan import Plan, PlannedBranch
 from quoral.engine.environment import Environment
 from quoral.engine.scope import Scope
@@ -15,47 +17,27 @@ History = tuple["History", bytes] | None
 """The conversation as a linked list, newest last, so that a branch takes it without a copy."""
 
 
-class Frame:
-    __slots__ = (
-        "_has_run",
-        "branch",
-        "chosen",
-        "copy_number",
-        "deadline",
-        "driver",
-        "env",
-        "history",
-        "index",
-        "item_index",
-        "may_cancel",
-        "needs",
-        "parent",
-        "plan",
-        "scope",
-        "state",
-    )
-
-    def __init__(self, env: Environment, plan: Plan, scope: Scope, state: State | None, needs: int) -> None:
-        self.env = env
-        self.plan = plan
-        self.scope = scope
-        self.state = state
-        self.needs = needs
-        """The writer's count that must be on disk before this frame's next step starts."""
-        self._has_run = False
-        self.history: History = None
-        self.parent: Frame | None = None
-        self.driver: Driver | None = None
-        self.branch: PlannedBranch | None = None
-        self.index = 0
-        """Its position in the launch that `driver` drives."""
-        self.copy_number = 1
-        self.item_index: int | None = None
-        self.may_cancel = False
-        self.deadline: float | None = None
-        """The earliest deadline of the launches above it."""
-        self.chosen: tuple[str, ...] = ()
-        """The optional branches that the latest router asked for."""
+class Frame(Struct, eq=False):
+    env: Environment
+    plan: Plan
+    scope: Scope
+    state: State | None
+    needs: int
+    """The writer's count that must be on disk before this frame's next step starts."""
+    history: History = None
+    parent: "Frame | None" = None
+    driver: Driver | None = None
+    branch: PlannedBranch | None = None
+    index: int = 0
+    """Its position in the launch that `driver` drives."""
+    copy_number: int = 1
+    item_index: int | None = None
+    may_cancel: bool = False
+    deadline: float | None = None
+    """The earliest deadline of the launches above it."""
+    chosen: tuple[str, ...] = ()
+    """The optional branches that the latest router asked for."""
+    _has_run: bool = False
 
     async def wait_until_ready(self) -> None:
         """Wait until what the next piece of work depends on is on disk, and this process is sure to be the owner."""

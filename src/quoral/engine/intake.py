@@ -25,11 +25,13 @@ async def take_answers(
     for slots in intake.lists:
         joined = JoinedList(path)
         lists[slots[0]] = joined.items
-        scope.update(dict.fromkeys(slots, joined))
+        for slot in slots:
+            scope[slot] = joined
     singles: Scope = {}
+    accepted = branches.accepted
     for index in answers:
         for give in intake.gives[kinds[index]]:
-            held = branches.accepted[index].scope.get(give.source)
+            held = accepted[index].get(give.source)
             if held is not None:
                 for slot in give.singles:
                     singles.setdefault(slot, held)
@@ -51,22 +53,19 @@ async def merge_changes(branches: Branches, answers: Sequence[int]) -> None:
     """Add these branches' changes to the state and the conversation, in listed order, or none of them."""
     await branches.replay(answers)
     parent, step, path = branches.parent, branches.node.key, branches.path
-    frames = [branches.accepted[index] for index in sorted(answers)]
+    changes = [(index, *branches.changes[index]) for index in sorted(answers) if index in branches.changes]
     if parent.state is not None:
         try:
-            parent.state = parent.state.merge(
-                [(branches.label(each.index), each.state) for each in frames if each.state]
-            )
+            parent.state = parent.state.merge([(branches.label(index), state) for index, state, _ in changes if state])
         except StateConflictError as error:
             error.step, error.path = step, path
             raise
         except CodecError as error:
             raise StateConflictError(f"the merged state is not valid: {error}", step=step, path=path) from error
     base = parent.history
-    for frame in frames:
-        if frame.history is not base:
-            for turns in turns_since(frame.history, base):
-                parent.history = parent.history, turns
+    for _, _, history in changes:
+        for turns in turns_since(history, base):
+            parent.history = parent.history, turns
 
 
 def ranking_of(branches: Branches, decided: JoinDecided, counted: Sequence[BranchEnded]) -> Made:
@@ -76,7 +75,7 @@ def ranking_of(branches: Branches, decided: JoinDecided, counted: Sequence[Branc
     scores = [scored.get(position) for position in range(len(branches.layout.kinds))]
     slot = branches[index].answer
     assert slot is not None
-    winner = branches.accepted[index].scope.get(slot)
+    winner = branches.accepted[index].get(slot)
     return Made(branches.path, lambda: Ranking(None if winner is None else winner.take(), scored[index], scores.copy()))
 
 
@@ -87,7 +86,7 @@ async def won_vote(branches: Branches, decided: JoinDecided, counted: Sequence[B
     keys, tally = {text: branches.key_of(index)[0] for text, index in voters.items()}, recorded_tally(decided.tally)
     abstained, slot = sum(event.key is NOTHING for event in counted), branches[decided.answers[0]].answer
     assert slot is not None
-    winner = branches.accepted[decided.answers[0]].scope[slot]
+    winner = branches.accepted[decided.answers[0]][slot]
     return Made(
         branches.path,
         lambda: Vote(winner.take(), keys[tally[0][0]], tally_by_key(tally, keys), abstained, decided.is_plurality),

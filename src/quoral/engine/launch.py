@@ -40,6 +40,7 @@ from quoral.rules.make import make_rule
 from quoral.rules.rule import Decision
 
 _ACCEPTED = BranchOutcome()
+_SURPLUS, _CANCELLED = BranchVerdict.SURPLUS, BranchStatus.CANCELLED
 
 
 class LaunchRun(BranchRunner):
@@ -52,6 +53,7 @@ class LaunchRun(BranchRunner):
         self._env = env = frame.env
         self._path = path
         self._branches = Branches(node, frame, path, run_nodes)
+        self._is_vote = node.join.kind == "vote"
         self._needs: dict[int, int] = {}
         self._ended: dict[int, ev.BranchEnded] = {}
         """The branches that ended before the decision, in that order."""
@@ -62,6 +64,8 @@ class LaunchRun(BranchRunner):
         self._last_answered: asyncio.Task[Any] | None = None
         rule = make_rule(node.join, self._branches.layout.names)
         limit = node.max_concurrency if env.tree is None else branch_limit(node, env.replay.terms)
+        self._is_staggered = limit is not None or node.join.launch != "all"
+        """Whether a branch may start because another has ended."""
         self._driver = Driver(self, rule, node.join, path=path, clock=env.clock, max_concurrency=limit)
 
     async def run(self) -> int | None:
@@ -88,9 +92,7 @@ class LaunchRun(BranchRunner):
         self._frame.needs = env.journal.added
         await self._hand_over(decided)
         if not driver.keeps_losers:
-            # These lead back here, and a cycle would wait for the garbage collector.
-            del self._driver
-            self._branches.accepted.clear()
+            del self._driver  # It leads back here, and a cycle would wait for the garbage collector.
         return decided.group
 
     def _begin(self) -> None:
@@ -115,12 +117,14 @@ class LaunchRun(BranchRunner):
             journal.add_lazily(started)
         else:  # A crash must not start the deadline afresh.
             self._frame.needs = journal.add(started)
-        if dropped := self._branches.dropped_items:
+        if self._branches.items is not None and (dropped := self._branches.items.dropped):
             assert node.items is not None and node.items.max_items is not None
             journal.add_lazily(ev.LaunchItemsTruncated(now, self._path, kept=node.items.max_items, dropped=dropped))
 
     def _recover(self, record: LaunchRecord) -> None:
         self._record = record
+        if not record.history and record.decided is None:
+            return
         for event in record.history[: record.decided_after]:
             if isinstance(event, ev.BranchEnded):
                 self._ended[event.index] = event
@@ -133,10 +137,13 @@ class LaunchRun(BranchRunner):
     def _hands_over_votes(self, decided: ev.JoinDecided) -> bool:
         """Whether a side path takes over an undecided vote, and so must see every answer that was paid for."""
         is_undecided = not decided.is_reached and decided.reason != "fault"
-        return is_undecided and self._node.join.kind == "vote" and self._node.partial is not None
+        return is_undecided and self._is_vote and self._node.partial is not None
 
     def given_at(self, index: int) -> float | None:
-        branch, replay = self._branches[index], self._env.replay
+        replay = self._env.replay
+        if not replay.pauses and not replay.children:
+            return None
+        branch = self._branches[index]
         path = below(below(self._path, index), branch.nodes[-1].key)
         pause, child = replay.pauses.get(path), replay.children.get(path)
         if pause is not None and pause.answered is not None:
@@ -168,7 +175,7 @@ class LaunchRun(BranchRunner):
 
     def prepare(self, index: int) -> None:
         # A branch that takes over a slot waits for the record of the one that freed it.
-        self._needs[index] = self._env.journal.added if self._ended else self._frame.needs
+        self._needs[index] = self._env.journal.added if self._is_staggered and self._ended else self._frame.needs
         if self._env.replay.pauses:
             self._taken_up_at[index] = self._env.clock.time()
 
@@ -186,26 +193,26 @@ class LaunchRun(BranchRunner):
         return outcome if self._branches[index].is_judged else replace(outcome, given_at=self.given_at(index))
 
     async def _run_branch(self, index: int) -> BranchOutcome:
-        branches = self._branches
-        branch, revisions = branches[index], None
+        branches, revisions = self._branches, None
         try:
             frame = branches.new_frame(index, self._driver, self._needs.pop(index))
+            branch, path = frame.branch, below(self._path, index)
+            assert branch is not None
             if branch.revisions:
                 revisions = branches.revisions_of(frame)
                 rejection = await revisions.run()
             else:
-                await branches.run(frame)
-                found = await judge(branch, frame, below(self._path, index)) if branch.checks else None
+                await branches.run_nodes(branch.nodes, frame, path)
+                found = await judge(branch, frame, path) if branch.checks else None
                 rejection = found and found[1]
             if rejection is not None:
                 outcome = self._refuse(index, rejection)
             elif branch.scorer is not None:
-                path = below(self._path, index)
                 outcome = BranchOutcome(score=await score(branch.scorer, frame, path, branches.label(index)))
-                branches.accepted[index] = frame
+                branches.accept(frame)
             else:
-                branches.accepted[index] = frame
-                outcome = BranchOutcome(branches.key_of(index)[1]) if self._node.join.kind == "vote" else _ACCEPTED
+                branches.accept(frame)
+                outcome = BranchOutcome(branches.key_of(index)[1]) if self._is_vote else _ACCEPTED
         except (StepFailedError, LimitError) as error:
             outcome = BranchOutcome(error=error, is_fatal=self._is_fatal(index, error))
         return outcome if revisions is None else replace(outcome, revisions=len(revisions.rejected))
@@ -248,9 +255,9 @@ class LaunchRun(BranchRunner):
             self._ended[event.index] = event
             if outcome is not _ACCEPTED:
                 super().ended(event, outcome)
-        if event.verdict is BranchVerdict.SURPLUS:
+        if event.verdict is _SURPLUS:
             self._surplus.append(event.index)
-        elif event.status is BranchStatus.CANCELLED:
+        elif event.status is _CANCELLED:
             self._env.withdraw(below(self._path, event.index))
 
     def decided(self, decision: Decision) -> None:

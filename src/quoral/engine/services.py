@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from contextvars import Context
+from functools import partial
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -101,6 +103,8 @@ class Services:
         self.tree_permits: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self.stragglers: set[asyncio.Task[Any]] = set()
         """Tasks that were cancelled and have not stopped yet."""
+        self._forget, self._no_context = partial(_forget, self.stragglers), Context()
+        """Shared by all of them, since a wide launch may cancel very many at once."""
         self._warned: set[Hashable] = set()
 
     def warn_once(self, topic: Hashable, message: str) -> None:
@@ -111,9 +115,10 @@ class Services:
     def abandon(self, task: "asyncio.Task[Any]") -> None:
         if not task.done():
             self.stragglers.add(task)
-            task.add_done_callback(self._forget)
+            task.add_done_callback(self._forget, context=self._no_context)
 
-    def _forget(self, task: "asyncio.Task[Any]") -> None:
-        self.stragglers.discard(task)
-        if not task.cancelled():
-            task.exception()
+
+def _forget(stragglers: "set[asyncio.Task[Any]]", task: "asyncio.Task[Any]") -> None:
+    stragglers.discard(task)
+    if not task.cancelled():
+        task.exception()

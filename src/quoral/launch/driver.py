@@ -15,6 +15,7 @@ branch has any time left, so every answer that was given in time is counted firs
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from functools import partial
 from math import inf
 from typing import Literal
@@ -36,6 +37,7 @@ from quoral.rules.rule import Rule
 
 STARTS_PER_WAVE = 256
 """A wide launch starts in waves, so that timers still fire and quick branches free their tasks early."""
+_FINISHED, _COUNTED, _SURPLUS = BranchStatus.FINISHED, BranchVerdict.COUNTED, BranchVerdict.SURPLUS
 
 
 def _stored(score: float | None) -> float | Literal["inf", "-inf"] | None:
@@ -57,7 +59,10 @@ class Driver:
         self._runner = runner
         self._path = path
         self._clock = clock
-        self._steady = SteadyClock(clock)
+        self._steady = SteadyClock(clock) if self.keeps_losers else clock
+        """Times the deadline and the losers' grace."""
+        self._context = copy_context()
+        """Each branch gets the launch's context variables, never those of the sibling that freed its slot."""
         self._gives_verdicts = join.kind != "all"
         self._hedge_after = join.hedge_after
         self._free_slots = inf if max_concurrency is None else max_concurrency
@@ -114,6 +119,7 @@ class Driver:
         try:
             self._conclude()
             if deadline is not None and not self.is_decided:
+                self._steady = SteadyClock(self._clock)
                 self._deadline = Deadline(
                     self._steady,
                     deadline,
@@ -135,14 +141,15 @@ class Driver:
             self.close()
             raise
         if not self.keeps_losers:
-            for index in (*self._tasks, *self._waiting, *self._parked, *self._recovered):
-                self._keep_given_answer(index)
+            if self._gives_verdicts:
+                for index in (*self._tasks, *self._waiting, *self._parked, *self._recovered):
+                    self._keep_given_answer(index)
             self.close()
 
     def _keep_given_answer(self, index: int) -> None:
         """An answer that was given, and that the decision did not need, is surplus although its branch runs no more."""
         if self._gives_verdicts and (at := self._runner.given_at(index)) is not None:
-            ended = ev.BranchEnded(at, self._path, index, status=BranchStatus.FINISHED, verdict=BranchVerdict.SURPLUS)
+            ended = ev.BranchEnded(at, self._path, index, status=_FINISHED, verdict=_SURPLUS)
             self._runner.ended(ended, BranchOutcome())
 
     def restart_unfinished(self) -> None:
@@ -247,9 +254,12 @@ class Driver:
             return
         if self._deadline is not None:
             self._deadline.check()
-        for _ in range(STARTS_PER_WAVE):
-            if self._free_slots <= 0 or self.is_decided:
+        started = 0
+        while self._free_slots > 0 and not self.is_decided:
+            if started == STARTS_PER_WAVE:
+                self._next_wave = self._loop.call_soon(self._start_wave)
                 return
+            started += 1
             if self._waiting:
                 self._start_waiting()
                 continue
@@ -260,7 +270,6 @@ class Driver:
             if self._hedge_after is not None:
                 self._arm_hedge(index, self._clock.time() + self._hedge_after)
             self._start(index, is_hedge=is_hedge)
-        self._next_wave = self._loop.call_soon(self._start_wave)
 
     def _start_waiting(self) -> None:
         if self._free_slots > 0:
@@ -279,7 +288,7 @@ class Driver:
 
     def _spawn(self, index: int) -> None:
         self._runner.prepare(index)
-        self._tasks[index] = self._loop.create_task(self._run_branch(index), context=self._runner.context())
+        self._tasks[index] = self._loop.create_task(self._run_branch(index), context=self._context.copy())
         if self._deadline is not None and self._deadline.has_passed:
             if not self.rule.has_unstarted:
                 self._deadline.forget(None)
@@ -336,7 +345,7 @@ class Driver:
                 self._expire_if_used_up()
 
     def _judge(self, index: int, outcome: BranchOutcome, is_late: bool) -> ev.BranchEnded:
-        path, status, at = self._path, BranchStatus.FINISHED, outcome.given_at or self._clock.time()
+        path, status, at = self._path, _FINISHED, outcome.given_at or self._clock.time()
         if outcome.error is not None:
             is_absorbed = not outcome.is_fatal and (self.join.skips_failures or is_late)
             status = BranchStatus.SKIPPED if is_absorbed else BranchStatus.FAILED
@@ -358,19 +367,18 @@ class Driver:
             return ev.BranchEnded(at, path, index, status=status)
         key = ev.NOTHING if outcome.key is None else Raw(outcome.key.encode())
         if is_late:
-            return ev.BranchEnded(at, path, index, status=status, verdict=BranchVerdict.SURPLUS, key=key)
-        return ev.BranchEnded(
-            at, path, index, status=status, verdict=BranchVerdict.COUNTED, sequence=self.rule.counted + 1, key=key
-        )
+            return ev.BranchEnded(at, path, index, status=status, verdict=_SURPLUS, key=key)
+        return ev.BranchEnded(at, path, index, status=status, verdict=_COUNTED, sequence=self.rule.counted + 1, key=key)
 
     def _feed(self, ended: ev.BranchEnded) -> None:
-        if ended.status is BranchStatus.FAILED or ended.is_veto:
+        if ended.status is _FINISHED and not ended.rejected_by and not ended.is_veto:
+            if ended.verdict is not _SURPLUS:
+                key = None if ended.key is ev.NOTHING else bytes(ended.key).decode()
+                self.rule.accepted(ended.index, key if ended.score is None else str(ended.score))
+        elif ended.status is BranchStatus.FAILED or ended.is_veto:
             self.rule.faulted()
         elif ended.status is BranchStatus.SKIPPED or ended.rejected_by:
             self.rule.dropped(ended.index)
-        elif ended.status is BranchStatus.FINISHED and ended.verdict is not BranchVerdict.SURPLUS:
-            key = None if ended.key is ev.NOTHING else bytes(ended.key).decode()
-            self.rule.accepted(ended.index, key if ended.score is None else str(ended.score))
 
     def _unfinished(self) -> list[int | None]:
         started = (*self._tasks, *self._parked, *self._waiting, *self._recovered)
@@ -443,8 +451,9 @@ class Driver:
             return
         self.is_decided = True
         self._stop_timers()
-        for index in [index for index, suspended in self._parked.items() if suspended.is_paused]:
-            self._unpark(index)
+        for index in tuple(self._parked):
+            if self._parked[index].is_paused:
+                self._unpark(index)
         self._runner.decided(self.rule.decision)
         self._notify()
 
@@ -465,8 +474,9 @@ class Driver:
             self._deadline.close()
         if self._next_wave is not None:
             self._next_wave.cancel()
-        self._hedges.cancel_all()
-        self._graces.cancel_all()
+        if self._hedges or self._graces:
+            self._hedges.cancel_all()
+            self._graces.cancel_all()
         self._deadline = self._next_wave = None
 
     def _drop_timers(self, index: int) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from contextvars import Context, copy_context
 from math import inf
 
 from msgspec import Struct
@@ -48,7 +47,6 @@ class BranchRunner(ABC):
         """The branches that failed or vetoed before the decision, with the error itself if it was raised here."""
         self._rejections: list[BranchEnded] = []
         self.decision: Decision | None = None
-        self._context = copy_context()
 
     @abstractmethod
     def run_branch(self, index: int) -> Awaitable[BranchOutcome]:
@@ -60,10 +58,6 @@ class BranchRunner(ABC):
     @abstractmethod
     def abandon(self, task: "asyncio.Task[None]") -> None:
         """Take over a loser's task, which has been cancelled and may not have stopped yet."""
-
-    def context(self) -> Context:
-        """Context variables for a new branch: the launch's, never those of the sibling that freed the slot."""
-        return self._context.copy()
 
     def ended(self, event: BranchEnded, outcome: BranchOutcome) -> None:
         if self.decision is None and (event.error is not None or event.is_veto):
