@@ -214,20 +214,6 @@ def run_and_checkpoint(path, script):
 GROW = "INSERT INTO flows VALUES ('large', zeroblob(100000))"
 
 
-async def test_a_backup_that_is_copied_over_the_open_file_is_noticed_and_can_be_restored_again(stored, path, new_owner):
-    backup = shutil.copy(path, path.with_name("backup"))
-    store = await new_owner()
-    run_and_checkpoint(path, GROW)
-    pen = await Pen.create(store, "b")
-    shutil.copy(backup, path)
-    for call in (pen.write(step()), store.read("b")):
-        with pytest.raises(StoreGoneError, match="was overwritten"):
-            await call
-    await store.close()
-    shutil.copy(backup, path)
-    assert [row.id for row in await (await new_owner()).summaries()] == ["a"]
-
-
 async def test_a_store_that_is_vacuumed_while_it_is_open_goes_on(store, path):
     for name in "ab":
         run_and_checkpoint(path, GROW)

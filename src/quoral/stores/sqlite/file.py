@@ -40,6 +40,8 @@ _creating = threading.Lock()
 
 
 def explain(error: Exception, address: str) -> StoreError:
+    if isinstance(error, StoreError):
+        return error
     if isinstance(error, sqlite3.IntegrityError) and str(error) == GUARD_FAILED:
         return GuardError(GUARD_FAILED)
     if isinstance(error, sqlite3.IntegrityError | sqlite3.DataError | OverflowError | UnicodeError | MemoryError):
@@ -53,10 +55,15 @@ def is_busy(error: Exception) -> bool:
     return _primary_code(error) == sqlite3.SQLITE_BUSY
 
 
-def connect(path: Path, *, timeout: float | None = None) -> sqlite3.Connection:
+def is_unreadable(error: Exception) -> bool:
+    """Whether the file's contents are at fault: it is damaged, is no database, or lacks a table."""
+    return _primary_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+def connect(path: Path, *, timeout: float | None = None, access: str = "mode=rw") -> sqlite3.Connection:
     """A connection to a file that exists, in which each statement commits by itself. Use it inside `fork_guard`."""
     connection = sqlite3.connect(
-        f"{path.as_uri()}?mode=rw",
+        f"{path.as_uri()}?{access}",
         uri=True,
         timeout=BUSY_SECONDS if timeout is None else timeout,
         isolation_level=None,
@@ -68,7 +75,10 @@ def connect(path: Path, *, timeout: float | None = None) -> sqlite3.Connection:
 
 
 class BusyTimeout:
-    """Shortens the wait for the write lock just after one has timed out, so that the next calls fail quickly."""
+    """Shortens the wait for the write lock just after one has timed out, so that the next calls fail quickly.
+
+    Enter it outside `fork_guard`.
+    """
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -85,7 +95,8 @@ class BusyTimeout:
             self._wait_up_to(BUSY_SECONDS / 60)
 
     def _wait_up_to(self, seconds: float) -> None:
-        self._connection.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
+        with fork_guard:
+            self._connection.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
 
 
 def create_private(path: Path) -> None:

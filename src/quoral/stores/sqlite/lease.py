@@ -34,10 +34,12 @@ class Lease:
     def is_taken(self) -> bool:
         return self._lock is not None
 
+    @property
+    def is_due(self) -> bool:
+        return not (now := time.time()) < self._renew_at <= now + self._seconds
+
     def renew(self) -> None:
-        """Extend the lease if that is due."""
-        if (now := time.time()) < self._renew_at <= now + self._seconds:
-            return
+        now = time.time()
         if self._lock is None:
             create_private(owner_file(self._path, self._owner))
             self._lock = connect(owner_file(self._path, self._owner))
@@ -51,13 +53,16 @@ class Lease:
             if is_unlocked(file) or not (is_current or file.exists()):
                 self._remove(owner)
 
-    def end(self) -> None:
+    def end(self, *, may_write: bool) -> None:
         if self._lock is not None:
             self._lock.close()
             # If this fails, the next owner finds the file unlocked and finishes the job.
             with suppress(*FAILURES):
-                self._connection.execute("PRAGMA busy_timeout = 1000")
-                self._remove(self._owner)
+                if may_write:
+                    self._connection.execute("PRAGMA busy_timeout = 1000")
+                    self._remove(self._owner)
+                else:
+                    owner_file(self._path, self._owner).unlink()
 
     def _remove(self, owner: int) -> None:
         self._connection.execute("DELETE FROM owners WHERE id = ?", (owner,))

@@ -7,7 +7,7 @@ outlives a blocked event loop, but not a frozen process.
 import sqlite3
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -43,7 +43,7 @@ class SqliteWriter(StoreThread):
         self._lease_seconds = lease
         self._batches: SimpleQueue[tuple[list[Operation], Committed] | None] = SimpleQueue()
         self._version: object = None
-        self._is_gone = False
+        self._is_gone = self._has_written = False
         self._poll_commits_at = self._poll_owners_at = 0.0
 
     def commit(self, operations: list[Operation], done: Committed) -> None:
@@ -54,36 +54,40 @@ class SqliteWriter(StoreThread):
 
     def _work(self) -> None:
         try:
-            with fork_guard:
-                self._connection = open_for_writing(self._path, self._address)
-            try:
-                self._serve()
-            finally:
+            with ExitStack() as stack:
                 with fork_guard:
-                    self._connection.close()
+                    self._connection = open_for_writing(self._path, self._address)
+                stack.callback(self._close)
+                self.identity = FileIdentity(self._path, self._address)
+                stack.callback(self.identity.close, self._connection)
+                self._serve()
         except FAILURES as error:
             raise explain(error, self._address) from None
+
+    def _close(self) -> None:
+        with fork_guard:
+            self._connection.close()
 
     def _serve(self) -> None:
         with fork_guard:
             self._lease = Lease(self._connection, self._path, self._owner, self._lease_seconds)
             self._busy_timeout = BusyTimeout(self._connection)
             self._triggers = Triggers(self._connection, self._owner)
-        self.identity = FileIdentity(self._path, self._address)
         self._poll()
         self._report_open()
         while self._commit_next() and not self._is_loop_closed():
             if time.monotonic() >= self._poll_commits_at:
                 self._poll()
+        self.identity.error(thorough=True)
         with fork_guard:
-            self._lease.end()
+            self._lease.end(may_write=not self.identity.is_overwritten)
         self._is_gone = False
         self._check_files()
 
-    def _check_files(self) -> None:
+    def _check_files(self, *, thorough: bool = False) -> None:
         """Once the file has gone, empty the WAL into it: SQLite would apply what is left to the next file there."""
-        was_gone, self._is_gone = self._is_gone, self.identity.error() is not None
-        if self._is_gone and not was_gone:
+        was_gone, self._is_gone = self._is_gone, self.identity.error(thorough=thorough) is not None
+        if self._is_gone and not was_gone and not self.identity.is_overwritten:
             with fork_guard, suppress(*FAILURES):
                 self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
@@ -99,24 +103,34 @@ class SqliteWriter(StoreThread):
 
     def _apply(self, operations: list[Operation]) -> Sequence[Row] | StoreError:
         try:
-            with fork_guard, self._busy_timeout:
-                self._lease.renew()
-                return self._triggers.apply(operations)
+            with self._busy_timeout:
+                if self.identity.needs_stamp:
+                    self.identity.stamp(self._connection)
+                self._has_written = True
+                with fork_guard:
+                    if self._lease.is_due:
+                        self._lease.renew()
+                    return self._triggers.apply(operations)
         except Exception as error:
             return explain(error, self._address)
 
     def _poll(self) -> None:
         are_owners_due, version = time.monotonic() >= self._poll_owners_at, self._version
-        if are_owners_due:
-            self._check_files()
+        is_lease_due = self._lease.is_taken and self._lease.is_due
+        if are_owners_due or is_lease_due:
+            self._check_files(thorough=are_owners_due)
         # What fails here is tried again, and the next commit reports it.
-        with fork_guard, suppress(*FAILURES), self._busy_timeout:
-            if not self._is_gone:
-                [(version,)] = self._connection.execute("PRAGMA data_version")
-                if self._lease.is_taken:
-                    self._lease.renew()
-                if are_owners_due:
-                    self._lease.remove_dead_owners()
+        if not (self._is_gone or self.identity.is_overwritten):
+            with suppress(*FAILURES), self._busy_timeout:
+                with fork_guard:
+                    [(version,)] = self._connection.execute("PRAGMA data_version")
+                    if is_lease_due:
+                        self._lease.renew()
+                    if are_owners_due:
+                        self._lease.remove_dead_owners()
+                if are_owners_due and self._has_written:  # A snapshot of both files then differs too.
+                    self._has_written = False
+                    self.identity.stamp(self._connection)
         self._poll_commits_at = time.monotonic() + COMMIT_POLL_SECONDS
         if are_owners_due:
             self._poll_owners_at = time.monotonic() + OWNER_POLL_SECONDS
