@@ -4,9 +4,10 @@ from decimal import Decimal
 
 import pytest
 
-from quoral import App, Budget, Price, ThisWorkflow, Workflow, minutes, seconds, start
+from quoral import App, Budget, Price, ProviderLimits, ThisWorkflow, Workflow, minutes, seconds, start
 from quoral.core.errors import BudgetExceededError, QuorumNotReachedError, StepFailedError
-from quoral.testing import CallTool, Reply, ScriptedModel
+from quoral.journal.events import DeadlineStopped
+from quoral.testing import CallTool, Reply, ScriptedModel, VirtualClock
 from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
 
@@ -165,11 +166,49 @@ async def test_two_apps_on_one_store_share_a_trees_budget(tmp_path):
     assert len(model.requests) == 10
 
 
-@pytest.mark.parametrize(("usd", "delay", "has_waited"), [("0.15", 5, True), ("10", 9, False)])
-async def test_a_missed_deadline_names_the_budget_if_calls_waited_for_it(usd, delay, has_waited):
-    model = ScriptedModel(default=Reply(ONE, output_tokens=1), delay=seconds(delay), price=DIME_FOR_100)
-    panel = start(str).parallel(scorer(settings={"max_tokens": 100}).times(2))
-    workflow = Workflow("w", panel.join_quorum(min=2, deadline=seconds(8)).finish(list[Score]))
+def timed_panel(size, least):
+    panel = start(str).parallel(scorer(settings={"max_tokens": 100}).times(size))
+    return Workflow("w", panel.join_quorum(min=least, deadline=seconds(8)).finish(list[Score]))
+
+
+def slow_model(delay):
+    return ScriptedModel(default=Reply(ONE, output_tokens=1), delay=seconds(delay), price=DIME_FOR_100)
+
+
+async def test_waiting_for_the_budget_does_not_count_against_a_deadline():
+    assert (await run(timed_panel(4, 4), slow_model(5), budget=Budget(usd="0.15"))).output == [ONE] * 4
+
+
+async def test_childrens_calls_that_outnumber_the_slots_keep_their_time_while_they_wait_for_the_budget():
+    child = Workflow("child", start(str).to(scorer(settings={"max_tokens": 100})).finish(Score))
+    flow = start(list[str]).for_each(child).join_quorum(min=5, deadline=seconds(8)).finish(list[Score])
+    limits = {"scripted": ProviderLimits(max_concurrent_calls=2)}
+    result = await run(Workflow("w", flow), slow_model(5), ["x"] * 5, budget=Budget(usd="0.15"), limits=limits)
+    assert result.output == [ONE] * 5
+
+
+@pytest.mark.parametrize(("usd", "has_waited"), [("0.15", True), ("10", False)])
+async def test_slow_calls_still_miss_a_deadline_and_the_error_names_a_budget_that_moved_it(usd, has_waited):
     with pytest.raises(QuorumNotReachedError, match="the deadline passed") as caught:
-        await run(workflow, model, budget=Budget(usd=usd))
-    assert (f"calls waited for room in {Budget(usd=usd)!r}" in str(caught.value)) == has_waited
+        await run(timed_panel(2, 1), slow_model(9), budget=Budget(usd=usd))
+    assert (f"room in {Budget(usd=usd)!r} moved the deadline by up to 8 s" in str(caught.value)) == has_waited
+
+
+async def test_a_branch_that_waited_for_the_budget_at_a_restart_keeps_its_time_and_no_more():
+    async with app_for(model := slow_model(9), clock=VirtualClock()) as app:
+        await app.start(timed_panel(2, 2), "x", id="x", budget=Budget(usd="0.15"))
+        while not any(isinstance(event, DeadlineStopped) for event in await app.store.read("x")):
+            await asyncio.sleep(0)
+    async with app_for(model, store=app.store) as again:
+        with pytest.raises(QuorumNotReachedError, match="the deadline passed"):
+            await again.execute(timed_panel(2, 2), "x", id="x", budget=Budget(usd=9))
+
+
+async def test_calls_that_wait_for_one_budget_leave_the_providers_slots_to_others():
+    limits, workflow = {"scripted": ProviderLimits(max_concurrent_calls=2)}, timed_panel(6, 6)
+    rows = fan_out(scorer(settings={"max_tokens": 100}))
+    async with app_for(slow_model(1), limits=limits) as app:
+        tight = await app.start(rows, ["x"] * 20, budget=Budget(usd="0.15"))
+        await app.clock.sleep(seconds(1.5))
+        other = await app.execute(workflow, "x")
+        assert other.status == "finished" and (await tight.result()).spend.calls == 20

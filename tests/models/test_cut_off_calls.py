@@ -13,7 +13,7 @@ from quoral import App, Budget, BudgetExceededError, Price, ProviderLimits, Work
 from quoral.core.errors import ModelError, StepFailedError
 from quoral.models import exchange
 from quoral.models.metering.billing import stops_on_close
-from quoral.testing import Reply, ScriptedModel
+from quoral.testing import Reply, ScriptedModel, VirtualClock
 from tests.models.flows import SEVEN, Score, alone, app_for, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
 
@@ -64,6 +64,48 @@ async def race(budget):
 @pytest.mark.parametrize("usd", [1, 100, 10_000])
 async def test_the_spend_of_a_lost_race_does_not_grow_with_the_budget(usd):
     assert (await race(Budget(usd=usd))).usd == (await race(None)).usd
+
+
+async def lost_race(server, winner, loser, budget, settings=None, **options):
+    """The usage of the loser, which says `loser` and is cancelled once the other has said `winner`."""
+
+    async def reply(seen):
+        if seen is server.requests[0]:
+            return loser
+        await server.has_seen(2)
+        return winner
+
+    server.replies = reply
+    flow = start(str).parallel(scorer(output=str, settings=settings).times(2)).join_quorum(min=1).finish(list[str])
+    async with App(store="memory", model=MODELS["anthropic"], **options) as app:
+        spend = (await app.execute(Workflow("race", flow), "x", budget=budget)).spend
+    return next(call.usage for call in spend.by_call if call.usage.is_estimated)
+
+
+async def test_a_loser_is_charged_for_thinking_that_only_the_answers_reveal_but_not_beyond_its_cap(server):
+    winner, loser = Say("yes", output_tokens=1000), Say("y", cut="stall")
+    usage = await lost_race(server, winner, loser, LARGE, {"max_tokens": 1200})
+    assert 500 < usage.output_tokens <= 1200
+    assert 1000 < usage.most.tokens <= 1200 + 400
+
+
+async def test_a_loser_that_may_have_run_built_in_tools_is_charged_for_each_use(server):
+    tools = [{"type": "web_search_20250305", "name": "web_search", "max_uses": 2}]
+    settings, budget = {"extra_body": {"tools": tools}}, Budget(usd=1000)
+    usage = await lost_race(server, Say("yes"), Say("y", cut="stall"), budget, settings)
+    assert usage.most.tokens >= 3 * 200_000
+
+
+async def test_the_estimate_for_long_thinking_stays_within_what_the_model_can_write(server):
+    server.replies, clock = Say("y", cut="stall"), VirtualClock()
+    step = scorer(output=str, settings={"thinking": True}, timeout=seconds(36_000))
+    async with App(store="memory", model=MODELS["anthropic"], clock=clock) as app:
+        handle = await app.start(alone(step), "x")
+        await server.has_seen(1)
+        await clock.advance(seconds(36_000))
+        with pytest.raises(StepFailedError) as caught:
+            await handle.result()
+    assert 10_000 < caught.value.result.spend.output_tokens <= server.requests[0].cap
 
 
 async def test_a_budget_is_charged_the_whole_cap_of_a_call_that_the_provider_may_have_finished():

@@ -1,5 +1,6 @@
 """What a request's input reserves."""
 
+import base64
 import random
 import string
 import zlib
@@ -10,9 +11,12 @@ from pydantic_ai.models.fallback import FallbackModel
 
 from quoral import Budget, BudgetExceededError, File, StepFailedError
 from quoral.models.metering.pdf import MAX_INFLATED_BYTES, most_pages
-from quoral.models.metering.sizing import estimate_tokens
+from quoral.models.metering.text_tokens import most_tokens
 from tests.models.flows import SEVEN, Score, alone, fan_out, run, scorer
 from tests.support.model_server import MODELS, Say
+
+BASE64 = base64.b64encode(random.Random(1).randbytes(900)).decode()
+RARE_CHINESE = "".join(map(chr, random.Random(1).choices(range(0x4E00, 0xA000), k=320)))
 
 
 def pages(count):
@@ -66,9 +70,21 @@ async def test_thirty_thousand_tokens_of_prompt_fit_in_a_hundred_thousand(server
     assert (await run(alone(scorer()), wire, prompt, budget=Budget(tokens=100_000))).spend.calls == 1
 
 
-@pytest.mark.parametrize("text", ["1234567890" * 50, "{[(<>)]}" * 50, "🙂" * 50])
+@pytest.mark.parametrize(
+    "text", ["1234567890" * 50, "{[(<>)]}" * 50, "🙂" * 50, "1 2 3 " * 50, BASE64, RARE_CHINESE, "Հայաստան " * 50]
+)
 def test_text_that_may_take_a_token_for_each_byte_is_estimated_so(text):
-    assert estimate_tokens(text.encode()) == len(text.encode())
+    assert most_tokens(text.encode()) == len(text.encode())
+
+
+@pytest.mark.parametrize("text", ["1 2 3 " * 2000, BASE64 * 10, RARE_CHINESE * 12], ids=["digits", "base64", "chinese"])
+async def test_text_that_takes_a_token_for_each_byte_is_refused_unless_they_all_fit(server, text):
+    size = len(text.encode())
+    server.replies = Say(SEVEN, input_tokens=size)
+    with pytest.raises(BudgetExceededError):
+        await run(alone(scorer(output=str)), MODELS["chat"], text, budget=Budget(tokens=size - 1))
+    assert not server.requests
+    await run(alone(scorer(output=str)), MODELS["chat"], text, budget=Budget(tokens=size + 500))
 
 
 async def test_the_estimate_rises_for_a_model_whose_prompts_take_more(server):

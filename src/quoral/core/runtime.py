@@ -7,7 +7,7 @@ A step that must wait for a person or for a child on another worker does not blo
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -99,8 +99,8 @@ class ModelCall(Protocol):
     async def reserve(self, amount: Amount, limits: Sequence[PoolLimit]) -> Refusal | None:
         """Try once to hold `amount` within all of `limits`, across processes."""
 
-    def note_budget_wait(self, budget: PoolLimit) -> None:
-        """Say that the call waits for room in `budget`, so that a missed deadline can name it."""
+    def note_budget_wait(self, budget: PoolLimit) -> AbstractContextManager[None]:
+        """Inside the block the call waits for room in `budget`, which does not count against a deadline."""
 
     async def wait_for_release(self) -> None:
         """Wait until a hold may have been freed since the last refusal. Returns within a second anyway."""

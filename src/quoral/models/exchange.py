@@ -43,16 +43,26 @@ class Fault(Exception):
     """An attempt failed."""
 
     status: int | None = None
-    usage: Usage | None = None
-    """What the provider says that the attempt used."""
 
     def __init__(
-        self, kind: FaultKind, message: str, *, retry_after: float | None = None, is_billed: bool = False
+        self,
+        kind: FaultKind,
+        message: str,
+        *,
+        retry_after: float | None = None,
+        is_billed: bool = False,
+        usage: Usage | None = None,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
         self.is_billed = is_billed
+        self.usage = usage
+        """What the provider says that the attempt used."""
+
+    def note_output(self) -> None:
+        """Some of the answer arrived first, so the attempt is billed."""
+        self.is_billed = True
 
     @property
     def may_pass(self) -> bool:
@@ -248,6 +258,9 @@ class Backend(ABC):
     def traits(self, request: Request) -> RequestTraits:
         """What bears on the cost of `request`. Raises `ConfigurationError` for a setting that cannot be honoured."""
         return RequestTraits(max_tokens=request.template.settings.get("max_tokens"))
+
+    def rename_cap(self, field: str) -> None:
+        self.cap_field = field
 
     def connected(self) -> "Backend":
         """The backend to send to. Raises `ConfigurationError` if the model cannot be set up."""

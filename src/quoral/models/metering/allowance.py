@@ -5,45 +5,26 @@ or without a budget. The budget is charged the other, the most that the attempt 
 """
 
 import math
-from collections import defaultdict
-from decimal import Decimal
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from quoral.core.errors import ConfigurationError
 from quoral.core.money import Amount, Usage
 from quoral.core.providers import ProviderLimits
 from quoral.core.runtime import CallConditions
-from quoral.flow.steps import Step
-from quoral.models.exchange import Backend, Fault, ModelTurn, Progress, Request, ToolResult
-from quoral.models.metering.caps import LARGEST_CAP, AnswerSizes, Reservation
-from quoral.models.metering.output_limits import CapSearch, OutputLimits, is_bad_request, other_field
+from quoral.models.exchange import Backend, Fault, ModelTurn, Progress, Request
+from quoral.models.metering.caps import LARGEST_CAP, Reservation
+from quoral.models.metering.history import ModelHistory
+from quoral.models.metering.output_limits import CapSearch, is_bad_request, other_field
 from quoral.models.metering.sizing import BYTES_PER_TOKEN, Size
 
 USUAL_OUTPUT_TOKENS = 256
-THINKING_TOKENS_PER_SECOND = 200
+UNSHOWN_TOKENS = 64
+"""A stream leaves out this much of an answer that had no thinking: markers, and the names of tools."""
+SHORT_ANSWERS_TO_TRUST = 16
+"""After so many short answers in a row, a step that only a failure can cancel is no longer streamed."""
 CAPS_PER_MINUTE = 8
 """Where the cap counts towards tokens per minute, at least this many fit in a minute."""
 _USUAL_WINDOWS = [2**power for power in range(9, 19)]
-
-
-class ModelHistory:
-    """What an app has learned of one model."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.limits = OutputLimits(backend.output_limit, backend.context_window, counts_cap=backend.counts_cap)
-        self.input_factor = 1.0
-        """What the estimate of an input is multiplied by, once a prompt has taken nearly as much or more."""
-        self.streams: bool | None = None
-        """Whether the server takes a streamed request, once that is known."""
-        self.costly_failures = 0
-        """The requests since the last answer that failed after billed attempts."""
-        self._answers: WeakKeyDictionary[Step, defaultdict[bool, AnswerSizes]] = WeakKeyDictionary()
-
-    def answers_to(self, request: Request) -> AnswerSizes:
-        """A short call of a tool says nothing of the answer that follows its result, so the two are kept apart."""
-        follows_tool = any(isinstance(message, ToolResult) for message in request.messages[-1:])
-        return self._answers.setdefault(request.step, defaultdict(AnswerSizes))[follows_tool]
 
 
 class Allowance:
@@ -71,7 +52,10 @@ class Allowance:
         self._is_billed_whole = not backend.stops_on_close if bills is None else bills
         # A call that is cut off can be charged by what arrived only if it was streamed. But a `FallbackModel` judges
         # only whole responses, and a budget must not change which model answers.
-        may_be_cut_off = conditions.may_be_cancelled or request.step.timeout is not None
+        # Where only a failure cancels a call, hanging up on a short answer saves less than its stream costs.
+        is_brief = self._answers.short_in_a_row >= SHORT_ANSWERS_TO_TRUST and limits.stall_timeout is None
+        may_lose = conditions.may_be_cancelled and (conditions.is_racing or self._is_capped or not is_brief)
+        may_be_cut_off = may_lose or request.step.timeout is not None
         self._wants_stream = may_be_cut_off or (self._is_capped and not backend.has_fallbacks)
         self._may_stream = backend.can_stream and history.streams is not False
         self._was_streamed = self._has_renamed_cap = self._has_dropped_stream = False
@@ -82,7 +66,8 @@ class Allowance:
 
     def reservation(self) -> Reservation:
         backend, size, limits = self._backend, self._size, self._history.limits
-        planned = Reservation(
+        make = partial(
+            Reservation,
             model=backend.model_id,
             price_at=partial(backend.price, is_premium=size.is_premium),
             answers=self._answers,
@@ -94,12 +79,16 @@ class Allowance:
             is_charged_whole=self._is_billed_whole or not (self._may_stream and self._wants_stream),
             counts_towards_rate=limits.counts_cap if self._is_capped else backend.counts_cap,
         )
-        if self._is_capped:
-            planned.most_input, planned.ceiling, planned.remark = size.most, self._ceiling(), self._remark()
-            planned.longest_output = limits.stated_window or backend.longest_output
-            if planned.counts_towards_rate and self._per_minute:
-                planned.largest = min(self._per_minute // CAPS_PER_MINUTE, LARGEST_CAP)
-        return planned
+        if not self._is_capped:
+            return make()
+        per_minute = self._per_minute if limits.counts_cap else None
+        return make(
+            most_input=size.most,
+            ceiling=self._ceiling(),
+            remark=self._remark(),
+            longest_output=limits.stated_window or backend.longest_output,
+            largest=min(per_minute // CAPS_PER_MINUTE, LARGEST_CAP) if per_minute else LARGEST_CAP,
+        )
 
     def streams(self, *, has_listeners: bool) -> bool:
         """Decide whether the attempt that is about to be sent is streamed."""
@@ -111,7 +100,8 @@ class Allowance:
         may_be_stream = self._was_streamed and is_bad_request(fault) and not self._history.streams
         if cap is not None and not (may_be_stream and "stream" in str(fault).lower()):
             if not self._has_renamed_cap and (field := other_field(fault)):
-                self._backend.cap_field, self._has_renamed_cap = field, True
+                self._backend.rename_cap(field)
+                self._has_renamed_cap = True
                 return True
             is_lowered = not self.traits.max_tokens and self._search.lowers(fault, cap, is_last_resort=is_last_resort)
             if is_lowered and (self._search.ceiling or 0) > max(self._cut_at, self.traits.thinking_budget):
@@ -129,22 +119,28 @@ class Allowance:
             said = (
                 f"it read only {read:,} tokens of a prompt of {words:,} words. On Ollama, raise OLLAMA_CONTEXT_LENGTH"
             )
-            fault = Fault("overflow", said, is_billed=True)
-            fault.usage = usage
-            raise fault
+            raise Fault("overflow", said, is_billed=True, usage=usage)
+
+    def note_thinking(self, usage: Usage, progress: Progress, seconds: float) -> None:
+        """Learn from an answer with more tokens than its stream had bytes, whatever the settings say of thinking."""
+        if usage.output_tokens > progress.output_bytes + UNSHOWN_TOKENS and not self._backend.is_scripted:
+            hidden = usage.output_tokens - progress.output_bytes // BYTES_PER_TOKEN
+            self._answers.note_hidden(hidden)
+            self._history.thinking.add(hidden, seconds)
 
     def accepts(self, turn: ModelTurn, usage: Usage, cap: int | None) -> bool:
         """Learn from an answer. It is not accepted if it would have gone on but for a cap that a budget set."""
         history = self._history
         self._answers.add(usage.output_tokens)
         if self._was_streamed or self._has_dropped_stream:
-            history.streams = self._was_streamed
+            history.note_streaming(is_accepted=self._was_streamed)
         if not self._is_capped or cap is None:
             return True
         self._search.note_answer()
         if not usage.is_estimated and not self._size.is_unbounded:
             self._input_tokens = usage.input_tokens
-            history.input_factor = max(history.input_factor, 1.1 * usage.input_tokens / self._size.estimate)
+            if usage.input_tokens > 1.3 * self._size.likely:  # The estimate is higher still, and slow to work out.
+                history.note_input(usage.input_tokens, self._size.estimate)
         if turn.stop != "length" or (not usage.is_estimated and usage.output_tokens < 0.9 * cap):
             return True  # If it was cut, that was at a limit of the server's own.
         history.limits.forget_guess()
@@ -153,6 +149,7 @@ class Allowance:
 
     def note_cancelled(self, planned: Reservation, progress: Progress) -> None:
         """A step that always loses its race would otherwise cost the budget its large first cap every time."""
+        self._answers.note_cancelled()
         if planned.is_charged_whole:
             self._answers.add(progress.output_bytes // BYTES_PER_TOKEN, is_lost=True)
 
@@ -162,29 +159,37 @@ class Allowance:
 
     def usage_if_lost(self, planned: Reservation) -> Usage:
         """After a crash nobody knows what the call cost, so the budget is charged all that it reserved."""
-        return self._estimate(self._size.likely, self._whole_answer(planned), planned.amount)
+        most = planned.amount if self._is_capped else None
+        return self._estimate(self._size.likely, self._whole_answer(planned), most)
 
     def unreported(self, planned: Reservation, progress: Progress, seconds: float, *, is_finished: bool) -> Usage:
         """What an attempt used, by what arrived of it."""
-        thought = int(seconds * THINKING_TOKENS_PER_SECOND) if self.traits.thinks else 0
-        written = progress.output_bytes // BYTES_PER_TOKEN + 1
-        output, most_output = written + thought, min(2 * written + thought, planned.output_tokens)
+        output, most_output = progress.output_bytes // BYTES_PER_TOKEN + 1, progress.output_bytes + 1
+        hidden, thinking = self._answers.most_hidden, self._history.thinking
+        if hidden or self.traits.thinks or self.traits.tool_uses:  # Nor does a stream show all that tools are sent.
+            output += thinking.likely(seconds) if hidden or self.traits.thinks else 0
+            most_output += max(thinking.most(seconds), hidden)
         if not is_finished and (self._is_billed_whole or not progress.is_streamed):
             # The provider writes the whole answer although nobody listens.
             output, most_output = max(output, self._whole_answer(planned)), planned.output_tokens
-        most_input = progress.input_tokens or min(self._estimated_input(), planned.input_tokens)
-        price = planned.price_at(most_input)
-        most = Amount(price.most(most_input, most_output) if price else Decimal(0), most_input + most_output, 1)
-        return self._estimate(progress.input_tokens or self._size.likely, min(output, planned.cap or output), most)
+        # A stream begins by reporting the input, before the provider's tools have added to it.
+        reported = 0 if self.traits.tool_uses else progress.input_tokens
+        most = None
+        if self._is_capped:
+            most_input = reported or min(self._estimated_input(), planned.input_tokens)
+            most = planned.amount_for(most_input, min(most_output, planned.output_tokens))
+        return self._estimate(progress.input_tokens or self._size.likely, self._within_limit(output, planned), most)
+
+    def _within_limit(self, output_tokens: int, planned: Reservation) -> int:
+        return min(output_tokens, planned.cap or self._backend.longest_output or output_tokens)
 
     def _whole_answer(self, planned: Reservation) -> int:
-        usual = self._answers.longest or USUAL_OUTPUT_TOKENS
-        return min(usual, planned.cap or usual)
+        return self._within_limit(self._answers.longest or USUAL_OUTPUT_TOKENS, planned)
 
-    def _estimate(self, input_tokens: int, output_tokens: int, most: Amount) -> Usage:
+    def _estimate(self, input_tokens: int, output_tokens: int, most: Amount | None) -> Usage:
         price = self._backend.price(input_tokens)
         usd = price.cost(input_tokens, output_tokens) if price else None
-        return Usage(input_tokens, output_tokens, usd=usd, is_estimated=True, most=most if self._is_capped else None)
+        return Usage(input_tokens, output_tokens, usd=usd, is_estimated=True, most=most)
 
     def _estimated_input(self) -> int:
         return min(math.ceil(self._size.estimate * self._history.input_factor), self._size.most)

@@ -25,6 +25,8 @@ _UNSEEN_INPUT = (
 )
 """The endings of settings by which a provider runs tools of its own, or adds content that it has stored."""
 _SEARCHING_MODELS = ("-search", "deep-research", ":online", "sonar", "compound")
+_REPEATING_MODELS = ("deep-research", "compound")
+"""They run tools of their own again and again, without being given any."""
 _TOOL_SETTINGS = ("native_tools", "builtin_tools", "mcp_servers")
 UNSTATED_TOOL_USES = 10
 """Anthropic pauses a response after this many rounds of its own tools."""
@@ -63,7 +65,12 @@ def tool_uses(settings: Mapping[str, Any], extra_body: Mapping[str, Any], tools:
             tools = [*tools, *value]
     stated = [tool.get("max_uses") if isinstance(tool, Mapping) else getattr(tool, "max_uses", None) for tool in tools]
     uses = sum(filter(None, stated)) + (0 if all(stated) else UNSTATED_TOOL_USES)
-    return uses and int(extra_body.get("max_tool_calls") or uses)
+    return uses and int(extra_body.get("max_tool_calls") or max(uses, settings.get("xai_max_turns") or 0))
+
+
+def own_tool_uses(model_name: str) -> int:
+    """How often a model that is given no tools may run some."""
+    return UNSTATED_TOOL_USES if any(word in model_name for word in _REPEATING_MODELS) else 0
 
 
 def budget_problem(extra_body: Mapping[str, Any], *, has_endless_tools: bool) -> str | None:

@@ -45,6 +45,7 @@ MOST_SHARES = 200
 """With this fraction each, 100 open calls fill `OPEN_PART`."""
 LOSER_SHARES = 2_000
 """For a call that may lose a race, and then costs the budget its whole cap."""
+SHORT_ANSWER_TOKENS = 512
 TOOL_FEE = Decimal("0.05")
 """More than providers charge for one use of a built-in tool."""
 
@@ -58,8 +59,19 @@ class AnswerSizes:
     shortest: int = 0
     has_lost: bool = False
     """Whether one was cancelled, and cost the budget its whole cap."""
+    short_in_a_row: int = 0
+    """How many short answers there have been since a long one, or a cancelled call."""
+    most_hidden: int = 0
+    """The most tokens of one answer that its stream did not show."""
+
+    def note_cancelled(self) -> None:
+        self.short_in_a_row = 0
+
+    def note_hidden(self, tokens: int) -> None:
+        self.most_hidden = max(self.most_hidden, tokens)
 
     def add(self, output_tokens: int, *, is_lost: bool = False) -> None:
+        self.short_in_a_row = 0 if is_lost or output_tokens > SHORT_ANSWER_TOKENS else self.short_in_a_row + 1
         self.has_lost |= is_lost
         self.shortest = min(self.shortest, output_tokens) if self.count else output_tokens
         self.count += 1
@@ -110,7 +122,11 @@ class Reservation:
 
     @property
     def amount(self) -> Amount:
-        return Amount(self._cost(self.input_tokens, self.output_tokens), self.input_tokens + self.output_tokens, 1)
+        return self.amount_for(self.input_tokens, self.output_tokens)
+
+    def amount_for(self, input_tokens: int, output_tokens: int) -> Amount:
+        """The most that the attempt costs if it uses so many tokens."""
+        return Amount(self._cost(input_tokens, output_tokens), input_tokens + output_tokens, 1)
 
     def fit(self, budgets: Sequence[Headroom]) -> bool:
         """Size the reservation, and give whether it fits in what is left."""

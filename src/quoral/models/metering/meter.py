@@ -20,8 +20,9 @@ from quoral.core.runtime import ModelCall, StepRuntime
 from quoral.flow.agents import ModelArbiter, ModelRouter
 from quoral.flow.steps import Step
 from quoral.models.exchange import Backend, Fault, ModelTurn, Progress, Prompt, Request, RequestTemplate
-from quoral.models.metering.allowance import Allowance, ModelHistory
+from quoral.models.metering.allowance import Allowance
 from quoral.models.metering.caps import SMALLEST_CAP, Reservation
+from quoral.models.metering.history import ModelHistory
 from quoral.models.metering.rate_limiter import DEFAULT_CONCURRENT_CALLS, RateLimiter
 from quoral.models.metering.reservations import Pools
 from quoral.models.metering.retries import Retries
@@ -135,7 +136,7 @@ class _MeteredRequest:
             except Fault as fault:  # The queue has given up.
                 raise self._retries.failure(fault, is_outage=True) from None
             if isinstance(outcome, ModelTurn):
-                self._history.costly_failures = 0
+                self._history.note_answer()
                 return outcome
             if outcome:
                 await self._meter.clock.sleep(timedelta(seconds=outcome))
@@ -155,7 +156,7 @@ class _MeteredRequest:
             if fault.may_pass and allowance.adapts_to(fault, planned.cap, is_last_resort=True):
                 return 0
             if retries.is_outage(fault) and await self._answers_probe(fault):
-                retries.is_probe_answered = True
+                retries.note_probe_answered()
                 if fault.may_pass:
                     return 0  # The outage may have ended just now.
             if is_outage := retries.is_outage(fault):
@@ -164,7 +165,8 @@ class _MeteredRequest:
 
     async def _answers_probe(self, fault: Fault) -> bool:
         """Whether the model answers a trivial request. It is asked only where `fault` would stop a batch."""
-        self._history.costly_failures += fault.is_billed
+        if fault.is_billed:
+            self._history.note_costly_failure()
         is_plain_outage = fault.status in _ACCOUNT_STATUSES or self._history.costly_failures >= MAX_COSTLY_FAILURES
         if self._conditions.is_in_batch and not (is_plain_outage or self._backend.is_scripted):
             request = Request(self._request.step, self._request.context, _PROBE, [Prompt("Say OK.")])
@@ -177,7 +179,7 @@ class _MeteredRequest:
     async def _attempt(self, planned: Reservation, log: TurnLog | None) -> ModelTurn | None:
         """The response, or `None` if the budget's cap cut it short. Without `log`, nothing is learned from it."""
         backend, limiter, call = self._backend, self._limiter, self._call
-        async with self._meter.pools.hold(call, planned, call.current_budgets() + limiter.slot_limits):
+        async with self._meter.pools.hold(call, planned, call.current_budgets() + limiter.slot_limits, limiter):
             booked = self._allowance.tokens_for_rate(planned)
             await self._keep_pace(booked)
             await backend.open()
@@ -225,7 +227,8 @@ class _MeteredRequest:
             turn, usage = await self._send(planned.cap, progress)
             allowance.check_input_was_read(usage)
         except Fault as fault:
-            fault.is_billed = fault.is_billed or bool(progress.output_bytes)
+            if progress.output_bytes:
+                fault.note_output()
             billed = fault.usage or estimate(is_finished=fault.kind == "garbled") if fault.is_billed else NO_USAGE
             call.end("failed", billed)
             raise
@@ -238,7 +241,10 @@ class _MeteredRequest:
             raise
         finally:
             self._progress = None
-        usage = usage or estimate(is_finished=True)
+        if usage is None:
+            usage = estimate(is_finished=True)
+        elif progress.is_streamed:
+            allowance.note_thinking(usage, progress, clock.time() - started)
         call.end("answered", usage)
         return turn, usage
 

@@ -11,7 +11,7 @@ import asyncio
 import random
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 
 from quoral.core.clock import Clock, Timer
@@ -62,6 +62,19 @@ class RateLimiter:
             yield
         finally:
             self._leave()
+
+    @asynccontextmanager
+    async def stepping_aside(self) -> AsyncIterator[None]:
+        """Give up a slot while its call waits for a hold, so that calls under other budgets go on."""
+        is_back = False
+        self._leave()
+        try:
+            yield
+            with suppress(Fault):  # If the queue has given up meanwhile, the call's own attempt finds out why.
+                await self._queue(is_retry=True)
+                is_back = True
+        finally:
+            self._open += not is_back
 
     async def _queue(self, is_retry: bool) -> None:
         admitted: asyncio.Future[Fault | None] = asyncio.get_running_loop().create_future()

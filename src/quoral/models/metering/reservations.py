@@ -7,6 +7,7 @@ only a part of what is left, which it does by asking the store with a lowered li
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import nullcontext
 from decimal import Decimal
 from weakref import WeakValueDictionary
 
@@ -16,6 +17,7 @@ from quoral.core.budgets import budget_exceeded
 from quoral.core.money import Amount, Limit, PoolLimit, Refusal
 from quoral.core.runtime import ModelCall
 from quoral.models.metering.caps import Headroom, Reservation
+from quoral.models.metering.rate_limiter import RateLimiter
 
 
 class _Pool(Headroom):
@@ -43,12 +45,18 @@ class _Pool(Headroom):
         self.held = Amount(held.usd + sign * amount.usd, held.tokens + sign * amount.tokens, held.calls + sign)
         self.asking -= sign
 
+    def note_asking(self, calls: int) -> None:
+        self.asking += calls
+
+    def note_refusal(self, refusal: Refusal) -> None:
+        self.left = refusal.left
+
     async def read(self, call: ModelCall) -> None:
         """A store says what is left when it refuses, so this asks for more than the limit."""
         limit = self.whole.limit
         too_much = Amount((limit.usd or Decimal(0)) + 1, (limit.tokens or 0) + 1)
         if refusal := await call.reserve(too_much, (self.whole,)):
-            self.left = refusal.left
+            self.note_refusal(refusal)
 
 
 class Pools:
@@ -57,13 +65,20 @@ class Pools:
     def __init__(self) -> None:
         self._pools: WeakValueDictionary[PoolLimit, _Pool] = WeakValueDictionary()
 
-    def hold(self, call: ModelCall, reservation: Reservation, limits: Sequence[PoolLimit]) -> "_BudgetHold":
-        """Entering sizes `reservation` and holds it within `limits`, or raises `BudgetExceededError`."""
-        return _BudgetHold(call, reservation, [self._pools.setdefault(limit, _Pool(limit)) for limit in limits])
+    def hold(
+        self, call: ModelCall, reservation: Reservation, limits: Sequence[PoolLimit], limiter: RateLimiter
+    ) -> "_BudgetHold":
+        """Entering sizes `reservation` and holds it within `limits`, or raises `BudgetExceededError`.
+
+        The call has a slot of `limiter`, which others may use while it waits.
+        """
+        pools = [self._pools.setdefault(limit, _Pool(limit)) for limit in limits]
+        return _BudgetHold(call, reservation, pools, limiter)
 
 
 class _BudgetHold:
-    def __init__(self, call: ModelCall, reservation: Reservation, pools: Sequence[_Pool]) -> None:
+    def __init__(self, call: ModelCall, reservation: Reservation, pools: Sequence[_Pool], limiter: RateLimiter) -> None:
+        self._limiter = limiter
         self._call = call
         self._reservation = reservation
         self._pools = {pool.name: pool for pool in pools}
@@ -73,20 +88,14 @@ class _BudgetHold:
 
     async def __aenter__(self) -> None:
         for pool in self._budgets:
-            pool.asking += 1
+            pool.note_asking(1)
         try:
             if self._budgets:
                 await asyncio.sleep(0)  # Branches that started together all ask before the first takes its share.
                 self._reservation.fit(self._budgets)
             refusal = await self._reserve(self._reservation.open_part) if self._pools else None
             while refusal is not None:
-                name = refusal.exceeded.pool
-                if self._pools[name].queue.locked():
-                    self._note_wait(name)
-                async with self._pools[name].queue:  # Only the first of those that wait asks the store again.
-                    while (refusal := await self._try_again()) and refusal.exceeded.pool == name:
-                        self._note_wait(name)
-                        await self._call.wait_for_release()
+                refusal = await self._wait_for(self._pools[refusal.exceeded.pool])
         except BaseException:
             await self.__aexit__()
             raise
@@ -94,11 +103,16 @@ class _BudgetHold:
     async def __aexit__(self, *_: object) -> None:
         self._count(None)
         for pool in self._budgets:
-            pool.asking -= 1
+            pool.note_asking(-1)
 
-    def _note_wait(self, name: str) -> None:
-        if not (limit := self._pools[name].whole).lapses:  # Only slots lapse.
-            self._call.note_budget_wait(limit)
+    async def _wait_for(self, pool: _Pool) -> Refusal | None:
+        """Gives the refusal of another pool, or `None` once the reservation is held."""
+        async with self._limiter.stepping_aside():
+            with nullcontext() if pool.whole.lapses else self._call.note_budget_wait(pool.whole):  # Only slots lapse.
+                async with pool.queue:  # Only the first of those that wait asks the store again.
+                    while (refusal := await self._try_again()) and refusal.exceeded.pool == pool.name:
+                        await self._call.wait_for_release()
+        return refusal
 
     async def _try_again(self) -> Refusal | None:
         """A refusal that waiting may cure, or `None` once the reservation is held."""
@@ -114,7 +128,7 @@ class _BudgetHold:
             pool = self._pools[refusal.exceeded.pool]
             if not fits or refusal.left.calls == 0 or refusal.left == pool.left:
                 raise budget_exceeded(_shortfall(self._reservation, refusal), pool.whole)
-            pool.left = refusal.left
+            pool.note_refusal(refusal)
 
     async def _reserve(self, part: float) -> Refusal | None:
         amount = self._reservation.amount

@@ -27,7 +27,7 @@ class Retries:
 
     limiter: RateLimiter
     where: str
-    is_probe_answered: bool = False
+    _is_probe_answered: bool = False
     _throttles: int = 0
     _faults: int = 0
     _billed_faults: int = 0
@@ -46,6 +46,9 @@ class Retries:
     def note_answer(self) -> None:
         self.limiter.note_answer(self._number)
 
+    def note_probe_answered(self) -> None:
+        self._is_probe_answered = True
+
     def wait_after(self, fault: Fault) -> float | None:
         """Seconds to wait before the next attempt, besides the queue's pause, or `None` if there is to be none."""
         if fault.kind == "throttled":
@@ -53,7 +56,7 @@ class Retries:
             if self._throttles == THROTTLES_AT_THE_FRONT:
                 self._suspect_since = self.limiter.sent
             is_worth_trying = self.limiter.note_throttle(fault, self._round) and self._throttles < MAX_THROTTLES
-            return 0 if is_worth_trying and not self.is_probe_answered else None
+            return 0 if is_worth_trying and not self._is_probe_answered else None
         if not fault.may_pass:
             return None
         if not self._faults and fault.kind == "transient":
@@ -65,7 +68,7 @@ class Retries:
 
     def is_outage(self, fault: Fault) -> bool:
         """Whether, for all that is known, `fault` would fail any request."""
-        if fault.kind in ("rejected", "overflow", "garbled") or self.is_probe_answered:
+        if fault.kind in ("rejected", "overflow", "garbled") or self._is_probe_answered:
             return False
         return fault.kind in ("barred", "unavailable") or self.limiter.last_answered <= self._suspect_since
 

@@ -1,14 +1,14 @@
 """How many input tokens a request takes: at most, by an estimate with a margin, and probably.
 
-No tokenizer is loaded. A token is at least one byte, so the bytes of a text bound its tokens. That bound is reserved
-whenever it fits in the budget. Only when it does not is the estimate used, which allows for random letters.
+A token for each byte is reserved whenever that fits in the budget. Only when it does not is the estimate used, which
+takes longer to work out, and counts less only for ordinary writing.
 """
 
 from functools import cached_property
-from string import ascii_lowercase
 
 from quoral.models.exchange import NOTHING, Backend, Prompt, Request, ToolResult
 from quoral.models.metering.pdf import most_pages
+from quoral.models.metering.text_tokens import most_tokens
 
 BYTES_PER_TOKEN = 4
 FRAME_TOKENS = 16
@@ -23,14 +23,6 @@ _DEAR_IMAGES = "gpt-4o-mini"
 """It counts an image as about 33 times the tokens that other models do."""
 _SMALL_IMAGES = "claude"
 """It scales every image down to fewer than `PAGE_IMAGE_TOKENS`."""
-_SAVED_TENTHS = {ascii_lowercase.encode(): 3, b" ": 7, bytes(range(0xC0, 0xE0)): 4, bytes(range(0xE0, 0xF0)): 6}
-"""How far below a token each of these bytes counts. The last two sets begin characters of two and three bytes."""
-
-
-def estimate_tokens(text: bytes) -> int:
-    """More tokens than common tokenizers make of this UTF-8: about three times as many for English prose."""
-    saved = sum((len(text) - len(text.translate(None, kind))) * tenths for kind, tenths in _SAVED_TENTHS.items())
-    return len(text) - saved // 10
 
 
 class Size:
@@ -103,7 +95,7 @@ class Size:
     def estimate(self) -> int:
         image = PAGE_IMAGE_TOKENS if _SMALL_IMAGES in self._model else MAX_IMAGE_TOKENS
         page_image = MAX_IMAGE_TOKENS if _DEAR_IMAGES in self._model else PAGE_IMAGE_TOKENS
-        return self._with_files(estimate_tokens(b"".join(self._texts)) + self._framing, image, page_image)
+        return self._with_files(most_tokens(b"".join(self._texts)) + self._framing, image, page_image)
 
     @cached_property
     def _pages(self) -> int | None:
