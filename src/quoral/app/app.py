@@ -12,7 +12,6 @@ from typing import Any, Self, TypeVar, get_args
 from quoral.analysis.plan import Plan
 from quoral.analysis.workflow import Workflow
 from quoral.app.answer_versions import checked_answer
-from quoral.app.answers import check_open, open_pauses
 from quoral.app.batch import Keyed, run_batch
 from quoral.app.batch_changes import OnChange
 from quoral.app.blocking import as_async_event, blocking, blocking_iterator
@@ -348,7 +347,7 @@ class App:
         result = await read_result(store, id, self._plans)
         if result.pauses:  # The journal does not show what has been answered or settled since its owner let go.
             root_id = (await self._pause(result.pauses[0].id)).root_id
-            offered = {row.id for row in await open_pauses(store, now=self.clock.time(), root_id=root_id)}
+            offered = {row.id for row in await self._host.offers.open_pauses(now=self.clock.time(), root_id=root_id)}
             result.pauses = [pause for pause in result.pauses if pause.id in offered]
         return result
 
@@ -361,7 +360,7 @@ class App:
         Raises:
             StoreError: The store could not be read.
         """
-        rows = await open_pauses(self._host.store, now=self.clock.time(), tags=checked_tags(tags))
+        rows = await self._host.offers.open_pauses(now=self.clock.time(), tags=checked_tags(tags))
         return [make_pause(row, partial(pause_input, self._plans)) for row in rows]
 
     async def resume(self, pause_id: str, answer: Any) -> Handle[Any]:
@@ -385,7 +384,7 @@ class App:
         if plan is None:
             await self.answer(pause_id, answer)
             return self.handle(pause.root_id)
-        is_reusing = (await self._started(pause.root_id)).terms.reuse is not None
+        is_reusing = (await host.offers.start_of(pause.root_id)).terms.reuse is not None
         self._check_models(plan, has_money_budget=False, is_reusing=is_reusing)
         host.broadcast.begin(pause.root_id)
         try:
@@ -407,11 +406,11 @@ class App:
             InputError: The answer does not fit. The pause stays open.
             PauseClosedError: The pause was answered, has expired or was withdrawn.
         """
-        pause = await self._pause(pause_id)
-        started, now = await self._started(pause.execution_id), self.clock.time()
-        await check_open(self._host.store, pause, now)
-        event = await checked_answer(self._host.store, self._plans, pause, answer, now)
-        await self._host.runner.post(pause.execution_id, started, event)
+        host, pause = self._host, await self._pause(pause_id)
+        started, now = await host.offers.start_of(pause.execution_id), self.clock.time()
+        await host.offers.check_open(pause, now)
+        event = await checked_answer(host.store, self._plans, pause, answer, now)
+        await host.runner.post(pause.execution_id, started, event)
 
     async def cancel(self, id: str) -> Result[Any]:
         """Cancel an execution and all below it, wait until it has stopped, and give its result. It needs no code.

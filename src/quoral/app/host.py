@@ -10,7 +10,9 @@ from msgspec import Struct
 
 from quoral.analysis.plan import Plan
 from quoral.app.broadcast import Broadcast
+from quoral.app.offers import Offers
 from quoral.app.opening import RunRequest, describe_start, open_execution
+from quoral.app.paused_trees import PausedTrees
 from quoral.app.reading import make_result, read_result, read_tree
 from quoral.core.error_records import describe_error
 from quoral.core.errors import UsageError
@@ -55,6 +57,8 @@ class OpenApp:
         self.models = models
         self.broadcast = broadcast
         self.services = services
+        self.offers = Offers(self.store)
+        self._paused_trees = PausedTrees(self.store)
         self.followers: dict[str, asyncio.Task[LiveResult]] = {}
         """The latest background task that runs each root."""
         self.background: set[asyncio.Task[Any]] = set()
@@ -125,7 +129,7 @@ class OpenApp:
         try:
             ending = await (self.dispatcher.follow(root_id, plan, first) if plan else self.dispatcher.watch(root_id))
             if ending is None:
-                return LiveResult(await read_result(self.store, root_id, plans))
+                return LiveResult(await read_result(self.store, root_id, plans, self._paused_trees))
             if ending.stop.status is ExecutionStatus.INTERRUPTED and ending.error is not None:
                 raise ending.error
             has_children = plan is not None and plan.has_children

@@ -7,6 +7,7 @@ from typing import Any
 
 from quoral.analysis.plan import Plan, StepNode
 from quoral.analysis.walk import all_nodes
+from quoral.app.paused_trees import PausedTrees
 from quoral.core.encoding.codec import Codec, CodecError, codec_for
 from quoral.core.encoding.stored import plain_json, plain_value
 from quoral.core.errors import FlowChangedError, NotFoundError
@@ -20,9 +21,13 @@ from quoral.results.result import Result
 from quoral.stores.contract import Store
 
 
-async def read_result(store: Store, execution_id: str, plans: Mapping[str, Plan] | None = None) -> Result[Any]:
+async def read_result(
+    store: Store, execution_id: str, plans: Mapping[str, Plan] | None = None, paused: PausedTrees | None = None
+) -> Result[Any]:
     """The execution as it stands. Its values are typed if its workflow is among `plans`, and plain JSON if not."""
     summary = await store.summary(execution_id)
+    if paused is not None and summary is not None and (journals := await paused.read(summary)) is not None:
+        return Result(execution_id, journals, status=summary.status, pause_input=partial(pause_input, plans or {}))
     events = await store.read(execution_id)
     if summary is None or not events:
         raise NotFoundError(f"no execution has the id {execution_id!r} in {store.address}")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from quoral.app.answers import open_pauses
+from quoral.app.offers import Offers
 from quoral.cli.asking import hint, refusal_of
 from quoral.cli.options import JsonOption, StoreOption, TagFilterOption
 from quoral.cli.output import command_line, json_text, local_time, print_json, print_table, say
@@ -53,8 +53,8 @@ def pauses(
             if batch is not None and not await opened.summaries(map_id=batch, limit=1):
                 raise NotFoundError(f"no batch has the id {batch!r}; `quoral run --each` prints it when it ends")
             root_id = None if summary is None else summary.root_id
-            rows = await open_pauses(
-                opened, now=time.time(), root_id=root_id, map_id=batch, tags=tags, limit=most and most + 1
+            rows = await Offers(opened).open_pauses(
+                now=time.time(), root_id=root_id, map_id=batch, tags=tags, limit=most and most + 1
             )
             found = [make_pause(row) for row in rows[:most]]
             if output is not None:

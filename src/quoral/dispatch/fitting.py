@@ -15,7 +15,7 @@ from quoral.engine.fit.losses import require_whole
 from quoral.engine.fit.records import FlowMismatchError
 from quoral.engine.variants import finished_output
 from quoral.journal.events import Event, ExecutionStarted, ExecutionStopped
-from quoral.stores.contract import Store
+from quoral.stores.contract import Store, Summary
 
 
 class Match(Struct, frozen=True):
@@ -74,8 +74,18 @@ async def find_match(store: Store, catalog: Catalog, events: Sequence[Event]) ->
     return Match(None, problem)
 
 
+def own_version(catalog: Catalog, summary: Summary | None) -> Plan | None:
+    """The version that an execution runs under, if it is here. That needs no look at its journal."""
+    if summary is None:
+        return None
+    return next((plan for plan in catalog.versions(summary.workflow) if plan.digest == summary.flow), None)
+
+
 async def match_root(store: Store, catalog: Catalog, root_id: str) -> Plan | None:
     """The version for a root, or `None` if its workflow is not known. Raises `FlowChangedError` if none fits."""
+    summary = await store.summary(root_id)
+    if (own := own_version(catalog, summary)) is not None or summary is None or summary.workflow not in catalog:
+        return own
     events = await store.read(root_id)
     if not events or not isinstance(events[0], ExecutionStarted) or events[0].workflow not in catalog:
         return None

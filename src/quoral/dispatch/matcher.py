@@ -8,7 +8,7 @@ from typing import Unpack
 
 from quoral.analysis.plan import Plan
 from quoral.dispatch.catalog import Catalog
-from quoral.dispatch.fitting import Match, find_match
+from quoral.dispatch.fitting import Match, find_match, own_version
 from quoral.dispatch.runner import Runner, logger
 from quoral.engine.execution import Execution
 from quoral.results.render.wording import plain
@@ -42,9 +42,8 @@ class Matcher:
 
     async def plan_for(self, summary: Summary) -> Plan | None:
         """The version to run an execution with, if there is one here."""
-        versions = self.catalog.versions(summary.workflow, summary.flow)
-        if versions and versions[0].digest == summary.flow:
-            return versions[0]
+        if (own := own_version(self.catalog, summary)) is not None:
+            return own
         if self._is_refused(summary.id):
             return None
         store = self._runner.store
@@ -52,7 +51,7 @@ class Matcher:
             events = await store.read(summary.id)
             match = await find_match(store, self.catalog, events) if events else Match()
         except CorruptError as error:
-            if versions and error.execution_id == summary.id:
+            if (versions := self.catalog.versions(summary.workflow)) and error.execution_id == summary.id:
                 return versions[0]  # The claim sets it aside.
             match = Match(None, str(error))
         if match.problem:

@@ -19,6 +19,8 @@ from quoral.core.error_records import describe_error
 from quoral.core.errors import LeaseLostError, StoreError
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.catalog import Catalog
+from quoral.dispatch.resting import RestingExecutions
+from quoral.engine.environment import Environment
 from quoral.engine.execution import Execution
 from quoral.engine.fit.fit import flow_of
 from quoral.engine.lifecycle import Ending
@@ -57,6 +59,7 @@ class Runner:
         self._claims: set[asyncio.Task[Any]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._shapes: dict[str, bytes] = {}
+        self._resting = RestingExecutions()
         self._has_mail = False
         self._mail_task: asyncio.Task[None] | None = None
         self._unwatch = self.store.watch(self._store_changed)
@@ -69,6 +72,7 @@ class Runner:
                 execution.interrupt()
             await asyncio.wait([*self._claims, *endings_of(self.live.values())])
         self._unwatch()
+        self._resting.clear()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -89,7 +93,7 @@ class Runner:
 
         async def claims() -> list[Claim]:
             # After `close`, nothing would interrupt it or bring its mail.
-            claim = None if self.is_closing else await self.store.claim(execution_id)
+            claim = None if self.is_closing else await self.store.claim(execution_id, known=self._resting)
             return [] if claim is None else [replace(claim, mail=[*claim.mail, *mail])]
 
         return next(iter(await self._take(claims, lambda *_: plan)), None)
@@ -97,7 +101,8 @@ class Runner:
     async def claim_ready(self, catalog: Catalog, limit: int, **filters: Unpack[ReadyFilters]) -> list[Execution]:
         """Take and run ready executions whose own flow is in `catalog`."""
         filters["flows"] = [plan.digest for plan in catalog.every()]
-        claims = partial(self.store.claim_ready, list(catalog), now=self.services.clock.time(), limit=limit, **filters)
+        now = self.services.clock.time()
+        claims = partial(self.store.claim_ready, list(catalog), now=now, limit=limit, known=self._resting, **filters)
         return await self._take(claims, lambda workflow, flow: catalog.versions(workflow, flow)[0])
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
@@ -197,9 +202,11 @@ class Runner:
             for claim in await claiming():
                 started = claim.events[0]
                 assert isinstance(started, ExecutionStarted)
-                plan = plan_of(started.workflow, flow := flow_of(claim.events))
+                flow = self._resting.flow_of(claim) or flow_of(claim.events)
+                plan = plan_of(started.workflow, flow)
                 shape = None if plan is None or plan.digest == flow else await self._read_shape(flow)
-                taken.append(self._hold(claim.execution_id, claim.epoch, started, claim.events, plan))
+                rested = self._resting.take(claim, plan, self.services.clock.time())
+                taken.append(self._hold(claim.execution_id, claim.epoch, started, claim.events, plan, rested))
                 taken[-1].resume(claim.mail, shape)
             if taken:
                 self._check_mail()
@@ -223,7 +230,13 @@ class Runner:
         return self._shapes.get(flow)
 
     def _hold(
-        self, execution_id: str, epoch: int, started: ExecutionStarted, events: list[Event], plan: Plan | None
+        self,
+        execution_id: str,
+        epoch: int,
+        started: ExecutionStarted,
+        events: list[Event],
+        plan: Plan | None,
+        rested: Environment | None = None,
     ) -> Execution:
         if execution_id in self.live:
             self.live[execution_id].abort(LeaseLostError(f"execution {execution_id} was taken over"))
@@ -236,12 +249,14 @@ class Runner:
             events=events,
             plan=plan,
             on_end=self._ended,
+            rested=rested,
         )
         return execution
 
     def _ended(self, execution: Execution) -> None:
         if self.live.get(execution.id) is execution:
             del self.live[execution.id]
+        self._resting.keep(execution)
         error = execution.journal.failure
         if error is not None and not isinstance(error, LeaseLostError | ExecutionExistsError) and not self.is_closing:
             epochs = {execution.id: execution.journal.epoch} | dict.fromkeys(execution.uncommitted_children, 1)

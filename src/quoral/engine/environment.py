@@ -18,8 +18,10 @@ from quoral.engine.tree.permits import Permit, PermitShare
 from quoral.engine.tree.queue_time import QueueTime
 from quoral.engine.undo.undos import Undos
 from quoral.engine.wakeups import Wakeups
+from quoral.engine.walk import Walk
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
+from quoral.journal.cache import is_worth_keeping
 from quoral.journal.effects import Effect
 from quoral.journal.index import root_of
 from quoral.journal.keys import execution_digest, kept_key, own_key
@@ -66,6 +68,29 @@ class Environment:
             children = Children(services, owner, self.root_id, journal, self.wakeups, permit, queue_time)
             self.tree = Tree(permit, children)
         self.undos: Undos | None = None
+        self.walk: Walk | None = None
+        """Only for a flow that can wait."""
+
+    def may_rest(self) -> bool:
+        """Whether the path may wait where it is. Nothing else may be going on, and a replay must cost enough."""
+        if self.walk is None or not is_worth_keeping(len(self.journal.events)) or self.lifecycle.is_stopping:
+            return False
+        if self.launches.has_losers() or any(link.has_deadline for link in self.started.ancestors):
+            return False
+        if self.undos is not None:
+            self.undos.losers_ended()
+        return not self.replay.effects.pending
+
+    def reopen(self) -> None:
+        """The execution was released with its walk resting, and has been claimed again."""
+        self.lifecycle = Lifecycle(self.services.writes.loop)
+        if self.tree is not None:
+            self.tree.permit.reopen()
+
+    def drop_walk(self) -> None:
+        if self.walk is not None:
+            self.walk.close()
+            self.walk = None
 
     def enable_undos(self, run_undo: "Callable[[Environment, Effect], Awaitable[None]] | None") -> None:
         """Only an execution that has undos, or had some, pays for them."""

@@ -51,20 +51,31 @@ class Execution:
         events: list[ev.Event],
         plan: Plan | None,
         on_end: Callable[["Execution"], None],
+        rested: Environment | None = None,
     ) -> None:
-        """Without its `plan`, it can only journal its mail or be cancelled. `on_end` comes before any waiter wakes."""
-        pools = (id, *[link.execution_id for link in started.ancestors])
-        if started.map_id is not None:
-            pools += (map_pool(started.map_id),)
-        first = Write(id, epoch, len(events), [], pools)
+        """Without its `plan`, it can only journal its mail or be cancelled. `on_end` comes before any waiter wakes.
+
+        `rested` is what `resting` gave when it was last released, with the same `events` and `plan`.
+        """
         self.id = id
-        self.journal = JournalWriter(services.writes, first, events, on_commit=self._committed, on_error=self.abort)
-        has_children = bool(self.journal.replay.children) or (plan is not None and plan.has_children)
-        self._env = Environment(services, owner, id, started, self.journal, has_children=has_children)
+        if rested is None:
+            pools = (id, *[link.execution_id for link in started.ancestors])
+            if started.map_id is not None:
+                pools += (map_pool(started.map_id),)
+            first = Write(id, epoch, len(events), [], pools)
+            self.journal = JournalWriter(services.writes, first, events, on_commit=self._committed, on_error=self.abort)
+            has_children = bool(self.journal.replay.children) or (plan is not None and plan.has_children)
+            self._env = Environment(services, owner, id, started, self.journal, has_children=has_children)
+        else:
+            self._env, self.journal = rested, rested.journal
+            self.journal.reopen(epoch, on_commit=self._committed, on_error=self.abort)
+            rested.reopen()
         if (plan is not None and plan.undos) or self.journal.replay.effects.has_any:
             self._env.enable_undos(None if plan is None else partial(run_undo, plan))
         self.lifecycle = self._env.lifecycle
-        self._plan = plan
+        self.plan = plan
+        self.resting: Environment | None = None
+        """Once it has been released to wait: its state, if a later claim can go on with that."""
         self._on_end = on_end
         self._taken_keys: set[str] = set()
         self._cancel_keys: list[str] = []
@@ -92,10 +103,10 @@ class Execution:
 
     def resume(self, mail: Iterable[Message], shape: bytes | None = None) -> None:
         """Go on from the records. `shape` is that of the flow that it last ran under, if the plan has another."""
-        env, journal, replay, plan = self._env, self.journal, self.journal.replay, self._plan
+        env, journal, replay, plan = self._env, self.journal, self.journal.replay, self.plan
         last_stop, length, was_asked = replay.stop, len(journal.events), False
         deaths = count_deaths(journal)
-        if (env.tree is not None or replay.timed) and not replay.has_ended:
+        if (env.tree is not None or replay.timed) and not replay.has_ended and env.walk is None:
             env.queue_time.recover(env.clock.time())
         for message in mail:
             self._take(message)
@@ -169,8 +180,8 @@ class Execution:
         return ev.ExecutionStopped(self._env.clock.time(), status=status)
 
     def _create(self) -> None:
-        assert self._plan is not None
-        self.journal.create(StoredFlow(self._plan.digest, self._plan.shape))
+        assert self.plan is not None
+        self.journal.create(StoredFlow(self.plan.digest, self.plan.shape))
         self.journal.add(self._env.started)
 
     def _continuation(self, plan: Plan, deaths: int, migration: ev.Migration | None) -> ev.ExecutionContinued:
@@ -228,10 +239,10 @@ class Execution:
         self._end_from_outside(replace(self._stop(ExecutionStatus.CANCELLED), error=record_error(error)), error)
 
     async def _run(self) -> None:
-        assert self._plan is not None
+        assert self.plan is not None
         error: BaseException | None
         try:
-            stop, error = await interpret(self._env, self._plan)
+            stop, error = await interpret(self._env, self.plan)
             if self._env.undos is not None and stop.status.has_ended and not self._undoes_all(stop):
                 self._env.withdraw(ROOT)
                 await self._env.undos.finish()
@@ -255,7 +266,7 @@ class Execution:
         if effects.ending is not None:
             return stop.status.has_ended
         if stop.status is ExecutionStatus.FAILED:
-            return self._plan is not None and self._plan.undo_on_failure and not self._is_batch_outage(stop)
+            return self.plan is not None and self.plan.undo_on_failure and not self._is_batch_outage(stop)
         return stop.status is ExecutionStatus.CANCELLED
 
     def _end_from_outside(self, stop: ev.ExecutionStopped, error: BaseException | None) -> None:
@@ -360,5 +371,11 @@ class Execution:
             self._end(self._ending)
 
     def _end(self, ending: Ending) -> None:
+        if (walk := self._env.walk) is not None:
+            is_waiting = ending.stop.status in (ExecutionStatus.PAUSED, ExecutionStatus.WAITING)
+            if is_waiting and walk.is_resting:
+                self.resting = self._env
+            else:
+                self._env.drop_walk()
         self._on_end(self)
         self.lifecycle.end(ending)

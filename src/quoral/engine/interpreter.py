@@ -1,7 +1,8 @@
 """The one interpreter: walks a plan's nodes. A recorded step gives its record, so a replay is the same walk.
 
 A branch that can only wait raises `Suspended`, which unwinds it. When the execution's own path is suspended, it is
-walked again from its start if anything has changed, and otherwise the execution stops as paused or waiting.
+walked again from its start if anything has changed, and otherwise the execution stops as paused or waiting. A path with
+a long journal rests where it waits instead, so that its `Walk` can go on from there.
 """
 
 import asyncio
@@ -27,31 +28,37 @@ from quoral.engine.environment import Environment
 from quoral.engine.frame import Frame, History
 from quoral.engine.initial_state import initial_state
 from quoral.engine.launch import LaunchRun
+from quoral.engine.pauses import final_pause
 from quoral.engine.routers import choose
 from quoral.engine.scope import Made, Scope, Value, encoded, put
 from quoral.engine.steps import BODIES, call_function, run_step
 from quoral.engine.undo.reset import reset_undone
 from quoral.engine.undo.usage import discard_unused
 from quoral.engine.variants import variant_names
+from quoral.engine.walk import Rest, Walk
 from quoral.journal.events import NOTHING, ErrorHandled, ExecutionStopped
 
 
 async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exception | None]:
     """Run until the execution has ended or can only wait. Gives its stop, and its error as it was raised."""
-    if await is_behind_in_thread(env):
-        return ExecutionStopped(env.clock.time(), status=ExecutionStatus.QUEUED), None
-    opening = await opening_history(env, plan)
-    if env.undos is not None and env.replay.effects.is_retried:
-        refusal = await reset_undone(env.journal, env.undos, env.clock)
-        if refusal is not None:
-            return _failed(env, refusal), refusal
-    if (refused := await refusal_to_go_on(env)) is not None:
-        return refused
+    walk, opening = env.walk, None
+    if walk is None:
+        if await is_behind_in_thread(env):
+            return ExecutionStopped(env.clock.time(), status=ExecutionStatus.QUEUED), None
+        opening = await opening_history(env, plan)
+        if env.undos is not None and env.replay.effects.is_retried:
+            refusal = await reset_undone(env.journal, env.undos, env.clock)
+            if refusal is not None:
+                return _failed(env, refusal), refusal
+        if (refused := await refusal_to_go_on(env)) is not None:
+            return refused
+        if plan.can_wait:
+            walk = env.walk = Walk(partial(_run_from_start, env, plan, opening))
     while True:
         waits: list[Suspended] = []
         elsewhere: list[Suspended] = []
         try:
-            stop, error = await _run_from_start(env, plan, opening), None
+            stop, error = await (walk or _run_from_start(env, plan, opening)), None
         except Suspended as suspended:
             waits.append(suspended)
         except (StepFailedError, LimitError) as failure:
@@ -75,11 +82,19 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
         if env.undos is not None and env.replay.effects.pending:
             await _wakes_before(env.undos.finish, env, waiting)
         if not _can_go_on(env, waiting) and not env.replay.effects.pending:
-            status = ExecutionStatus.PAUSED if waiting.is_paused else ExecutionStatus.WAITING
-            is_timed = any(link.has_deadline for link in env.started.ancestors)
-            ids = tuple(id for path in waiting.waits if is_timed for id in env.replay.open_pause_ids(path))
-            return ExecutionStopped(env.clock.time(), status=status, wake_at=waiting.wake_at, pause_ids=ids), None
+            return _waiting(env, plan, waiting), None
         await asyncio.sleep(0)
+
+
+def _waiting(env: Environment, plan: Plan, waiting: Suspended) -> ExecutionStopped:
+    is_timed = any(link.has_deadline for link in env.started.ancestors)
+    return ExecutionStopped(
+        env.clock.time(),
+        status=ExecutionStatus.PAUSED if waiting.is_paused else ExecutionStatus.WAITING,
+        wake_at=waiting.wake_at,
+        pause_ids=tuple(id for path in waiting.waits if is_timed for id in env.replay.open_pause_ids(path)),
+        final_pause=final_pause(plan, env.replay, waiting.waits) if env.started.ancestors else None,
+    )
 
 
 def _failed(env: Environment, error: Exception) -> ExecutionStopped:
@@ -128,7 +143,15 @@ async def run_nodes(nodes: Sequence[Node], frame: Frame, parent: StepPath) -> Ex
         before = (frame.scope.copy(), frame.state, frame.history) if node.handlers else None
         try:
             if type(node) is StepNode:
-                put(frame.scope, node.output, await run_step(node, frame, path, BODIES[node.kind]))
+                try:
+                    put(frame.scope, node.output, await run_step(node, frame, path, BODIES[node.kind]))
+                except Suspended as suspended:
+                    if frame.parent is not None or not frame.env.may_rest():
+                        raise
+                    waiting = Suspended.together([suspended])
+                else:
+                    continue
+                put(frame.scope, node.output, await _rest_at_step(node, frame, path, waiting))
                 continue
             if type(node) is LaunchNode:
                 won = await LaunchRun(node, frame, path, run_nodes).run()
@@ -151,6 +174,19 @@ async def run_nodes(nodes: Sequence[Node], frame: Frame, parent: StepPath) -> Ex
         if finished is not None:
             return finished
     return None
+
+
+async def _rest_at_step(node: StepNode, frame: Frame, path: StepPath, waiting: Suspended) -> Value:
+    """Run a step of the execution's own path again each time that the walk goes on, until it no longer waits."""
+    while True:
+        await Rest(waiting)
+        frame.needs = frame.env.journal.added
+        try:
+            return await run_step(node, frame, path, BODIES[node.kind])
+        except Suspended as suspended:
+            if not frame.env.may_rest():
+                raise
+            waiting = Suspended.together([suspended])
 
 
 async def _run_compound(node: Node, frame: Frame, path: StepPath) -> ExecutionStopped | None:

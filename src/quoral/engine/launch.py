@@ -22,17 +22,20 @@ from quoral.core.errors import (
 )
 from quoral.core.joins import Join, JoinGroups
 from quoral.core.paths import StepPath, below, is_judging
+from quoral.core.runtime import Suspended
 from quoral.core.statuses import BranchStatus, BranchVerdict
 from quoral.engine.arbiters import judge
 from quoral.engine.branches import Branches
 from quoral.engine.frame import Frame
 from quoral.engine.intake import merge_changes, ranking_of, take_answers, won_vote
 from quoral.engine.pauses import close_pauses
+from quoral.engine.resting_clock import RestingClock
 from quoral.engine.revisions import RunNodes
 from quoral.engine.scores import score
 from quoral.engine.tree.admission import branch_limit
+from quoral.engine.walk import Rest
 from quoral.journal import events as ev
-from quoral.journal.replay import LaunchRecord
+from quoral.journal.replay import ChildRecord, LaunchRecord
 from quoral.launch.driver import Driver
 from quoral.launch.runner import BranchOutcome, BranchRunner
 from quoral.results.render.wording import format_seconds
@@ -66,7 +69,8 @@ class LaunchRun(BranchRunner):
         limit = node.max_concurrency if env.tree is None else branch_limit(node, env.replay.terms)
         self._is_staggered = limit is not None or node.join.launch != "all"
         """Whether a branch may start because another has ended."""
-        self._driver = Driver(self, rule, node.join, path=path, clock=env.clock, max_concurrency=limit)
+        self._clock = RestingClock(env.clock) if env.walk is not None and frame.parent is None else None
+        self._driver = Driver(self, rule, node.join, path=path, clock=self._clock or env.clock, max_concurrency=limit)
 
     async def run(self) -> int | None:
         """Give the winning group, if there are groups. Raises the launch's error, or `Suspended`."""
@@ -94,6 +98,17 @@ class LaunchRun(BranchRunner):
         if not driver.keeps_losers:
             del self._driver  # It leads back here, and a cycle would wait for the garbage collector.
         return decided.group
+
+    async def rest(self, latest: float, *, is_paused: bool) -> bool:
+        env = self._env
+        if self._clock is None or not env.may_rest():
+            return False
+        with self._clock.stopped() as next_timer, env.wakeups.deferred(), env.launches.set_aside(self._path):
+            wake_at = min(latest, next_timer)
+            await Rest(Suspended((), None if wake_at == inf else wake_at, is_paused=is_paused))
+            self._frame.needs = env.journal.added
+            self._driver.renew_context()
+        return True
 
     def _begin(self) -> None:
         self._frame.check_may_start()
@@ -151,6 +166,13 @@ class LaunchRun(BranchRunner):
         report = None if child is None or branch.is_judged else child.report
         return report.at if report is not None and report.status == "finished" else None
 
+    def _asking_child(self, index: int) -> ChildRecord | None:
+        """The child that ends a branch with no arbiter, if it waits only for the answer that it will give."""
+        branch = self._branches[index]
+        child = self._env.replay.children.get(below(below(self._path, index), branch.nodes[-1].key))
+        is_asking = child is not None and child.report is not None and child.report.final_pause is not None
+        return child if is_asking and not branch.is_judged else None
+
     def deadline_of(self, index: int | None) -> float:
         deadline, join = self._record.deadline_of(index), self._node.join
         if index is None or not self._frame.plan.can_wait or (self.given_at(index) or inf) >= deadline:
@@ -185,7 +207,8 @@ class LaunchRun(BranchRunner):
     async def _run_in_answer_order(self, index: int) -> BranchOutcome:
         """Answers that were given count in that order, however long their arbiters take."""
         earlier = None
-        if self.given_at(index) is not None:
+        child = self._asking_child(index) if self._env.replay.children else None
+        if self.given_at(index) is not None or (child is not None and child.is_woken):
             earlier, self._last_answered = self._last_answered, asyncio.current_task()
         outcome = await self._run_branch(index)
         if earlier is not None and not earlier.done():
@@ -247,6 +270,8 @@ class LaunchRun(BranchRunner):
         return super().outage()
 
     def note(self, event: ev.BranchEvent) -> None:
+        if type(event) is ev.BranchPaused and (child := self._asking_child(event.index)) and child.report:
+            event = replace(event, final_pause=child.report.final_pause)
         self._env.journal.add_lazily(event)
 
     def ended(self, event: ev.BranchEnded, outcome: BranchOutcome) -> None:

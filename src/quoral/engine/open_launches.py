@@ -28,6 +28,15 @@ class OpenLaunches:
             del self._undecided[path]
             self._awaited_budgets.pop(path, None)
 
+    @contextmanager
+    def set_aside(self, path: StepPath) -> Iterator[None]:
+        """Keep the launch at `path` open while its execution is released."""
+        driver = self._undecided.pop(path)
+        try:
+            yield
+        finally:
+            self._undecided[path] = driver
+
     def note_budget_wait(self, path: StepPath, budget: PoolLimit) -> None:
         self._awaited_budgets.update((above, budget) for above in prefixes(path) if above in self._undecided)
 

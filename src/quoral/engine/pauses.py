@@ -1,21 +1,22 @@
 """A pause: opened once, then answered, expired or withdrawn."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
 from msgspec import Raw, json
 
-from quoral.analysis.plan import StepNode
+from quoral.analysis.plan import FinishNode, Plan, StepNode
 from quoral.core.answer_schemas import answer_schema, schema_says_all
 from quoral.core.encoding.codec import Codec, CodecError, codec_for
 from quoral.core.error_records import message_of
 from quoral.core.errors import QuestionExpiredError, StoreError
-from quoral.core.paths import StepPath
+from quoral.core.paths import ROOT, StepPath, below
 from quoral.core.runtime import Suspended
 from quoral.engine.frame import Frame
 from quoral.engine.variants import read_variant, variant_names
 from quoral.journal.events import NOTHING, PauseAnswered, PauseClosed, PauseOpened
+from quoral.journal.replay import ReplayState
 
 
 async def ask(
@@ -79,6 +80,22 @@ async def close_pauses(frame: Frame, paths: Iterable[StepPath], reason: Literal[
             journal.add(PauseClosed(now, path, id=pause_id, reason=reason))
     await journal.flush()
     await _fetch_mail(frame)
+
+
+def final_pause(plan: Plan, replay: ReplayState, waits: Sequence[StepPath]) -> str | None:
+    """The id of the pause that an execution waits for, if any answer that the store takes for it is its output."""
+    match plan.starts[replay.start].nodes[-2:]:
+        case (StepNode() as step, FinishNode() as finish) if tuple(waits) == (below(ROOT, step.key),):
+            codec = step.output.codec
+            if plan.finishes[finish.index].codec is not codec or any(
+                finish.slot not in at for at in step.output.writes
+            ):
+                return None
+            if step.kind == "question":
+                return replay.pauses[waits[0]].opened.id if schema_says_all(codec) else None
+            report = replay.children[waits[0]].report if step.kind == "workflow" else None
+            return None if report is None else report.final_pause
+    return None
 
 
 def read_answer(answered: PauseAnswered, codec: Codec) -> Any:

@@ -1,7 +1,8 @@
 """Wakes what waits: a branch when its pause or child has changed, and a task when the store has."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from math import inf
 
 from quoral.core.clock import Clock, resolve
@@ -15,11 +16,12 @@ _WAKING = frozenset((ev.PauseAnswered, ev.ChildReported, ev.ChildWoken, ev.Queue
 class Wakeups:
     """The pauses and children of one execution that have changed since their branch last looked."""
 
-    __slots__ = ("_changed_at", "_watchers")
+    __slots__ = ("_changed_at", "_deferred", "_watchers")
 
     def __init__(self, history: Iterable[ev.Event]) -> None:
         self._changed_at: dict[StepPath, float] = {}
         self._watchers: dict[StepPath, Callable[[], None]] = {}
+        self._deferred: list[StepPath] | None = None
         for event in history:
             if type(event) is ev.BranchPaused:
                 for path in event.waits:
@@ -31,8 +33,22 @@ class Wakeups:
         """Take note of an event that has been journalled."""
         if type(event) in _WAKING:
             self._changed_at.setdefault(event.path, event.at)
-            if event.path in self._watchers:
+            if self._deferred is not None:
+                self._deferred.append(event.path)
+            elif event.path in self._watchers:
                 self._watchers[event.path]()
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Wake nobody until the end of the block, and then in the order of the changes, unless it raises."""
+        changed = self._deferred = list[StepPath]()
+        try:
+            yield
+        finally:
+            self._deferred = None
+        for path in sorted(changed, key=lambda path: self.changed_at([path])):
+            if path in self._watchers:
+                self._watchers[path]()
 
     def clear(self, path: StepPath) -> None:
         """The step at `path` is looking now."""

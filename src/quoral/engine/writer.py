@@ -144,6 +144,15 @@ class JournalWriter:
         self._stop_accepting()
         self._write()
 
+    def reopen(
+        self, epoch: int, *, on_commit: Callable[[Write], None], on_error: Callable[[BaseException], None]
+    ) -> None:
+        """Go on under a new claim, which has found the journal as the last write left it."""
+        self.epoch = epoch
+        self._next = Write(self._next.execution_id, epoch, len(self.events), [], self.pools)
+        self._on_commit, self._on_error = on_commit, on_error
+        self._is_closed = self._has_lazy_events = False
+
     def write_scheduled(self) -> None:
         self._is_scheduled = False
         self._write()

@@ -147,6 +147,8 @@ class ExecutionStopped(Event, frozen=True, kw_only=True):
     pause_ids: tuple[str, ...] = ()
     """Of a child under a deadline: the open pauses in it and below it, which its parent closes when that passes."""
     variant_name: str = ""
+    final_pause: str | None = None
+    """Of a paused child: the pause, in it or below it, whose answer will be its output."""
 
 
 class CancelRequested(Event, frozen=True):
@@ -264,6 +266,8 @@ class BranchHedged(BranchEvent, frozen=True):
 class BranchPaused(BranchEvent, frozen=True, kw_only=True):
     waits: tuple[StepPath, ...]
     wake_at: float | None = None
+    final_pause: str | None = None
+    """The pause in a child whose answer will be the branch's, with no arbiter to judge it."""
 
 
 class BranchEnded(BranchEvent, frozen=True, kw_only=True):

@@ -2,8 +2,8 @@
 
 A branch is in one of four places. It *waits* for a slot; it *runs* in a task; it is *parked*, with no task,
 after raising `Suspended`, and runs again from its start when what it waits for changes; or it has ended. A parked
-branch keeps its slot only while a child of it works elsewhere. When no branch can move, the launch raises
-`Suspended` itself.
+branch keeps its slot only while a child of it works elsewhere. When no branch can move, the launch rests if
+its runner lets it, and otherwise raises `Suspended` itself.
 
 The decision is recorded in the same step as the answer that made it. The losers are cancelled one iteration of
 the event loop later, so an answer that arrives in the same instant is `surplus`, not lost.
@@ -69,6 +69,8 @@ class Driver:
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._parked: dict[int, Suspended] = {}
+        self._parked_elsewhere = 0
+        """How many of those wait for a child on another worker."""
         self._waiting: deque[int] = deque()
         """Branches that the rule has started before, and that need a slot again."""
         self._stop_watching: dict[int, Callable[[], None]] = {}
@@ -136,7 +138,10 @@ class Driver:
                 if self._to_close:
                     await self._close_questions()
                 elif not await self._progress():
-                    raise self._suspension(self._deadline.next_time if self._deadline else inf)
+                    latest = self._deadline.next_time if self._deadline else inf
+                    is_overdue = self._deadline is not None and self._deadline.has_passed
+                    if is_overdue or not await self._runner.rest(latest, is_paused=not self._parked_elsewhere):
+                        raise self._suspension(latest)
         except BaseException:
             self.close()
             raise
@@ -145,6 +150,10 @@ class Driver:
                 for index in (*self._tasks, *self._waiting, *self._parked, *self._recovered):
                     self._keep_given_answer(index)
             self.close()
+
+    def renew_context(self) -> None:
+        """After a rest, branches get the context variables of whoever goes on with the launch."""
+        self._context = copy_context()
 
     def _keep_given_answer(self, index: int) -> None:
         """An answer that was given, and that the decision did not need, is surplus although its branch runs no more."""
@@ -524,6 +533,7 @@ class Driver:
             self._requeue(index, suspended)
             return
         self._parked[index] = suspended
+        self._parked_elsewhere += not suspended.is_paused
         wake = partial(self._wake, index)
         self._stop_watching[index] = self._runner.watch(suspended.waits, wake)
         self._wakes.start(self._clock, index, suspended.wake_at or inf, partial(self._wake_when_due, index))
@@ -535,6 +545,7 @@ class Driver:
 
     def _unpark(self, index: int) -> Suspended:
         suspended = self._parked.pop(index)
+        self._parked_elsewhere -= not suspended.is_paused
         self._stop_watching.pop(index)()
         self._wakes.cancel(index)
         return suspended

@@ -94,6 +94,10 @@ class BranchRunner(ABC):
     async def close_questions(self, indexes: Sequence[int]) -> None:  # noqa: B027
         """Take no more answers for these branches, and record those that were accepted."""
 
+    async def rest(self, latest: float, *, is_paused: bool) -> bool:
+        """No branch can move. Wait with no task until one may, or else give False, and the launch is suspended."""
+        return False
+
     def is_outage(self, error: ErrorRecord) -> bool:
         """Whether a branch's error says nothing about the input, so that no fallback may hide it."""
         return error.find(ProviderAccessError) is not None

@@ -7,7 +7,6 @@ from fastapi import APIRouter, Query
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quoral.app.answers import open_pauses
 from quoral.app.inputs import check_id
 from quoral.app.reading import pause_input
 from quoral.core.tags import parse_tags
@@ -37,7 +36,9 @@ def pause_routes(service: Service) -> APIRouter:
         store, now, tags = service.host.store, app.clock.time(), parse_tags(tag)
         if after is not None and await store.pause(after) is None:
             raise invalid(f"no pause has the id {after!r}; list again from the first page", "after")
-        rows = await open_pauses(store, now=now, limit=limit + 1, root_id=execution, tags=tags, after=after)
+        rows = await service.host.offers.open_pauses(
+            now=now, limit=limit + 1, root_id=execution, tags=tags, after=after
+        )
         typed = partial(pause_input, service.own_json.plans)
         pauses = [pause_body(make_pause(row, typed)) for row in rows[:limit]]
         return json_response({"data": pauses, "next": rows[limit - 1].id if len(rows) > limit else None})

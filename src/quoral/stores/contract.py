@@ -19,7 +19,7 @@ Every failure is a `StoreError` whose message names the cause and holds no passw
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import date
 from typing import Literal, Unpack, cast
 
@@ -37,6 +37,10 @@ from quoral.stores.tokens import TokenChannel
 
 Topic = Literal["mail", "work"]
 """`mail`: a message was sent. `work`: a child was queued, or an execution or a hold was released."""
+
+KnownJournals = Mapping[str, list[Event]]
+"""By id, the journals that a claimer still has. If one is still whole, its claim has that very list as `events`."""
+NONE_KNOWN: KnownJournals = {}
 
 
 class StoredFlow(Struct, frozen=True):
@@ -257,6 +261,11 @@ class Store(ABC):
     async def read(self, execution_id: str, after: int = 0) -> list[Event]:
         """The events that follow the first `after`; none for an unknown id."""
 
+    async def read_since(self, execution_id: str, length: int, last: Event) -> list[Event] | None:
+        """What follows the `length` events that were read before, or `None` if the last of them is no longer `last`."""
+        events = await self.read(execution_id, length - 1)
+        return events[1:] if events[:1] == [last] else None
+
     @abstractmethod
     async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
         """The whole journal of each id that exists."""
@@ -270,7 +279,7 @@ class Store(ABC):
     # Coordination between owners
 
     @abstractmethod
-    async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
+    async def claim(self, execution_id: str, *, force: bool = False, known: KnownJournals = NONE_KNOWN) -> Claim | None:
         """Take an execution, ready or not, ended or not.
 
         Gives `None` if it is unknown, or if a live owner, even this one, holds it and `force` is not set.
@@ -278,7 +287,13 @@ class Store(ABC):
 
     @abstractmethod
     async def claim_ready(
-        self, workflows: Collection[str], *, now: float, limit: int, **filters: Unpack[ReadyFilters]
+        self,
+        workflows: Collection[str],
+        *,
+        now: float,
+        limit: int,
+        known: KnownJournals = NONE_KNOWN,
+        **filters: Unpack[ReadyFilters],
     ) -> list[Claim]:
         """Take up to `limit` ready executions of `workflows`, oldest first. Never one that another call takes."""
 

@@ -159,6 +159,8 @@ class Children:
         self.interrupt()
         if others := [*self._cancellations, *(child.lifecycle.ending for child in self._local.values())]:
             await asyncio.wait(others)
+        self._cancellations.clear()
+        self._local.clear()
 
     def _add(self, event: ev.PathEvent) -> None:
         self._journal.add(event)

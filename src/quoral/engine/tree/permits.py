@@ -107,6 +107,10 @@ class Permit:
         self.stop_queueing()
         self._release()
 
+    def reopen(self) -> None:
+        """The execution has been claimed again."""
+        self._is_closed = False
+
     def _release_if_idle(self) -> None:
         if not self._shares and self._awaited_children:
             self._release()

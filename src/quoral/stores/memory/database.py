@@ -164,7 +164,10 @@ class MemoryDatabase:
         if row.wake_at is not None:
             del self.timers[bisect_left(self.timers, _by_wake(row), key=_by_wake)]
         row.owner, row.is_ready, row.wake_at = owner, False, None
-        row.events = tuple(row.events) if owner is None else list(row.events)
+        if owner is None and row.outcome.status.has_ended:
+            row.events = tuple(row.events)
+        elif isinstance(row.events, tuple):
+            row.events = list(row.events)
         if owner is not None:
             owner.held[row.id] = row
         if is_ready and row.may_be_taken:

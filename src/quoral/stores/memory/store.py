@@ -17,9 +17,11 @@ from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, PauseAnswered
 from quoral.journal.index import NO_CHANGES, NO_UNITS, Units, changes_of, map_pool
 from quoral.stores.contract import (
+    NONE_KNOWN,
     BatchInputs,
     BatchSummary,
     Claim,
+    KnownJournals,
     Message,
     Store,
     StoredFlow,
@@ -150,16 +152,22 @@ class MemoryStore(Store):
     async def read_flow(self, digest: str) -> StoredFlow | None:
         return self.database.flows.get(digest)
 
-    async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
+    async def claim(self, execution_id: str, *, force: bool = False, known: KnownJournals = NONE_KNOWN) -> Claim | None:
         row = self.database.rows.get(execution_id)
         if row is None or (self.database.is_live(row.owner) and not force):
             return None
-        return self._take(row)
+        return self._take(row, known)
 
     async def claim_ready(
-        self, workflows: Collection[str], *, now: float, limit: int, **filters: Unpack[ReadyFilters]
+        self,
+        workflows: Collection[str],
+        *,
+        now: float,
+        limit: int,
+        known: KnownJournals = NONE_KNOWN,
+        **filters: Unpack[ReadyFilters],
     ) -> list[Claim]:
-        return [self._take(row) for row in self.database.find_ready(workflows, now, limit, filters)]
+        return [self._take(row, known) for row in self.database.find_ready(workflows, now, limit, filters)]
 
     async def list_ready(
         self, workflows: Collection[str] | None, *, now: float, limit: int, **filters: Unpack[ReadyFilters]
@@ -390,10 +398,13 @@ class MemoryStore(Store):
         row = self._open_owner().held.get(execution_id)
         return row if row and row.epoch == epoch else None
 
-    def _take(self, row: ExecutionRow) -> Claim:
+    def _take(self, row: ExecutionRow, known: KnownJournals) -> Claim:
         self.database.set_owner(row, self._open_owner())
         row.epoch += 1
-        return Claim(row.id, row.epoch, list(row.events), list(self.database.mail_of(row.id)))
+        events = known.get(row.id)
+        if events is None or len(events) != len(row.events) or events[-1] is not row.events[-1]:
+            events = list(row.events)
+        return Claim(row.id, row.epoch, events, list(self.database.mail_of(row.id)))
 
     def _has_work_left(self, row: ExecutionRow) -> bool:
         return not row.outcome.status.has_ended or row.id in self.database.inboxes or self.database.is_live(row.owner)

@@ -17,9 +17,11 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.journal.events import Event, PauseAnswered
 from quoral.journal.index import NO_UNITS, Units, error_line, map_pool
 from quoral.stores.contract import (
+    NONE_KNOWN,
     BatchInputs,
     Claim,
     CorruptError,
+    KnownJournals,
     Message,
     Topic,
     Write,
@@ -121,15 +123,21 @@ class SqlStore(SqlSearch):
 
         return self._submit(Job(operations, topics_of(write), committed))
 
-    async def claim(self, execution_id: str, *, force: bool = False) -> Claim | None:
+    async def claim(self, execution_id: str, *, force: bool = False, known: KnownJournals = NONE_KNOWN) -> Claim | None:
         ticket = next(self._tickets)
-        claims, errors = await self._take(op.Take(execution_id, force, ticket), ticket)
+        claims, errors = await self._take(op.Take(execution_id, force, ticket), ticket, known)
         if errors:
             raise errors[0]
         return claims[0] if claims else None
 
     async def claim_ready(
-        self, workflows: Collection[str], *, now: float, limit: int, **filters: Unpack[ReadyFilters]
+        self,
+        workflows: Collection[str],
+        *,
+        now: float,
+        limit: int,
+        known: KnownJournals = NONE_KNOWN,
+        **filters: Unpack[ReadyFilters],
     ) -> list[Claim]:
         # Most calls find nothing, which a read can tell without a commit.
         if not await self.list_ready(workflows, now=now, limit=1, **filters):
@@ -137,7 +145,7 @@ class SqlStore(SqlSearch):
         ticket = next(self._tickets)
         kind = op.TakeWaiting if filters.get("only_waiting") else op.TakeReady
         taking = kind(now=now, limit=limit, ticket=ticket, **ready_parameters(workflows, filters))
-        claims, errors = await self._take(taking, ticket)
+        claims, errors = await self._take(taking, ticket, known)
         for error in errors:
             logger.error("%s. It is set aside", error)
         return claims
@@ -234,14 +242,16 @@ class SqlStore(SqlSearch):
             return False
         return True
 
-    async def _take(self, taking: Operation, ticket: int) -> tuple[list[Claim], list[CorruptError]]:
+    async def _take(
+        self, taking: Operation, ticket: int, known: KnownJournals
+    ) -> tuple[list[Claim], list[CorruptError]]:
         """The claims, and why each of the other executions that it took was set aside."""
         try:
             taken = sorted(await self._commit([taking], ticket=ticket), key=itemgetter(2))
             epochs = {row[0]: row[1] for row in taken}
             if not epochs:
                 return [], []
-            journals, errors = await self._journals_of(epochs)
+            journals, errors = await self._journals_of(epochs, known)
             mail = await self._mail_of("[items :ids]", ids=json_list(epochs))
             errors |= {error.execution_id: error for error in mail.corrupt.values()}
             for id_, error in errors.items():
@@ -256,12 +266,20 @@ class SqlStore(SqlSearch):
                 claims[message.to].mail.append(message)
         return [claim for id_, claim in claims.items() if id_ not in errors], list(errors.values())
 
-    async def _journals_of(self, ids: Collection[str]) -> tuple[dict[str, list[Event]], dict[str, CorruptError]]:
+    async def _journals_of(
+        self, ids: Collection[str], known: KnownJournals = NONE_KNOWN
+    ) -> tuple[dict[str, list[Event]], dict[str, CorruptError]]:
         """Each of these executions that exists has either a journal or an error."""
-        chunks, journals, errors = await self._chunks_of(ids), {}, {}
-        for id_ in filter(chunks.__contains__, ids):
+        whole: dict[str, list[Event]] = {}
+        for id_ in ids:
+            with suppress(CorruptError):
+                if (events := known.get(id_)) and await self.read_since(id_, len(events), events[-1]) == []:
+                    whole[id_] = events
+        others = [id_ for id_ in ids if id_ not in whole]
+        chunks, journals, errors = await self._chunks_of(others) if others else {}, {}, {}
+        for id_ in (each for each in ids if each in whole or each in chunks):
             try:
-                journals[id_] = self._join(chunks[id_], id_)
+                journals[id_] = whole.get(id_) or self._join(chunks[id_], id_)
             except CorruptError as error:
                 errors[id_] = error
         return journals, errors
