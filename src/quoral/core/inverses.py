@@ -15,6 +15,11 @@ def inverse_of(function: Function) -> Function | None:
     return _INVERSES.get(_identify(function))
 
 
+def unites(function: Function) -> bool:
+    """Whether it is `|`, under which the later of two values for a key wins."""
+    return inverse_of(function) is _united
+
+
 def _added(value: Any, start: Any) -> Any:
     return value[len(start) :] if isinstance(value, Sequence) else value - start
 

@@ -21,13 +21,16 @@ from quoral.core.reducer import Reducer
 from quoral.engine.state.patch import ABSENT
 
 
-def combine(reducer: Reducer, start: Any, values: Sequence[Any]) -> Any:
-    """Fold the branches' `values`. Raises `ValueError` if their contributions cannot be known."""
-    function, (merged, *others) = reducer.function, values
+def combine(reducer: Reducer, branches: Sequence[tuple[Any, Any]]) -> Any:
+    """Fold the branches, each the value that it started from and the one that it left.
+
+    Raises `ValueError` if their contributions cannot be known.
+    """
+    function, ((start, merged), *others) = reducer.function, branches
     is_whole = start is ABSENT or start is None or function in (max, min)
     if not is_whole:
         _contribution(reducer, start, merged, merged)  # The first branch, too, must have written as the function would.
-    for value in others:
+    for start, value in others:
         merged = function(merged, value if is_whole else _contribution(reducer, start, value, merged))
     return merged
 

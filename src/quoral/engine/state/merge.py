@@ -22,6 +22,16 @@ class WrittenPlace(Struct):
 
     is_overwritten: bool = False
     below: dict[str | int, "WrittenPlace"] = field(default_factory=dict)
+    values: list[Any] = field(default_factory=list)
+    """All that the branch set it to."""
+    is_reassigned: bool = False
+    """Whether the branch assigned this key of a dict the value that it had."""
+
+    def was_meant(self, base: Any) -> bool:
+        """Whether the branch did more than carry `base` over into a dict that it built anew."""
+        if self.is_reassigned or any(value != base for value in self.values):
+            return True
+        return any(place.was_meant(child_of(base, key)) for key, place in self.below.items())
 
 
 class BranchWrites(Struct):
@@ -38,7 +48,12 @@ def claims_of(edits: Iterable[Edit]) -> WrittenPlace:
         claim = root
         for key in path:
             claim = claim.below.setdefault(key, WrittenPlace())
-        claim.is_overwritten |= verb in ("set", "delete") or (verb == "claim" and value)
+        if verb in ("set", "delete"):
+            claim.is_overwritten = True
+            claim.values.append(value if verb == "set" else ABSENT)
+        elif verb == "claim":
+            claim.is_overwritten |= value is True
+            claim.is_reassigned |= value == "again"
     return root
 
 
@@ -48,8 +63,9 @@ def merge(base: Any, writers: Sequence[BranchWrites], codec: Codec, annotation: 
         return writers[0].value
     reducer = reducer_of(annotation)
     if reducer is not None and all(writer.value is not ABSENT for writer in writers):
+        written = [(writer.value, _keys_written(writer.claim, base)) for writer in writers]
         try:
-            return reduce_writes(reducer, codec, annotation, base, [writer.value for writer in writers])
+            return reduce_writes(reducer, codec, annotation, base, written)
         except Exception as error:
             raise StateConflictError(f"{reducer!r} could not combine the writes to {_spell(path)}: {error}") from error
     first = writers[0]
@@ -67,6 +83,10 @@ def merge(base: Any, writers: Sequence[BranchWrites], codec: Codec, annotation: 
     if isinstance(merged, list):
         return merged + [item for writer in writers for item in writer.value[kept:]]
     return {key: value for key, value in merged.items() if value is not ABSENT}
+
+
+def _keys_written(claim: WrittenPlace, base: Any) -> set[str | int]:
+    return {key for key, place in claim.below.items() if place.was_meant(child_of(base, key))}
 
 
 def _kind(tree: Any) -> tuple[type, str]:

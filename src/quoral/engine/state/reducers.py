@@ -1,6 +1,6 @@
 """Finds a field's `Reducer` and applies it."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -9,9 +9,10 @@ from typing_inspection.typing_objects import is_typealiastype
 from quoral.core.encoding.classes import has_fields
 from quoral.core.encoding.codec import Codec, codec_for
 from quoral.core.field_types import field_types
+from quoral.core.inverses import unites
 from quoral.core.reducer import Reducer
 from quoral.engine.state.contributions import combine
-from quoral.engine.state.patch import ABSENT
+from quoral.engine.state.patch import ABSENT, child_of
 
 
 def reducer_of(annotation: Any) -> Reducer | None:
@@ -28,10 +29,22 @@ def annotation_below(annotation: Any, key: str | int) -> Any:
     return arguments[-1] if arguments and cls not in (Union, UnionType) else Any
 
 
-def reduce_writes(reducer: Reducer, codec: Codec, annotation: Any, base: Any, written: Sequence[Any]) -> Any:
-    """Combine the branches' values of one field. All values come and go as trees of the state's `codec`."""
+def reduce_writes(
+    reducer: Reducer, codec: Codec, annotation: Any, base: Any, written: Sequence[tuple[Any, Set[str | int]]]
+) -> Any:
+    """Combine the branches' values of one field, each given with the keys of it that the branch wrote.
+
+    All values come and go as trees of the state's `codec`.
+    """
     start = ABSENT if base is ABSENT else codec.from_tree(base)
-    merged = combine(reducer, start, [codec.from_tree(tree) for tree in written])
+    is_by_key = isinstance(start, dict) and reducer.contribution is None and unites(reducer.function)
+    branches = []
+    for tree, keys in written:
+        # A key that was written counts as new, so that it is contributed even if it has its old value.
+        same = {key for key in keys if is_by_key and key in base and child_of(tree, key) == base[key]}
+        own = codec.from_tree({key: part for key, part in base.items() if key not in same}) if same else start
+        branches.append((own, codec.from_tree(tree)))
+    merged = combine(reducer, branches)
     field = codec_for(annotation)
     return codec.to_tree(field.validate(field.validated(merged)))
 
