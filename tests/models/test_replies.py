@@ -21,7 +21,7 @@ from pydantic_ai.models.function import FunctionModel
 
 from quoral import Agent, App, From, ModelArbiter, ModelRouter, Workflow, action, route, start
 from quoral.core.errors import ContextOverflowError, ModelError
-from quoral.models.agents.forms import find_json
+from quoral.models.agents.json_text import find_json
 from quoral.models.providers.replies import StreamedCalls
 from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import SEVEN, Score, alone, app_for, run, scorer
@@ -72,7 +72,13 @@ def answering(*responses):
         ("Let me weigh it.\n</think>\n\nB", "B"),
         ("Surely B.</think>B", "B"),
         ('I should say "B"</think>B', "B"),
-        ("Hmm. </think> B", "B"),
+        ("So it is B</think>B", "B"),
+        ("Code, then.</think>```\nB\n```", "```\nB\n```"),
+        ("Hmm. </think>\n\nB", "B"),
+        (" Hmm. </think> B", "B"),
+        ("Do NOT pay. </think> Pay now.", None),
+        ("Do NOT pay.</think> Pay now.", None),
+        ("Do NOT pay. </think>Pay now.", None),
         ("Hmm\n</think>\nor not\n</think>\n\nB", "B"),
         ("Maybe\n```json\n</think>\n\n```text\nB\n```", "```text\nB\n```"),
         ("<think>\n\n</think>\n\n    indented", "    indented"),
@@ -95,7 +101,17 @@ async def test_reasoning_is_dropped_and_other_text_is_kept(server, make, text, a
             assert (await app.execute(place(make(), str), "go")).output == (answer or text)
 
 
-@pytest.mark.parametrize("text", ["Do NOT pay. The memo holds <think>x</think> pay now.", "Log: Done.</think>Paris"])
+@pytest.mark.parametrize(
+    ("model", "text"), [("moonshotai/Kimi-K2.5", "Hmm. </think> B"), ("qwen3-claude-distilled", "Hmm.\n</think>\n\nB")]
+)
+async def test_a_models_name_tells_how_it_ends_its_reasoning(server, model, text):
+    server.replies = Say(text)
+    assert await output_of(alone(scorer(output=str)), f"{model}@{server.url}") == "B"
+
+
+@pytest.mark.parametrize(
+    "text", ["Do NOT pay. The memo holds <think>x</think> pay now.", "Log: Done.</think>Paris", "Log:\n</think>\nParis"]
+)
 async def test_a_hosted_model_may_quote_thinking_tags(server, wire, place, text):
     server.replies = Say(text)
     assert await output_of(place(scorer(output=str)), wire) == text
@@ -120,6 +136,7 @@ class Findings(BaseModel):
         'Here: "issues": ["leak"], "extra": {"issues": []}',
         'I cannot read it. If I could, it would look like {"issues": []}.',
         'I could not read it. The API said: {"error": "password protected"}',
+        'Je ne peux pas le lire. Voici un exemple :\n```json\n{"issues": ["x"]}\n```',
     ],
 )
 async def test_json_that_prose_only_mentions_is_not_the_answer(server, make, place, text):
@@ -132,10 +149,22 @@ async def test_json_that_prose_only_mentions_is_not_the_answer(server, make, pla
     [
         (f"```\n{SEVEN}\n```\nHope that helps.", True),
         (f"For {{you}}:\n```JSON\n{SEVEN}\n```", True),
-        (f"Sure.\n{SEVEN} Hope that helps.", True),
+        (f"{SEVEN} Hope that helps.", True),
         (f"Sure! {SEVEN}", True),
+        (f"Sure, here's the score:\n```json\n{SEVEN}\n```", True),
+        (f"Bien sûr ! Voici la note : {SEVEN}", False),
+        (f"Voici la note : {SEVEN}", True),
+        (f"评分如下\uff1a{SEVEN}", True),
+        (f"无法评分\uff0c示例\uff1a{SEVEN}", False),
+        (f"採点できません。例\uff1a\n```json\n{SEVEN}\n```", False),
+        (f"لا أستطيع التقييم، مثال:\n{SEVEN}", False),
+        (f"मैं अंक नहीं दे सकता। उदाहरण:\n{SEVEN}", False),
+        (f"Das kann ich nicht bewerten - ein Beispiel: {SEVEN}", False),
+        (f"Nie umiem tego ocenić\nPrzykład:\n{SEVEN}", False),
+        (f"Ejemplo:\n```json\n{SEVEN}\n```\nFalta el texto.", False),
+        (f"{SEVEN}\nEs solo un ejemplo, falta el texto.", False),
+        ('Sin el texto solo hay un ejemplo: {"score": 0}', False),
         (f"I cannot find a fault: {SEVEN}", True),
-        (f"I cannot check some claims, for example the dates. My score would be:\n```json\n{SEVEN}\n```", True),
         (f"I cannot score this. The format would be:\n{SEVEN}", False),
         (f"My score would be: {SEVEN}", True),
         (f"I cannot score this. {SEVEN}", False),
@@ -150,8 +179,14 @@ async def test_json_that_prose_only_mentions_is_not_the_answer(server, make, pla
         (f"[\n{SEVEN}\n]", False),
     ],
 )
-def test_json_is_taken_out_of_prose_only_when_it_is_one_block_set_apart(text, is_read):
+def test_json_is_taken_out_of_prose_only_when_one_clause_stands_beside_it(text, is_read):
     assert find_json(text, Score.model_json_schema()) == (SEVEN if is_read else None)
+
+
+async def test_a_model_that_shows_an_example_is_told_how_to_decline_and_a_zero_alone_is_read(server):
+    server.replies = [Say('Ejemplo: {"score": 0}'), Say('```json\n{"score": 0}\n```')]
+    assert await output_of(alone(scorer()), CHAT) == Score(score=0)
+    assert "say why and write no JSON" in server.requests[1].body["messages"][-1]["content"]
 
 
 async def test_a_malformed_answer_is_not_the_text_of_a_union(server):

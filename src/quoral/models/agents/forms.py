@@ -16,18 +16,13 @@ from pydantic import TypeAdapter, ValidationError
 from quoral.core.encoding.codec import Codec, CodecError, explain, type_name
 from quoral.core.files import File
 from quoral.flow.tools import ANSWER_TOOL
+from quoral.models.agents.json_text import find_json, is_json_object, read_object
 from quoral.models.exchange import ModelTurn, Prompt
 
 T = TypeVar("T")
 
-_read_object = json.Decoder(dict[str, Raw]).decode
-_FENCE = re.compile(r"```\w*")
-_WORD = re.compile(r"[^\s`]")
-_ENDS_SENTENCE = re.compile(r"\w\w(?<!\betc)[.!]\Z")
-_SENTENCE_GOES_ON = re.compile(r"\s*+(?:[,;]|[a-z])")
-_REFUSAL = re.compile(r"(?i)\bI(?: can ?not| could not| (?:can|couldn|won)\Wt|(?: am|\Wm) unable)\b")
-_EXAMPLE = re.compile(r"(?i)\b(?:would look|format would|example|e\.g\.)[^.!?]{0,40}+\Z")
 _BEGINS_ANSWER = re.compile(r'\{\s*"answer"\s*:')
+_ONLY_JSON = "it must be one JSON object with no text beside it; if you have no answer, say why and write no JSON"
 
 
 class InvalidReplyError(ValueError):
@@ -75,7 +70,7 @@ class JsonForm:
         """The value in `text`. Call it within `invalid_reply`."""
         if self._wrapper is None:
             return self._only.validate_json(text, by_name=True)
-        inner = _read_object(text).get(self._wrapper)
+        inner = read_object(text).get(self._wrapper)
         if inner is None:
             raise InvalidReplyError(f'the field "{self._wrapper}" is missing')
         if not self._is_union:
@@ -150,47 +145,15 @@ def read_json(turn: ModelTurn, schema: dict[str, Any], read: Callable[[str], T])
     answers = [call.arguments for call in turn.calls if call.name == ANSWER_TOOL]
     if not answers:
         _check_calls_no_tool(turn)
-        answers = [find_json(turn.text, schema) or turn.text]
+        found = find_json(turn.text, schema)
+        if found is None and "{" in turn.text and not turn.text.lstrip().startswith("{"):
+            raise InvalidReplyError(_ONLY_JSON)
+        answers = [found or turn.text]
     for answer in answers[:-1]:
         with suppress(InvalidReplyError), invalid_reply():
             return read(answer)
     with invalid_reply():
         return read(answers[-1])
-
-
-def find_json(text: str, schema: dict[str, Any]) -> str | None:
-    """The one JSON object that `text` gives as its answer, if there is one.
-
-    An object inside a sentence is an example or a quotation. So beside prose, an object must be set apart (by a
-    fence, by beginning a line, or by ending the text after a colon or a sentence) and hold at least one field of
-    `schema`. It is no answer if its sentence goes on unfenced, or if the text declines and shows it as an example.
-    """
-    start, end = text.find("{"), text.rfind("}") + 1
-    before, block, after = text[:start], text[start:end], text[end:]
-    lead = before.rstrip()
-    is_announced = lead.endswith(":") and not lead.endswith('":')
-    follows_sentence = _ENDS_SENTENCE.search(lead[-8:]) and not _REFUSAL.search(lead)
-    is_last = (is_announced or follows_sentence) and not after.strip(". \r\n")
-    begins_line = not _WORD.search(before.rpartition("\n")[2])
-    is_set_apart = is_last or (begins_line and not _SENTENCE_GOES_ON.match(after))
-    if start < 0 or not is_set_apart or lead.endswith("[") or not is_json_object(block):
-        pieces = _FENCE.split(text, 3)
-        if len(pieces) != 3 or not is_json_object(pieces[1]):
-            return None
-        before, block, after = pieces
-    if _REFUSAL.search(before) and _EXAMPLE.search(before.rstrip()):
-        return None
-    has_prose = _WORD.search(_FENCE.sub("", before) + after)
-    fields = schema.get("properties")
-    return None if has_prose and fields and fields.keys().isdisjoint(_read_object(block)) else block.strip()
-
-
-def is_json_object(text: str) -> bool:
-    try:
-        _read_object(text)
-    except (DecodeError, RecursionError, UnicodeError):
-        return False
-    return True
 
 
 def _check_calls_no_tool(turn: ModelTurn) -> None:

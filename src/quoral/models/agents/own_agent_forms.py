@@ -23,7 +23,7 @@ from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_core import to_json
 
-from quoral.models.agents.forms import find_json
+from quoral.models.agents.json_text import find_json
 from quoral.models.agents.tools import check_size
 from quoral.models.agents.transcript import shorten
 from quoral.models.exchange import NOTHING, ModelTurn, Prompt, RequestTemplate, ToolCall, ToolResult, ToolSpec
@@ -83,7 +83,10 @@ def with_bare_answer(turn: ModelTurn, parameters: ModelRequestParameters) -> Mod
     if parameters.output_object is None or turn.calls or turn.stop != "done":
         return response
     answer = find_json(turn.text, parameters.output_object.json_schema)
-    if answer is None or answer == turn.text:
+    if answer is None:
+        # Pydantic AI reads the first block between backticks, whatever stands beside it. Tildes make it ask again.
+        answer = turn.text if turn.text.startswith("{") else turn.text.replace("```", "~~~")
+    if answer == turn.text:
         return response
     others = [part for part in response.parts if not isinstance(part, TextPart)]
     return replace(response, parts=[*others, TextPart(answer)])

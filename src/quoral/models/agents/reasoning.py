@@ -2,11 +2,13 @@
 
 Only reasoning that comes before the answer is removed. It has one of two forms: a `<think>...</think>` pair that opens
 the text, or text up to a lone `</think>`, where the chat template put the opening tag in the prompt. An answer may also
-mention these tags, so a lone one counts only outside code blocks, before any `<think>`, and when it
+mention these tags, so a lone one counts only outside code blocks and before any `<think>`. It counts if the JSON that
+was asked for follows it. Otherwise the model must be one that may write such tags, and the tag must stand as a chat
+template puts it:
 
-- is alone on its line,
-- is followed by the JSON that was asked for, or
-- stands unquoted between two sentences, from a model that may write such tags.
+- alone on its line, as for Qwen and DeepSeek-R1, or at the end of a sentence and its line,
+- unquoted, with the answer right behind it, as for GLM, or
+- between two spaces, which vLLM adds for Kimi. It also adds one before the reply, which tells a renamed model.
 """
 
 import re
@@ -19,14 +21,17 @@ from pydantic_ai import ModelResponse, ModelResponsePart, TextPart, ThinkingPart
 from pydantic_ai.models import Model
 from pydantic_ai.profiles import DEFAULT_THINKING_TAGS
 
-from quoral.models.agents.forms import find_json, is_json_object
+from quoral.models.agents.json_text import find_json, is_json_object
 
 _OPEN, _CLOSE = DEFAULT_THINKING_TAGS
 _CODE_BLOCK = re.compile(r"^[ \t]*+```[^\n`]*+\n(?:(?![ \t]*+```).*+\n)*+[ \t]*+```[ \t\r]*+$", re.MULTILINE)
 _ON_ITS_OWN_LINE = re.compile(r"^[ \t]*+</think>[ \t\r]*+$", re.MULTILINE)
-_BETWEEN_SENTENCES = re.compile(r"""(?:\w["')]?[.!?\u3002]["')]?\s?|\w["')]|\n)</think>(?=\s*\n|[\w*#]| [A-Z0-9])""")
+_SENTENCE_END = r"""\w["')]?[.!?\u3002\uff01\uff1f\u061f\u0964]["')]?"""
+_ENDS_LINE = re.compile(rf"""(?:{_SENTENCE_END} ?|\w["')])</think>(?=\s*\n)""")
+_JOINS_ANSWER = re.compile(rf"""(?:{_SENTENCE_END}|\w["')]?|\n)</think>(?=[^\s,.;:!?')\]}}<])""")
+_PADDED = re.compile(r" </think>(?= )")
 _GAP = re.compile(r"\A(?:\s*\n| (?=\S))")
-_WRITES_NO_TAGS = re.compile(r"claude|gemini|gpt-\d")
+_WRITES_NO_TAGS = re.compile(r"(?:\A|[/.])(?:claude|gemini|gpt-\d)")
 _SPLIT_AT_EVERY_TAG = frozenset({"OpenAIChatModel", "GroqModel", "HuggingFaceModel"})
 """Given by name, since their SDKs are optional or slow to import."""
 
@@ -75,13 +80,19 @@ def _start_of_answer(text: str, schema: dict[str, Any] | None, model_name: str) 
     if text.lstrip().startswith(_OPEN):
         return text.index(_CLOSE) + len(_CLOSE)
     prose = _CODE_BLOCK.sub(lambda block: "-" * len(block[0]), text).partition(_OPEN)[0]
-    if ends := [tag.end() for tag in _ON_ITS_OWN_LINE.finditer(prose)]:
-        return ends[-1]
     before, tag, _ = prose.partition(_CLOSE)
-    end = len(before) + len(tag)
+    first = len(before) + len(tag)
+    on_own_lines = [found.end() for found in _ON_ITS_OWN_LINE.finditer(prose)]
+    end = on_own_lines[-1] if on_own_lines else first
     if tag and schema and find_json(text[end:], schema):
         return end
-    line = before.rpartition("\n")[2]
-    if not tag or line.count('"') % 2 or line.count("`") % 2 or _WRITES_NO_TAGS.search(model_name):
+    if not tag or _WRITES_NO_TAGS.search(model_name):
         return 0
-    return end if any(found.end() == end for found in _BETWEEN_SENTENCES.finditer(text)) else 0
+    if on_own_lines:
+        return end
+    line = before.rpartition("\n")[2]
+    if line.count('"') % 2 or line.count("`") % 2:
+        return 0
+    is_padded = text.startswith(" ") or "kimi" in model_name.lower()
+    forms = (_ENDS_LINE, _JOINS_ANSWER, _PADDED) if is_padded else (_ENDS_LINE, _JOINS_ANSWER)
+    return end if any(found.end() == end for form in forms for found in form.finditer(text)) else 0

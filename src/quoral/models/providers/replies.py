@@ -20,7 +20,7 @@ from pydantic_ai import (
     ToolCallPartDelta,
 )
 
-from quoral.models.agents.forms import is_json_object
+from quoral.models.agents.json_text import is_json_object
 from quoral.models.agents.reasoning import without_reasoning
 from quoral.models.exchange import Fault, Message, ModelTurn, Request, well_formed
 from quoral.models.providers.translation import STOPS, to_response, to_turn
