@@ -70,7 +70,7 @@ class Offers:
         """`Store.pauses`, less those whose launch is over, with no owner there to see it."""
         store = self._store
         due = set(await store.list_ready(None, now=now, limit=MAX_DUE_CHECKED))
-        check = _Check(store, self._folds, now)
+        check = _MootCheck(store, self._folds, now)
         found: list[StoredPause] = []
         while True:
             rows = await store.pauses(now=now, limit=limit, **filters)
@@ -84,7 +84,7 @@ class Offers:
     async def check_open(self, pause: StoredPause, now: float) -> None:
         """Refuse a late or needless answer, even if no owner has closed its pause yet."""
         is_late = pause.closes_at is not None and now >= pause.closes_at
-        if pause.state != "open" or is_late or await _Check(self._store, self._folds, now).is_moot(pause):
+        if pause.state != "open" or is_late or await _MootCheck(self._store, self._folds, now).is_moot(pause):
             raise PauseClosedError(f"pause {pause.id} ({pause.name}) takes no answer: {_WHY_CLOSED[pause.state]}")
 
     async def start_of(self, execution_id: str) -> ExecutionStarted:
@@ -94,7 +94,7 @@ class Offers:
         return started
 
 
-class _Check:
+class _MootCheck:
     """One look at the store, for any number of pauses."""
 
     def __init__(self, store: Store, folds: JournalCache[_Fold], now: float) -> None:

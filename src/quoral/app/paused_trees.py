@@ -19,7 +19,7 @@ from quoral.stores.contract import Store, Summary
 class PausedTrees:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._cache = JournalCache["_Tree"]()
+        self._cache = JournalCache["_ReadTree"]()
 
     async def read(self, summary: Summary) -> Mapping[str, Sequence[ev.Event]] | None:
         """The journals of the execution and its descendants as they stand, or `None` if it is not paused."""
@@ -30,7 +30,7 @@ class PausedTrees:
         # A late charge reaches a child without its parent's knowing.
         if tree is None or not await tree.update(self._store) or tree.spent.amount != summary.spend:
             self._cache.drop(summary.id)
-            if not await (tree := _Tree(summary.id)).update(self._store):
+            if not await (tree := _ReadTree(summary.id)).update(self._store):
                 return None
         if is_worth_keeping(tree.event_count):
             self._cache.put(summary.id, tree, tree.size)
@@ -55,7 +55,7 @@ class _Journal:
         return last.status if type(last := self.events[-1]) is ev.ExecutionStopped else ExecutionStatus.RUNNING
 
 
-class _Tree:
+class _ReadTree:
     def __init__(self, root_id: str) -> None:
         self.event_count = self.size = 0
         self.spent = NO_UNITS

@@ -18,7 +18,7 @@ from quoral.engine.tree.permits import Permit, PermitShare
 from quoral.engine.tree.queue_time import QueueTime
 from quoral.engine.undo.undos import Undos
 from quoral.engine.wakeups import Wakeups
-from quoral.engine.walk import Walk
+from quoral.engine.walk import PathWalk
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 from quoral.journal.cache import is_worth_keeping
@@ -68,7 +68,7 @@ class Environment:
             children = Children(services, owner, self.root_id, journal, self.wakeups, permit, queue_time)
             self.tree = Tree(permit, children)
         self.undos: Undos | None = None
-        self.walk: Walk | None = None
+        self.walk: PathWalk | None = None
         """Only for a flow that can wait."""
 
     def may_rest(self) -> bool:

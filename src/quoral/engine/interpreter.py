@@ -2,7 +2,7 @@
 
 A branch that can only wait raises `Suspended`, which unwinds it. When the execution's own path is suspended, it is
 walked again from its start if anything has changed, and otherwise the execution stops as paused or waiting. A path with
-a long journal rests where it waits instead, so that its `Walk` can go on from there.
+a long journal rests where it waits instead, so that its `PathWalk` can go on from there.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ from quoral.engine.steps import BODIES, call_function, run_step
 from quoral.engine.undo.reset import reset_undone
 from quoral.engine.undo.usage import discard_unused
 from quoral.engine.variants import variant_names
-from quoral.engine.walk import Rest, Walk
+from quoral.engine.walk import PathWalk, Rest
 from quoral.journal.events import NOTHING, ErrorHandled, ExecutionStopped
 
 
@@ -53,7 +53,7 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
         if (refused := await refusal_to_go_on(env)) is not None:
             return refused
         if plan.can_wait:
-            walk = env.walk = Walk(partial(_run_from_start, env, plan, opening))
+            walk = env.walk = PathWalk(partial(_run_from_start, env, plan, opening))
     while True:
         waits: list[Suspended] = []
         elsewhere: list[Suspended] = []

@@ -86,10 +86,8 @@ def final_pause(plan: Plan, replay: ReplayState, waits: Sequence[StepPath]) -> s
     """The id of the pause that an execution waits for, if any answer that the store takes for it is its output."""
     match plan.starts[replay.start].nodes[-2:]:
         case (StepNode() as step, FinishNode() as finish) if tuple(waits) == (below(ROOT, step.key),):
-            codec = step.output.codec
-            if plan.finishes[finish.index].codec is not codec or any(
-                finish.slot not in at for at in step.output.writes
-            ):
+            codec, is_output = step.output.codec, all(finish.slot in slots for slots in step.output.writes)
+            if not is_output or plan.finishes[finish.index].codec is not codec:
                 return None
             if step.kind == "question":
                 return replay.pauses[waits[0]].opened.id if schema_says_all(codec) else None

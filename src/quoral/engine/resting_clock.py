@@ -12,7 +12,7 @@ from msgspec import Struct
 from quoral.core.clock import Clock, Timer
 
 
-class _Handle(Struct):
+class _NumberedTimer(Struct):
     cancel_timer: Callable[[int], object]
     number: int
 
@@ -42,7 +42,7 @@ class RestingClock(Clock):
         number = next(self._numbers)
         self._callbacks[number] = callback
         self._set[number] = when, self._clock.call_at(when, partial(self._fire, number))
-        return _Handle(self._cancel, number)
+        return _NumberedTimer(self._cancel, number)
 
     @contextmanager
     def stopped(self) -> Iterator[float]:

@@ -13,7 +13,7 @@ from quoral.journal.events import ExecutionStopped
 _Walking = Coroutine[Any, Any, ExecutionStopped]
 
 
-class Walk:
+class PathWalk:
     """Awaiting it gives the path's stop, or raises `Suspended`. It can then be awaited again."""
 
     __slots__ = ("_from_start", "_resting")
@@ -51,7 +51,7 @@ class Walk:
 
 
 class Rest:
-    """Awaited on the path itself, it has the `Walk` raise `suspended`, and returns when that is awaited again."""
+    """Awaited on the path itself, it has the `PathWalk` raise `suspended`, and returns when that is awaited again."""
 
     __slots__ = ("suspended",)
 
