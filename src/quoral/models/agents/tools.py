@@ -126,6 +126,11 @@ def was_asked(part: StepRuntime) -> bool:
     return part.part("approval").has_asked
 
 
+def must_ask(part: StepRuntime, call: ToolCall) -> bool:
+    """Whether a call needs approval whatever its tool says: it was asked about, or this code has lost its guard."""
+    return was_asked(part) or (part.began_guarded(call.name) and part.recorded("result") is None)
+
+
 async def get_approval(part: StepRuntime, call: ToolCall, description: str) -> None:
     """Raises `Suspended` until a person answers, and `ToolError` if they deny the call."""
     question = Input(codec_for(ToolRequest), _request(part, call))
