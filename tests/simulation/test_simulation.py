@@ -87,11 +87,7 @@ def test_a_seed_gives_the_same_journal_in_another_process():
 
 
 def start_before_the_commit(monkeypatch):
-    async def ready(frame):
-        if not frame.env.journal.committed:
-            await frame.env.journal.flush(1)
-
-    monkeypatch.setattr(Frame, "wait_until_ready", ready)
+    monkeypatch.setattr(Frame, "until_ready", lambda frame, now: frame.env.journal.written(1))
 
 
 def count_afresh_after_a_restart(monkeypatch):

@@ -6,6 +6,8 @@ is its segment of the step path.
 """
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
+from inspect import iscoroutinefunction
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -56,7 +58,7 @@ class Node(Struct, frozen=True, kw_only=True):
     handlers: tuple[Handler, ...] = ()
 
 
-class StepNode(Node, frozen=True, kw_only=True):
+class StepNode(Node, frozen=True, kw_only=True, dict=True):
     """A step that gives one value. Routers and `until` are steps too, whose value no slot receives."""
 
     kind: StepKind
@@ -76,6 +78,12 @@ class StepNode(Node, frozen=True, kw_only=True):
     """Of what a question shows: its input, or a tuple of several."""
     undo_params: tuple[Param, ...] | None = None
     """Set if the action has an undo: the arguments to store for it, each with its name and codec."""
+
+    @cached_property
+    def is_direct(self) -> bool:
+        """Whether running it is just awaiting its function with values by position, so that it needs no context."""
+        takes_values = all(param.form == "value" and param.name is None for param in self.params)
+        return takes_values and self.undo_params is None and iscoroutinefunction(self.function)
 
 
 class FinishNode(Node, frozen=True, kw_only=True):

@@ -55,7 +55,8 @@ def read_step(
 
 def step_node(kind: StepKind, key: str, step: Step, params: tuple[plan.Param, ...], returns: Any) -> plan.StepNode:
     """A node whose value no slot receives, as for a router or an `until`."""
-    output = plan.Output(codec_for(returns), ((),))
+    codec = codec_for(returns)
+    output = plan.Output(codec, ((),) * len(codec.variants))
     function = step.function if isinstance(step, CodeStep) else None
     return plan.StepNode(key=key, kind=kind, name=step.name, step=step, params=params, output=output, function=function)
 

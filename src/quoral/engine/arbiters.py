@@ -44,7 +44,8 @@ async def _check(check: Check, frame: Frame, path: StepPath, branch: str) -> Arb
     started_at = env.clock.time()
     try:
         async with env.share_permit(path):
-            await frame.wait_until_ready()
+            if (waiting := frame.until_ready(env.clock.time())) is not None:
+                await waiting
             verdict = await _ask(check, frame, StepContext(frame, branch, path))
         if not isinstance(verdict, bool | Reject | Veto):
             raise TypeError(f"it returned {type(verdict).__name__}, not a bool, Reject or Veto")

@@ -1,6 +1,7 @@
 """One line of control in an execution: its own path, or one branch."""
 
 import asyncio
+from collections.abc import Awaitable
 
 from msgspec import Struct
 
@@ -39,16 +40,26 @@ class Frame(Struct, eq=False):
     """The optional branches that the latest router asked for."""
     _has_run: bool = False
 
-    async def wait_until_ready(self) -> None:
-        """Wait until what the next piece of work depends on is on disk, and this process is sure to be the owner."""
-        env, journal = self.env, self.env.journal
-        if self.needs > journal.committed and (written := journal.written(self.needs)) is not None:
-            await written
-        if env.clock.time() > journal.trusted_until:
-            await journal.confirm_lease(env.clock)
-        if self._has_run and env.count_step() % STEPS_BETWEEN_YIELDS == 0:
-            await asyncio.sleep(0)
+    def until_ready(self, now: float) -> Awaitable[None] | None:
+        """What to await, if anything, before the next piece of work begins.
+
+        What it depends on must be on disk, and this process must be sure to be the owner.
+        """
+        env = self.env
+        journal = env.journal
+        written = journal.written(self.needs) if self.needs > journal.committed else None
+        must_yield = self._has_run and env.count_step() % STEPS_BETWEEN_YIELDS == 0
         self._has_run = True
+        if written is not None or must_yield or now > journal.trusted_until:
+            return self._wait(written, must_yield=must_yield)
+        return None
+
+    async def _wait(self, written: Awaitable[None] | None, *, must_yield: bool) -> None:
+        if written is not None:
+            await written
+        elif must_yield:
+            await asyncio.sleep(0)
+        await self.env.journal.confirm_lease(self.env.clock)
 
     def is_cancellation(self, raised: BaseException) -> bool:
         """Whether the engine stopped the frame, rather than the user's code failing or leaking a `CancelledError`."""

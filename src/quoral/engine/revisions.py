@@ -16,7 +16,6 @@ from quoral.core.runtime import Input
 from quoral.engine.arbiters import judge
 from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
-from quoral.engine.scope import put
 from quoral.engine.steps import call_agent, run_step
 from quoral.launch.runner import BranchOutcome
 
@@ -45,7 +44,6 @@ class Revisions:
             frame.scope, frame.history = scope.copy(), history
             path = revision_beside(below(self._path, agent.key), len(self.rejected))
             value = await run_step(agent, frame, path, partial(call_agent, rejected=tuple(self.rejected)))
-            put(frame.scope, agent.output, value)
             if (found := await judge(branch, frame, self._path, len(self.rejected))) is None:
                 return None
             link, rejection = found

@@ -19,8 +19,8 @@ UNREAD: Any = object()
 """Marks a `Value` that has no decoded copy ready, and must be read from its JSON."""
 
 
-class Value(Struct, eq=False):
-    """What one step produced."""
+class Value(Struct, eq=False, gc=False):
+    """What one step produced. Nothing in it leads back to it, so the garbage collector need not look at it."""
 
     codec: Codec
     variant: int
@@ -102,8 +102,9 @@ Scope = dict[int, Held]
 
 
 def put(scope: Scope, output: Output, value: Value) -> None:
-    for slot in output.clears:
-        scope.pop(slot, None)
+    if output.clears:
+        for slot in output.clears:
+            scope.pop(slot, None)
     for slot in output.writes[value.variant]:
         scope[slot] = value
 
@@ -117,7 +118,7 @@ def encoded(held: Held | None, codec: Codec) -> tuple[int, bytes]:
 
 def returned(output: Any, codec: Codec, params: Sequence[Param], scope: Scope) -> Any:
     """What an action returned, marked so that a validator that converted its arguments does not convert it too."""
-    if not codec.traits.validators or type(output) is Validated:
+    if type(output) is Validated:
         return output
     arguments = [scope[param.slot] for param in params if param.slot in scope]
     if not codec.shares_validators([each for held in arguments for each in held.codecs]):

@@ -20,7 +20,7 @@ from quoral.engine import pauses
 from quoral.engine.arguments import arguments_digest
 from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
-from quoral.engine.scope import UNREAD, Scope, Value, encoded, returned
+from quoral.engine.scope import UNREAD, Scope, Value, encoded, put, returned
 from quoral.engine.services import Services
 from quoral.engine.undo.recording import Stored, record_output, run_effect
 from quoral.engine.variants import name_in_union
@@ -28,13 +28,15 @@ from quoral.flow.steps import Question, Retry
 from quoral.journal.events import NOTHING, StepFailed, StepFinished, StepStarted
 
 Body = Callable[[StepNode, Frame, StepPath, StepContext], Awaitable[Any]]
+_WAITING_KINDS = frozenset(("question", "workflow"))
+"""These steps do no work themselves."""
 
 
-async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> Value:
-    env = frame.env
-    record = env.replay.steps.get(path)
-    attempt = 1
-    if record is not None:
+async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body | None = None) -> Value:
+    """Gives the step's value, which it also puts in the frame's scope. `body` replaces that of the step's kind."""
+    env, attempt = frame.env, 1
+    if path in env.replay.steps:
+        record = env.replay.steps[path]
         if isinstance(record, StepFinished):
             frame.needs = max(frame.needs, env.journal.added)
             return _adopt(node, frame, record, bytes(record.output), UNREAD)
@@ -42,55 +44,54 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> 
             raise record.error.restore()
         attempt += env.replay.failed_attempts[path]
         await env.clock.sleep(timedelta(seconds=record.retry_at - env.clock.time()))
-    is_work = node.kind not in ("question", "workflow")
-    journal = env.journal
-    is_plain = is_work and env.tree is None and node.step.timeout is None and env.services.intercept is None
-    if is_work and env.replay.terms.budgets:
-        body = partial(env.calls.stoppable.run, path, body)
-        is_plain = is_plain and frame.deadline is None  # A wait for the budget stops the deadline.
+    # Under a deadline, a wait for the budget stops the clock, so all work there is counted.
+    is_supervised = env.is_supervised or node.step.timeout is not None or (frame.deadline and env.replay.terms.budgets)
     while True:
         frame.check_may_start()
-        context = StepContext(frame, node.name, path, attempt)
-        if is_work or not _is_underway(node, frame, path):
-            journal.add_lazily(
+        context = None
+        if body is not None or is_supervised or not node.is_direct or env.reuse is not None:
+            context = StepContext(frame, node.name, path, attempt)
+        now = env.clock.time()
+        if context is None or not _is_underway(node, frame, path):
+            env.journal.add_lazily(
                 StepStarted(
-                    env.clock.time(),
+                    now,
                     path,
                     step=node.name,
                     kind=node.kind,
-                    inputs=_sources(node, frame),
+                    inputs=_sources(node.params, frame.scope),
                     attempt=attempt,
-                    arguments=arguments_digest(node, frame),
+                    arguments="" if env.started.map_id is None else arguments_digest(node, frame),
                 )
             )
         try:
-            if is_plain:
-                await frame.wait_until_ready()
-                output = await body(node, frame, path, context)
-            elif is_work:
-                async with context.take_share():
-                    await frame.wait_until_ready()
-                    output = await _supervise(node, frame, path, context, body)
+            if context is not None and (is_supervised or node.kind in _WAITING_KINDS):
+                output = await _supervise(node, frame, path, context, _body_of(node, frame, path, body))
             else:
-                output = await _supervise(node, frame, path, context, body)
+                if (waiting := frame.until_ready(now)) is not None:
+                    await waiting
+                if context is None:
+                    output = await _call_directly(node, frame.scope)
+                else:
+                    output = await _body_of(node, frame, path, body)(node, frame, path, context)
             if frame.is_cut_off():
                 raise asyncio.CancelledError
-            if (overspent := env.calls.budget_error(path)) is not None:
-                raise overspent
             return _finish(node, frame, path, context, output)
         except Suspended:
-            context.write_notes()
+            if context is not None:
+                context.write_notes()
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as raised:
             if frame.is_cancellation(raised):
                 raise asyncio.CancelledError from None
-            context.write_notes()
+            if context is not None:
+                context.write_notes()
             error = as_step_error(env.calls.budget_error(path) or raised, node.name, path)
         wait = backoff(node.step.retry, error, attempt)
         now = env.clock.time()
         if wait is None:
             env.withdraw(path)
-        frame.needs = journal.add(
+        frame.needs = env.journal.add(
             StepFailed(now, path, error=record_error(error), retry_at=None if wait is None else now + wait)
         )
         if wait is None:
@@ -99,12 +100,26 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body) -> 
         attempt += 1
 
 
-def _sources(node: StepNode, frame: Frame) -> tuple[StepPath, ...]:
+def _sources(params: Sequence[Param], scope: Scope) -> tuple[StepPath, ...]:
     sources: tuple[StepPath, ...] = ()
-    for param in node.params:
-        if param.slot in frame.scope:
-            sources += (frame.scope[param.slot].path,)
+    for param in params:
+        if param.slot in scope:
+            sources += (scope[param.slot].path,)
     return sources
+
+
+def _body_of(node: StepNode, frame: Frame, path: StepPath, given: Body | None) -> Body:
+    body, env = given or BODIES[node.kind], frame.env
+    if env.replay.terms.budgets and node.kind not in _WAITING_KINDS:
+        return partial(env.calls.stoppable.run, path, body)
+    return body
+
+
+def _call_directly(node: StepNode, scope: Scope) -> Awaitable[Any]:
+    args = []
+    for param in node.params:  # A comprehension would be one more call.
+        args.append(scope[param.slot].take() if param.slot in scope else None)
+    return node.function(*args)  # type: ignore[misc, no-any-return]
 
 
 def bind(params: Sequence[Param], scope: Scope, context: StepContext) -> tuple[list[Any], dict[str, Any]]:
@@ -138,11 +153,16 @@ def _argument(param: Param, scope: Scope) -> Any:
 
 def call_function(node: StepNode, frame: Frame, path: StepPath, context: StepContext) -> Awaitable[Any]:
     assert node.function is not None
-    threads, (args, kwargs) = frame.env.services.threads, bind(node.params, frame.scope, context)
+    threads = frame.env.services.threads
+    args, kwargs = bind(node.params, frame.scope, context)
     if node.undo_params is None:
         return threads.call(node.function, args, kwargs)
-    stored = {param.name or "": _stored(param, frame.scope) for param in node.undo_params}
+    stored = _stored_arguments(node.undo_params, frame.scope)
     return run_effect(frame, path, node.name, stored, partial(threads.call, node.function, args, kwargs))
+
+
+def _stored_arguments(params: Sequence[Param], scope: Scope) -> dict[str, Stored]:
+    return {param.name or "": _stored(param, scope) for param in params}
 
 
 def _stored(param: Param, scope: Scope) -> Stored:
@@ -194,15 +214,19 @@ def _is_underway(node: StepNode, frame: Frame, path: StepPath) -> bool:
 
 
 async def _supervise(node: StepNode, frame: Frame, path: StepPath, context: StepContext, body: Body) -> Any:
-    """Run the body through the test kit's interceptor, and in a task of its own if it has a timeout."""
+    """Run the body under the execution's permit, through the test kit's interceptor, and within its timeout."""
     services, timeout = frame.env.services, node.step.timeout
-
-    async def run() -> Any:
-        if services.intercept is None:
-            return await body(node, frame, path, context)
-        return await services.intercept(context, lambda: body(node, frame, path, context))
-
-    return await (run() if timeout is None else run_with_timeout(run, timeout, services, context))
+    run: Callable[[], Awaitable[Any]] = partial(body, node, frame, path, context)
+    if services.intercept is not None:
+        run = partial(services.intercept, context, run)
+    if timeout is not None:
+        run = partial(run_with_timeout, run, timeout, services, context)
+    if node.kind in _WAITING_KINDS:
+        return await run()
+    async with context.take_share():
+        if (waiting := frame.until_ready(services.clock.time())) is not None:
+            await waiting
+        return await run()
 
 
 async def run_with_timeout(
@@ -236,35 +260,46 @@ async def run_with_timeout(
     return output
 
 
-def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext, output: Any) -> Value:
-    if node.kind in ("question", "workflow"):
-        output = node.output.codec.validated(output)
+def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext | None, output: Any) -> Value:
+    codec, env = node.output.codec, frame.env
+    state = turns = NOTHING
+    if context is not None:
+        if (overspent := env.calls.budget_error(path)) is not None:
+            raise overspent
+        if node.kind in _WAITING_KINDS:
+            output = codec.validated(output)
     try:
-        if node.kind == "action":
-            output = returned(output, node.output.codec, node.params, frame.scope)
-        variant, data, copy = node.output.codec.encode(output)
-        changes = None if frame.state is None else context.state_changes()
+        if codec.traits.validators and node.kind == "action":
+            output = returned(output, codec, node.params, frame.scope)
+        variant, data, copy = codec.encode(output)
+        if context is not None and frame.state is not None and (changes := context.state_changes()) is not None:
+            state = Raw(changes)
     except CodecError as error:
         raise InvalidOutputError(str(error)) from None
-    context.write_notes()
-    if node.undo_params is not None:
-        record_output(frame, path, node.name, (variant, data))
-    state = NOTHING if changes is None else Raw(changes)
-    turns = NOTHING if context.turns is None else Raw(context.turns)
-    now, name = frame.env.clock.time(), name_in_union(node.output.codec, variant)
-    finished = StepFinished(now, path, output=Raw(data), variant=variant, state=state, history=turns, variant_name=name)
-    frame.needs = frame.env.journal.add(finished)
+    if context is not None:
+        context.write_notes()
+        if context.turns is not None:
+            turns = Raw(context.turns)
+        if node.undo_params is not None:
+            record_output(frame, path, node.name, (variant, data))
+    name = name_in_union(codec, variant)
+    finished = StepFinished(
+        env.clock.time(), path, output=Raw(data), variant=variant, state=state, history=turns, variant_name=name
+    )
+    frame.needs = env.journal.add(finished)
     return _adopt(node, frame, finished, data, copy)
 
 
 def _adopt(node: StepNode, frame: Frame, finished: StepFinished, data: bytes, spare: Any) -> Value:
     """Apply a finished step to its frame, in the same way live and on replay."""
-    if finished.state is not NOTHING and frame.state is not None:
+    if frame.state is not None and finished.state is not NOTHING:
         frame.state = frame.state.apply(bytes(finished.state))
     if finished.history is not NOTHING:
         frame.history = frame.history, bytes(finished.history)
     codec = node.output.codec
-    return Value(codec, finished.variant, data, spare, node.name, finished.path, frame.copy_number, frame.item_index)
+    value = Value(codec, finished.variant, data, spare, node.name, finished.path, frame.copy_number, frame.item_index)
+    put(frame.scope, node.output, value)
+    return value
 
 
 def as_step_error(raised: BaseException, name: str, path: StepPath) -> QuoralError:

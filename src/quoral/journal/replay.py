@@ -67,10 +67,7 @@ class LaunchRecord:
         """The deadline for the questions of a branch."""
         return inf if index in self._stopped_at else self._deadline + self._moved.get(index, 0.0)
 
-    def add(self, event: ev.BranchEvent) -> None:
-        self.history.append(event)
-        if self._deadline == inf:
-            return
+    def move_deadline(self, event: ev.BranchEvent) -> None:
         if type(event) is ev.BranchPaused:
             self._paused.add(event.index)
             self._owner_delay.pop(event.index, None)
@@ -180,7 +177,7 @@ class ReplayState:
     """What an execution's events add up to."""
 
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
-        self.terms = ev.Terms()
+        self.terms = _NO_TERMS
         self.prompt_version = self.model_version = ""
         self.settings_versions: dict[str, str] = {}
         self.flow = self.variant_name = ""
@@ -232,7 +229,7 @@ class ReplayState:
 
     def open_below(self, path: StepPath) -> list[StepPath]:
         """The open pauses and unfinished children at or below `path`."""
-        return list(self._open_below.get(path, ()))
+        return list(self._open_below[path]) if path in self._open_below else []
 
     def open_pause_ids(self, path: StepPath) -> tuple[str, ...]:
         """The id of the open pause at `path`, or those that the child at `path` last reported."""
@@ -242,9 +239,8 @@ class ReplayState:
         return () if report is None else report.pause_ids
 
     def apply(self, event: ev.Event) -> None:
-        fold = _FOLDS.get(type(event))
-        if fold is not None:
-            fold(self, event)
+        if type(event) in _FOLDS:
+            _FOLDS[type(event)](self, event)
 
     def _started(self, event: ev.ExecutionStarted) -> None:
         self.input = event.input
@@ -324,7 +320,10 @@ class ReplayState:
             self.timed[event.path] = launch
 
     def _branch_event(self, event: ev.BranchEvent) -> None:
-        self.launches[event.path].add(event)
+        launch = self.launches[event.path]
+        launch.history.append(event)
+        if launch.started.deadline is not None:
+            launch.move_deadline(event)
 
     def _join_decided(self, event: ev.JoinDecided) -> None:
         launch = self.launches[event.path]
@@ -459,6 +458,7 @@ class ReplayState:
         self.timed.clear()
 
 
+_NO_TERMS = ev.Terms()
 _UNSUCCESSFUL = (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED)
 _FOLDS: dict[type[ev.Event], Callable[[ReplayState, Any], None]] = {
     ev.ExecutionStarted: ReplayState._started,

@@ -66,10 +66,14 @@ class Codec:
         """A type whose instances need no validation."""
         self._plain_model = annotation if _is_plain_model(annotation, self.traits) else None
         """A model whose instances need no validation, and are equal when their fields are."""
+        item = next(iter(get_args(annotation)), None) if get_origin(annotation) is list else None
+        self._plain_item = item if _is_plain_model(item, self.traits) else None
+        """Such a model, if this is a list of them."""
         self._has_entry_checks = bool(
             self.traits.bare_validators or (self.traits.validators and self.traits.plain_dataclasses)
         )
         """Whether nothing about a value shows that its validators have run."""
+        self._prefers_exact = self.traits.runs_code or self.traits.writes_bad_json
         self._literals = [index for index, variant in enumerate(self.variants) if get_origin(variant) is Literal]
 
     def encode(self, value: object, *, given: str | None = None) -> tuple[int, bytes, Any]:
@@ -82,9 +86,11 @@ class Codec:
                 return 0, self._within_limit(self.adapters[0].serializer.to_json(value)), value
             except PydanticSerializationError:
                 pass  # The exact form says what is wrong with it.
-        variant, valid = (0, value) if type(value) is self._plain_model else self._validate(value)
-        traits = self.traits
-        prefers_exact = traits.runs_code or traits.writes_bad_json or given is not None
+        if type(value) is self._plain_model:
+            variant, valid = 0, value
+        else:
+            variant, valid = self._validate(value)
+        prefers_exact = self._prefers_exact or given is not None
         if not prefers_exact and (written := self._write_plain(valid, variant)):
             return written
         try:
@@ -342,6 +348,8 @@ class Codec:
             return None
         if type(valid) is self._plain_model and is_equal(copy.__dict__, valid.__dict__):  # Quicker than `==`.
             return variant, data, copy
+        if self._plain_item is not None and _has_equal_models(valid, copy, self._plain_item):
+            return variant, data, copy
         unset: stored.UnsetFields = []
         if not is_equal(copy, valid) or (self.traits.hides_details and not match_copy(valid, copy, unset)):
             return None
@@ -460,6 +468,10 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
     adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=config)
     adapter.rebuild()
     return adapter
+
+
+def _has_equal_models(valid: Any, copy: list[Any], model: type) -> bool:
+    return {model}.issuperset(map(type, valid)) and is_equal(list(map(vars, copy)), list(map(vars, valid)))
 
 
 def _is_plain_model(annotation: Any, traits: Traits) -> bool:

@@ -47,7 +47,7 @@ class Fit(Struct, frozen=True):
 
 def flow_of(events: Sequence[ev.Event]) -> str:
     """The digest of the flow that an execution runs under, as in `ReplayState.flow`."""
-    for event in reversed(events):
+    for event in reversed(events) if ev.ExecutionContinued in map(type, events) else ():
         if type(event) is ev.ExecutionContinued and event.migration is not None:
             return event.migration.flow
     assert isinstance(events[0], ev.ExecutionStarted)
