@@ -85,13 +85,17 @@ def prefixes(path: StepPath) -> Iterator[StepPath]:
     """`a/b/c`, `a/b`, `a`, then `ROOT`."""
     while path:
         yield path
-        path = split(path)[0]
+        path = StepPath(path.rpartition("/")[0])
     yield ROOT
 
 
 def nearest(places: Mapping[StepPath, T], path: StepPath) -> T | None:
     """What `places` holds at `path`, or else at the closest path above it."""
-    return next((places[prefix] for prefix in prefixes(path) if prefix and prefix in places), None)
+    while path:
+        if path in places:
+            return places[path]
+        path = StepPath(path.rpartition("/")[0])
+    return None
 
 
 def branches_above(launches: Mapping[StepPath, T], path: StepPath) -> Iterator[tuple[T, int]]:

@@ -9,7 +9,7 @@ One that must take its effects back before it ends is `UNDOING` first: no step s
 
 import asyncio
 from collections.abc import Coroutine
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any
 
 from msgspec import Struct
@@ -17,7 +17,7 @@ from msgspec import Struct
 from quoral.journal.events import Event, ExecutionStopped
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     LOADED = auto()
     RUNNING = auto()
     UNDOING = auto()
@@ -49,7 +49,7 @@ class Ending(Struct, frozen=True):
 
 
 class Lifecycle:
-    __slots__ = ("_loop", "_waiters", "ending", "is_stopping", "phase", "task")
+    __slots__ = ("_ended", "_ending", "_loop", "_waiters", "is_stopping", "phase", "task")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.phase = Phase.LOADED
@@ -57,9 +57,17 @@ class Lifecycle:
         """Whether it is past `RUNNING`."""
         self.task: asyncio.Task[None] | None = None
         """What does the work of the phase."""
-        self.ending: asyncio.Future[Ending] = loop.create_future()
         self._loop = loop
+        self._ended: Ending | None = None
+        self._ending: asyncio.Future[Ending] | None = None
         self._waiters: list[asyncio.Future[Ending]] = []
+
+    @property
+    def ending(self) -> "asyncio.Future[Ending]":
+        """One future for all who watch the execution and will not cancel it. It is done before any of `wait`."""
+        if self._ending is None:
+            self._ending = self.wait()
+        return self._ending
 
     @property
     def has_let_go(self) -> bool:
@@ -75,13 +83,16 @@ class Lifecycle:
 
     def end(self, ending: Ending) -> None:
         self.enter(Phase.RELEASED)
-        for waiter in (self.ending, *self._waiters):
+        self._ended = ending
+        for waiter in self._waiters if self._ending is None else (self._ending, *self._waiters):
             if not waiter.done():
                 waiter.set_result(ending)
 
     def wait(self) -> "asyncio.Future[Ending]":
         """`ending` for one caller, who may be cancelled. It wakes one loop iteration sooner than through a shield."""
-        if self.ending.done():
-            return self.ending
-        self._waiters.append(self._loop.create_future())
-        return self._waiters[-1]
+        waiter = self._loop.create_future()
+        if self._ended is None:
+            self._waiters.append(waiter)
+        else:
+            waiter.set_result(self._ended)
+        return waiter

@@ -44,15 +44,19 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body | No
             raise record.error.restore()
         attempt += env.replay.failed_attempts[path]
         await env.clock.sleep(timedelta(seconds=record.retry_at - env.clock.time()))
-    # Under a deadline, a wait for the budget stops the clock, so all work there is counted.
-    is_supervised = env.is_supervised or node.step.timeout is not None or (frame.deadline and env.replay.terms.budgets)
+    is_supervised = (
+        env.tree is not None
+        or node.step.timeout is not None
+        or env.services.intercept is not None
+        or (frame.deadline is not None and env.replay.terms.budgets)  # A wait for the budget stops the deadline.
+    )
     while True:
         frame.check_may_start()
         context = None
         if body is not None or is_supervised or not node.is_direct or env.reuse is not None:
             context = StepContext(frame, node.name, path, attempt)
         now = env.clock.time()
-        if context is None or not _is_underway(node, frame, path):
+        if context is None or node.kind not in _WAITING_KINDS or not _is_underway(node, frame, path):
             env.journal.add_lazily(
                 StepStarted(
                     now,
@@ -209,7 +213,7 @@ def _is_underway(node: StepNode, frame: Frame, path: StepPath) -> bool:
     """Whether the step is only looking again at the pause or child that it has already started."""
     if node.kind == "question":
         return path in frame.env.replay.pauses
-    child = frame.env.replay.children.get(path) if node.kind == "workflow" else None
+    child = frame.env.replay.children.get(path)
     return child is not None and not child.needs_retry
 
 

@@ -22,7 +22,8 @@ class ThreadChange(Struct, frozen=True):
 
 
 def thread_change(write: Write) -> ThreadChange | None:
-    if write.started is None or write.started.thread is None:
+    started = write.started
+    if started is None or started.thread is None:
         return None
     joins, leaves, added = write.position == 0, False, tuple[Raw, ...]()
     for event in write.events:
@@ -30,7 +31,7 @@ def thread_change(write: Write) -> ThreadChange | None:
             joins, leaves = True, False
         elif type(event) is ExecutionStopped and event.status.has_ended:
             joins, leaves, added = False, True, event.history
-    return ThreadChange(write.started.thread, joins, leaves, added) if joins or leaves or write.release else None
+    return ThreadChange(started.thread, joins, leaves, added) if joins or leaves or write.release else None
 
 
 async def with_thread_inlined(store: Store, execution_id: str, started: ExecutionStarted) -> ExecutionStarted:
