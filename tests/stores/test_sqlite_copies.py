@@ -188,3 +188,31 @@ async def test_checking_the_file_keeps_the_locks_on_it(store, path):
     visit = f"import sqlite3; c = sqlite3.connect({str(path)!r}); c.execute('SELECT * FROM flows'); c.close()"
     subprocess.run([sys.executable, "-c", visit], check=True)
     assert Path(f"{path}-wal").exists()
+
+
+async def test_a_store_behind_a_symbolic_link_is_watched_too(path, backup, tmp_path):
+    await fill(path, "a")
+    copy(path, backup)
+    (link := tmp_path / "link.db").symlink_to(path)
+    store = await open_store(link)
+    await assert_noticed(await Pen.create(store, "b"), path, backup, store)
+
+
+async def test_a_backup_that_is_not_in_wal_mode_opens(path, backup):
+    await fill(path, "a")
+    run_sql(path, f"VACUUM INTO '{backup}'")
+    await fill(backup, "b")
+    with closing(sqlite3.connect(backup)) as connection:
+        assert connection.execute("SELECT id FROM executions ORDER BY id").fetchall() == [("a",), ("b",)]
+
+
+async def test_the_wal_is_looked_at_only_when_its_folder_has_changed(store, path, monkeypatch):
+    pen, real, looks = await Pen.create(store, "a"), os.stat, []
+    os.utime(path.parent, (1000, 1000))
+    monkeypatch.setattr(os, "stat", lambda name, **options: looks.append(name) or real(name, **options))
+    for _ in range(50):
+        await pen.write(step())
+    assert looks.count(f"{path}-wal") < 25
+    os.unlink(f"{path}-wal")
+    with pytest.raises(StoreGoneError, match="-wal was deleted"):
+        await pen.write(step())

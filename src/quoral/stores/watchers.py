@@ -22,7 +22,7 @@ def topics_of(write: Write) -> Topics:
         write.release is not None
         or bool(write.freed)
         or write.frees_stale_holds
-        or any(is_queued(child.started) for child in write.children)
+        or (bool(write.children) and any(is_queued(child.started) for child in write.children))
     )
     if write.messages:
         return ALL_TOPICS if is_work else topics_of_mail(write.messages)

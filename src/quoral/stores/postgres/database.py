@@ -19,11 +19,15 @@ from quoral.stores.sql.thread import Notify
 from quoral.stores.watchers import Topics
 
 READERS = 2
-READER_SETTINGS = {"enable_seqscan": "off", "plan_cache_mode": "force_generic_plan"}
+PLAN_SETTINGS = {"enable_seqscan": "off", "plan_cache_mode": "force_generic_plan"}
 """A plan outlives the small table that it was made for, so it must not depend on the table being small."""
 _WAIT_FOR_DISK = (
     "SELECT set_config('synchronous_commit', 'on', FALSE) WHERE current_setting('synchronous_commit') = 'off'"
 )
+_COMPRESS_QUICKLY = """
+    SELECT set_config(name, 'lz4', FALSE) FROM pg_settings
+    WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY (enumvals)"""
+"""The default method takes longer than all the rest of a large write. An administrator's own choice stands."""
 
 
 class PostgresDatabase(Database):
@@ -53,8 +57,9 @@ class PostgresDatabase(Database):
 
     async def open(self, owner: int, notify: Notify) -> None:
         self._owner = owner
-        self._writer = Connections(self._address, 1, f"{_WAIT_FOR_DISK}; {function.definition(self._address.schema)}")
-        self._readers = Connections(self._address, READERS, synchronous_commit="off", **READER_SETTINGS)
+        setup = f"{_WAIT_FOR_DISK}; {_COMPRESS_QUICKLY}; {function.definition(self._address.schema)}"
+        self._writer = Connections(self._address, 1, setup, **PLAN_SETTINGS)
+        self._readers = Connections(self._address, READERS, synchronous_commit="off", **PLAN_SETTINGS)
 
         def on_keeper_notice(topics: Topics) -> None:
             if self._keeper.is_server_answering:

@@ -11,7 +11,7 @@ from msgspec.json import encode
 from msgspec.structs import astuple, fields
 
 from quoral.stores.sql.database import PARAMETER, RejectedError, expand
-from quoral.stores.sql.operations import CODES, OnExecution, OnPool, Operation, body_of
+from quoral.stores.sql.operations import CODES, Append, OnExecution, OnPool, Operation, body_of
 
 CLOCK = "date_part('epoch', statement_timestamp())"
 GRACE_SECONDS = 2
@@ -46,6 +46,8 @@ CALL = "SELECT pg_temp.apply($1, $2, $3, $4, $5, $6, $7)"
 _GUARD = f"IF NOT FOUND THEN RAISE 'a stale write was refused' USING ERRCODE = '{GUARD_FAILED}'; END IF"
 _ANSWER = """FOR _answer IN SELECT jsonb_build_array(:ticket, {}) FROM {}
     LOOP _answers := array_append(_answers, _answer); END LOOP"""
+_REVIVE = f"UPDATE owners SET expires_at = {CLOCK} + {GRACE_SECONDS} WHERE id = _owner AND expires_at < {CLOCK}"
+"""Comes before whatever reads leases. An owner that was frozen would otherwise find its own executions abandoned."""
 _TYPES = {str: "text", int: "bigint", float: "double precision", bool: "boolean"}
 _BLOBS = {kind: [at for at, field in enumerate(fields(kind), 1) if field.type is bytes] for kind in CODES}
 
@@ -55,50 +57,59 @@ def definition(channel: str) -> str:
     return f"""
     CREATE OR REPLACE FUNCTION pg_temp.apply(
         _owner bigint, _batch bigint, _topics text, _operations jsonb, _blobs bytea, _pools text[], _ids text[]
-    ) RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $body$
-    DECLARE _op jsonb; _answer jsonb; _answers jsonb[] := '{{}}';
+    ) RETURNS jsonb LANGUAGE plpgsql AS $body$
+    DECLARE _op jsonb; _answer jsonb; _answers jsonb[];
     BEGIN
-        INSERT INTO receipts VALUES (_owner, _batch, '[]')
-        ON CONFLICT (owner) DO UPDATE SET batch = _batch, answers = '[]' WHERE receipts.batch < _batch;
-        IF NOT FOUND THEN RETURN (SELECT answers FROM receipts WHERE owner = _owner); END IF;
-        -- An owner that was frozen would otherwise find its own executions abandoned, and take them again.
-        UPDATE owners SET expires_at = {CLOCK} + {GRACE_SECONDS} WHERE id = _owner AND expires_at < {CLOCK};
-        IF _pools <> '{{}}' THEN
+        UPDATE receipts SET batch = _batch, answers = '[]' WHERE owner = _owner AND batch < _batch;
+        IF NOT FOUND THEN
+            INSERT INTO receipts VALUES (_owner, _batch, '[]')
+            ON CONFLICT (owner) DO UPDATE SET batch = _batch, answers = '[]' WHERE receipts.batch < _batch;
+            IF NOT FOUND THEN RETURN (SELECT answers FROM receipts WHERE owner = _owner); END IF;
+        END IF;
+        IF _pools IS NOT NULL THEN
             PERFORM pg_advisory_xact_lock(hashtext('{channel}'), hash)
             FROM (SELECT DISTINCT hashtext(pool) AS hash FROM unnest(_pools) AS pool ORDER BY 1) AS hashes;
         END IF;
-        IF _ids <> '{{}}' THEN PERFORM FROM executions WHERE id = ANY (_ids) ORDER BY id FOR UPDATE; END IF;
+        IF _ids IS NOT NULL THEN PERFORM FROM executions WHERE id = ANY (_ids) ORDER BY id FOR UPDATE; END IF;
         FOR _at IN 0 .. jsonb_array_length(_operations) - 1 LOOP
             _op := _operations -> _at;
             CASE (_op -> 0)::integer {cases} END CASE;
         END LOOP;
         IF _topics <> '' THEN PERFORM pg_notify('{channel}', _owner || ' ' || _topics); END IF;
-        IF cardinality(_answers) > 0 THEN UPDATE receipts SET answers = to_jsonb(_answers) WHERE owner = _owner; END IF;
+        IF _answers IS NULL THEN RETURN '[]'; END IF;
+        UPDATE receipts SET answers = to_jsonb(_answers) WHERE owner = _owner;
         RETURN to_jsonb(_answers);
     END $body$"""
 
 
-def arguments(operations: list[Operation]) -> tuple[str, bytes, list[str], list[str]]:
-    """The operations as JSON, the bytes that they point into, and the pools and executions to lock."""
+def arguments(operations: list[Operation]) -> tuple[str, bytes, list[str] | None, list[str] | None]:
+    """The operations as JSON, the bytes that they point into, and the pools and executions to lock, if any."""
     rows, blobs, size = [], [], 0
+    pools, ids = set(), set()
     for operation in operations:
-        row: list[Any] = [CODES[type(operation)], *astuple(operation)]
-        for at in _BLOBS[type(operation)]:
+        if isinstance(operation, OnExecution):
+            ids.add(operation.id)
+        elif isinstance(operation, OnPool):
+            pools.add(operation.pool)
+        row: list[Any] = [CODES[kind := type(operation)], *astuple(operation)]
+        for at in _BLOBS[kind]:
             blobs.append(blob := row[at])
             row[at] = size + 1, len(blob)
             size += len(blob)
         rows.append(row)
     if size > MAX_BATCH_BYTES:
         raise RejectedError(f"a write of {size:,} bytes is more than PostgreSQL takes at once")
-    pools = {operation.pool for operation in operations if isinstance(operation, OnPool)}
-    ids = {operation.id for operation in operations if isinstance(operation, OnExecution)}
-    return encode(rows).decode(), b"".join(blobs), list(pools), list(ids)
+    if len(ids) == 1 and not pools and isinstance(operations[0], Append):
+        ids.clear()  # Its first statement locks the row.
+    return encode(rows).decode(), b"".join(blobs), list(pools) or None, list(ids) or None
 
 
 def _body(kind: type[Operation]) -> str:
     values = {field.name: _value(at, field.type) for at, field in enumerate(fields(kind), 1)} | {"owner": "_owner"}
-    body = expand(body_of(kind, guard=_GUARD, answer=_ANSWER), MACROS)
-    return PARAMETER.sub(lambda found: values[found[1]], body) + ";"
+    body = body_of(kind, guard=_GUARD, answer=_ANSWER)
+    if "[now]" in body:
+        body = f"{_REVIVE}; {body}"
+    return PARAMETER.sub(lambda found: values[found[1]], expand(body, MACROS)) + ";"
 
 
 def _value(at: int, annotation: type) -> str:

@@ -43,8 +43,11 @@ def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
     if in_thread := thread_change(write):
         operations += _in_thread(id_, in_thread)
     if write.consumed or (changes.outcome and changes.outcome.status.has_ended):
-        operations += [*(op.Consume(id_, key) for key in write.consumed), op.SweepInbox(id_)]
-    operations += (op.Free(id_, key) for key in write.freed)
+        for key in write.consumed:
+            operations.append(op.Consume(id_, key))
+        operations.append(op.SweepInbox(id_))
+    for key in write.freed:
+        operations.append(op.Free(id_, key))
     if write.frees_stale_holds:
         operations.append(op.FreeStale(id_, write.epoch))
     if write.children or (write.flow and write.flow.digest not in saved_flows):
@@ -52,7 +55,8 @@ def for_write(write: Write, saved_flows: Container[str]) -> list[Operation]:
         operations += (op.SaveFlow(digest, flows[digest].shape) for digest in flows if digest not in saved_flows)
         for child in write.children:
             operations += _create(op.CreateIfNew, child.id, [child.started], is_queued(child.started))
-    operations += map(_send, write.messages)
+    if write.messages:
+        operations += map(_send, write.messages)
     return operations
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from quoral.core.errors import StoreError
+from quoral.stores.contract import Topic
 from quoral.stores.sql.database import Committed, Database, RejectedError, Row
 from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.thread import Notify
@@ -55,20 +56,26 @@ class Committer:
             await self._drained.wait()
 
     def _commit_next(self) -> None:
-        batch = self._batch = self._halves.pop() if self._halves else self._take_waiting()
-        if not batch:
+        if not (self._halves or self._waiting):
+            self._batch = []
             self._drained.set()
             return
-        operations = [operation for job in batch for operation in job.operations]
-        self._topics = tuple(sorted({topic for job in batch for topic in job.topics}))
+        self._batch = self._halves.pop() if self._halves else self._take_waiting()
+        operations: list[Operation] = []
+        topics: set[Topic] = set()
+        for job in self._batch:
+            operations += job.operations
+            topics.update(job.topics)
+        self._topics = tuple(sorted(topics))
         self._database.commit(operations, self._topics, self._committed)
 
     def _take_waiting(self) -> list[Job]:
         batch: list[Job] = []
         room, waiting = MAX_BATCH_OPERATIONS, self._waiting
         most = max((len(waiting) + len(self._batch)) // 2, MIN_SPLIT_JOBS)
-        while waiting and len(batch) < most and (not batch or len(waiting[0].operations) <= room):
-            room -= len(waiting[0].operations)
+        for _ in range(min(most, len(waiting))):
+            if (room := room - len(waiting[0].operations)) < 0 and batch:
+                break
             batch.append(waiting.popleft())
         return batch
 

@@ -131,6 +131,7 @@ def open_for_writing(path: Path, address: str) -> sqlite3.Connection:
         connection.executescript(_SETTINGS)
         if is_behind:
             _migrate(connection, path, address)
+        connection.execute("PRAGMA schema_version").fetchall()  # After a change of mode, a read creates the WAL.
     except BaseException:
         connection.close()
         raise

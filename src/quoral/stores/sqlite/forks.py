@@ -26,13 +26,14 @@ class ForkGuard:
         self._reset()
 
     def __enter__(self) -> None:
-        with self._entrance, self._changed:
+        with self._entrance, self._count_lock:
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
-        with self._changed:
+        with self._count_lock:
             self._users -= 1
-            self._changed.notify()
+            if self._entrance.locked():
+                self._changed.notify()
 
     def track(self, connection: TrackedConnection) -> None:
         self._connections.add(connection)
@@ -60,7 +61,8 @@ class ForkGuard:
     def _reset(self) -> None:
         self._pid = os.getpid()
         self._entrance = threading.Lock()
-        self._changed = threading.Condition()
+        self._count_lock = threading.Lock()
+        self._changed = threading.Condition(self._count_lock)
         self._users = 0
         self._connections: WeakSet[TrackedConnection] = WeakSet()
 

@@ -8,6 +8,7 @@ It is moved aside, which also tells the other processes.
 import os
 import sqlite3
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from quoral.stores.contract import StoreGoneError
 from quoral.stores.sqlite.file import FAILURES, SHORT_TIMEOUT_SECONDS, connect
 from quoral.stores.sqlite.forks import fork_guard
 from quoral.stores.sqlite.stamps import Stamps, write_stamp
+
+# Two changes within one tick of a file system's clock get the same time. Some count only whole seconds.
+_FINE_TICK_NS = 50_000_000
+_COARSE_TICK_NS = 2_000_000_000
 
 
 class FileIdentity:
@@ -29,6 +34,9 @@ class FileIdentity:
         """Whether the file has been written since the last `stamp`."""
         self._address = address
         self._database, self._wal = str(path), f"{path}-wal"
+        self._folder = str(path.parent)
+        self._folder_with_wal: int | None = None
+        """The folder's time when it last held the WAL."""
         self._seen = os.stat(path)
         self._opened_wal = os.stat(self._wal)
         self._kept_wal = f"{self._wal}-kept-{self._opened_wal.st_ino:x}"
@@ -44,13 +52,13 @@ class FileIdentity:
 
     def error(self, *, thorough: bool = False) -> StoreGoneError | None:
         """What to fail with, if anything. `thorough` does not rely on the file's time, which may be coarse."""
-        database, wal, seen = _stat(self._database), _stat(self._wal), self._seen
+        database, seen = _stat(self._database), self._seen
         if database is None or not os.path.samestat(database, seen):
             return self._moved(self._database, database)
         is_written = database.st_ctime_ns != seen.st_ctime_ns or database.st_mtime_ns != seen.st_mtime_ns
         if is_written or thorough:
             self._check_stamp(database, is_written)
-        has_wal = wal is not None and os.path.samestat(wal, self._opened_wal)
+        has_wal = self._has_wal(thorough)
         if self.is_overwritten or (not has_wal and os.path.exists(self._kept_wal)):
             self.is_overwritten = True
             kept = os.path.basename(self._kept_wal)
@@ -58,7 +66,7 @@ class FileIdentity:
             return self._gone(self._database, "overwritten", advice)
         if self._is_restored:
             return self._gone(self._database, "restored from a backup", "Restart every process that uses it")
-        return None if has_wal else self._moved(self._wal, wal)
+        return None if has_wal else self._moved(self._wal, _stat(self._wal))
 
     def stamp(self, connection: sqlite3.Connection) -> None:
         """The first stamp goes into the file at once, so that it differs from every copy that was made before."""
@@ -82,6 +90,20 @@ class FileIdentity:
         with self._lock, fork_guard:
             for connection in (writer, self._reader) if self.is_overwritten else (self._reader, writer):
                 connection.close()
+
+    def _has_wal(self, thorough: bool) -> bool:
+        """Once a file's time has been read, Linux updates it at the next write, which makes that fsync longer.
+
+        So the WAL is looked at only if its folder may have changed.
+        """
+        changed_at = folder.st_mtime_ns if (folder := _stat(self._folder)) else 0
+        if changed_at == self._folder_with_wal and not thorough:
+            return True
+        tick = _FINE_TICK_NS if changed_at % 10**9 else _COARSE_TICK_NS
+        is_settled = changed_at > 0 and time.time_ns() - changed_at > tick
+        has_wal = (wal := _stat(self._wal)) is not None and os.path.samestat(wal, self._opened_wal)
+        self._folder_with_wal = changed_at if has_wal and is_settled else None
+        return has_wal
 
     def _check_stamp(self, database: os.stat_result, is_written: bool) -> None:
         # What fails here is tried again by the next call.

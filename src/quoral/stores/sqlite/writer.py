@@ -5,11 +5,13 @@ outlives a blocked event loop, but not a frozen process.
 """
 
 import sqlite3
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import TypeAlias
 
 from quoral.core.errors import StoreError
 from quoral.stores.sql.database import Committed, Row
@@ -26,6 +28,10 @@ COMMIT_POLL_SECONDS = 0.025
 """How soon another process's commit is noticed."""
 OWNER_POLL_SECONDS = 0.5
 """How soon another process's death is noticed."""
+HANDOVER_OPERATIONS = 8
+HANDOVER_SECONDS = 0.001
+
+_Batch: TypeAlias = "tuple[list[Operation], Committed, threading.Lock | None]"
 
 
 class SqliteWriter(StoreThread):
@@ -41,13 +47,22 @@ class SqliteWriter(StoreThread):
         self._address = address
         self._owner = owner
         self._lease_seconds = lease
-        self._batches: SimpleQueue[tuple[list[Operation], Committed] | None] = SimpleQueue()
+        self._batches: SimpleQueue[_Batch | None] = SimpleQueue()
         self._version: object = None
         self._is_gone = self._has_written = False
         self._poll_commits_at = self._poll_owners_at = 0.0
 
     def commit(self, operations: list[Operation], done: Committed) -> None:
-        self._batches.put((operations, done))
+        """A busy event loop would keep the GIL until it has nothing to do, and only then would the commit begin.
+
+        So under load it stands aside until this thread has the batch, and the two then work at the same time.
+        """
+        if len(operations) < HANDOVER_OPERATIONS:
+            self._batches.put((operations, done, None))
+        else:
+            (taken := threading.Lock()).acquire()
+            self._batches.put((operations, done, taken))
+            taken.acquire(timeout=HANDOVER_SECONDS)
 
     def _ask_to_stop(self) -> None:
         self._batches.put(None)
@@ -97,9 +112,13 @@ class SqliteWriter(StoreThread):
             batch = self._batches.get(timeout=COMMIT_POLL_SECONDS)
         except Empty:
             return True
-        if batch is not None:
-            self._on_loop(batch[1], self._apply(batch[0]))
-        return batch is not None
+        if batch is None:
+            return False
+        operations, done, taken = batch
+        if taken is not None:
+            taken.release()
+        self._on_loop(done, self._apply(operations))
+        return True
 
     def _apply(self, operations: list[Operation]) -> Sequence[Row] | StoreError:
         try:
