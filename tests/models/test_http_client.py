@@ -1,0 +1,182 @@
+"""The HTTP client that the SDKs are given, against a server that writes raw bytes."""
+
+import asyncio
+import socket
+import ssl
+import subprocess
+from contextlib import asynccontextmanager
+
+import httpx2
+import pytest
+
+from quoral.models.providers import http_client
+from quoral.models.providers.http_client import new_client
+
+OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
+CHUNKED = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+@pytest.fixture(autouse=True)
+def no_proxies(monkeypatch):
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+
+
+@asynccontextmanager
+async def serving(answer, tls=None):
+    """The address of a server that runs `answer(reader, writer)` once for a connection, and the requests' heads."""
+    heads = []
+
+    async def serve(reader, writer):
+        try:
+            heads.append(await reader.readuntil(b"\r\n\r\n"))
+            await answer(reader, writer)
+        finally:
+            writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls) as server:
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}", heads
+
+
+def says(reply):
+    async def answer(reader, writer):
+        writer.write(reply)
+
+    return answer
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tls") / "both.pem"
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", path]
+    names = ["-subj", "/CN=loopback", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(["openssl", "req", "-x509", *key, *names, "-out", path], check=True, capture_output=True)
+    return path
+
+
+@pytest.fixture
+def tls(certificate):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate)
+    return context
+
+
+@pytest.fixture(params=["http", "https"])
+def either_tls(request, tls, certificate, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    return tls if request.param == "https" else None
+
+
+async def test_a_certificate_that_nobody_trusts_is_a_failure_to_connect(tls):
+    async with serving(says(OK), tls) as (url, heads), new_client() as client:
+        with pytest.raises(httpx2.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
+            await client.post(url)
+    assert heads == []
+
+
+async def test_a_refused_connection_is_a_failure_to_connect():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        async with new_client() as client:
+            with pytest.raises(httpx2.ConnectError):
+                await client.post(f"http://127.0.0.1:{unused.getsockname()[1]}")
+
+
+async def test_the_environments_proxy_is_used(monkeypatch):
+    async with serving(says(b"")) as (origin, direct), serving(says(OK)) as (proxy, heads):
+        monkeypatch.setenv("HTTP_PROXY", proxy)
+        async with new_client() as client:
+            assert (await client.post(f"{origin}/v1")).text == "ok"
+    assert heads[0].startswith(f"POST {origin}/v1 ".encode()) and not direct
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        OK,
+        b"HTTP/1.1 100 Continue\r\n\r\n" + OK,
+        b"HTTP/1.0 200 OK\r\n\r\nok",
+        OK.replace(b"OK", b"OK\r\nx: " + b"y" * 50_000),
+    ],
+    ids=["plain", "interim", "ended by closing", "long header"],
+)
+async def test_a_response_is_read_and_the_address_is_sent_as_given(either_tls, reply):
+    async with serving(says(reply), either_tls) as (url, heads), new_client() as client:
+        assert (await client.post(f"{url}/a%2Fb?c=%3A")).text == "ok"
+    assert heads[0].startswith(b"POST /a%2Fb?c=%3A HTTP/1.1")
+
+
+@pytest.mark.parametrize("reply", [b"", b"SSH-2.0\r\n\r\n", OK[:-1], CHUNKED + b"zz\r\n"])
+async def test_a_broken_response_may_have_been_billed_and_is_not_sent_again(reply):
+    async with serving(says(reply)) as (url, heads), new_client() as client:
+        with pytest.raises(httpx2.ReadError):
+            await client.post(url)
+    assert len(heads) == 1
+
+
+@pytest.mark.parametrize("ending", [b"", b"no chunk\r\n"])
+async def test_what_arrived_before_a_connection_broke_reaches_a_slow_reader(either_tls, ending, monkeypatch):
+    monkeypatch.setattr(http_client, "_CHECK_SECONDS", 0.01)
+    has_begun, has_closed = asyncio.Event(), asyncio.Event()
+
+    async def answer(reader, writer):
+        writer.write(CHUNKED + b"3\r\na\n\n\r\n")
+        await has_begun.wait()
+        writer.write(b"3\r\nb\n\n\r\n")
+        while ending and not received:
+            await asyncio.sleep(0)
+        writer.write(ending)
+        writer.close()
+        await writer.wait_closed()
+        has_closed.set()
+
+    received = b""
+    async with serving(answer, either_tls) as (url, _), new_client() as client, client.stream("POST", url) as response:
+        has_begun.set()
+        if not ending:
+            await has_closed.wait()
+        for _ in range(10):
+            await asyncio.sleep(0)
+        with pytest.raises(httpx2.ReadError):
+            async for chunk in response.aiter_bytes():
+                received += chunk
+    assert received == b"a\n\nb\n\n"
+
+
+@pytest.mark.parametrize("sent", [b"", CHUNKED + b"3\r\na\n\n\r\n"], ids=["before the response", "within it"])
+async def test_a_cancelled_request_hangs_up_and_leaves_no_task(either_tls, sent):
+    has_asked, has_hung_up = asyncio.Event(), asyncio.Event()
+
+    async def answer(reader, writer):
+        writer.write(sent)
+        has_asked.set()
+        await reader.read()
+        has_hung_up.set()
+
+    async with serving(answer, either_tls) as (url, _), new_client() as client:
+        asking = asyncio.create_task(client.post(url))
+        await has_asked.wait()
+        for _ in range(10):
+            await asyncio.sleep(0)
+        asking.cancel()
+        await has_hung_up.wait()
+        assert not [task for task in asyncio.all_tasks() if task.get_name().startswith("quoral")]
+
+
+@pytest.mark.parametrize("sent", [b"", CHUNKED], ids=["before the response", "within it"])
+async def test_a_read_timeout_in_the_settings_holds(sent):
+    async def answer(reader, writer):
+        writer.write(sent)
+        await reader.read()
+
+    async with serving(answer) as (url, _), new_client() as client:
+        with pytest.raises(httpx2.ReadTimeout):
+            await client.post(url, timeout=httpx2.Timeout(None, read=0.02))
+
+
+async def test_a_line_break_in_a_header_is_refused():
+    async with serving(says(OK)) as (url, heads), new_client() as client:
+        with pytest.raises(httpx2.LocalProtocolError):
+            await client.post(url, headers={"authorization": "key\r\nx: y"})
+    assert heads == []
