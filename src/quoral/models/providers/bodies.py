@@ -6,6 +6,7 @@ from contextlib import aclosing
 import httpx2
 
 from quoral.core.encoding.codec import MAX_VALUE_BYTES
+from quoral.models.providers.deltas import JOINER, DeltaJoiner
 
 MAX_BODY_BYTES = MAX_VALUE_BYTES
 """For a whole response, and for one event of a stream."""
@@ -26,12 +27,15 @@ async def limit_body(response: httpx2.Response) -> None:
     )
     response.headers.pop("content-encoding", None)
     is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
-    response.stream = _LimitedBody(sent, MAX_STREAM_BYTES if is_stream else MAX_BODY_BYTES)
+    response.stream = (
+        _LimitedBody(sent, MAX_STREAM_BYTES, JOINER.get()) if is_stream else _LimitedBody(sent, MAX_BODY_BYTES)
+    )
 
 
 class _LimitedBody(httpx2.AsyncByteStream):
-    def __init__(self, sent: httpx2.Response, limit: int) -> None:
+    def __init__(self, sent: httpx2.Response, limit: int, joiner: DeltaJoiner | None = None) -> None:
         self._sent = sent
+        self._joiner = joiner
         self._limit = limit
         self._events = self._read()
 
@@ -51,7 +55,7 @@ class _LimitedBody(httpx2.AsyncByteStream):
                     raise ResponseTooLarge(self._limit if total > self._limit else MAX_BODY_BYTES)
                 if any(held.find(end, -len(chunk) - len(end)) >= 0 for end in _EVENT_ENDS):
                     whole, held = bytes(held), bytearray()
-                    yield whole
+                    yield self._joiner.join(whole) if self._joiner else whole
         if held:
             yield bytes(held)
 

@@ -22,6 +22,7 @@ from quoral.models.fingerprints import plain_settings
 from quoral.models.providers.candidates import candidates_of
 from quoral.models.providers.decisions import DecisionBackend
 from quoral.models.providers.http_client import new_client
+from quoral.models.providers.prepared import preparing_once
 from quoral.models.providers.provider import ProviderBackend
 
 KEY_VARIABLE = "QUORAL_MODEL_API_KEY"
@@ -90,7 +91,8 @@ def _build(name: str, own_client: Callable[[], httpx2.AsyncClient]) -> Model:
         if served := _AT_ADDRESS.fullmatch(name):
             return _served(served["name"], served["address"], own_client())
         if name.partition(":")[0] in _TAKES_CLIENT and ":" in name:
-            return infer_model(name, lambda kind: cast(Any, infer_provider_class(kind))(http_client=own_client()))
+            model = infer_model(name, lambda kind: cast(Any, infer_provider_class(kind))(http_client=own_client()))
+            return preparing_once(type(model))(model.model_name, provider=model.provider)
         return infer_model(name)
     except ImportError as error:
         extra = _EXTRA.search(str(error))
@@ -128,7 +130,7 @@ def _served(name: str, address: str, client: httpx2.AsyncClient) -> Model:
     )
     key = os.environ.get(KEY_VARIABLE, "").strip()
     host = f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname
-    return OpenAIChatModel(
+    return preparing_once(OpenAIChatModel)(
         name,
         provider=OpenAICompatibleProvider(host, base_url=address, api_key=key, profile=profile, http_client=client),
     )

@@ -22,6 +22,7 @@ from quoral.models.providers.output_modes import (
     strictness,
     with_output_mode,
 )
+from quoral.models.providers.prepared import TemplateParameters
 from quoral.models.providers.translation import to_messages
 
 Send = Callable[[list[ModelMessage], ModelRequestParameters], Awaitable[ModelResponse]]
@@ -85,7 +86,7 @@ class Preparer:
         return self._model.prepare_messages(to_messages(messages), parameters), parameters
 
     def _describe(self, template: RequestTemplate) -> ModelRequestParameters:
-        parameters = ModelRequestParameters(
+        parameters = TemplateParameters(
             function_tools=[_define(tool, "function") for tool in template.tools],
             instruction_parts=[InstructionPart(template.instructions)] if template.instructions else None,
             allow_image_output=template.form.is_file,

@@ -30,6 +30,7 @@ from quoral.core.redaction import redact
 from quoral.models.exchange import Backend, Fault, ModelTurn, Progress, Request, RequestTemplate, RequestTraits
 from quoral.models.metering import billing
 from quoral.models.providers.candidates import IS_CAP_CHOSEN, candidates_of, is_openai, metered
+from quoral.models.providers.deltas import DeltaJoiner, joining_deltas
 from quoral.models.providers.faults import PROVIDER_ERRORS, fault_of
 from quoral.models.providers.preparation import Preparer
 from quoral.models.providers.prices import PriceList, dearest_of, own_price
@@ -62,6 +63,7 @@ class ProviderBackend(Backend):
         self.address = first.base_url and redact(first.base_url)
         self._thinks_by_default = any(map(_thinks, candidates))
         self.context_window = _largest([each.context_window for each in candidates])
+        self._names = " ".join(each.model_name for each in candidates)
         self._own_settings = {key: value for each in candidates for key, value in (each.settings or {}).items()}
         self._price_lists = [
             PriceList(each, own_price(prices, name, each.model_id, each.model_name)) for each in candidates
@@ -94,13 +96,14 @@ class ProviderBackend(Backend):
         thinking_budget = billing.thinking_budget(settings)
         if not thinking_budget and "thinking" in settings and any(map(_has_thinking_budget, self._candidates)):
             thinking_budget = ANTHROPIC_THINKING_BUDGET_MAP.get(settings["thinking"], 0)
-        uses = billing.tool_uses(settings, body, request.native[1].native_tools if request.native else ())
+        native_tools = request.native[1].native_tools if request.native else ()
+        uses = billing.tool_uses(settings, body, native_tools) or billing.own_tool_uses(self._names)
         has_endless_tools = uses > 0 and any(is_openai(each, "OpenAIResponsesModel") for each in self._candidates)
         return RequestTraits(
             max_tokens=settings.get("max_tokens"),
             thinks=any(thinking) if thinking else self._thinks_by_default,
             thinking_budget=thinking_budget,
-            is_open_ended=billing.adds_input(" ".join(each.model_name for each in self._candidates), settings, body),
+            is_open_ended=billing.adds_input(self._names, settings, body),
             tool_uses=uses,
             is_premium=any(word in name for name in settings for word in _PREMIUM_SETTINGS),
             budget_problem=billing.budget_problem(body, has_endless_tools=has_endless_tools),
@@ -198,7 +201,8 @@ class ProviderBackend(Backend):
                 if has_deadline
                 else self.model.request_stream(messages, settings, parameters)
             )
-            response = await self._read_stream(opening, parameters, progress)
+            with joining_deltas() as joiner:
+                response = await self._read_stream(opening, parameters, progress, joiner)
         elif has_deadline:
             response = await model_request(self.model, messages, **direct)
         else:
@@ -213,6 +217,7 @@ class ProviderBackend(Backend):
         opening: AbstractAsyncContextManager[StreamedResponse],
         parameters: ModelRequestParameters,
         progress: Progress,
+        joiner: DeltaJoiner,
     ) -> ModelResponse:
         answer_tools = {tool.name for tool in parameters.output_tools}
         answer_parts: set[int] = set()
@@ -232,7 +237,8 @@ class ProviderBackend(Backend):
                     else:
                         continue
                     if isinstance(piece, str):
-                        progress.add(piece, is_answer=event.index in answer_parts)
+                        for token in joiner.pieces_of(piece):
+                            progress.add(token, is_answer=event.index in answer_parts)
             finally:
                 progress.input_tokens = stream.usage.input_tokens
             return calls.separate(stream.get())
