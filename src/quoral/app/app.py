@@ -199,7 +199,8 @@ class App:
             StoreError: The store failed. Make the same call again to continue.
         """
         request = self._request(workflow, input, id, budget, retry, reuse, history, tags, thread)
-        return (await self._host.run(await with_source(self._host.store, request))).unwrap()
+        host = self._host
+        return (await host.run(request if reuse is None else await with_source(host.store, request))).unwrap()
 
     async def start(
         self,

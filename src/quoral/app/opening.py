@@ -53,7 +53,8 @@ class RunRequest(Struct, frozen=True):
 
     @property
     def has_keyed_budget(self) -> bool:
-        return any(each and each.key for each in (self.budget, self.plan.budget, self.default_budget))
+        budgets = self.budget, self.plan.budget, self.default_budget
+        return any(budgets) and any(each and each.key for each in budgets)
 
     def terms(self) -> Terms:
         plan, limits = self.plan, []

@@ -18,6 +18,9 @@ class Catalog(Mapping[str, Plan]):
     def __getitem__(self, name: str) -> Plan:
         return next(reversed(self._versions[name].values()))
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._versions
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._versions)
 
@@ -37,6 +40,8 @@ class Catalog(Mapping[str, Plan]):
     def versions(self, name: str, flow: str | None = None) -> list[Plan]:
         """The one whose digest is `flow`, then the others from the last."""
         last_first = reversed(self._versions.get(name, {}).values())
+        if len(self._versions.get(name, ())) < 2:
+            return list(last_first)
         return sorted(last_first, key=lambda plan: plan.digest != flow)
 
 

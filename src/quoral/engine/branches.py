@@ -1,10 +1,10 @@
 """The branches of one launch: what runs at each position, and the frame that it runs in."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from math import inf
 
 from quoral.analysis.layout import lay_out, lay_out_items
-from quoral.analysis.plan import LaunchNode, PlannedBranch
+from quoral.analysis.plan import LaunchNode, Node, PlannedBranch, StepNode
 from quoral.core.encoding.codec import CodecError
 from quoral.core.error_records import describe_error
 from quoral.core.errors import (
@@ -18,6 +18,7 @@ from quoral.engine.items import DividedList
 from quoral.engine.revisions import Revisions, RunNodes
 from quoral.engine.scope import Scope, put
 from quoral.engine.state.state import State
+from quoral.engine.steps import run_step
 from quoral.launch.driver import Driver
 from quoral.rules.keys import vote_key
 
@@ -31,7 +32,7 @@ class Branches:
         """The scopes with which accepted branches ended. Their frames are let go."""
         self.changes: dict[int, tuple[State | None, History]] = {}
         """Of those that have a state, or added to the conversation."""
-        self.run_nodes = run_nodes
+        self._run_nodes = run_nodes
         # Losers that finish late must still see the path as it was at the launch.
         self._scope, self._state, self._history = parent.scope.copy(), parent.state, parent.history
         self.items: DividedList | None = None
@@ -86,8 +87,14 @@ class Branches:
             deadline,
         )
 
+    def run(self, nodes: Sequence[Node], frame: Frame, path: StepPath) -> Awaitable[object]:
+        """Most branches are one step, and keep a coroutine less alive this way."""
+        if len(nodes) == 1 and type(step := nodes[0]) is StepNode and not step.handlers:
+            return run_step(step, frame, below(path, step.key))
+        return self._run_nodes(nodes, frame, path)
+
     def revisions_of(self, frame: Frame) -> Revisions:
-        return Revisions(self[frame.index], frame, below(self.path, frame.index), self.run_nodes)
+        return Revisions(self[frame.index], frame, below(self.path, frame.index), self._run_nodes)
 
     def accept(self, frame: Frame) -> None:
         self.accepted[frame.index] = frame.scope
@@ -102,7 +109,7 @@ class Branches:
                 if branch.revisions:
                     await self.revisions_of(frame).run()
                 else:
-                    await self.run_nodes(branch.nodes, frame, below(self.path, index))
+                    await self.run(branch.nodes, frame, below(self.path, index))
                 self.accept(frame)
 
     def key_of(self, index: int) -> tuple[object, str | None]:

@@ -68,6 +68,8 @@ class Environment:
             children = Children(services, owner, self.root_id, journal, self.wakeups, permit, queue_time)
             self.tree = Tree(permit, children)
         self.undos: Undos | None = None
+        self.reuse: Reuse | None = None
+        """The recorded answers that this execution may take."""
         self.walk: PathWalk | None = None
         """Only for a flow that can wait."""
 
@@ -97,11 +99,10 @@ class Environment:
         run = None if run_undo is None else partial(run_undo, self)
         self.undos = Undos(self.services, self.owner, self.journal, self.lifecycle, run)
 
-    @cached_property
-    def reuse(self) -> Reuse | None:
-        """The recorded answers that this execution may take."""
-        source = self.replay.terms.reuse
-        return None if source is None else (self.services.playback or Reuse)(self.services, self.journal, source)
+    def begin_reuse(self) -> None:
+        """Call once the terms that it runs under are settled."""
+        if (source := self.replay.terms.reuse) is not None:
+            self.reuse = (self.services.playback or Reuse)(self.services, self.journal, source)
 
     @cached_property
     def queue_time(self) -> QueueTime:

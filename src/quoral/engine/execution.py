@@ -6,6 +6,7 @@ This is the only module that moves an execution through its `Lifecycle`, and the
 import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -37,6 +38,7 @@ from quoral.stores.contract import Message, Release, StoredFlow, Write
 
 RECHECK_AFTER = 30.0
 """Seconds until workers try again what an error interrupted: an outage, or code that does not match."""
+_execution_id_of = attrgetter("execution_id")
 
 
 class Execution:
@@ -59,7 +61,7 @@ class Execution:
         """
         self.id = id
         if rested is None:
-            pools = (id, *[link.execution_id for link in started.ancestors])
+            pools = (id, *map(_execution_id_of, started.ancestors))
             if started.map_id is not None:
                 pools += (map_pool(started.map_id),)
             first = Write(id, epoch, len(events), [], pools)

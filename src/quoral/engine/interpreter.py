@@ -31,7 +31,7 @@ from quoral.engine.launch import LaunchRun
 from quoral.engine.pauses import final_pause
 from quoral.engine.routers import choose
 from quoral.engine.scope import Made, Scope, Value, encoded, put
-from quoral.engine.steps import BODIES, call_function, run_step
+from quoral.engine.steps import run_step
 from quoral.engine.undo.reset import reset_undone
 from quoral.engine.undo.usage import discard_unused
 from quoral.engine.variants import variant_names
@@ -52,6 +52,7 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
                 return _failed(env, refusal), refusal
         if (refused := await refusal_to_go_on(env)) is not None:
             return refused
+        env.begin_reuse()
         if plan.can_wait:
             walk = env.walk = PathWalk(partial(_run_from_start, env, plan, opening))
     while True:
@@ -139,25 +140,27 @@ async def run_nodes(nodes: Sequence[Node], frame: Frame, parent: StepPath) -> Ex
     """Gives the stop if the path has reached a finish."""
     for node in nodes:
         path = below(parent, node.key)
-        group = finished = None
         before = (frame.scope.copy(), frame.state, frame.history) if node.handlers else None
         try:
             if type(node) is StepNode:
                 try:
-                    put(frame.scope, node.output, await run_step(node, frame, path, BODIES[node.kind]))
+                    await run_step(node, frame, path)
                 except Suspended as suspended:
                     if frame.parent is not None or not frame.env.may_rest():
                         raise
                     waiting = Suspended.together([suspended])
                 else:
                     continue
-                put(frame.scope, node.output, await _rest_at_step(node, frame, path, waiting))
+                await _rest_at_step(node, frame, path, waiting)
                 continue
+            group = finished = None
             if type(node) is LaunchNode:
                 won = await LaunchRun(node, frame, path, run_nodes).run()
                 if frame.env.undos is not None:
                     discard_unused(node, frame, path)
                 group = None if won is None else node.groups[won]
+            elif type(node) is FinishNode:
+                return _finish(node, frame, path)
             else:
                 finished = await _run_compound(node, frame, path)
         except (StepFailedError, LimitError) as error:
@@ -168,7 +171,7 @@ async def run_nodes(nodes: Sequence[Node], frame: Frame, parent: StepPath) -> Ex
                 raise
             if type(node) is not LaunchNode:  # The side path starts from where the covered node did.
                 frame.scope, frame.state, frame.history = before
-            finished = await _handle(error, handler, frame, path)
+            group, finished = None, await _handle(error, handler, frame, path)
         if group is not None:
             finished = await run_nodes(group.nodes, frame, beside(path, group.key))
         if finished is not None:
@@ -182,7 +185,7 @@ async def _rest_at_step(node: StepNode, frame: Frame, path: StepPath, waiting: S
         await Rest(waiting)
         frame.needs = frame.env.journal.added
         try:
-            return await run_step(node, frame, path, BODIES[node.kind])
+            return await run_step(node, frame, path)
         except Suspended as suspended:
             if not frame.env.may_rest():
                 raise
@@ -190,8 +193,6 @@ async def _rest_at_step(node: StepNode, frame: Frame, path: StepPath, waiting: S
 
 
 async def _run_compound(node: Node, frame: Frame, path: StepPath) -> ExecutionStopped | None:
-    if type(node) is FinishNode:
-        return _finish(node, frame, path)
     if type(node) is SwitchNode:
         case = next(case for case in node.cases if any(slot in frame.scope for slot in case.slots))
         return await run_nodes(case.nodes, frame, below(path, case.key))
@@ -206,7 +207,7 @@ async def _run_compound(node: Node, frame: Frame, path: StepPath) -> ExecutionSt
         finished = await run_nodes(node.body, frame, round_path)
         if finished is not None:
             return finished
-        if node.until and (await run_step(node.until, frame, below(round_path, node.until.key), call_function)).take():
+        if node.until and (await run_step(node.until, frame, below(round_path, node.until.key))).take():
             break
     return None
 

@@ -225,7 +225,7 @@ class LaunchRun(BranchRunner):
                 revisions = branches.revisions_of(frame)
                 rejection = await revisions.run()
             else:
-                await branches.run_nodes(branch.nodes, frame, path)
+                await branches.run(branch.nodes, frame, path)
                 found = await judge(branch, frame, path) if branch.checks else None
                 rejection = found and found[1]
             if rejection is not None:

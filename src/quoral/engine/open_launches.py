@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec import Struct
+
 from quoral.core.money import PoolLimit
 from quoral.core.paths import StepPath, prefixes
 from quoral.core.runtime import Suspended
@@ -19,14 +21,9 @@ class OpenLaunches:
         """Decided launches whose losers run on, and when their grace ends."""
         self._awaited_budgets: dict[StepPath, PoolLimit] = {}
 
-    @contextmanager
-    def driving(self, path: StepPath, driver: Driver) -> Iterator[None]:
-        self._undecided[path] = driver
-        try:
-            yield
-        finally:
-            del self._undecided[path]
-            self._awaited_budgets.pop(path, None)
+    def driving(self, path: StepPath, driver: Driver) -> "_Driving":
+        """Counts the launch as undecided inside a `with`."""
+        return _Driving(self, path, driver)
 
     @contextmanager
     def set_aside(self, path: StepPath) -> Iterator[None]:
@@ -73,5 +70,20 @@ class OpenLaunches:
         return elsewhere
 
     def close(self) -> None:
-        for driver in (*self._undecided.values(), *(driver for driver, _ in self._finishing.values())):
+        for driver in tuple(self._undecided.values()):
             driver.close()
+        for driver, _ in tuple(self._finishing.values()):
+            driver.close()
+
+
+class _Driving(Struct):
+    launches: OpenLaunches
+    path: StepPath
+    driver: Driver
+
+    def __enter__(self) -> None:
+        self.launches._undecided[self.path] = self.driver
+
+    def __exit__(self, *_: object) -> None:
+        del self.launches._undecided[self.path]
+        self.launches._awaited_budgets.pop(self.path, None)

@@ -43,6 +43,7 @@ class JournalWriter:
         """From then on, work starts only after `confirm_lease`."""
         self.failure: StoreError | None = None
         self._scheduler = scheduler
+        self._store = scheduler.store
         self._on_commit = on_commit
         self._on_error = on_error
         self._is_closed = False
@@ -66,10 +67,14 @@ class JournalWriter:
 
     def add(self, event: Event) -> int:
         """Add an event, and give the count to `flush` for it."""
-        if not self._is_closed:
-            self.events.append(event)
-            self.replay.apply(event)
-        return self.request_write()
+        if self._is_closed:
+            return self.added
+        self.events.append(event)
+        self.replay.apply(event)
+        self.added += 1
+        if not self._is_scheduled:
+            self._schedule()
+        return self.added
 
     def add_lazily(self, event: Event) -> None:
         """Add an event that nothing waits for."""
@@ -106,8 +111,7 @@ class JournalWriter:
             return self.added
         self.added += 1
         if not self._is_scheduled:
-            self._is_scheduled = True
-            self._scheduler.write_soon(self)
+            self._schedule()
         return self.added
 
     async def flush(self, count: int | None = None) -> None:
@@ -169,6 +173,10 @@ class JournalWriter:
             self._write()
         return False
 
+    def _schedule(self) -> None:
+        self._is_scheduled = True
+        self._scheduler.write_soon(self)
+
     def _extended(self, items: Sequence[T], item: T) -> list[T]:
         self.request_write()
         grown = items if isinstance(items, list) else []
@@ -179,11 +187,11 @@ class JournalWriter:
         if self.added == self.committed or self._sent is not None or self.failure is not None:
             return
         write = self._sent = self._next
-        write.events = self.events[write.position :]
-        write.journal = self.events
+        events = write.journal = self.events
+        write.events = events[write.position :]
         self._sent_count = self.added
-        self._next = Write(write.execution_id, write.epoch, len(self.events), [], write.pools)
-        self._scheduler.store.append(write, self._on_written)
+        self._next = Write(write.execution_id, write.epoch, len(events), [], write.pools)
+        self._store.append(write, self._on_written)
 
     def _on_written(self, error: StoreError | None) -> None:
         write, self._sent = self._sent, None

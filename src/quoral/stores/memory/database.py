@@ -136,7 +136,7 @@ class MemoryDatabase:
         place = root_of(execution_id, started), parent_of(started), started.map_id
         row = ExecutionRow(execution_id, next(self._numbers), started, events, RUNNING, *place, started.flow)
         self.rows[execution_id] = self.by_number[row.number] = row
-        for tag in written_tags(started.tags):
+        for tag in written_tags(started.tags) if started.tags else ():
             self.by_tag.setdefault(tag, {})[row.number] = row
         if started.ancestors:
             self._descendants.setdefault(row.root_id, []).append(row)

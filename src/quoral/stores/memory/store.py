@@ -100,27 +100,27 @@ class MemoryStore(Store):
         self._open_owner().expires_at = inf
 
     def append(self, write: Write, done: Callable[[StoreError | None], None]) -> None:
-        database, owner = self.database, self._owner
+        database, owner, events = self.database, self._owner, write.events
         row = database.rows.get(write.execution_id)
         if owner is None:
             return done(not_open(self.address))
-        if write.position == 0:
+        if not write.position:
             if row is not None:
                 return done(execution_exists(write.execution_id))
-            row = database.create(write.execution_id, cast(ExecutionStarted, write.events[0]), [], owner)
+            row = database.create(write.execution_id, cast(ExecutionStarted, events[0]), [], owner)
         elif row is None or row.owner is not owner or row.epoch != write.epoch or len(row.events) != write.position:
             return done(lease_lost(write.execution_id))
-        cast("list[Event]", row.events).extend(write.events)
-        if (changes := changes_of(write.events)) is not NO_CHANGES:
+        row.events.extend(events)  # type: ignore[attr-defined]  # They are a list while it is held.
+        if (changes := changes_of(events)) is not NO_CHANGES:
             database.index(row, changes, write)
         if write.flow is not None:
             database.flows[write.flow.digest] = write.flow
             row.flow = write.flow.digest if write.position else row.flow
-        if row.id in database.inboxes:
+        if database.inboxes and row.id in database.inboxes:
             database.sweep_inbox(row, write.consumed)
         if write.release or write.children or write.messages or write.freed or write.frees_stale_holds:
             self._coordinate(write, row, owner)
-        if in_thread := thread_change(write):
+        if row.started.thread is not None and (in_thread := thread_change(write)):
             database.change_thread(row, in_thread)
         return done(None)
 
