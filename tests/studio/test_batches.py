@@ -9,7 +9,7 @@ import pytest
 
 from quoral import App, QuoralError, Workflow, action, minutes, start
 from quoral.stores.contract import BatchInputs
-from quoral.studio.causes import pattern_of
+from quoral.studio.causes import patterns_of
 from quoral.studio.window import Window
 from quoral.testing import VirtualClock
 from tests.cli.commands import quoral  # noqa: F401
@@ -50,6 +50,19 @@ async def test_an_invalid_row_is_counted_listed_found_and_downloaded_until_it_is
     assert "1 invalid" not in words(await client.get("batch?id=rows"))
 
 
+async def test_a_batch_whose_rows_are_all_invalid_is_listed_shown_found_and_downloaded(client, address):
+    await run_batch(address, fragile, ["1"], "good")
+    await run_batch(address, fragile, [["quince"], ["pear"]], "bad")
+    listing = await client.get("batches")
+    assert sorted(re.findall('<tr data-key="(.*?)"', listing.text)) == ["bad", "good"]
+    page = words(await client.get("batch?id=bad"))
+    assert all(text in page for text in ("2 of 2 rows", "2 invalid", "quince"))
+    assert "Started" not in page
+    assert "bad:0" in words(await client.get("?search=quince"))
+    assert [row["status"] for row in await sheet(client, "bad")] == ["invalid", "invalid"]
+    assert (await client.get("batch?id=other")).status_code == 404
+
+
 def test_the_command_records_its_files_size_and_invalid_rows_on_every_run(quoral):  # noqa: F811
     Path("in.jsonl").write_text('{"text": "a"}\n{"text": ["quince"]}\n{broken\n')
     for _ in range(2):
@@ -75,7 +88,14 @@ async def stored_inputs(map_id) -> BatchInputs:
     ],
 )
 def test_causes_differ_by_what_went_wrong_and_not_by_the_row(one, other, is_same):
-    assert (pattern_of(f"Error: {one}", "1234 pear") == pattern_of(f"Error: {other}", "404 plum")) is is_same
+    first, second = patterns_of([(f"Error: {one}", "1234 pear"), (f"Error: {other}", "404 plum")])
+    assert (first == second) is is_same
+
+
+def test_statuses_stay_apart_when_the_inputs_hold_them():
+    rows = [("429", "room 429"), ("401", "room 401"), ("429", "hall")]
+    first, second, third = patterns_of([(f"Error: upstream answered {status}", input) for status, input in rows])
+    assert first == third != second
 
 
 async def test_one_button_retries_a_cause_and_the_page_asks_for_a_worker(client, address, viewer):

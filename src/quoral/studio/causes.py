@@ -1,7 +1,7 @@
 """Groups failures that differ only in their particulars: ids, amounts, and values quoted from the row's own input."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from hashlib import sha256
 from http import HTTPStatus
 
@@ -40,16 +40,29 @@ class Cause(Struct):
 def by_cause(rows: Iterable[Summary], previews: dict[str, Preview]) -> list[Cause]:
     """The commonest first."""
     causes: dict[str, Cause] = {}
-    for row in rows:
-        preview = previews.get(row.id, Preview())
-        pattern = pattern_of(preview.outcome(None, row.error), preview.input)
+    shown = [(row, previews.get(row.id, Preview())) for row in rows]
+    patterns = patterns_of([(preview.outcome(None, row.error), preview.input) for row, preview in shown])
+    for (row, preview), pattern in zip(shown, patterns, strict=True):
         key = sha256(pattern.encode(errors="backslashreplace")).hexdigest()[:16]
         causes.setdefault(key, Cause(key, [])).rows.append((row, preview))
     return sorted(causes.values(), key=lambda cause: -len(cause.rows))
 
 
-def pattern_of(error: str, input: str) -> str:
-    """`error` without its particulars. `input` is the preview of the row's input, which may be cut."""
+def patterns_of(failures: Sequence[tuple[str, str]]) -> list[str]:
+    """Each error without its particulars. It comes with the preview of its row's input, which may be cut.
+
+    A number such as 404 is an HTTP status, unless the input holds it and another row has an ordinary number there.
+    """
+    with_statuses = [_pattern_of(error, input, own_numbers=()) for error, input in failures]
+    known, patterns = set(with_statuses), []
+    for (error, input), pattern in zip(failures, with_statuses, strict=True):
+        own = _STATUSES.intersection(_NUMBERED.findall(input))
+        without = _pattern_of(error, input, own_numbers=own) if own else pattern
+        patterns.append(without if without in known else pattern)
+    return patterns
+
+
+def _pattern_of(error: str, input: str, *, own_numbers: Collection[str]) -> str:
     name, colon, message = error.partition(":")
     body = _BODY.search(message)
 
@@ -60,7 +73,7 @@ def pattern_of(error: str, input: str) -> str:
         return "…" if start.strip() in input or input.endswith("…") else found[0]
 
     def numbered(found: re.Match[str]) -> str:
-        is_status = found[0] in _STATUSES and found[0] not in _NUMBERED.findall(input)
+        is_status = found[0] in _STATUSES and found[0] not in own_numbers
         return found[0] if is_status or found.string.endswith(_CODE_NAMES, 0, found.start()) else "…"
 
     return name + colon + _NUMBERED.sub(numbered, _QUOTED.sub(quoted, message))

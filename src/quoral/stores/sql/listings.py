@@ -32,10 +32,14 @@ BATCH = f"""
     FROM executions WHERE map_id = :map_id AND parent_id IS NULL GROUP BY shown"""
 MAP_IDS = """
     SELECT map_id FROM (
-        SELECT map_id, max(number) AS newest FROM executions WHERE map_id IS NOT NULL GROUP BY map_id) AS maps
-    WHERE CAST(:workflow AS text) IS NULL OR :workflow = (
-        SELECT workflow FROM executions WHERE id = (SELECT root_id FROM executions WHERE number = newest))
-    ORDER BY newest DESC LIMIT :limit"""
+        SELECT maps.map_id, started_at AS at, newest FROM (
+            SELECT map_id, max(number) AS newest FROM executions WHERE map_id IS NOT NULL GROUP BY map_id) AS maps
+        JOIN executions AS latest ON latest.number = newest
+        WHERE CAST(:workflow AS text) IS NULL OR :workflow = (SELECT workflow FROM executions WHERE id = latest.root_id)
+        UNION ALL
+        SELECT map_id, at, 0 FROM map_inputs WHERE CAST(:workflow AS text) IS NULL
+            AND NOT EXISTS (SELECT 1 FROM executions WHERE executions.map_id = map_inputs.map_id)) AS listed
+    ORDER BY at DESC, newest DESC LIMIT :limit"""
 OWNED = """
     SELECT id FROM executions
     WHERE owner IS NOT NULL AND (root_id IN ([items :root_ids]) OR map_id || '' IN ([items :map_ids]))"""

@@ -9,6 +9,7 @@ from quoral.app.listing import batches_with_open_calls
 from quoral.core.error_records import message_of
 from quoral.core.errors import InputError, NotFoundError, UsageError
 from quoral.core.statuses import ExecutionStatus
+from quoral.journal.index import NO_UNITS
 from quoral.results.render.wording import format_cost
 from quoral.stores.contract import BatchSummary, Store
 from quoral.studio.causes import Cause, by_cause
@@ -22,7 +23,7 @@ FAILURES_GROUPED = 1000
 
 async def latest(visit: Visit) -> Response:
     store = visit.store
-    found = [await store.batch(map_id) for map_id in await store.map_ids()]
+    found = [await _summary(store, map_id) for map_id in await store.map_ids()]
     batches = await batches_with_open_calls(store, list(filter(None, found)))
     progresses = {each.id: BatchProgress(each, await store.batch_inputs(each.id)) for each in batches}
     return visit.render("batches.html", batches=batches, progresses=progresses, cost_of=_cost)
@@ -75,8 +76,16 @@ async def comparison(visit: Visit) -> Response:
 
 
 async def find_batch(store: Store, map_id: str) -> BatchSummary:
-    if (found := await store.batch(map_id)) is None:
+    if (found := await _summary(store, map_id)) is None:
         raise _no_batch(map_id)
+    return found
+
+
+async def _summary(store: Store, map_id: str) -> BatchSummary | None:
+    """A batch whose rows were all invalid has no executions, which are what tell its workflow and its times."""
+    found = await store.batch(map_id)
+    if found is None and (await store.batch_inputs(map_id)).invalid_count:
+        return BatchSummary(id=map_id, workflow="", started_at=0, updated_at=0, statuses={}, spent=NO_UNITS)
     return found
 
 
