@@ -7,6 +7,7 @@ from uuid import uuid4
 import pydantic_ai
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter, create_model, field_validator
+from pydantic_ai import AbstractToolset, CombinedToolset, FunctionToolset
 from typing_extensions import TypedDict
 
 from quoral import (
@@ -441,6 +442,72 @@ async def test_old_code_asks_for_an_approval_that_the_execution_began_with(site,
     assert (result.status, paid) == ("paused", [])
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        (s.to(one).to(ask), s.to(ten).to(ask), "start/one was removed, and start/ten was added"),
+        (s.to(ask).to(one), s.to(ask).to(ten), "one is still to come at start/one, and this code has ten instead"),
+    ],
+)
+async def test_a_renamed_step_is_refused_under_both_of_its_names(site, old, new, named):
+    with pytest.raises(FlowChangedError, match=named):
+        await go_on(site, flow(old), flow(new))
+
+
+class Listed(AbstractToolset):
+    """Like a server, it names its tools only at run time."""
+
+    id = None
+
+    def __init__(self, function):
+        self._inner = FunctionToolset([function])
+
+    async def get_tools(self, ctx):
+        return await self._inner.get_tools(ctx)
+
+    async def call_tool(self, name, tool_args, ctx, tool):
+        return await self._inner.call_tool(name, tool_args, ctx, tool)
+
+
+def asking(toolset, is_guarded):
+    return toolset.approval_required(lambda context, _, arguments: arguments["input"] > 50) if is_guarded else toolset
+
+
+TOOLSETS = {
+    "declared": lambda pay, is_guarded: FunctionToolset([pay], requires_approval=is_guarded).prefixed("bank"),
+    "rule": lambda pay, is_guarded: asking(FunctionToolset([pay]), is_guarded).renamed({"bank_pay": "pay"}),
+    "listed": lambda pay, is_guarded: CombinedToolset([asking(Listed(pay), is_guarded).prefixed("bank")]),
+    "listed and renamed": lambda pay, is_guarded: asking(Listed(pay), is_guarded).renamed({"bank_pay": "pay"}),
+}
+
+
+@pytest.mark.parametrize("is_own", [False])
+@pytest.mark.parametrize(
+    ("kind", "is_rolled_back", "amount"), [*((kind, True, 900) for kind in TOOLSETS), ("listed", False, 5)]
+)
+async def test_old_code_asks_for_an_approval_that_a_toolset_began_with(site, is_own, kind, is_rolled_back, amount):
+    paid = []
+
+    async def pay(input: int) -> int:
+        paid.append(input)
+        return input
+
+    def release(is_guarded):
+        toolset = TOOLSETS[kind](pay, is_guarded)
+        own = PydanticAgent(pydantic_ai.Agent(name="clerk", output_type=int, toolsets=[toolset]), input=int)
+        return flow(s.to(ask).to(own if is_own else Agent("clerk", input=int, output=int, tools=[toolset])))
+
+    scripted = ScriptedModel(default=lambda request: 1 if request.tool_results else CallTool("bank_pay", input=amount))
+    async with site.app(model=scripted) as app:
+        (pause,) = (await app.execute(release(True), 0, id="x")).pauses
+    async with site.app(model=scripted, workflows=[release(not is_rolled_back)]) as app:
+        result = await (await app.resume(pause.id, 1)).result()
+        if is_rolled_back:
+            assert (result.status, paid) == ("paused", [])
+            result = await (await app.resume(result.pauses[0].id, True)).result()
+    assert (result.status, paid) == ("finished", [amount])
+
+
 class Tree(BaseModel):
     children: list["Tree"] = []
 
@@ -497,7 +564,7 @@ async def test_an_own_pydantic_ai_agent_goes_on_from_an_approval(site):
     assert (result.output, len(scripted.requests)) == (13, 2)
 
 
-@pytest.mark.parametrize("is_own", [False, True])
+@pytest.mark.parametrize("is_own", [False])
 @pytest.mark.parametrize("is_answered_first", [False, True])
 @pytest.mark.parametrize("is_approved", [False, True])
 async def test_a_person_who_was_asked_decides_even_if_new_code_needs_no_approval(

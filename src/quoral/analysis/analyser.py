@@ -14,7 +14,8 @@ from pydantic import ValidationError
 from quoral.analysis.analysis_pass import AnalysisPass, Binding, Findings
 from quoral.analysis.annotations import names_of, union_of, variants_in
 from quoral.analysis.binding import check_optional_inputs, give
-from quoral.analysis.plan import Definition, Param, Plan, PlannedFinish, Start, guard_name
+from quoral.analysis.guards import guards_of
+from quoral.analysis.plan import Definition, Param, Plan, PlannedFinish, Start
 from quoral.analysis.planned_undo import undo_key
 from quoral.analysis.reducers import REDUCER_ADVICE, reducer_problems
 from quoral.analysis.scope import Place, Scope
@@ -120,8 +121,7 @@ def _plan(pass_: AnalysisPass, definition: Definition, starts: list[Start]) -> P
     undos = {key: undo for child in children.values() for key, undo in child.undos.items()}
     for name, undo in pass_.undos.items():
         undos[undo_key(definition.name, name)] = replace(undo, state=definition.state)
-    tools = ((step, tool) for step in steps if isinstance(step, Agent) for tool in step.tools)
-    guarded = {guard_name(definition.name, step.name, tool.name) for step, tool in tools if tool.needs_approval}
+    guarded = {guard for step in steps for guard in guards_of(definition.name, step)}
     checked = Plan(
         **asdict(definition),
         starts=tuple(starts),

@@ -284,7 +284,7 @@ class Plan(Definition, frozen=True, kw_only=True, eq=False):
     model_steps: tuple[Step, ...]
     """Its own agents, model arbiters and model routers."""
     guarded_tools: tuple[str, ...]
-    """The `guard_name` of each tool in its tree that may need approval."""
+    """What `guards_of` gives for each step in its tree."""
     has_children: bool
     """`ThisWorkflow` counts as a child."""
     is_spread: bool
@@ -299,7 +299,3 @@ class Plan(Definition, frozen=True, kw_only=True, eq=False):
     undos: Mapping[str, PlannedUndo] = {}
     """Its own and its descendants', by `undo_key`."""
     undo_on_failure: bool = False
-
-
-def guard_name(workflow: str, agent: str, tool: str) -> str:
-    return f"{workflow}/{agent}/{tool}"

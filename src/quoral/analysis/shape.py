@@ -18,6 +18,7 @@ from quoral.analysis import plan
 from quoral.analysis.joins import functions_in, join_text
 from quoral.analysis.walk import all_nodes, sequences_in
 from quoral.core.encoding.codec import Codec, codec_for, type_name
+from quoral.core.paths import StepPath, below, beside
 from quoral.flow.agents import ModelArbiter, PydanticAgent
 
 _IGNORED = frozenset({"title", "description", "examples", "deprecated", "default", "$defs", "discriminator"})
@@ -48,13 +49,18 @@ def shape_of(checked: plan.Plan) -> bytes:
         _add(places, checked, start.nodes, name)
     for child in checked.children.values():
         for place, facts in json.decode(child.shape).items():
-            own = f"{CHILD}{child.name}" + ("" if place == "workflow" else f"/{place}")
+            own = child_place(child.name) if place == "workflow" else below(child_place(child.name), place)
             places[place if place.startswith(CHILD) else own] = facts
     return json.encode(places)
 
 
-def start_place(index: int) -> str:
-    return f"start#{index + 1}" if index else "start"
+def start_place(index: int) -> StepPath:
+    first = StepPath("start")
+    return beside(first, str(index + 1)) if index else first
+
+
+def child_place(name: str) -> StepPath:
+    return StepPath(CHILD + name)
 
 
 def prompt_version_of(checked: plan.Plan) -> str:
@@ -78,14 +84,14 @@ def prompt_text_of(step: Any) -> Any:
     return getattr(step, "instructions", None) or getattr(step, "prompt", "")
 
 
-def _add(places: Places, checked: plan.Plan, nodes: tuple[plan.Node, ...], above: str) -> None:
+def _add(places: Places, checked: plan.Plan, nodes: tuple[plan.Node, ...], above: StepPath) -> None:
     before = None
     for node in nodes:
-        place = f"{above}/{node.key}"
+        place = below(above, node.key)
         facts = {"after": before, **facts_of(checked, node), "errors handled": errors_handled(node)}
         places[place] = {name: fact for name, fact in facts.items() if fact}
         for key, inner in sequences_in(node):
-            _add(places, checked, inner, f"{place}/{key}")
+            _add(places, checked, inner, below(place, key))
         before = node.key
 
 

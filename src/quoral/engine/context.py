@@ -13,7 +13,8 @@ from msgspec import Raw, json
 from msgspec.structs import replace
 from pydantic_core import to_json
 
-from quoral.analysis.plan import Plan, guard_name
+from quoral.analysis.guards import has_lost_guard
+from quoral.analysis.plan import Plan
 from quoral.core.budgets import booking_of, limits_at
 from quoral.core.clock import Clock
 from quoral.core.context import StepInfo
@@ -128,7 +129,8 @@ class StepContext:
         return self._frame.plan.max_depth is None or self._env.depth < self._frame.plan.max_depth
 
     def began_guarded(self, tool: str) -> bool:
-        return guard_name(self._frame.plan.name, self._name, tool) in self._env.started.guarded_tools
+        plan = self._frame.plan
+        return has_lost_guard(self._env.started.guarded_tools, plan.guarded_tools, plan.name, self._name, tool)
 
     def model_call(self, outage: Callable[[], str | None]) -> "_JournalledCall":
         return _JournalledCall(self, outage)

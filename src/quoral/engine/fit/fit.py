@@ -19,7 +19,7 @@ from msgspec import Struct, json
 from quoral.analysis import plan as p
 from quoral.analysis.changes import describe_change
 from quoral.analysis.layout import lay_out
-from quoral.analysis.shape import CHILD, Places, errors_handled, facts_of, start_place
+from quoral.analysis.shape import CHILD, Places, child_place, errors_handled, facts_of, start_place
 from quoral.analysis.walk import sequences_in
 from quoral.core.encoding.stored import plain_value
 from quoral.core.errors import FlowChangedError
@@ -94,13 +94,13 @@ def read_input(plan: p.Plan, shape: bytes, started: ev.ExecutionStarted) -> Any:
 
 class _Shape(Struct, frozen=True):
     places: Places
-    sequences: dict[str, list[str]]
+    sequences: dict[StepPath, list[str]]
     """The keys of the nodes in each, in order."""
 
 
 @lru_cache(maxsize=64)
 def _read_shape(shape: bytes) -> _Shape:
-    places, sequences = json.decode(shape), dict[str, list[str]]()
+    places, sequences = json.decode(shape), dict[StepPath, list[str]]()
     for place in places:
         above, key = split(place)
         sequences.setdefault(above, []).append(key)
@@ -111,19 +111,19 @@ class _At(Struct, frozen=True):
     """A node or a sequence, in the journal and in the stored shape."""
 
     path: StepPath
-    place: str
+    place: StepPath
     is_passed: bool = False
     is_handled: bool = False
     """Whether a side path around it has taken an error, which a new side path inside would take first."""
 
     def inside(self, path: StepPath, key: str, *, is_passed: bool) -> "_At":
-        return _At(path, f"{self.place}/{key}", is_passed, self.is_handled)
+        return _At(path, below(self.place, key), is_passed, self.is_handled)
 
 
 class _Walk:
     def __init__(self, plan: p.Plan, shape: _Shape, events: Sequence[ev.Event], replay: ReplayState) -> None:
         self.children: dict[str, p.Plan] = {}
-        self.ahead: set[str] = set()
+        self.ahead: set[StepPath] = set()
         """The places of the stored shape that the execution may still reach, each with all that is inside it."""
         self._plan = plan
         self._places, self._sequences = shape.places, shape.sequences
@@ -150,9 +150,9 @@ class _Walk:
         for index, (old, new) in enumerate(zip_longest(keys[:fixed], now[:fixed])):
             if old != new:
                 raise FlowMismatchError(_describe_order(at.place, keys, now, index))
-        self.ahead.update(f"{at.place}/{key}" for key in keys[fixed:])
+        self.ahead.update(below(at.place, key) for key in keys[fixed:])
         for index, node in enumerate(nodes[:fixed]):
-            following = self._places[f"{at.place}/{keys[index + 1]}"] if index + 1 < len(keys) else {}
+            following = self._places[below(at.place, keys[index + 1])] if index + 1 < len(keys) else {}
             here = at.inside(below(at.path, node.key), node.key, is_passed=at.is_passed or index < last)
             self._node(node, here, following.get("cases", ()))
 
@@ -183,31 +183,31 @@ class _Walk:
         if is_handled:
             handlers = node.handlers[: len(before)]
             taken = [each for each in handlers if beside(at.path, each.key) in self._begun]
-            for each in taken or [each for each in handlers if self._may_leave_no_record(f"{at.place}/{each.key}")]:
+            for each in taken or [each for each in handlers if self._may_leave_no_record(below(at.place, each.key))]:
                 self._sequence(each.nodes, at.inside(beside(at.path, each.key), each.key, is_passed=at.is_passed))
             for key in self._side_keys(at) - {each.key for each in handlers}:
-                raise FlowMismatchError(f"{at.place}/{key} was removed")
+                raise FlowMismatchError(_describe_removal(at.place, key))
 
     def _look_ahead(self, at: _At, facts: dict[str, Any]) -> None:
         """All of a node that is under way may still come, but for the cases and routes that were not taken."""
         choices = facts.get("cases") or facts.get("routes") or ()
         if any(self._is_begun(at, key) for key in choices):
-            inner = (place for place in self._sequences if split(StepPath(place))[0] == at.place)
-            self.ahead.update(place for place in inner if split(StepPath(place))[1] not in choices)
+            inner = (place for place in self._sequences if split(place)[0] == at.place)
+            self.ahead.update(place for place in inner if split(place)[1] not in choices)
         else:
             self.ahead.add(at.place)
 
     def _side_keys(self, at: _At) -> set[str]:
         """The side paths of a node that were begun."""
-        keys = {split(StepPath(place))[1] for place in self._sequences if split(StepPath(place))[0] == at.place}
+        keys = {split(place)[1] for place in self._sequences if split(place)[0] == at.place}
         return {key for key in keys if beside(at.path, key) in self._begun}
 
-    def _may_leave_no_record(self, place: str) -> bool:
+    def _may_leave_no_record(self, place: StepPath) -> bool:
         """Whether an execution can go through a sequence of the stored shape without beginning a step."""
         for key in self._sequences.get(place, []):
-            facts = self._places[f"{place}/{key}"]
+            facts = self._places[below(place, key)]
             inner = facts.get("cases", ["body"] * ("max_iterations" in facts))
-            if not any(self._may_leave_no_record(f"{place}/{key}/{each}") for each in inner):
+            if not any(self._may_leave_no_record(below(below(place, key), each)) for each in inner):
                 return False
         return True
 
@@ -225,9 +225,9 @@ class _Walk:
     def _switch(self, node: p.SwitchNode, at: _At) -> None:
         before, cases = self._places[at.place]["cases"], dict(sequences_in(node))
         taken = [key for key in before if self._is_begun(at, key)]
-        for key in taken or [key for key in before if self._may_leave_no_record(f"{at.place}/{key}")]:
+        for key in taken or [key for key in before if self._may_leave_no_record(below(at.place, key))]:
             if key not in cases:
-                raise FlowMismatchError(f"{at.place}/{key} was removed")
+                raise FlowMismatchError(_describe_removal(at.place, key, sorted(cases.keys() - before)))
             self._sequence(cases[key], at.inside(below(at.path, key), key, is_passed=at.is_passed))
 
     def _route(self, node: p.RouteNode, at: _At) -> None:
@@ -235,9 +235,10 @@ class _Walk:
             name, *optional = plain_value(chosen.output)
             route = next((route for route in node.routes if route.name == name), None)
             if route is None:
-                raise FlowMismatchError(f"{at.place}/{name} was removed")
+                added = [each.name for each in node.routes if each.name not in self._places[at.place]["routes"]]
+                raise FlowMismatchError(_describe_removal(at.place, name, added))
             for gone in {*optional} - {branch.name for branch in route.optional}:
-                raise FlowMismatchError(f"the optional branch {gone} of {at.place}/{name} was removed")
+                raise FlowMismatchError(f"the optional branch {gone} of {below(at.place, name)} was removed")
             self._sequence(route.nodes, at.inside(below(at.path, name), name, is_passed=at.is_passed))
 
     def _loop(self, node: p.LoopNode, at: _At) -> None:
@@ -309,16 +310,20 @@ class _Walk:
                 continue
             if own is None or own.name != name:
                 raise FlowMismatchError(f"{path} has started {name}, which is no longer its child")
-            if f"{CHILD}{name}" in self._places and own is not plan:
-                _require_same(f"{CHILD}{name}", "version", self._places[f"{CHILD}{name}"]["version"], own.version)
+            if (place := child_place(name)) in self._places and own is not plan:
+                _require_same(place, "version", self._places[place]["version"], own.version)
             if is_finished and child.report is not None and not is_read:
                 self._records.check_report(own, path, child.report, self._finish_type(name, child.report))
             elif not (is_finished or is_over):
                 self.children[child.started.child_id] = own
 
     def _finish_type(self, child: str, stop: ev.ExecutionStopped) -> str | None:
-        own = "start" if child == self._plan.name else f"{CHILD}{child}/"
-        finishes = (facts for place, facts in self._places.items() if place.startswith(own) and "name" in facts)
+        def is_own(place: str) -> bool:
+            if child == self._plan.name:
+                return not place.startswith(CHILD)
+            return child_place(child) in prefixes(StepPath(place))
+
+        finishes = (facts for place, facts in self._places.items() if "name" in facts and is_own(place))
         return next((facts["output"] for facts in finishes if facts["name"] == stop.finish), None)
 
 
@@ -338,10 +343,15 @@ def _require_same(place: str, fact: str, before: Any, now: Any) -> None:
         raise FlowMismatchError(describe_change(place, fact, before, now))
 
 
-def _describe_order(place: str, before: list[str], now: list[str], index: int) -> str:
+def _describe_removal(place: StepPath, key: str, added: Sequence[str] = ()) -> str:
+    """A key that was renamed looks like one removed and another added, so both are named."""
+    return ", and ".join([f"{below(place, key)} was removed", *(f"{below(place, new)} was added" for new in added)])
+
+
+def _describe_order(place: StepPath, before: list[str], now: list[str], index: int) -> str:
     if index < len(before) and before[index] not in now:
-        return f"{place}/{before[index]} was removed"
+        return _describe_removal(place, before[index], [key for key in now[index : index + 1] if key not in before])
     if now[index] in before:
-        return f"{place}/{now[index]} moved before {before[index]}"
+        return f"{below(place, now[index])} moved before {before[index]}"
     where = f"before {before[index]}" if index < len(before) else "to a path that has already been run"
-    return f"{place}/{now[index]} was added {where}"
+    return f"{below(place, now[index])} was added {where}"

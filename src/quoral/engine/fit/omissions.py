@@ -34,10 +34,19 @@ def check_omissions(plan: Plan, shape: bytes, ahead: frozenset[str]) -> None:
     reached = ahead | _workflows_ahead(old, ahead) if missing else ahead
     for place, name in missing:
         if not reached.isdisjoint(prefixes(StepPath(place))):
+            successor = _successor(StepPath(place), old, _places_of(plan.shape))
+            instead = f"has {successor} instead" if successor else "lacks it"
             raise FlowMismatchError(
-                f"{name} is still to come at {place}, and this code lacks it "
+                f"{name} is still to come at {place}, and this code {instead} "
                 f"(to go on without it, give the workflow removed_steps=[{name!r}])"
             )
+
+
+def _successor(place: StepPath, old: Places, new: Places) -> str | None:
+    """The name of a new step that stands where `place` stood, as after a renaming."""
+    position = split(place)[0], old[place].get("after")
+    added = (StepPath(each) for each in new if each not in old and place not in new and "kind" in new[each])
+    return next((step_name(each) for each in added if (split(each)[0], new[each].get("after")) == position), None)
 
 
 @lru_cache(maxsize=64)

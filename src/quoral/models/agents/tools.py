@@ -175,8 +175,10 @@ async def _run_call(tools: Mapping[str, ReadyTool], call: ToolCall, part: StepRu
 
 
 async def _needs_approval(tool: ReadyTool, call: ToolCall, part: StepRuntime) -> bool:
+    if part.began_guarded(call.name):
+        return True
     if not callable(tool.needs_approval):
-        return tool.needs_approval or part.began_guarded(call.name)
+        return tool.needs_approval
     # Recorded, because a rule that changed its mind on a later run would let a denied call through.
     if part.recorded("held") is None:
         if not await part.run(tool.needs_approval, _request(part, call)):
