@@ -145,6 +145,13 @@ async def test_a_search_ignores_trailing_zeros_stroked_letters_and_korean_partic
     assert await found(store, "12.05") == []
 
 
+async def test_a_map_without_executions_is_listed_by_when_its_inputs_were_saved(store):
+    await finished(store, "a", 1, map_id="rows")
+    for map_id, now in {"rows": 2e12, "later": 1e12, "earlier": -1.0}.items():
+        await store.save_batch_inputs(map_id, BatchInputs(1), now=now)
+    assert (await store.map_ids(), await store.map_ids(workflow="w")) == (["later", "rows", "earlier"], ["rows"])
+
+
 async def test_a_batchs_inputs_are_replaced_and_go_with_its_rows(store):
     inputs = BatchInputs(3, 1, (InvalidInput("row 2", "a\0", "no number"),))
     await finished(store, "a", 1, map_id="rows")

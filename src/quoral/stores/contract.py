@@ -417,7 +417,7 @@ class Store(ABC):
 
     @abstractmethod
     async def map_ids(self, *, workflow: str | None = None, limit: int = 50) -> list[str]:
-        """The maps, by their newest execution, newest first. `workflow` is that of their rows."""
+        """The maps, newest first, by their newest execution or else their saved inputs. `workflow` is their rows'."""
 
     @abstractmethod
     async def batch(self, map_id: str) -> BatchSummary | None: ...

@@ -309,9 +309,14 @@ class MemoryStore(Store):
 
     async def map_ids(self, *, workflow: str | None = None, limit: int = 50) -> list[str]:
         database = self.database
-        roots = (database.rows[row.root_id] for row in reversed(database.by_number.values()))
-        found = (root.map_id for root in roots if root.map_id and workflow in (None, root.started.workflow))
-        return list(dict.fromkeys(found))[:limit]
+        newest: dict[str, float] = {}
+        for row in reversed(database.by_number.values()):
+            root = database.rows[row.root_id]
+            if root.map_id and workflow in (None, root.started.workflow):
+                newest.setdefault(root.map_id, row.started.at)
+        for map_id, (at, _) in database.map_inputs.items() if workflow is None else ():
+            newest.setdefault(map_id, at)
+        return sorted(newest, key=lambda map_id: -newest[map_id])[:limit]
 
     async def batch(self, map_id: str) -> BatchSummary | None:
         if not (rows := [row for row in self.database.rows.values() if row.map_id == map_id and not row.parent_id]):
