@@ -23,6 +23,7 @@ from quoral.tuning import Panel, tune
 from quoral.tuning.answer_files import read_questions
 from quoral.tuning.answers import RecordedQuestion, Sample
 from quoral.tuning.replay import Draw, Replayer
+from quoral.tuning.transitions import Transitions
 
 LAUNCHES = 1000
 
@@ -64,7 +65,7 @@ async def run_engine(panel: Panel, questions: list[RecordedQuestion], replayer: 
                 except QuorumNotReachedError:
                     winner = None
                 cost = sum(sample.amount(replayer.cost_unit) for sample in tape.used)
-                replayed = replayer.launch(panel.join, panel.branches, draw)
+                replayed = replayer.launch(Transitions(panel.join, panel.branches), draw)
                 # When a lost vote gives up depends on the order of answers that arrive at the same moment.
                 is_same_cost = len(tape.used) == replayed.calls and math.isclose(cost, replayed.cost)
                 if winner != replayed.winner or (winner is not None and not is_same_cost):

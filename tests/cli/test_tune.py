@@ -15,6 +15,7 @@ from quoral.tuning.answers import Sample
 from quoral.tuning.gold import GoldFile
 from quoral.tuning.panels import Panel
 from quoral.tuning.replay import Replayed, Replayer
+from quoral.tuning.transitions import Transitions
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def test_the_replay_charges_the_calls_that_start_and_times_them_in_parallel():
     draw = {"a": [Sample(key, usd=0.5, seconds=time) for key, time in listed]}
 
     def replay(*threshold):
-        return Replayer("usd", "seconds", 1, 0).launch(Panel(("a",) * 5, threshold).join, "aaaaa", draw)
+        return Replayer("usd", "seconds", 1, 0).launch(Transitions(Panel(("a",) * 5, threshold).join, "aaaaa"), draw)
 
     assert replay("agree", 5) == Replayed("x", 5, 2.5, 9)
     assert replay("agree", 2) == Replayed("x", 3, 1.5, 7)

@@ -8,6 +8,7 @@ from quoral.tuning import plot, tune
 from quoral.tuning.answers import Sample
 from quoral.tuning.replay import Replayer
 from quoral.tuning.statistics import binomial_tail, paired_interval
+from quoral.tuning.transitions import Transitions
 from tests.tuning.synthetic import rows
 
 
@@ -18,7 +19,7 @@ def true_error(panel, steps, hard):
         said = dict(zip(steps, keys, strict=True))
         chance = (1 - hard) * math.prod(steps[s][0] if key == "a" else 1 - steps[s][0] for s, key in said.items())
         draw = {step: [Sample(key)] for step, key in said.items()}
-        winner = Replayer("calls", None, 1, 0).launch(panel.join, panel.branches, draw).winner
+        winner = Replayer("calls", None, 1, 0).launch(Transitions(panel.join, panel.branches), draw).winner
         decided, wrong = decided + chance * (winner is not None), wrong + chance * (winner == "b")
     return wrong / decided
 

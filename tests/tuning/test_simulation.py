@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from quoral.tuning.answers import RecordedQuestion, Sample
 from quoral.tuning.replay import Replayer
 from quoral.tuning.simulation import HALVES, KINDS, Lineup, Simulator
+from quoral.tuning.transitions import Transitions
 
 CREDITS = {"a": 1.0, "b": 0.5, "c": 0.25, "d": 0.125}
 BRANCH = st.tuples(
@@ -28,7 +29,9 @@ def test_the_simulation_agrees_with_the_vote_rule_on_every_prefix_and_threshold(
     for at in zip(*sweep.is_reachable.nonzero(), strict=True):
         kind, last, level = map(int, at)
         lenient, strict = (lineup.panel(kind, last + 1, level, or_plurality=falls_back) for falls_back in (True, False))
-        ended, met = (replayer.launch(panel.join, panel.branches, question.by_step()) for panel in (lenient, strict))
+        ended, met = (
+            replayer.launch(Transitions(panel.join, panel.branches), question.by_step()) for panel in (lenient, strict)
+        )
         assert (sweep.cost[at], sweep.accuracy[at]) == (ended.cost, CREDITS.get(ended.winner, 0))
         assert (sweep.decided[at], sweep.decided_right[at]) == (met.winner is not None, CREDITS.get(met.winner, 0))
         assert met.cost == ended.cost if met.winner else met.cost <= ended.cost

@@ -7,17 +7,16 @@ answers of each step.
 import heapq
 import random
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 
 from msgspec import Struct
 
-from quoral.core.joins import JoinVote
-from quoral.rules.make import make_rule
 from quoral.tuning.answers import RecordedQuestion, Sample, Unit
 from quoral.tuning.panels import Panel
 from quoral.tuning.report import Role, Score
 from quoral.tuning.statistics import paired_margin, share_interval
+from quoral.tuning.transitions import Transitions
 
 Draw = dict[str, list[Sample]]
 
@@ -58,11 +57,9 @@ class Replayer(Struct, frozen=True):
     def run(self, questions: Sequence[RecordedQuestion], rows: Sequence[Sequence[Panel]]) -> list[list[QuestionMeans]]:
         """Each row names a panel for each question. Without a label, the first row's winner counts as right."""
         means: list[list[QuestionMeans]] = [[] for _ in rows]
-        join_of = cache(lambda panel: panel.join)
+        vote_of = cache(lambda panel: Transitions(panel.join, panel.branches))
         for question, draws, *panels in zip(questions, self.draws_of(questions), *rows, strict=True):
-            launches = {
-                panel: [self.launch(join_of(panel), panel.branches, draw) for draw in draws] for panel in set(panels)
-            }
+            launches = {panel: list(map(partial(self.launch, vote_of(panel)), draws)) for panel in set(panels)}
             expected = [question.gold or launch.winner for launch in launches[panels[0]]]
             for row, panel in zip(means, panels, strict=True):
                 figures = (
@@ -72,21 +69,21 @@ class Replayer(Struct, frozen=True):
                 row.append(QuestionMeans(*map(fmean, zip(*figures, strict=True))))
         return means
 
-    def launch(self, join: JoinVote, branches: Sequence[str], draw: Draw) -> Replayed:
+    def launch(self, vote: Transitions, draw: Draw) -> Replayed:
         """A call that starts is charged in full, even if the vote ends before it does."""
-        rule, used = make_rule(join, branches), dict.fromkeys(draw, 0)
+        state, used = vote.begin(), dict.fromkeys(draw, 0)
         running: list[tuple[float, int, str | None]] = []
+        numbers: dict[str, int] = {}
         now, cost = 0.0, 0.0
-        while rule.decision is None:
-            while (index := rule.wanted()) is not None:
-                rule.started(index)
-                sample = draw[step := branches[index]][used[step]]
+        while not state.is_decided:
+            for index in state.starts:
+                sample = draw[step := vote.branches[index]][used[step]]
                 used[step] += 1
                 heapq.heappush(running, (now + sample.amount(self.latency_unit), index, sample.key))
                 cost += sample.amount(self.cost_unit)
             now, index, key = heapq.heappop(running)
-            rule.accepted(index, key)
-        return Replayed(rule.decision.tally[0][0] if rule.decision.is_reached else None, sum(used.values()), cost, now)
+            state = vote.after((index, None if key is None else numbers.setdefault(key, len(numbers))))
+        return Replayed(None if state.winner is None else list(numbers)[state.winner], sum(used.values()), cost, now)
 
     def score(
         self, name: str, role: Role, panel: Panel, row: Sequence[QuestionMeans], reference: Sequence[QuestionMeans]
