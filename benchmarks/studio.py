@@ -1,12 +1,13 @@
 """Times every page of the studio, and `quoral runs list`, on a large SQLite store.
 
-    python -m benchmarks.studio [--executions 100000] [--branches 10000]
+    python -m benchmarks.studio [--executions 100000] [--branches 10000] [--pauses 100000]
 
 The store holds that many small executions, each with a text of its own: nine tenths in one batch, of which a
 fiftieth failed, and the rest in two batches of the same inputs. It also holds three wide ones whose branches are
 agents with an arbiter, child workflows, and open questions. The studio runs as its own process and is timed
 while it builds the text index and afterwards. A page that works its figures out in the background is timed before
 and after they are there, and that wait is printed too.
+A second store holds the pauses, each in an execution of its own.
 It exits with 1 if a median is over its limit. Without options, it rewrites the table in the docs.
 """
 
@@ -28,22 +29,25 @@ from msgspec import Raw, json
 from msgspec.structs import replace
 
 from benchmarks.report import duration, machine, publish, table
-from quoral import Agent, App, Question, Workflow, action, arbiter, start
+from quoral import Agent, App, Question, Workflow, action, arbiter, hours, start
 from quoral.core.error_records import record_error
 from quoral.core.errors import StoreError
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.events import Event
+from quoral.journal.events import Event, PauseAnswered, PauseOpened
 from quoral.journal.index import map_pool
 from quoral.stores.contract import Release, Store, Write
 from quoral.testing import ScriptedModel
 
 LIMIT_MS = 250
-SLOW_LIMIT_MS = 500
-"""For the pages of a wide execution, and for a command, which has to start Python."""
+COMMAND_LIMIT_MS = 500
+"""A command has to start Python."""
 WIDE = ("agents", "children", "questions")
 VOCABULARY = [f"{stem}{ending}" for stem in ("refund", "parcel", "invoice", "login") for ending in range(5000)]
 COPIES_IN_FLIGHT = 2000
 QUORAL = str(Path(sys.executable).with_name("quoral"))
+
+Figures = dict[str, tuple[float, ...]]
+"""For each kind of page, the highest median of its cases, and the slowest first request."""
 
 judge = Agent("judge", input=int, output=str, instructions="Judge the number.")
 
@@ -93,6 +97,17 @@ async def build(address: str, executions: int, width: int) -> str:
     return result.pauses[-1].id
 
 
+async def build_inbox(address: str, pauses: int) -> None:
+    """That many open pauses, nine tenths of them in one batch, and a tenth as many that were answered."""
+    ask = Question("approve", input=int, output=bool, expires=hours(24))
+    async with App(store=address) as app:
+        for batch, count in (("answered", pauses // 10), ("refunds", pauses - pauses // 10), ("returns", pauses // 10)):
+            result = await app.execute(Workflow(batch, start(int).to(ask).finish(bool)), 0, id=f"{batch}-0")
+            if batch == "answered":
+                await (await app.resume(result.pauses[0].id, True)).result()
+            await copy(app.store, result.id, batch, range(1, count))
+
+
 async def copy(store: Store, original: str, map_id: str, numbers: range) -> None:
     """Store a real journal again as each row of a batch, through the store's own write path."""
     events = await store.read(original)
@@ -110,7 +125,11 @@ def varied(events: list[Event], map_id: str, number: int) -> list[Event]:
     started, *middle, stop = events
     text = f"Ticket {number} from a customer: {' '.join(random.Random(number).sample(VOCABULARY, 30))}"
     started = replace(started, input=Raw(json.encode(text)), map_id=map_id, tags={"shard": str(number % 2)})
-    if number % 50 == (map_id == "new"):
+    middle = [
+        replace(event, id=f"pause-{map_id}-{number}") if isinstance(event, PauseOpened | PauseAnswered) else event
+        for event in middle
+    ]
+    if number % 50 == (map_id == "new") and stop.status.has_ended:
         stop = replace(stop, status=ExecutionStatus.FAILED, error=record_error(ValueError(f"bad ticket {number}")))
     return [started, *middle, stop]
 
@@ -152,19 +171,28 @@ def pages(executions: int, width: int, pause_id: str) -> list[tuple[str, dict[st
     return listed
 
 
-def timed(label: str, request: Callable[[], object], repeats: int) -> float:
-    """The median, in seconds."""
+def inbox_pages(pauses: int) -> list[tuple[str, dict[str, object]]]:
+    queues: list[dict[str, object]] = [{}, {"workflow": "returns"}, {"name": "nothing"}, {"tag": "shard=1"}]
+    queues += [{"batch": "refunds"}, {"batch": "returns"}, {"batch": "returns", "tag": "shard=1"}]
+    queues += [{"execution": "returns-1"}]
+    middle = f"pause-refunds-{pauses // 2}"
+    listed = [("inbox", queue | shown) for queue in queues for shown in ({}, {"show": "answered"})]
+    listed += [("pause", queue | {"id": middle, "skip": 1}) for queue in queues]
+    return [*listed, ("inbox", {"after": middle}), ("pause", {"id": middle})]
+
+
+def timed(label: str, request: Callable[[], object], repeats: int) -> list[float]:
+    """The seconds of each request."""
     times = []
     for _ in range(repeats):
         began = time.perf_counter()
         request()
         times.append(time.perf_counter() - began)
-    print(f"{label}: {duration(median(times))}, slowest {duration(max(times))}", flush=True)
-    return median(times)
+    print(f"{label}: {duration(median(times))}, first {duration(times[0])}", flush=True)
+    return times
 
 
-def measure(address: str, listed: list[tuple[str, dict[str, object]]], repeats: int) -> dict[str, float]:
-    """For each kind of page, the median of its slowest case."""
+def measure(address: str, listed: list[tuple[str, dict[str, object]]], repeats: int, note: str = "") -> Figures:
     opener, worst = build_opener(ProxyHandler({})), {}
     command = [QUORAL, "studio", "--port", "0", "--store", address]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as studio:
@@ -176,21 +204,28 @@ def measure(address: str, listed: list[tuple[str, dict[str, object]]], repeats: 
 
             for page, query in [("", {"search": "ticket"}), *listed]:
                 place, began = f"{page}?{urlencode(query, safe='/')}".removesuffix("?"), time.perf_counter()
-                taken = timed(f"/{place}", partial(read, place), repeats)
+                times = timed(f"/{place}", partial(read, place), repeats)
+                taken = median(times)
                 if is_unready(read(place)):
                     while is_unready(read(place)):
                         time.sleep(0.3)
                     print(f"  complete after {duration(time.perf_counter() - began)}", flush=True)
-                    taken = max(taken, timed("  and then", partial(read, place), repeats))
+                    taken = max(taken, median(timed("  and then", partial(read, place), repeats)))
                 kind = f"`/{page}`" + ", search" * ("search" in query)
-                kind += ", wide" * (query.get("id", query.get("name")) in WIDE)
-                worst[kind] = max(taken, worst.get(kind, 0))
+                kind += ", wide" * (query.get("id", query.get("name")) in WIDE) + note * bool(page)
+                worst[kind] = tuple(map(max, (taken, times[0]), worst.get(kind, (0, 0))))
         finally:
             studio.terminate()
+    return worst
+
+
+def measure_commands(address: str, repeats: int) -> Figures:
+    figures = {}
     for label, options in (("quoral runs list", []), ("quoral runs list --search", ["--search", "customer"])):
         listing = [QUORAL, "runs", "list", "--store", address, *options]
-        worst[f"`{label}`"] = timed(label, partial(subprocess.run, listing, check=True, capture_output=True), repeats)
-    return worst
+        times = timed(label, partial(subprocess.run, listing, check=True, capture_output=True), repeats)
+        figures[f"`{label}`"] = median(times), times[0]
+    return figures
 
 
 def is_unready(page: bytes) -> bool:
@@ -198,23 +233,33 @@ def is_unready(page: bytes) -> bool:
 
 
 def limit_of(kind: str) -> float:
-    return (SLOW_LIMIT_MS if "wide" in kind or "quoral" in kind else LIMIT_MS) / 1000
+    return (COMMAND_LIMIT_MS if "quoral" in kind else LIMIT_MS) / 1000
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--executions", type=int, default=100_000)
     parser.add_argument("--branches", type=int, default=10_000)
+    parser.add_argument("--pauses", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         address = f"sqlite:///{folder}/studio.db"
         pause_id = asyncio.run(build(address, options.executions, options.branches))
         worst = measure(address, pages(options.executions, options.branches, pause_id), options.repeats)
+        worst |= measure_commands(address, options.repeats)
+        address = f"sqlite:///{folder}/inbox.db"
+        asyncio.run(build_inbox(address, options.pauses))
+        inbox = measure(address, inbox_pages(options.pauses), options.repeats, f", {options.pauses:,} pauses")
+        worst |= {kind: times for kind, times in inbox.items() if kind not in worst}
     if not sys.argv[1:]:
-        rows = ([name, duration(taken)] for name, taken in worst.items())
-        publish("studio", f"{table(['Request', 'Time'], rows)}\n\nMeasured on {machine()}.", page="studio.md")
-    if slow := [kind for kind, taken in worst.items() if taken > limit_of(kind)]:
+        rows = ([name, *map(duration, times)] for name, times in worst.items())
+        publish(
+            "studio",
+            f"{table(['Request', 'Median', 'First request'], rows)}\n\nMeasured on {machine()}.",
+            page="studio.md",
+        )
+    if slow := [kind for kind, (taken, _) in worst.items() if taken > limit_of(kind)]:
         sys.exit(f"over the limit: {'; '.join(slow)}")
 
 

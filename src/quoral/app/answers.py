@@ -1,13 +1,12 @@
 """Checks an answer to a pause, with the question's own type if its code is here and by its stored schema if not."""
 
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 from msgspec import Raw, Struct, json
 from pydantic_core import PydanticSerializationError, to_json
 
 from quoral.analysis.plan import Plan
-from quoral.app.offers import Offers
 from quoral.app.reading import question_in
 from quoral.core.answer_schemas import CHECKED_FORMATS
 from quoral.core.encoding.codec import MAX_VALUE_BYTES, CodecError, codec_for
@@ -15,8 +14,7 @@ from quoral.core.errors import InputError
 from quoral.core.paths import step_name
 from quoral.engine.variants import variant_names
 from quoral.journal.events import PauseAnswered
-from quoral.stores.contract import Store, StoredPause
-from quoral.stores.filters import PauseFilters
+from quoral.stores.contract import StoredPause
 
 
 class MemberAnswer(Struct, frozen=True):
@@ -24,16 +22,6 @@ class MemberAnswer(Struct, frozen=True):
 
     member: str
     data: Any
-
-
-async def open_pauses(
-    store: Store, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
-) -> list[StoredPause]:
-    return await Offers(store).open_pauses(now=now, limit=limit, **filters)
-
-
-async def check_open(store: Store, pause: StoredPause, now: float) -> None:
-    await Offers(store).check_open(pause, now)
 
 
 def answer_event(pause: StoredPause, answer: Any, plan: Plan | None, now: float) -> PauseAnswered:

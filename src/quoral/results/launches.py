@@ -140,6 +140,7 @@ class Branch(Activity):
         self.hedged_at: datetime | None = None
         """When it had run for `hedge_after`."""
         self._is_paused = False
+        self._outcome = ""
         self._ended = _UNENDED
         for event in events:
             self._apply(event)
@@ -205,6 +206,10 @@ class Branch(Activity):
     @property
     def outcome(self) -> str:
         """`state`, but it tells whether a counted answer was used, and whether a cancelled branch ever ran."""
+        self._outcome = self._outcome or self._find_outcome()
+        return self._outcome
+
+    def _find_outcome(self) -> str:
         launch, state = self._launch, self.state
         if state != "counted":
             return NEVER_STARTED if state == "cancelled" and self._started_at is None else state

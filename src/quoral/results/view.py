@@ -23,10 +23,15 @@ class JournalView:
         child_spends: Callable[[Iterable[str]], dict[str, Spend]],
     ) -> None:
         self.history = history
-        self.replay = ReplayState(journal)
+        self._journal, self._length = journal, len(journal)
         self.status = status
         self.child_spends = child_spends
         """Gives the spend of each of these children that has a journal."""
+
+    @cached_property
+    def replay(self) -> ReplayState:
+        """Folded on first use, since most children of a wide tree are read only for their history."""
+        return ReplayState(self._journal[: self._length])
 
     def branch_around(self, path: StepPath) -> StepPath:
         """The innermost branch that holds `path`, or else `ROOT`."""

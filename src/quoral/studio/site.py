@@ -14,6 +14,7 @@ from quoral.core.errors import NotFoundError, QuoralError, UsageError
 from quoral.results.render.html import STYLE
 from quoral.studio.guard import Guard
 from quoral.studio.pages import batches, download, execution, frontier, inbox, listing, step, workflows
+from quoral.studio.recent import RecentResults
 from quoral.studio.reports import Reports
 from quoral.studio.visit import Visit
 from quoral.web.cancelling import Cancellations
@@ -47,6 +48,7 @@ def make_site(app: App, token: str) -> ASGIApp:
     )
     site.state.app = app
     site.state.cancellations = Cancellations(app)
+    site.state.recent = RecentResults(app.store)
     site.state.reports = Reports()
     return Guard(site, token)
 

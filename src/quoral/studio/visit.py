@@ -7,10 +7,13 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from quoral.app.app import App
+from quoral.app.app import App, open_host
 from quoral.app.inputs import check_id
+from quoral.app.offers import Offers
 from quoral.core.errors import NotFoundError, UsageError
+from quoral.results.result import Result
 from quoral.stores.contract import Store, Summary
+from quoral.studio.recent import RecentResults
 from quoral.studio.rendering import TEMPLATES, link
 from quoral.web.cancelling import Cancellations
 
@@ -33,6 +36,8 @@ class Visit:
         self.app: App = request.app.state.app
         self.cancellations: Cancellations = request.app.state.cancellations
         self.store: Store = self.app.store
+        host = open_host(self.app)
+        self.offers = Offers(self.store) if host is None else host.offers
         self.now = self.app.clock.time()
 
     @classmethod
@@ -70,6 +75,11 @@ class Visit:
         if (summary := await self.store.summary(execution_id)) is None:
             raise NotFoundError(f"no execution has the id {execution_id!r}")
         return summary
+
+    async def result(self, summary: Summary | None = None) -> Result[Any]:
+        """Of `summary`, or else of the execution that the query names."""
+        recent: RecentResults = self.request.app.state.recent
+        return await recent.read(summary or await self.summary(self.needed("id")))
 
     def again(self, **changes: object) -> str:
         """This page's address, with some of its query changed."""

@@ -1,6 +1,8 @@
 """Reads the executions that a workflow's statistics cover."""
 
+import asyncio
 from collections import Counter
+from functools import partial
 from typing import Unpack
 
 from quoral.app.reading import read_tree
@@ -42,10 +44,15 @@ class Window:
             own = await self._store.read_many(tops)
             for execution_id in filter(own.__contains__, tops):  # The others were pruned since they were listed.
                 journals = await read_tree(self._store, execution_id, own[execution_id])
-                self._events += sum(map(len, journals.values()))
+                events = sum(map(len, journals.values()))
+                self._events += events
                 if is_bounded and self.size and self._events > WINDOW_EVENTS:
                     return
-                self._add(tops[execution_id], Result(execution_id, journals))
+                add = partial(self._add, tops[execution_id], Result(execution_id, journals))
+                if events < _EVENTS_AT_ONCE:
+                    add()
+                else:  # Pages go on answering meanwhile.
+                    await asyncio.to_thread(add)
                 if is_bounded and (self.size == WINDOW_EXECUTIONS or self._events > WINDOW_EVENTS):
                     return
             filters["before"] = page[-1].id

@@ -5,8 +5,6 @@ from typing import Any
 
 from starlette.responses import Response
 
-from quoral.app.answers import open_pauses
-from quoral.app.reading import read_result
 from quoral.core.errors import NotFoundError
 from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
@@ -25,9 +23,9 @@ _MOST_UNDOS = 20
 
 async def overview(visit: Visit) -> Response:
     summary = await visit.summary(visit.needed("id"))
-    result = await read_result(visit.store, summary.id)
+    result = await visit.result(summary)
     root = summary if summary.parent_id is None else await visit.summary(summary.root_id)
-    pauses = await open_pauses(visit.store, now=visit.now, root_id=root.id, limit=_MOST_PAUSES + 1)
+    pauses = await visit.offers.open_pauses(now=visit.now, root_id=root.id, limit=_MOST_PAUSES + 1)
     contests = [launch for launch in result.launches if launch.join in ("vote", "best")]
     contests.sort(key=lambda launch: bool(result.view.branch_around(launch.path)))
     undos = _undos(result)
@@ -55,7 +53,7 @@ async def overview(visit: Visit) -> Response:
 
 
 async def branches(visit: Visit) -> Response:
-    result = await read_result(visit.store, visit.needed("id"))
+    result = await visit.result()
     path, state = visit.needed("path"), visit.given("state")
     if (launch := result.launches_by_path.get(StepPath(path))) is None:
         raise NotFoundError(f"execution {result.id} has no launch at {path!r}")

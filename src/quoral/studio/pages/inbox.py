@@ -7,7 +7,7 @@ from msgspec import json
 from msgspec.structs import replace
 from starlette.responses import Response
 
-from quoral.app.answers import MemberAnswer, check_open, open_pauses
+from quoral.app.answers import MemberAnswer
 from quoral.core.encoding.stored import plain_value
 from quoral.core.error_records import message_of
 from quoral.core.errors import InputError, NotFoundError, PauseClosedError
@@ -30,7 +30,7 @@ async def pauses(visit: Visit) -> Response:
     if shows_answered:
         found = await visit.store.answered_pauses(limit=PAGE_SIZE + 1, **filters)
     else:
-        found = await open_pauses(visit.store, now=visit.now, limit=PAGE_SIZE + 1, **filters)
+        found = await visit.offers.open_pauses(now=visit.now, limit=PAGE_SIZE + 1, **filters)
     if after and not found:
         return visit.go_to("inbox", show=visit.given("show"), **_queue(visit))
     is_whole_queue = not shows_answered and not after and len(found) <= PAGE_SIZE
@@ -122,7 +122,7 @@ async def _go_on(visit: Visit, row: StoredPause, answered: str | None = None) ->
     """To the next pause of the queue, which after the newest is the oldest."""
     for after in (row.id, None):
         filters = _filters(visit) | PauseFilters(after=after)
-        if found := await open_pauses(visit.store, now=visit.now, limit=1, **filters):
+        if found := await visit.offers.open_pauses(now=visit.now, limit=1, **filters):
             return visit.go_to("pause", id=found[0].id, answered=answered, **_queue(visit))
     return visit.go_to("inbox", answered=answered, **_queue(visit))
 
@@ -170,7 +170,7 @@ async def _with_answer(visit: Visit, row: StoredPause) -> StoredPause:
 async def _state(visit: Visit, row: StoredPause) -> str:
     """A pause whose time is up stays open in the store until an owner applies the deadline."""
     try:
-        await check_open(visit.store, row, visit.now)
+        await visit.offers.check_open(row, visit.now)
     except PauseClosedError:
         return "expired" if row.state == "open" else row.state
     return row.state

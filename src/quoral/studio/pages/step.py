@@ -6,7 +6,6 @@ from typing import Any, cast
 
 from starlette.responses import Response
 
-from quoral.app.reading import read_result
 from quoral.core.errors import NotFoundError
 from quoral.core.paths import ROOT, StepPath, is_scorer, nearest, prefixes, split, split_revision
 from quoral.journal.events import ExecutionStarted, RecordReused
@@ -23,7 +22,7 @@ from quoral.studio.visit import Visit
 
 
 async def step(visit: Visit) -> Response:
-    result = await read_result(visit.store, visit.needed("id"))
+    result = await visit.result()
     path, view = StepPath(visit.given("path") or ROOT), result.view
     if path in view.history.launches:
         return visit.go_to("launch", id=result.id, path=path)
@@ -66,7 +65,7 @@ async def step(visit: Visit) -> Response:
 
 async def steps(visit: Visit) -> Response:
     """Every attempt at a step or an undo in the order in which they began, for what the timeline has no room for."""
-    result = await read_result(visit.store, visit.needed("id"))
+    result = await visit.result()
     under = visit.given("under")
     numbered, counts = [], Counter[StepPath]()
     for source in result.view.history.entries:
