@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def _sqlite_store(path: str, lease: timedelta) -> Store:
     from quoral.stores.sql.store import SqlStore
     from quoral.stores.sqlite.database import SqliteDatabase
 
-    return SqlStore(SqliteDatabase(Path(path).expanduser().resolve(), lease=lease))
+    return SqlStore(partial(SqliteDatabase, Path(path).expanduser().resolve(), lease=lease))
 
 
 def _postgres_store(address: str, lease: timedelta) -> Store:
@@ -50,4 +51,4 @@ def _postgres_store(address: str, lease: timedelta) -> Store:
     from quoral.stores.postgres.database import PostgresDatabase
     from quoral.stores.sql.store import SqlStore
 
-    return SqlStore(PostgresDatabase(address, lease=lease))
+    return SqlStore(partial(PostgresDatabase, address, lease=lease))

@@ -65,8 +65,9 @@ _EMPTY_THREADS = """
 
 
 class SqlStore(SqlSearch):
-    def __init__(self, database: Database) -> None:
-        super().__init__(database)
+    def __init__(self, new_database: Callable[[], Database]) -> None:
+        super().__init__(database := new_database())
+        self._new_database = new_database
         self.tokens = SqlTokenChannel(self._fetch, database.announcement)
         self._watchers = Watchers()
         self._committer = Committer(database, self._watchers.notify)
@@ -95,6 +96,18 @@ class SqlStore(SqlSearch):
             await self._committer.drain()
         finally:
             await self._database.close()
+
+    def another(self) -> "SqlStore":
+        return SqlStore(self._new_database)
+
+    def owner_id(self) -> str:
+        if error := self._unusable():
+            raise error
+        return str(self._owner)
+
+    async def is_alive(self, owner_id: str) -> bool:
+        query = "SELECT 1 FROM owners WHERE CAST(id AS TEXT) = :id AND expires_at > [now]"
+        return bool(await self._fetch(query, id=owner_id))
 
     def give_up_if_unreachable(self) -> None:
         if not self._unusable():
