@@ -195,6 +195,10 @@ class LaunchRun(BranchRunner):
     def name_of(self, index: int) -> str:
         return self._branches[index].name
 
+    def obstacle(self) -> "asyncio.Future[None] | None":
+        journal, needs = self._env.journal, self._frame.needs
+        return journal.written(needs) if needs > journal.committed and journal.failure is None else None
+
     def prepare(self, index: int) -> None:
         # A branch that takes over a slot waits for the record of the one that freed it.
         self._needs[index] = self._env.journal.added if self._is_staggered and self._ended else self._frame.needs

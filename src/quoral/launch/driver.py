@@ -82,7 +82,7 @@ class Driver:
         self._closed_for_answers: set[int] = set()
         self._graces = BranchTimers()
         """When each late branch that may finish is cancelled after all."""
-        self._next_wave: asyncio.Handle | None = None
+        self._next_wave: asyncio.Handle | asyncio.Future[None] | None = None
         self._signal: asyncio.Future[None] | None = None
         self._crash: BaseException | None = None
         self._recovered: dict[int, ev.BranchEvent] = {}
@@ -289,8 +289,12 @@ class Driver:
         self._runner.note(ev.BranchStarted(self._clock.time(), self._path, index, is_hedge))
         self._spawn(index)
 
-    def _start_wave(self) -> None:
-        self._next_wave = None
+    def _start_wave(self, _: object = None) -> None:
+        """It waits with the branches before it, so that the whole launch does not pile up behind a slow write."""
+        self._next_wave = None if self.is_decided or self.is_closed else self._runner.obstacle()
+        if self._next_wave is not None:
+            self._next_wave.add_done_callback(self._start_wave)
+            return
         self._fill()
         if not self._tasks:
             self._notify()

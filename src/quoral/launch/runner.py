@@ -69,6 +69,10 @@ class BranchRunner(ABC):
         is_hiding = decision.is_plurality and self.outage() is not None
         self.decision = replace(decision, is_reached=False, is_plurality=False) if is_hiding else decision
 
+    def obstacle(self) -> "asyncio.Future[None] | None":
+        """What a branch that started now would first have to wait for, if anything."""
+        return None
+
     def prepare(self, index: int) -> None:  # noqa: B027
         """The branch is about to get a task."""
 

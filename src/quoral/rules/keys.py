@@ -15,6 +15,8 @@ from pydantic_core import to_jsonable_python
 from quoral.core.encoding.codec import CodecError
 from quoral.core.joins import JoinVote
 
+_dump = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+
 
 def vote_key(join: JoinVote, answer: object) -> tuple[object, str | None]:
     """The answer's key and its JSON, which is `None` if it abstains, as an answer of `None` does.
@@ -92,7 +94,3 @@ def _canonical(value: object) -> object:
         return {field.name: _canonical(getattr(value, field.name)) for field in fields(value)}
     plain = to_jsonable_python(value, bytes_mode="base64")
     return plain if isinstance(plain, int) else _canonical(plain)
-
-
-def _dump(value: object) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
