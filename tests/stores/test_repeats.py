@@ -9,7 +9,8 @@ from msgspec.json import decode, encode
 
 from quoral import App, StoreError, Workflow, action, start
 from quoral.journal import events as ev
-from quoral.stores.sql.repeats import MARK, encode_chunk, restore
+from quoral.journal.repeats import MARK, restore
+from quoral.stores.sql.repeats import encode_chunk
 
 
 def message(number):
@@ -76,7 +77,7 @@ def test_two_lists_that_grow_in_one_value_are_both_shared():
     values = [{"asked": [*map(message, range(n))], "said": [*map(message, range(-n, -20))]} for n in (50, 51)]
     journal = [ev.StepFinished(0, "step", output=Raw(encode(value))) for value in values]
 
-    chunk = encode_chunk(journal[1:], 1, journal)
+    chunk = encode_chunk(journal, 0, journal)
 
     assert MARK in chunk
-    assert len(chunk) < 4000
+    assert len(chunk) < len(journal[0].output) + 4000

@@ -1,6 +1,7 @@
 """Writes an execution's tree as an export, and reads one back.
 
 An export's `journals` show values as plain JSON. Where that is not what was stored, `exact` has the event's own text.
+A large value that repeats an earlier one, as in a loop, is there as the store has it: see `journal.repeats`.
 An event with private or excluded fields is there only on request, and without it the export cannot be read back.
 
 `checksum` covers all that the file says, however it is spaced or sorted. `stored_checksum` covers the events' own text,
@@ -25,6 +26,7 @@ from quoral.app.reading import read_result
 from quoral.core.errors import ExecutionConflictError, InputError, UsageError
 from quoral.journal import events as ev
 from quoral.journal.format import FORMAT_VERSION
+from quoral.journal.repeats import restore, shortened, whole
 from quoral.journal.replay import ReplayState
 from quoral.results.export import archive_json, result_json
 from quoral.results.result import Result
@@ -69,15 +71,15 @@ async def export_json(store: Store, execution_id: str, *, with_private: bool = F
     journals = {each.id: each.events for each in result.tree} | {execution_id: [inlined, *rest]}
     document = archive_json(Result(execution_id, journals, status=result.status))
     document["thread"] = result.thread
-    stored = {id: list(map(json.encode, events)) for id, events in journals.items()}
+    stored = {id: list(map(json.encode, shortened(events, 0, events))) for id, events in journals.items()}
     exact: dict[str, dict[int, str]] = {}
     for id, events in document["journals"].items():
         for position, (shown, data) in enumerate(zip(events, stored[id], strict=True)):
             if _compact(json.encode(shown)) != data:
                 exact.setdefault(id, {})[position] = data.decode()
     flows = {digest: flow.shape.decode() for digest, flow in (await read_flows(store, journals.values())).items()}
-    texts = (text for events in exact.values() for text in events.values())
-    document["omits_private"] = not with_private and any(_HAS_PRIVATE_FIELDS.search(text.encode()) for text in texts)
+    texts = (json.encode(whole(journals[id][position])) for id, positions in exact.items() for position in positions)
+    document["omits_private"] = not with_private and any(map(_HAS_PRIVATE_FIELDS.search, texts))
     if not document["omits_private"]:  # Even a digest would let a short secret be guessed.
         document |= {"exact": exact, "flows": flows, "stored_checksum": _stored_checksum(execution_id, stored, flows)}
     return {**document, "checksum": _checksum(json.encode(document))}
@@ -128,6 +130,8 @@ def _read(document: _ExportDocument) -> Export:
         raise ValueError("its keys were reordered, as by sorting, and their order is part of its values")
     decode = json.Decoder(ev.StoredEvent).decode
     journals: dict[str, list[ev.Event]] = {id: list(map(decode, events)) for id, events in stored.items()}
+    for events in journals.values():
+        restore(events, 0, 0)
     tree = {id: journals[id] for id in _tree_ids(document.id, journals)}
     try:
         result_json(Result(document.id, tree))

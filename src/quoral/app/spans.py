@@ -162,14 +162,14 @@ class _ExecutionSpans:
         place = self.around(event.path)
         if event.kind == "turn":
             prefix = f"tool{key.removeprefix('turn')}"
-            calls = enumerate(json.decode(event.data, type=ModelTurn).calls, 1)
+            calls = enumerate(json.decode(bytes(event.data), type=ModelTurn).calls, 1)
             asked = ((number, call) for number, call in calls if call.name != ANSWER_TOOL)
             place.tool_calls = {below(above, f"{prefix}.{number}"): call for number, call in asked}
             place.turn_at = event.at
         if self._include_content:
             content = {"quoral.content": bytes(event.data).decode()}
             place.span.add_event(f"quoral.{event.kind}", content, _nanoseconds(event.at))
-        if event.kind == "tool" and (result := json.decode(event.data, type=ToolResult)).name != ANSWER_TOOL:
+        if event.kind == "tool" and (result := json.decode(bytes(event.data), type=ToolResult)).name != ANSWER_TOOL:
             place.tool_calls.pop(above, None)
             span = self._enter_tool(place, above, result).span
             if result.is_error:

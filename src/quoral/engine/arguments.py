@@ -22,7 +22,7 @@ def _parts(held: Held | None) -> Iterator[bytes]:
     if held is None:
         yield b"null"
     elif isinstance(held, Value):
-        yield held.data
+        yield bytes(held.data)
     elif isinstance(held, Made):
         yield ascii(held.take()).encode()
     else:

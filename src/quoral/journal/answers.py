@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
+from quoral.core.encoding.ropes import Shared
 from quoral.core.paths import StepPath, below, split
 from quoral.journal import events as ev
 from quoral.journal.requests import RequestKey, content_digest, request_key
@@ -38,7 +39,7 @@ class RecordedAnswers:
         """The ids of the children that `add` found where there already was one."""
         self.started = events[0] if events and isinstance(events[0], ev.ExecutionStarted) else None
         self.sources = sources_of(events)
-        self.contents: dict[str, Raw] = {}
+        self.contents: dict[str, Shared] = {}
         self._copied_from: dict[StepPath, StepPath] = {}
         self.cancelled_after: float | None = None
         """How many seconds the execution had run, if it was cancelled."""

@@ -3,12 +3,14 @@
 An execution is a list of these. `at` is seconds since the Unix epoch on the app's clock.
 A `Raw` field holds a user's value in one of the forms of `core.encoding.stored`, and `variant` says which member of a
 union it is. `variant_name` is that member's name, by which a changed flow finds it again; format 1 lacks it.
+A `Shared` field is a `Raw` that may be kept as its difference from an earlier one: see `repeats`.
 """
 
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
+from quoral.core.encoding.ropes import Shared
 from quoral.core.error_records import ErrorRecord
 from quoral.core.joins import JoinKind
 from quoral.core.money import Booking, PoolLimit, Usage
@@ -187,11 +189,11 @@ class StepStarted(PathEvent, frozen=True, kw_only=True):
 
 
 class StepFinished(PathEvent, frozen=True, kw_only=True):
-    output: Raw
+    output: Shared
     variant: int = 0
-    state: Raw = NOTHING
+    state: Shared = NOTHING
     """What the step changed in the state."""
-    history: Raw = NOTHING
+    history: Shared = NOTHING
     """What the step added to the conversation."""
     variant_name: str = ""
 
@@ -212,13 +214,13 @@ class PartRecorded(PathEvent, frozen=True, kw_only=True):
     """A prompt, model turn or tool result inside a step. Its path is below the step's."""
 
     kind: PartKind
-    data: Raw
+    data: Shared
 
 
 class StateSaved(PathEvent, frozen=True):
     """All that an unfinished step has changed in the state, as of its latest recorded part."""
 
-    state: Raw
+    state: Shared
 
 
 class ErrorHandled(PathEvent, frozen=True):
@@ -337,7 +339,7 @@ class DeadlineResumed(PathEvent, frozen=True):
 class PauseOpened(PathEvent, frozen=True, kw_only=True):
     id: str
     name: str
-    input: Raw
+    input: Shared
     schema: Raw
     """The JSON schema of the answer."""
     expires_at: float | None = None
@@ -429,7 +431,7 @@ class RequestMade(PathEvent, frozen=True, kw_only=True):
     max_tokens: int | None = None
     copy_number: int = 1
     item_index: int | None = None
-    contents: dict[str, Raw] = {}
+    contents: dict[str, Shared] = {}
     """By digest, the records that no earlier request of this execution holds."""
 
 
@@ -467,9 +469,9 @@ class EffectStarted(EffectEvent, frozen=True, kw_only=True):
     workflow: str
     step: str
     """The action, or `agent/tool`. Empty for a child."""
-    arguments: dict[str, tuple[int, Raw]] = {}
+    arguments: dict[str, tuple[int, Shared]] = {}
     """The variant and the value of each of the undo's parameters."""
-    state: Raw = NOTHING
+    state: Shared = NOTHING
     """The state that the step began with, as a patch, if the undo takes the `Context`."""
     copy_number: int = 1
     item_index: int | None = None
@@ -477,7 +479,7 @@ class EffectStarted(EffectEvent, frozen=True, kw_only=True):
 
 
 class EffectFinished(EffectEvent, frozen=True, kw_only=True):
-    output: Raw
+    output: Shared
     variant: int = 0
 
 

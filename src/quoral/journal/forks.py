@@ -8,9 +8,10 @@ will never undo. All is dated at the moment of the fork.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import Raw, json
+from msgspec import json
 from msgspec.structs import replace
 
+from quoral.core.encoding.ropes import Shared
 from quoral.core.errors import ExecutionConflictError, NotFoundError
 from quoral.core.paths import ROOT, StepPath, below, nearest, relative_to
 from quoral.core.statuses import BranchStatus, ExecutionStatus
@@ -129,7 +130,7 @@ class ForkedTree:
                 yield below(above, event.path)
             elif type(event) is ev.PartRecorded and event.kind == "tool" and is_gone:
                 step = nearest(cut.steps, event.path)
-                yield below(below(above, step.path if step else event.path), json.decode(event.data)["name"])
+                yield below(below(above, step.path if step else event.path), json.decode(bytes(event.data))["name"])
             elif type(event) is ev.ChildStarted and event.round == 1 and event.child_id in self._cuts and may_run:
                 yield from self._repeated(event.child_id, below(above, event.path), is_dropped=is_gone)
 
@@ -260,12 +261,12 @@ class _JournalCopy:
         self._begun.add(path)
         return is_first
 
-    def _new_contents(self, request: ev.RequestMade) -> dict[str, Raw]:
+    def _new_contents(self, request: ev.RequestMade) -> dict[str, Shared]:
         """The records of `request` that no earlier kept one holds. A dropped one may have held them."""
         stored, digests, message = self.cut.replay.contents, [], request.messages
         while message in stored and message not in self._contents:
             digests.append(message)
-            message = json.decode(stored[message], type=MessageRecord).previous
+            message = json.decode(bytes(stored[message]), type=MessageRecord).previous
         digests += {request.setup, request.framing, request.model_options} - self._contents - {""}
         self._contents.update(digests)
         return {digest: stored[digest] for digest in sorted(digests)}

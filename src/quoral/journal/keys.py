@@ -70,7 +70,7 @@ def _work_in(events: Sequence[ev.Event], replay: ReplayState) -> dict[StepPath, 
         step, name = split(path)
         if part.kind == "turn":
             digest = content_digest(bytes(part.data))
-            for position in range(1, len(json.decode(part.data).get("calls", ())) + 1):
+            for position in range(1, len(json.decode(bytes(part.data)).get("calls", ())) + 1):
                 work[below(step, f"tool{name.removeprefix('turn')}.{position}")] = digest
     return {path: digest for path, digest in work.items() if path not in replay.children}  # A child's key is its id.
 

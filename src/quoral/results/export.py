@@ -12,7 +12,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.journal.format import FORMAT_VERSION
 from quoral.results.launches import Branch, Launch
 from quoral.results.pauses import Pause
-from quoral.results.plain import plain_event
+from quoral.results.plain import shown_events
 from quoral.results.result import Result
 from quoral.results.spend import Spend
 from quoral.results.trace import TraceEntry
@@ -63,7 +63,7 @@ def result_json(result: Result[Any]) -> dict[str, Any]:
 
 def archive_json(result: Result[Any]) -> dict[str, Any]:
     """With the journal of every execution in the tree."""
-    journals = {member.id: list(map(plain_event, member.events)) for member in result.tree}
+    journals = {member.id: list(shown_events(member.events)) for member in result.tree}
     return {**result_json(result), "format": FORMAT_VERSION, "journals": journals}
 
 

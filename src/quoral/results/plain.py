@@ -1,11 +1,16 @@
 """Events for readers that lack the workflow's types."""
 
-from msgspec import Raw
+from collections.abc import Iterator, Sequence
+
+from msgspec import Raw, json
 from msgspec.structs import replace
 
+from quoral.core.encoding.ropes import Rope
 from quoral.core.encoding.stored import plain_json
 from quoral.journal import events
+from quoral.journal.repeats import SHARING, Repeats, has_large_value, large_values, whole, with_value
 
+_REPEATS_SHOWN = 3
 _VALUE_FIELDS: dict[type[events.Event], tuple[str, ...]] = {
     events.ExecutionStarted: ("input",),
     events.ExecutionStopped: ("output", "state"),
@@ -20,6 +25,8 @@ _VALUE_FIELDS: dict[type[events.Event], tuple[str, ...]] = {
 
 def plain_event(event: events.Event) -> events.Event:
     """`event` with each of its values as plain JSON."""
+    if type(event) in SHARING and has_large_value(event):
+        event = whole(event)
     if type(event) is events.ChildReported or type(event) is events.UndoAllRequested:
         return replace(event, stop=plain_event(event.stop))
     if type(event) is events.ExecutionContinued and event.migration is not None:
@@ -32,3 +39,17 @@ def plain_event(event: events.Event) -> events.Event:
         if (plain := plain_json(data := bytes(getattr(event, name)))) != data:
             event = replace(event, **{name: Raw(plain)})
     return event
+
+
+def shown_events(journal: Sequence[events.Event]) -> Iterator[events.Event]:
+    """Each `plain_event`. A large value that has been passed on a few times shows only what is new in it."""
+    plain: list[events.Event] = []
+    repeats = Repeats(plain)
+    for event in journal:
+        shown = plain_event(event)
+        plain.append(shared := repeats.share(shown) if type(event) in SHARING else shown)
+        for key, value in large_values(shared):
+            if isinstance(value, Rope) and value.source is not None and value.depth > _REPEATS_SHOWN:
+                new = [piece.decode(errors="ignore") for piece in value.pieces if isinstance(piece, bytes)]
+                shown = with_value(shown, key, Raw(json.encode({"$repeats": value.source[0], "new": new})))
+        yield shown

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
-from msgspec import Raw, json
+from msgspec import json
 from msgspec.structs import replace
 
+from quoral.core.encoding.ropes import Shared
 from quoral.journal.events import RequestMade
 from quoral.journal.requests import FramingRecord, MessageRecord, SetupRecord
 
@@ -28,7 +29,7 @@ class SentRequest:
         schema_message: The text that showed the schema to the model after the instructions, if any.
     """
 
-    def __init__(self, made: RequestMade, contents: Mapping[str, Raw]) -> None:
+    def __init__(self, made: RequestMade, contents: Mapping[str, Shared]) -> None:
         """Read `made`, whose records are among `contents`."""
         self._made = made
         self._contents = contents
@@ -59,12 +60,12 @@ class SentRequest:
         return messages[::-1]
 
     def _read(self, digest: str, kind: type[T]) -> T:
-        return json.decode(self._contents[digest], type=kind)
+        return json.decode(bytes(self._contents[digest]), type=kind)
 
     def __repr__(self) -> str:
         return f"<SentRequest to {self.model} at {self.path}>"
 
 
-def requests_of(made: list[RequestMade], contents: Mapping[str, Raw]) -> list[SentRequest]:
+def requests_of(made: list[RequestMade], contents: Mapping[str, Shared]) -> list[SentRequest]:
     """One request for each turn. Of several attempts at a turn, it is the last."""
     return [SentRequest(each, contents) for each in {each.path: each for each in made}.values()]

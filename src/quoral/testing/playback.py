@@ -5,10 +5,11 @@ from datetime import timedelta
 from difflib import unified_diff
 from typing import NoReturn
 
-from msgspec import Raw, json
+from msgspec import json
 from msgspec.structs import replace
 
 from quoral.core.encoding.codec import Codec
+from quoral.core.encoding.ropes import Shared
 from quoral.core.encoding.stored import plain_json
 from quoral.core.errors import BudgetExceededError
 from quoral.core.paths import StepPath, below, prefixes, split
@@ -168,7 +169,7 @@ class Playback(Reuse):
 
     def _calls_of(self, turn: StepPath) -> Iterator[tuple[str, StepPath]]:
         """The name and the path of each tool call of a recorded turn."""
-        calls = json.decode(self._recording.replay.parts[turn].data, type=ModelTurn).calls
+        calls = json.decode(bytes(self._recording.replay.parts[turn].data), type=ModelTurn).calls
         return ((call.name, _tool_path(turn, position)) for position, call in enumerate(calls, 1))
 
     def _unfinished_tool(self, turn: RecordedTurn) -> str | None:
@@ -177,7 +178,8 @@ class Playback(Reuse):
         replay = recording.replay
         if recording.by_step[step][-1].path != turn.path or type(replay.steps.get(step)) is ev.StepFinished:
             return None
-        tools = {each["name"] for each in json.decode(replay.contents[turn.request.setup], type=SetupRecord).tools}
+        setup = json.decode(bytes(replay.contents[turn.request.setup]), type=SetupRecord)
+        tools = {each["name"] for each in setup.tools}
         for name, path in self._calls_of(turn.path):
             approval = replay.pauses.get(below(path, "approval"))
             goes_on = path in replay.children or (approval is not None and approval.answered is None)
@@ -196,7 +198,7 @@ def _tool_path(turn: StepPath, position: int) -> StepPath:
     return below(step, f"tool{key.removeprefix('turn')}.{position}")
 
 
-def _request_lines(request: ev.RequestMade, contents: Mapping[str, Raw]) -> list[str]:
+def _request_lines(request: ev.RequestMade, contents: Mapping[str, Shared]) -> list[str]:
     sent = SentRequest(replace(request, framing=""), contents)
     lines = [f"instructions: {line}" for line in sent.instructions.splitlines()]
     for name, value in (("settings", sent.settings), ("tools", sent.tools), ("schema", sent.schema)):

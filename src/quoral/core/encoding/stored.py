@@ -17,12 +17,16 @@ from typing import Any
 
 from msgspec import Raw, Struct, json
 
+from quoral.core.encoding.ropes import Data
+
 TAG = "$"
 HEADER = frozenset({TAG, "$unset", "$hidden"})
 """The keys that describe an object. All its other keys are members."""
 
-_OPENING = b'{"\\u0024exact":'
+BEFORE_EXACT = b'{"\\u0024exact":'
 _UNSET_OPENING = b'{"\\u0024unset":'
+BEFORE_UNSET, AFTER_UNSET = _UNSET_OPENING + b"[", b'],"value":'
+"""What stands around the entries of a plain value's envelope."""
 _KINDS_WITH_MEMBERS = frozenset({"", "model", "dataclass", "Counter", "OrderedDict", "defaultdict"})
 
 UnsetFields = list[tuple[Sequence[str | int], list[str]]]
@@ -38,7 +42,7 @@ _decode_with_unset = json.Decoder(_WithUnset).decode
 
 
 def with_unset(data: bytes, unset: UnsetFields) -> bytes:
-    return b"".join((_UNSET_OPENING, json.encode(unset), b',"value":', data, b"}"))
+    return b"".join((BEFORE_UNSET, json.encode(unset)[1:-1], AFTER_UNSET, data, b"}"))
 
 
 def split_unset(data: bytes) -> tuple[bytes, UnsetFields]:
@@ -50,12 +54,12 @@ def split_unset(data: bytes) -> tuple[bytes, UnsetFields]:
 
 
 def is_exact(data: bytes) -> bool:
-    return data.startswith(_OPENING)
+    return data.startswith(BEFORE_EXACT)
 
 
 def to_envelope(tree: Any, given: str | None = None) -> bytes:
     """`given` is a digest of the data that the value was made from."""
-    return b"".join((_OPENING, json.encode(tree), b',"given":' + json.encode(given) if given else b"", b"}"))
+    return b"".join((BEFORE_EXACT, json.encode(tree), b',"given":' + json.encode(given) if given else b"", b"}"))
 
 
 def with_hidden(envelope: bytes, positions: Sequence[int]) -> bytes:
@@ -68,13 +72,13 @@ def from_envelope(data: bytes) -> tuple[Any, str | None]:
     return envelope["$exact"], envelope.get("given")
 
 
-def plain_json(data: bytes | Raw) -> bytes:
+def plain_json(data: Data) -> bytes:
     """A stored value as ordinary JSON, under its fields' names and without private or excluded fields."""
     data = bytes(data)
     return json.encode(plain_value(data)) if is_exact(data) else split_unset(data)[0]
 
 
-def plain_value(data: bytes | Raw) -> Any:
+def plain_value(data: Data) -> Any:
     """`plain_json`, decoded."""
     data = bytes(data)
     if not is_exact(data):

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from msgspec import Raw, json
+from msgspec import json
 
 from quoral.analysis.plan import Plan
 from quoral.analysis.planned_undo import undo_key
 from quoral.analysis.shape import fingerprint
 from quoral.core.encoding.codec import Codec, CodecError
+from quoral.core.encoding.ropes import Shared
 from quoral.engine.fit.records import FlowMismatchError
 from quoral.engine.fit.values import read_strictly
 from quoral.journal.effects import Effect
@@ -36,7 +37,7 @@ def check_undos(plan: Plan, shape: bytes, effects: Iterable[Effect]) -> None:
                 )
 
 
-def _reads(codec: Codec, variant: int, data: Raw, shape: bytes) -> bool:
+def _reads(codec: Codec, variant: int, data: Shared, shape: bytes) -> bool:
     """These values have no variant's name. So unless a union is one that the flow had, only their own may take them."""
     takers = []
     for index in range(len(codec.variants)):

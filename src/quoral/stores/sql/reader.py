@@ -19,6 +19,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.core.tags import written_tags
 from quoral.journal.events import Event, ExecutionStarted, StoredEvent
 from quoral.journal.index import Units, map_pool
+from quoral.journal.repeats import MARK, MissingBaseError, restore
 from quoral.stores.contract import (
     BatchInputs,
     BatchSummary,
@@ -50,7 +51,6 @@ from quoral.stores.sql.listings import (
     units_of,
 )
 from quoral.stores.sql.pauses import count_open, list_answered
-from quoral.stores.sql.repeats import MARK, MissingBaseError, restore
 from quoral.stores.texts import query_words
 
 logger = logging.getLogger("quoral")

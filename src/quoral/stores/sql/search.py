@@ -13,11 +13,11 @@ from msgspec import DecodeError
 from msgspec.json import decode, encode
 
 from quoral.core.statuses import ExecutionStatus
+from quoral.journal.repeats import MARK
 from quoral.stores.contract import CorruptError
 from quoral.stores.sql.database import Row
 from quoral.stores.sql.operations import IndexText, Operation
 from quoral.stores.sql.reader import SqlReader, json_list
-from quoral.stores.sql.repeats import MARK
 from quoral.stores.texts import Ends, Preview, preview_of, words_of
 
 BATCH_EXECUTIONS = 250
