@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from quoral.analysis.plan import Items
 from quoral.core.encoding.codec import Codec
-from quoral.engine.scope import UNREAD, Held, Value, validated
+from quoral.core.encoding.growth import UNREAD
+from quoral.engine.scope import Held, Value, validated
 
 _split_array = json.Decoder(list[Raw]).decode
 
@@ -43,7 +44,7 @@ class DividedList:
 
 def _stored_items(source: Held, codec: Codec) -> list[Raw] | None:
     """The stored form of each item, if the list's own is just those in brackets, so that none is written again."""
-    if type(source) is not Value or not source.data.startswith(b"["):
+    if type(source) is not Value or not (data := bytes(source.data)).startswith(b"["):
         return None
     whole, item = source.codec.variants[source.variant], codec.annotation
     if get_origin(whole) is not list or get_args(whole) != (item,):
@@ -51,4 +52,4 @@ def _stored_items(source: Held, codec: Codec) -> list[Raw] | None:
     is_written_alike = item in (str, int, bool) or (isinstance(item, type) and issubclass(item, BaseModel))
     if not is_written_alike or codec.traits.runs_code or codec.traits.writes_bad_json:
         return None
-    return _split_array(source.data)
+    return _split_array(data)

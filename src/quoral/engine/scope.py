@@ -12,11 +12,10 @@ from msgspec import Struct
 from quoral.analysis.plan import Output, Param
 from quoral.core.encoding.codec import Codec, Validated, codec_for
 from quoral.core.encoding.equality import is_same
+from quoral.core.encoding.growth import UNREAD, Growth
+from quoral.core.encoding.ropes import Data
 from quoral.core.paths import ROOT, StepPath, split
 from quoral.core.values import Answer
-
-UNREAD: Any = object()
-"""Marks a `Value` that has no decoded copy ready, and must be read from its JSON."""
 
 
 class Value(Struct, eq=False, gc=False):
@@ -24,13 +23,14 @@ class Value(Struct, eq=False, gc=False):
 
     codec: Codec
     variant: int
-    data: bytes
+    data: Data
     _spare: Any = UNREAD
     """The copy that was read back on writing, which the first reader gets."""
     producer: str = "start"
     path: StepPath = ROOT
     copy_number: int = 1
     item_index: int | None = None
+    growth: Growth | None = None
 
     @property
     def codecs(self) -> tuple[Codec, ...]:
@@ -39,7 +39,9 @@ class Value(Struct, eq=False, gc=False):
     def take(self) -> Any:
         spare = self._spare
         if spare is UNREAD:
-            return self.codec.decode(self.data, self.variant)
+            if self.growth is not None:
+                return self.growth.decode(self.data, self.variant)
+            return self.codec.decode(bytes(self.data), self.variant)
         self._spare = UNREAD
         return spare
 
@@ -112,7 +114,7 @@ def put(scope: Scope, output: Output, value: Value) -> None:
 def encoded(held: Held | None, codec: Codec) -> tuple[int, bytes]:
     """`held` as a value of `codec`, reusing its JSON when that is what it already is."""
     if type(held) is Value and held.codec is codec:
-        return held.variant, held.data
+        return held.variant, bytes(held.data)
     return codec.encode(None if held is None else validated(held, held.take()))[:2]
 
 

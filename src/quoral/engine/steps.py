@@ -11,6 +11,8 @@ from msgspec import Raw
 from quoral.analysis.plan import Param, StepNode
 from quoral.core.clock import resolve
 from quoral.core.encoding.codec import CodecError
+from quoral.core.encoding.growth import UNREAD
+from quoral.core.encoding.ropes import Data, Rope
 from quoral.core.error_records import describe_error, record_error
 from quoral.core.errors import InvalidOutputError, LimitError, QuoralError, StepFailedError, StepTimeoutError
 from quoral.core.paths import StepPath
@@ -20,7 +22,8 @@ from quoral.engine import pauses
 from quoral.engine.arguments import arguments_digest
 from quoral.engine.context import StepContext
 from quoral.engine.frame import Frame
-from quoral.engine.scope import UNREAD, Scope, Value, encoded, put, returned
+from quoral.engine.growing import growth_of
+from quoral.engine.scope import Scope, Value, encoded, put, returned
 from quoral.engine.services import Services
 from quoral.engine.undo.recording import Stored, record_output, run_effect
 from quoral.engine.variants import name_in_union
@@ -39,7 +42,7 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body | No
         record = env.replay.steps[path]
         if isinstance(record, StepFinished):
             frame.needs = max(frame.needs, env.journal.added)
-            return _adopt(node, frame, record, bytes(record.output), UNREAD)
+            return _adopt(node, frame, record, record.output, UNREAD)
         if record.retry_at is None:
             raise record.error.restore()
         attempt += env.replay.failed_attempts[path]
@@ -275,7 +278,8 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext |
     try:
         if codec.traits.validators and node.kind == "action":
             output = returned(output, codec, node.params, frame.scope)
-        variant, data, copy = codec.encode(output)
+        growth = growth_of(codec, node.params, frame.scope)
+        variant, data, copy = (growth or codec).encode(output)
         if context is not None and frame.state is not None and (changes := context.state_changes()) is not None:
             state = Raw(changes)
     except CodecError as error:
@@ -285,16 +289,24 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext |
         if context.turns is not None:
             turns = Raw(context.turns)
         if node.undo_params is not None:
-            record_output(frame, path, node.name, (variant, data))
+            record_output(frame, path, node.name, (variant, bytes(data)))
     name = name_in_union(codec, variant)
     finished = StepFinished(
-        env.clock.time(), path, output=Raw(data), variant=variant, state=state, history=turns, variant_name=name
+        env.clock.time(),
+        path,
+        output=data if isinstance(data, Rope) else Raw(data),
+        variant=variant,
+        state=state,
+        history=turns,
+        variant_name=name,
     )
     frame.needs = env.journal.add(finished)
-    return _adopt(node, frame, finished, data, copy)
+    value = _adopt(node, frame, finished, data, copy)
+    value.growth = growth
+    return value
 
 
-def _adopt(node: StepNode, frame: Frame, finished: StepFinished, data: bytes, spare: Any) -> Value:
+def _adopt(node: StepNode, frame: Frame, finished: StepFinished, data: Data, spare: Any) -> Value:
     """Apply a finished step to its frame, in the same way live and on replay."""
     if frame.state is not None and finished.state is not NOTHING:
         frame.state = frame.state.apply(bytes(finished.state))

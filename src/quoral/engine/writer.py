@@ -13,6 +13,7 @@ from typing import TypeVar
 from quoral.core.clock import Clock, resolve
 from quoral.core.errors import StoreError
 from quoral.journal.events import Event
+from quoral.journal.repeats import SHARING, Repeats, has_large_value
 from quoral.journal.replay import ReplayState
 from quoral.stores.contract import Child, Message, Release, Store, StoredFlow, Write
 
@@ -35,6 +36,7 @@ class JournalWriter:
     ) -> None:
         self.events = events
         self.replay = ReplayState(events)
+        self._repeats: Repeats | None = None
         self.epoch = first.epoch
         self.added = 0
         """Counts what has asked for a write. `flush` takes such a count."""
@@ -69,6 +71,9 @@ class JournalWriter:
         """Add an event, and give the count to `flush` for it."""
         if self._is_closed:
             return self.added
+        if type(event) in SHARING and has_large_value(event):
+            self._repeats = self._repeats or Repeats(self.events)
+            event = self._repeats.share(event)
         self.events.append(event)
         self.replay.apply(event)
         self.added += 1

@@ -12,6 +12,7 @@ from typing import Literal, get_args
 from msgspec import Raw, Struct
 from msgspec.structs import astuple
 
+from quoral.core.encoding.ropes import Shared
 from quoral.core.money import Amount
 from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
@@ -168,7 +169,7 @@ class StoredPause(Struct, frozen=True, kw_only=True):
     workflow: str
     path: StepPath
     name: str
-    input: Raw
+    input: Shared
     schema: Raw
     opened_at: float
     closes_at: float | None

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Literal
 
-from msgspec import Raw, Struct, json
+from msgspec import Struct, json
 
+from quoral.core.encoding.ropes import Shared
 from quoral.journal.events import PartRecorded, RequestMade
 from quoral.journal.requests import MessageRecord
 from quoral.results.history import ArbiterAttempt, Attempt
@@ -35,7 +36,7 @@ class ShownConversation(Struct, frozen=True):
     after: list[ShownMessage]
 
 
-def conversations_of(source: Attempt | ArbiterAttempt, records: Mapping[str, Raw]) -> list[ShownConversation]:
+def conversations_of(source: Attempt | ArbiterAttempt, records: Mapping[str, Shared]) -> list[ShownConversation]:
     """One for each time that the step began afresh. `records` holds what its requests are made of."""
     if not source.requests:
         shown = [message for part in source.parts for message in _from_part(part)]
@@ -80,7 +81,7 @@ def _after(made: RequestMade, parts: Sequence[PartRecorded]) -> Iterator[ShownMe
 
 
 def _from_part(part: PartRecorded) -> Iterator[ShownMessage]:
-    if not isinstance(data := json.decode(part.data), dict):
+    if not isinstance(data := json.decode(bytes(part.data)), dict):
         return
     text, files = data.get("text", ""), data.get("files", ())
     attached = _with([count_of(len(files), "file")] if files else [])

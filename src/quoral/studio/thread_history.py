@@ -6,6 +6,7 @@ really sent can be shown.
 
 from msgspec import Raw, json
 
+from quoral.core.encoding.ropes import Shared
 from quoral.core.paths import branches_above, split_revision
 from quoral.journal.events import NOTHING, ExecutionStarted, StepFinished
 from quoral.models.agents.history import latest, messages_of
@@ -36,11 +37,11 @@ def _exchanges_sent(history: JournalHistory, attempt: Attempt) -> int:
     """Only the first attempt at an agent's first answer records it."""
     path = split_revision(attempt.started.path)[0]
     attempts = (entry for entry in history.entries if isinstance(entry, Attempt) and entry.started.path == path)
-    prompts = (part.data for each in attempts for part in each.parts if part.kind == "prompt")
+    prompts = (bytes(part.data) for each in attempts for part in each.parts if part.kind == "prompt")
     return json.decode(next(prompts, b'{"text": ""}'), type=PromptRecord).history
 
 
-def _added_before(history: JournalHistory, attempt: Attempt) -> list[Raw]:
+def _added_before(history: JournalHistory, attempt: Attempt) -> list[Shared]:
     """What earlier steps added, except those in the branches beside it and the answers that it revises."""
     own = dict(branches_above(history.launches, attempt.started.path))
     agent, added = split_revision(attempt.started.path)[0], []

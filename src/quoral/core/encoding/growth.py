@@ -27,7 +27,7 @@ UNREAD: Any = object()
 """In place of a decoded copy, when none is ready."""
 
 _Span = tuple[int, int]
-_OPENINGS = {list: b"[", dict: b"{", str: b'"'}
+_OPENINGS: dict[type, bytes] = {list: b"[", dict: b"{", str: b'"'}
 _decode_members = json.Decoder(dict[str, Raw]).decode
 
 
@@ -112,9 +112,8 @@ class Growth:
     ) -> tuple[int, bytes | Rope, Any]:
         """Raises `LookupError` if the JSON has another form than is known."""
         was_exact = has_known and stored.is_exact(self._short)
-        variant, data, copy = self._codec.encode(
-            short, given="" if was_exact else None
-        )  # That asks for the exact form.
+        given = "" if was_exact else None  # An empty digest asks for the exact form.
+        variant, data, copy = self._codec.encode(short, given=given)
         if has_known and stored.is_exact(data) != was_exact:
             raise LookupError
         pieces = _Pieces()
@@ -180,7 +179,7 @@ def _inside(body: bytes, path: MemberPath, kind: type) -> tuple[int, int]:
         member, names = memoryview(members[key]), list(members)
         start += sum(len(json.encode(name)) + len(members[name]) + 2 for name in names[: names.index(key)])
         start += len(json.encode(key)) + 2
-    is_tagged = is_exact and member[:5] == b'{"$":'
+    is_tagged = is_exact and bytes(member[:5]) == b'{"$":'
     if is_tagged or member[:1] != _OPENINGS[kind] or not body.startswith(member, start):
         raise LookupError
     return start + 1, start + len(member) - 1
