@@ -39,19 +39,6 @@ async def test_it_runs_unchanged_and_is_metered_on_every_wire(server, wire):
     assert server.requests[-1].cap is None or server.requests[-1].cap >= 16_384
 
 
-@pytest.mark.parametrize("delegates", [True, False])
-async def test_an_agent_that_its_tool_runs_is_reported_as_unmetered(server, caplog, delegates):
-    agent = own(MODELS["chat"])
-
-    @agent.tool
-    async def consult(ctx: RunContext[None]) -> str:
-        return (await pydantic_ai.Agent("test").run("go", usage=ctx.usage)).output if delegates else "alone"
-
-    server.replies = [Say(calls=[("consult", {})]), ANSWER]
-    await run(flow_of(agent), None)
-    assert ("a tool of own ran another agent" in caplog.text) == delegates
-
-
 async def test_it_is_cancelled_as_a_loser(server):
     async def reply(seen):
         await server.has_seen(2)

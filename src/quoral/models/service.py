@@ -33,6 +33,7 @@ from quoral.models.providers.unconnected import UnconnectedBackend
 from quoral.models.versions import SettingsVersions
 
 if TYPE_CHECKING:
+    from quoral.models.agents.nested_agents import NestedAgents
     from quoral.models.agents.toolsets import Sessions
 
 MODEL_VARIABLE = "QUORAL_MODEL"
@@ -57,6 +58,7 @@ class Models:
             if ":" in name and not name.rpartition(":")[2].isdigit():
                 raise ConfigurationError(f'limits are set for a provider, such as "openai", or HOST:PORT; not {name!r}')
         self._agents: WeakKeyDictionary[Agent, ReadyAgent] = WeakKeyDictionary()
+        self._nested: WeakKeyDictionary[PydanticAgent, NestedAgents] = WeakKeyDictionary()
         self._templates: WeakKeyDictionary[Step, dict[Hashable, RequestTemplate]] = WeakKeyDictionary()
         self._backends = Backends(self._prices)
         self._meter = Meter(clock, self._limits)
@@ -108,13 +110,15 @@ class Models:
         if isinstance(step, Agent):
             run = AgentRun(step, self._ready(step), backend, transcript)
             return await run.answer(inputs, output, withheld, self._open_toolset, rejected)
+        from quoral.models.agents.nested_agents import NestedAgents
         from quoral.models.agents.own_agent import PydanticAgentRun
 
         await self._open_sessions().open_servers(step.agent.toolsets)
         backend_of = partial(self._backends.of, user=transcript)
-        return await PydanticAgentRun(step, backend, backend_of, transcript, self._meter).answer(
-            inputs, output, withheld, rejected
-        )
+        if step not in self._nested:
+            self._nested[step] = NestedAgents(step, runtime.deps)
+        own = PydanticAgentRun(step, backend, backend_of, transcript, self._meter, self._nested[step])
+        return await own.answer(inputs, output, withheld, rejected)
 
     def abandon_answer(self, runtime: StepRuntime, reason: str) -> None:
         """Have a retry of the step ask afresh, since the answer that it recorded cannot be used."""

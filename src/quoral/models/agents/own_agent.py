@@ -3,11 +3,13 @@
 It runs its own loop, with one capability added for the run: its requests pass the meter, and its turns and tool
 results are recorded. When the step runs again, so does the agent, from its start, and it is handed the records.
 A run that may be revised also records its messages, so that a revision goes on from them and repeats none of its code.
+
+The requests of the agents that it runs in turn pass the meter too. They are not recorded, but the tool's result is.
 """
 
-import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Union
@@ -29,24 +31,29 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ApprovalRequired, ModelRetry, ToolFailed, UnexpectedModelBehavior, UsageLimitExceeded
-from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.models.test import TestModel
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import ToolsetTool
 
 from quoral.core.encoding.codec import Codec
 from quoral.core.error_records import message_of
+from quoral.core.errors import UsageError
 from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, StepRuntime, Suspended
 from quoral.flow.agents import PydanticAgent
+from quoral.flow.steps import Step
 from quoral.flow.tools import ToolError
+from quoral.models.agents.metered_model import MeteredModel
+from quoral.models.agents.nested_agents import NestedAgents
 from quoral.models.agents.own_agent_forms import has_unseen_input, outcome_of, result_of, template_of, with_bare_answer
 from quoral.models.agents.prompts import prompt_of
-from quoral.models.agents.tools import get_approval, run_once, was_asked
+from quoral.models.agents.reported_usage import ReportedUsage, mark_metered
+from quoral.models.agents.tools import get_approval, must_ask, run_once
 from quoral.models.agents.toolsets import leaves_of
 from quoral.models.agents.transcript import Transcript
-from quoral.models.exchange import Backend, Prompt, ToolCall, ToolResult
+from quoral.models.exchange import Backend, ModelTurn, Prompt, Request, ToolCall, ToolResult
 from quoral.models.metering.meter import Meter
+from quoral.models.providers.candidates import candidates_of
 from quoral.models.providers.provider import ProviderBackend
 from quoral.models.providers.translation import from_messages, to_call, with_files
 
@@ -54,12 +61,20 @@ from quoral.models.providers.translation import from_messages, to_call, with_fil
 pydantic_ai.BANNER_ENABLED = False
 
 _CONVERSATION = "conversation"
-_log = logging.getLogger("quoral")
-_UNMETERED = "a tool of %s ran another agent, which no budget or spend counts. Use a workflow as a tool to meter it"
 
 
 class _Waiting(Exception):
     """Carries a `Suspended` out through Pydantic AI, whose tasks expect ordinary exceptions."""
+
+
+class _Unrecorded:
+    """The meter's `TurnLog` for a nested agent."""
+
+    def sending(self, cap: int | None) -> None:
+        pass
+
+    def answered(self, turn: ModelTurn) -> None:
+        pass
 
 
 class PydanticAgentRun:
@@ -72,12 +87,18 @@ class PydanticAgentRun:
         backend_of: Callable[[Model], Backend],
         transcript: Transcript,
         meter: Meter,
+        nested: NestedAgents,
     ) -> None:
         self._step = step
         self._backend = backend
         self._backend_of = backend_of
         self._transcript = transcript
         self._meter = meter
+        self._nested = nested
+        self.reported = ReportedUsage(transcript.runtime)
+        self._loop = asyncio.get_running_loop()
+        self._is_over = False
+        self._stand_in: Model | None = None
         self._inputs: Sequence[Input] = ()
         self._prompt = Prompt("")
         self._suspended: Suspended | None = None
@@ -96,9 +117,11 @@ class PydanticAgentRun:
         self._inputs = inputs
         prompt = self._prompt = Prompt(rejected[-1].feedback) if rejected else prompt_of(inputs)
         offered = tuple(variant for index, variant in enumerate(output.variants) if index not in withheld)
+        if self._nested.builds_unseen_agents:
+            await self.reported.refuse_under_budget()
         try:
             # Its plain functions run in threads, so a virtual clock must not jump while it runs.
-            with self._busy:
+            with self._busy, self._nested.metered_by(self._respond_to_nested):
                 self._busy.enter_context(self._meter.waiting_outside())
                 result = await self._step.agent.run(
                     with_files(prompt.text, prompt.files),
@@ -106,6 +129,7 @@ class PydanticAgentRun:
                     model=self._model(),
                     output_type=Union[offered] if withheld else None,  # noqa: UP007
                     deps=self._transcript.runtime.deps,
+                    usage=self.reported.shared,
                     usage_limits=UsageLimits(request_limit=self._step.max_calls),
                     capabilities=[_Metering(self)],
                     infer_name=False,
@@ -116,6 +140,8 @@ class PydanticAgentRun:
             pass
         finally:
             self._waits += 1  # A task that outlives the run must not mark it busy again.
+            self._is_over = True
+        await self.reported.book_the_rest()
         if self._suspended is not None:
             raise self._suspended
         if rejected is not None:
@@ -126,34 +152,67 @@ class PydanticAgentRun:
         self, model: Model, messages: list[ModelMessage], settings: ModelSettings | None, given: ModelRequestParameters
     ) -> ModelResponse:
         """The next turn, from the journal or through the meter."""
+        await self.reported.book_the_rest()
         backend, transcript = self._backend, self._transcript
         if isinstance(backend, ProviderBackend) and model is not backend.model:
             backend = self._backend_of(model)
-        template = template_of(settings, given)
+        request = self._request(self._step, messages, settings, given)
         self._descriptions = {tool.name: tool.description or "" for tool in given.function_tools}
         if not transcript.turns:
-            transcript.record_prompt(self._prompt, template.instructions)
-        request = transcript.request(self._step, template, list(from_messages(messages)), self._inputs)
-        request.native, request.is_open_ended = (messages, given), has_unseen_input(messages, given)
+            transcript.record_prompt(self._prompt, request.template.instructions)
         with self._letting_time_pass():
-            return with_bare_answer(await transcript.next_turn(backend, request), given)
+            response = with_bare_answer(await transcript.next_turn(backend, request), given)
+        self.reported.note_own(response)
+        return response
+
+    async def _respond_to_nested(
+        self,
+        step: Step,
+        model: Model,
+        messages: list[ModelMessage],
+        settings: ModelSettings | None,
+        given: ModelRequestParameters,
+    ) -> ModelResponse:
+        if self._is_over:
+            raise UsageError(f"{step.name} cannot call a model, since the step {self._step.name} that ran it has ended")
+        if asyncio.get_running_loop() is not self._loop:  # A plain tool runs it from its thread.
+            responding = self._respond_to_nested(step, model, messages, settings, given)
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(responding, self._loop))
+        backend, request = self._nested_backend(model), self._request(step, messages, settings, given)
+        with self._letting_time_pass():
+            turn = await self._meter.ask(backend, request, self._transcript.runtime, _Unrecorded())
+        return mark_metered(with_bare_answer(turn, given))
+
+    def _nested_backend(self, model: Model) -> Backend:
+        """A script stands in for every model that would reach a provider."""
+        backend = self._backend
+        if model is self._stand_in or (isinstance(backend, ProviderBackend) and model is backend.model):
+            return backend.connected()
+        is_scripted = backend.is_scripted and any(each.provider or each.base_url for each in candidates_of(model))
+        return backend if is_scripted else self._backend_of(model)
+
+    def _request(
+        self, step: Step, messages: list[ModelMessage], settings: ModelSettings | None, given: ModelRequestParameters
+    ) -> Request:
+        template = template_of(settings, given)
+        request = self._transcript.request(step, template, list(from_messages(messages)), self._inputs)
+        request.native, request.is_open_ended = (messages, given), has_unseen_input(messages, given)
+        return request
 
     async def call_tool(self, context: RunContext[Any], invoke: Callable[[], Any], *, is_async: bool) -> Any:
         if (found := self._find(context, context.tool_call_id)) is None:
             return await invoke()  # Called by another tool, whose own result is recorded.
         part, call = found
-        if was_asked(part) and not context.tool_call_approved:
+        if must_ask(part, call) and not context.tool_call_approved:
             raise ApprovalRequired
 
         async def run(_: bool) -> ToolResult:
-            requests = context.usage.requests
             try:
-                with self._letting_time_pass() if is_async else nullcontext():
-                    outcome = await invoke()
+                async with self.reported.watching():
+                    with self._letting_time_pass() if is_async else nullcontext():
+                        outcome = await invoke()
             except (ModelRetry, ToolFailed) as error:
                 outcome = error
-            if context.usage.requests > requests:
-                _log.warning(_UNMETERED, self._step.name)
             return result_of(call.id, call.name, outcome)
 
         return outcome_of(await run_once(part, call, run))
@@ -179,7 +238,8 @@ class PydanticAgentRun:
     def _model(self) -> Model | None:
         if not isinstance(self._backend, ProviderBackend):
             # Never asked: the script answers in its place.
-            return TestModel(profile={"supports_json_schema_output": True, "supports_image_output": True})
+            self._stand_in = TestModel(profile={"supports_json_schema_output": True, "supports_image_output": True})
+            return self._stand_in
         return None if isinstance(self._step.model, Model) else self._backend.model
 
     def _find(self, context: RunContext[Any], call_id: str | None) -> tuple[StepRuntime, ToolCall] | None:
@@ -215,31 +275,6 @@ def _is_async_function(toolset: AbstractToolset[Any], tool: ToolsetTool[Any]) ->
     )
 
 
-class _MeteredModel(WrapperModel):
-    def __init__(self, wrapped: Model, run: PydanticAgentRun) -> None:
-        super().__init__(wrapped)
-        self._run = run
-
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        return await self._run.respond(self.wrapped, messages, model_settings, model_request_parameters)
-
-    @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncIterator[StreamedResponse]:
-        response = await self.request(messages, model_settings, model_request_parameters)
-        yield CompletedStreamedResponse(response, model_request_parameters=model_request_parameters, replay_events=True)
-
-
 @dataclass
 class _RecordedToolset(WrapperToolset[Any]):
     run: PydanticAgentRun
@@ -256,7 +291,13 @@ class _Metering(AbstractCapability[Any]):
     run: PydanticAgentRun
 
     def get_wrapper_model(self, model: Model) -> Model:
-        return _MeteredModel(model, self.run)
+        return MeteredModel(model, self.run.respond)
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Callable[[Any], Awaitable[Any]]
+    ) -> Any:
+        async with self.run.reported.watching():
+            return await handler(output)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return _RecordedToolset(toolset, self.run)

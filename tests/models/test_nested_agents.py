@@ -1,0 +1,222 @@
+"""The agents that a user's own `pydantic_ai.Agent` runs in turn."""
+
+import asyncio
+import functools
+import gc
+import weakref
+from dataclasses import dataclass
+from types import ModuleType
+
+import pydantic_ai
+import pytest
+from pydantic_ai import RunContext, UsageLimits
+from pydantic_ai.capabilities import ProcessHistory
+
+from quoral import App, Budget, BudgetExceededError, StepFailedError, Workflow, start
+from quoral.models.agents.nested_search import AgentSearch
+from quoral.testing import CallTool, ScriptedModel
+from tests.models.flows import run
+from tests.support.model_server import MODELS, Say
+
+CHAT = MODELS["chat"]
+CONSULT = Say(calls=[("consult", {})])
+
+
+def helper(**options):
+    return pydantic_ai.Agent(CHAT, name="helper", instructions="Help.", **options)
+
+
+def boss(consult=None, **options):
+    return pydantic_ai.Agent(CHAT, name="boss", tools=[consult] if consult else [], **options)
+
+
+def flow(agent):
+    return Workflow("w", start(str).to(agent).finish(str))
+
+
+def advised(seen):
+    return Say("advice") if "Help." in seen.text else Say("done") if "tool_call_id" in seen.text else CONSULT
+
+
+@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("budget", [None, Budget(usd=1)])
+async def test_a_delegate_is_metered_once_under_its_own_name(server, shares, budget):
+    inner, server.replies = helper(), advised
+
+    async def consult(ctx: RunContext[None]) -> list[str]:
+        runs = [inner.run("go", usage=ctx.usage if shares else None) for _ in range(3)]
+        return [result.output for result in await asyncio.gather(*runs)]
+
+    spend = (await run(flow(boss(consult)), None, budget=budget)).spend
+    assert (spend.by_account["boss"].calls, spend.by_account["helper"].calls, len(server.requests)) == (2, 3, 5)
+    assert spend.tokens == 5 * 30 and spend.by_account["helper"].usd > 0
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+async def test_a_budget_refuses_a_delegates_call_before_it_is_sent(server, is_plain):
+    inner, server.replies = helper(), advised
+
+    async def nine() -> list[str]:
+        return [(await inner.run("go")).output for _ in range(9)]
+
+    def consult() -> list[str]:
+        return asyncio.run(nine())
+
+    tool = pydantic_ai.Tool(consult if is_plain else nine, name="consult")
+    with pytest.raises(BudgetExceededError) as caught:
+        await run(flow(boss(tool)), None, budget=Budget(calls=3))
+    assert len(server.requests) == caught.value.result.spend.calls == 3
+
+
+async def test_a_delegate_keeps_its_own_usage_limits_and_is_unchanged_afterwards(server):
+    inner, server.replies = helper(), advised
+
+    async def consult() -> str:
+        return (await inner.run("go", usage_limits=UsageLimits(total_tokens_limit=5))).output
+
+    with pytest.raises(StepFailedError, match="total_tokens_limit"):
+        await run(flow(boss(consult)), None)
+    assert (await inner.run("go")).output == "advice"
+
+
+async def test_agents_in_output_functions_history_processors_and_deeper_tools_are_metered(server):
+    deepest = helper()
+
+    async def consult() -> str:
+        return (await deepest.run("go")).output
+
+    middle = pydantic_ai.Agent(CHAT, name="middle", tools=[consult])
+
+    async def hand_off(text: str) -> str:
+        return (await middle.run(text)).output
+
+    async def summarise(messages):
+        await deepest.run("sum up")
+        return messages
+
+    server.replies = [Say("sum"), Say(calls=[("final_result", {"text": "t"})]), CONSULT, Say("advice"), Say("done")]
+    result = await run(flow(boss(output_type=hand_off, capabilities=[ProcessHistory(summarise)])), None)
+    calls = {name: each.calls for name, each in result.spend.by_account.items()}
+    assert (result.output, calls) == ("done", {"boss": 1, "middle": 2, "helper": 2})
+
+
+async def test_an_agent_that_calls_itself_is_metered_once_for_each_call(server):
+    async def consult() -> str:
+        return (await agent.run("Help.")).output
+
+    agent, server.replies = boss(consult), advised
+    assert (await run(flow(agent), None)).spend.calls == len(server.requests) == 3
+
+
+async def test_a_script_stands_in_for_a_delegates_provider(server):
+    inner = helper()
+
+    async def consult() -> str:
+        return (await inner.run("go")).output
+
+    model = ScriptedModel({"boss": [CallTool("consult"), "done"], "helper": "advice"})
+    assert (await run(flow(boss(consult)), model)).spend.calls == 3
+    assert not server.requests
+
+
+async def test_a_delegate_is_cancelled_with_its_step_and_charged(server):
+    inner = helper()
+
+    async def consult() -> str:
+        return (await inner.run("go")).output
+
+    server.replies = [CONSULT, Say("half", cut="stall")]
+    async with App(store="memory") as app:
+        handle = await app.start(flow(boss(consult)), "x")
+        await server.has_seen(2)
+        await app.cancel(handle.id)
+        await server.requests[1].closed.wait()
+        assert (await app.get(handle.id)).spend.by_account["helper"].usd > 0
+
+
+@pytest.mark.parametrize("budget", [None, Budget(usd=1)])
+async def test_an_agent_that_a_tool_builds_is_booked_from_the_usage_that_it_shares(server, budget):
+    async def consult(ctx: RunContext[None]) -> list[str]:
+        results = await asyncio.gather(*(helper().run("go", usage=ctx.usage) for _ in range(3)))
+        return [result.output for result in results]
+
+    server.replies = advised
+    spend = (await run(flow(boss(consult)), None, budget=budget)).spend
+    assert (spend.calls, spend.tokens) == (5, 150)
+    assert len({call.usage.usd for call in spend.by_call}) == 1
+
+
+async def test_such_an_agent_is_stopped_once_it_has_overspent(server):
+    async def consult(ctx: RunContext[None]) -> list[str]:
+        return [(await helper().run("go", usage=ctx.usage)).output for _ in range(20)]
+
+    server.replies = advised
+    with pytest.raises(BudgetExceededError) as caught:
+        await run(flow(boss(consult)), None, budget=Budget(calls=3))
+    assert len(server.requests) == caught.value.result.spend.calls <= 5
+
+
+async def test_one_that_a_history_processor_builds_is_booked_too(server):
+    async def summarise(ctx: RunContext[None], messages):
+        await helper().run("sum up", usage=ctx.usage)
+        return messages
+
+    server.replies = Say("done")
+    assert (await run(flow(boss(capabilities=[ProcessHistory(summarise)])), None)).spend.tokens == 60
+
+
+async def test_one_that_shares_no_usage_is_booked_without_a_budget_and_refused_under_one(server):
+    earlier = []
+
+    async def consult() -> str:
+        result = await helper().run("go", message_history=earlier)
+        earlier[:] = result.all_messages()
+        return result.output
+
+    workflow, server.replies = flow(boss(consult)), advised
+    with pytest.raises(StepFailedError, match=r"usage=ctx\.usage"):
+        await run(workflow, None, budget=Budget(usd=1))
+    assert not server.requests
+    assert [(await run(workflow, None)).spend.tokens for _ in range(2)] == [90, 90]
+
+
+@dataclass(slots=True)
+class Team:
+    members: dict
+
+    def pick(self):
+        return self.members["a"]
+
+
+def test_agents_are_found_wherever_the_code_names_them():
+    agents = [pydantic_ai.Agent("test") for _ in range(5)]
+    in_deps, in_module, in_default, in_partial, in_cached = agents
+    module = ModuleType("desk")
+    module.expert = in_module
+    bound, cached = functools.partial(print, in_partial), functools.cache(lambda: in_cached)
+    module.unused = pydantic_ai.Agent("test")
+
+    def consult(ctx: RunContext[Team], other: object = in_default) -> object:
+        return ctx.deps.pick(), module.expert, bound, cached
+
+    search = AgentSearch(pydantic_ai.Agent("test", instructions=consult), Team({"a": in_deps}))
+    assert {id(agent) for agent in search.agents} == set(map(id, agents))
+    assert not search.builds_unseen_agents
+
+
+async def test_an_app_does_not_keep_a_delegate_alive():
+    def build():
+        inner = pydantic_ai.Agent("test")
+
+        async def consult() -> str:
+            return (await inner.run("go")).output
+
+        return weakref.ref(inner), flow(pydantic_ai.Agent("test", name="boss", tools=[consult]))
+
+    async with App(store="memory") as app:
+        reference, workflow = build()
+        assert (await app.execute(workflow, "x")).spend.calls == 3
+        del workflow
+        await app.execute(build()[1], "x")
+        gc.collect()
+        assert reference() is None
