@@ -93,6 +93,10 @@ class Services:
         """Those that the app has been given or has run."""
         self.playback: Callable[[Services, JournalWriter, str], Any] | None = None
         """Set by `testing.replay`. It makes each execution's `Reuse`, which then answers every question too."""
+        self.intercept_check: Interceptor | None = None
+        """Set by `testing.replay`, to wrap each arbiter's check."""
+        self.is_closed = False
+        """Whether its app has begun to close. If the app is opened again, it has other services."""
         self.in_use: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
         """Keeps the store open. It opens the app again if that closed at the end of a blocking call."""
         self.keep_alive = KeepAliveLimit()
@@ -106,6 +110,9 @@ class Services:
         self._forget, self._no_context = partial(_forget, self.stragglers), Context()
         """Shared by all of them, since a wide launch may cancel very many at once."""
         self._warned: set[Hashable] = set()
+
+    def note_closing(self) -> None:
+        self.is_closed = True
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._warned:
