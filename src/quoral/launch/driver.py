@@ -45,6 +45,41 @@ def _stored(score: float | None) -> float | Literal["inf", "-inf"] | None:
 
 
 class Driver:
+    __slots__ = (
+        "_clock",
+        "_closed_for_answers",
+        "_context",
+        "_crash",
+        "_deadline",
+        "_free_slots",
+        "_gives_verdicts",
+        "_graces",
+        "_hedge_after",
+        "_hedges",
+        "_loop",
+        "_next_wave",
+        "_parked",
+        "_parked_elsewhere",
+        "_path",
+        "_recovered",
+        "_runner",
+        "_signal",
+        "_started_at",
+        "_steady",
+        "_stop_watching",
+        "_tasks",
+        "_to_close",
+        "_waiting",
+        "_wakes",
+        "cancelled",
+        "is_closed",
+        "is_decided",
+        "join",
+        "keeps_losers",
+        "rule",
+        "stops_branches",
+    )
+
     def __init__(
         self, runner: BranchRunner, rule: Rule, join: Join, *, path: StepPath, clock: Clock, max_concurrency: int | None
     ) -> None:
@@ -54,6 +89,8 @@ class Driver:
         """Whether the branches that are left have been cancelled."""
         self.keeps_losers = join.losers == "finish"
         self.is_decided = False
+        self.stops_branches = False
+        """Whether a branch that is still going must not begin anything new."""
         self.cancelled: set[int] = set()
         """The branches that were cancelled one by one, for missing their own deadline."""
         self._runner = runner
@@ -90,14 +127,10 @@ class Driver:
         self._started_at: dict[int, float] = {}
         """When each of those started, unless it has been hedged."""
 
-    @property
-    def stops_branches(self) -> bool:
-        """Whether a branch that is still going must not begin anything new."""
-        return self.is_closed or (self.is_decided and not self.keeps_losers)
-
     def recover(self, history: Iterable[ev.BranchEvent], *, is_decided: bool) -> None:
         """Rebuild the rule from the recorded events. A recorded decision stands, so the rule is then left alone."""
-        self.is_decided = is_decided
+        if is_decided:
+            self._mark_decided()
         for event in history:
             is_open = not is_decided and self.rule.decision is None
             if isinstance(event, ev.BranchEnded):
@@ -230,7 +263,7 @@ class Driver:
 
     def close(self) -> None:
         """Cancel every branch that is left, without waiting for it."""
-        self.is_closed = True
+        self.is_closed = self.stops_branches = True
         self._stop_timers()
         for index in tuple(self._parked):
             self._unpark(index)
@@ -278,13 +311,13 @@ class Driver:
             is_hedge = self.rule.started(index)
             if self._hedge_after is not None:
                 self._arm_hedge(index, self._clock.time() + self._hedge_after)
-            self._start(index, is_hedge=is_hedge)
+            self._start(index, is_hedge)
 
     def _start_waiting(self) -> None:
         if self._free_slots > 0:
-            self._start(self._waiting.popleft(), is_hedge=False)
+            self._start(self._waiting.popleft())
 
-    def _start(self, index: int, *, is_hedge: bool) -> None:
+    def _start(self, index: int, is_hedge: bool = False) -> None:
         self._free_slots -= 1
         self._runner.note(ev.BranchStarted(self._clock.time(), self._path, index, is_hedge))
         self._spawn(index)
@@ -320,7 +353,8 @@ class Driver:
                     del self._tasks[index]
                     self._free_slots += 1
                     self._arrive(index, outcome)
-            self._fill()
+            if self._next_wave is None:
+                self._fill()
         except BaseException as error:
             self._tasks.pop(index, None)
             has_lost = self.is_decided and isinstance(error, asyncio.CancelledError)
@@ -462,13 +496,17 @@ class Driver:
     def _conclude(self) -> None:
         if self.is_decided or self.rule.decision is None:
             return
-        self.is_decided = True
+        self._mark_decided()
         self._stop_timers()
         for index in tuple(self._parked):
             if self._parked[index].is_paused:
                 self._unpark(index)
         self._runner.decided(self.rule.decision)
         self._notify()
+
+    def _mark_decided(self) -> None:
+        self.is_decided = True
+        self.stops_branches |= not self.keeps_losers
 
     def _end_grace(self) -> None:
         if not self.is_closed:

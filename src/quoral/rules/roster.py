@@ -39,9 +39,11 @@ class BaseRule(Rule):
             return None
         if self._is_as_needed and not self._owed and self._could_settle(self._loads[RUNNING]):
             return None
-        index = self._stages.find(WAITING, self._cursor)
-        self._cursor = len(self._stages) if index < 0 else index
-        return None if index < 0 else index
+        if (index := self._stages.find(WAITING, self._cursor)) < 0:
+            self._cursor = len(self._stages)
+            return None
+        self._cursor = index
+        return index
 
     def started(self, index: int) -> bool:
         if self._stages[index] != WAITING:
@@ -98,7 +100,8 @@ class BaseRule(Rule):
     def _end(self, index: int) -> None:
         self._move(index, ENDED)
         self._unfinished -= 1
-        self._owed.discard(index)
+        if self._owed:
+            self._owed.discard(index)
         self._judge()
 
     def _fail(self, reason: Reason) -> None:

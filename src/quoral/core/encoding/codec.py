@@ -55,6 +55,23 @@ class Validated(Struct, frozen=True):
 class Codec:
     """Validates, writes and reads the values of one annotation. Get one from `codec_for`."""
 
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_classes",
+        "_has_entry_checks",
+        "_literals",
+        "_own_class",
+        "_plain_item",
+        "_plain_model",
+        "_prefers_exact",
+        "adapters",
+        "annotation",
+        "name",
+        "traits",
+        "variants",
+    )
+
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
         self.name = type_name(annotation)
