@@ -50,15 +50,15 @@ class Broadcast:
 
     def open(self, running: Collection[str]) -> None:
         """Begin once the store is open. `running` holds the ids of the executions that this process runs."""
-        self.start()
+        self.start(reads_environment=True)
         self._texts = LiveTexts(running)
         if self._store.tokens is not None:
             self._token_relay = TokenRelay(self._store.tokens, self._texts, self._update)
             self._unwatch = self._store.watch(self._token_relay.store_changed)
 
-    def start(self) -> None:
+    def start(self, *, reads_environment: bool = False) -> None:
         """Trace to OpenTelemetry's global provider from now on, if there is one."""
-        if not self._telemetry and is_tracing_configured():
+        if not self._telemetry and is_tracing_configured(reads_environment=reads_environment):
             self._telemetry.append(Telemetry())
             self._queues.append(ObserverQueue(self._telemetry[0]))
             self.is_active = True

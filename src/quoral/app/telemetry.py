@@ -47,8 +47,10 @@ class Telemetry(Observer):
         return Spans(self._provider, include_content=self._include_content)
 
 
-def is_tracing_configured() -> bool:
-    if "opentelemetry.trace" not in sys.modules and "OTEL_PYTHON_TRACER_PROVIDER" not in os.environ:
+def is_tracing_configured(*, reads_environment: bool) -> bool:
+    """OpenTelemetry is imported here only if the environment names a provider, and stays imported from then on."""
+    is_named = reads_environment and "OTEL_PYTHON_TRACER_PROVIDER" in os.environ
+    if not is_named and "opentelemetry.trace" not in sys.modules:
         return False
     from opentelemetry import trace
 
