@@ -14,6 +14,7 @@ from quoral.app.inputs import check_id, parse_input
 from quoral.core.errors import QuoralError
 from quoral.core.statuses import ExecutionStatus
 from quoral.core.tags import parse_tags
+from quoral.results.result import Result
 from quoral.server.bodies import budget_from, idempotent_id, read_body, tags_from
 from quoral.server.errors import HttpError, invalid, json_response
 from quoral.server.openapi import documented
@@ -107,15 +108,16 @@ def _add_start(router: APIRouter, service: Service, workflow: Workflow[Any, Any]
         )
         asked.check("history")
 
-        async def run() -> None:
+        async def run() -> Result[Any] | None:
             handle = await asked.begin(host, service.app.start, id, is_id_new=id is None)
             stored.set_result(handle.id)
             try:
                 with suppress(QuoralError):  # The execution's body shows its error.
-                    await unless_behind_pause(host, handle.id, body.thread, handle.result())
+                    return await unless_behind_pause(host, handle.id, body.thread, handle.result())
             except BehindPauseError:
                 if (follower := host.followers.get(handle.id)) is not None:
                     follower.cancel()  # The worker takes the execution when it is first in its thread.
+            return None
 
         running, left = service.run(run), asyncio.create_task(until_disconnected(request.receive))
         waits: list[asyncio.Future[Any]] = [running, left] if body.wait else [running, left, stored]
@@ -127,6 +129,9 @@ def _add_start(router: APIRouter, service: Service, workflow: Workflow[Any, Any]
             if running.done() and not running.cancelled():
                 running.result()
             raise HttpError(503, "interrupted", "the request ended before its execution was stored")
+        result = running.result() if running.done() and not running.cancelled() and not running.exception() else None
+        if result is not None and result.status is ExecutionStatus.FINISHED:  # That is final, so it is not read again.
+            return json_response(execution_body(result))
         return await execution_response(service, stored.result())
 
 
