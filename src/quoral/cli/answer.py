@@ -2,11 +2,13 @@
 
 import asyncio
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from quoral.app.app import App
 from quoral.app.inputs import check_id
 from quoral.cli.asking import ask, hint, interpret
 from quoral.cli.inputs import DecimalOption, given_text
@@ -17,9 +19,14 @@ from quoral.cli.stores import existing_app, store_option
 from quoral.core.errors import InputError, NotFoundError, PauseClosedError, UsageError
 from quoral.results.pauses import Pause, make_pause
 from quoral.results.render.wording import one_line
-from quoral.stores.contract import Store
+from quoral.stores.contract import Store, StoredPause
 from quoral.tables.cells import AmbiguousCellError, CellError
 from quoral.tables.table import Row
+
+_TREES_AT_ONCE = 32
+
+_Answer = tuple[int, str, Any]
+"""The row's number, the pause's id and the value."""
 
 
 def answer(
@@ -72,13 +79,9 @@ async def _answer_each(review: Review, address: str | None, *, as_json: bool) ->
     """Gives the exit code."""
     refused: dict[int, str] = {}
     async with existing_app(address) as app:
-        asked, earlier = await _find_pauses(review, app.store, refused)
+        asked, stored = await _find_pauses(review, app.store, refused)
         answers = _read_answers(review, asked, refused)
-        for number, pause_id, answer in answers:
-            try:
-                await app.answer(pause_id, answer)
-            except UsageError as error:
-                refused[number] = str(error)
+        await _record(app, answers, stored, refused)
     answered = sum(number not in refused for number, _, _ in answers)
     blank = len(review.rows) - answered - len(refused)
     for number, reason in sorted(refused.items()):
@@ -88,35 +91,55 @@ async def _answer_each(review: Review, address: str | None, *, as_json: bool) ->
         print_json({"answered": answered, "blank": blank, "refused": reasons})
     go_on = "; without a worker, run the batch again to go on" if answered else ""
     say(f"{answered:,} answered, {len(refused):,} refused, {blank:,} left blank{go_on}")
-    if repeated := earlier & refused.keys():
+    if repeated := [number for number in refused if number in stored and stored[number].state == "answered"]:
         say(f"{len(repeated):,} of the refused rows had been answered before, and those answers stand")
     return FAILED if refused else 0
 
 
+async def _record(app: App, answers: list[_Answer], stored: dict[int, StoredPause], refused: dict[int, str]) -> None:
+    """Several trees at once, so that they share commits. One tree's go in order, since the first may decide a join."""
+    by_root: dict[str, list[_Answer]] = {}
+    for answer in answers:
+        by_root.setdefault(stored[answer[0]].root_id, []).append(answer)
+    trees = iter(by_root.values())
+
+    async def record_trees() -> None:
+        for number, pause_id, value in chain.from_iterable(trees):
+            try:
+                await app.answer(pause_id, value)
+            except UsageError as error:
+                refused[number] = str(error)
+
+    lanes = [asyncio.create_task(record_trees()) for _ in range(_TREES_AT_ONCE)]
+    try:
+        await asyncio.gather(*lanes)
+    finally:
+        for lane in lanes:
+            lane.cancel()
+        await asyncio.wait(lanes)
+
+
 async def _find_pauses(
     review: Review, store: Store, refused: dict[int, str]
-) -> tuple[list[tuple[Row, Pause]], set[int]]:
-    """Each row with its pause, and the numbers of the rows whose pause has an answer already."""
-    asked, answered = [], set()
+) -> tuple[list[tuple[Row, Pause]], dict[int, StoredPause]]:
+    """Each row with its pause, and that pause as it is stored, by the row's number."""
+    asked, by_number = [], {}
     for row in review.rows:
         try:
             check_id(pause_id := review.pause_id(row))
             if (stored := await store.pause(pause_id)) is None:
                 raise NotFoundError(f"no pause has the id {pause_id!r} in {store.address}")
             asked.append((row, make_pause(stored)))
-            if stored.state == "answered":
-                answered.add(row.number)
+            by_number[row.number] = stored
         except UsageError as error:
             refused[row.number] = str(error)
     if refused and not asked:
         number, reason = next(iter(refused.items()))
         raise InputError(f"{review.table.where(number)}: {reason}. No row of the file names a pause of this store")
-    return asked, answered
+    return asked, by_number
 
 
-def _read_answers(
-    review: Review, asked: list[tuple[Row, Pause]], refused: dict[int, str]
-) -> list[tuple[int, str, Any]]:
+def _read_answers(review: Review, asked: list[tuple[Row, Pause]], refused: dict[int, str]) -> list[_Answer]:
     """Reads every answer before any is recorded, since a later row may show that the file is ambiguous."""
     review.check_has_columns([pause.schema for _, pause in asked])
     reader = review.reader([(row, pause.schema) for row, pause in asked])
