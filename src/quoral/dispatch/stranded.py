@@ -1,15 +1,18 @@
 """The unfinished executions in a store that a set of workflows could not go on with."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.catalog import Catalog
-from quoral.dispatch.fitting import find_match
+from quoral.dispatch.fitting import find_match, own_version
+from quoral.journal.events import Event
 from quoral.stores.contract import CorruptError, Store, Summary
 
-_PAGE = 500
+_PAGE = 50
+"""The journals of a page are in memory together."""
 
 
 class Stranded(Struct, frozen=True):
@@ -31,13 +34,13 @@ class FitReport(Struct):
 async def check_unfinished(store: Store, catalog: Catalog) -> FitReport:
     """Test each unfinished root, and so its children. A child is tested itself if its root's workflow is not given."""
     found = FitReport(0, [], {})
-    async for summary in _unfinished(store):
+    async for summary, events in _unfinished(store, catalog):
         root = summary if summary.parent_id is None else await store.summary(summary.root_id)
         if root is not summary and (root is None or root.workflow in catalog or summary.workflow not in catalog):
             continue
         if summary.workflow not in catalog:
             found.others[summary.workflow] = found.others.get(summary.workflow, 0) + 1
-        elif reason := await _find_reason(store, catalog, summary):
+        elif reason := await _find_reason(store, catalog, summary, events):
             found.stranded.append(Stranded(summary.id, summary.workflow, summary.status, reason))
         else:
             found.fitting += 1
@@ -45,21 +48,24 @@ async def check_unfinished(store: Store, catalog: Catalog) -> FitReport:
     return found
 
 
-async def _unfinished(store: Store) -> AsyncIterator[Summary]:
-    """Newest first. One that has ended counts if it has been asked to retry."""
+async def _unfinished(store: Store, catalog: Catalog) -> AsyncIterator[tuple[Summary, Sequence[Event] | None]]:
+    """Newest first. The journals of roots that need a test are read together, and are `None` if one is corrupt."""
     before = None
-    while page := await store.summaries(with_children=True, before=before, limit=_PAGE):
+    while page := await store.summaries(is_unfinished=True, with_children=True, before=before, limit=_PAGE):
+        roots = (summary for summary in page if summary.parent_id is None and summary.workflow in catalog)
+        journals: dict[str, list[Event]] = {}
+        with suppress(CorruptError):
+            journals = await store.read_many([root.id for root in roots if own_version(catalog, root) is None])
         for summary in page:
-            if not summary.status.has_ended or summary.is_ready:
-                yield summary
+            yield summary, journals.get(summary.id)
         before = page[-1].id
 
 
-async def _find_reason(store: Store, catalog: Catalog, summary: Summary) -> str:
-    if catalog.versions(summary.workflow, summary.flow)[0].digest == summary.flow:
+async def _find_reason(store: Store, catalog: Catalog, summary: Summary, events: Sequence[Event] | None) -> str:
+    if own_version(catalog, summary) is not None:
         return ""
     try:
-        events = await store.read(summary.id)
+        events = events or await store.read(summary.id)
         return (await find_match(store, catalog, events)).problem if events else ""
     except CorruptError as error:
         return str(error)

@@ -19,6 +19,8 @@ class SummaryFilters(TypedDict, total=False):
     since: float | None
     until: float | None
     """These keep the executions that started at or after `since`, and before `until`."""
+    is_unfinished: bool | None
+    """One that has ended counts as unfinished if it is ready, as after a request to retry."""
     with_children: bool
     """Without it, only roots are listed."""
     before: str | None

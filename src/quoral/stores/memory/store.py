@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, timedelta
 from itertools import dropwhile, islice
 from math import inf
@@ -290,7 +290,10 @@ class MemoryStore(Store):
             and (until is None or row.started.at < until)
             and (query is None or has_words(words_of(Ends.of(row.events, row.outcome.status).values()), query))
         )
-        return [self._summarise(row) for row in islice(wanted, limit)]
+        summaries: Iterator[Summary] = map(self._summarise, wanted)
+        if (is_unfinished := filters.get("is_unfinished")) is not None:
+            summaries = (each for each in summaries if (not each.status.has_ended or each.is_ready) == is_unfinished)
+        return list(islice(summaries, limit))
 
     async def index_texts(self) -> bool:
         """A search reads the journals themselves."""

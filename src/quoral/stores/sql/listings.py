@@ -12,7 +12,7 @@ from msgspec.json import decode
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.index import StoredPause, Units
 from quoral.stores.contract import Summary
-from quoral.stores.sql.conditions import IS_HELD, MAY_BE_TAKEN
+from quoral.stores.sql.conditions import HAS_ENDED, IS_HELD, MAY_BE_TAKEN
 from quoral.stores.sql.database import Row
 
 MAX_COUNTED = 5_000
@@ -57,6 +57,7 @@ _SUMMARY_FILTERS = {
     "id_prefix": "substr(id, 1, length(CAST(:id_prefix AS text))) = :id_prefix",
     "since": "started_at >= :since",
     "until": "started_at < :until",
+    "is_unfinished": f"(NOT {HAS_ENDED} OR (({_IS_READY}) AND NOT {IS_HELD})) = CAST(:is_unfinished AS boolean)",
 }
 IS_OPEN = "state = 'open' AND coalesce(closes_at > :now, TRUE)"
 PAUSE_FILTERS = {
@@ -64,6 +65,7 @@ PAUSE_FILTERS = {
     "name": "name = :name",
     "root_id": "root_id = :root_id",
     "map_id": "(SELECT map_id FROM executions WHERE id = pauses.root_id) = :map_id",
+    "small_map_id": "root_id [in SELECT id FROM executions WHERE map_id = :small_map_id]",
 }
 
 
