@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Annotated, Any, cast
 
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
@@ -85,6 +86,15 @@ class TypedFunction(UserFunction):
         adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(with_config(ConfigDict(extra="forbid"))(arguments))
         self.schema, self.read = adapter.json_schema(), adapter.validate_json
         self.returns = _codec_of_result(function, self._signature.return_annotation, local_names)
+        self._converted: dict[str, Codec] = {}
+        """The parameters' types, if their validators include all those of the result."""
+        if self.returns is not None and self.returns.traits.bare_validators:
+            codecs = {name: codec_for(self._needs[name].declared) for name in fields}
+            self._converted = codecs if self.returns.shares_validators(list(codecs.values())) else {}
+
+    def sources_in(self, arguments: Mapping[str, Any]) -> list[tuple[Codec, Any]]:
+        """Copies of the arguments for `Codec.derived`, or none if the result's validators have not run on them."""
+        return [(codec, deepcopy(arguments[name])) for name, codec in self._converted.items() if name in arguments]
 
 
 def _codec_of_result(function: Callable[..., Any], written: Any, local_names: Mapping[str, Any]) -> Codec | None:

@@ -38,6 +38,8 @@ _SPLIT_AT_EVERY_TAG = frozenset({"OpenAIChatModel", "GroqModel", "HuggingFaceMod
 
 def restore_tags(response: ModelResponse, candidates: Sequence[Model]) -> ModelResponse:
     """Put back the thinking tags that Pydantic AI takes from the middle of a text that was not streamed."""
+    if len(response.parts) < 2:
+        return response
     model = next((each for each in candidates if each.system == response.provider_name), candidates[0])
     parts = list(response.parts)
     first = next((at for at, part in enumerate(parts) if isinstance(part, TextPart) and part.content.strip()), None)
@@ -70,7 +72,8 @@ def without_reasoning(response: ModelResponse, schema: dict[str, Any] | None) ->
         start = 0 if has_thought else _start_of_answer(part.content, schema, response.model_name or "")
         has_thought |= start > 0
         if text := _GAP.sub("", part.content[start:]) if has_thought else part.content:
-            return [*kept, replace(part, content=text), *response.parts[index + 1 :]]
+            answer = part if text is part.content else replace(part, content=text)
+            return [*kept, answer, *response.parts[index + 1 :]]
     return kept
 
 

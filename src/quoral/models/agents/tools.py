@@ -47,9 +47,11 @@ def function_tool(tool: Tool) -> ReadyTool:
     function = TypedFunction(tool.name, tool.target, tool.local_names)
 
     async def run(part: StepRuntime, arguments: dict[str, Any], is_approved: bool) -> Prompt:
-        call = partial(function.call, part, arguments)
+        call, sources = partial(function.call, part, arguments), function.sources_in(arguments)
         value = await (call() if tool.undo is None else part.run_undoable(tool.name, arguments, call))
         try:
+            if sources and function.returns is not None:
+                value = function.returns.derived(value, sources)
             return check_size(tool.name, describe_value(value, function.returns))
         except (TypeError, ValueError) as error:
             problem = f"the result of the tool {tool.name!r} cannot be sent to a model: {error}"
