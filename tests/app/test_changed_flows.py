@@ -481,7 +481,7 @@ TOOLSETS = {
 }
 
 
-@pytest.mark.parametrize("is_own", [False])
+@pytest.mark.parametrize("is_own", [False, True])
 @pytest.mark.parametrize(
     ("kind", "is_rolled_back", "amount"), [*((kind, True, 900) for kind in TOOLSETS), ("listed", False, 5)]
 )
@@ -564,7 +564,7 @@ async def test_an_own_pydantic_ai_agent_goes_on_from_an_approval(site):
     assert (result.output, len(scripted.requests)) == (13, 2)
 
 
-@pytest.mark.parametrize("is_own", [False])
+@pytest.mark.parametrize("is_own", [False, True])
 @pytest.mark.parametrize("is_answered_first", [False, True])
 @pytest.mark.parametrize("is_approved", [False, True])
 async def test_a_person_who_was_asked_decides_even_if_new_code_needs_no_approval(
