@@ -35,6 +35,17 @@ def test_importing_every_public_name_loads_no_model_library():
     assert HEAVY.isdisjoint(loaded)
 
 
+def test_a_program_loads_the_parts_that_it_uses():
+    def loaded_by(code):
+        code = f"import sys; from quoral import Agent, App, Workflow, action, start; {code}; print(*sys.modules)"
+        return " ".join(run(sys.executable, "-c", code).split())
+
+    declare = "flow = Workflow('w', start(int).finish(int))"
+    assert not re.findall(r"quoral\.(?:engine|models|stores|results|dispatch)\S*", loaded_by(declare))
+    execute = f"{declare}; App(store='memory').execute_sync(flow, 1)"
+    assert not re.findall(r"quoral\.(?:app\.batch|app\.forking|stores\.sql)\S*", loaded_by(execute))
+
+
 @pytest.mark.parametrize("package", [quoral, quoral.testing], ids=lambda package: package.__name__)
 def test_the_reference_lists_exactly_the_public_names(package):
     page = (ROOT / "docs" / "api.md").read_text()

@@ -17,8 +17,9 @@ _USER_OPTION = r"(?<![\w-])(?:-[uU]|--(?:proxy-)?user)"
 _CURL_USER = r"\bcurl\b[^\n]{0,256}?[ \"'](?:-[A-Za-z]{0,8}[uU]|--(?:proxy-)?user)"
 _DATABASE_SCHEME = r"\b(?:postgres|mysql|mariadb|mssql|oracle|mongodb|redis|amqp)[\w+]{0,24}+"
 """In these addresses no path holds an `@`, so digits and a slash before one are a password, not a port."""
+# The long patterns are compiled at their first use, because that takes milliseconds.
 # An alternative has one group at most, which is the text to keep before the secret.
-_SECRET_SHAPE = re.compile(
+_SECRET_SHAPE = (
     r"(://?[^/\s:@]{0,256}+:)[^\s/]{1,256}(?=@)"
     r"|(://[^/\s:@\[]{0,256}+:)(?!\d{1,5}+[/?#])[^\s@\"'<>]{1,256}+(?=@)"
     rf"|({_DATABASE_SCHEME}://[^/\s:@\[]{{0,256}}+:)(?!\d{{1,5}}+/[\w-]*+\?)[^\s@\"'<>]{{1,256}}+(?=@)"
@@ -40,12 +41,12 @@ _SECRET_SHAPE = re.compile(
     r"|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
 )
-_NAME = re.compile(
+_NAME = (
     r"(?<![\w-])(?P<name>[\w-]++)(?: provided| is(?=:? ))?"
     r"(?:(?P<assigns>\\{0,3}[\"']?\]? {0,8}(?:=>|=(?!=)|:(?!:|//)) {0,8}|%3[Dd]|>)"
     r"|(?P<pair>\\{0,3}[\"'], ?)(?=b?\\{0,3}[\"'])| )"
 )
-_ALWAYS_SECRET = re.compile(
+_ALWAYS_SECRET = (
     r"(?:pass(?:word|wd|phrase)|pwd|(?:db|admin|root|user)(?:pw|pass)|authorization|cookie|.secret"
     r"|(?:api|access|account|app|auth|client|encryption|license|master|private|secret|signing|subscription)key"
     r"|(?:access|api|auth|bearer|bot|id|private|refresh|security|session)token)$"
@@ -55,9 +56,7 @@ _SECRET_LAST_WORD = re.compile(r"(?:(?i:(?:^|[_-])(?:auth|sig|pass|pw|jwt))|[a-z
 _REFUSED_INPUT = re.compile(r"(?m)^(?P<field>\S++)\n  [^\n]*? input_value=(?P<value>[^\n]*?)(?=, input_type=|$)")
 """Pydantic names a field on one line, and quotes its value on the next."""
 _NEVER_SECRET = re.compile(r"(?:cache|foreign|idempotency|partition|primary|public|sort|vote)key$")
-_QUOTED = re.compile(
-    r"""b?(?:\\{1,3}["']((?:(?!\\{1,3}["']).)*+)|"((?:\\.|[^"\n])*+)|'((?:\\.|[^'\n])*+))|\{([^}\n"']*+)"""
-)
+_QUOTED = r"""b?(?:\\{1,3}["']((?:(?!\\{1,3}["']).)*+)|"((?:\\.|[^"\n])*+)|'((?:\\.|[^'\n])*+))|\{([^}\n"']*+)"""
 _IN_QUERY = re.compile(r"[^\s&\"'<>]*")
 _IN_CONNECTION_STRING = re.compile(r"[^;\n]*")
 _BEFORE_NEXT_SETTING = re.compile(r"[^;\n]{0,256}+(?=; ?\w[\w ]{0,32}=)")
@@ -81,7 +80,7 @@ def is_secret_name(name: str) -> bool:
     """Whether a field, header or variable with this name may hold a secret."""
     letters = _letters(name)
     is_often = _OFTEN_SECRET.search(letters) and not _NEVER_SECRET.search(letters)
-    return bool(is_often or _ALWAYS_SECRET.search(letters) or _SECRET_LAST_WORD.search(name[-32:]))
+    return bool(is_often or re.search(_ALWAYS_SECRET, letters) or _SECRET_LAST_WORD.search(name[-32:]))
 
 
 def redact(text: str) -> str:
@@ -90,7 +89,7 @@ def redact(text: str) -> str:
     for secret in sorted((*_known, *from_environment), key=len, reverse=True):
         if len(secret) >= _MIN_SECRET_CHARS:
             text = text.replace(secret, MASK)
-    text = _SECRET_SHAPE.sub(lambda found: (found[found.lastindex] if found.lastindex else "") + MASK, text)
+    text = re.sub(_SECRET_SHAPE, lambda found: (found[found.lastindex] if found.lastindex else "") + MASK, text)
     return _mask_named(_REFUSED_INPUT.sub(_mask_refused_input, text))
 
 
@@ -102,7 +101,7 @@ def redact_json(value: Any, name: str = "") -> Any:
         return [redact_json(inner, name) for inner in value]
     if not isinstance(value, str):
         return value
-    is_secret = is_secret_name(name) and (_ALWAYS_SECRET.search(_letters(name)) or _GENERATED.match(value))
+    is_secret = is_secret_name(name) and (re.search(_ALWAYS_SECRET, _letters(name)) or _GENERATED.match(value))
     return MASK if is_secret else redact(value)
 
 
@@ -119,7 +118,8 @@ def _mask_refused_input(found: re.Match[str]) -> str:
 
 def _mask_named(text: str) -> str:
     parts, copied, position = [], 0, 0
-    while found := _NAME.search(text, position):
+    names = re.compile(_NAME)
+    while found := names.search(text, position):
         position = found.end()
         if span := _secret_after(found):
             position = max(position, span[1])
@@ -140,11 +140,11 @@ def _secret_after(found: re.Match[str]) -> tuple[int, int] | None:
     name = _letters(found["name"])
     is_assigned = found["assigns"] not in (None, ">") or (found["assigns"] == ">" and before == "<")
     is_pair = found["pair"] and _PAIR_START.search(text, max(0, found.start() - 6), found.start())
-    is_password = _ALWAYS_SECRET.search(name) or found["name"].endswith(("_PASS", "_PW"))
+    is_password = re.search(_ALWAYS_SECRET, name) or found["name"].endswith(("_PASS", "_PW"))
     is_certain = is_password and (is_assigned or is_pair or found["name"].startswith("--"))
     if not (is_in_query or is_certain or _GENERATED.match(text, start)):
         return None
-    if quoted := _QUOTED.match(text, start):
+    if quoted := re.compile(_QUOTED).match(text, start):
         return quoted.span(quoted.lastindex or 0)
     if is_in_query:
         form = _IN_QUERY

@@ -11,24 +11,21 @@ from quoral.models.exchange import Fault
 USUAL_CAP = 4_096
 """Nearly every model accepts this much."""
 _GUESSES = (32_768, 16_384, 8_192, USUAL_CAP, 1_024, 256)
+# Few programs meet these errors, so the patterns are compiled at their first use.
 _CAP = r"max_?(?:completion_|output_?|new_)?tokens"
-_NAMES_CAP = re.compile(rf"{_CAP}|maximum tokens|output tokens|completion tokens", re.IGNORECASE)
-_PER_MINUTE = re.compile(r"tokens per min|\bTPM\b|token rate limit", re.IGNORECASE)
-_WINDOW = re.compile(
-    r"(?:context (?:length|window|size|limit)(?: is| of)?(?: only)?|max_model_len=|must be <=|\+ \d+ >) ?\(?(\d+)"
-)
-_INPUT = re.compile(  # vLLM's "at least" is worked out from the cap, and says nothing about the prompt.
+_NAMES_CAP = rf"(?i){_CAP}|maximum tokens|output tokens|completion tokens"
+_PER_MINUTE = r"(?i)tokens per min|\bTPM\b|token rate limit"
+_WINDOW = r"(?:context (?:length|window|size|limit)(?: is| of)?(?: only)?|max_model_len=|must be <=|\+ \d+ >) ?\(?(\d+)"
+_INPUT = (  # vLLM's "at least" is worked out from the cap, and says nothing about the prompt.
     r"(?<!at least )\b(\d+) (?:input tokens|in (?:the|your) (?:messages|prompt)"
     r"|tokens from the input|of text input|\+ \d)"
 )
-_LIMIT = re.compile(
+_LIMIT = (
     r"(?:at most|less than or equal to|<=|\d >|limit of|only afford|\[1,|range is from 1 \(inclusive\) to) `?(\d+)"
     r"`?( \(exclusive\))?"
 )
-_WRONG_FIELD = re.compile(
-    r"unsupported|not supported|unrecognized|unknown|not permitted|extra_forbidden", re.IGNORECASE
-)
-_FIELD = re.compile(r"max_(?:completion_)?tokens")
+_WRONG_FIELD = r"(?i)unsupported|not supported|unrecognized|unknown|not permitted|extra_forbidden"
+_FIELD = r"max_(?:completion_)?tokens"
 
 
 class OutputLimits:
@@ -81,18 +78,18 @@ class CapSearch:
     def lowers(self, fault: Fault, cap: int, *, is_last_resort: bool = False) -> bool:
         """Whether `fault` may be a refusal of `cap`, and there is a lower `ceiling` to try."""
         said, limits = re.sub(r"(?<=\d),(?=\d{3}\b)", "", str(fault)), self._limits
-        is_per_minute, names_cap = _PER_MINUTE.search(said), _NAMES_CAP.search(said)
+        is_per_minute, names_cap = re.search(_PER_MINUTE, said), re.search(_NAMES_CAP, said)
         if is_per_minute:
             limits.note_cap_counts()
         is_suspect = fault.kind == "overflow" or is_bad_request(fault) or (is_last_resort and fault.status == 500)
         if fault.is_billed or not (is_suspect or (names_cap and fault.kind != "throttled")):
             return False
         stated = 0
-        if window := _WINDOW.search(said):
+        if window := re.search(_WINDOW, said):
             limits.note_window(int(window[1]))
-            if (used := _INPUT.search(said)) and (stated := int(window[1]) - int(used[1])) <= 0:
+            if (used := re.search(_INPUT, said)) and (stated := int(window[1]) - int(used[1])) <= 0:
                 return False
-        elif names_cap and (limit := _LIMIT.search(said)):
+        elif names_cap and (limit := re.search(_LIMIT, said)):
             stated = int(limit[1]) - bool(limit[2])
         # A stated limit is not used twice in a row: each refusal could state one that is only a token lower.
         self._is_stated = 0 < stated < cap and not self._is_stated
@@ -115,6 +112,6 @@ def is_bad_request(fault: Fault) -> bool:
 def other_field(fault: Fault) -> str | None:
     """The name that the server wants for the cap, if `fault` refuses the one that was used."""
     said = str(fault)
-    if fault.kind != "rejected" or not _WRONG_FIELD.search(said) or not (refused := _FIELD.search(said)):
+    if fault.kind != "rejected" or not re.search(_WRONG_FIELD, said) or not (refused := re.search(_FIELD, said)):
         return None
     return "max_completion_tokens" if refused[0] == "max_tokens" else "max_tokens"

@@ -564,7 +564,17 @@ def _kinds(base: type[Operation]) -> list[type[Operation]]:
     return [base, *below] if hasattr(base, "statements") else below
 
 
-FREQUENT = (Append, Create, AppendLast, SweepInbox, AddSpend, Free, CreateIfNew, IndexTags, SaveFlow)
+FREQUENT: tuple[type[Operation], ...] = (
+    Append,
+    Create,
+    AppendLast,
+    SweepInbox,
+    AddSpend,
+    Free,
+    CreateIfNew,
+    IndexTags,
+    SaveFlow,
+)
 """Most batches hold only these, so a database looks for them first."""
 CODES = {kind: code for code, kind in enumerate(dict.fromkeys([*FREQUENT, *_kinds(Operation)]), 1)}
 """The number of each kind of operation. It is never stored."""
