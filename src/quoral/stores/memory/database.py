@@ -46,6 +46,7 @@ _by_wake = attrgetter("wake_at", "number")
 class MemoryOwner(Struct, eq=False):
     expires_at: float = inf
     held: dict[str, "ExecutionRow"] = {}
+    id: str = ""
 
 
 class Hold(Struct, frozen=True):

@@ -66,12 +66,21 @@ class MemoryStore(Store):
             self._pid = os.getpid()
             self.kill()
         if self._owner is None:
-            self._owner = MemoryOwner()
+            self._owner = MemoryOwner(id=str(int.from_bytes(os.urandom(7))))
             self.database.owners.append(self._owner)
             self.database.watchers.append(self._watchers)
 
     async def close(self) -> None:
         self.kill()
+
+    def another(self) -> "MemoryStore":
+        return MemoryStore(self.database, lease=timedelta(seconds=self._lease))
+
+    def owner_id(self) -> str:
+        return self._open_owner().id
+
+    async def is_alive(self, owner_id: str) -> bool:
+        return any(owner.id == owner_id and self.database.is_live(owner) for owner in self.database.owners)
 
     def is_busy(self) -> bool:
         return False
