@@ -50,7 +50,7 @@ from quoral.stores.sql.listings import (
     summary_of,
     units_of,
 )
-from quoral.stores.sql.pauses import count_open, list_answered
+from quoral.stores.sql.pauses import count_open, list_answered, planned
 from quoral.stores.texts import query_words
 
 logger = logging.getLogger("quoral")
@@ -99,6 +99,8 @@ class SqlReader(Store):
         self._owner: int | None = None
         self._pid = os.getpid()
         """The process that opened it."""
+        self._flows: dict[str, StoredFlow] = {}
+        """Those that were read. A stored flow never changes."""
         self._reads = 0
         self._corrupt_mail: set[tuple[str, str]] = set()
 
@@ -122,8 +124,10 @@ class SqlReader(Store):
         return cast(ExecutionStarted, self._join([(0, rows[0][0] or b"[]")], execution_id, wanted=sys.maxsize)[0])
 
     async def read_flow(self, digest: str) -> StoredFlow | None:
-        rows = await self._fetch("SELECT shape FROM flows WHERE digest = :digest", digest=digest)
-        return StoredFlow(digest, rows[0][0]) if rows else None
+        if digest not in self._flows:
+            for (shape,) in await self._fetch("SELECT shape FROM flows WHERE digest = :digest", digest=digest):
+                self._flows[digest] = StoredFlow(digest, shape)
+        return self._flows.get(digest)
 
     async def list_ready(
         self, workflows: Collection[str] | None, *, now: float, limit: int, **filters: Unpack[ReadyFilters]
@@ -215,7 +219,8 @@ class SqlReader(Store):
         self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
     ) -> list[StoredPause]:
         where, limit = IS_OPEN, _NO_LIMIT if limit is None else limit
-        return list(map(pause_of, await self._list(PAUSE_LISTING, where, dict(filters), now=now, limit=limit)))
+        given = await planned(self._fetch, filters)
+        return list(map(pause_of, await self._list(PAUSE_LISTING, where, given, now=now, limit=limit)))
 
     async def count_pauses(self, *, now: float, **filters: Unpack[PauseFilters]) -> int:
         return await count_open(self._fetch, now, filters)
