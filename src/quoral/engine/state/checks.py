@@ -1,6 +1,6 @@
 """Holds the state to its type. Its own validators see each write, but what they return is not kept."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import lru_cache
@@ -25,10 +25,11 @@ def checked_tree(codec: Codec, value: Any) -> Any:
     return tree
 
 
-def check_writes(codec: Codec, tree: Any, edits: Iterable[Edit]) -> None:
+def check_writes(codec: Codec, make_tree: Callable[[], Any], edits: Iterable[Edit]) -> None:
     """Raise `CodecError` if a validator of the state's class refuses a field that `edits` wrote."""
     if not _is_guarded(codec):
         return
+    tree = make_tree()
     state, written = codec.from_tree(tree), {path[0] for _, path, _ in edits if path}
     for name in (name for name in field_names(codec.annotation) if name in written):
         # A validator that expects raw input, and breaks on its own output, has refused nothing.

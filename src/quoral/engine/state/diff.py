@@ -96,7 +96,10 @@ def _dict_edits(at: _Position) -> Iterator[Edit]:
         return
     yield from (("delete", (*at.path, key), None) for key in old if key not in at.new)
     remaining, untouched = iter(old), at.untouched(at.live.items())
+    written = () if at.watch is None else at.watch.assigned if at.is_in_place else at.watch.united
     for key, (live_key, live) in zip((key for key in at.new if key != TAG), at.live.items(), strict=True):
+        if live_key in written and key in old and old[key] == at.new[key]:
+            yield "claim", (*at.path, key), "again"
         if key not in remaining and key in old:
             # The key has moved, and a dict keeps its order.
             yield "delete", (*at.path, key), None

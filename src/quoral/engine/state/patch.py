@@ -2,7 +2,8 @@
 
 `set` and `delete` overwrite what is at the path. `append` adds items to a list and `open` makes an object with the
 given header; both leave room for other branches, and create the container if there is none. `load` replaces the
-whole tree without claiming any of it, and `claim` claims a place without changing it.
+whole tree without claiming any of it, and `claim` claims a place without changing it. With the value
+`"again"` it marks a key of a dict that was assigned the value that it had.
 """
 
 from collections.abc import Sequence

@@ -5,7 +5,7 @@ stays an instance of the user's types: dicts, lists, dataclasses and a model's s
 subclasses that note assignments, and whose copies are plain again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from typing import Any, Self
@@ -37,7 +37,18 @@ class Watch(Struct):
     @property
     def was_added_to(self) -> bool:
         """Whether it is a list that stood on the left of `+` or `+=`."""
-        return getattr(self.container, "_quoral_was_added_to", False)
+        return isinstance(self.container, _List) and bool(self.container._quoral_operands)
+
+    @property
+    def united(self) -> Set[Any]:
+        """The keys on the right of `|`, if it is a dict that stood on the left."""
+        return self.container._quoral_operands if isinstance(self.container, _Dict) else frozenset()
+
+    @property
+    def marks(self) -> list[set[Any]]:
+        """The sets that stay empty until the step does something that is noted."""
+        is_operand = isinstance(self.container, _List | _Dict)
+        return [self.assigned, self.container._quoral_operands] if is_operand else [self.assigned]
 
 
 class _FieldsSet(set[str]):
@@ -55,11 +66,12 @@ class _FieldsSet(set[str]):
 
 
 class _Dict(dict[Any, Any]):
-    __slots__ = ("_quoral_assigned",)
+    __slots__ = ("_quoral_assigned", "_quoral_operands")
 
     def __init__(self, *items: Any, **named: Any) -> None:
         super().__init__(*items, **named)
         self._quoral_assigned: set[Any] = set()
+        self._quoral_operands: set[Any] = set()
 
     def __setitem__(self, key: Any, value: Any) -> None:
         # Making an empty container to fill is no claim on it: several branches may do the same.
@@ -71,6 +83,11 @@ class _Dict(dict[Any, Any]):
         for key, value in dict(*items, **named).items():
             self[key] = value
 
+    def __or__(self, other: Any) -> Any:
+        if isinstance(other, dict):
+            self._quoral_operands.update(other)
+        return super().__or__(other)
+
     def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
         self.update(other)
         return self
@@ -80,11 +97,12 @@ class _Dict(dict[Any, Any]):
 
 
 class _List(list[Any]):
-    __slots__ = ("_quoral_assigned", "_quoral_was_added_to")
+    __slots__ = ("_quoral_assigned", "_quoral_operands")
 
     def __init__(self, items: Iterable[Any] = ()) -> None:
         super().__init__(items)
         self._quoral_assigned: set[int] = set()
+        self._quoral_operands: set[str] = set()
 
     def __setitem__(self, where: Any, value: Any) -> None:
         super().__setitem__(where, value)
@@ -92,11 +110,11 @@ class _List(list[Any]):
         self._quoral_assigned.update(positions if isinstance(positions, range) else (positions,))
 
     def __add__(self, other: list[Any]) -> list[Any]:
-        self._quoral_was_added_to = True
+        self._quoral_operands.add("+")
         return super().__add__(other)
 
     def __iadd__(self, other: Iterable[Any]) -> Self:
-        self._quoral_was_added_to = True
+        self._quoral_operands.add("+")
         return super().__iadd__(other)
 
     def __reduce__(self) -> tuple[Any, ...]:

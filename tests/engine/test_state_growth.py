@@ -1,0 +1,157 @@
+"""A step costs what it touches, however long the state's lists and dicts have become."""
+
+import heapq
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from quoral.core.encoding.codec import CodecError
+from quoral.core.errors import StateConflictError
+from quoral.engine.state import state as state_module
+from quoral.engine.state.state import State
+from tests.engine.test_state import after, joined, put, read
+
+
+class Message(BaseModel):
+    text: str
+    extra: Any = 1
+    tags: list[str] = []
+
+
+@dataclass
+class Inner:
+    messages: list[Message] = field(default_factory=list)
+
+
+class Chat(BaseModel):
+    numbers: list[int] = []
+    messages: list[Message] = []
+    by_name: dict[str, Message] = {}
+    inner: Inner = Inner()
+    turn: int = 0
+
+
+class CheckedChat(Chat):
+    model_config = ConfigDict(validate_assignment=True)
+
+
+def grow(chat, count=1):
+    for _ in range(count):
+        chat.turn += 1
+        chat.numbers.append(chat.turn)
+        chat.messages.append(Message(text="hi"))
+        chat.by_name[f"${chat.turn}"] = Message(text="hi", tags=["a"])
+        chat.inner.messages.append(Message(text="hi"))
+
+
+def long_state(count=70, cls=Chat):
+    return after(State.initial(cls), lambda chat: grow(chat, count), grow)
+
+
+def calls_of(work):
+    calls = []
+    sys.setprofile(lambda *_: calls.append(None))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return len(calls)
+
+
+def rebuild(chat):
+    chat.messages = [*chat.messages, Message(text="new")]
+    chat.by_name = {**chat.by_name, str(len(chat.by_name)): Message(text="new")}
+
+
+@pytest.mark.parametrize("step", [grow, rebuild, lambda chat: chat.messages[-1].text])
+def test_a_step_that_adds_or_reads_does_the_same_work_on_ten_times_the_state(step):
+    small, large = after(long_state(70), step), after(long_state(700), step)
+
+    assert calls_of(lambda: after(large, step)) < 1.1 * calls_of(lambda: after(small, step))
+
+
+STEPS = [
+    grow,
+    grow,
+    lambda chat: None,
+    lambda chat: setattr(chat.messages[1], "extra", True),
+    lambda chat: setattr(chat.messages[1], "text", chat.messages[1].text),
+    lambda chat: chat.messages[2].tags.append("b"),
+    lambda chat: vars(chat.inner.messages[2]).update(text="behind its back"),
+    lambda chat: chat.messages.pop(0),
+    lambda chat: chat.messages.append(chat.messages[0]),
+    lambda chat: chat.messages.reverse(),
+    lambda chat: chat.numbers.__setitem__(3, chat.numbers[3]),
+    lambda chat: heapq.heappush(chat.numbers, 0),
+    lambda chat: chat.by_name.update({"$1": chat.by_name.pop("$1")}),
+    lambda chat: chat.by_name["$2"].tags.clear(),
+    lambda chat: setattr(chat, "numbers", [*chat.numbers, 5]),
+    lambda chat: setattr(chat, "numbers", list(chat.numbers)),
+    lambda chat: setattr(chat, "by_name", chat.by_name | {"other": Message(text="")}),
+    lambda chat: setattr(chat, "inner", Inner(chat.inner.messages)),
+]
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.sampled_from([Chat, CheckedChat]), st.lists(st.sampled_from(STEPS), min_size=3, max_size=6))
+def test_each_patch_is_the_one_that_a_whole_copy_gives(cls, steps):
+    state = long_state(64, cls).fork()
+    for step in steps:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(state_module, "_SMALL_STATE", sys.maxsize)
+            whole = state.open()
+        draft = state.open()
+        step(draft.value)
+        step(whole.value)
+        changes = draft.changes()
+        assert changes == whole.changes()
+        state = state if changes is None else state.apply(changes)
+        del draft
+
+
+def test_what_a_step_keeps_or_leaves_unfinished_reaches_no_other_step():
+    state = long_state()
+    kept, tags = read(state).messages[0], read(state).inner.messages[0].tags
+    read(state).by_name["$1"].text = "from a step that failed"
+
+    later = state.open()
+    kept.text = "late"
+    tags.append("late")
+
+    assert later.changes() is None
+    assert later.value.by_name["$1"].text == "hi"
+
+
+def test_branches_append_to_a_long_list_and_conflict_on_its_items():
+    state = long_state()
+    merged = joined(state, *[lambda chat, at=at: chat.messages.append(Message(text=str(at))) for at in range(2)])
+    assert [message.text for message in read(merged).messages[-3:]] == ["hi", "0", "1"]
+
+    with pytest.raises(StateConflictError, match=r"messages\[3\].text"):
+        joined(state, *[lambda chat: setattr(chat.messages[3], "text", "hi")] * 2)
+
+
+class Limited(BaseModel):
+    short: list[int] = Field(default=[], max_length=300)
+    numbers: list[int] = []
+    total: int = 0
+
+    @field_validator("total")
+    @classmethod
+    def is_the_count(cls, total, info):
+        assert total == len(info.data["numbers"])
+        return total
+
+
+def test_limits_and_validators_see_the_whole_list():
+    state = after(State.initial(Limited), put("short", [1] * 300), put("numbers", [1] * 300), put("total", 300))
+
+    with pytest.raises(CodecError, match="at most 300"):
+        after(state, lambda value: value.short.append(1))
+    with pytest.raises(CodecError, match=r"numbers\.300"):
+        after(state, lambda value: value.numbers.append("text"))
