@@ -60,6 +60,9 @@ class Fault(Exception):
         self.usage = usage
         """What the provider says that the attempt used."""
 
+    def note_usage(self, usage: Usage) -> None:
+        self.is_billed, self.usage = True, usage
+
     def note_output(self) -> None:
         """Some of the answer arrived first, so the attempt is billed."""
         self.is_billed = True
@@ -232,6 +235,8 @@ class Backend(ABC):
     longest_output: int | None = None
     """The most that the model writes when it is sent no cap, if that is certain."""
     has_fallbacks = False
+    candidate_count = 1
+    """How many models may each bill an answer to one request."""
     can_stream = True
     stops_on_close = True
     """Whether closing a stream ends its bill."""

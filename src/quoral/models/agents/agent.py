@@ -1,13 +1,15 @@
 """Quoral's own agent: its prompt, history, hooks and tools around `dialogue.converse`."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from itertools import chain
 
 from msgspec import json
 
-from quoral.core.encoding.codec import Codec
-from quoral.core.errors import ConfigurationError, ExecutionCancelledError, LimitError, StoreError
+from quoral.core.encoding.codec import Codec, CodecError
+from quoral.core.encoding.equality import is_same
+from quoral.core.errors import ConfigurationError, ExecutionCancelledError, InvalidOutputError, LimitError, StoreError
 from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, StepRuntime
 from quoral.core.values import Reject
@@ -84,7 +86,7 @@ class AgentRun:
         self._prompt = prompt_of(inputs)
         try:
             interface = await self._add_toolsets(self._ready.interface(agent, output, withheld, runtime), open_toolset)
-            answer, is_valid = await self._converse(interface, inputs, rejected or ())
+            answer, is_valid = await self._converse(interface, inputs, output, rejected or ())
         except (LimitError, StoreError, ExecutionCancelledError, ConfigurationError):
             raise
         except Exception as error:
@@ -112,7 +114,7 @@ class AgentRun:
         return AgentInterface(self._agent, interface.form, tools)
 
     async def _converse(
-        self, interface: AgentInterface, inputs: Sequence[Input], rejected: Sequence[RejectedAnswer]
+        self, interface: AgentInterface, inputs: Sequence[Input], output: Codec, rejected: Sequence[RejectedAnswer]
     ) -> tuple[object, bool]:
         agent, transcript = self._agent, self._transcript
         history = latest(self._runtime.history(), agent.max_history) if agent.history else []
@@ -131,7 +133,7 @@ class AgentRun:
                 transcript,
                 self._backend,
                 request,
-                partial(self._read, interface.form),
+                partial(self._read, interface.form, output),
                 max_repairs=agent.max_repairs,
                 max_turns=agent.max_turns,
                 use_tools=self._tools_in(transcript, interface),
@@ -165,13 +167,20 @@ class AgentRun:
             self._prompt, self._agent.instructions, history=history, is_rewritten=self._prompt.text != prompt.text
         )
 
-    async def _read(self, form: OutputForm, turn: ModelTurn) -> tuple[object, bool]:
+    async def _read(self, form: OutputForm, output: Codec, turn: ModelTurn) -> tuple[object, bool]:
         """The answer, and whether it has been validated, which one that a hook put in its place has not."""
         answer = form.read(turn)
         if self._ready.after_response is None:
             return answer, True
         await self._runtime.durable()
-        revised = await self._ready.after_response(self._runtime, answer)
+        given = deepcopy(answer) if output.traits.bare_validators else answer
+        revised = await self._ready.after_response(self._runtime, given)
         if isinstance(revised, Reject):
             raise InvalidReplyError(revised.reason)
-        return (answer, True) if revised is None or revised is answer else (revised, False)
+        revised = given if revised is None else revised
+        if not output.traits.bare_validators:
+            return revised, revised is answer
+        try:
+            return answer if is_same(revised, answer) else output.derived(revised, [(output, answer)]).value, True
+        except CodecError as error:
+            raise InvalidOutputError(f"what after_response gave cannot be used: {error}") from None

@@ -73,9 +73,12 @@ class Size:
 
     @property
     def words(self) -> int:
-        """In the user's messages and the tools' results, which are sent as they are."""
+        """In the user's messages and the tools' results, which are sent as they are.
+
+        Text without spaces, such as Chinese or compact JSON, counts as a word for every eight bytes.
+        """
         said = (each.text if isinstance(each, Prompt) else getattr(each, "content", "") for each in self._messages)
-        return sum(len(text.split()) for text in said)
+        return sum(max(1, len(word.encode(errors="replace")) // 8) for text in said for word in text.split())
 
     @property
     def remark(self) -> str:
