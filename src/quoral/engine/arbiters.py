@@ -1,6 +1,7 @@
 """Passes a branch's answer through its arbiters. Each arbiter's word is recorded, and never asked for twice."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from quoral.analysis.plan import Check, PlannedBranch
@@ -46,7 +47,9 @@ async def _check(check: Check, frame: Frame, path: StepPath, branch: str) -> Arb
         async with env.share_permit(path):
             if (waiting := frame.until_ready(env.clock.time())) is not None:
                 await waiting
-            verdict = await _ask(check, frame, StepContext(frame, branch, path))
+            context, intercept = StepContext(frame, branch, path), env.services.intercept_check
+            ask = partial(_ask, check, frame, context)
+            verdict = await (ask() if intercept is None else intercept(context, ask))
         if not isinstance(verdict, bool | Reject | Veto):
             raise TypeError(f"it returned {type(verdict).__name__}, not a bool, Reject or Veto")
     except (Exception, SystemExit, asyncio.CancelledError) as error:

@@ -1,4 +1,4 @@
-"""Makes the steps of a replay end in the order in which the recorded ones did.
+"""Makes the steps and the arbiters' checks of a replay end in the order in which the recorded ones did.
 
 Each step runs at once, and its result is held until no running step comes before it. Virtual time stands still while an
 action works, and moves only when everything waits, which is how a deadline cuts off the same steps again.
@@ -85,11 +85,15 @@ class RecordedOrder:
         self._waiting: dict[int, asyncio.Future[None]] = {}
         self.on_pause: Callable[[str, str, StepPath], None] = lambda *_: None
         """Told the execution, its source and the step, when a step has to wait."""
+        self.on_step: Callable[[str, Recording, StepPath], None] = lambda *_: None
+        """Told the execution, its record and the step, when a step begins."""
         self._rank(root_id)
 
     async def __call__(self, runtime: StepRuntime, call: Callable[[], Awaitable[Any]]) -> Any:
         source_id, path = await self.source_of(runtime.execution_id), StepPath(runtime.step.path)
         recording, rank = self._recordings.get(source_id), self._ranks.get((source_id, path))
+        if recording is not None:
+            self.on_step(runtime.execution_id, recording, path)
         end = recording and recording.replay.steps.get(path)
         has_timed_out = type(end) is ev.StepFailed and end.error.find(StepTimeoutError) is not None
         is_action, clock = runtime.step.name in self._actions, self._clock
@@ -116,7 +120,9 @@ class RecordedOrder:
             began = await self._pause_for_tool(runtime.execution_id, path, *tool_wait)
 
         async def wait() -> None:
-            await clock.sleep(recording.duration(path) - timedelta(seconds=clock.time() - began))
+            check = recording.replay.checks.get(path)
+            duration = recording.duration(path) if check is None else timedelta(seconds=check.at - check.started_at)
+            await clock.sleep(duration - timedelta(seconds=clock.time() - began))
             await self._wait_for(rank)
 
         with self._holding(rank):
@@ -134,7 +140,7 @@ class RecordedOrder:
             await self._clock.sleep(timedelta(seconds=pauses_after))
             self._wakes[execution_id, path] = wake_at
         if (wake_at := self._wakes[execution_id, path]) + _WAKE_MARGIN > self._clock.time():
-            raise Suspended([path], wake_at + _WAKE_MARGIN)
+            raise Suspended((), wake_at + _WAKE_MARGIN)
         return wake_at
 
     async def source_of(self, execution_id: str) -> str:
@@ -184,12 +190,12 @@ class RecordedOrder:
                 timer.cancel()
 
     def _rank(self, root_id: str) -> None:
-        """A branch's last step is ranked by the branch's end, which includes the time that its arbiters took."""
+        """A branch's last step or check is ranked by the branch's end, the order in which they counted."""
         ends: dict[tuple[str, StepPath], tuple[float, int]] = {}
         latest: dict[tuple[str, StepPath], StepPath] = {}
         for position, (id, event) in enumerate(self._in_order(root_id)):
             launches = self._recordings[id].replay.launches
-            if isinstance(event, ev.StepStarted | ev.StepFinished | ev.StepFailed):
+            if isinstance(event, ev.StepStarted | ev.StepFinished | ev.StepFailed | ev.ArbiterChecked):
                 branches = [below(each.started.path, index) for each, index in branches_above(launches, event.path)]
                 for outer in branches[1:]:
                     latest.pop((id, outer), None)

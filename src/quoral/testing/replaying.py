@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,10 +13,12 @@ from quoral.analysis.walk import all_nodes
 from quoral.analysis.workflow import Workflow
 from quoral.app.app import App, open_host
 from quoral.app.exports import import_export, read_export
+from quoral.app.host import OpenApp
 from quoral.app.inputs import check_workflow
 from quoral.app.opening import RunRequest, describe_start
 from quoral.core.errors import InputError
 from quoral.core.money import Usage
+from quoral.core.paths import StepPath
 from quoral.core.providers import Price
 from quoral.dispatch.dispatcher import plans_below
 from quoral.dispatch.fitting import stored_input
@@ -30,6 +33,7 @@ from quoral.testing.offline import blocking
 from quoral.testing.playback import Playback, Recording, ReplayError
 from quoral.testing.recorded_order import RecordedOrder, ReplayClock
 from quoral.testing.recorded_people import RecordedPeople
+from quoral.testing.recorded_queue import move_deadlines
 
 OutputT = TypeVar("OutputT")
 
@@ -92,7 +96,8 @@ async def replay(
     async with App(store=store, model=_NoModel(), deps=deps, clock=clock, intercept=order) as app:
         host = open_host(app)
         assert host is not None
-        host.services.playback = playback
+        host.services.playback, host.services.intercept_check = playback, order
+        order.on_step = partial(_give_queue_time, host)
         await import_export(store, record)
         id, input = f"{record.id}-replay", await stored_input(store, record.id, plan, old)
         new = describe_start(
@@ -110,6 +115,11 @@ async def replay(
     if refusal.done():
         raise refusal.result()
     return run.result()
+
+
+def _give_queue_time(host: OpenApp, execution_id: str, recording: Recording, step: StepPath) -> None:
+    if (execution := host.runner.live.get(execution_id)) is not None:
+        move_deadlines(execution.journal, recording, step, host.services.clock.time())
 
 
 replay_sync = blocking(replay)

@@ -66,7 +66,7 @@ class Permit:
     async def add_share(self, share: PermitShare) -> None:
         self._shares[share] = None
         self._queue_time.update(share, share.path, self._is_queueing, self._services.clock.time())
-        while self._held is None:
+        while self._held is None and self._services.playback is None:  # A replay's steps take their recorded waits.
             if self._is_closed:  # Nothing would release it.
                 raise asyncio.CancelledError
             if self._acquiring is None:
