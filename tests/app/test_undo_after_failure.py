@@ -58,6 +58,40 @@ async def test_a_step_runs_again_only_once_its_failed_undo_has_succeeded(desk, i
     assert (desk.booked, desk.undone, result.undo_errors) == (["a", "pay"] * 2, ["pay", "a"], [])
 
 
+def child_with_a_failed_undo(desk, depth, undo_fails=3):
+    joined = first_of(desk.step("wins", 1), desk.step("loses", 9, undo_fails=undo_fails))
+    child = Workflow("inner", joined.to(desk.step("uses")).finish(Booking))
+    return child if depth == 1 else child_of("outer", child)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_retry_tries_a_failed_undo_in_a_finished_child_again_and_keeps_the_child(desk, depth):
+    path = begin.to(child_with_a_failed_undo(desk, depth, undo_fails=6)).to(desk.step("pay", fails=2))
+    flow = Workflow("stay", path.finish(Booking))
+    async with desk.app() as app:
+        await fails(app, flow)
+        assert len((await fails(app, flow, retry=True)).result.undo_errors) == 1
+        result = await app.execute(flow, "Ada", id="x", retry=True)
+    assert (result.status, result.undo_errors, desk.undone.count("loses")) == ("finished", [], 1)
+    assert [name for name in desk.booked if name != "pay"] == ["wins", "loses", "uses"]
+    assert not {"wins", "uses"} & set(desk.undone)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("is_retried_as_child", [False, True])
+async def test_a_cancel_does_not_repeat_an_undo_that_a_retry_took_from_a_child(desk, depth, is_retried_as_child):
+    path = begin.to(child_with_a_failed_undo(desk, depth)).to(desk.step("pay", fails=1))
+    if is_retried_as_child:
+        path = begin.to(Workflow("middle", path.finish(Booking)))
+    flow = Workflow("stay", path.to(ask).finish(bool))
+    async with desk.app() as app:
+        await fails(app, flow)
+        await app.execute(flow, "Ada", id="x", retry=True)
+        assert desk.undone.count("loses") == 1
+        assert (await app.cancel("x")).undo_errors == []
+    assert [name for name in desk.undone if name != "pay"] == ["loses", "uses", "wins"]
+
+
 async def test_a_losers_failed_undo_does_not_stop_a_retry(desk):
     joined = first_of(desk.step("wins", 1), desk.step("loses", 9, undo_fails=99))
     flow = Workflow("stay", joined.to(desk.step("pay", fails=1)).finish(Booking))

@@ -40,6 +40,7 @@ class Effects:
         "failed",
         "is_retried",
         "kept",
+        "keys",
         "open",
         "pending",
         "undone",
@@ -51,6 +52,8 @@ class Effects:
         self.pending: dict[str, Effect] = {}
         self.failed: dict[str, Effect] = {}
         """Those whose undo has used up its attempts, so that they may still be there."""
+        self.keys: set[str] = set()
+        """Of every effect that has started here, or has been taken over from a child."""
         self.undone: set[StepPath] = set()
         """Where an undo has been settled, until that place is reset."""
         self.kept: dict[StepPath, frozenset[int]] = {}
@@ -101,6 +104,7 @@ class Effects:
     def _start(self, event: ev.EffectStarted) -> None:
         effect = self.open[event.key] = Effect(event, self._count)
         self._count += 1
+        self.keys.add(event.key)
         if event.origin is not None:
             self.pending[event.key] = effect
             return
@@ -118,9 +122,10 @@ class Effects:
         elif not isinstance(event, ev.UndoStarted):
             self._request(effect)
             del self.open[event.key], self.pending[event.key]
-            # After a finish, only failed undos run. One from a child says nothing about the rest of that child.
+            # After a finish, only failed undos run. One from a child that stands says nothing about the rest of it.
             is_after_finish = self.ending is not None and self.ending.status is ExecutionStatus.FINISHED
-            if not isinstance(event, ev.EffectDropped) and not is_after_finish:
+            does_child_stand = effect.started.origin is not None and bool(self._standing_below.get(event.path))
+            if not (isinstance(event, ev.EffectDropped) or is_after_finish or does_child_stand):
                 self.undone.add(event.path)
             if isinstance(event, ev.UndoFailed):
                 effect.failure, self.failed[event.key] = event, effect

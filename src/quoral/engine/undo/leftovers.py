@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from quoral.core.statuses import ExecutionStatus
 from quoral.journal import events as ev
-from quoral.journal.effects import Effect
+from quoral.journal.effects import Effect, Effects
 from quoral.journal.replay import ReplayState
 from quoral.stores.contract import Store
 
@@ -24,12 +25,29 @@ def taken_over(child: Effect, effect: Effect) -> Effect:
 
 
 async def failed_in_children(store: Store, events: Sequence[ev.Event]) -> list[Effect]:
-    """The effects whose undo failed in the descendants that stand, and that the journal has not taken over yet."""
-    known = {event.key for event in events if type(event) is ev.EffectStarted}
-    children = [effect for effect in ReplayState(events).effects.open.values() if not effect.started.step]
+    """The effects whose undo failed in the finished descendants that stand, and that no ancestor has taken over."""
+    own = ReplayState(events).effects
+    known, children = set(own.keys), [effect for effect in own.open.values() if not effect.started.step]
     failed: list[Effect] = []
     for child in children:
-        effects = ReplayState(await store.read(child.started.key)).effects
+        replay = ReplayState(await store.read(child.started.key))
+        if replay.stop is None or replay.stop.status is not ExecutionStatus.FINISHED:
+            continue  # It tries its undos again itself if it is retried.
+        effects = replay.effects
         failed += (taken_over(child, effect) for key, effect in effects.failed.items() if key not in known)
         children += (taken_over(child, effect) for effect in effects.open.values() if not effect.started.step)
+        known |= effects.keys
     return failed
+
+
+async def left_by(store: Store, child_id: str, taker: Effects) -> list[Effect]:
+    """What an ended descendant leaves to undo, less the failed undos that one of its ancestors has taken over."""
+    events = await store.read(child_id)
+    effects = ReplayState(events).effects
+    failed = {key: effect for key, effect in effects.failed.items() if key not in taker.keys}
+    if failed and isinstance(started := events[0], ev.ExecutionStarted):
+        for above in (await store.read_many([link.execution_id for link in started.ancestors])).values():
+            for event in above:
+                if type(event) is ev.EffectStarted:
+                    failed.pop(event.key, None)
+    return [*effects.open.values(), *failed.values()]

@@ -31,6 +31,7 @@ async def reset_undone(journal: JournalWriter, undos: Undos, clock: Clock) -> St
     """
     effects = journal.replay.effects
     undos.request_failed()
+    await undos.take_over_failed()
     while effects.is_retried and journal.failure is None:
         await undos.finish()
         if effects.pending:  # The execution is being let go.

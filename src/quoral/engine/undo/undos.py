@@ -19,11 +19,10 @@ from quoral.engine.lifecycle import Lifecycle
 from quoral.engine.services import Services
 from quoral.engine.threads import tracked_as
 from quoral.engine.tree.children import Owner
-from quoral.engine.undo.leftovers import failed_in_children, taken_over
+from quoral.engine.undo.leftovers import failed_in_children, left_by, taken_over
 from quoral.engine.writer import JournalWriter
 from quoral.journal import events as ev
 from quoral.journal.effects import Effect
-from quoral.journal.replay import ReplayState
 
 
 class Undos:
@@ -105,7 +104,7 @@ class Undos:
             self._journal.add(ev.UndoRequested(self._clock.time(), effect.started.path, key))
 
     async def take_over_failed(self) -> None:
-        """Have the undos run here that failed in the children of an execution that has finished."""
+        """Have the undos run here that failed in the children that have finished."""
         try:
             for effect in await failed_in_children(self._services.store, self._journal.events):
                 self._add_taken(effect)
@@ -198,8 +197,7 @@ class Undos:
                 break
             if not await self._owner.cancel(child_id):
                 await changes.wait(version)
-        effects = ReplayState(await store.read(child_id)).effects
-        for effect in (effects.open | effects.failed).values():
+        for effect in await left_by(store, child_id, self._effects):
             self._add_taken(taken_over(child, effect))
         self._journal.add(ev.EffectDropped(self._clock.time(), path, child_id))
 
