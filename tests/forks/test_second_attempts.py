@@ -4,6 +4,9 @@ import pytest
 
 from quoral import Agent, App, StepFailedError, Workflow, action, start
 from quoral.app import forking
+from quoral.core.errors import StoreError
+from quoral.stores.sql.operations import Create
+from quoral.stores.sqlite.triggers import Triggers
 from quoral.testing import ScriptedModel
 
 
@@ -25,6 +28,22 @@ async def test_a_fork_of_a_failed_fork_reuses_the_original():
             await (await app.fork(flow(fails=True), "old", from_step="gate", new_id="failed")).result()
         spend = (await (await app.fork(flow(), "failed", from_step="gate")).result()).spend
     assert (spend.calls, spend.reused_calls) == (0, 3)
+
+
+async def test_a_fork_whose_root_is_not_stored_leaves_no_child(tmp_path, monkeypatch):
+    apply = Triggers.apply
+
+    def fail_at_the_root(self, operations):
+        if any(type(each) is Create and each.id == "new" for each in operations):
+            raise OSError("the disk is full")
+        return apply(self, operations)
+
+    async with App(store=f"sqlite:///{tmp_path}/store.db", model=ScriptedModel(default="said")) as app:
+        await app.execute(flow(), "x", id="old")
+        monkeypatch.setattr(Triggers, "apply", fail_at_the_root)
+        with pytest.raises(StoreError, match="the disk is full"):
+            await app.fork(flow(), "old", from_step="second", new_id="new")
+        assert {each.root_id for each in await app.store.summaries(with_children=True)} == {"old"}
 
 
 async def test_a_repeated_fork_adopts_the_children_that_a_crash_left(monkeypatch):

@@ -41,7 +41,7 @@ async def store_fork(host: OpenApp, request: RunRequest, from_step: str) -> Fork
         fork = await prepare_fork(host, request, from_step)
         await check_keyed_budgets(host.store, cast(ExecutionStarted, fork.journals[request.id][0]))
         with suppress(ExecutionExistsError):
-            left = await host.store.read_many(fork.journals.keys() - {request.id})  # By a crash during the same call.
+            left = await host.store.read_many(fork.journals.keys() - {request.id})  # By a crash of an older release.
             await write_journals(
                 host.store, {id: each for id, each in fork.journals.items() if id not in left}, fork.flows
             )

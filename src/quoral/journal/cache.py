@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from msgspec import Raw
 from msgspec.structs import astuple
 
+from quoral.core.encoding.ropes import Rope
 from quoral.journal.events import Event, RequestMade
 
 T = TypeVar("T")
@@ -62,5 +63,10 @@ def size_of(events: Iterable[Event]) -> int:
     size = 0
     for event in events:
         fields = event.contents.values() if type(event) is RequestMade else astuple(event)
-        size += _BYTES_PER_EVENT + sum([len(field) for field in fields if type(field) is Raw])
+        size += _BYTES_PER_EVENT + sum([_own_bytes(field) for field in fields if type(field) in (Raw, Rope)])
     return size
+
+
+def _own_bytes(value: Raw | Rope) -> int:
+    """A rope shares the rest with an earlier value."""
+    return sum(len(piece) for piece in value.pieces if type(piece) is bytes) if isinstance(value, Rope) else len(value)

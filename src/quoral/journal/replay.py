@@ -74,7 +74,7 @@ class LaunchRecord:
         elif type(event) is ev.BranchStarted and event.index in self._paused:
             self._paused.remove(event.index)
             self._owner_delay[event.index] = max(event.at - self._stopped_at.pop(event.index, event.at), 0.0)
-        elif type(event) is ev.BranchStarted and (moved := self.moved_by(None, event.at)):
+        elif type(event) is ev.BranchStarted and (moved := self._moved_by(None, event.at)):
             self._moved[event.index] = moved
 
     def enter_queue(self, index: int | None, at: float) -> None:
@@ -83,7 +83,7 @@ class LaunchRecord:
 
     def leave_queue(self, index: int | None, at: float) -> None:
         self.queued.discard(index)
-        self._moved[index] = self.moved_by(index, at)
+        self._moved[index] = self._moved_by(index, at)
         self._stopped_at.pop(index, None)
         self.queued_for = max(self.queued_for, self._moved[index])
 
@@ -106,8 +106,7 @@ class LaunchRecord:
         if at < self.deadline_of(index):
             self._stopped_at.setdefault(index, max(at, self.started.at))
 
-    def moved_by(self, index: int | None, at: float) -> float:
-        """How far the queue has moved a branch's deadline by the time `at`."""
+    def _moved_by(self, index: int | None, at: float) -> float:
         return self._moved.get(index, 0.0) + max(at - self._stopped_at.get(index, at), 0.0)
 
     def reopen(self, without: Collection[int] = ()) -> None:

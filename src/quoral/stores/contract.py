@@ -240,6 +240,17 @@ class Store(ABC):
     async def close(self) -> None:
         """Finish the writes in flight and stop being an owner. It may be opened again, on any event loop."""
 
+    @abstractmethod
+    def another(self) -> "Store":
+        """A store on the same data that is not open yet, and becomes an owner of its own."""
+
+    @abstractmethod
+    def owner_id(self) -> str:
+        """What `is_alive` knows this owner by, in digits. It changes each time the store is opened."""
+
+    @abstractmethod
+    async def is_alive(self, owner_id: str) -> bool: ...
+
     def give_up_if_unreachable(self) -> None:  # noqa: B027
         """If there is a server and it is down, fail the calls that wait for it, and later ones until it is back."""
 
@@ -256,6 +267,10 @@ class Store(ABC):
         Writes that wait together share a commit, and one that is refused (`LeaseLostError`,
         `ExecutionExistsError`) leaves the others alone. An execution has one write in flight at most.
         """
+
+    @abstractmethod
+    async def create_all(self, writes: Sequence[Write]) -> None:
+        """Commit writes that create and release executions, all or none. Raises `ExecutionExistsError`."""
 
     @abstractmethod
     async def read(self, execution_id: str, after: int = 0) -> list[Event]:

@@ -133,6 +133,13 @@ class MemoryStore(Store):
             database.change_thread(row, in_thread)
         return done(None)
 
+    async def create_all(self, writes: Sequence[Write]) -> None:
+        self._open_owner()
+        if any(write.execution_id in self.database.rows for write in writes):
+            raise execution_exists(writes[0].execution_id)
+        for write in writes:
+            self.append(write, lambda _: None)
+
     def _coordinate(self, write: Write, row: ExecutionRow, owner: MemoryOwner) -> None:
         database = self.database
         if holds := database.holds.get(row.id):

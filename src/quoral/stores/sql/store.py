@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from operator import itemgetter
@@ -135,6 +135,18 @@ class SqlStore(SqlSearch):
             return done(None)
 
         return self._submit(Job(operations, topics_of(write), committed))
+
+    async def create_all(self, writes: Sequence[Write]) -> None:
+        def operations() -> Iterator[Operation]:
+            saved_flows = set(self._saved_flows)
+            for write in writes:
+                yield from changes.for_write(write, saved_flows)
+                saved_flows.update([write.flow.digest] if write.flow else ())
+
+        try:
+            await self._commit(operations(), WORK)
+        except GuardError:
+            raise execution_exists(writes[0].execution_id) from None
 
     async def claim(self, execution_id: str, *, force: bool = False, known: KnownJournals = NONE_KNOWN) -> Claim | None:
         ticket = next(self._tickets)
@@ -314,7 +326,7 @@ class SqlStore(SqlSearch):
         try:
             listed = list(operations)
         except _UNSTORABLE as error:
-            raise StoreError(f"a message cannot be stored: {error}") from None
+            raise StoreError(f"an event cannot be stored: {error}") from None
 
         def settle(outcome: Sequence[Row] | StoreError) -> None:
             if not committed.done():
