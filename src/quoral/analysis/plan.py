@@ -83,7 +83,8 @@ class StepNode(Node, frozen=True, kw_only=True, dict=True):
     def is_direct(self) -> bool:
         """Whether running it is just awaiting its function with values by position, so that it needs no context."""
         takes_values = all(param.form == "value" and param.name is None for param in self.params)
-        return takes_values and self.undo_params is None and iscoroutinefunction(self.function)
+        is_async = iscoroutinefunction(self.function)
+        return is_async and takes_values and self.undo_params is None and self.step.timeout is None
 
 
 class FinishNode(Node, frozen=True, kw_only=True):

@@ -67,6 +67,8 @@ class Environment:
             permit = Permit(services, self.root_id, journal, self.calls, queue_time)
             children = Children(services, owner, self.root_id, journal, self.wakeups, permit, queue_time)
             self.tree = Tree(permit, children)
+        self.is_plain = self.tree is None and services.intercept is None
+        """Whether no permit, interceptor or reuse has to know of each step."""
         self.undos: Undos | None = None
         self.reuse: Reuse | None = None
         """The recorded answers that this execution may take."""
@@ -103,6 +105,7 @@ class Environment:
         """Call once the terms that it runs under are settled."""
         if (source := self.replay.terms.reuse) is not None:
             self.reuse = (self.services.playback or Reuse)(self.services, self.journal, source)
+            self.is_plain = False
 
     @cached_property
     def queue_time(self) -> QueueTime:

@@ -11,8 +11,8 @@ from msgspec import Raw
 from quoral.analysis.plan import Param, StepNode
 from quoral.core.clock import resolve
 from quoral.core.encoding.codec import CodecError
-from quoral.core.encoding.growth import UNREAD
-from quoral.core.encoding.ropes import Data, Rope
+from quoral.core.encoding.growth import UNREAD, Growth
+from quoral.core.encoding.ropes import LARGE, Data
 from quoral.core.error_records import describe_error, record_error
 from quoral.core.errors import InvalidOutputError, LimitError, QuoralError, StepFailedError, StepTimeoutError
 from quoral.core.paths import StepPath
@@ -26,7 +26,6 @@ from quoral.engine.growing import growth_of
 from quoral.engine.scope import Scope, Value, encoded, put, returned
 from quoral.engine.services import Services
 from quoral.engine.undo.recording import Stored, record_output, run_effect
-from quoral.engine.variants import name_in_union
 from quoral.flow.steps import Question, Retry
 from quoral.journal.events import NOTHING, StepFailed, StepFinished, StepStarted
 
@@ -47,19 +46,14 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body | No
             raise record.error.restore()
         attempt += env.replay.failed_attempts[path]
         await env.clock.sleep(timedelta(seconds=record.retry_at - env.clock.time()))
-    is_supervised = (
-        env.tree is not None
-        or node.step.timeout is not None
-        or env.services.intercept is not None
-        or (frame.deadline is not None and env.replay.terms.budgets)  # A wait for the budget stops the deadline.
-    )
+    is_direct = body is None and node.is_direct and env.is_plain
+    if frame.deadline is not None and _is_supervised(node, frame):
+        is_direct = False
     while True:
         frame.check_may_start()
-        context = None
-        if body is not None or is_supervised or not node.is_direct or env.reuse is not None:
-            context = StepContext(frame, node.name, path, attempt)
+        context = None if is_direct else StepContext(frame, node.name, path, attempt)
         now = env.clock.time()
-        if context is None or node.kind not in _WAITING_KINDS or not _is_underway(node, frame, path):
+        if is_direct or node.kind not in _WAITING_KINDS or not _is_underway(node, frame, path):
             env.journal.add_lazily(
                 StepStarted(
                     now,
@@ -72,7 +66,7 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body | No
                 )
             )
         try:
-            if context is not None and (is_supervised or node.kind in _WAITING_KINDS):
+            if context is not None and _is_supervised(node, frame):
                 output = await _supervise(node, frame, path, context, _body_of(node, frame, path, body))
             else:
                 if (waiting := frame.until_ready(now)) is not None:
@@ -113,6 +107,17 @@ def _sources(params: Sequence[Param], scope: Scope) -> tuple[StepPath, ...]:
         if param.slot in scope:
             sources += (scope[param.slot].path,)
     return sources
+
+
+def _is_supervised(node: StepNode, frame: Frame) -> bool:
+    env = frame.env
+    return (
+        env.tree is not None
+        or node.step.timeout is not None
+        or node.kind in _WAITING_KINDS
+        or env.services.intercept is not None
+        or (frame.deadline is not None and bool(env.replay.terms.budgets))  # A wait for a budget stops the deadline.
+    )
 
 
 def _body_of(node: StepNode, frame: Frame, path: StepPath, given: Body | None) -> Body:
@@ -278,7 +283,7 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext |
     try:
         if codec.traits.validators and node.kind == "action":
             output = returned(output, codec, node.params, frame.scope)
-        growth = growth_of(codec, node.params, frame.scope)
+        growth = growth_of(codec, node.params, frame.scope) if env.journal.may_hold_large_values else None
         variant, data, copy = (growth or codec).encode(output)
         if context is not None and frame.state is not None and (changes := context.state_changes()) is not None:
             state = Raw(changes)
@@ -290,30 +295,38 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext |
             turns = Raw(context.turns)
         if node.undo_params is not None:
             record_output(frame, path, node.name, (variant, bytes(data)))
-    name = name_in_union(codec, variant)
     finished = StepFinished(
         env.clock.time(),
         path,
-        output=data if isinstance(data, Rope) else Raw(data),
+        output=Raw(data) if type(data) is bytes else data,
         variant=variant,
         state=state,
         history=turns,
-        variant_name=name,
+        variant_name=codec.names_in_union[variant],
     )
-    frame.needs = env.journal.add(finished)
-    value = _adopt(node, frame, finished, data, copy)
-    value.growth = growth
-    return value
+    frame.needs = env.journal.add(finished, is_small=context is None and len(data) < LARGE)
+    return _adopt(node, frame, finished, data, copy, growth)
 
 
-def _adopt(node: StepNode, frame: Frame, finished: StepFinished, data: Data, spare: Any) -> Value:
+def _adopt(
+    node: StepNode, frame: Frame, finished: StepFinished, data: Data, spare: Any, growth: Growth | None = None
+) -> Value:
     """Apply a finished step to its frame, in the same way live and on replay."""
     if frame.state is not None and finished.state is not NOTHING:
         frame.state = frame.state.apply(bytes(finished.state))
     if finished.history is not NOTHING:
         frame.history = frame.history, bytes(finished.history)
-    codec = node.output.codec
-    value = Value(codec, finished.variant, data, spare, node.name, finished.path, frame.copy_number, frame.item_index)
+    value = Value(
+        node.output.codec,
+        finished.variant,
+        data,
+        spare,
+        node.name,
+        finished.path,
+        frame.copy_number,
+        frame.item_index,
+        growth,
+    )
     put(frame.scope, node.output, value)
     return value
 

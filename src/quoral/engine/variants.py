@@ -14,11 +14,6 @@ def variant_names(codec: Codec) -> tuple[str, ...]:
     return tuple(map(type_name, codec.variants))
 
 
-def name_in_union(codec: Codec, variant: int) -> str:
-    """The name of a variant, or nothing if the type has only one."""
-    return variant_names(codec)[variant] if len(codec.variants) > 1 else ""
-
-
 def read_variant(codec: Codec, data: bytes, variant: int, name: str) -> Any:
     """The value as the variant called `name`. Format 1 has no names. Raises `CodecError`."""
     names = variant_names(codec)

@@ -37,6 +37,7 @@ class JournalWriter:
         self.events = events
         self.replay = ReplayState(events)
         self._repeats: Repeats | None = None
+        self.may_hold_large_values = bool(events)
         self.epoch = first.epoch
         self.added = 0
         """Counts what has asked for a write. `flush` takes such a count."""
@@ -67,11 +68,12 @@ class JournalWriter:
     def pools(self) -> tuple[str, ...]:
         return self._next.pools
 
-    def add(self, event: Event) -> int:
-        """Add an event, and give the count to `flush` for it."""
+    def add(self, event: Event, *, is_small: bool = False) -> int:
+        """Add an event, and give the count to `flush` for it. `is_small` spares the search for large values in it."""
         if self._is_closed:
             return self.added
-        if type(event) in SHARING and has_large_value(event):
+        if not is_small and type(event) in SHARING and has_large_value(event):
+            self.may_hold_large_values = True
             self._repeats = self._repeats or Repeats(self.events)
             event = self._repeats.share(event)
         self.events.append(event)

@@ -68,6 +68,7 @@ class Codec:
         "adapters",
         "annotation",
         "name",
+        "names_in_union",
         "traits",
         "variants",
     )
@@ -76,6 +77,8 @@ class Codec:
         self.annotation = annotation
         self.name = type_name(annotation)
         self.variants = variants_of(annotation)
+        self.names_in_union = tuple(map(type_name, self.variants)) if len(self.variants) > 1 else ("",)
+        """The name of each variant, or nothing if the type has only one."""
         self.adapters = tuple(_adapter(variant) for variant in self.variants)
         self.traits = Traits([adapter.core_schema for adapter in self.adapters])
         self._classes = Classes(self.traits.classes)
