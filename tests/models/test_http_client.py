@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import httpx2
 import pytest
 
-from quoral.models.providers import http_client
+from quoral.models.providers import transport
 from quoral.models.providers.http_client import new_client
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
@@ -117,7 +117,7 @@ async def test_a_broken_response_may_have_been_billed_and_is_not_sent_again(repl
 
 @pytest.mark.parametrize("ending", [b"", b"no chunk\r\n"])
 async def test_what_arrived_before_a_connection_broke_reaches_a_slow_reader(either_tls, ending, monkeypatch):
-    monkeypatch.setattr(http_client, "_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(transport, "_CHECK_SECONDS", 0.01)
     has_begun, has_closed = asyncio.Event(), asyncio.Event()
 
     async def answer(reader, writer):

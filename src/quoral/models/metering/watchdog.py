@@ -25,30 +25,33 @@ class Watchdog:
         self._stall_timeout = (limits.stall_timeout or limits.timeout / 2).total_seconds()
         self._warn_after = min(LONG_WAIT, self._timeout / 4)
         self._started = progress.heard_at = self._loop.time()
-        self._problem = f"no complete response within {self._timeout:g} s"
+        self._problem: str | None = None
 
     @asynccontextmanager
     async def watch(self, where: str, step: str) -> AsyncIterator[None]:
         """Raises a billed `Fault` in place of the body once the attempt has taken too long or stalled."""
         try:
-            async with asyncio.timeout(self._timeout) as deadline:
+            async with asyncio.timeout(None) as deadline:
                 self._look_later(deadline, where, step)
                 try:
                     yield
                 finally:
                     self._timer.cancel()
         except TimeoutError:
-            raise Fault("transient", self._problem, is_billed=True) from None
+            problem = self._problem or f"no complete response within {self._timeout:g} s"
+            raise Fault("transient", problem, is_billed=True) from None
 
     def _look_later(self, deadline: asyncio.Timeout, where: str, step: str) -> None:
         now = self._loop.time()
         stalls_at = self._progress.heard_at + self._stall_timeout
-        due = min(self._started + self._warn_after, stalls_at if stalls_at > now else now + self._stall_timeout)
+        next_look = self._started + min(self._warn_after, self._timeout)
+        due = min(next_look, stalls_at if stalls_at > now else now + self._stall_timeout)
         self._timer = self._loop.call_at(due, self._look, deadline, where, step)
 
     def _look(self, deadline: asyncio.Timeout, where: str, step: str) -> None:
         now, progress = self._loop.time(), self._progress
-        if deadline.expired():
+        if now >= self._started + self._timeout:
+            deadline.reschedule(now)
             return
         # A model that thinks may show nothing until it has finished thinking.
         can_stall = progress.is_streamed and (progress.has_answer or not self._thinks)

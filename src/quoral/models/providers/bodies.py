@@ -1,7 +1,8 @@
 """A limit on what is read of a response. The SDKs set none, so a body without end would fill the memory."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from typing import cast
 
 import httpx2
 
@@ -22,21 +23,34 @@ class ResponseTooLarge(httpx2.ReadError):
 
 async def limit_body(response: httpx2.Response) -> None:
     """A response hook of an HTTPX2 client. It decompresses the body first, so that the limit is on the memory."""
-    sent = httpx2.Response(
-        response.status_code, headers=response.headers, stream=response.stream, request=response.request
-    )
-    response.headers.pop("content-encoding", None)
-    is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
-    response.stream = (
-        _LimitedBody(sent, MAX_STREAM_BYTES, JOINER.get()) if is_stream else _LimitedBody(sent, MAX_BODY_BYTES)
-    )
+    sent = cast(httpx2.AsyncByteStream, response.stream)
+    if "content-encoding" in response.headers:
+        sent = _DecompressedBody(response)
+        del response.headers["content-encoding"]
+    if response.headers.get("content-type", "").startswith("text/event-stream"):
+        response.stream = _LimitedBody(sent, MAX_STREAM_BYTES, JOINER.get())
+    else:
+        response.stream = _LimitedBody(sent, MAX_BODY_BYTES, None)
+
+
+class _DecompressedBody(httpx2.AsyncByteStream):
+    def __init__(self, response: httpx2.Response) -> None:
+        self._sent = httpx2.Response(
+            response.status_code, headers=response.headers, stream=response.stream, request=response.request
+        )
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._sent.aiter_bytes()
+
+    async def aclose(self) -> None:
+        await self._sent.aclose()
 
 
 class _LimitedBody(httpx2.AsyncByteStream):
-    def __init__(self, sent: httpx2.Response, limit: int, joiner: DeltaJoiner | None = None) -> None:
+    def __init__(self, sent: httpx2.AsyncByteStream, limit: int, joiner: DeltaJoiner | None) -> None:
         self._sent = sent
-        self._joiner = joiner
         self._limit = limit
+        self._joiner = joiner
         self._events = self._read()
 
     def __aiter__(self) -> AsyncIterator[bytes]:
@@ -46,14 +60,14 @@ class _LimitedBody(httpx2.AsyncByteStream):
     async def _read(self) -> AsyncIterator[bytes]:
         # An event is held until it is whole, because the SDKs copy all of it again for each piece that arrives.
         total, held = 0, bytearray()
-        async with aclosing(self._sent.aiter_bytes()) as chunks:
+        async with aclosing(cast("AsyncGenerator[bytes]", aiter(self._sent))) as chunks:
             async for chunk in chunks:
                 total += len(chunk)
                 held += chunk
                 if total > self._limit or len(held) > MAX_BODY_BYTES:
                     held.clear()  # The traceback would keep it.
                     raise ResponseTooLarge(self._limit if total > self._limit else MAX_BODY_BYTES)
-                if any(held.find(end, -len(chunk) - len(end)) >= 0 for end in _EVENT_ENDS):
+                if chunk.endswith(_EVENT_ENDS) or _ends_event(held, len(chunk)):
                     whole, held = bytes(held), bytearray()
                     yield self._joiner.join(whole) if self._joiner else whole
         if held:
@@ -61,3 +75,7 @@ class _LimitedBody(httpx2.AsyncByteStream):
 
     async def aclose(self) -> None:
         await self._sent.aclose()
+
+
+def _ends_event(held: bytearray, new_bytes: int) -> bool:
+    return any(held.find(end, -new_bytes - len(end)) >= 0 for end in _EVENT_ENDS)

@@ -41,7 +41,8 @@ def read_reply(response: ModelResponse, request: Request) -> ModelTurn:
     if not is_own_agent and isinstance(last := request.messages[-1], ModelTurn) and last.stop == "paused":
         parts = [*to_response(last).parts, *parts]
     finish = response.finish_reason or _AS_FINISH_REASON.get(STOPS.get(end))
-    response = replace(response, parts=parts, finish_reason=finish)
+    if parts != response.parts or finish != response.finish_reason:
+        response = replace(response, parts=parts, finish_reason=finish)
     turn = to_turn(response, keeps_native=is_own_agent)
     # JSON shows by itself that it is complete. Servers mend cut tool arguments, so a cut call is never trusted.
     is_whole = schema is not None and not turn.calls and is_json_object(turn.text)

@@ -1,0 +1,127 @@
+"""An HTTPX2 transport over aiohttp's connections.
+
+HTTPX2's own transport parses HTTP in Python, and its pool looks at each of its connections twice for every request.
+Only the connections are aiohttp's. Headers, cookies, redirects, decompression, trusted certificates and the types of
+errors stay HTTPX2's, because the SDKs and Pydantic AI go by them.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import aiohttp
+import httpx2
+from yarl import URL
+
+_KEEPALIVE_SECONDS = 5
+_MAX_HEADER_BYTES = 100 * 1024
+_READ_AHEAD_CHUNKS = 64
+_CHECK_SECONDS = 1.0
+_ERRORS: dict[type[Exception], type[httpx2.TransportError]] = {  # A subclass comes before its base.
+    aiohttp.ConnectionTimeoutError: httpx2.ConnectTimeout,
+    aiohttp.ClientConnectorError: httpx2.ConnectError,
+    aiohttp.ServerTimeoutError: httpx2.ReadTimeout,
+    aiohttp.NonHttpUrlClientError: httpx2.UnsupportedProtocol,
+    ValueError: httpx2.LocalProtocolError,
+}
+"""Only a failure to connect is sure to be free. Whatever is not listed counts as a broken connection."""
+
+
+class AiohttpTransport(httpx2.AsyncBaseTransport):
+    def __init__(self) -> None:
+        self._tls = httpx2.create_ssl_context()
+        self._session: aiohttp.ClientSession | None = None
+        """Made at the first request, because it needs a running event loop."""
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        session = self._session = self._session or self._new_session()
+        seconds = request.extensions["timeout"]
+        # HTTPX2 allows its time to connect once for TCP and once for TLS.
+        timeout = aiohttp.ClientTimeout(
+            connect=seconds["connect"] and 2 * seconds["connect"], sock_read=seconds["read"]
+        )
+        body = await request.aread()
+        try:
+            response = await session.request(
+                request.method,
+                URL(str(request.url), encoded=True),
+                headers=request.headers.multi_items(),
+                data=body or None,
+                allow_redirects=False,
+                timeout=timeout,
+            )
+        except (aiohttp.ClientError, ValueError) as error:
+            raise _translated(error) from error
+        return httpx2.Response(response.status, headers=response.raw_headers, stream=_ResponseBody(response))
+
+    def _new_session(self) -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(
+            ssl=self._tls, limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, resolver=aiohttp.ThreadedResolver()
+        )
+        return aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+
+    async def aclose(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+
+class _ResponseBody(httpx2.AsyncByteStream):
+    """Reads ahead in a task, because aiohttp drops what is still unread when a connection breaks.
+
+    That may be output which was billed, or the server's reason.
+    """
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+        content = response.content
+        self._first = b"" if content.exception() else content.read_nowait()
+        self._rest: asyncio.Queue[bytes | Exception] = asyncio.Queue(_READ_AHEAD_CHUNKS)
+        """Empty bytes mark the end."""
+        self._reading = None if content.at_eof() else asyncio.create_task(self._read(), name="quoral response")
+
+    async def _read(self) -> None:
+        self._check_connection()
+        try:
+            while chunk := await self._response.content.readany():
+                await self._rest.put(chunk)
+        except Exception as error:
+            await self._rest.put(error)
+        else:
+            await self._rest.put(b"")
+        finally:
+            self._timer.cancel()
+
+    def _check_connection(self, was_closed: bool = False) -> None:
+        """After a malformed chunk aiohttp closes the connection, but would leave its reader waiting.
+
+        A connection that closes in the usual way reports that a moment later, so it is given until the next check.
+        """
+        connection = self._response.connection
+        if was_closed and not self._response.content.is_eof():
+            self._response.close()
+        is_closed = connection is not None and connection.closed
+        self._timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check_connection, is_closed)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        if self._first:
+            yield self._first
+        while self._reading and (chunk := await self._rest.get()):
+            if isinstance(chunk, Exception):
+                raise _translated(chunk) from chunk
+            yield chunk
+
+    async def aclose(self) -> None:
+        # A response that was read to its end has given its connection back already. Any other is hung up on.
+        self._response.close()
+        if self._reading:
+            self._reading.cancel()
+
+
+def _translated(error: Exception) -> httpx2.TransportError:
+    kind = next((ours for theirs, ours in _ERRORS.items() if isinstance(error, theirs)), httpx2.ReadError)
+    return kind(str(error))
