@@ -101,6 +101,14 @@ async def test_no_traceback_reaches_a_client(served):
     assert "shop.py" not in everything
 
 
+async def test_the_reply_to_an_answer_is_the_listed_root_and_not_its_whole_result(served):
+    (pause,) = (await begin(served, "approve", ORDER, id="a", wait=True)).json()["pauses"]
+    reply = (await served.http.post(f"/v1/pauses/{pause['id']}/answer", json={"answer": True})).json()
+    (row,) = (await served.http.get("/v1/executions")).json()["data"]
+
+    assert (reply.keys(), reply["id"]) == (row.keys(), "a") and reply["status"] in ("running", "finished")
+
+
 async def test_a_pause_is_listed_and_answered_once(served):
     await begin(served, "approve", ORDER, id="other", wait=True)
     paused = (await begin(served, "approve", ORDER, id="a", tags={"customer": "acme"}, wait=True)).json()

@@ -15,6 +15,7 @@ from quoral.app.reading import make_result
 from quoral.core.clock import resolve
 from quoral.dispatch.catalog import Catalog
 from quoral.engine.tree import keep_alive
+from quoral.journal import cache
 from quoral.journal import events as ev
 from quoral.journal.index import map_pool
 from quoral.results.export import archive_json
@@ -123,6 +124,7 @@ class World:
         self._has_workers = rng.random() < 0.5
         """With workers, nobody asks twice for a run to go on, so a lost wake-up shows as a hang."""
         self._keep_alive = {"MIN_EVENTS": 0, "SECONDS_PER_EVENT": 0.02} if seed % 4 == 3 else {"MIN_EVENTS": inf}
+        self._cache = {"MIN_EVENTS": 0 if seed % 3 == 1 else cache.MIN_EVENTS}
         """These flows are too small to be kept alive by themselves."""
         self._has_retried = False
         self._people = []
@@ -136,7 +138,7 @@ class World:
         self.loop.call_later(TICK, self._tick)
         self.loop.create_task(self._direct(), context=Context()).add_done_callback(self.check_task)
         try:
-            with patch.multiple(keep_alive, **self._keep_alive):
+            with patch.multiple(keep_alive, **self._keep_alive), patch.multiple(cache, **self._cache):
                 self.loop.run_until_complete(self._verdict)
         finally:
             resolve(self._verdict)

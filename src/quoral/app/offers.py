@@ -15,7 +15,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.journal.cache import JournalCache, is_worth_keeping, size_of
 from quoral.journal.events import BranchEnded, BranchPaused, Event, ExecutionStarted
 from quoral.journal.replay import LaunchRecord, ReplayState
-from quoral.stores.contract import Store, StoredPause
+from quoral.stores.contract import Store, StoredPause, Summary
 from quoral.stores.filters import PauseFilters
 
 MAX_DUE_CHECKED = 1000
@@ -101,14 +101,16 @@ class _MootCheck:
         self._store = store
         self._folds = folds
         self._now = now
-        self._journals: dict[str, tuple[_Fold, bool]] = {}
+        self._journals: dict[str, tuple[_Fold, Summary | None]] = {}
         self._settled: dict[tuple[str, StepPath], bool] = {}
 
     async def is_moot(self, pause: StoredPause) -> bool:
         started = (await self._read(pause.execution_id))[0].started
         above = [(link.execution_id, link.path) for link in started.ancestors if link.may_cancel] if started else []
         for execution_id, path in (*above, (pause.execution_id, pause.path)):
-            fold, is_held = await self._read(execution_id)
+            fold, summary = await self._read(execution_id)
+            if summary is None:
+                continue
             if (child := fold.replay.children.get(path)) is not None and child.is_cancelled and not child.needs_retry:
                 return True
             for launch, index in list(branches_above(fold.replay.launches, path)):
@@ -116,18 +118,19 @@ class _MootCheck:
                     continue
                 key = execution_id, launch.started.path
                 if key not in self._settled:
-                    self._settled[key] = await self._is_settled(pause.root_id, fold, launch, is_held=is_held)
+                    self._settled[key] = await self._is_settled(summary, fold, launch)
                 # An owner applies its deadlines itself, and may be moving them.
-                if self._settled[key] or (not is_held and self._now >= launch.deadline_of(index)):
+                if self._settled[key] or (not summary.is_held and self._now >= launch.deadline_of(index)):
                     return True
         return False
 
-    async def _is_settled(self, root_id: str, fold: _Fold, launch: LaunchRecord, *, is_held: bool) -> bool:
-        started, stop = launch.started, fold.replay.stop
+    async def _is_settled(self, summary: Summary, fold: _Fold, launch: LaunchRecord) -> bool:
+        root_id, started, stop = summary.root_id, launch.started, fold.replay.stop
         width = sum(copies for _, copies in started.branches)
         is_on_time = stop is not None and stop.status is ExecutionStatus.PAUSED and self._now < (stop.wake_at or inf)
-        counts_expiries = not is_held and not is_on_time
-        if not started.fewest or not (counts_expiries or (started.enough or inf) < width):
+        counts_expiries = not summary.is_held and not is_on_time
+        may_have_answers = summary.id != root_id or not summary.is_at_rest
+        if not started.fewest or not (counts_expiries or (may_have_answers and (started.enough or inf) < width)):
             return False
         length, open_pauses = fold.length, await self._store.count_pauses(now=self._now, root_id=root_id)
         last = fold.margins.get(started.path)
@@ -169,12 +172,11 @@ class _MootCheck:
                 lost.add(index)
         return counted, lost
 
-    async def _read(self, execution_id: str) -> tuple[_Fold, bool]:
-        """Its journal, and whether it has an owner."""
+    async def _read(self, execution_id: str) -> tuple[_Fold, Summary | None]:
         if execution_id not in self._journals:
             summary = await self._store.summary(execution_id)
             fold = await _read_fold(self._store, self._folds, execution_id)
-            self._journals[execution_id] = fold, summary is not None and summary.is_held
+            self._journals[execution_id] = fold, summary
         return self._journals[execution_id]
 
 

@@ -48,6 +48,8 @@ _SURPLUS, _CANCELLED = BranchVerdict.SURPLUS, BranchStatus.CANCELLED
 
 class LaunchRun(BranchRunner):
     _record: LaunchRecord
+    _finishing_children = 0
+    _children_finished: asyncio.Event
 
     def __init__(self, node: LaunchNode, frame: Frame, path: StepPath, run_nodes: RunNodes) -> None:
         super().__init__()
@@ -167,11 +169,11 @@ class LaunchRun(BranchRunner):
         return report.at if report is not None and report.status == "finished" else None
 
     def _asking_child(self, index: int) -> ChildRecord | None:
-        """The child that ends a branch with no arbiter, if it waits only for the answer that it will give."""
+        """The child that ends a branch, if it waits only for the answer that it will give."""
         branch = self._branches[index]
         child = self._env.replay.children.get(below(below(self._path, index), branch.nodes[-1].key))
         is_asking = child is not None and child.report is not None and child.report.final_pause is not None
-        return child if is_asking and not branch.is_judged else None
+        return child if is_asking else None
 
     def deadline_of(self, index: int | None) -> float:
         deadline, join = self._record.deadline_of(index), self._node.join
@@ -212,12 +214,29 @@ class LaunchRun(BranchRunner):
         """Answers that were given count in that order, however long their arbiters take."""
         earlier = None
         child = self._asking_child(index) if self._env.replay.children else None
-        if self.given_at(index) is not None or (child is not None and child.is_woken):
+        is_child_answered = child is not None and child.is_woken
+        if is_child_answered or self.given_at(index) is not None:
             earlier, self._last_answered = self._last_answered, asyncio.current_task()
-        outcome = await self._run_branch(index)
+        is_held_back = is_child_answered and self._node.join.kind != "all" and not self._branches[index].is_judged
+        outcome = await (self._run_with_other_answered_children(index) if is_held_back else self._run_branch(index))
         if earlier is not None and not earlier.done():
             await asyncio.wait([earlier])
         return outcome if self._branches[index].is_judged else replace(outcome, given_at=self.given_at(index))
+
+    async def _run_with_other_answered_children(self, index: int) -> BranchOutcome:
+        """They have only to finish. None counts before all have, so that a decision cancels no accepted answer."""
+        if not self._finishing_children:
+            self._children_finished = asyncio.Event()
+        self._finishing_children += 1
+        finished = self._children_finished
+        try:
+            outcome = await self._run_branch(index)
+        finally:
+            self._finishing_children -= 1
+            if not self._finishing_children:
+                finished.set()
+        await finished.wait()
+        return outcome
 
     async def _run_branch(self, index: int) -> BranchOutcome:
         branches, revisions = self._branches, None
@@ -274,8 +293,9 @@ class LaunchRun(BranchRunner):
         return super().outage()
 
     def note(self, event: ev.BranchEvent) -> None:
-        if type(event) is ev.BranchPaused and (child := self._asking_child(event.index)) and child.report:
-            event = replace(event, final_pause=child.report.final_pause)
+        if type(event) is ev.BranchPaused and not self._branches[event.index].is_judged:
+            child = self._asking_child(event.index)
+            event = replace(event, final_pause=None if child is None else child.report and child.report.final_pause)
         self._env.journal.add_lazily(event)
 
     def ended(self, event: ev.BranchEnded, outcome: BranchOutcome) -> None:

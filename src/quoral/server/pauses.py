@@ -4,18 +4,19 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
 from quoral.app.inputs import check_id
 from quoral.app.reading import pause_input
+from quoral.core.statuses import ExecutionStatus
 from quoral.core.tags import parse_tags
 from quoral.results.pauses import make_pause
 from quoral.server.bodies import read_body
 from quoral.server.errors import invalid, json_response
-from quoral.server.executions import execution_response
 from quoral.server.openapi import documented
-from quoral.server.presenting import pause_body
+from quoral.server.presenting import listed, pause_body
 from quoral.server.schemas import AnswerBody, PageSize, TagFilter
 from quoral.server.service import Service
 
@@ -43,10 +44,16 @@ def pause_routes(service: Service) -> APIRouter:
         pauses = [pause_body(make_pause(row, typed)) for row in rows[:limit]]
         return json_response({"data": pauses, "next": rows[limit - 1].id if len(rows) > limit else None})
 
-    @router.post("/v1/pauses/{id:path}/answer", **documented(takes="AnswerBody", gives="ExecutionBody", may_go_on=True))
+    answering = documented(takes="AnswerBody", gives="ListedExecution", may_go_on=True)
+
+    @router.post("/v1/pauses/{id:path}/answer", **answering)
     async def answer_pause(id: str, request: Request) -> Response:
-        """Record the first answer to a pause, and give the root execution, which goes on in the background."""
+        """Record the first answer to a pause, and give the root execution as it is listed. That goes on meanwhile."""
         body = await read_body(request, AnswerBody)
-        return await execution_response(service, (await app.resume(id, body.answer)).id)
+        summary = await service.host.dispatcher.summary((await app.resume(id, body.answer)).id)
+        if summary.status is ExecutionStatus.PAUSED and not summary.is_at_rest:  # Its answer is still in its inbox.
+            summary = replace(summary, status=ExecutionStatus.RUNNING)
+        is_stopped = summary.status.has_ended or summary.status is ExecutionStatus.PAUSED
+        return json_response(listed(summary), 200 if is_stopped else 202)
 
     return router
