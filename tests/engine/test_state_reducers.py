@@ -39,6 +39,13 @@ def merged(*branches):
     return launch.merge(ends).open().value.flags
 
 
+@pytest.mark.parametrize("write", [assign, unite])
+@pytest.mark.parametrize(("key", "old"), Flags().flags.items())
+def test_a_write_of_the_value_at_the_launch_counts(write, key, old):
+    assert merged([write(key, True)], [write(key, old)]) == Flags().flags
+    assert merged([write(key, old)], [write(key, True)])[key] is True
+
+
 @pytest.mark.parametrize("write", [assign, unite, rebuild])
 def test_a_key_that_a_branch_changed_and_put_back_counts(write):
     assert merged([write("ok", True)], [write("ok", None), write("ok", False)])["ok"] is False

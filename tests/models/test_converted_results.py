@@ -1,19 +1,48 @@
 """A validator that converts runs once, also where a hook or a tool passes a value on."""
 
+import html
 from typing import Annotated
 
 import pytest
 from pydantic import AfterValidator
 
 from quoral import Agent, App, QuoralError, Workflow, start
-from quoral.testing import CallTool, ScriptedModel
+from quoral.testing import CallTool, Reply, ScriptedModel
 
 Percent = Annotated[float, AfterValidator(lambda value: value / 100)]
+Escaped = Annotated[str, AfterValidator(html.escape)]
+Lowered = Annotated[str, AfterValidator(str.lower)]
 
 
 async def output_of(agent, output, reply):
     async with App(store="memory", model=ScriptedModel(default=reply)) as app:
         return (await app.execute(Workflow("w", start(str).to(agent).finish(output)), "go")).output
+
+
+async def hooked(output, hook, answer):
+    agent = Agent("a", input=str, output=output, after_response=hook)
+    return await output_of(agent, output, Reply(text=f'{{"answer": {answer}}}'))
+
+
+@pytest.mark.parametrize(
+    ("output", "hook", "answer", "expected"),
+    [
+        (list[Percent], lambda rates: sorted(rates)[:1], "[80, 50]", [0.5]),
+        (list[Percent], lambda rates: None, "[80]", [0.8]),
+        (list[Lowered], lambda words: words.append("B"), '["A"]', ["a", "b"]),
+    ],
+)
+async def test_what_a_hook_passes_on_is_not_converted_again(output, hook, answer, expected):
+    assert await hooked(output, hook, answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("output", "hook", "answer"),
+    [(Percent, lambda rate: min(rate, 0.5), "80"), (list[Escaped], lambda texts: texts.append("<b>"), '["a"]')],
+)
+async def test_what_a_hook_computes_is_neither_converted_twice_nor_left_raw(output, hook, answer):
+    with pytest.raises(QuoralError, match=r"after_response.*may convert twice"):
+        await hooked(output, hook, answer)
 
 
 async def read_by_model(function, **arguments):

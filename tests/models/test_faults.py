@@ -144,6 +144,8 @@ async def test_a_prompt_that_the_server_cut_short_in_silence_is_an_overflow(serv
     with pytest.raises(ContextOverflowError, match="read only 2,048 tokens") as caught:
         await run(alone(scorer()), f"tiny@{server.url}", "word " * 5000)
     assert caught.value.result.spend.input_tokens == 2048
+    with pytest.raises(ContextOverflowError, match="read only 2,048 tokens"):
+        await run(alone(scorer()), f"tiny@{server.url}", "请给这篇文章评分" * 1000)
 
 
 async def test_a_fallback_with_a_bad_key_does_not_bar_a_model_that_is_only_busy(server):
