@@ -41,6 +41,32 @@ def test_a_loser_that_charges_after_a_blocking_call_returned_is_booked(tmp_path)
     assert app.get_sync(result.id).spend.usd == 1
 
 
+@pytest.mark.parametrize("then", ["the loop ends", "the loop goes on", "the app opens again"])
+def test_a_loser_that_charges_after_its_app_closed_is_booked(new_app, then):
+    (flow, release, done), app = slow_loser(), new_app()
+
+    async def let_it_charge():
+        release.set()
+        await asyncio.to_thread(done.wait)
+
+    async def race():
+        async with app:
+            await app.execute(Workflow("race", flow.finish(list[str])), "", id="a", budget=Budget(usd=1, key="acme"))
+        if then == "the loop goes on":
+            await let_it_charge()
+        elif then == "the app opens again":
+            async with app:
+                await let_it_charge()
+                assert (await app.get("a")).spend.usd == 1
+
+    asyncio.run(race())
+    asyncio.run(let_it_charge())
+    result = app.get_sync("a")
+    assert (result.status, result.spend.usd) == ("finished", 1)
+    with pytest.raises(BudgetExceededError):
+        app.execute_sync(charging(1, usd=1)[1], "", budget=Budget(usd=1, key="acme"))
+
+
 @pytest.mark.parametrize("pauses", [False, True])
 async def test_a_loser_that_charges_after_its_execution_stopped_is_booked(new_app, pauses):
     flow, release, done = slow_loser()

@@ -32,6 +32,17 @@ async def test_a_live_owners_execution_is_taken_only_by_force(store, other):
     assert (claim.epoch, claim.events) == (2, [started(), step()])
 
 
+async def test_another_owner_sees_the_same_data_and_is_alive_only_while_it_is_open(store):
+    another = store.another()
+    await another.open()
+    await Pen.create(another, "a", step())
+    owner = another.owner_id()
+    assert owner != store.owner_id() and await store.is_alive(owner) and not await store.is_alive("nobody")
+    await another.close()
+    assert not await store.is_alive(owner)
+    assert await store.read("a") == [started(), step()]
+
+
 async def test_a_closed_owners_executions_are_interrupted_and_ready(store, other):
     await Pen.create(store, "a", children=[child("inline", "a")])
     await store.close()

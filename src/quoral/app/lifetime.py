@@ -74,6 +74,7 @@ class Lifetime:
 
     async def close(self) -> None:
         if (host := self.current) is not None:
+            host.services.note_closing()
             try:
                 await host.close()
             finally:
@@ -134,7 +135,6 @@ class Lifetime:
 
     async def _open(self, *, is_async_with: bool) -> None:
         self._host, self._is_async_with = self._new_host(self._broadcast), is_async_with
-        self._host.services.in_use = self.in_use
         try:
             await self._host.open()
         except BaseException:

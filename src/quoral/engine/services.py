@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import Context
 from functools import partial
 from typing import Any, Protocol
@@ -97,8 +96,6 @@ class Services:
         """Set by `testing.replay`, to wrap each arbiter's check."""
         self.is_closed = False
         """Whether its app has begun to close. If the app is opened again, it has other services."""
-        self.in_use: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
-        """Keeps the store open. It opens the app again if that closed at the end of a blocking call."""
         self.keep_alive = KeepAliveLimit()
         self.writes = WriteScheduler(store)
         self.source_reads = SourceReads(store)
