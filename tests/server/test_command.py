@@ -58,6 +58,28 @@ async def test_a_killed_server_finishes_the_request_after_a_restart_and_repeats_
     assert [seen.body["messages"][-1]["content"] for seen in model.requests] == ["x", "draft", "draft"]
 
 
+async def test_a_chat_that_was_queued_when_its_server_was_killed_is_not_run(model, tmp_path):
+    model.replies = [Say(hangs=True), Say("fresh"), Say("final")]
+
+    def ask(sdk, text):
+        messages = [{"role": "user", "content": text}]
+        return asyncio.create_task(sdk.chat.completions.create(model="relay", messages=messages, extra_body=thread))
+
+    thread = {"thread": "t"}
+    async with command(model, tmp_path) as (process, sdk), App(store=f"sqlite:///{tmp_path}/q.db") as reader:
+        asking = [ask(sdk, "first")]
+        await model.has_seen(1)
+        asking.append(ask(sdk, "queued"))
+        while not any(each.status == "queued" for each in await reader.store.summaries()):
+            await asyncio.sleep(0.01)
+        process.kill()
+        await asyncio.gather(*asking, return_exceptions=True)
+
+    async with command(model, tmp_path) as (_, sdk):
+        assert (await ask(sdk, "again")).choices[0].message.content == "final"
+    assert [seen.body["messages"][-1]["content"] for seen in model.requests] == ["first", "again", "fresh"]
+
+
 async def test_a_listener_in_this_process_gets_the_text_so_far_from_the_servers(model, tmp_path):
     model.replies = Say(text := "one two three four five six seven eight", cut="stall")
     async with command(model, tmp_path) as (_, sdk), App(store=f"sqlite:///{tmp_path}/q.db") as app:

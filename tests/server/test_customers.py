@@ -106,6 +106,23 @@ async def test_a_worker_cancels_such_a_chat_if_its_server_could_not(served, mode
     assert (result.status, len(model.requests)) == ("cancelled", 1)
 
 
+async def test_a_chat_that_waited_in_its_thread_is_answered_while_its_server_lives(serve, model):
+    first, second, release = await serve(), await serve(), asyncio.Event()
+
+    async def reply(_):
+        await release.wait()
+        return Say("hello")
+
+    model.replies = reply
+    ahead = asyncio.create_task(chat(first, thread="t"))
+    await model.has_seen(1)
+    behind = asyncio.create_task(chat(second, thread="t"))
+    while not any(each.status == "queued" for each in await first.app.store.summaries()):
+        await asyncio.sleep(0.01)
+    release.set()
+    assert [(await request).status_code for request in (ahead, behind)] == [200, 200]
+
+
 async def test_what_would_be_dropped_or_misread_is_refused_by_name(served):
     system = {"role": "system", "content": "Hush."}
     cases = [

@@ -1,5 +1,6 @@
 """Why an execution may not start or go on: its budget is used up, or nobody is left to take its answer."""
 
+import os
 from itertools import takewhile
 
 from quoral.core.budgets import budget_exceeded, limits_at, overspent, used_up
@@ -13,7 +14,12 @@ from quoral.journal.index import asks_for_retry
 from quoral.stores.contract import Store
 
 CONNECTED_ID_PREFIX = "chatcmpl-connected-"
-"""Begins the id of a chat that only its open connection can take the answer of. Such a one is not recovered."""
+"""Begins the id of a chat that only its open connection can take the answer of."""
+
+
+def connected_id(store: Store) -> str:
+    """A new id for such a chat. It names the server that has the connection, as the owner that `store` is."""
+    return f"{CONNECTED_ID_PREFIX}{store.owner_id()}-{os.urandom(12).hex()}"
 
 
 async def used_up_budget(
@@ -31,7 +37,7 @@ async def refusal_to_go_on(env: Environment) -> tuple[ExecutionStopped, QuoralEr
     if env.journal.epoch == 1:
         return None
     events, budgets, now = env.journal.events, env.replay.terms.budgets, env.clock.time()
-    if env.depth == 1 and env.id.startswith(CONNECTED_ID_PREFIX) and _was_cut_off(events):
+    if env.depth == 1 and env.id.startswith(CONNECTED_ID_PREFIX) and await _is_for_nobody(env):
         left = ExecutionCancelledError(f"execution {env.id} was cancelled, since it lost its client with its server")
         return ExecutionStopped(now, status=ExecutionStatus.CANCELLED, error=record_error(left)), left
     if not budgets or not (causes := _retries_and_queueings(events)):
@@ -62,10 +68,23 @@ def _retries_and_queueings(events: list[Event]) -> list[Event]:
     return [event for event in latest if asks_for_retry(event) or _is_stop(event, ExecutionStatus.QUEUED)]
 
 
-def _was_cut_off(events: list[Event]) -> bool:
-    """Whether its last owner died or was interrupted. After a pause or a retry, somebody knows it by its id."""
+async def _is_for_nobody(env: Environment) -> bool:
+    """A chat that has begun is finished, unless that would put an answer that nobody saw into a thread."""
+    events, has_thread = env.journal.events, env.started.thread is not None
     if any(asks_for_retry(event) or _is_stop(event, ExecutionStatus.PAUSED) for event in events):
+        return False  # Somebody knows it by its id.
+    if has_thread and _was_cut_off(events):
+        return True
+    if not has_thread and any(type(event) is StepStarted for event in events):
         return False
+    try:
+        return not await env.services.store.is_alive(env.id.removeprefix(CONNECTED_ID_PREFIX).partition("-")[0])
+    except StoreError as failure:
+        raise env.journal.abort(failure) from None
+
+
+def _was_cut_off(events: list[Event]) -> bool:
+    """Whether its last owner died or was interrupted."""
     marks = [event for event in events if isinstance(event, ExecutionStarted | ExecutionContinued | ExecutionStopped)]
     return any(
         type(mark) is not ExecutionStopped or mark.status is ExecutionStatus.INTERRUPTED for mark in marks[-2:-1]

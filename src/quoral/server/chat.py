@@ -4,7 +4,6 @@ Until a workflow has finished, any answer in it may still lose, so a stream carr
 """
 
 import asyncio
-import os
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -17,7 +16,7 @@ from starlette.responses import Response
 from quoral.analysis.workflow import Workflow
 from quoral.core.errors import BudgetExceededError, QuoralError, UsageError
 from quoral.core.statuses import ExecutionStatus
-from quoral.engine.admission import CONNECTED_ID_PREFIX
+from quoral.engine.admission import connected_id
 from quoral.results.result import Result
 from quoral.results.spend import Spend
 from quoral.server.bodies import budget_from, idempotent_id, read_body
@@ -99,9 +98,7 @@ class _Completion:
         self._service = service
         self._asked = asked
         self._is_keyed = keyed_id is not None
-        # If it were recovered, the thread would hold an answer that its client never saw.
-        prefix = ID_PREFIX if asked.thread is None else CONNECTED_ID_PREFIX
-        self._id = keyed_id or prefix + os.urandom(12).hex()
+        self._id = keyed_id or connected_id(service.app.store)
         self._headers = {"x-request-id": self._id}
         self._created = int(time.time())
         self._run = service.run(lambda: self._execute(options))
@@ -171,7 +168,7 @@ class _Completion:
         if result is not None and result.status is ExecutionStatus.PAUSED:
             raise HttpError(409, "paused", f"the execution waits for a person; {where} lists its pauses")
         message = f"the execution was interrupted, and goes on when a server takes it; {where} gives its outcome"
-        if self._id.startswith(CONNECTED_ID_PREFIX):
+        if not self._is_keyed and self._asked.thread is not None:
             message = "the execution was interrupted, and adds nothing to its thread; ask again"
         raise HttpError(503, "interrupted", message, may_retry=self._is_keyed)
 
