@@ -9,10 +9,10 @@ from types import ModuleType
 
 import pydantic_ai
 import pytest
-from pydantic_ai import RunContext, UsageLimits
+from pydantic_ai import FunctionToolset, RunContext, UsageLimits
 from pydantic_ai.capabilities import ProcessHistory
 
-from quoral import App, Budget, BudgetExceededError, StepFailedError, Workflow, start
+from quoral import Agent, App, Budget, BudgetExceededError, StepFailedError, Workflow, start
 from quoral.models.agents.nested_search import AgentSearch
 from quoral.testing import CallTool, ScriptedModel
 from tests.models.flows import run
@@ -161,8 +161,26 @@ async def test_one_that_a_history_processor_builds_is_booked_too(server):
         await helper().run("sum up", usage=ctx.usage)
         return messages
 
-    server.replies = Say("done")
-    assert (await run(flow(boss(capabilities=[ProcessHistory(summarise)])), None)).spend.tokens == 60
+    workflow, server.replies = flow(boss(capabilities=[ProcessHistory(summarise)])), Say("done")
+    assert (await run(workflow, None)).spend.tokens == 60
+    assert (await run(workflow, None, budget=Budget(usd=1))).spend.calls == 2
+
+
+async def test_a_paused_turn_of_the_agent_itself_is_not_taken_for_another_agents(server):
+    server.replies = [Say("half", finish="pause_turn"), Say("rest", input_tokens=33)]
+    result = await run(flow(pydantic_ai.Agent(MODELS["anthropic"], name="boss")), None, budget=Budget(usd=1))
+    assert (result.spend.calls, result.spend.tokens) == (2, 73)
+
+
+@pytest.mark.parametrize("shares", [False, True])
+async def test_an_agent_that_the_toolset_of_a_quoral_agent_runs_is_booked(server, shares):
+    inner, server.replies = helper(), advised
+
+    async def consult(ctx: RunContext[None]) -> str:
+        return (await inner.run("go", usage=ctx.usage if shares else None)).output
+
+    asker = Agent("asker", input=str, tools=[FunctionToolset([consult])])
+    assert (await run(flow(asker), CHAT)).spend.calls == len(server.requests) == 3
 
 
 async def test_one_that_shares_no_usage_is_booked_without_a_budget_and_refused_under_one(server):

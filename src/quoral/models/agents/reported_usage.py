@@ -21,13 +21,13 @@ UNKNOWN_MODEL = "unknown"
 _METERED = "quoral_metered"
 """Among the details of a usage that the meter has booked."""
 _UNSHARED = (
-    "{} builds a pydantic_ai.Agent as it runs, and does not pass it usage=ctx.usage, so not all its calls can be "
-    "counted. Build that agent once, outside the function, or pass usage=ctx.usage"
+    "{} runs a pydantic_ai.Agent that cannot be metered beforehand, such as one that a tool builds, so not all its "
+    "calls can be counted. Pass usage=ctx.usage to its run"
 )
 _log = logging.getLogger("quoral")
 
 
-class _Watch:
+class _Unmetered:
     """The unmetered responses of one tool call or output function."""
 
     def __init__(self, messages: list[ModelMessage]) -> None:
@@ -72,18 +72,20 @@ class _Watch:
         return is_of_this_run and _METERED not in response.usage.details
 
 
-_watch: ContextVar[_Watch | None] = ContextVar("quoral_usage_watch", default=None)
+_watch: ContextVar[_Unmetered | None] = ContextVar("quoral_usage_watch", default=None)
 
 
 class ReportedUsage:
-    """For one run of a user's agent, which is to be given `shared`."""
+    """For one run of a user's agent, or one call of a toolset, which is to be given `shared`."""
 
     def __init__(self, runtime: StepRuntime) -> None:
         self.shared: RunUsage = _SharedUsage(self)
         self._runtime = runtime
         self._loop = asyncio.get_running_loop()
-        self._elsewhere = RequestUsage()
-        """What was added outside every watch, less the run's own responses."""
+        self._own: list[tuple[int, int]] = []
+        """The input and output tokens of the run's own responses that have yet to be added."""
+        self._elsewhere: list[RequestUsage | RunUsage] = []
+        """What else was added outside every watch."""
         self._bookings: set[asyncio.Task[None]] = set()
         self._error: QuoralError | None = None
 
@@ -91,25 +93,29 @@ class ReportedUsage:
         """The run itself is about to add `response`."""
         for usage in (response.usage, *(attempt.usage for attempt in response.failed_attempts or ())):
             if usage is not None:
-                self._count_elsewhere(usage, -1)
+                self._own.append((usage.input_tokens, usage.output_tokens))
 
     def note_added(self, usage: RequestUsage | RunUsage) -> None:
         """Raises the budget's error once it is overspent, which stops the agent that goes on spending."""
         if _METERED in usage.details:
             return
-        if (watch := _watch.get()) is None:
-            self._count_elsewhere(usage, 1)
-            return
-        watch.note_shared(usage)
-        self._loop.call_soon_threadsafe(self._book_soon, watch)
-        self._check()
+        if (watch := _watch.get()) is not None:
+            watch.note_shared(usage)
+            self._loop.call_soon_threadsafe(self._book_soon, watch)
+            self._check()
+        elif (tokens := (usage.input_tokens, usage.output_tokens)) in self._own:
+            self._own.remove(tokens)
+        elif self._own:  # The pieces of a paused turn are added as one.
+            self._own.clear()
+        elif any(tokens):
+            self._elsewhere.append(usage)
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         """Book what nested agents report inside the block. Raises the error of a budget that they overspend."""
         outer = _watch.get()
         with capture_run_messages() as messages:
-            _watch.set(watch := _Watch(messages))
+            _watch.set(watch := _Unmetered(messages))
             try:
                 yield
             finally:
@@ -124,9 +130,8 @@ class ReportedUsage:
 
     async def book_the_rest(self) -> None:
         """Book what agents reported from other places, such as a history processor."""
-        if (rest := self._elsewhere).input_tokens > 0 and rest.output_tokens >= 0:
-            self._elsewhere = RequestUsage()
-            await self._charge(UNKNOWN_MODEL, rest)
+        while self._elsewhere:
+            await self._charge(UNKNOWN_MODEL, self._elsewhere.pop(0))
         self._check()
 
     async def refuse_under_budget(self) -> None:
@@ -135,15 +140,11 @@ class ReportedUsage:
             if call.conditions.budgets:
                 raise ConfigurationError(f"a budget cannot be kept: {_UNSHARED.format(self._runtime.step.name)}")
 
-    def _count_elsewhere(self, usage: RequestUsage | RunUsage, sign: int) -> None:
-        self._elsewhere.input_tokens += sign * usage.input_tokens
-        self._elsewhere.output_tokens += sign * usage.output_tokens
-
-    def _book_soon(self, watch: _Watch) -> None:
+    def _book_soon(self, watch: _Unmetered) -> None:
         self._bookings.add(task := asyncio.create_task(self._book(watch, is_last=False)))
         task.add_done_callback(self._bookings.discard)
 
-    async def _book(self, watch: _Watch, *, is_last: bool) -> None:
+    async def _book(self, watch: _Unmetered, *, is_last: bool) -> None:
         """All at once, so that the error of one charge does not leave the others unbooked."""
         if charges := [self._charge(*found) for found in watch.take(is_last=is_last)]:
             await asyncio.shield(asyncio.gather(*charges, return_exceptions=True))

@@ -21,6 +21,7 @@ from quoral.core.error_records import describe_error
 from quoral.core.runtime import StepRuntime
 from quoral.flow.tools import Tool, ToolError
 from quoral.models.agents.own_agent_forms import describe_return
+from quoral.models.agents.reported_usage import ReportedUsage
 from quoral.models.agents.tools import ApprovalNeeded, ReadyTool
 from quoral.models.exchange import Prompt, ToolSpec
 from quoral.models.metering.meter import Meter
@@ -114,10 +115,13 @@ class Sessions:
         definition = listed.tool_def
 
         async def run(part: StepRuntime, arguments: Any, is_approved: bool) -> Prompt:
+            reported = ReportedUsage(part)
             here = replace(context, tool_name=name, tool_call_id=part.idempotency_key, tool_call_approved=is_approved)
+            here.usage = reported.shared
             try:
-                with self._meter.waiting_outside():
-                    return describe_return(name, await toolset.call_tool(name, arguments, here, listed))
+                async with reported.watching():
+                    with self._meter.waiting_outside():
+                        return describe_return(name, await toolset.call_tool(name, arguments, here, listed))
             except ApprovalRequired:
                 if is_approved:
                     raise
