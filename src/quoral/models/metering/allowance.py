@@ -84,6 +84,7 @@ class Allowance:
         per_minute = self._per_minute if limits.counts_cap else None
         return make(
             most_input=size.most,
+            candidate_count=backend.candidate_count,
             ceiling=self._ceiling(),
             remark=self._remark(),
             longest_output=limits.stated_window or backend.longest_output,

@@ -111,6 +111,8 @@ class Reservation:
     is_charged_whole: bool
     """Whether the budget is charged the whole cap if the call is cancelled."""
     counts_towards_rate: bool
+    candidate_count: int = 1
+    """Each member of a `FallbackModel` may give an answer that is billed and passed over."""
     remark: str = ""
     """For an error: why the reservation is as large as it is."""
     input_tokens: int = 0
@@ -126,7 +128,8 @@ class Reservation:
 
     def amount_for(self, input_tokens: int, output_tokens: int) -> Amount:
         """The most that the attempt costs if it uses so many tokens."""
-        return Amount(self._cost(input_tokens, output_tokens), input_tokens + output_tokens, 1)
+        times = self.candidate_count
+        return Amount(self._cost(input_tokens, output_tokens) * times, (input_tokens + output_tokens) * times, 1)
 
     def fit(self, budgets: Sequence[Headroom]) -> bool:
         """Size the reservation, and give whether it fits in what is left."""
@@ -201,6 +204,7 @@ class Reservation:
 
     def _output_within(self, limit: Limit, part: float = 1, *, with_input: bool = True) -> float:
         """The most output that fits in `part` of `limit`, which is negative if the input alone does not."""
+        part /= self.candidate_count
         most, price, used = inf, self.price_at(self.input_tokens), self.input_tokens if with_input else 0
         if limit.tokens is not None:
             most = int(limit.tokens * part) - used
