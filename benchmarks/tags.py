@@ -78,7 +78,7 @@ async def connected(address: str) -> AsyncIterator[tuple[RunSql, Explain]]:
         return
     from quoral.stores.postgres.address import PostgresAddress
     from quoral.stores.postgres.connections import connect
-    from quoral.stores.postgres.database import PLAN_SETTINGS
+    from quoral.stores.postgres.database import READER_SETTINGS
     from quoral.stores.postgres.function import MACROS
 
     macros = {"json": "CAST('{}' AS bytea)", "customer": "(CAST({} AS jsonb) ->> 'customer')"}
@@ -87,7 +87,7 @@ async def connected(address: str) -> AsyncIterator[tuple[RunSql, Explain]]:
     async def explain_postgres(query: str) -> str:
         numbered = expand(query, MACROS).replace(":tag", "$1").replace(":limit", "$2")
         async with server.transaction():
-            await server.execute("".join(f"SET LOCAL {name} = {value};" for name, value in PLAN_SETTINGS.items()))
+            await server.execute("".join(f"SET LOCAL {name} = {value};" for name, value in READER_SETTINGS.items()))
             await server.execute(f"PREPARE listing AS {numbered}")
             rows = await server.fetch("EXPLAIN (COSTS OFF) EXECUTE listing('a=b', 50)")
             await server.execute("DEALLOCATE listing")

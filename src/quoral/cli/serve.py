@@ -68,4 +68,7 @@ def serve(
         say(f"stopping; running work has {grace} s to end (Ctrl-C again to stop now)")
         stop.set()
 
-    run_until_signal(run(), gently=stop_gently)
+    try:
+        run_until_signal(run(), gently=stop_gently)
+    finally:
+        gc.unfreeze()  # Otherwise a file that the user's module keeps open would never be flushed.

@@ -21,6 +21,8 @@ from quoral.stores.watchers import Topics
 READERS = 2
 PLAN_SETTINGS = {"enable_seqscan": "off", "plan_cache_mode": "force_generic_plan"}
 """A plan outlives the small table that it was made for, so it must not depend on the table being small."""
+READER_SETTINGS = {**PLAN_SETTINGS, "random_page_cost": "1"}
+"""With the usual cost, a page from a small table is planned as a sort of all the rows that match."""
 _WAIT_FOR_DISK = (
     "SELECT set_config('synchronous_commit', 'on', FALSE) WHERE current_setting('synchronous_commit') = 'off'"
 )
@@ -59,7 +61,7 @@ class PostgresDatabase(Database):
         self._owner = owner
         setup = f"{_WAIT_FOR_DISK}; {_COMPRESS_QUICKLY}; {function.definition(self._address.schema)}"
         self._writer = Connections(self._address, 1, setup, **PLAN_SETTINGS)
-        self._readers = Connections(self._address, READERS, synchronous_commit="off", **PLAN_SETTINGS)
+        self._readers = Connections(self._address, READERS, synchronous_commit="off", **READER_SETTINGS)
 
         def on_keeper_notice(topics: Topics) -> None:
             if self._keeper.is_server_answering:
