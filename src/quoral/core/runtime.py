@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -19,6 +19,8 @@ from quoral.core.paths import StepPath
 
 if TYPE_CHECKING:  # Reading a store needs this module, and should not have to load Pydantic.
     from quoral.core.encoding.codec import Codec
+
+T = TypeVar("T")
 
 Placement = Literal["same_instance", "any_instance"]
 CallOutcome = Literal["answered", "failed", "cancelled", "lost", "reused"]
@@ -81,6 +83,9 @@ class RequestRecord(Struct, frozen=True):
     messages: str
     native: str
     contents: dict[str, bytes]
+    """All but those of its history."""
+    history: Callable[[], Iterable[tuple[str, bytes]]] = tuple
+    """Gives the digest and record of each message of its history, the last first."""
 
 
 class ModelCall(Protocol):
@@ -186,6 +191,9 @@ class StepRuntime(Context[Any, Any], Protocol):
 
     def history(self) -> list[bytes]:
         """The conversation on this path: what `add_history` was given, oldest first."""
+
+    def fold_history(self, add: Callable[[T | None, bytes], T]) -> T | None:
+        """Apply `add` to each entry of `history` in turn. Its results are kept for the execution's later steps."""
 
     def add_history(self, turns: bytes) -> None:
         """Add JSON to the conversation, if this step succeeds."""

@@ -7,7 +7,7 @@ from datetime import timedelta
 from decimal import Decimal
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from msgspec import Raw, json
 from msgspec.structs import replace
@@ -32,6 +32,8 @@ from quoral.engine.tree.permits import PermitShare
 from quoral.engine.undo.recording import run_tool
 from quoral.flow.steps import ThisWorkflow
 from quoral.journal import events as ev
+
+T = TypeVar("T")
 
 
 class StepContext:
@@ -271,6 +273,9 @@ class StepContext:
 
     def history(self) -> list[bytes]:
         return turns_since(self._frame.history)
+
+    def fold_history(self, add: Callable[[T | None, bytes], T]) -> T | None:
+        return self._env.histories.fold(self._frame.history, add)
 
     def add_history(self, turns: bytes) -> None:
         (self._whole or self).turns = turns

@@ -31,7 +31,7 @@ def _request_event(frame: Frame, path: StepPath, request: RequestRecord) -> Requ
 def record_sent(frame: Frame, path: StepPath, request: RequestRecord, framing: bytes, max_tokens: int | None) -> None:
     digest = content_digest(framing) if framing else ""
     event = replace(_request_event(frame, path, request), framing=digest, max_tokens=max_tokens)
-    _add(frame, event, {**request.contents, digest: framing} if framing else request.contents)
+    _add(frame, event, request, {digest: framing} if framing else {})
 
 
 async def reuse_turn(
@@ -42,7 +42,8 @@ async def reuse_turn(
     assert reuse is not None
     wanted = _request_event(frame, path, request)
     if env.services.playback is not None:  # It shows how a request differs from the recorded one.
-        wanted = replace(wanted, contents={digest: Raw(data) for digest, data in request.contents.items()})
+        records = (*request.history(), *request.contents.items())
+        wanted = replace(wanted, contents={digest: Raw(data) for digest, data in records})
     found = await reuse.find_turn(wanted, step, is_racing=is_racing, deadline=frame.deadline)
     if found is None:
         reuse.order.note_model_call(step)
@@ -51,19 +52,26 @@ async def reuse_turn(
     frame.check_may_start()
     sent, key = found.request, env.calls.new_key()
     reuse.take_turn(path, found)
-    contents = {**request.contents, **reuse.contents_of(sent.framing, sent.model_options)}
     _add(
         frame,
         replace(sent, at=wanted.at, path=path, copy_number=frame.copy_number, item_index=frame.item_index),
-        contents,
+        request,
+        reuse.contents_of(sent.framing, sent.model_options),
     )
     env.journal.add(CallStarted(env.clock.time(), step, key=key, account=account, model=sent.model, estimate=NO_USAGE))
     env.calls.end(key, "reused", NO_USAGE)
     return found
 
 
-def _add(frame: Frame, event: RequestMade, contents: Mapping[str, bytes]) -> None:
-    stored = frame.env.replay.contents
+def _add(frame: Frame, event: RequestMade, request: RequestRecord, more: Mapping[str, bytes]) -> None:
+    stored, history = frame.env.replay.contents, []
+    for record in request.history():
+        if record[0] in frame.env.histories.recorded:
+            break
+        history.append(record)
+    if history:
+        frame.env.histories.recorded.add(history[0][0])
+    contents = {**dict(reversed(history)), **request.contents, **more}
     # Each execution of a thread would otherwise store the whole conversation again.
     left_out = () if frame.env.started.thread is None else _history_in(event, contents, stored)
     new = {digest: Raw(data) for digest, data in contents.items() if digest not in stored and digest not in left_out}
@@ -73,7 +81,7 @@ def _add(frame: Frame, event: RequestMade, contents: Mapping[str, bytes]) -> Non
 def _history_in(event: RequestMade, contents: Mapping[str, bytes], stored: Container[str]) -> set[str]:
     """The digests of the messages before the prompt, which is the last user message that asks for no repair."""
     history, digest, is_before_prompt = set[str](), event.messages, False
-    while digest:
+    while digest in contents:
         message = json.decode(contents[digest], type=MessageRecord)
         if digest in stored:  # What follows an earlier prompt of this execution is its own, as in a revision.
             history.clear()
@@ -81,4 +89,4 @@ def _history_in(event: RequestMade, contents: Mapping[str, bytes], stored: Conta
             history.add(digest)
         is_before_prompt |= message.role == "user" and not message.is_repair
         digest = message.previous
-    return history
+    return set() if digest in stored else history

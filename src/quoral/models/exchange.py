@@ -5,7 +5,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Raw, Struct, json
@@ -119,6 +119,37 @@ class ToolResult(Struct, frozen=True, omit_defaults=True):
 Message = Prompt | ModelTurn | ToolResult
 
 
+class SentHistory(Struct, frozen=True):
+    """The messages that a request begins with, and all that is worked out from them. Later requests build on it."""
+
+    before: "SentHistory | None"
+    """The same without its latest exchange."""
+    shared: list[Message]
+    """Begins with its messages. A longer history may have added its own."""
+    length: int
+    exchanges: int
+    calls: int
+    text_bytes: int
+    digest: str
+    """That of its last message."""
+    records: tuple[tuple[str, bytes], ...]
+    """The digest and record of each message of its latest exchange."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.shared[: self.length]
+
+    def latest_records(self) -> Iterator[tuple[str, bytes]]:
+        """Those of all its messages, the last first."""
+        history: SentHistory | None = self
+        while history is not None:
+            yield from reversed(history.records)
+            history = history.before
+
+
+NO_HISTORY = SentHistory(None, [], 0, 0, 0, 0, "", ())
+
+
 class ToolSpec(Struct, frozen=True):
     name: str
     description: str
@@ -160,6 +191,8 @@ class Request(Struct):
     messages: Sequence[Message]
     inputs: tuple[Any, ...] = ()
     """The values that the prompt was made from."""
+    history: SentHistory = NO_HISTORY
+    """What `messages` begins with."""
     question: str | None = None
     """Set when the answer is a yes or a no to this, which is all that a decision model needs."""
     native: Any = None

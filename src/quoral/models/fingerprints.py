@@ -3,7 +3,7 @@
 So whatever a provider is sent must be in one of them. When in doubt, a value is kept: that can only cause a miss.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,14 +28,15 @@ class Fingerprints:
         self._messages: list[tuple[Message, str, bytes]] = []
 
     def of(self, backend: Backend, request: Request) -> RequestRecord:
-        known, previous = self._messages, ""
-        for position, message in enumerate(request.messages):
+        history, known = request.history, self._messages
+        own, previous = request.messages[history.length :], history.digest
+        for position, message in enumerate(own):
             if position == len(known) or known[position][0] is not message:
                 data = json.encode(_message_record(message, previous, has_native=request.native is None))
                 known[position:] = [(message, content_digest(data), data)]
             previous = known[position][1]
         setup, options = _setup_of(request.template), backend.options
-        contents = dict([setup, *(each[1:] for each in known[: len(request.messages)])])
+        contents = dict([setup, *(each[1:] for each in known[: len(own)])])
         if options_digest := content_digest(options) if options else "":
             contents[options_digest] = options
         native = ""
@@ -44,16 +45,20 @@ class Fingerprints:
 
             native = native_digest(*request.native)
         model = "" if backend.stands_for_any_model else backend.model_id
-        return RequestRecord(model, options_digest, setup[0], previous, native, contents)
+        return RequestRecord(model, options_digest, setup[0], previous, native, contents, history.latest_records)
 
 
 def records_of(messages: Iterable[Message]) -> dict[str, Raw]:
     """By digest, the records of a conversation that begins with `messages`."""
-    records, previous = {}, ""
+    return {digest: Raw(data) for digest, data in chained_records(messages, "")}
+
+
+def chained_records(messages: Iterable[Message], previous: str) -> Iterator[tuple[str, bytes]]:
+    """The digest and record of each of `messages`, which follow the one whose digest is `previous`."""
     for message in messages:
         data = json.encode(_message_record(message, previous, has_native=True))
-        records[previous := content_digest(data)] = Raw(data)
-    return records
+        previous = content_digest(data)
+        yield previous, data
 
 
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

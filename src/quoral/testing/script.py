@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from inspect import isawaitable
 from itertools import chain
@@ -32,6 +32,7 @@ from quoral.models.exchange import (
     Prompt,
     Request,
     RequestTemplate,
+    SentHistory,
     ToolCall,
     ToolResult,
 )
@@ -105,11 +106,17 @@ class ScriptedRequest:
     inputs: tuple[Any, ...]
     """The step's input values. An arbiter's begin with the answer."""
     instructions: str
-    messages: tuple[Message, ...]
-    """History, the prompt, and this step's turns, tool results and requests for repair."""
     tools: tuple[str, ...]
     schema: dict[str, Any] | None
     max_tokens: int | None
+    _history: SentHistory = field(repr=False, compare=False)
+    """Shared with the other requests of its conversation."""
+    _own: tuple[Message, ...]
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """History, the prompt, and this step's turns, tool results and requests for repair."""
+        return (*self._history.messages, *self._own)
 
     @property
     def input(self) -> Any:
@@ -119,7 +126,7 @@ class ScriptedRequest:
     @property
     def prompt(self) -> str:
         """The latest user message."""
-        return next(message.text for message in reversed(self.messages) if isinstance(message, Prompt))
+        return next(message.text for message in reversed(self._own) if isinstance(message, Prompt))
 
     @property
     def files(self) -> list[File]:
@@ -254,10 +261,11 @@ class ScriptedModel(Backend):
             step=request.context.step,
             inputs=request.inputs,
             instructions=request.template.instructions,
-            messages=tuple(request.messages),
             tools=tuple(tool.name for tool in request.template.tools),
             schema=request.template.form.schema,
             max_tokens=cap,
+            _history=request.history,
+            _own=tuple(request.messages[request.history.length :]),
         )
         self.requests.append(seen)
         reply = self._take(request.step)

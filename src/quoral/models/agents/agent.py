@@ -19,7 +19,7 @@ from quoral.flow.tools import ANSWER_TOOL, Tool
 from quoral.models.agents.dialogue import UseTools, converse, recall
 from quoral.models.agents.forms import InvalidReplyError, OutputForm
 from quoral.models.agents.functions import Hook
-from quoral.models.agents.history import Exchange, latest, messages_of, tool_rounds_in
+from quoral.models.agents.history import Exchange, history_for, tool_rounds_in
 from quoral.models.agents.prompts import prompt_of
 from quoral.models.agents.tools import ReadyTool, function_tool, run_calls, workflow_tool
 from quoral.models.agents.transcript import Transcript
@@ -117,17 +117,19 @@ class AgentRun:
         self, interface: AgentInterface, inputs: Sequence[Input], output: Codec, rejected: Sequence[RejectedAnswer]
     ) -> tuple[object, bool]:
         agent, transcript = self._agent, self._transcript
-        history = latest(self._runtime.history(), agent.max_history) if agent.history else []
+        history = history_for(agent, self._runtime)
         if rejected:
             self._resume_prompt(rejected)
         else:
-            await self._finish_prompt(len(history))
-        messages = [*messages_of(history, with_tools=agent.history_tools), self._prompt]
+            await self._finish_prompt(history.exchanges)
+        messages = history.messages
+        messages.append(self._prompt)
         opening = len(messages)
         for each in rejected:
             earlier, answer = transcript.at(each.runtime), prompt_of([each.answer]).text
             messages += await recall(earlier, self._tools_in(earlier, interface), answer, each.feedback)
         request = transcript.request(agent, interface.template, messages, inputs)
+        request.history = history
         try:
             return await converse(
                 transcript,

@@ -1,13 +1,18 @@
 """The conversation that agents share: what is stored of it, and the messages that a model is sent."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
 from itertools import count
 
 from msgspec import Struct, json
 
 from quoral.core.history import ChatMessage
+from quoral.core.runtime import StepRuntime
+from quoral.flow.agents import Agent
 from quoral.flow.tools import ANSWER_TOOL
-from quoral.models.exchange import Message, ModelTurn, Prompt, ToolCall, ToolResult
+from quoral.models.exchange import NO_HISTORY, Message, ModelTurn, Prompt, SentHistory, ToolCall, ToolResult
+from quoral.models.fingerprints import chained_records
+from quoral.models.metering.sizing import texts_of
 
 
 class ToolUse(Struct, frozen=True, omit_defaults=True):
@@ -69,19 +74,49 @@ def tool_rounds_in(dialogue: Sequence[Message]) -> tuple[ToolRound, ...]:
     return tuple(rounds)
 
 
+def history_for(agent: Agent, runtime: StepRuntime) -> SentHistory:
+    """What `agent` is sent of the conversation."""
+    if not agent.history:
+        return NO_HISTORY
+    if agent.max_history is not None:
+        return history_of(latest(runtime.history(), agent.max_history), with_tools=agent.history_tools)
+    return runtime.fold_history(_ADDERS[agent.history_tools]) or NO_HISTORY
+
+
+def history_of(entries: Iterable[bytes], *, with_tools: bool) -> SentHistory:
+    return reduce(_ADDERS[with_tools], entries, NO_HISTORY)
+
+
 def messages_of(history: Iterable[bytes], *, with_tools: bool = False) -> list[Message]:
-    messages: list[Message] = []
+    return history_of(history, with_tools=with_tools).messages
+
+
+def _extended(before: SentHistory | None, data: bytes, *, with_tools: bool) -> SentHistory:
+    before, entry = before or NO_HISTORY, _ENTRY.decode(data)
     # The calls come from many conversations and providers, so they get new ids: nine letters and digits suit all.
-    call_ids = (f"h{number:08d}" for number in count(1))
-    for entry in map(_ENTRY.decode, history):
-        if isinstance(entry, Exchange):
-            messages.append(Prompt(entry.prompt))
-            for tool_round in entry.tool_rounds if with_tools else ():
-                messages += _messages_in(tool_round, call_ids)
-            messages.append(ModelTurn(entry.answer))
-        else:
-            messages += map(_message_of, entry)
-    return messages
+    call_ids = (f"h{number:08d}" for number in count(before.calls + 1))
+    if isinstance(entry, Exchange):
+        rounds = entry.tool_rounds if with_tools else ()
+        used = (message for tool_round in rounds for message in _messages_in(tool_round, call_ids))
+        added = [Prompt(entry.prompt), *used, ModelTurn(entry.answer)]
+    else:
+        added = list(map(_message_of, entry))
+    shared = before.shared if 0 < before.length == len(before.shared) else before.messages
+    shared += added
+    records = tuple(chained_records(added, before.digest))
+    return SentHistory(
+        before,
+        shared,
+        len(shared),
+        before.exchanges + 1,
+        before.calls + sum(isinstance(message, ToolResult) for message in added),
+        before.text_bytes + sum(len(text) for message in added for text in texts_of(message)),
+        records[-1][0] if records else before.digest,
+        records,
+    )
+
+
+_ADDERS = {with_tools: partial(_extended, with_tools=with_tools) for with_tools in (False, True)}
 
 
 def _messages_in(tool_round: ToolRound, call_ids: Iterator[str]) -> list[Message]:

@@ -6,7 +6,7 @@ takes longer to work out, and counts less only for ordinary writing.
 
 from functools import cached_property
 
-from quoral.models.exchange import NOTHING, Backend, Prompt, Request, ToolResult
+from quoral.models.exchange import NOTHING, Backend, Message, ModelTurn, Prompt, Request, ToolResult
 from quoral.models.metering.pdf import most_pages
 from quoral.models.metering.text_tokens import most_tokens
 
@@ -25,6 +25,16 @@ _SMALL_IMAGES = "claude"
 """It scales every image down to fewer than `PAGE_IMAGE_TOKENS`."""
 
 
+def texts_of(message: Message) -> list[bytes]:
+    """All that is sent of it, apart from its files."""
+    if isinstance(message, Prompt):
+        return [message.text.encode()]
+    if isinstance(message, ToolResult):
+        return [f"{message.content}{message.name}{message.id}".encode()]
+    texts = [message.text.encode(), b"" if message.native == NOTHING else bytes(message.native)]
+    return texts + [f"{call.arguments}{call.name}{call.id}".encode() for call in message.calls]
+
+
 class Size:
     """The input of one request to one model."""
 
@@ -38,17 +48,12 @@ class Size:
         self._messages = request.messages
         self._images = 0
         self._is_open_ended = request.is_open_ended or traits.is_open_ended
-        frames, files = 2, 0
-        for message in request.messages:
+        self._history = history = request.history
+        frames, files = 2 + history.length + history.calls, 0
+        for message in request.messages[history.length :]:
             frames += 1
-            if isinstance(message, Prompt):
-                texts.append(message.text.encode())
-            elif isinstance(message, ToolResult):
-                texts.append(f"{message.content}{message.name}{message.id}".encode())
-            else:
-                frames += len(message.calls)
-                texts += (message.text.encode(), b"" if message.native == NOTHING else bytes(message.native))
-                texts += (f"{call.arguments}{call.name}{call.id}".encode() for call in message.calls)
+            frames += len(message.calls) if isinstance(message, ModelTurn) else 0
+            texts += texts_of(message)
             for file in message.files:
                 frames += 4
                 if file.media_type.startswith("text/"):
@@ -61,7 +66,7 @@ class Size:
                     self._documents.append(file.data)
                 else:
                     self._is_open_ended = True
-        self._bytes = sum(map(len, texts))
+        self._bytes = history.text_bytes + sum(map(len, texts))
         self._framing = frames * FRAME_TOKENS + backend.added_tokens(template)
         self.likely = self._bytes // BYTES_PER_TOKEN + frames * 2 + files * USUAL_FILE_TOKENS
         self.is_premium = self._is_open_ended or template.form.is_file or traits.is_premium
@@ -98,7 +103,9 @@ class Size:
     def estimate(self) -> int:
         image = PAGE_IMAGE_TOKENS if _SMALL_IMAGES in self._model else MAX_IMAGE_TOKENS
         page_image = MAX_IMAGE_TOKENS if _DEAR_IMAGES in self._model else PAGE_IMAGE_TOKENS
-        return self._with_files(most_tokens(b"".join(self._texts)) + self._framing, image, page_image)
+        earlier = (text for message in self._history.messages for text in texts_of(message))
+        texts = [*self._texts[:2], *earlier, *self._texts[2:]]
+        return self._with_files(most_tokens(b"".join(texts)) + self._framing, image, page_image)
 
     @cached_property
     def _pages(self) -> int | None:
