@@ -298,6 +298,11 @@ class Backend(ABC):
         return RequestTraits(max_tokens=request.template.settings.get("max_tokens"))
 
     def rename_cap(self, field: str) -> None:
+        """Send the cap under another name from now on.
+
+        Args:
+            field: That name.
+        """
         self.cap_field = field
 
     def connected(self) -> "Backend":
