@@ -21,7 +21,7 @@ from quoral.core.encoding.codec import MAX_VALUE_BYTES, Codec, CodecError
 from quoral.core.encoding.equality import parts_of
 from quoral.core.encoding.long_members import MemberPath, long_members, members_of, with_member
 from quoral.core.encoding.ropes import LARGE, Data, Piece, Rope
-from quoral.core.encoding.snapshots import Snapshot
+from quoral.core.encoding.snapshots import ObjectSnapshot
 
 UNREAD: Any = object()
 """In place of a decoded copy, when none is ready."""
@@ -36,7 +36,7 @@ class _Known:
 
     def __init__(self, kind: type) -> None:
         self.items: Any = kind()
-        self.snapshot = Snapshot()
+        self.snapshot = ObjectSnapshot()
         self.span: _Span = 0, 0
         """The offset and length of its JSON, without the brackets or quotes."""
         self.unset_span: _Span = 0, 0

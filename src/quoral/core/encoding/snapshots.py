@@ -24,7 +24,7 @@ from quoral.core.encoding.equality import SCALARS
 _IMMUTABLE = SCALARS | {bytes, Decimal, UUID, date, datetime, time, timedelta}
 
 
-class Snapshot:
+class ObjectSnapshot:
     """Each object inside some values, and what it held when it was added."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from quoral.core.encoding.codec import Codec
 from quoral.core.encoding.equality import is_equal
 from quoral.core.encoding.long_members import LongMember, MemberPath, long_members, members_of, with_member
-from quoral.core.encoding.snapshots import Snapshot
+from quoral.core.encoding.snapshots import ObjectSnapshot
 from quoral.core.encoding.stored import TAG
 from quoral.engine.state.patch import apply_edits, child_of
 from quoral.engine.state.tracking import Watch, watch
@@ -29,7 +29,7 @@ class KeptMember:
         self._is_simple = member.is_simple and {int, str}.issuperset(map(type, tree))
         """Whether the items are their own trees."""
         self._tree = tree
-        self._snapshot = Snapshot()
+        self._snapshot = ObjectSnapshot()
         self._marks: list[set[Any]] = []
         if self._is_simple:
             self.items = tree

@@ -1,0 +1,143 @@
+"""A loop whose value, state or conversation grows takes memory and disk in proportion to what it has made."""
+
+import gc
+import random
+import sys
+import tracemalloc
+
+import pytest
+from msgspec import json
+from pydantic import BaseModel, Field
+
+from quoral import Agent, App, Question, Workflow, action, start, to
+from quoral.app.exports import export_json, import_export, read_export
+from quoral.testing import ScriptedModel
+
+ROUNDS = 200
+TEXT_BYTES = ROUNDS * 2000
+"""Keeping each round whole would take a hundred times as much."""
+
+
+class Message(BaseModel):
+    text: str
+    role: str = "user"
+
+
+class Chat(BaseModel):
+    messages: list[Message] = []
+
+
+class Secretive(Message):
+    key: str = Field(default="", exclude=True)
+
+
+def text(number):
+    return random.Random(number).randbytes(1000).hex()
+
+
+@action
+async def append(chat: Chat) -> Chat:
+    return Chat(messages=[*chat.messages, Message(text=text(len(chat.messages)))])
+
+
+@action
+async def prepend(chat: Chat) -> Chat:
+    return Chat(messages=[Message(text=text(len(chat.messages))), *chat.messages])
+
+
+@action
+async def count(chat: Chat) -> int:
+    return len(chat.messages)
+
+
+def looped(step):
+    path = start(Chat).loop(to(step), max_iterations=ROUNDS).to(count)
+    return Workflow("chat", path.to(Question("go", input=int, output=bool)).finish(Chat))
+
+
+async def peak_of(work):
+    gc.collect()
+    tracemalloc.start()
+    try:
+        return await work, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("step", [append, prepend])
+async def test_a_growing_value_is_held_once_in_the_memory_store(step):
+    async with App(store="memory") as app:
+        result, peak = await peak_of(app.execute(looped(step), Chat()))
+
+    assert peak < 15 * TEXT_BYTES
+    assert len(result.trace[149].output["messages"]) == 150
+
+
+async def test_recovery_views_forks_and_exports_hold_a_growing_value_once(tmp_path):
+    flow, store, file = looped(append), f"sqlite:///{tmp_path}/runs.db", tmp_path / "run.json"
+    async with App(store=store) as app:
+        await app.answer((await app.execute(flow, Chat(), id="run")).pauses[0].id, True)
+
+    async def read_in_every_way(app, other):
+        result = await app.execute(flow, Chat(), id="run")
+        assert "append" in str(result) + result._repr_html_()
+        assert (await (await app.fork(flow, "run", from_step="count")).result()).status == "paused"
+        file.write_bytes(json.encode(await export_json(app.store, "run")))
+        assert await import_export(other.store, read_export(file))
+        assert await other.store.read("run") == list(result.events)
+        return result.output
+
+    async with App(store=store) as app, App(store=f"sqlite:///{tmp_path}/other.db") as other:
+        output, peak = await peak_of(read_in_every_way(app, other))
+
+    assert output == Chat(messages=[Message(text=text(number)) for number in range(ROUNDS)])
+    assert peak < 40 * TEXT_BYTES
+    assert max(each.stat().st_size for each in (file, *tmp_path.glob("*.db"))) < 7 * TEXT_BYTES
+
+
+async def test_an_export_hides_a_private_field_that_is_only_in_a_repeat():
+    @action
+    async def add(messages: list[Secretive | Message]) -> list[Secretive | Message]:
+        new = Secretive(text="", key="hunter2") if len(messages) == 8 else Message(text=text(len(messages)))
+        return [*messages, new]
+
+    @action
+    async def total(messages: list[Secretive | Message]) -> int:
+        return len(messages)
+
+    path = start(list[Secretive | Message]).loop(to(add), max_iterations=9).to(total)
+    async with App(store="memory") as app:
+        await app.execute(Workflow("w", path.finish(int)), [], id="run")
+        document = await export_json(app.store, "run")
+
+    assert document["omits_private"]
+    assert "exact" not in document
+    assert b"hunter2" not in json.encode(document)
+
+
+async def test_an_agent_that_is_given_a_growing_value_keeps_its_prompts_once():
+    reader = Agent("reader", input=Chat, output=bool)
+    flow = Workflow("w", start(Chat).loop(to(append).to(reader), max_iterations=30).finish(Chat))
+    async with App(store="memory", model=ScriptedModel({reader: True})) as app:
+        result = await app.execute(flow, Chat(), id="run")
+        size = len(json.encode(await export_json(app.store, "run")))
+
+    assert text(29) in result.trace[-1].requests[0].messages[-1].text
+    assert size < 30 * 2000 * 15
+
+
+async def test_each_turn_of_a_conversation_does_the_same_work():
+    talker = Agent("talker", input=str, history=True)
+
+    async def calls_for(turns):
+        calls, model = [], ScriptedModel({talker: "word"})
+        async with App(store="memory", model=model) as app:
+            sys.setprofile(lambda *_: calls.append(None))
+            try:
+                await app.execute(Workflow("w", start(str).loop(to(talker), max_iterations=turns).finish(str)), "hi")
+            finally:
+                sys.setprofile(None)
+        assert [len(request.messages) for request in model.requests] == list(range(1, 2 * turns, 2))
+        return len(calls)
+
+    assert await calls_for(150) < 10.5 * await calls_for(15)
