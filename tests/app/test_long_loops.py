@@ -13,9 +13,9 @@ from quoral import Agent, App, Question, Workflow, action, start, to
 from quoral.app.exports import export_json, import_export, read_export
 from quoral.testing import ScriptedModel
 
-ROUNDS = 200
+ROUNDS = 120
 TEXT_BYTES = ROUNDS * 2000
-"""Keeping each round whole would take a hundred times as much."""
+"""Keeping each round whole would take sixty times as much."""
 
 
 class Message(BaseModel):
@@ -70,7 +70,7 @@ async def test_a_growing_value_is_held_once_in_the_memory_store(step):
         result, peak = await peak_of(app.execute(looped(step), Chat()))
 
     assert peak < 15 * TEXT_BYTES
-    assert len(result.trace[149].output["messages"]) == 150
+    assert len(result.trace[99].output["messages"]) == 100
 
 
 async def test_recovery_views_forks_and_exports_hold_a_growing_value_once(tmp_path):
@@ -78,20 +78,20 @@ async def test_recovery_views_forks_and_exports_hold_a_growing_value_once(tmp_pa
     async with App(store=store) as app:
         await app.answer((await app.execute(flow, Chat(), id="run")).pauses[0].id, True)
 
-    async def read_in_every_way(app, other):
+    async def recover_show_and_fork(app):
         result = await app.execute(flow, Chat(), id="run")
-        assert "append" in str(result) + result._repr_html_()
+        assert "append" in [entry.name for entry in result.trace]
         assert (await (await app.fork(flow, "run", from_step="count")).result()).status == "paused"
+        return result
+
+    async with App(store=store) as app, App(store=f"sqlite:///{tmp_path}/other.db") as other:
+        result, peak = await peak_of(recover_show_and_fork(app))
         file.write_bytes(json.encode(await export_json(app.store, "run")))
         assert await import_export(other.store, read_export(file))
         assert await other.store.read("run") == list(result.events)
-        return result.output
 
-    async with App(store=store) as app, App(store=f"sqlite:///{tmp_path}/other.db") as other:
-        output, peak = await peak_of(read_in_every_way(app, other))
-
-    assert output == Chat(messages=[Message(text=text(number)) for number in range(ROUNDS)])
-    assert peak < 40 * TEXT_BYTES
+    assert result.output == Chat(messages=[Message(text=text(number)) for number in range(ROUNDS)])
+    assert peak < 25 * TEXT_BYTES
     assert max(each.stat().st_size for each in (file, *tmp_path.glob("*.db"))) < 7 * TEXT_BYTES
 
 

@@ -6,6 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from quoral import Agent, App, Budget, ConfigurationError, PydanticAgent, Workflow, start
+from quoral.journal.repeats import whole
 from quoral.testing import CallTool, ScriptedModel
 from tests.support.model_server import KEY, Say
 
@@ -80,7 +81,7 @@ async def test_the_journal_grows_linearly_with_the_turns_of_a_conversation(kind)
         async with App(store="memory", model=ScriptedModel(default=replies)) as app:
             result = await app.execute(flow, "q")
         assert len(result.trace[-1].requests[-1].messages) == 2 * turns + 1
-        return len(msgspec.json.encode(result.events))
+        return len(msgspec.json.encode(list(map(whole, result.events))))
 
     assert await size(24) < 2.2 * await size(12)
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from quoral.core.paths import StepPath, branches_above
 from quoral.engine.calls import CallLedger
+from quoral.engine.histories import Histories
 from quoral.engine.lifecycle import Lifecycle
 from quoral.engine.open_launches import OpenLaunches
 from quoral.engine.reuse import Reuse
@@ -69,11 +70,18 @@ class Environment:
             self.tree = Tree(permit, children)
         self.is_plain = self.tree is None and services.intercept is None
         """Whether no permit, interceptor or reuse has to know of each step."""
+        self._histories: Histories | None = None
         self.undos: Undos | None = None
         self.reuse: Reuse | None = None
         """The recorded answers that this execution may take."""
         self.walk: PathWalk | None = None
         """Only for a flow that can wait."""
+
+    @property
+    def histories(self) -> Histories:
+        if self._histories is None:
+            self._histories = Histories()
+        return self._histories
 
     def may_rest(self) -> bool:
         """Whether the path may wait where it is. Nothing else may be going on, and a replay must cost enough."""

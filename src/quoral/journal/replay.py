@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable
 from math import inf
 from typing import Any
 
-from msgspec import Raw
 from msgspec.structs import replace
 
+from quoral.core.encoding.ropes import Shared
 from quoral.core.paths import ROOT, StepPath, branches_above, prefixes
 from quoral.core.statuses import BranchStatus, ExecutionStatus
 from quoral.journal import events as ev
@@ -184,7 +184,7 @@ class ReplayState:
         self.input = ev.NOTHING
         self.start = self.variant = 0
         """With the digest of the flow that it runs under now, its input's place in that flow."""
-        self.contents: dict[str, Raw] = {}
+        self.contents: dict[str, Shared] = {}
         """The parts of its requests, by digest."""
         self.round = 1
         self.stop: ev.ExecutionStopped | None = None

@@ -18,17 +18,16 @@ Piece = tuple[int, int] | bytes
 """An offset and a length in the base, or new bytes."""
 
 
-class _Pair(Struct, frozen=True, gc=False):
-    left: "_Tree"
-    right: "_Tree"
+class _Tree(Struct, frozen=True, gc=False):
+    """A leaf has the height 0, and its bytes in `left`."""
+
     size: int
     height: int
+    left: Any
+    right: Any = None
 
-    def __len__(self) -> int:
-        return self.size
 
-
-_Tree = _Pair | bytes | memoryview
+_EMPTY = _Tree(0, 0, b"")
 
 
 class Rope:
@@ -86,11 +85,11 @@ def _bytes_of(tree: _Tree) -> bytes:
     leaves, pending = [], [tree]
     while pending:
         tree = pending.pop()
-        while type(tree) is _Pair:
+        while tree.height:
             pending.append(tree.right)
             tree = tree.left
-        leaves.append(tree)
-    return b"".join(leaves)  # type: ignore[arg-type]
+        leaves.append(tree.left)
+    return b"".join(leaves)
 
 
 def _tree_of(data: Data) -> _Tree:
@@ -98,56 +97,57 @@ def _tree_of(data: Data) -> _Tree:
     while isinstance(data, Rope) and data._tree is None:
         unread.append(data)
         data = data.base
-    tree = data._tree if isinstance(data, Rope) else memoryview(data)
+    tree = data._tree if isinstance(data, Rope) else _leaf(memoryview(data))
     assert tree is not None
     for rope in reversed(unread):
-        base, tree = tree, b""
-        for piece in rope.pieces:
-            tree = _join(tree, piece if isinstance(piece, bytes) else _slice(base, piece[0], piece[0] + piece[1]))
+        base, tree = tree, _EMPTY
+        for piece in reversed(rope.pieces):  # The short ones are mostly at the end, and are best joined first.
+            part = _leaf(piece) if isinstance(piece, bytes) else _slice(base, piece[0], piece[0] + piece[1])
+            tree = _join(part, tree)
         rope._tree = tree
     return tree
 
 
+def _leaf(data: bytes | memoryview) -> _Tree:
+    return _Tree(len(data), 0, data if len(data) > _SMALL_LEAF else bytes(data))
+
+
 def _slice(tree: _Tree, start: int, stop: int) -> _Tree:
-    if start <= 0 and stop >= len(tree):
+    if start <= 0 and stop >= tree.size:
         return tree
-    if stop <= 0 or start >= len(tree):
-        return b""
-    if not isinstance(tree, _Pair):
-        view = memoryview(tree)[max(start, 0) : stop]
-        return view if len(view) > _SMALL_LEAF else bytes(view)
-    middle = len(tree.left)
-    return _join(_slice(tree.left, start, stop), _slice(tree.right, start - middle, stop - middle))
+    if not tree.height:
+        return _leaf(memoryview(tree.left)[max(start, 0) : stop])
+    middle = tree.left.size
+    if stop <= middle:
+        return _slice(tree.left, start, stop)
+    right = _slice(tree.right, start - middle, stop - middle)
+    return right if start >= middle else _join(_slice(tree.left, start, middle), right)
 
 
 def _join(left: _Tree, right: _Tree) -> _Tree:
     """As in an AVL tree, the lower one goes down the side of the higher. Small leaves that meet become one."""
-    if not left or not right:
-        return left or right
-    if len(left) + len(right) <= _SMALL_LEAF and not isinstance(left, _Pair) and not isinstance(right, _Pair):
-        return b"".join((left, right))
-    if isinstance(left, _Pair) and (left.height > _height(right) + 1 or not isinstance(right, _Pair)):
+    if not left.size or not right.size:
+        return left if left.size else right
+    if left.height > right.height + 1 or (left.height and not right.height and right.size < _SMALL_LEAF):
         return _balanced(left.left, _join(left.right, right))
-    if isinstance(right, _Pair) and right.height > _height(left) + 1:
+    if right.height > left.height + 1:
         return _balanced(_join(left, right.left), right.right)
+    if left.size + right.size <= _SMALL_LEAF and not left.height and not right.height:
+        return _leaf(left.left + right.left)
     return _pair(left, right)
 
 
-def _balanced(left: _Tree, right: _Tree) -> _Pair:
-    if isinstance(right, _Pair) and right.height > _height(left) + 1:
-        if isinstance(inner := right.left, _Pair) and inner.height > _height(right.right):
+def _balanced(left: _Tree, right: _Tree) -> _Tree:
+    if right.height > left.height + 1:
+        if (inner := right.left).height > right.right.height:
             return _pair(_pair(left, inner.left), _pair(inner.right, right.right))
         return _pair(_pair(left, inner), right.right)
-    if isinstance(left, _Pair) and left.height > _height(right) + 1:
-        if isinstance(inner := left.right, _Pair) and inner.height > _height(left.left):
+    if left.height > right.height + 1:
+        if (inner := left.right).height > left.left.height:
             return _pair(_pair(left.left, inner.left), _pair(inner.right, right))
         return _pair(left.left, _pair(inner, right))
     return _pair(left, right)
 
 
-def _pair(left: _Tree, right: _Tree) -> _Pair:
-    return _Pair(left, right, len(left) + len(right), max(_height(left), _height(right)) + 1)
-
-
-def _height(tree: _Tree) -> int:
-    return tree.height if isinstance(tree, _Pair) else 0
+def _pair(left: _Tree, right: _Tree) -> _Tree:
+    return _Tree(left.size + right.size, (left.height if left.height > right.height else right.height) + 1, left, right)
