@@ -131,7 +131,7 @@ class StepRuntime(Context[Any, Any], Protocol):
         """False at `max_depth`."""
 
     def began_guarded(self, tool: str) -> bool:
-        """Whether the code that started the execution asked for approval of this step's `tool`, and this code does not."""
+        """Whether the code that started the execution guarded this step's `tool`, and this code does not."""
 
     def model_call(self, outage: Callable[[], str | None]) -> AbstractAsyncContextManager[ModelCall]:
         """A new call. Leaving the block frees whatever it still holds.

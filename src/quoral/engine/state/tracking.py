@@ -88,7 +88,7 @@ class _Dict(dict[Any, Any]):
             self._quoral_operands.update(other)
         return super().__or__(other)
 
-    def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
+    def __ior__(self, other: Any) -> Self:
         self.update(other)
         return self
 
