@@ -1,6 +1,9 @@
 """What Quoral does to a provider's client, and for how long it keeps one."""
 
+import asyncio
 import gc
+import subprocess
+import sys
 import weakref
 from contextlib import AsyncExitStack
 
@@ -119,3 +122,24 @@ async def test_botocore_does_not_retry_behind_the_meters_back(bedrock, is_object
         with pytest.raises(ModelHTTPError):
             await model_request(model, [ModelRequest.user_text_prompt("The client's own retry is back.")])
         assert len(bedrock.requests) == 4
+
+
+FORKING = """
+import os, sys
+from quoral import Agent, App, Workflow, start
+
+flow = Workflow("w", start(str).to(Agent("a", input=str, output=str, instructions="Say.")).finish(str))
+app = App(store="memory", model=sys.argv[1]).__enter__()
+app.execute_sync(flow, "before")
+if not os.fork():
+    sys.exit()
+os.wait()
+print(app.execute_sync(flow, "after").output)
+"""
+
+
+async def test_a_forked_child_that_exits_leaves_its_parents_connection_alone_and_neither_complains(server):
+    server.replies = Say("heard")
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKING, f"tiny@{server.url}"]
+    done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr, len(server.requests)) == ("heard\n", "", 2)

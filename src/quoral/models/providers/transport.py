@@ -6,7 +6,7 @@ errors stay HTTPX2's, because the SDKs and Pydantic AI go by them.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 import aiohttp
 import httpx2
@@ -26,20 +26,20 @@ _ERRORS: dict[type[Exception], type[httpx2.TransportError]] = {  # A subclass co
 """Only a failure to connect is sure to be free. Whatever is not listed counts as a broken connection."""
 
 
+class _Connector(aiohttp.TCPConnector):
+    def __del__(self, *_: object) -> None:
+        """aiohttp's would close the connections, which in a forked child are the parent's."""
+
+
 class AiohttpTransport(httpx2.AsyncBaseTransport):
     def __init__(self) -> None:
         self._tls = httpx2.create_ssl_context()
-        self._session: aiohttp.ClientSession | None = None
+        self._connector: _Connector | None = None
         """Made at the first request, because it needs a running event loop."""
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        session = self._session = self._session or self._new_session()
-        seconds = request.extensions["timeout"]
-        # HTTPX2 allows its time to connect once for TCP and once for TLS.
-        timeout = aiohttp.ClientTimeout(
-            connect=seconds["connect"] and 2 * seconds["connect"], sock_read=seconds["read"]
-        )
         body = await request.aread()
+        session = self._new_session(request.extensions["timeout"])
         try:
             response = await session.request(
                 request.method,
@@ -47,18 +47,22 @@ class AiohttpTransport(httpx2.AsyncBaseTransport):
                 headers=request.headers.multi_items(),
                 data=body or None,
                 allow_redirects=False,
-                timeout=timeout,
             )
         except (aiohttp.ClientError, ValueError) as error:
             raise _translated(error) from error
+        finally:
+            session.detach()
         return httpx2.Response(response.status, headers=response.raw_headers, stream=_ResponseBody(response))
 
-    def _new_session(self) -> aiohttp.ClientSession:
-        connector = aiohttp.TCPConnector(
+    def _new_session(self, timeouts: Mapping[str, float | None]) -> aiohttp.ClientSession:
+        """A session for one request. One that was kept would log an error in a process that exits with an app open."""
+        self._connector = self._connector or _Connector(
             ssl=self._tls, limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, resolver=aiohttp.ThreadedResolver()
         )
+        connect = timeouts["connect"]  # HTTPX2 allows this once for TCP and once for TLS.
         return aiohttp.ClientSession(
-            connector=connector,
+            connector=self._connector,
+            timeout=aiohttp.ClientTimeout(connect=connect and 2 * connect, sock_read=timeouts["read"]),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             max_line_size=_MAX_HEADER_BYTES,
@@ -66,8 +70,8 @@ class AiohttpTransport(httpx2.AsyncBaseTransport):
         )
 
     async def aclose(self) -> None:
-        if self._session is not None:
-            await self._session.close()
+        if self._connector is not None:
+            await self._connector.close()
 
 
 class _ResponseBody(httpx2.AsyncByteStream):
