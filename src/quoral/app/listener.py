@@ -62,6 +62,7 @@ class Listener:
         self._wakeup = asyncio.Event()
         self._lock = asyncio.Lock()
         self._poll_at = self._earliest_poll = 0.0
+        self._timer: asyncio.TimerHandle | None = None
         self._is_over = False
 
     def offer(self, commit: Commit) -> None:
@@ -86,6 +87,7 @@ class Listener:
                 await self._wait()
         finally:
             stop_watching()
+            self._stop_timer()
 
     async def finish(self) -> None:
         """Read what is left while the store is still open. The stream ends once that has been consumed."""
@@ -103,11 +105,22 @@ class Listener:
             self._wakeup.set()
 
     async def _wait(self) -> None:
-        timer = asyncio.get_running_loop().call_at(self._poll_at, self._wakeup.set)
-        try:
-            await self._wakeup.wait()
-        finally:
-            timer.cancel()
+        """Each token ends a wait, so one timer serves until the next poll is due at another time."""
+        if self._wakeup.is_set():
+            return
+        if self._timer is None or self._timer.when() != self._poll_at:
+            self._stop_timer()
+            self._timer = asyncio.get_running_loop().call_at(self._poll_at, self._poll_is_due)
+        await self._wakeup.wait()
+
+    def _poll_is_due(self) -> None:
+        self._timer = None
+        self._wakeup.set()
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
 
     async def _advance(self) -> None:
         async with self._lock:

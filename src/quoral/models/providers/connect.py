@@ -43,8 +43,8 @@ def connect(given: str | Model, prices: Mapping[str, Price], cleanup: AsyncExitS
     """`cleanup` undoes what was changed on the client of a model that the user built."""
     clients: list[httpx2.AsyncClient] = []
 
-    def own_client() -> httpx2.AsyncClient:
-        clients.append(new_client())
+    def own_client(*, uses_tls: bool = True) -> httpx2.AsyncClient:
+        clients.append(new_client(uses_tls=uses_tls))
         return clients[-1]
 
     model = _build(given, own_client) if isinstance(given, str) else given
@@ -83,13 +83,14 @@ def _stop_botocore_retries(client: Any, cleanup: AsyncExitStack) -> None:
     cleanup.callback(client.meta.events.unregister, _BOTOCORE_RETRY_EVENT, never)
 
 
-def _build(name: str, own_client: Callable[[], httpx2.AsyncClient]) -> Model:
+def _build(name: str, own_client: Callable[..., httpx2.AsyncClient]) -> Model:
     shown = redact(name)
     if name.startswith(("http://", "https://")):
         raise ConfigurationError(f"the model's name is missing before its address. Write NAME@{shown}")
     try:
         if served := _AT_ADDRESS.fullmatch(name):
-            return _served(served["name"], served["address"], own_client())
+            address = served["address"]
+            return _served(served["name"], address, own_client(uses_tls=address.startswith("https:")))
         if name.partition(":")[0] in _TAKES_CLIENT and ":" in name:
             model = infer_model(name, lambda kind: cast(Any, infer_provider_class(kind))(http_client=own_client()))
             return preparing_once(type(model))(model.model_name, provider=model.provider)

@@ -10,19 +10,20 @@ _TIMEOUT = httpx2.Timeout(None, connect=5)
 """The meter bounds each attempt as a whole."""
 
 
-def new_client() -> httpx2.AsyncClient:
+def new_client(*, uses_tls: bool = True) -> httpx2.AsyncClient:
+    """A client for an `http://` address needs no certificates, which are slow to load."""
     return httpx2.AsyncClient(
         timeout=_TIMEOUT,
         limits=httpx2.Limits(max_keepalive_connections=100),
-        transport=_transport(),
+        transport=_transport(uses_tls=uses_tls),
         event_hooks={"response": [limit_body]},
     )
 
 
-def _transport() -> httpx2.AsyncBaseTransport | None:
+def _transport(*, uses_tls: bool) -> httpx2.AsyncBaseTransport | None:
     """`None` behind a proxy: HTTPX2 applies the environment's proxies only to transports that it builds itself."""
     if getproxies().keys() & {"http", "https", "all"}:
         return None
     from quoral.models.providers.transport import AiohttpTransport  # aiohttp is slow to import.
 
-    return AiohttpTransport()
+    return AiohttpTransport(uses_tls=uses_tls)

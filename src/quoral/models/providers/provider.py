@@ -1,6 +1,7 @@
 """A Pydantic AI model as a backend: one attempt at one request, streamed or not."""
 
 import asyncio
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from decimal import Decimal
@@ -20,7 +21,6 @@ from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.decision import DecisionModel
-from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 
 from quoral.core.errors import ConfigurationError
@@ -281,7 +281,8 @@ def _stops_on_close(model: Model) -> bool:
 
 
 def _can_stream(model: Model) -> bool:
-    if isinstance(model, FunctionModel):
+    functions = sys.modules.get("pydantic_ai.models.function")  # Only a program that uses it pays for its import.
+    if functions and isinstance(model, functions.FunctionModel):
         return model.stream_function is not None
     return type(model).request_stream is not Model.request_stream
 

@@ -32,8 +32,8 @@ class _Connector(aiohttp.TCPConnector):
 
 
 class AiohttpTransport(httpx2.AsyncBaseTransport):
-    def __init__(self) -> None:
-        self._tls = httpx2.create_ssl_context()
+    def __init__(self, *, uses_tls: bool) -> None:
+        self._tls = httpx2.create_ssl_context() if uses_tls else None
         self._connector: _Connector | None = None
         """Made at the first request, because it needs a running event loop."""
 
@@ -57,7 +57,7 @@ class AiohttpTransport(httpx2.AsyncBaseTransport):
     def _new_session(self, timeouts: Mapping[str, float | None]) -> aiohttp.ClientSession:
         """A session for one request. One that was kept would log an error in a process that exits with an app open."""
         self._connector = self._connector or _Connector(
-            ssl=self._tls, limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, resolver=aiohttp.ThreadedResolver()
+            ssl=self._tls or True, limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, resolver=aiohttp.ThreadedResolver()
         )
         connect = timeouts["connect"]  # HTTPX2 allows this once for TCP and once for TLS.
         return aiohttp.ClientSession(
