@@ -6,6 +6,7 @@ decided again, and their other branches stay. A step that was undone is cut too,
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from math import inf
 
 from quoral.core.paths import ROOT, StepPath, below, branches_above, nearest, prefixes, step_name
@@ -42,9 +43,9 @@ class Cut:
 
     def find(self, wanted: str) -> list[StepPath]:
         """The places with this name or path. A part of a step stands for the step."""
-        found = [path for path, name in self.names().items() if name == wanted]
+        found = list(self._places_by_name.get(wanted, ()))
         if wanted and wanted in self._began:
-            found.append(nearest(self._leaves(), StepPath(wanted)) or StepPath(wanted))
+            found.append(nearest(self._leaves, StepPath(wanted)) or StepPath(wanted))
         return found
 
     def apply(self, places: Iterable[StepPath], *, after: Iterable[StepPath] = ()) -> None:
@@ -52,9 +53,9 @@ class Cut:
         for place in places:
             self._cut(place, self._began[place])
         for step in after:
-            self._cut(step, 1 + max(at for path, at in self._began.items() if step in prefixes(path)))
+            self._cut(step, 1 + self._last_began[step])
             self.reopened.add(step)
-        effects, leaves = self.replay.effects, self._leaves()
+        effects, leaves = self.replay.effects, self._leaves
         gone = effects.undone | {effect.started.path for effect in effects.pending.values()}
         undone = {nearest(leaves, path) or path for path in gone}
         while needed := [path for path in undone if self.keeps(path) and self.may_build_on(path)]:
@@ -93,6 +94,20 @@ class Cut:
             for launch, index in branches_above(self.replay.launches, step)
         )
 
+    @cached_property
+    def _places_by_name(self) -> dict[str, list[StepPath]]:
+        places: dict[str, list[StepPath]] = {}
+        for path, name in self.names().items():
+            places.setdefault(name, []).append(path)
+        return places
+
+    @cached_property
+    def _last_began(self) -> dict[StepPath, int]:
+        """For each place, the position at which the last thing in it began."""
+        in_order = sorted(self._began, key=self._began.__getitem__)
+        return {place: self._began[path] for path in in_order for place in prefixes(path)}
+
+    @cached_property
     def _leaves(self) -> dict[StepPath, StepPath]:
         """The steps that hold only their own parts. A router's path holds its route too."""
         return {path: path for path, started in self.steps.items() if started.kind != "router"}
