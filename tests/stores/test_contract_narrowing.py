@@ -3,10 +3,10 @@
 import pytest
 from msgspec import Raw
 
-from quoral.journal.events import ExecutionContinued, PauseAnswered
-from quoral.stores.contract import Message
+from quoral.journal.events import CancelRequested, ExecutionContinued, PauseAnswered
+from quoral.stores.contract import Message, Release
 from quoral.stores.sql import pauses
-from tests.support.writes import Pen, question, started
+from tests.support.writes import Pen, question, started, stopped
 
 
 def ids(rows):
@@ -35,3 +35,13 @@ async def test_a_small_map_and_a_large_one_have_the_same_pauses(store, monkeypat
     assert await store.count_pauses(now=0, map_id="m") == 2
     assert await store.count_pauses(now=0, map_id="m", after="a-1") == 1
     assert ids(await store.answered_pauses(limit=5, map_id="m")) == ["c-2", "a-2"]
+
+
+async def test_those_that_only_wait_in_a_thread_are_listed(store):
+    for id, thread in (("head", "t"), ("waits", "t"), ("cancelled", "t"), ("other", "u"), ("behind", "u")):
+        start = started(thread=thread)
+        pen = await Pen.create(store, id, start=start, journal=[start])
+        if id not in ("head", "other"):
+            await pen.write(stopped("queued"), release=Release(), journal=[start])
+    await store.post([Message("cancelled", "cancel", CancelRequested(4.0))])
+    assert await store.list_queued("t") == ["waits"]

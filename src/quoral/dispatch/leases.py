@@ -6,7 +6,8 @@ it has free slots, and otherwise sleeps until the store changes or the next time
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from quoral.dispatch.dispatcher import Dispatcher
 from quoral.dispatch.matcher import Matcher
 from quoral.dispatch.runner import RETRY_DELAY, SPARE_SLOTS, Runner, endings_of, log_ending, logger
 from quoral.dispatch.thread_wait import ThreadWait
+from quoral.dispatch.thread_waiters import ThreadWaiters
 from quoral.engine.execution import Execution
 from quoral.engine.lifecycle import Ending
 from quoral.journal.events import ExecutionStarted
@@ -28,6 +30,10 @@ CLAIM_BATCH = 4
 
 
 class LeaseDispatcher(Dispatcher):
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        self._waiters: dict[str, ThreadWaiters] = {}
+
     def begin(self, execution_id: str, plan: Plan, started: ExecutionStarted) -> Execution:
         execution = self.runner.create(execution_id, started, plan)
         execution.begin()
@@ -47,34 +53,50 @@ class LeaseDispatcher(Dispatcher):
     async def _follow(self, root_id: str, plan: Plan, taken: Execution | None) -> Ending | None:
         runner, services = self.runner, self.runner.services
         in_thread: ThreadWait | None = None
-        while True:
-            execution = taken or runner.live.get(root_id)
-            if execution is not None:
-                try:
-                    ending = await execution.lifecycle.wait()
-                except asyncio.CancelledError:
-                    if taken is not None:
-                        execution.interrupt()
-                        await asyncio.wait([execution.lifecycle.ending])
-                    raise
-                goes_on = isinstance(ending.error, LeaseLostError | RepeatedCrashError)  # Only workers back off.
-                is_interrupted = taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not goes_on
-                if is_interrupted or (ending.stop.status.has_ended and taken is not None):
-                    return ending
-            if runner.is_closing:
-                return None
-            taken, version = None, services.changes.version
-            summary = await self.summary(root_id)
-            is_due = summary.is_due(services.clock.time())
-            if summary.is_at_rest and not is_due:
-                return None
-            if not summary.is_held and (is_due or summary.is_ready or summary.status is ExecutionStatus.INTERRUPTED):
-                taken = await runner.claim(root_id, plan)
-            elif summary.thread is not None and summary.status is ExecutionStatus.QUEUED and not summary.is_held:
-                in_thread = in_thread or ThreadWait(services, self.follow)
-                await in_thread.wait(summary.thread, root_id, version)
-            elif root_id not in runner.live:
-                await services.changes.wait(version, None if summary.is_held else summary.wake_at)
+        with ExitStack() as stack:
+            while True:
+                execution = taken or runner.live.get(root_id)
+                if execution is not None:
+                    try:
+                        ending = await execution.lifecycle.wait()
+                    except asyncio.CancelledError:
+                        if taken is not None:
+                            execution.interrupt()
+                            await asyncio.wait([execution.lifecycle.ending])
+                        raise
+                    goes_on = isinstance(ending.error, LeaseLostError | RepeatedCrashError)  # Only workers back off.
+                    is_interrupted = (
+                        taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not goes_on
+                    )
+                    if is_interrupted or (ending.stop.status.has_ended and taken is not None):
+                        return ending
+                if runner.is_closing:
+                    return None
+                taken, version = None, services.changes.version
+                summary = await self.summary(root_id)
+                is_due = summary.is_due(services.clock.time())
+                if summary.is_at_rest and not is_due:
+                    return None
+                if not summary.is_held and (
+                    is_due or summary.is_ready or summary.status is ExecutionStatus.INTERRUPTED
+                ):
+                    taken = await runner.claim(root_id, plan)
+                elif summary.thread is not None and summary.status is ExecutionStatus.QUEUED and not summary.is_held:
+                    in_thread = in_thread or stack.enter_context(self._waiting_in(summary.thread))
+                    await in_thread.wait(root_id, version)
+                elif root_id not in runner.live:
+                    await services.changes.wait(version, None if summary.is_held else summary.wake_at)
+
+    @contextmanager
+    def _waiting_in(self, thread: str) -> Iterator[ThreadWait]:
+        waiters = self._waiters.setdefault(thread, ThreadWaiters(self.runner, thread))
+        wait = ThreadWait(self.runner.services, thread, waiters, self.follow)
+        try:
+            with waiters.joined(wait):
+                yield wait
+        finally:
+            if not waiters:
+                del self._waiters[thread]
 
     async def serve(self, catalog: Catalog, *, max_executions: int, stop: asyncio.Event, grace: float) -> None:
         claimer = _Claimer(self.runner, catalog, max_executions, None)

@@ -388,6 +388,10 @@ class Store(ABC):
         """The id of the first execution in the thread's queue."""
 
     @abstractmethod
+    async def list_queued(self, thread: str) -> list[str]:
+        """The ids in the thread's queue that only wait: `queued`, not held, not ready and with no `wake_at`."""
+
+    @abstractmethod
     async def read_thread(self, thread: str, *, last: int | None = None) -> list[Raw]:
         """The thread's exchanges, or the `last` few of them, oldest first."""
 

@@ -259,6 +259,14 @@ class MemoryStore(Store):
     async def thread_head(self, thread: str) -> str | None:
         return next(iter(self.database.thread_queues.get(thread, ())), None)
 
+    async def list_queued(self, thread: str) -> list[str]:
+        summaries = (self._summarise(self.database.rows[id]) for id in self.database.thread_queues.get(thread, ()))
+        return [
+            each.id
+            for each in summaries
+            if each.status is ExecutionStatus.QUEUED and not (each.is_held or each.is_ready) and each.wake_at is None
+        ]
+
     async def read_thread(self, thread: str, *, last: int | None = None) -> list[Raw]:
         exchanges = self.database.exchanges.get(thread, [])
         return exchanges[0 if last is None else max(len(exchanges) - last, 0) :]

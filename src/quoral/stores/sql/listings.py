@@ -43,6 +43,9 @@ MAP_IDS = """
 OWNED = """
     SELECT id FROM executions
     WHERE owner IS NOT NULL AND (root_id IN ([items :root_ids]) OR map_id || '' IN ([items :map_ids]))"""
+QUEUED = f"""
+    SELECT id FROM executions WHERE id [in SELECT execution_id FROM thread_queue WHERE thread = :thread]
+    AND status = 'queued' AND wake_at IS NULL AND NOT ({IS_HELD} OR {_IS_READY})"""
 PAUSES = """
     SELECT id, execution_id, root_id, workflow, path, name, input, answer_schema, opened_at, closes_at, state,
         refused_answer, refusal, answer, answered_at, answer_member,

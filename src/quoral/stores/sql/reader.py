@@ -44,6 +44,7 @@ from quoral.stores.sql.listings import (
     OWNED,
     PAUSE_LISTING,
     PAUSES,
+    QUEUED,
     SUMMARIES,
     Listing,
     pause_of,
@@ -155,6 +156,9 @@ class SqlReader(Store):
     async def thread_head(self, thread: str) -> str | None:
         rows = await self._fetch(thread_head(":thread"), thread=thread)
         return rows[0][0] if rows else None
+
+    async def list_queued(self, thread: str) -> list[str]:
+        return [id_ for (id_,) in await self._fetch(QUEUED, thread=thread)]
 
     async def read_thread(self, thread: str, *, last: int | None = None) -> list[Raw]:
         rows = await self._fetch(_EXCHANGES, thread=thread, limit=_NO_LIMIT if last is None else min(last, _NO_LIMIT))
