@@ -56,7 +56,7 @@ class Hold(Struct, frozen=True):
 
 
 class ExecutionRow(Struct, eq=False, gc=False):
-    """One execution. While nobody holds it, its events are a tuple, and the garbage collector passes over it all."""
+    """One execution. Once it has ended, its events are a tuple, which the garbage collector passes over."""
 
     id: str
     number: int
@@ -73,6 +73,8 @@ class ExecutionRow(Struct, eq=False, gc=False):
     wake_at: float | None = None
     thread_length: int | None = None
     """How many exchanges its thread held when it left the queue."""
+    waking_mail: int = 0
+    """How many messages in its inbox have `wakes`."""
 
     def is_wanted(self, workflows: Collection[str] | None, filters: ReadyFilters) -> bool:
         flows = filters.get("flows")
@@ -184,7 +186,7 @@ class MemoryDatabase:
             return False
         if row.is_ready or (row.owner is not None and row.may_be_taken):
             return True
-        return any(message.wakes for message in self.mail_of(row.id))
+        return row.waking_mail > 0
 
     def find_ready(
         self, workflows: Collection[str] | None, now: float, limit: int, filters: ReadyFilters
@@ -262,15 +264,19 @@ class MemoryDatabase:
             return
         # All that the inbox of an ended execution holds begins with a request for a retry.
         if not row.outcome.status.has_ended or asks_for_retry(message.event) or row.id in self.inboxes:
-            self.inboxes.setdefault(row.id, {}).setdefault(message.key, (next(self._numbers), message))
+            inbox = self.inboxes.setdefault(row.id, {})
+            if message.key not in inbox:
+                inbox[message.key] = next(self._numbers), message
+                row.waking_mail += message.wakes
 
     def sweep_inbox(self, row: ExecutionRow, consumed: Sequence[str]) -> None:
         inbox = self.inboxes[row.id]
         for key in consumed:
-            inbox.pop(key, None)
+            if key in inbox:
+                row.waking_mail -= inbox.pop(key)[1].wakes
         if row.outcome.status.has_ended:
             for message in list(takewhile(lambda message: not asks_for_retry(message.event), self.mail_of(row.id))):
-                del inbox[message.key]
+                row.waking_mail -= inbox.pop(message.key)[1].wakes
         if not inbox:
             del self.inboxes[row.id]
 
