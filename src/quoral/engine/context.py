@@ -1,8 +1,8 @@
 """The engine as one running step sees it: its `Context`, and the runtime behind a model step."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from decimal import Decimal
 from functools import partial
@@ -25,6 +25,7 @@ from quoral.core.paths import StepPath, below
 from quoral.core.redaction import redact_json
 from quoral.core.runtime import CallConditions, CallOutcome, Input, PartKind, Placement, RequestRecord
 from quoral.engine import charges, pauses, requests
+from quoral.engine.countdown import Countdown
 from quoral.engine.frame import Frame, turns_since
 from quoral.engine.starts import input_codec, new_start, pick_start
 from quoral.engine.state.state import Draft
@@ -50,6 +51,7 @@ class StepContext:
     _last_event = 0
     _awaited_children = 0
     _calls_begun = 0
+    _countdown: Countdown | None = None
 
     def __init__(
         self, frame: Frame, name: str, path: StepPath, attempt: int = 1, whole: "StepContext | None" = None
@@ -133,6 +135,10 @@ class StepContext:
     def began_guarded(self, tool: str) -> bool:
         plan = self._frame.plan
         return has_lost_guard(self._env.started.guarded_tools, plan.guarded_tools, plan.name, self._name, tool)
+
+    def start_timeout(self, timeout: timedelta, on_end: Callable[[], None]) -> Countdown:
+        self._countdown = Countdown(self.clock, timeout.total_seconds(), on_end)
+        return self._countdown
 
     def model_call(self, outage: Callable[[], str | None]) -> "_JournalledCall":
         return _JournalledCall(self, outage)
@@ -339,9 +345,12 @@ class _JournalledCall:
         self._seen_version = self._env.services.changes.version
         return await self._env.calls.reserve(self._key, amount, limits)
 
-    def note_budget_wait(self, budget: PoolLimit) -> AbstractContextManager[None]:
-        self._env.launches.note_budget_wait(self._context._path, budget)
-        return self._env.queue_time.waiting_for_budget(self._context._path, self._env.clock)
+    @contextmanager
+    def note_budget_wait(self, budget: PoolLimit) -> Iterator[None]:
+        env, path, countdown = self._env, self._context._path, (self._context._whole or self._context)._countdown
+        env.launches.note_budget_wait(path, budget)
+        with env.queue_time.waiting_for_budget(path, env.clock), countdown.stopped() if countdown else nullcontext():
+            yield
 
     async def wait_for_release(self) -> None:
         await self._env.services.changes.wait(self._seen_version)
