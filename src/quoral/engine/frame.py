@@ -45,21 +45,19 @@ class Frame(Struct, eq=False):
 
         What it depends on must be on disk, and this process must be sure to be the owner.
         """
-        env = self.env
-        journal = env.journal
-        written = journal.written(self.needs) if self.needs > journal.committed else None
-        must_yield = self._has_run and env.count_step() % STEPS_BETWEEN_YIELDS == 0
-        self._has_run = True
-        if written is not None or must_yield or now > journal.trusted_until:
-            return self._wait(written, must_yield=must_yield)
-        return None
+        journal = self.env.journal
+        if self.needs > journal.committed and (written := journal.written(self.needs)) is not None:
+            return self._confirm_lease_after(written)
+        if not self._has_run:
+            self._has_run = True
+        elif self.env.count_step() % STEPS_BETWEEN_YIELDS == 0:
+            return self._confirm_lease_after(asyncio.sleep(0))
+        return journal.confirm_lease(self.env.clock) if now > journal.trusted_until else None
 
-    async def _wait(self, written: Awaitable[None] | None, *, must_yield: bool) -> None:
-        if written is not None:
-            await written
-        elif must_yield:
-            await asyncio.sleep(0)
-        await self.env.journal.confirm_lease(self.env.clock)
+    async def _confirm_lease_after(self, wait: Awaitable[None]) -> None:
+        await wait
+        if self.env.clock.time() > self.env.journal.trusted_until:
+            await self.env.journal.confirm_lease(self.env.clock)
 
     def is_cancellation(self, raised: BaseException) -> bool:
         """Whether the engine stopped the frame, rather than the user's code failing or leaking a `CancelledError`."""
@@ -77,21 +75,25 @@ class Frame(Struct, eq=False):
 
     def check_may_start(self) -> None:
         """Raise `CancelledError` if this frame has lost, even if its task has not been told yet."""
-        frame: Frame | None = self
-        while frame is not None and (driver := frame.driver) is not None:
+        frame = self
+        while (driver := frame.driver) is not None:
             if driver.stops_branches or frame.index in driver.cancelled:
                 raise asyncio.CancelledError
-            frame = None if driver.is_decided else frame.parent
+            if driver.is_decided or frame.parent is None:
+                break
+            frame = frame.parent
         if self.env.lifecycle.is_stopping:
             raise asyncio.CancelledError
 
     def is_cut_off(self) -> bool:
         """Whether it has been cancelled, so that whatever it still returns must be ignored."""
-        frame: Frame | None = self
-        while frame is not None and (driver := frame.driver) is not None:
+        frame = self
+        while (driver := frame.driver) is not None:
             if driver.is_closed or frame.index in driver.cancelled:
                 return True
-            frame = None if driver.is_decided and driver.keeps_losers else frame.parent
+            if (driver.is_decided and driver.keeps_losers) or frame.parent is None:
+                break
+            frame = frame.parent
         return self.env.lifecycle.is_stopping
 
 

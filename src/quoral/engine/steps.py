@@ -32,6 +32,7 @@ from quoral.journal.events import NOTHING, StepFailed, StepFinished, StepStarted
 Body = Callable[[StepNode, Frame, StepPath, StepContext], Awaitable[Any]]
 _WAITING_KINDS = frozenset(("question", "workflow"))
 """These steps do no work themselves."""
+_NO_CHANGES = NOTHING, NOTHING
 
 
 async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body | None = None) -> Value:
@@ -77,6 +78,8 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body | No
                     output = await _body_of(node, frame, path, body)(node, frame, path, context)
             if frame.is_cut_off():
                 raise asyncio.CancelledError
+            if context is not None and (overspent := env.calls.budget_error(path)) is not None:
+                raise overspent
             return _finish(node, frame, path, context, output)
         except Suspended:
             if context is not None:
@@ -274,27 +277,14 @@ async def run_with_timeout(
 
 def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext | None, output: Any) -> Value:
     codec, env = node.output.codec, frame.env
-    state = turns = NOTHING
-    if context is not None:
-        if (overspent := env.calls.budget_error(path)) is not None:
-            raise overspent
-        if node.kind in _WAITING_KINDS:
-            output = codec.validated(output)
     try:
-        if codec.traits.validators and node.kind == "action":
-            output = returned(output, codec, node.params, frame.scope)
+        if codec.traits.validators:
+            output = _marked(node, frame, output)
         growth = growth_of(codec, node.params, frame.scope) if env.journal.may_hold_large_values else None
         variant, data, copy = (growth or codec).encode(output)
-        if context is not None and frame.state is not None and (changes := context.state_changes()) is not None:
-            state = Raw(changes)
+        state, turns = _NO_CHANGES if context is None else _close_context(node, frame, path, context, variant, data)
     except CodecError as error:
         raise InvalidOutputError(str(error)) from None
-    if context is not None:
-        context.write_notes()
-        if context.turns is not None:
-            turns = Raw(context.turns)
-        if node.undo_params is not None:
-            record_output(frame, path, node.name, (variant, bytes(data)))
     finished = StepFinished(
         env.clock.time(),
         path,
@@ -304,8 +294,27 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext |
         history=turns,
         variant_name=codec.names_in_union[variant],
     )
-    frame.needs = env.journal.add(finished, is_small=context is None and len(data) < LARGE)
+    is_small = context is None and len(data) < LARGE
+    frame.needs = env.journal.add(finished, is_small)
     return _adopt(node, frame, finished, data, copy, growth)
+
+
+def _marked(node: StepNode, frame: Frame, output: Any) -> Any:
+    """`output` in a form for `encode` that keeps a validator from converting it twice."""
+    if node.kind in _WAITING_KINDS:
+        return node.output.codec.validated(output)
+    return returned(output, node.output.codec, node.params, frame.scope) if node.kind == "action" else output
+
+
+def _close_context(
+    node: StepNode, frame: Frame, path: StepPath, context: StepContext, variant: int, data: Data
+) -> tuple[Raw, Raw]:
+    """Journal the step's notes and what its undo needs. Gives what it changed in the state and the conversation."""
+    changes = None if frame.state is None else context.state_changes()
+    context.write_notes()
+    if node.undo_params is not None:
+        record_output(frame, path, node.name, (variant, bytes(data)))
+    return NOTHING if changes is None else Raw(changes), NOTHING if context.turns is None else Raw(context.turns)
 
 
 def _adopt(

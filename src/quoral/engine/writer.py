@@ -68,7 +68,7 @@ class JournalWriter:
     def pools(self) -> tuple[str, ...]:
         return self._next.pools
 
-    def add(self, event: Event, *, is_small: bool = False) -> int:
+    def add(self, event: Event, is_small: bool = False) -> int:
         """Add an event, and give the count to `flush` for it. `is_small` spares the search for large values in it."""
         if self._is_closed:
             return self.added

@@ -96,19 +96,19 @@ class Codec:
         self._prefers_exact = self.traits.runs_code or self.traits.writes_bad_json
         self._literals = [index for index, variant in enumerate(self.variants) if get_origin(variant) is Literal]
 
-    def encode(self, value: object, *, given: str | None = None) -> tuple[int, bytes, Any]:
+    def encode(self, value: object, given: str | None = None) -> tuple[int, bytes, Any]:
         """Validate and write: give the variant, the stored form, and the copy that was read back from it.
 
         With `given`, the stored form keeps that digest and which fields were set.
         """
-        if type(value) is self._own_class and type(value) is not float:
-            try:
-                return 0, self._within_limit(self.adapters[0].serializer.to_json(value)), value
-            except PydanticSerializationError:
-                pass  # The exact form says what is wrong with it.
         if type(value) is self._plain_model:
             variant, valid = 0, value
         else:
+            if type(value) is self._own_class and type(value) is not float:
+                try:
+                    return 0, self._within_limit(self.adapters[0].serializer.to_json(value)), value
+                except PydanticSerializationError:
+                    pass  # The exact form says what is wrong with it.
             variant, valid = self._validate(value)
         prefers_exact = self._prefers_exact or given is not None
         if not prefers_exact and (written := self._write_plain(valid, variant)):
@@ -362,12 +362,12 @@ class Codec:
         try:
             data = adapter.serializer.to_json(valid, by_alias=False, round_trip=True, warnings=False)
             copy = adapter.validator.validate_json(self._within_limit(data), by_alias=False, by_name=True)
+            if type(valid) is self._plain_model and copy.__dict__ == valid.__dict__:  # Quicker than `==`.
+                return variant, data, copy
         except CodecError:
             raise
         except Exception:  # The exact form either takes the value or says what is wrong with it.
             return None
-        if type(valid) is self._plain_model and is_equal(copy.__dict__, valid.__dict__):  # Quicker than `==`.
-            return variant, data, copy
         if self._plain_item is not None and _has_equal_models(valid, copy, self._plain_item):
             return variant, data, copy
         unset: stored.UnsetFields = []
