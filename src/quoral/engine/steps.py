@@ -258,7 +258,7 @@ async def run_with_timeout(
     over = asyncio.get_running_loop().create_future()
     task = asyncio.create_task(guarded())
     task.add_done_callback(lambda _: resolve(over))
-    timer = services.clock.call_at(services.clock.time() + timeout.total_seconds(), lambda: resolve(over))
+    timer = context.start_timeout(timeout, lambda: resolve(over))
     try:
         await over
     finally:
@@ -288,7 +288,7 @@ def _finish(node: StepNode, frame: Frame, path: StepPath, context: StepContext |
     finished = StepFinished(
         env.clock.time(),
         path,
-        output=Raw(data) if type(data) is bytes else data,
+        output=Raw(data) if isinstance(data, bytes) else data,
         variant=variant,
         state=state,
         history=turns,
