@@ -114,6 +114,8 @@ class _MootCheck:
             if (child := fold.replay.children.get(path)) is not None and child.is_cancelled and not child.needs_retry:
                 return True
             for launch, index in list(branches_above(fold.replay.launches, path)):
+                if launch.decided is not None and launch.decided.is_reached:
+                    return True
                 if launch.decided is not None or launch.started.path in fold.replay.reopened:
                     continue
                 key = execution_id, launch.started.path

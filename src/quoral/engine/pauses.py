@@ -11,11 +11,13 @@ from quoral.core.answer_schemas import answer_schema, schema_says_all
 from quoral.core.encoding.codec import Codec, CodecError, codec_for
 from quoral.core.error_records import message_of
 from quoral.core.errors import QuestionExpiredError, StoreError
-from quoral.core.paths import ROOT, StepPath, below
+from quoral.core.paths import ROOT, StepPath, below, branches_above
 from quoral.core.runtime import Suspended
+from quoral.core.statuses import BranchStatus
+from quoral.engine.environment import Environment
 from quoral.engine.frame import Frame
 from quoral.engine.variants import read_variant, variant_names
-from quoral.journal.events import NOTHING, PauseAnswered, PauseClosed, PauseOpened
+from quoral.journal.events import NOTHING, BranchEnded, PauseAnswered, PauseClosed, PauseOpened
 from quoral.journal.replay import ReplayState
 
 
@@ -80,6 +82,23 @@ async def close_pauses(frame: Frame, paths: Iterable[StepPath], reason: Literal[
             journal.add(PauseClosed(now, path, id=pause_id, reason=reason))
     await journal.flush()
     await _fetch_mail(frame)
+
+
+def give_up_paused_losers(env: Environment) -> None:
+    """As the execution pauses, cancel the losers whose child on another worker has paused since the decision.
+
+    Their launch would have, but nothing drives one that was decided under an earlier claim in a branch that is done.
+    """
+    replay = env.replay
+    for path, launch in replay.launches.items():
+        if not launch.started.losers_finish or launch.decided is None:
+            continue
+        paused = (
+            each for each in replay.open_below(path) if each in replay.children and replay.children[each].is_paused
+        )
+        for index in sorted({index for each in paused for _, index in branches_above({path: launch}, each)}):
+            env.journal.add(BranchEnded(env.clock.time(), path, index, status=BranchStatus.CANCELLED))
+            env.withdraw(below(path, index))
 
 
 def final_pause(plan: Plan, replay: ReplayState, waits: Sequence[StepPath]) -> str | None:

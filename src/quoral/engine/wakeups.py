@@ -38,6 +38,10 @@ class Wakeups:
             elif event.path in self._watchers:
                 self._watchers[event.path]()
 
+    @property
+    def has_deferred(self) -> bool:
+        return bool(self._deferred)
+
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Wake nobody until the end of the block, and then in the order of the changes, unless it raises."""
