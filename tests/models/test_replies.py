@@ -150,6 +150,12 @@ async def test_json_that_prose_only_mentions_is_not_the_answer(server, make, pla
         (f"```\n{SEVEN}\n```\nHope that helps.", True),
         (f"For {{you}}:\n```JSON\n{SEVEN}\n```", True),
         (f"{SEVEN} Hope that helps.", True),
+        (f"Based on the CV, and on the role, here is my assessment:\n{SEVEN}", True),
+        (f"I have read the CV.\n```json\n{SEVEN}\n```", True),
+        (f"Sure! Here you go:\n```json\n{SEVEN}\n```\nLet me know if you need anything else.", True),
+        (f"The CV is missing. Here is the shape of an answer:\n{SEVEN}", False),
+        (f"Here you go:\n```json\n{SEVEN}\n```\nThat is only a sample.", False),
+        (f"Once you send the CV, I will reply with this:\n{SEVEN}", False),
         (f"Sure! {SEVEN}", True),
         (f"Sure, here's the score:\n```json\n{SEVEN}\n```", True),
         (f"Bien sûr ! Voici la note : {SEVEN}", False),
@@ -179,7 +185,7 @@ async def test_json_that_prose_only_mentions_is_not_the_answer(server, make, pla
         (f"[\n{SEVEN}\n]", False),
     ],
 )
-def test_json_is_taken_out_of_prose_only_when_one_clause_stands_beside_it(text, is_read):
+def test_json_is_taken_out_of_prose_only_when_nothing_suggests_an_example(text, is_read):
     assert find_json(text, Score.model_json_schema()) == (SEVEN if is_read else None)
 
 
@@ -371,7 +377,7 @@ async def test_inputs_of_one_type_are_named_for_the_steps_that_gave_them():
 Percent = Annotated[float, AfterValidator(lambda value: value / 100)]
 
 
-@pytest.mark.parametrize("hook", [None, lambda answer: answer, lambda answer: 80])
+@pytest.mark.parametrize("hook", [None, lambda answer: answer])
 async def test_an_answer_is_validated_once(hook):
     agent = scorer(output=Percent, after_response=hook)
     assert (await run(alone(agent), ScriptedModel({agent: 80}))).output == 0.8

@@ -2,7 +2,8 @@
 
 A model that declines may show an example of the answer, and what its words mean cannot be known here. But it takes two
 clauses to decline and to show an example, and one to hand over an answer. So JSON is read beside one short clause,
-and anything else is sent back to the model. Clauses are told by punctuation, of any script.
+and beside English with no word of refusal or doubt. Anything else is sent back to the model. Clauses are told by
+punctuation, of any script.
 """
 
 import re
@@ -20,6 +21,12 @@ _DASH = re.compile(r"\s-+\s|[\n\u2013\u2014(\uff08]")
 _CLAUSE_MARKS = re.compile(r"FULL STOP|COMMA|COLON|QUESTION|EXCLAMATION|DANDA|ELLIPSIS")
 """Found in the Unicode names of the marks that end a clause."""
 _MAX_CLAUSE_CHARS = 72
+_ENGLISH = re.compile(r"(?i)\b(?:the|here|this|that|your?|below|following|with)\b")
+_DOUBT = re.compile(
+    r"(?i)n\Wt\b|\be\.g\.|\b(?:not?|never|cannot|without|would|could|might|if(?! you (?:need|have any|want))|once|"
+    r"but|like|please|such|formats?|(?:unable|impossib|declin|refus|sorry|apolog|unfortun|lack|missing|instead|"
+    r"example|sample|template|placeholder|dummy|illustrat|hypothetic|schema)\w*)\b"
+)
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*+)"(\s*+:)?')
 """A JSON string, with the colon that makes it a key."""
 _FILLED = re.compile(r"[1-9]|true|false")
@@ -37,7 +44,8 @@ def find_json(text: str, schema: dict[str, Any]) -> str | None:
     before, after = (_FENCE.sub("", side).strip().strip("`").strip() for side in (before, after))
     if not before and not after:
         return block.strip()
-    if not (_signs_off(after) if not before else _introduces(before) and after in ("", ".")):
+    is_one_clause = _signs_off(after) if not before else _introduces(before) and after in ("", ".")
+    if not is_one_clause and not _is_plain_english(before, after):
         return None
     fields = schema.get("properties")
     is_of_schema = not fields or not fields.keys().isdisjoint(read_object(block))
@@ -60,6 +68,13 @@ def _introduces(prose: str) -> bool:
 def _signs_off(prose: str) -> bool:
     goes_on = prose[0].islower()
     return not goes_on and (prose[0].isalpha() or prose == ".") and _is_one_clause(prose[:-1])
+
+
+def _is_plain_english(before: str, after: str) -> bool:
+    """Whether whole English sentences stand around the JSON, and none casts doubt on it."""
+    before, after = _OPENER.sub("", before.strip("*")), after.removeprefix(".").lstrip()
+    is_set_apart = before[-1:] in ".!:" and not before.endswith('":') and (not after or after[0].isupper())
+    return is_set_apart and all(_ENGLISH.search(side) and not _DOUBT.search(side) for side in (before, after) if side)
 
 
 def _is_one_clause(words: str) -> bool:
