@@ -322,12 +322,12 @@ async def test_an_action_that_takes_and_returns_a_converted_value_does_not_conve
         return rate
 
     @action
-    def halve(rate: percent) -> float:
+    def halve(rate: percent) -> percent:
         return rate / 2
 
     assert (await run(Workflow("w", start(percent).to(keep).finish(percent)), 50)).output == 0.5
     assert seen == [50]
-    assert (await run(Workflow("w", start(percent).to(keep).to(halve).finish(float)), 50)).output == 0.25
+    assert (await run(Workflow("w", start(percent).to(keep).to(halve).finish(percent)), 50)).output == 0.25
 
 
 async def test_a_conflict_over_a_generated_field_of_a_dataclass_says_what_to_pass():
@@ -355,22 +355,31 @@ async def computed(kind, validator, compute, given):
 
 
 @pytest.mark.parametrize(
+    ("kind", "convert", "compute", "given", "expected"),
+    [
+        (float, lambda value: round(value / 100, 2), lambda value: value / 2, 80, 0.4),
+        (int, lambda value: value // 100, lambda value: value + 1, 500, 6),
+        (int, lambda value: value // 100, lambda value: value + 1, 0, 1),
+        (int, lambda value: value // 100, lambda value: value - 5, 0, -5),
+        (int, lambda value: -(-value // 100), lambda value: value + 1, 80, 2),
+        (float, lambda value: min(round(value / 100, 2), 1.0), lambda value: value / 2, 80, 0.4),
+        (list[int], lambda values: [each // 100 for each in values], lambda values: [values[0] + 1], [500], [6]),
+        (Ticket, lambda old: Ticket(id=old.id, text="", score=old.score // 100), lambda _: SIX, SIX, SIX),
+    ],
+)
+async def test_a_computed_number_is_not_converted_twice(kind, convert, compute, given, expected):
+    assert await computed(kind, convert, compute, given) == expected
+
+
+@pytest.mark.parametrize(
     ("kind", "convert", "compute", "given"),
     [
         (str, html.escape, lambda value: value + "<script>", "a&b"),
         (str, html.escape, lambda value: value + "b", "&"),
-        (float, lambda value: round(value / 100, 2), lambda value: value / 2, 80),
-        (int, lambda value: value // 100, lambda value: value + 1, 500),
-        (float, lambda value: value / 100, lambda value: 80, 50),
-        (int, lambda value: value // 100, lambda value: value + 1, 0),
-        (int, lambda value: value // 100, lambda value: value - 5, 0),
-        (int, lambda value: -(-value // 100), lambda value: value + 1, 80),
-        (float, lambda value: min(round(value / 100, 2), 1.0), lambda value: value / 2, 80),
-        (list[int], lambda values: [each // 100 for each in values], lambda values: [values[0] + 1], [500]),
-        (Ticket, lambda old: Ticket(id=old.id, text="", score=old.score // 100), lambda _: SIX, SIX),
+        (tuple[int, str], lambda pair: (pair[0] // 100, html.escape(pair[1])), lambda _: (5, "<"), (500, "a")),
     ],
 )
-async def test_a_computed_result_is_neither_converted_twice_nor_left_raw(kind, convert, compute, given):
+async def test_computed_text_is_neither_converted_twice_nor_left_raw(kind, convert, compute, given):
     with pytest.raises(QuoralError, match=r"step.*may convert twice.*declare the result without them"):
         await computed(kind, convert, compute, given)
 

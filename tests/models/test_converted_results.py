@@ -28,6 +28,7 @@ async def hooked(output, hook, answer):
     ("output", "hook", "answer", "expected"),
     [
         (list[Percent], lambda rates: sorted(rates)[:1], "[80, 50]", [0.5]),
+        (Percent, lambda rate: min(rate, 0.5), "80", 0.5),
         (list[Percent], lambda rates: None, "[80]", [0.8]),
         (list[Lowered], lambda words: words.append("B"), '["A"]', ["a", "b"]),
     ],
@@ -36,13 +37,9 @@ async def test_what_a_hook_passes_on_is_not_converted_again(output, hook, answer
     assert await hooked(output, hook, answer) == expected
 
 
-@pytest.mark.parametrize(
-    ("output", "hook", "answer"),
-    [(Percent, lambda rate: min(rate, 0.5), "80"), (list[Escaped], lambda texts: texts.append("<b>"), '["a"]')],
-)
-async def test_what_a_hook_computes_is_neither_converted_twice_nor_left_raw(output, hook, answer):
+async def test_text_that_a_hook_computes_is_neither_converted_twice_nor_left_raw():
     with pytest.raises(QuoralError, match=r"after_response.*may convert twice"):
-        await hooked(output, hook, answer)
+        await hooked(list[Escaped], lambda texts: texts.append("<b>"), '["a"]')
 
 
 async def read_by_model(function, **arguments):
@@ -62,6 +59,10 @@ async def test_a_tools_result_is_converted_once_or_refused():
     async def halve(rate: Percent) -> Percent:
         return rate / 2
 
+    async def bold(text: Escaped) -> Escaped:
+        return f"<b>{text}"
+
+    assert await read_by_model(halve, rate=80) == "0.4"
     assert await read_by_model(highest, rates=[50, 80]) == await read_by_model(parse, text="80") == "0.8"
-    with pytest.raises(QuoralError, match=r"halve.*may convert twice"):
-        await read_by_model(halve, rate=80)
+    with pytest.raises(QuoralError, match=r"bold.*may convert twice"):
+        await read_by_model(bold, text="a")

@@ -72,7 +72,7 @@ def bind_code(
     params, needs = bind_function(pass_, scope, place, signature.parameters)
     pass_.step_needs.append(needs)
     if keeps_result(signature.returns, needs):
-        message = f"{step.name} takes and returns values with the same validators, and fails if they may convert twice"
+        message = f"{step.name} takes and returns values with the same validators, which cannot convert its result"
         pass_.report(place.at(step.location), "type.result-kept", message, KEPT_ADVICE, is_style=True)
     return params, NoneType if signature.returns in (NoReturn, Never) else signature.returns
 

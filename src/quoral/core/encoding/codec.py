@@ -27,7 +27,7 @@ from quoral.core.encoding.exact_reader import read_tree
 from quoral.core.encoding.exact_writer import TreeWriter, UnstorableError, as_number
 from quoral.core.encoding.fidelity import is_builtin, mark_unset, match_copy, with_dict_types
 from quoral.core.encoding.guarded import is_taken_from
-from quoral.core.encoding.idempotence import is_idempotent
+from quoral.core.encoding.idempotence import differs_only_in_numbers, is_idempotent
 from quoral.core.encoding.schemas import Traits, checker_of
 
 MAX_VALUE_BYTES = 64 * 2**20
@@ -168,9 +168,9 @@ class Codec:
     def derived(self, value: Any, sources: Iterable[tuple["Codec", Any]] = ()) -> Any:
         """`value`, computed from `sources`, which this type's validators have seen, in a form for `encode`.
 
-        Validators may refuse it, and change it if they are idempotent. If others would change it, it may or may not
-        be converted already, so it is refused, unless it was picked from `sources`. Data of another type is raw, and
-        is validated as usual.
+        Validators may refuse it, and change it if they are idempotent. Others leave its numbers as they are. If
+        they would change anything else, that may be partly converted, so it is refused unless it was picked from
+        `sources`. Data of another type is raw, and is validated as usual.
         """
         value = as_number(value)
         try:
@@ -183,6 +183,8 @@ class Codec:
                 return self.validated(kept)
             if is_idempotent(self.validate, kept, valid):
                 return self.validated(valid)
+            if differs_only_in_numbers(kept, valid):  # Arithmetic on converted numbers gives converted numbers.
+                return self.validated(kept)
             reason = _MAY_BE_CONVERTED
         schemas = ((codec.whole.core_schema, source) for codec, source in sources)
         if not self.traits.plain_dataclasses and is_taken_from(self.whole.core_schema, value, schemas):

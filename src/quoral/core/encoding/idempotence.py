@@ -17,6 +17,7 @@ from pydantic import BaseModel
 
 from quoral.core.encoding.equality import is_same, parts_of
 
+_NUMBERS = (int, float, Decimal, Fraction, timedelta)
 _FACTORS = (10, 100, 10**4, 10**9, -100, -(10**9))
 
 
@@ -32,6 +33,16 @@ def is_idempotent(validate: Callable[[Any], Any], value: Any, valid: Any) -> boo
     return True
 
 
+def differs_only_in_numbers(value: Any, valid: Any) -> bool:
+    """Whether all that a validator did to make `valid` of `value` was to change numbers, as one of units does."""
+    if is_same(value, valid) or (type(value) in _NUMBERS and type(valid) in _NUMBERS):
+        return True
+    ours, theirs = parts_of(value), parts_of(valid)
+    if not ours or theirs is None or type(value) is not type(valid) or ours.keys() != theirs.keys():
+        return False
+    return all(differs_only_in_numbers(part, theirs[name]) for name, part in ours.items())
+
+
 def _leaves_alone(validate: Callable[[Any], Any], valid: Any) -> bool:
     try:
         return is_same(validate(deepcopy(valid)), valid)
@@ -42,7 +53,7 @@ def _leaves_alone(validate: Callable[[Any], Any], valid: Any) -> bool:
 def _scaled(value: Any, factor: int) -> Any:
     """`value` with each number in it multiplied."""
     kind = type(value)
-    if kind in (int, float, Decimal, Fraction, timedelta):
+    if kind in _NUMBERS:
         return value * factor
     if kind in (list, tuple, set, frozenset):
         return kind(_scaled(part, factor) for part in value)
