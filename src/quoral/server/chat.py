@@ -106,7 +106,7 @@ class _Completion:
     async def _execute(self, options: RequestedRun) -> Result[Any]:
         host = self._service.host
         work = options.begin(host, self._service.app.execute, self._id, is_id_new=not self._is_keyed)
-        return await unless_behind_pause(host, self._id, options.thread, work)
+        return await unless_behind_pause(self._service, self._id, options.thread, work)
 
     async def respond(self, request: Request) -> Response:
         left = asyncio.create_task(until_disconnected(request.receive))

@@ -113,7 +113,7 @@ def _add_start(router: APIRouter, service: Service, workflow: Workflow[Any, Any]
             stored.set_result(handle.id)
             try:
                 with suppress(QuoralError):  # The execution's body shows its error.
-                    return await unless_behind_pause(host, handle.id, body.thread, handle.result())
+                    return await unless_behind_pause(service, handle.id, body.thread, handle.result())
             except BehindPauseError:
                 if (follower := host.followers.get(handle.id)) is not None:
                     follower.cancel()  # The worker takes the execution when it is first in its thread.

@@ -19,6 +19,7 @@ from quoral.core.statuses import ExecutionStatus
 from quoral.flow.agents import Agent
 from quoral.journal.events import NOTHING
 from quoral.server.errors import HttpError, invalid
+from quoral.server.service import Service
 
 T = TypeVar("T")
 _CONFLICT = ExecutionConflictError.code
@@ -106,11 +107,16 @@ class RequestedRun(Struct, frozen=True, kw_only=True):
                     raise HttpError(409, _CONFLICT, message, param="thread")
 
 
-async def unless_behind_pause(host: OpenApp, id: str, thread: str | None, work: Coroutine[Any, Any, T]) -> T:
+async def unless_behind_pause(service: Service, id: str, thread: str | None, work: Coroutine[Any, Any, T]) -> T:
     """Await `work`, or cancel it and raise `BehindPauseError`: a person may take days, and others need the room."""
     if thread is None:
         return await work
-    working, watching = asyncio.create_task(work), asyncio.create_task(_pause_ahead(host, id, thread))
+
+    async def watch() -> str | None:
+        async with service.thread_locks.setdefault(thread, asyncio.Lock()):
+            return await _pause_ahead(service.host, id, thread)
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(watch())
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
         if not working.done() and (head := watching.result()) is not None:

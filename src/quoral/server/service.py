@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from quoral.analysis.workflow import Workflow
 from quoral.app.app import App, open_host
@@ -29,6 +30,8 @@ class Service:
         self.own_json = OwnJson(app.workflows)
         self.cancellations = Cancellations(app)
         self.stopping = asyncio.Event()
+        self.thread_locks = WeakValueDictionary[str, asyncio.Lock]()
+        """A thread's requests wait behind the same execution, so only one at a time watches whether it pauses."""
         self._max_executions = max_executions
         self._grace = grace
         self._runs: set[asyncio.Task[Any]] = set()
