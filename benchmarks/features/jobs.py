@@ -1,5 +1,6 @@
 """The jobs. Each prepares its store, and gives the function that is timed, which takes a new name for each run."""
 
+import asyncio
 import base64
 import csv
 import json
@@ -11,6 +12,7 @@ from pathlib import Path
 from benchmarks.features import changed, flows
 from benchmarks.features.interfaces import Command, Http, Interface, Library, concurrently
 from quoral import App, testing, tuning
+from quoral.journal.events import UndoFinished
 
 RUNS = ("first", "second", "third")
 ALL = (Library, Command, Http)
@@ -117,6 +119,17 @@ async def fork(via: Library | Command, size: int) -> Run:
     return run
 
 
+@job("Fork inside each child, children", 40, Library)
+async def fork_inside(via: Library, size: int) -> Run:
+    await via.app.execute(flows.tree, size, id="source")
+
+    async def run(name: str) -> None:
+        result = await (await via.app.fork(flows.tree, "source", from_step="writer")).result()
+        assert result.output == result.spend.reused_calls == size
+
+    return run
+
+
 @job("Export, children", 100, Command)
 async def export(via: Command, size: int) -> Run:
     await via.app.execute(flows.tree, size, id="source")
@@ -138,7 +151,10 @@ async def importing(via: Command, size: int) -> Run:
     file = await exported(via, size)
 
     async def run(name: str) -> None:
-        assert "source" in via.quoral("runs", "import", str(file), "--store", f"sqlite:///{name}.db", "--json")
+        address = f"sqlite:///{via.folder}/{name}.db"
+        via.quoral("runs", "import", str(file), "--store", address)
+        async with App(store=address) as app:
+            assert (await app.store.summary("source")).spend.calls == size
 
     return run
 
@@ -167,7 +183,7 @@ async def revisions(via: Interface, size: int) -> Run:
 async def undo(via: Interface, size: int) -> Run:
     async def run(name: str) -> None:
         assert await via.execute("booking", size, id=name) == size - 1
-        assert sum(type(event).__name__ == "UndoFinished" for event in await via.app.store.read(name)) == size - 1
+        assert sum(type(event) is UndoFinished for event in await via.app.store.read(name)) == size - 1
 
     return run
 
@@ -191,7 +207,7 @@ async def tune(via: Library | Command, size: int) -> Run:
     return run
 
 
-@job("`record` of a vote of four, and `tune` from the store, rows", 30, Command)
+@job("`record` of a vote of four, and `tune` from the store, rows", 20, Command)
 async def record(via: Command, size: int) -> Run:
     file = via.write_lines("rows.jsonl", range(size))
 
@@ -210,9 +226,9 @@ async def compare(via: Library | Command, size: int) -> Run:
 
     async def run(name: str) -> None:
         if isinstance(via, Command):
-            assert "100" in via.quoral("compare", "old", "new", "--gold", gold)
+            assert json.loads(via.quoral("compare", "old", "new", "--gold", gold, "--json"))["paired"] == size
         else:
-            assert await tuning.compare(via.app.store, "old", "new", gold=gold)
+            assert (await tuning.compare(via.app.store, "old", "new", gold=gold)).paired == size
 
     return run
 
@@ -257,6 +273,14 @@ async def thread(via: Interface, size: int) -> Run:
     async def run(name: str) -> None:
         for turn in range(size):
             assert await via.execute("chat", turn, thread=name)
+
+    return run
+
+
+@job("One thread, turns that are sent at once", 20, Library, Http)
+async def queue(via: Interface, size: int) -> Run:
+    async def run(name: str) -> None:
+        assert all(await asyncio.gather(*(via.execute("chat", turn, thread=name) for turn in range(size))))
 
     return run
 
