@@ -212,3 +212,11 @@ async def test_calls_that_wait_for_one_budget_leave_the_providers_slots_to_other
         await app.clock.sleep(seconds(1.5))
         other = await app.execute(workflow, "x")
         assert other.status == "finished" and (await tight.result()).spend.calls == 20
+
+
+@pytest.mark.parametrize(("delay", "statuses"), [(5, ["finished"] * 3), (9, ["skipped"] * 3)])
+async def test_waiting_for_the_budget_does_not_count_against_a_steps_timeout(delay, statuses):
+    step, model = scorer(settings={"max_tokens": 100}, timeout=seconds(8)), slow_model(delay)
+    result = await run(fan_out(step, failures="skip"), model, ["x"] * 3, budget=Budget(usd="0.15"))
+    assert [branch.status for branch in result.launches[0].branches] == statuses
+    assert len(model.requests) == 3

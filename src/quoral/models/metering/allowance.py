@@ -55,6 +55,7 @@ class Allowance:
         # Where only a failure cancels a call, hanging up on a short answer saves less than its stream costs.
         is_brief = self._answers.short_in_a_row >= SHORT_ANSWERS_TO_TRUST and limits.stall_timeout is None
         may_lose = conditions.may_be_cancelled and (conditions.is_racing or self._is_capped or not is_brief)
+        may_lose &= conditions.is_racing or not backend.has_fallbacks
         may_be_cut_off = may_lose or request.step.timeout is not None
         self._wants_stream = may_be_cut_off or (self._is_capped and not backend.has_fallbacks)
         self._may_stream = backend.can_stream and history.streams is not False
@@ -84,7 +85,7 @@ class Allowance:
         per_minute = self._per_minute if limits.counts_cap else None
         return make(
             most_input=size.most,
-            candidate_count=backend.candidate_count,
+            candidate_count=1 if self._may_stream and self._wants_stream else backend.candidate_count,
             ceiling=self._ceiling(),
             remark=self._remark(),
             longest_output=limits.stated_window or backend.longest_output,

@@ -32,6 +32,7 @@ from quoral.models.metering import billing
 from quoral.models.providers.candidates import IS_CAP_CHOSEN, candidates_of, is_openai, metered
 from quoral.models.providers.deltas import DeltaJoiner, joining_deltas
 from quoral.models.providers.faults import PROVIDER_ERRORS, fault_of
+from quoral.models.providers.passed_over import whole_usage, with_passed_over
 from quoral.models.providers.preparation import Preparer
 from quoral.models.providers.prices import PriceList, dearest_of, own_price
 from quoral.models.providers.replies import StreamedCalls, read_reply
@@ -69,7 +70,7 @@ class ProviderBackend(Backend):
             PriceList(each, own_price(prices, name, each.model_id, each.model_name)) for each in candidates
         ]
         self.can_stream = all(map(_can_stream, candidates))
-        self.has_fallbacks = len(candidates) > 1
+        self.has_fallbacks, self.candidate_count = len(candidates) > 1, len(candidates)
         self.stops_on_close = all(_stops_on_close(each) for each in candidates)
         self.counts_cap = any(billing.counts_cap(each.system, each.base_url) for each in candidates)
         self.output_limit = _largest([_output_limit(each) for each in candidates])
@@ -149,7 +150,7 @@ class ProviderBackend(Backend):
         try:
             response = await self._respond(request, settings, progress)
         except PROVIDER_ERRORS as error:
-            raise fault_of(error) from None
+            raise with_passed_over(fault_of(error), error, self._usage) from None
         except UserError as error:  # Such as a kind of file that this model cannot read.
             raise Fault("rejected", error.message) from None
         except (TypeError, AttributeError, LookupError) as error:
@@ -157,11 +158,12 @@ class ProviderBackend(Backend):
                 raise
             # The SDKs do not validate responses, so JSON of the wrong shape fails wherever it is first used.
             raise fault_of(error) from None
-        usage = self._usage(response)
+        usage = whole_usage(response, self._usage)
         try:
             turn = read_reply(response, request)
         except Fault as fault:
-            fault.usage = usage
+            if usage is not None:
+                fault.note_usage(usage)
             raise
         if usage is None and not progress.output_bytes:
             progress.add(turn.text + "".join(call.arguments for call in turn.calls), is_answer=False)
