@@ -28,7 +28,7 @@ from quoral.engine.environment import Environment
 from quoral.engine.frame import Frame, History
 from quoral.engine.initial_state import initial_state
 from quoral.engine.launch import LaunchRun
-from quoral.engine.pauses import final_pause
+from quoral.engine.pauses import final_pause, give_up_paused_losers
 from quoral.engine.routers import choose
 from quoral.engine.scope import Made, Scope, Value, encoded, put
 from quoral.engine.steps import run_step
@@ -77,9 +77,11 @@ async def interpret(env: Environment, plan: Plan) -> tuple[ExecutionStopped, Exc
             env.undos.losers_ended()
         if not waits:
             return stop, error
+        waiting = Suspended.together(waits)
         if env.tree is not None:
             env.tree.permit.stop_queueing()
-        waiting = Suspended.together(waits)
+            if waiting.is_paused and plan.is_spread:
+                give_up_paused_losers(env)
         if env.undos is not None and env.replay.effects.pending:
             await _wakes_before(env.undos.finish, env, waiting)
         if not _can_go_on(env, waiting) and not env.replay.effects.pending:
@@ -103,7 +105,8 @@ def _failed(env: Environment, error: Exception) -> ExecutionStopped:
 
 
 def _can_go_on(env: Environment, waiting: Suspended) -> bool:
-    return env.wakeups.changed_at(waiting.waits) < inf or (waiting.wake_at or inf) <= env.clock.time()
+    has_changed = env.wakeups.has_deferred or env.wakeups.changed_at(waiting.waits) < inf
+    return has_changed or (waiting.wake_at or inf) <= env.clock.time()
 
 
 async def _wakes_before(
