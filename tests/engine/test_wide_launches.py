@@ -77,16 +77,18 @@ class SlowStore(MemoryStore):
             super().append(write, done)
 
 
-async def test_quick_branches_do_not_pile_up_behind_a_slow_write():
+@pytest.mark.parametrize("join", ["all", "vote"])
+async def test_quick_branches_do_not_pile_up_behind_a_slow_write(join):
     @action
     async def same(number: int) -> int:
         return number
 
-    store = SlowStore()
+    store, launch, width = SlowStore(), each.for_each(same), 2 * WIDTH
+    path = launch.join().to(total) if join == "all" else launch.join_vote(or_plurality=True)
     async with App(store=store) as app:
-        result = await app.execute(Workflow("w", each.for_each(same).join().to(total).finish(int)), WIDTH)
-    assert result.output == sum(range(WIDTH))
-    assert store.most_tasks < STARTS_PER_WAVE + 10
+        result = await app.execute(Workflow("w", path.finish(int)), width)
+    assert result.output == (sum(range(width)) if join == "all" else 0)
+    assert store.most_tasks < 2 * STARTS_PER_WAVE + 10
 
 
 class Plain(BaseModel):

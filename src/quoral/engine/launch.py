@@ -198,12 +198,15 @@ class LaunchRun(BranchRunner):
         return self._branches[index].name
 
     def obstacle(self) -> "asyncio.Future[None] | None":
-        journal, needs = self._env.journal, self._frame.needs
+        journal, needs = self._env.journal, self._needs_now()
         return journal.written(needs) if needs > journal.committed and journal.failure is None else None
 
+    def _needs_now(self) -> int:
+        """A branch that may start because another has ended waits for the record of that."""
+        return self._env.journal.added if self._is_staggered and self._ended else self._frame.needs
+
     def prepare(self, index: int) -> None:
-        # A branch that takes over a slot waits for the record of the one that freed it.
-        self._needs[index] = self._env.journal.added if self._is_staggered and self._ended else self._frame.needs
+        self._needs[index] = self._needs_now()
         if self._env.replay.pauses:
             self._taken_up_at[index] = self._env.clock.time()
 

@@ -299,7 +299,7 @@ class Driver:
         started = 0
         while self._free_slots > 0 and not self.is_decided:
             if started == STARTS_PER_WAVE:
-                self._next_wave = self._loop.call_soon(self._start_wave)
+                self._next_wave = self._loop.call_soon(self._plan_wave)
                 return
             started += 1
             if self._waiting:
@@ -322,12 +322,16 @@ class Driver:
         self._runner.note(ev.BranchStarted(self._clock.time(), self._path, index, is_hedge))
         self._spawn(index)
 
-    def _start_wave(self, _: object = None) -> None:
+    def _plan_wave(self) -> None:
         """It waits with the branches before it, so that the whole launch does not pile up behind a slow write."""
-        self._next_wave = None if self.is_decided or self.is_closed else self._runner.obstacle()
-        if self._next_wave is not None:
+        self._next_wave = self._runner.obstacle()
+        if self._next_wave is None:
+            self._start_wave()
+        else:
             self._next_wave.add_done_callback(self._start_wave)
-            return
+
+    def _start_wave(self, _: object = None) -> None:
+        self._next_wave = None
         self._fill()
         if not self._tasks:
             self._notify()
