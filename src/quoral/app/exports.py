@@ -9,7 +9,6 @@ in which the order of keys matters.
 """
 
 import json as stdlib_json
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -23,19 +22,17 @@ from quoral.analysis.shape import digest_of
 from quoral.app.copies import read_flows, write_journals
 from quoral.app.inputs import check_id
 from quoral.app.reading import read_result
+from quoral.core.encoding.stored import HIDDEN, has_hidden
 from quoral.core.errors import ExecutionConflictError, InputError, UsageError
 from quoral.journal import events as ev
 from quoral.journal.format import FORMAT_VERSION
-from quoral.journal.repeats import restore, shortened, whole
+from quoral.journal.repeats import large_values, restore, shortened
 from quoral.journal.replay import ReplayState
 from quoral.results.export import archive_json, result_json
 from quoral.results.result import Result
 from quoral.stores.contract import Store, StoredFlow
 from quoral.stores.threads import with_thread_inlined
 from quoral.tables.files import file_errors
-
-_HAS_PRIVATE_FIELDS = re.compile(rb'\$hidden\\*":')
-"""Matches in a dict's key too, where the quotes are escaped."""
 
 
 class Export(Struct, frozen=True):
@@ -78,8 +75,9 @@ async def export_json(store: Store, execution_id: str, *, with_private: bool = F
             if _compact(json.encode(shown)) != data:
                 exact.setdefault(id, {})[position] = data.decode()
     flows = {digest: flow.shape.decode() for digest, flow in (await read_flows(store, journals.values())).items()}
-    texts = (json.encode(whole(journals[id][position])) for id, positions in exact.items() for position in positions)
-    document["omits_private"] = not with_private and any(map(_HAS_PRIVATE_FIELDS.search, texts))
+    texts = (text.encode() for events in exact.values() for text in events.values())
+    repeated = (value for events in journals.values() for event in events for _, value in large_values(event))
+    document["omits_private"] = not with_private and (any(map(HIDDEN.search, texts)) or any(map(has_hidden, repeated)))
     if not document["omits_private"]:  # Even a digest would let a short secret be guessed.
         document |= {"exact": exact, "flows": flows, "stored_checksum": _stored_checksum(execution_id, stored, flows)}
     return {**document, "checksum": _checksum(json.encode(document))}

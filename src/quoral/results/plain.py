@@ -6,7 +6,7 @@ from msgspec import Raw, json
 from msgspec.structs import replace
 
 from quoral.core.encoding.ropes import Rope
-from quoral.core.encoding.stored import plain_json
+from quoral.core.encoding.stored import has_hidden, plain_json
 from quoral.journal import events
 from quoral.journal.repeats import SHARING, Repeats, has_large_value, large_values, whole, with_value
 
@@ -43,13 +43,13 @@ def plain_event(event: events.Event) -> events.Event:
 
 def shown_events(journal: Sequence[events.Event]) -> Iterator[events.Event]:
     """Each `plain_event`. A large value that has been passed on a few times shows only what is new in it."""
-    plain: list[events.Event] = []
-    repeats = Repeats(plain)
-    for event in journal:
-        shown = plain_event(event)
-        plain.append(shared := repeats.share(shown) if type(event) in SHARING else shown)
-        for key, value in large_values(shared):
-            if isinstance(value, Rope) and value.source is not None and value.depth > _REPEATS_SHOWN:
-                new = [piece.decode(errors="ignore") for piece in value.pieces if isinstance(piece, bytes)]
-                shown = with_value(shown, key, Raw(json.encode({"$repeats": value.source[0], "new": new})))
-        yield shown
+    repeats = Repeats(journal)
+    for position, event in enumerate(journal):
+        shown = event
+        for key, value in large_values(event):
+            is_long_chain = isinstance(value, Rope) and value.depth > _REPEATS_SHOWN
+            if is_long_chain and (rope := repeats.find(value, event, position)) and rope.source:
+                new = [piece.decode(errors="ignore") for piece in rope.pieces if isinstance(piece, bytes)]
+                summary = {"$repeats": rope.source[0], "new": None if has_hidden(value) else new}
+                shown = with_value(shown, key, Raw(json.encode(summary)))
+        yield plain_event(shown)

@@ -81,6 +81,11 @@ else:
     """The type of a field that is decoded as a `Raw`, and that may hold a rope in memory."""
 
 
+def starts_with(data: Data, prefix: bytes) -> bool:
+    """Without putting the rest together."""
+    return _bytes_of(_slice(_tree_of(data), 0, len(prefix))) == prefix
+
+
 def _bytes_of(tree: _Tree) -> bytes:
     leaves, pending = [], [tree]
     while pending:

@@ -5,12 +5,12 @@ checks run over flat lists, and cost a small part of what a copy would.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from itertools import chain
+from itertools import chain, islice
 from operator import is_
 from sys import getrefcount
 from typing import Any
@@ -24,56 +24,57 @@ from quoral.core.encoding.equality import SCALARS
 _IMMUTABLE = SCALARS | {bytes, Decimal, UUID, date, datetime, time, timedelta}
 
 
+class _Column:
+    """Objects of one kind, and what `read` gave for them when they were added."""
+
+    def __init__(self, read: Callable[[Iterable[Any]], Iterable[Any]], *, by_identity: bool = True) -> None:
+        self.objects: list[Any] = []
+        self._read = read
+        self._by_identity = by_identity
+        self._held: list[Any] = []
+        self._noted = 0
+
+    def note_new(self) -> None:
+        self._held += self._read(islice(self.objects, self._noted, None))
+        self._noted = len(self.objects)
+
+    def is_unchanged(self) -> bool:
+        now = self._read(self.objects)
+        return all(map(is_, now, self._held)) if self._by_identity else list(now) == self._held
+
+
 class ObjectSnapshot:
     """Each object inside some values, and what it held when it was added."""
 
     def __init__(self) -> None:
-        self._instances: list[Any] = []
-        self._dicts: list[dict[Any, Any]] = []
-        self._collections: list[Any] = []
-        """With the dicts again, for their keys."""
-        self._held: tuple[list[Any], ...] = [], [], []
-        self._sizes: list[int] = []
-        self._references: list[list[int]] = [[], []]
+        self._instances = _Column(lambda instances: map(vars, instances))
+        self._values = _Column(lambda dicts: chain.from_iterable(map(dict.values, dicts)))
+        self._items = _Column(chain.from_iterable)
+        self._sizes = _Column(lambda containers: map(len, containers), by_identity=False)
+        self._columns = self._sizes, self._instances, self._values, self._items
+        self._given: list[set[str]] = []
+        """Each model's set of given fields."""
+        self._were_given: list[frozenset[str]] = []
+        self._references: list[list[int]] = [[], [], []]
         self._is_complete = True
 
     def add(self, values: Iterable[Any]) -> None:
         """Take in new copies, which only the caller knows of."""
-        instances: list[Any] = []
-        dicts: list[dict[Any, Any]] = []
-        collections: list[Any] = []
         pending = [value for value in values if type(value) not in _IMMUTABLE]
         for value in pending:
-            if isinstance(value, dict) and not isinstance(value, defaultdict):
-                dicts.append(value)
-                collections.append(value)
-                members = [*value, *value.values()]
-            elif isinstance(value, list | set | tuple | frozenset):
-                collections += [value] if value or isinstance(value, list | set) else []  # There is one empty tuple.
-                members = list(value)
-            elif isinstance(value, Enum):
-                continue
-            elif (attributes := _attributes_of(value)) is not None:
-                instances.append(value)
-                members = attributes
-            else:
+            if (members := self._enter(value)) is None:
                 self._is_complete = False
                 return
             pending += [member for member in members if type(member) not in _IMMUTABLE]
-        for held, members_now in zip(self._held, _contents(instances, dicts, collections), strict=True):
-            held += members_now
-        self._sizes += map(len, collections)
-        self._instances += instances
-        self._dicts += dicts
-        self._collections += collections
+        for column in self._columns:
+            column.note_new()
 
     def is_unchanged(self) -> bool:
         """Whether each object holds the very same objects as it did. It is unsure of types that it cannot look into."""
-        if not self._is_complete or list(map(len, self._collections)) != self._sizes:
-            return False
-        now = _contents(self._instances, self._dicts, self._collections)
         try:
-            return all(all(map(is_, members, held)) for members, held in zip(now, self._held, strict=True))
+            return (
+                self._is_complete and self._given == self._were_given and all(map(_Column.is_unchanged, self._columns))
+            )
         except RuntimeError:  # A thread is changing one of them.
             return False
 
@@ -82,20 +83,35 @@ class ObjectSnapshot:
 
         Call it each time before they are handed out. If it says no, they must never be handed out again.
         """
-        before = self._references
-        self._references = [list(map(getrefcount, objects)) for objects in (self._instances, self._collections)]
+        before, objects = self._references, (self._instances.objects, self._sizes.objects, self._given)
+        self._references = [list(map(getrefcount, each)) for each in objects]
         is_unshared = all(now[: len(old)] == old for now, old in zip(self._references, before, strict=True))
         return is_unshared and self.is_unchanged()
 
+    def _enter(self, value: Any) -> Iterable[Any] | None:
+        """Put `value` in its columns, and give what it holds. `None` if that cannot be known."""
+        if isinstance(value, Enum) or (type(value) in (tuple, frozenset) and not value):  # There is one of each.
+            return ()
+        if isinstance(value, list | set | tuple | frozenset | dict) and not isinstance(value, defaultdict):
+            self._items.objects.append(value)
+            self._sizes.objects.append(value)
+            if not isinstance(value, dict):
+                return value
+            self._values.objects.append(value)
+            return [*value, *value.values()]
+        more: Iterable[Any] = ()
+        if isinstance(value, BaseModel):
+            self._given.append(value.__pydantic_fields_set__)
+            self._were_given.append(frozenset(value.__pydantic_fields_set__))
+            more = value.__pydantic_extra__, value.__pydantic_private__
+        elif not _is_open_dataclass(value):
+            return None
+        self._instances.objects.append(value)
+        self._values.objects.append(vars(value))
+        self._sizes.objects.append(vars(value))
+        return [*vars(value).values(), *more]
 
-def _contents(instances: list[Any], dicts: list[dict[Any, Any]], collections: list[Any]) -> tuple[Iterator[Any], ...]:
-    return map(vars, instances), chain.from_iterable(map(dict.values, dicts)), chain.from_iterable(collections)
 
-
-def _attributes_of(value: Any) -> list[Any] | None:
-    """The containers that an instance keeps its data in."""
-    if isinstance(value, BaseModel):
-        return [vars(value), value.__pydantic_fields_set__, value.__pydantic_extra__, value.__pydantic_private__]
-    if is_dataclass(value) and hasattr(value, "__dict__") and vars(value).keys() >= set(field_names(value.__class__)):
-        return [vars(value)]
-    return None
+def _is_open_dataclass(value: Any) -> bool:
+    """Whether it has no field in a slot."""
+    return is_dataclass(value) and hasattr(value, "__dict__") and vars(value).keys() >= {*field_names(value.__class__)}

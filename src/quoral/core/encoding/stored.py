@@ -12,12 +12,13 @@ value, of any format version, can be mistaken for an envelope. A plain value who
 envelope of the same sort, which lists them beside the JSON.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw, Struct, json
 
-from quoral.core.encoding.ropes import Data
+from quoral.core.encoding.ropes import Data, starts_with
 
 TAG = "$"
 HEADER = frozenset({TAG, "$unset", "$hidden"})
@@ -28,6 +29,9 @@ _UNSET_OPENING = b'{"\\u0024unset":'
 BEFORE_UNSET, AFTER_UNSET = _UNSET_OPENING + b"[", b'],"value":'
 """What stands around the entries of a plain value's envelope."""
 _KINDS_WITH_MEMBERS = frozenset({"", "model", "dataclass", "Counter", "OrderedDict", "defaultdict"})
+
+HIDDEN = re.compile(rb'\$hidden\\*":')
+"""Finds private and excluded fields. It matches in a dict's key too, where the quotes are escaped."""
 
 UnsetFields = list[tuple[Sequence[str | int], list[str]]]
 """The path to each model that has unset fields, and their names. A dict's member is named by its position."""
@@ -55,6 +59,11 @@ def split_unset(data: bytes) -> tuple[bytes, UnsetFields]:
 
 def is_exact(data: bytes) -> bool:
     return data.startswith(BEFORE_EXACT)
+
+
+def has_hidden(data: Data) -> bool:
+    """Whether a stored value may have private or excluded fields."""
+    return starts_with(data, BEFORE_EXACT) and HIDDEN.search(bytes(data)) is not None
 
 
 def to_envelope(tree: Any, given: str | None = None) -> bytes:
