@@ -32,6 +32,7 @@ class Chat(BaseModel):
     numbers: list[int] = []
     messages: list[Message] = []
     by_name: dict[str, Message] = {}
+    counts: dict[str, int] = {}
     inner: Inner = Inner()
     turn: int = 0
 
@@ -40,17 +41,18 @@ class CheckedChat(Chat):
     model_config = ConfigDict(validate_assignment=True)
 
 
-def grow(chat, count=1):
-    for _ in range(count):
+def grow(chat, times=1):
+    for _ in range(times):
         chat.turn += 1
         chat.numbers.append(chat.turn)
+        chat.counts[str(chat.turn)] = 1
         chat.messages.append(Message(text="hi"))
         chat.by_name[f"${chat.turn}"] = Message(text="hi", tags=["a"])
         chat.inner.messages.append(Message(text="hi"))
 
 
-def long_state(count=70, cls=Chat):
-    return after(State.initial(cls), lambda chat: grow(chat, count), grow)
+def long_state(size=70, cls=Chat):
+    return after(State.initial(cls), lambda chat: grow(chat, size), grow)
 
 
 def calls_of(work):
@@ -63,12 +65,16 @@ def calls_of(work):
     return len(calls)
 
 
+def count(chat):
+    chat.counts["5"] += 1
+
+
 def rebuild(chat):
     chat.messages = [*chat.messages, Message(text="new")]
     chat.by_name = {**chat.by_name, str(len(chat.by_name)): Message(text="new")}
 
 
-@pytest.mark.parametrize("step", [grow, rebuild, lambda chat: chat.messages[-1].text])
+@pytest.mark.parametrize("step", [grow, rebuild, count, lambda chat: chat.messages[-1].text])
 def test_a_step_that_adds_or_reads_does_the_same_work_on_ten_times_the_state(step):
     small, large = after(long_state(70), step), after(long_state(700), step)
 
@@ -78,6 +84,10 @@ def test_a_step_that_adds_or_reads_does_the_same_work_on_ten_times_the_state(ste
 STEPS = [
     grow,
     grow,
+    count,
+    lambda chat: chat.counts.update({"7": chat.counts["7"], "$new": 1}),
+    lambda chat: chat.counts.update({"7": chat.counts.pop("7")}),
+    lambda chat: setattr(chat, "counts", chat.counts | {"7": 1, "new": 2}),
     lambda chat: None,
     lambda chat: setattr(chat.messages[1], "extra", True),
     lambda chat: setattr(chat.messages[1], "text", chat.messages[1].text),

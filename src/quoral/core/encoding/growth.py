@@ -54,13 +54,16 @@ class _Known:
         is_extended = _begins_with(member, items.keys()) and _begins_with(member.values(), items.values())
         return dict(islice(member.items(), count, None)) if is_extended else None
 
-    def extend(self, rest: Any) -> None:
-        if isinstance(rest, dict):
+    def extend(self, rest: Any, member: Any) -> None:
+        """`rest` is the copy that was read back of what `member` has gained."""
+        if type(member) is str:
+            self.items = member
+        elif isinstance(rest, dict):
             self.items |= rest
             self.snapshot.add(rest.values())
         else:
             self.items += rest
-            self.snapshot.add(rest if isinstance(rest, list) else ())
+            self.snapshot.add(rest)
 
 
 class Growth:
@@ -102,15 +105,14 @@ class Growth:
                 followed[path] = _Known(type(member.value))
         if followed:
             with suppress(CodecError, DecodeError, LookupError):  # The whole value then gives the error, if any.
-                return self._encode_rest(short, followed, has_known=short is not value)
+                return self._encode_rest(value, short, followed)
         written = self._codec.encode(value)
         self.data = written[1]
         return written
 
-    def _encode_rest(
-        self, short: Any, followed: dict[MemberPath, _Known], *, has_known: bool
-    ) -> tuple[int, bytes | Rope, Any]:
+    def _encode_rest(self, value: Any, short: Any, followed: dict[MemberPath, _Known]) -> tuple[int, bytes | Rope, Any]:
         """Raises `LookupError` if the JSON has another form than is known."""
+        has_known = short is not value
         was_exact = has_known and stored.is_exact(self._short)
         given = "" if was_exact else None  # An empty digest asks for the exact form.
         variant, data, copy = self._codec.encode(short, given=given)
@@ -128,7 +130,7 @@ class Growth:
         if pieces.size > MAX_VALUE_BYTES:
             raise LookupError
         for path, known in followed.items():
-            known.extend(_member_at(copy, path))
+            known.extend(_member_at(copy, path), _member_at(value, path))
         rope = Rope(self.data, pieces.pieces)
         written = data if not has_known else rope if len(rope) >= LARGE else bytes(rope)
         self.data, self._short, self._known = written, data, followed

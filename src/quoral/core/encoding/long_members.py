@@ -32,7 +32,7 @@ class LongMember(Struct, frozen=True):
     path: MemberPath
     value: Any
     is_simple: bool
-    """Whether it is declared a list of `int` or of `str`, whose items are the same if they are equal."""
+    """Whether it is declared to hold `int`s or `str`s, under `str` keys if any. Those are the same if equal."""
 
 
 def long_members(codec: Codec, value: Any) -> list[LongMember]:
@@ -74,7 +74,9 @@ def _search(
     is_free = schema["type"] in ("any", kind.__name__) and _HARMLESS.issuperset(schema)
     if is_long:
         if is_free and not (kind is str and any(name.startswith("str_") for name in config)):
-            yield LongMember(path, value, schema.get("items_schema", _ANY)["type"] in ("int", "str"))
+            held = schema.get("items_schema") or schema.get("values_schema", _ANY)
+            has_text_keys = kind is not dict or schema.get("keys_schema", _ANY)["type"] == "str"
+            yield LongMember(path, value, has_text_keys and held["type"] in ("int", "str"))
         return
     fields = _fields(value, schema)
     below = schema.get("values_schema", _ANY) if is_free and kind is dict else None

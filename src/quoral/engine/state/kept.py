@@ -23,10 +23,11 @@ class KeptMember:
     """`items` and `watches` are replaced when they grow, so that a step can hold on to those that it was lent."""
 
     def __init__(self, member: LongMember, tree: Any) -> None:
+        held = tree.values() if isinstance(tree, dict) else tree
         self.path = member.path
         self.items: Any = type(tree)()
         self.watches: dict[Any, Watch | None] = {}
-        self._is_simple = member.is_simple and {int, str}.issuperset(map(type, tree))
+        self._is_simple = member.is_simple and not _has_escaped_keys(tree) and {int, str}.issuperset(map(type, held))
         """Whether the items are their own trees."""
         self._tree = tree
         self._snapshot = ObjectSnapshot()
@@ -42,6 +43,8 @@ class KeptMember:
         if type(tree) is not type(old) or len(tree) < len(old):
             return False
         if self._is_simple:
+            if tree is not old and _has_escaped_keys(tree):
+                return False
             self.items = tree
         elif tree is not old:
             if not _begins_with(tree, old):
@@ -53,20 +56,29 @@ class KeptMember:
     def is_free(self) -> bool:
         return self._snapshot.is_free() and not any(self._marks)
 
-    def rest_of(self, live: Any, lent: Watch, *, is_in_branch: bool) -> Any:
-        """What a step has added to `live`, or `None` if it has done more than that."""
-        items = lent.members
+    def touched(self, live: Any, lent: Watch, *, is_in_branch: bool) -> Watch | None:
+        """A watch over only what a step has written to `live`, or `None` if that cannot be told from the rest."""
+        items, is_in_place = lent.members, live is lent.container
         if not isinstance(live, type(items)) or len(live) < len(items):
             return None
-        if live is lent.container:
-            if any(key in items if isinstance(items, dict) else key < len(items) for key in lent.assigned):
-                return None
-        elif len(live) == len(items) or (isinstance(live, dict) and (is_in_branch or type(live) is not dict)):
+        is_dict = isinstance(live, dict)
+        if not is_in_place and (len(live) == len(items) or (is_dict and (is_in_branch or type(live) is not dict))):
             return None  # That writes all of it, which a merge must know.
+        assigned = set(lent.assigned) if is_in_place else set()
+        overwritten = {key: items[key] for key in assigned if (key in items if is_dict else key < len(items))}
+        if overwritten and not (self._is_simple and is_dict):
+            return None
         rest = _after(live, len(items))
-        if self._is_simple:
-            return rest if is_equal(items + rest if rest else items, live) else None
-        return rest if _begins_with(live, items) and self._snapshot.is_unchanged() and not any(self._marks) else None
+        if not self._is_simple:
+            is_intact = _begins_with(live, items) and self._snapshot.is_unchanged() and not any(self._marks)
+        elif is_dict:
+            overwritten = dict(sorted(overwritten.items()))
+            rest = {key: live.get(key) for key in overwritten} | rest
+            expected = items | rest
+            is_intact = list(expected) == list(live) and is_equal(list(expected.values()), list(live.values()))
+        else:
+            is_intact = is_equal(items + rest if rest else items, live)
+        return Watch(rest, overwritten if is_dict else [], {}, assigned if is_dict else set()) if is_intact else None
 
     def _extend(self, value: Any) -> None:
         added = watch(value)[1]
@@ -97,7 +109,7 @@ class KeptMembers:
             kept = self._kept.pop(path, None)
             if kept and kept.catch_up(self._codec, _tree_at(tree, path)) and kept.is_free():
                 taken.append(kept)
-        value = self._codec.from_tree(emptied(tree, taken))
+        value = self._codec.from_tree(apply_edits(tree, [("set", kept.path, type(kept.items)()) for kept in taken]))
         found = self._find(value, tree)
         for kept in found:
             kept.is_free()  # This notes the references that its items have before anyone else knows of them.
@@ -106,9 +118,7 @@ class KeptMembers:
     def lend(self, members: Iterable[KeptMember], root: Watch) -> None:
         """Fill the empty containers below `root`."""
         for kept in members:
-            below: Any = root
-            for key in kept.path:
-                below = below.watches[key]
+            below = watch_at(root, kept.path)
             below.members, below.watches = kept.items, kept.watches
             (dict.update if isinstance(kept.items, dict) else list.extend)(below.container, kept.items)
             self._kept[kept.path] = kept
@@ -123,34 +133,36 @@ class KeptMembers:
         return found
 
 
-def emptied(tree: Any, members: Iterable[KeptMember]) -> Any:
-    return apply_edits(tree, [("set", kept.path, type(kept.items)()) for kept in members])
-
-
-def shortened(
-    value: Any, lent: Watch | None, kept: KeptMember, depth: int = 0, *, is_in_branch: bool
-) -> tuple[Any, Watch] | None:
-    """`value` and its watch as if `kept` had been lent empty, unless the step has changed what it was lent."""
+def shortened(value: Any, lent: Watch | None, kept: KeptMember, depth: int = 0, *, is_in_branch: bool) -> Watch | None:
+    """The watch over a copy of `value` that has only what the step wrote to `kept`, if that is known."""
     if lent is None:
         return None
     if depth == len(kept.path):
-        rest = kept.rest_of(value, lent, is_in_branch=is_in_branch)
-        assigned = lent.assigned if isinstance(rest, dict) and value is lent.container else set()
-        return None if rest is None else (rest, Watch(rest, type(rest)(), {}, assigned))
+        return kept.touched(value, lent, is_in_branch=is_in_branch)
     if value is not lent.container:
         return None
     key = kept.path[depth]
     below = shortened(members_of(value).get(key), lent.watches[key], kept, depth + 1, is_in_branch=is_in_branch)
     if below is None:
         return None
-    copy = with_member(value, (key,), below[0])
-    return copy, Watch(copy, lent.members, lent.watches | {key: below[1]}, lent.assigned)
+    return Watch(with_member(value, (key,), below.container), lent.members, lent.watches | {key: below}, lent.assigned)
+
+
+def watch_at(root: Any, path: MemberPath) -> Watch:
+    for key in path:
+        root = root.watches[key]
+    found: Watch = root
+    return found
 
 
 def _tree_at(tree: Any, path: MemberPath) -> Any:
     for key in path:
         tree = child_of(tree, key)
     return None if isinstance(tree, dict) and TAG in tree else tree
+
+
+def _has_escaped_keys(tree: Any) -> bool:
+    return isinstance(tree, dict) and f"\0{TAG}" in "\0".join(["", *tree])
 
 
 def _begins_with(longer: Any, shorter: Any) -> bool:

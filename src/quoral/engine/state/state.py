@@ -14,7 +14,7 @@ from quoral.core.encoding.stored import from_envelope, is_exact, to_envelope, wi
 from quoral.core.errors import StateConflictError
 from quoral.engine.state.checks import check_writes, checked_tree, validates_assignments
 from quoral.engine.state.diff import diff
-from quoral.engine.state.kept import KeptMembers, emptied, shortened
+from quoral.engine.state.kept import KeptMembers, shortened, watch_at
 from quoral.engine.state.merge import BranchWrites, claims_of, merge
 from quoral.engine.state.patch import Edit, Path, apply_edits, child_of
 from quoral.engine.state.tracking import Watch, watch
@@ -141,14 +141,14 @@ class Draft:
 
     def _edits_beside_lent(self) -> tuple[Any, list[Edit]] | None:
         """Leaves out the members whose items are as they were lent. `None` if the whole state must be compared."""
-        value, root, left_out = self.value, self._watch, []
+        value, root, paths = self.value, self._watch, []
         for kept in self._lent:
             if (shorter := shortened(value, root, kept, is_in_branch=self._is_in_branch)) is not None:
-                value, root = shorter
-                left_out.append(kept)
+                value, root = shorter.container, shorter
+                paths.append(kept.path)
+        old = apply_edits(self._tree, [("set", path, watch_at(root, path).members) for path in paths])
         with suppress(CodecError):  # The whole state gives the error, with the positions that the user knows.
-            tree, edits = self._edits(emptied(self._tree, left_out), value, root)
-            paths = [kept.path for kept in left_out]
+            tree, edits = self._edits(old, value, root)
             if len(to_envelope(edits)) <= self._room and not any(_overwrites(edit, paths) for edit in edits):
                 return tree, edits
         return None
