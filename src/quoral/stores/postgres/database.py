@@ -38,13 +38,13 @@ class PostgresDatabase(Database):
     _keeper: LeaseKeeper
     _writer: Connections
     _readers: Connections
+    _committing: asyncio.Task[None]
 
     def __init__(self, address: str, *, lease: timedelta) -> None:
         self._address = PostgresAddress(address)
         self.address = self._address.shown
         self._lease = lease.total_seconds()
         self._batches = count(1)
-        self._commits: set[asyncio.Task[None]] = set()
 
     async def exists(self) -> bool:
         try:
@@ -81,9 +81,7 @@ class PostgresDatabase(Database):
             self._readers.give_up()
 
     def commit(self, operations: list[Operation], topics: Topics, done: Committed) -> None:
-        task = asyncio.get_running_loop().create_task(self._commit(operations, topics, done))
-        self._commits.add(task)
-        task.add_done_callback(self._commits.discard)
+        self._committing = asyncio.get_running_loop().create_task(self._commit(operations, topics, done))
 
     async def fetch(self, query: str, **parameters: object) -> Sequence[Row]:
         text, names = _numbered(query)
