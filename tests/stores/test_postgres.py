@@ -176,3 +176,8 @@ async def test_a_store_that_gave_up_on_its_server_works_again_when_it_is_back(st
             return await store.read("a")
 
     assert await eventually(read) == [started(), step()]
+
+
+async def test_a_large_write_is_compressed_by_the_quick_method(store, admin):
+    await Pen.create(store, "a", *[step()] * 500)
+    assert await admin.fetchval("SELECT pg_column_compression(events) FROM chunks") == "lz4"

@@ -15,7 +15,7 @@ from quoral.journal.events import StepNoted
 from quoral.journal.format import FORMAT_VERSION
 from quoral.stores.contract import StoreGoneError
 from quoral.stores.sql import schema
-from quoral.stores.sqlite import file
+from quoral.stores.sqlite import file, writer
 from tests.support.writes import Pen, child, started, step
 
 pytestmark = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
@@ -229,3 +229,12 @@ async def test_a_worker_stops_when_its_store_is_deleted(address, path):
         shutil.rmtree(path.parent)
         with pytest.raises(StoreError, match="was deleted"):
             await app.serve()
+
+
+async def test_a_large_commit_begins_while_the_event_loop_is_still_busy(store, monkeypatch):
+    monkeypatch.setattr(writer, "HANDOVER_SECONDS", 30)
+    pen = await Pen.create(store, "a")
+    writing = asyncio.create_task(pen.write(step(), children=[child(f"c{n}", "a") for n in range(20)]))
+    await asyncio.sleep(0)
+    assert store.is_busy() and store._database._writer._batches.empty()
+    await writing

@@ -31,9 +31,10 @@ MACROS = {
     "text_index": "CREATE TABLE {0} (rowid bigint PRIMARY KEY, terms tsvector); CREATE INDEX ON {0} USING gin (terms)",
     "compact": "NULL",  # Autovacuum does it.
     "terms": "array_to_tsvector(string_to_array({}, ' '))",
+    "matching": """SELECT rowid FROM words
+        WHERE terms @@ (SELECT CAST(replace(replace({}, '*', ':*'), ' ', ' & ') AS tsquery))""",
     # IS TRUE keeps the planner from a join, which would test the words of each execution in turn.
-    "matches": """(number IN (SELECT rowid FROM words
-        WHERE terms @@ (SELECT CAST(replace(replace({}, '*', ':*'), ' ', ' & ') AS tsquery)))) IS TRUE""",
+    "matches": "(number IN ([matching {}])) IS TRUE",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "serial": "bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "bytes": "bytea",

@@ -11,7 +11,8 @@ database spells in its own way:
 - `[text_index name]`: create a table of `rowid` and `terms` with a text index, and `[compact name]`: drop from that
   index what was deleted;
 - `[terms :name]`: words with spaces between them, as a value of `terms`;
-- `[matches :name]`: whether the execution `number` has all such words in `words`. One that ends in `*` is a prefix;
+- `[matching :name]`: a query for the executions that have all such words in `words`. One that ends in `*` is a prefix;
+- `[matches :name]`: whether the execution `number` is among those;
 - `[skip_locked]`: lock the rows of a query, and pass over those that another transaction has;
 - `[serial]` and `[bytes]`: the types of a rising primary key and of a blob.
 """

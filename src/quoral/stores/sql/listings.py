@@ -1,7 +1,8 @@
 """The queries that list executions and pauses, and how their rows are read.
 
 A listing by tags walks the index of one tag in order, checks each row against the other filters, and stops when its
-page is full. So its time depends on how many rows have that tag at most, and never on the size of the store.
+page is full. So its time depends on how many rows have that tag at most, and never on the size of the store. Within
+one thread, tree or small map, it walks those rows instead and looks each tag up.
 """
 
 from collections.abc import Mapping
@@ -55,6 +56,7 @@ _SUMMARY_FILTERS = {
     "workflow": "workflow = :workflow",
     "status": f"{_STATUS} = :status",
     "map_id": "map_id = :map_id",
+    "small_map_id": "map_id = :small_map_id",
     "thread": "thread = :thread",
     "text": "[matches :text]",
     "id_prefix": "substr(id, 1, length(CAST(:id_prefix AS text))) = :id_prefix",
@@ -70,6 +72,9 @@ PAUSE_FILTERS = {
     "map_id": "(SELECT map_id FROM executions WHERE id = pauses.root_id) = :map_id",
     "small_map_id": "root_id [in SELECT id FROM executions WHERE map_id = :small_map_id]",
 }
+_NARROW_FILTERS = frozenset({"thread", "root_id", "small_map_id"})
+_FROM_TEXT_INDEX = {"text": "number [in [matching :text]]"}
+"""For a search that has no other index to start from."""
 
 
 class Listing:
@@ -78,22 +83,24 @@ class Listing:
     def __init__(self, select: str, table: str, tag_table: str, filters: Mapping[str, str], *, is_newest_first: bool):
         self._select, self._table, self._tag_table, self._filters = select, table, tag_table, filters
         self._cursor, self._follows, self._order = ("before", "<", "DESC") if is_newest_first else ("after", ">", "ASC")
-        self.tag_count = (
-            f"SELECT count(*) FROM (SELECT 1 FROM {tag_table} WHERE tag = :tag LIMIT {MAX_COUNTED}) AS counted"
-        )
+        self.tag_count = f"""SELECT count(*) FROM (
+            SELECT 1 FROM {tag_table} WHERE tag = :tag ORDER BY number LIMIT {MAX_COUNTED}) AS counted"""
 
     def query(self, where: str, given: Mapping[str, object], tags: list[str]) -> tuple[str, dict[str, object]]:
         """The query for `where` and the `given` filters, and its parameters but `limit`. The rarest tag is first."""
         table, order, page = self._table, self._order, "TRUE"
-        where += "".join(f" AND {self._filters[name]}" for name in given if name != self._cursor)
+        is_narrow = not _NARROW_FILTERS.isdisjoint(given)
+        filters = self._filters if tags or is_narrow or "map_id" in given else {**self._filters, **_FROM_TEXT_INDEX}
+        where += "".join(f" AND {filters[name]}" for name in given if name != self._cursor)
         if self._cursor in given:
             page = f"number {self._follows} (SELECT number FROM {table} WHERE id = :{self._cursor})"
-        if not tags:
-            return f"{self._select} WHERE {where} AND {page} ORDER BY number {order} LIMIT :limit", dict(given)
         # A parameter's name is made of letters.
         named = {"tag" + "_" * position: tag for position, tag in enumerate(tags)}
-        for name in list(named)[1:]:
-            page += f" AND (SELECT TRUE FROM {self._tag_table} WHERE tag = :{name} AND number = tagged.number)"
+        has_tag = f" AND (SELECT TRUE FROM {self._tag_table} WHERE tag = :{{}} AND number = {{}}.number)"
+        if is_narrow or not tags:
+            where += "".join(has_tag.format(name, table) for name in named)
+            return f"{self._select} WHERE {where} AND {page} ORDER BY number {order} LIMIT :limit", {**given, **named}
+        page += "".join(has_tag.format(name, "tagged") for name in list(named)[1:])
         numbers = f"""SELECT number FROM {self._tag_table} AS tagged
             WHERE tag = :tag AND {page} AND (SELECT {where} FROM {table} WHERE number = tagged.number)
             ORDER BY number {order} LIMIT :limit"""

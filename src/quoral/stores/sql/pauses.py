@@ -5,7 +5,7 @@ from typing import Any
 
 from quoral.core.tags import written_tags
 from quoral.journal.index import StoredPause
-from quoral.stores.filters import PauseFilters
+from quoral.stores.filters import PauseFilters, SummaryFilters
 from quoral.stores.sql.database import Row
 from quoral.stores.sql.listings import EXECUTION_LISTING, IS_OPEN, MAX_COUNTED, PAUSE_FILTERS, PAUSES, pause_of
 
@@ -18,8 +18,8 @@ _MAP_SIZE = f"SELECT count(*) FROM (SELECT 1 FROM executions WHERE map_id = :map
 _TAGGED_ROOTS = "SELECT root_id FROM executions WHERE number [in SELECT number FROM execution_tags WHERE tag = :{}]"
 
 
-async def planned(fetch: Fetch, filters: PauseFilters) -> dict[str, Any]:
-    """The filters, changed so that a query for a small map starts from its rows, and not from every pause."""
+async def planned(fetch: Fetch, filters: PauseFilters | SummaryFilters) -> dict[str, Any]:
+    """The filters, changed so that a query for a small map starts from its rows, and not from all that there are."""
     given: dict[str, Any] = dict(filters)
     map_id = filters.get("map_id")
     if map_id is not None and (await fetch(_MAP_SIZE, map_id=map_id))[0][0] < MAX_COUNTED:
@@ -29,7 +29,10 @@ async def planned(fetch: Fetch, filters: PauseFilters) -> dict[str, Any]:
 
 async def count_open(fetch: Fetch, now: float, filters: PauseFilters) -> int:
     where, given, tags = _conditions(await planned(fetch, filters))
-    where += [IS_OPEN, *(f"number IN (SELECT number FROM pause_tags WHERE tag = :{name})" for name in tags)]
+    tagged = [f"SELECT number FROM pause_tags WHERE tag = :{name}" for name in tags]
+    where.append(IS_OPEN)
+    if tagged:
+        where.append(f"number [in {' INTERSECT '.join(tagged)}]")
     if "after" in given:
         where.append(f"number > {_CURSOR.format('number')}")
     rows = await fetch(f"SELECT count(*) FROM pauses WHERE {' AND '.join(where)}", now=now, **given, **tags)

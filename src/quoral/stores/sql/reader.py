@@ -186,7 +186,8 @@ class SqlReader(Store):
         depth = "TRUE" if filters.pop("with_children", False) else "parent_id IS NULL"
         if (text := filters.get("text")) is not None:
             filters["text"] = " ".join(query_words(text))
-        return list(map(summary_of, await self._list(EXECUTION_LISTING, depth, dict(filters), limit=limit)))
+        given = await planned(self._fetch, filters) if filters.get("tags") else dict(filters)
+        return list(map(summary_of, await self._list(EXECUTION_LISTING, depth, given, limit=limit)))
 
     async def list_owned(self, *, root_ids: Collection[str] = (), map_ids: Collection[str] = ()) -> list[str]:
         return [id_ for (id_,) in await self._fetch(OWNED, root_ids=json_list(root_ids), map_ids=json_list(map_ids))]
