@@ -95,6 +95,20 @@ async def test_recovery_views_forks_and_exports_hold_a_growing_value_once(tmp_pa
     assert max(each.stat().st_size for each in (file, *tmp_path.glob("*.db"))) < 7 * TEXT_BYTES
 
 
+async def test_a_listener_that_catches_up_holds_one_round_at_a_time():
+    async def lengths(handle):
+        items = handle.events()
+        return [len(item.data.output) async for item in items if item.type == "step_finished" and item.step == "append"]
+
+    async with App(store="memory") as app:
+        await (handle := await app.start(looped(append), Chat())).result()
+        found, peak = await peak_of(lengths(handle))
+
+    assert len(found) == ROUNDS
+    assert found[-1] > TEXT_BYTES
+    assert peak < 15 * TEXT_BYTES
+
+
 async def test_an_export_hides_a_private_field_that_is_only_in_a_repeat():
     @action
     async def add(messages: list[Secretive | Message]) -> list[Secretive | Message]:

@@ -7,7 +7,7 @@ Tokens are in no journal. They come from a `TokenSource`, between the start and 
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Container, Sequence
+from collections.abc import AsyncGenerator, Callable, Container, Sequence
 
 from msgspec import Struct
 
@@ -17,6 +17,7 @@ from quoral.core.errors import NotFoundError
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal import events
 from quoral.journal.events import Event
+from quoral.journal.repeats import SHARING, has_large_value
 from quoral.results.stream import Labeller, Presenter, StreamEvent
 from quoral.stores.contract import Store, Topic
 
@@ -58,7 +59,7 @@ class Listener:
         self._unfinished: dict[str, Labeller] = {}
         """The descendants whose journals may still grow."""
         self._queue: deque[Commit] = deque()
-        self._ready: deque[StreamEvent] = deque()
+        self._ready: deque[StreamEvent | Callable[[], StreamEvent]] = deque()
         self._wakeup = asyncio.Event()
         self._lock = asyncio.Lock()
         self._poll_at = self._earliest_poll = 0.0
@@ -81,7 +82,8 @@ class Listener:
             while True:
                 await self._advance()
                 while self._ready:
-                    yield self._ready.popleft()
+                    item = self._ready.popleft()
+                    yield item if isinstance(item, StreamEvent) else item()
                 if self._is_over:
                     return
                 await self._wait()
@@ -182,14 +184,15 @@ class Listener:
             await self._tokens.wait_for_rest(source.execution_id, event.key)
             self._emit_text(source, event.key)
             self._tokens.forget(source.execution_id, event.key)
-        item = source.read(event, None if source is self._main else self._cursor)
+        read = source.read_for_later if type(event) in SHARING and has_large_value(event) else source.read
+        item = read(event, None if source is self._main else self._cursor)
         if source is not self._main or source.position > self._after:
             self._ready.append(item)
         if source is self._main:
             self._has_main_ended = isinstance(event, events.ExecutionStopped) and event.status.has_ended
         if isinstance(event, events.CallStarted):
             self._emit_text(source, event.key)
-        elif isinstance(event, events.ChildStarted):
+        elif isinstance(event, events.ChildStarted) and isinstance(item, StreamEvent):
             child = self._tree.setdefault(event.child_id, Labeller(event.child_id, item.branch, self._present))
             self._children[source.execution_id, event.path] = self._unfinished[event.child_id] = child
         elif isinstance(event, events.ChildCancelled):

@@ -5,6 +5,7 @@ from typing import Generic
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from quoral.core.joins import JoinKind
@@ -21,6 +22,10 @@ Presenter = Callable[[Event, str, str, str | None], Event]
 
 def plain_presenter(event: Event, workflow: str, flow: str, step: str | None) -> Event:
     return plain_event(event)
+
+
+def _as_it_is(event: Event, workflow: str, flow: str, step: str | None) -> Event:
+    return event
 
 
 class StreamEvent(Struct, Generic[EventT], frozen=True):
@@ -65,6 +70,14 @@ class Labeller:
 
     def read(self, event: Event, cursor: int | None = None) -> StreamEvent:
         """Label the next event of the journal."""
+        return self._read(event, cursor, self._present)
+
+    def read_for_later(self, event: Event, cursor: int | None = None) -> Callable[[], StreamEvent]:
+        """Like `read`, for an event that may wait in a queue: its values are put together when it is taken."""
+        item, flow = self._read(event, cursor, _as_it_is), self._flow
+        return lambda: replace(item, data=self._present(event, item.workflow, flow, item.step))
+
+    def _read(self, event: Event, cursor: int | None, present: Presenter) -> StreamEvent:
         self.position += 1
         match event:
             case events.StepStarted():
@@ -81,12 +94,12 @@ class Labeller:
                 self._workflow, self._flow = event.workflow, event.flow
             case events.ExecutionContinued() if event.migration is not None:
                 self._flow = event.migration.flow
-        return self._label(event, self.position, self.position if cursor is None else cursor)
+        return self._label(event, self.position, self.position if cursor is None else cursor, present)
 
     def token(self, token: events.Token, cursor: int) -> StreamEvent:
-        return self._label(token, None, cursor)
+        return self._label(token, None, cursor, self._present)
 
-    def _label(self, event: Event, sequence: int | None, cursor: int) -> StreamEvent:
+    def _label(self, event: Event, sequence: int | None, cursor: int, present: Presenter) -> StreamEvent:
         step, branch, join = None, self._outer_branch, None
         if isinstance(event, events.PathEvent):
             labels = self._labels.get(event.path)
@@ -99,7 +112,7 @@ class Labeller:
                 index = event.index if isinstance(event, events.BranchEvent) else None
                 branch = self._branch_at(event.path) if index is None else labels.label(index)
         kind = str(event.__struct_config__.tag)
-        data = self._present(event, self._workflow, self._flow, step)
+        data = present(event, self._workflow, self._flow, step)
         return StreamEvent(kind, data, self.execution_id, self._workflow, sequence, cursor, step, branch, join)
 
     def _place_of(self, path: StepPath) -> tuple[str | None, BranchLabel | None]:
