@@ -80,6 +80,7 @@ async def test_a_template_is_prepared_once_and_each_call_sends_the_same(server, 
         assert not prepared and server.requests[0].body == server.requests[1].body
         await app.execute(flow, "cv", budget=Budget(tokens=5_000))
     assert prepared and server.requests[2].cap < 5_000
+    assert server.requests[2].body["tools"] == server.requests[0].body["tools"]
 
 
 async def test_deltas_that_arrive_together_are_joined_and_heard_as_they_were_sent(server, wire, monkeypatch):

@@ -12,8 +12,11 @@ _Request = tuple[ModelSettings | None, ModelRequestParameters]
 class TemplateParameters(ModelRequestParameters):
     """Parameters that are sent to one model many times, and never changed."""
 
+    # These are not fields of the dataclass, so a changed copy lacks them.
     prepared: tuple[ModelSettings | None, _Request] | None = None
-    """The settings that they were last prepared with, and the result. It is no field, so a changed copy lacks it."""
+    """The settings that they were last prepared with, and the result."""
+    customized: ModelRequestParameters | None = None
+    """With their schemas in the provider's form. This still holds when a budget gives each call another cap."""
 
 
 class _PreparingOnce(Model):
@@ -27,6 +30,13 @@ class _PreparingOnce(Model):
             given.prepared = model_settings, super().prepare_request(model_settings, given)
         settings, parameters = given.prepared[1]
         return settings and settings.copy(), parameters
+
+    def customize_request_parameters(self, model_request_parameters: ModelRequestParameters) -> ModelRequestParameters:
+        given = model_request_parameters
+        if not isinstance(given, TemplateParameters):
+            return super().customize_request_parameters(given)
+        given.customized = given.customized or super().customize_request_parameters(given)
+        return given.customized
 
 
 @cache
