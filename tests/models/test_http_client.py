@@ -180,3 +180,15 @@ async def test_a_line_break_in_a_header_is_refused():
         with pytest.raises(httpx2.LocalProtocolError):
             await client.post(url, headers={"authorization": "key\r\nx: y"})
     assert heads == []
+
+
+async def test_a_body_larger_than_the_read_ahead_comes_whole_to_a_slow_reader(either_tls, monkeypatch):
+    monkeypatch.setattr(transport, "_READ_AHEAD_BYTES", 1_000)
+    body, received = b"".join(b"%d\n\n" % number for number in range(300_000)), b""
+    reply = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    async with serving(says(reply), either_tls) as (url, _), new_client() as client, client.stream("POST", url) as got:
+        async for chunk in got.aiter_bytes():
+            received += chunk
+            for _ in range(10):
+                await asyncio.sleep(0)
+    assert received == body

@@ -14,7 +14,7 @@ from yarl import URL
 
 _KEEPALIVE_SECONDS = 5
 _MAX_HEADER_BYTES = 100 * 1024
-_READ_AHEAD_CHUNKS = 64
+_READ_AHEAD_BYTES = 2**20
 _CHECK_SECONDS = 1.0
 _ERRORS: dict[type[Exception], type[httpx2.TransportError]] = {  # A subclass comes before its base.
     aiohttp.ConnectionTimeoutError: httpx2.ConnectTimeout,
@@ -83,22 +83,25 @@ class _ResponseBody(httpx2.AsyncByteStream):
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
         content = response.content
-        self._first = b"" if content.exception() else content.read_nowait()
-        self._rest: asyncio.Queue[bytes | Exception] = asyncio.Queue(_READ_AHEAD_CHUNKS)
-        """Empty bytes mark the end."""
+        self._unread = bytearray(b"" if content.exception() else content.read_nowait())
+        self._error: Exception | None = None
+        self._has_news, self._has_room = asyncio.Event(), asyncio.Event()
         self._reading = None if content.at_eof() else asyncio.create_task(self._read(), name="quoral response")
 
     async def _read(self) -> None:
         self._check_connection()
         try:
             while chunk := await self._response.content.readany():
-                await self._rest.put(chunk)
+                self._unread += chunk
+                self._has_news.set()
+                if len(self._unread) > _READ_AHEAD_BYTES:
+                    self._has_room.clear()
+                    await self._has_room.wait()
         except Exception as error:
-            await self._rest.put(error)
-        else:
-            await self._rest.put(b"")
+            self._error = error
         finally:
             self._timer.cancel()
+            self._has_news.set()
 
     def _check_connection(self, was_closed: bool = False) -> None:
         """After a malformed chunk aiohttp closes the connection, but would leave its reader waiting.
@@ -112,12 +115,16 @@ class _ResponseBody(httpx2.AsyncByteStream):
         self._timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check_connection, is_closed)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        if self._first:
-            yield self._first
-        while self._reading and (chunk := await self._rest.get()):
-            if isinstance(chunk, Exception):
-                raise _translated(chunk) from chunk
-            yield chunk
+        while self._unread or (self._reading and not self._reading.done()):
+            if self._unread:
+                chunk, self._unread = bytes(self._unread), bytearray()
+                self._has_room.set()
+                yield chunk
+            else:
+                self._has_news.clear()
+                await self._has_news.wait()
+        if self._error:
+            raise _translated(self._error) from self._error
 
     async def aclose(self) -> None:
         # A response that was read to its end has given its connection back already. Any other is hung up on.
