@@ -36,11 +36,16 @@ _tracking: ContextVar[_Tracking] = ContextVar("tracking", default=(None, None))
 class _PlainCall:
     def __init__(self, name: str, call: Callable[[], Any]) -> None:
         self.name = name
-        self.call = call
-        self.outcome: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.get_running_loop().create_future()
+        self._calls = [call]
+        self.outcome: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
+        """The value and the error. The caller empties it, since the next step may begin while it is still held."""
         self.has_returned = False
         self.key, self.on_late = _tracking.get()
         self.waiters: tuple[asyncio.Future[None], ...] = ()
+
+    def call(self) -> Any:
+        """Lets go of the arguments, so that they can be lent to the next step."""
+        return self._calls.pop()()
 
     def report_late(self, value: object, error: BaseException | None) -> None:
         if self.on_late is not None and error is None:
@@ -145,6 +150,7 @@ class Threads:
             if job.outcome.done() and not job.outcome.cancelled():
                 job.report_late(*job.outcome.result())
             raise
+        job.outcome.result().clear()
         if isinstance(error, StopIteration):
             raise RuntimeError("the function raised StopIteration") from error
         if error is not None:
@@ -159,7 +165,7 @@ class Threads:
             elif not _abandoned.is_full():
                 self._start(job)
             elif _abandoned.is_hung():
-                job.outcome.set_result((None, LimitError(f"{job.name} cannot start: {_abandoned.describe()}")))
+                job.outcome.set_result([None, LimitError(f"{job.name} cannot start: {_abandoned.describe()}")])
             else:
                 self._poll = self._poll or job.outcome.get_loop().call_later(_POLL_SECONDS, self._look_again)
                 return
@@ -173,7 +179,7 @@ class Threads:
         try:
             inbox = self._idle.pop() if self._idle else self._new_thread()
         except RuntimeError as error:  # The system's own limit on threads is lower than ours.
-            job.outcome.set_result((None, LimitError(f"{job.name} cannot start: {error}")))
+            job.outcome.set_result([None, LimitError(f"{job.name} cannot start: {error}")])
             return
         self._awaited += 1
         if job.key is not None:
@@ -195,9 +201,9 @@ class Threads:
     def _work(self, inbox: "SimpleQueue[_PlainCall | None]") -> None:
         while (job := inbox.get()) is not None:
             try:
-                outcome: tuple[Any, BaseException | None] = job.call(), None
+                outcome = [job.call(), None]
             except BaseException as error:
-                outcome = None, error
+                outcome = [None, error]
             job.has_returned = True
             _abandoned.discard(job)
             with suppress(RuntimeError):  # The loop has closed since.
