@@ -9,9 +9,9 @@ import pytest
 from msgspec import json
 from pydantic import BaseModel, Field
 
-from quoral import Agent, App, Question, Workflow, action, start, to
+from quoral import Agent, App, Context, Question, Workflow, action, start, to
 from quoral.app.exports import export_json, import_export, read_export
-from quoral.testing import ScriptedModel
+from quoral.testing import CallTool, ScriptedModel
 
 ROUNDS = 120
 TEXT_BYTES = ROUNDS * 2000
@@ -138,6 +138,45 @@ async def test_an_agent_that_is_given_a_growing_value_keeps_its_prompts_once():
 
     assert text(29) in result.trace[-1].requests[0].messages[-1].text
     assert size < 30 * 2000 * 15
+
+
+@action
+def append_in_a_thread(chat: Chat) -> Chat:
+    chat.messages.append(Message(text=text(0)))
+    return chat
+
+
+def is_never_done(chat: Chat) -> bool:
+    return False
+
+
+async def note(context: Context) -> str:
+    """Note something."""
+    context.state.messages.append(Message(text=text(0)))
+    return "noted"
+
+
+noter = Agent("noter", input=Chat, output=bool, tools=[note])
+
+
+@pytest.mark.parametrize("body", [append_in_a_thread, noter])
+async def test_old_messages_are_not_made_again_for_each_round(body):
+    flow = Workflow("w", start(Chat).loop(body, until=is_never_done, max_iterations=60).finish(Chat), state=Chat)
+    model = ScriptedModel({noter: lambda request: True if request.tool_results else CallTool("note")})
+    made = []
+
+    def count_models(frame, event, _):
+        if event == "call" and frame.f_code.co_name in ("_model_attributes", "mark_unset"):
+            made.append(len(frame.f_locals.get("unset", [None])))
+
+    async with App(store="memory", model=model) as app:
+        sys.setprofile(count_models)
+        try:
+            assert (await app.execute(flow, Chat())).status == "finished"
+        finally:
+            sys.setprofile(None)
+
+    assert 60 <= sum(made) < 60 * 60 / 4
 
 
 async def test_each_turn_of_a_conversation_does_the_same_work():

@@ -67,9 +67,13 @@ class Meter:
 
     async def ask(self, backend: Backend, request: Request, runtime: StepRuntime, log: TurnLog) -> ModelTurn:
         """The model's response, which goes to `log` in the same commit as its cost."""
-        async with runtime.model_call(lambda: metered.outage()) as call:
+        metered: _MeteredRequest | None = None
+        async with runtime.model_call(lambda: None if metered is None else metered.outage()) as call:
             metered = _MeteredRequest(self, backend, request, call)
-            return await metered.run(log)
+            try:
+                return await metered.run(log)
+            finally:
+                metered = None  # The cycle through `call` would keep the step's values until a collection.
 
     @property
     def is_busy(self) -> bool:
