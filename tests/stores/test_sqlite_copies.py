@@ -216,3 +216,13 @@ async def test_the_wal_is_looked_at_only_when_its_folder_has_changed(store, path
     os.unlink(f"{path}-wal")
     with pytest.raises(StoreGoneError, match="-wal was deleted"):
         await pen.write(step())
+
+
+async def test_the_process_cannot_open_the_copy_until_it_has_closed_the_store(path, backup, new_owner):
+    await fill(backup, "a")
+    await Pen.create(store := await new_owner(), "b")
+    copy(backup, path)
+    with pytest.raises(StoreGoneError, match="was overwritten"):
+        await new_owner()
+    await store.close()
+    assert [row.id for row in await (await new_owner()).summaries()] == ["a"]

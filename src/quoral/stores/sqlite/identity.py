@@ -20,6 +20,8 @@ from quoral.stores.sqlite.stamps import Stamps, write_stamp
 # Two changes within one tick of a file system's clock get the same time. Some count only whole seconds.
 _FINE_TICK_NS = 50_000_000
 _COARSE_TICK_NS = 2_000_000_000
+_open: dict["FileIdentity", tuple[int, os.stat_result]] = {}
+"""With the process that opened each, and its database."""
 
 
 class FileIdentity:
@@ -49,6 +51,7 @@ class FileIdentity:
             except BaseException:
                 self._reader.close()
                 raise
+        _open[self] = os.getpid(), self._seen
 
     def error(self, *, thorough: bool = False) -> StoreGoneError | None:
         """What to fail with, if anything. `thorough` does not rely on the file's time, which may be coarse."""
@@ -90,6 +93,7 @@ class FileIdentity:
         with self._lock, fork_guard:
             for connection in (writer, self._reader) if self.is_overwritten else (self._reader, writer):
                 connection.close()
+        del _open[self]
 
     def _has_wal(self, thorough: bool) -> bool:
         """Once a file's time has been read, Linux updates it at the next write, which makes that fsync longer.
@@ -129,6 +133,14 @@ class FileIdentity:
         return StoreGoneError(
             f"the store {self._address} cannot be used: {name} was {what} while it was open. {advice}"
         )
+
+
+def check_not_gone(path: Path) -> None:
+    """A process's connections to one file share an index of the WAL, which is wrong while any has lost its WAL."""
+    found = _stat(str(path))
+    for identity, (pid, database) in _open.copy().items():
+        if pid == os.getpid() and found and os.path.samestat(found, database) and (error := identity.error()):
+            raise error
 
 
 def _stat(name: str) -> os.stat_result | None:

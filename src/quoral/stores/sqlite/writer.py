@@ -19,7 +19,7 @@ from quoral.stores.sql.operations import Operation
 from quoral.stores.sql.thread import Notify, StoreThread
 from quoral.stores.sqlite.file import FAILURES, BusyTimeout, explain, open_for_writing
 from quoral.stores.sqlite.forks import fork_guard
-from quoral.stores.sqlite.identity import FileIdentity
+from quoral.stores.sqlite.identity import FileIdentity, check_not_gone
 from quoral.stores.sqlite.lease import Lease
 from quoral.stores.sqlite.triggers import Triggers
 from quoral.stores.watchers import ALL_TOPICS
@@ -68,6 +68,7 @@ class SqliteWriter(StoreThread):
         self._batches.put(None)
 
     def _work(self) -> None:
+        check_not_gone(self._path)
         try:
             with ExitStack() as stack:
                 with fork_guard:
