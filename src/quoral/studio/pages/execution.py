@@ -8,7 +8,7 @@ from starlette.responses import Response
 from quoral.core.errors import NotFoundError
 from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
-from quoral.journal.events import ExecutionContinued
+from quoral.journal.events import ExecutionContinued, UndoStarted
 from quoral.results.render.timeline import lay_out, lay_out_branches, split_unstarted
 from quoral.results.result import Result
 from quoral.results.trace import TraceEntry
@@ -95,6 +95,7 @@ def _undos(result: Result[Any]) -> list[tuple[str, TraceEntry]]:
     latest = {
         (member.id, undo.started.key): (member.id, TraceEntry(member.view, undo))
         for member in result.walk()
+        if UndoStarted in map(type, member.events)
         for undo in member.view.history.undos
     }
     return sorted(latest.values(), key=lambda pair: pair[1].status is ExecutionStatus.FINISHED)
