@@ -15,8 +15,10 @@ from quoral import (
     Workflow,
     action,
     arbiter,
+    for_each,
     hours,
     minutes,
+    parallel,
     start,
     to,
 )
@@ -39,6 +41,11 @@ async def total(answers: list[int]) -> int:
     return sum(answers)
 
 
+@action
+async def nothing(items: list[int]) -> int:
+    return 0
+
+
 def summing(joined, name="sum"):
     return Workflow(name, joined.to(total).finish(int))
 
@@ -50,6 +57,7 @@ FLOWS = {
     "children": lambda _: summing(each.for_each(asking).join()),
     "queued children": lambda _: summing(each.for_each(asking, placement="any_instance").join()),
     "quorum of children": lambda size: summing(each.for_each(asking).join_quorum(min=size - 1)),
+    "in a branch": lambda _: summing(each.parallel(for_each(timed).join().to(total), nothing).join()),
     "in a child": lambda _: Workflow("outer", each.to(summing(each.for_each(ask).join())).finish(int)),
 }
 
@@ -140,7 +148,7 @@ async def test_an_execution_that_is_kept_has_no_owner_task_or_timer():
         assert (clock.time(), asyncio.all_tasks()) == (began, tasks)
 
 
-@pytest.mark.parametrize("name", ["questions", "children", "in a child"])
+@pytest.mark.parametrize("name", ["questions", "children", "in a branch", "in a child"])
 async def test_two_processes_may_answer_in_turn(name, shared):
     flow = FLOWS[name](WIDE)
     async with App(store=shared, workflows=[flow]) as one, App(store=shared, workflows=[flow]) as other:
@@ -269,6 +277,29 @@ async def test_a_needless_answer_is_refused_while_the_parent_is_still_at_work(pl
         with pytest.raises(PauseClosedError, match="no longer need"):
             await app.resume(third.id, 3)
         assert sorted((await handle.result()).output) == [1, 2]
+
+
+async def test_a_loser_on_another_worker_that_asks_after_its_branch_is_done_is_cancelled():
+    clock = VirtualClock(autojump=True)
+
+    @action
+    async def quick(number: int) -> int:
+        await clock.sleep(minutes(1))
+        return number
+
+    @action
+    async def slow(number: int) -> int:
+        await clock.sleep(minutes(2))
+        return number
+
+    late = Workflow("late", start(int).to(slow).to(ask).finish(int))
+    race = parallel(quick, to(late, placement="any_instance")).join_quorum(min=1, losers="finish", grace=hours(1))
+    other = Question("other", input=int, output=int)
+    flow = Workflow("flow", start(int).parallel(race.to(total), other).join().finish(list[int]))
+    async with App(store="memory", clock=clock) as app:
+        result = await app.execute(flow, 1)
+        assert [pause.name for pause in result.pauses] == [pause.name for pause in await app.pauses()] == ["other"]
+        assert (await resume(app, result.pauses[0], 2)).output == [1, 2]
 
 
 async def test_a_question_stays_open_while_the_children_that_were_answered_may_still_fail():

@@ -56,7 +56,7 @@ def new_app(work):
     return App(store="memory", model=ScriptedModel(default=reply), deps=work, clock=VirtualClock(autojump=True))
 
 
-@pytest.mark.parametrize("seed", [*range(25), 28, 67, 172, 203, 257, 258, 365, 461, 608])
+@pytest.mark.parametrize("seed", [*range(25), 28, 67, 172, 203, 257, 258, 365, 461, 608, 1267])
 async def test_a_replay_ends_as_the_record_did(seed, export):
     async with new_app(Work()) as app:
         old = await to_the_end(app, await app.start(random_workflow(seed), 1, id="old"))

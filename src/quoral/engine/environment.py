@@ -74,7 +74,7 @@ class Environment:
         self.undos: Undos | None = None
         self.reuse: Reuse | None = None
         """The recorded answers that this execution may take."""
-        self.walk: PathWalk | None = None
+        self.walk: PathWalk[ev.ExecutionStopped] | None = None
         """Only for a flow that can wait."""
 
     @property
@@ -83,11 +83,15 @@ class Environment:
             self._histories = Histories()
         return self._histories
 
+    @property
+    def keeps_walks(self) -> bool:
+        """Not below a deadline, whose owner must be told every open pause."""
+        is_timed = any(link.has_deadline for link in self.started.ancestors)
+        return self.walk is not None and not is_timed and not self.lifecycle.is_stopping
+
     def may_rest(self) -> bool:
-        """Whether the path may wait where it is. Nothing else may be going on, and a replay must cost enough."""
-        if self.walk is None or not is_worth_keeping(len(self.journal.events)) or self.lifecycle.is_stopping:
-            return False
-        if self.launches.has_losers() or any(link.has_deadline for link in self.started.ancestors):
+        """Whether its own path may wait where it is. Nothing else may be going on, and a replay must cost enough."""
+        if not is_worth_keeping(len(self.journal.events)) or not self.keeps_walks or self.launches.has_losers():
             return False
         if self.undos is not None:
             self.undos.losers_ended()

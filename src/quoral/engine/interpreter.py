@@ -105,8 +105,7 @@ def _failed(env: Environment, error: Exception) -> ExecutionStopped:
 
 
 def _can_go_on(env: Environment, waiting: Suspended) -> bool:
-    has_changed = env.wakeups.has_deferred or env.wakeups.changed_at(waiting.waits) < inf
-    return has_changed or (waiting.wake_at or inf) <= env.clock.time()
+    return env.wakeups.changed_at(waiting.waits) < inf or (waiting.wake_at or inf) <= env.clock.time()
 
 
 async def _wakes_before(

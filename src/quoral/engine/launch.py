@@ -5,12 +5,13 @@ A launch that was begun earlier is rebuilt from its record. One that was decided
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from math import inf
 from typing import Any
 
 from msgspec.structs import replace
 
-from quoral.analysis.plan import LaunchNode
+from quoral.analysis.plan import LaunchNode, StepNode
 from quoral.core.error_records import ErrorRecord, record_error
 from quoral.core.errors import (
     ArbiterError,
@@ -33,8 +34,9 @@ from quoral.engine.resting_clock import RestingClock
 from quoral.engine.revisions import RunNodes
 from quoral.engine.scores import score
 from quoral.engine.tree.admission import branch_limit
-from quoral.engine.walk import Rest
+from quoral.engine.walk import PathWalk, Rest
 from quoral.journal import events as ev
+from quoral.journal.cache import is_worth_keeping
 from quoral.journal.replay import ChildRecord, LaunchRecord
 from quoral.launch.driver import Driver
 from quoral.launch.runner import BranchOutcome, BranchRunner
@@ -71,7 +73,9 @@ class LaunchRun(BranchRunner):
         limit = node.max_concurrency if env.tree is None else branch_limit(node, env.replay.terms)
         self._is_staggered = limit is not None or node.join.launch != "all"
         """Whether a branch may start because another has ended."""
-        self._clock = RestingClock(env.clock) if env.walk is not None and frame.parent is None else None
+        self._clock = RestingClock(env.clock) if env.walk is not None else None
+        self._resting: dict[int, PathWalk[BranchOutcome]] = {}
+        """The parked branches that rest in a launch of their own."""
         self._driver = Driver(self, rule, node.join, path=path, clock=self._clock or env.clock, max_concurrency=limit)
 
     async def run(self) -> int | None:
@@ -81,8 +85,12 @@ class LaunchRun(BranchRunner):
             self._begin()
         self._recover(env.replay.launches[path])
         if self._decided is None:
-            with env.launches.driving(path, driver):
-                await driver.run(self._record.started.deadline)
+            try:
+                with env.launches.driving(path, driver):
+                    await driver.run(self._record.started.deadline)
+            finally:
+                while self._resting:
+                    self._resting.popitem()[1].close()
         elif driver.keeps_losers and not env.launches.has_losers(path):
             driver.restart_unfinished()
         decided = self._decided
@@ -103,14 +111,21 @@ class LaunchRun(BranchRunner):
 
     async def rest(self, latest: float, *, is_paused: bool) -> bool:
         env = self._env
-        if self._clock is None or not env.may_rest():
+        if self._clock is None or not self._may_rest():
             return False
-        with self._clock.stopped() as next_timer, env.wakeups.deferred(), env.launches.set_aside(self._path):
+        with self._clock.stopped() as next_timer, env.wakeups.resting(self._path), env.launches.set_aside(self._path):
             wake_at = min(latest, next_timer)
-            await Rest(Suspended((), None if wake_at == inf else wake_at, is_paused=is_paused))
+            await Rest(Suspended([self._path], None if wake_at == inf else wake_at, is_paused=is_paused))
             self._frame.needs = env.journal.added
             self._driver.renew_context()
         return True
+
+    def _may_rest(self) -> bool:
+        frame = self._frame
+        if frame.driver is None:
+            return self._env.may_rest()
+        is_wide = bool(self._resting) or is_worth_keeping(len(self._record.history))
+        return is_wide and self._env.keeps_walks and not frame.driver.is_decided and not frame.is_cut_off()
 
     def _begin(self) -> None:
         self._frame.check_may_start()
@@ -221,19 +236,32 @@ class LaunchRun(BranchRunner):
         if is_child_answered or self.given_at(index) is not None:
             earlier, self._last_answered = self._last_answered, asyncio.current_task()
         is_held_back = is_child_answered and self._node.join.kind != "all" and not self._branches[index].is_judged
-        outcome = await (self._run_with_other_answered_children(index) if is_held_back else self._run_branch(index))
+        if any(type(node) is not StepNode for node in self._branches[index].nodes):
+            run = self._run_resting(index)
+        else:
+            run = self._run_branch(index)
+        outcome = await (self._with_other_answered_children(run) if is_held_back else run)
         if earlier is not None and not earlier.done():
             await asyncio.wait([earlier])
         return outcome if self._branches[index].is_judged else replace(outcome, given_at=self.given_at(index))
 
-    async def _run_with_other_answered_children(self, index: int) -> BranchOutcome:
+    async def _run_resting(self, index: int) -> BranchOutcome:
+        """Run a branch that may hold a launch, from where it rests if it does."""
+        walk = self._resting.pop(index, None) or PathWalk(partial(self._run_branch, index))
+        try:
+            return await walk
+        finally:
+            if walk.is_resting:
+                self._resting[index] = walk
+
+    async def _with_other_answered_children(self, run: Awaitable[BranchOutcome]) -> BranchOutcome:
         """They have only to finish. None counts before all have, so that a decision cancels no accepted answer."""
         if not self._finishing_children:
             self._children_finished = asyncio.Event()
         self._finishing_children += 1
         finished = self._children_finished
         try:
-            outcome = await self._run_branch(index)
+            outcome = await run
         finally:
             self._finishing_children -= 1
             if not self._finishing_children:
@@ -310,6 +338,8 @@ class LaunchRun(BranchRunner):
         if event.verdict is _SURPLUS:
             self._surplus.append(event.index)
         elif event.status is _CANCELLED:
+            if event.index in self._resting:
+                self._resting.pop(event.index).close()
             self._env.withdraw(below(self._path, event.index))
 
     def decided(self, decision: Decision) -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from math import inf
 
 from quoral.core.clock import Clock, resolve
-from quoral.core.paths import StepPath
+from quoral.core.paths import StepPath, nearest, prefixes, split
 from quoral.journal import events as ev
 
 _WAKING = frozenset((ev.PauseAnswered, ev.ChildReported, ev.ChildWoken, ev.QueueLeft))
@@ -14,45 +14,60 @@ _WAKING = frozenset((ev.PauseAnswered, ev.ChildReported, ev.ChildWoken, ev.Queue
 
 
 class Wakeups:
-    """The pauses and children of one execution that have changed since their branch last looked."""
+    """The pauses and children of one execution that have changed since their branch last looked.
 
-    __slots__ = ("_changed_at", "_deferred", "_watchers")
+    A launch that has rested stands for all that is below it, so that whoever waits for it names only its path.
+    """
+
+    __slots__ = ("_changed_at", "_deferred", "_launches", "_watchers")
 
     def __init__(self, history: Iterable[ev.Event]) -> None:
         self._changed_at: dict[StepPath, float] = {}
         self._watchers: dict[StepPath, Callable[[], None]] = {}
-        self._deferred: list[StepPath] | None = None
+        self._launches: dict[StepPath, bool] = {}
+        """Whether each has been waited for as a whole."""
+        self._deferred: dict[StepPath, list[StepPath]] = {}
+        """For each resting launch, what has changed in it."""
         for event in history:
-            if type(event) is ev.BranchPaused:
+            if type(event) is ev.LaunchStarted:
+                self._launches.setdefault(event.path, False)
+            elif type(event) is ev.BranchPaused:
                 for path in event.waits:
                     self.clear(path)
+                    if path in self._launches:
+                        self._launches[path] = True
             elif type(event) in _WAKING and isinstance(event, ev.PathEvent):
                 self.notify(event)
 
     def notify(self, event: ev.PathEvent) -> None:
         """Take note of an event that has been journalled."""
         if type(event) in _WAKING:
-            self._changed_at.setdefault(event.path, event.at)
-            if self._deferred is not None:
-                self._deferred.append(event.path)
-            elif event.path in self._watchers:
-                self._watchers[event.path]()
-
-    @property
-    def has_deferred(self) -> bool:
-        return bool(self._deferred)
+            above = [path for path in prefixes(event.path) if self._launches.get(path)] if self._launches else ()
+            for path in (event.path, *above):
+                self._changed_at.setdefault(path, event.at)
+                if path in self._watchers:
+                    self._wake(path)
 
     @contextmanager
-    def deferred(self) -> Iterator[None]:
-        """Wake nobody until the end of the block, and then in the order of the changes, unless it raises."""
-        changed = self._deferred = list[StepPath]()
+    def resting(self, launch: StepPath) -> Iterator[None]:
+        """Wake no branch of `launch` until the block ends without an error, and then in the order of the changes."""
+        self._launches[launch] = True
+        self.clear(launch)
+        changed = self._deferred[launch] = []
         try:
             yield
         finally:
-            self._deferred = None
+            del self._deferred[launch]
         for path in sorted(changed, key=lambda path: self.changed_at([path])):
             if path in self._watchers:
                 self._watchers[path]()
+
+    def _wake(self, path: StepPath) -> None:
+        deferred = nearest(self._deferred, split(path)[0]) if self._deferred else None
+        if deferred is None:
+            self._watchers[path]()
+        else:
+            deferred.append(path)
 
     def clear(self, path: StepPath) -> None:
         """The step at `path` is looking now."""

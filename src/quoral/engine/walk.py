@@ -1,32 +1,31 @@
-"""The walk of an execution's own path, which can rest where it waits and go on from there under a later claim.
+"""The walk of an execution's path or of a branch, which can rest where it waits and go on from there later.
 
 A resting walk is a coroutine that no task runs, and it has no timer. It is only a shortcut: the journal says all that
 it knows, so it can be dropped at any time, and the path is then walked from its start.
 """
 
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from quoral.core.runtime import Suspended
-from quoral.journal.events import ExecutionStopped
 
-_Walking = Coroutine[Any, Any, ExecutionStopped]
+T = TypeVar("T")
 
 
-class PathWalk:
-    """Awaiting it gives the path's stop, or raises `Suspended`. It can then be awaited again."""
+class PathWalk(Generic[T]):
+    """Awaiting it gives the path's outcome, or raises `Suspended`. It can then be awaited again."""
 
     __slots__ = ("_from_start", "_resting")
 
-    def __init__(self, from_start: Callable[[], _Walking]) -> None:
+    def __init__(self, from_start: Callable[[], Coroutine[Any, Any, T]]) -> None:
         self._from_start = from_start
-        self._resting: _Walking | None = None
+        self._resting: Coroutine[Any, Any, T] | None = None
 
     @property
     def is_resting(self) -> bool:
         return self._resting is not None
 
-    def __await__(self) -> Generator[Any, None, ExecutionStopped]:
+    def __await__(self) -> Generator[Any, None, T]:
         walking, self._resting = self._resting or self._from_start(), None
         try:
             awaited = walking.send(None)
@@ -39,8 +38,8 @@ class PathWalk:
                     thrown = []
                 awaited = walking.throw(thrown.pop()) if thrown else walking.send(None)
         except StopIteration as end:
-            stop: ExecutionStopped = end.value
-            return stop
+            outcome: T = end.value
+            return outcome
         self._resting = walking
         raise Suspended.together([awaited.suspended])
 
