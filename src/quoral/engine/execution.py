@@ -363,7 +363,7 @@ class Execution:
 
     def _committed(self, write: Write) -> None:
         env = self._env
-        if write.events and env.services.listeners.is_active:
+        if env.services.listeners.is_active and write.events:
             env.services.listeners.publish(self.id, env.root_id, write.position, write.events)
         if env.tree is not None and (write.messages or write.children):
             env.tree.children.committed(write)

@@ -363,7 +363,9 @@ class Codec:
         adapter = self.adapters[variant]
         try:
             data = adapter.serializer.to_json(valid, by_alias=False, round_trip=True, warnings=False)
-            copy = adapter.validator.validate_json(self._within_limit(data), by_alias=False, by_name=True)
+            if len(data) > MAX_VALUE_BYTES:
+                raise self._too_large(data)
+            copy = adapter.validator.validate_json(data, by_alias=False, by_name=True)
             if type(valid) is self._plain_model and copy.__dict__ == valid.__dict__:  # Quicker than `==`.
                 return variant, data, copy
         except CodecError:
@@ -385,8 +387,11 @@ class Codec:
 
     def _within_limit(self, data: bytes) -> bytes:
         if len(data) > MAX_VALUE_BYTES:
-            raise self._refusal(f"it takes {len(data):,} bytes, and the limit is {MAX_VALUE_BYTES:,}")
+            raise self._too_large(data)
         return data
+
+    def _too_large(self, data: bytes) -> CodecError:
+        return self._refusal(f"it takes {len(data):,} bytes, and the limit is {MAX_VALUE_BYTES:,}")
 
     def _refusal(self, reason: object) -> CodecError:
         return CodecError(f"this {self.name} cannot be stored: {reason}")
