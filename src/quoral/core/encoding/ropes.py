@@ -18,7 +18,7 @@ Piece = tuple[int, int] | bytes
 """An offset and a length in the base, or new bytes."""
 
 
-class _Tree(Struct, frozen=True, gc=False):
+class _RopeTree(Struct, frozen=True, gc=False):
     """A leaf has the height 0, and its bytes in `left`."""
 
     size: int
@@ -27,7 +27,7 @@ class _Tree(Struct, frozen=True, gc=False):
     right: Any = None
 
 
-_EMPTY = _Tree(0, 0, b"")
+_EMPTY = _RopeTree(0, 0, b"")
 
 
 class Rope:
@@ -45,7 +45,7 @@ class Rope:
         self.source = source
         """Where a journal has the base: the position of an event, and the key of the value in it."""
         self.depth: int = base.depth + 1 if isinstance(base, Rope) else 1
-        self._tree: _Tree | None = None
+        self._tree: _RopeTree | None = None
         self._size = 0
         for piece in pieces:
             if isinstance(piece, bytes):
@@ -86,7 +86,7 @@ def starts_with(data: Data, prefix: bytes) -> bool:
     return _bytes_of(_slice(_tree_of(data), 0, len(prefix))) == prefix
 
 
-def _bytes_of(tree: _Tree) -> bytes:
+def _bytes_of(tree: _RopeTree) -> bytes:
     leaves, pending = [], [tree]
     while pending:
         tree = pending.pop()
@@ -97,7 +97,7 @@ def _bytes_of(tree: _Tree) -> bytes:
     return b"".join(leaves)
 
 
-def _tree_of(data: Data) -> _Tree:
+def _tree_of(data: Data) -> _RopeTree:
     unread = []
     while isinstance(data, Rope) and data._tree is None:
         unread.append(data)
@@ -113,11 +113,11 @@ def _tree_of(data: Data) -> _Tree:
     return tree
 
 
-def _leaf(data: bytes | memoryview) -> _Tree:
-    return _Tree(len(data), 0, data if len(data) > _SMALL_LEAF else bytes(data))
+def _leaf(data: bytes | memoryview) -> _RopeTree:
+    return _RopeTree(len(data), 0, data if len(data) > _SMALL_LEAF else bytes(data))
 
 
-def _slice(tree: _Tree, start: int, stop: int) -> _Tree:
+def _slice(tree: _RopeTree, start: int, stop: int) -> _RopeTree:
     if start <= 0 and stop >= tree.size:
         return tree
     if not tree.height:
@@ -129,7 +129,7 @@ def _slice(tree: _Tree, start: int, stop: int) -> _Tree:
     return right if start >= middle else _join(_slice(tree.left, start, middle), right)
 
 
-def _join(left: _Tree, right: _Tree) -> _Tree:
+def _join(left: _RopeTree, right: _RopeTree) -> _RopeTree:
     """As in an AVL tree, the lower one goes down the side of the higher. Small leaves that meet become one."""
     if not left.size or not right.size:
         return left if left.size else right
@@ -142,7 +142,7 @@ def _join(left: _Tree, right: _Tree) -> _Tree:
     return _pair(left, right)
 
 
-def _balanced(left: _Tree, right: _Tree) -> _Tree:
+def _balanced(left: _RopeTree, right: _RopeTree) -> _RopeTree:
     if right.height > left.height + 1:
         if (inner := right.left).height > right.right.height:
             return _pair(_pair(left, inner.left), _pair(inner.right, right.right))
@@ -154,5 +154,7 @@ def _balanced(left: _Tree, right: _Tree) -> _Tree:
     return _pair(left, right)
 
 
-def _pair(left: _Tree, right: _Tree) -> _Tree:
-    return _Tree(left.size + right.size, (left.height if left.height > right.height else right.height) + 1, left, right)
+def _pair(left: _RopeTree, right: _RopeTree) -> _RopeTree:
+    return _RopeTree(
+        left.size + right.size, (left.height if left.height > right.height else right.height) + 1, left, right
+    )
