@@ -146,7 +146,11 @@ def rows() -> Iterator[tuple[str, Callable[[str], Row]]]:
         yield f"{where}: panels a second", partial(race, panel, peers, panels, wall, lambda s: figure(PANEL_RUNS / s))
     for store, limit in (("none", 0.001), ("sqlite", 0.003)):
         yield f"{STORES[store]}: deciding answer to next step", partial(handover, store, limit)
-    for workload, how, target in (("call", "not streamed", 2), ("call-streamed", "streamed to a listener", 3)):
+    for workload, how, target in (
+        ("call", "not streamed", 2),
+        ("call-streamed", "to a listener in a burst", 3),
+        ("call-paced", "to a listener token by token", 3),
+    ):
         case, peers = Case("quoral", workload, "none"), ("openai-agents", "langchain")
         yield (
             f"Agent call, {how}: CPU above the bare SDK",

@@ -61,6 +61,7 @@ def expected_n(case: Case) -> int:
         "agents": case.n + 1,
         "call": AGENT_CALLS,
         "call-streamed": AGENT_CALLS,
+        "call-paced": AGENT_CALLS,
     }[case.workload]
 
 
@@ -158,8 +159,8 @@ def run_case(case: Case) -> dict[str, Any] | None:
             case = replace(case, location=os.path.join(folder, "bench.db"))
         elif case.store == "postgres":
             case = replace(case, location=fresh_database(shared(Postgres)))
-        if case.workload in ("agents", "call", "call-streamed"):
-            case = replace(case, model_url=stack.enter_context(model_server()))
+        if case.workload == "agents" or case.workload.startswith("call"):
+            case = replace(case, model_url=stack.enter_context(model_server(is_paced=case.workload == "call-paced")))
         return supervise(case)
 
 

@@ -39,7 +39,7 @@ class Case:
 
     @property
     def is_streamed(self) -> bool:
-        return self.workload == "call-streamed"
+        return self.workload in ("call-streamed", "call-paced")
 
 
 @dataclass

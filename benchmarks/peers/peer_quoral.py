@@ -46,7 +46,7 @@ def workflow(case: Case) -> Workflow:
             path = path.to(parts).for_each(sleeper).join_quorum(min=QUORUM).to(combine)
         case "agents":
             path = path.to(parts).for_each(agent).join().to(combine)
-        case "call" | "call-streamed":
+        case "call" | "call-streamed" | "call-paced":
             path = path.to(agent)
         case _:
             for _ in range(CHAIN_STEPS):
@@ -68,4 +68,4 @@ async def build(case: Case) -> AsyncIterator[Run]:
             assert "".join([event.data.text async for event in handle.events() if event.type == "token"]) == ANSWER
             return (await handle.result()).output
 
-        yield {"call": repeated(run), "call-streamed": repeated(listen)}.get(case.workload, run)
+        yield repeated(listen) if case.is_streamed else repeated(run) if case.workload == "call" else run
