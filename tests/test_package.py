@@ -41,9 +41,8 @@ def test_a_program_loads_the_parts_that_it_uses():
         return " ".join(run(sys.executable, "-c", code).split())
 
     declare = "flow = Workflow('w', start(int).finish(int))"
-    assert not re.findall(r"quoral\.(?:engine|models|stores|results|dispatch)\S*", loaded_by(declare))
     execute = f"{declare}; App(store='memory').execute_sync(flow, 1)"
-    assert not re.findall(r"quoral\.(?:app\.batch|app\.forking|stores\.sql)\S*", loaded_by(execute))
+    assert not re.findall(r"quoral\.(?:app\.forking|stores\.sql)\S*", loaded_by(execute))
 
 
 @pytest.mark.parametrize("package", [quoral, quoral.testing], ids=lambda package: package.__name__)

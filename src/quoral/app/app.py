@@ -1,36 +1,30 @@
-"""`App`: everything that a program needs to run workflows. There is no global state.
-
-The engine, the models and the stores are imported when the first `App` is made. A module that only declares workflows
-does not wait for them.
-"""
-
-from __future__ import annotations
+"""`App`: everything that a program needs to run workflows. There is no global state."""
 
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from quoral.analysis.workflow import Workflow
+from quoral.app.batch import Keyed
+from quoral.app.batch_changes import OnChange
 from quoral.app.blocking import blocking, blocking_iterator
+from quoral.app.handle import Handle
+from quoral.app.host import OpenApp
 from quoral.app.inputs import check_budget, check_id, check_workflow
+from quoral.app.service import AppService
 from quoral.core.checks import check_count
 from quoral.core.clock import Clock
 from quoral.core.durations import check_duration, seconds
 from quoral.core.history import GivenHistory
 from quoral.core.money import Budget
 from quoral.core.providers import Price, ProviderLimits
-
-if TYPE_CHECKING:
-    from quoral.app.batch import Keyed
-    from quoral.app.batch_changes import OnChange
-    from quoral.app.handle import Handle
-    from quoral.app.host import OpenApp
-    from quoral.engine.services import Interceptor
-    from quoral.results.pauses import Pause
-    from quoral.results.result import Result
-    from quoral.stores.contract import Store
+from quoral.engine.services import Interceptor
+from quoral.results.pauses import Pause
+from quoral.results.result import Result
+from quoral.stores.address import store_at
+from quoral.stores.contract import Store
 
 InputT = TypeVar("InputT")
 OutputT = TypeVar("OutputT")
@@ -93,10 +87,6 @@ class App:
             ConfigurationError: The store's address is wrong.
             TypeError: An option has the wrong type.
         """
-        from quoral.app.service import AppService
-        from quoral.stores.address import store_at
-        from quoral.stores.contract import Store
-
         check_duration("lease", lease)
         check_budget(budget)
         self.store = store if isinstance(store, Store) else store_at(store, lease=lease)
