@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import StateConflictError
-from quoral.engine.state import state as state_module
+from quoral.engine.state.kept import KeptMembers
 from quoral.engine.state.state import State
 from tests.engine.test_state import after, joined, put, read
 
@@ -113,7 +113,7 @@ def test_each_patch_is_the_one_that_a_whole_copy_gives(cls, steps):
     state = long_state(64, cls).fork()
     for step in steps:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(state_module, "_SMALL_STATE", sys.maxsize)
+            patch.setattr(KeptMembers, "read", lambda _, tree, size, codec=state.codec: (codec.from_tree(tree), []))
             whole = state.open()
         draft = state.open()
         step(draft.value)

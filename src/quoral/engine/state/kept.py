@@ -18,6 +18,9 @@ from quoral.core.encoding.stored import TAG
 from quoral.engine.state.patch import apply_edits, child_of
 from quoral.engine.state.tracking import Watch, watch
 
+_SEARCH_AFTER = 512
+"""By how many bytes a state without long members must change before it is searched for them again."""
+
 
 class KeptMember:
     """`items` and `watches` are replaced when they grow, so that a step can hold on to those that it was lent."""
@@ -98,12 +101,12 @@ class KeptMembers:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
         self._kept: dict[MemberPath, KeptMember] = {}
+        self._size_without_any = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._kept)
-
-    def read(self, tree: Any) -> tuple[Any, list[KeptMember]]:
-        """The value of `tree` with its long members empty, and those members, to `lend`."""
+    def read(self, tree: Any, size: int) -> tuple[Any, list[KeptMember]]:
+        """The value of `tree` with its long members empty, and those members, to `lend`. It takes up to `size`."""
+        if abs(size - self._size_without_any) < _SEARCH_AFTER and not self._kept:
+            return self._codec.from_tree(tree), []
         taken = []
         for path in list(self._kept):
             kept = self._kept.pop(path, None)
@@ -113,6 +116,7 @@ class KeptMembers:
         found = self._find(value, tree)
         for kept in found:
             kept.is_free()  # This notes the references that its items have before anyone else knows of them.
+        self._size_without_any = 0 if taken or found else size
         return value, taken + found
 
     def lend(self, members: Iterable[KeptMember], root: Watch) -> None:

@@ -20,7 +20,6 @@ from quoral.engine.state.patch import Edit, Path, apply_edits, child_of
 from quoral.engine.state.tracking import Watch, watch
 from quoral.engine.state.upgrade import upgraded
 
-_SMALL_STATE = 512
 _Log = tuple[Sequence[Edit], "_Log"] | tuple[()]
 """The latest edits, and the log before them."""
 
@@ -92,7 +91,7 @@ class State:
     def _most_bytes(self) -> int:
         """Patches that overwrite make the bound too high, so it is measured again where that would matter."""
         size = self._size
-        if size is None or size > MAX_VALUE_BYTES // 2 or (size >= _SMALL_STATE and not self._kept):
+        if size is None or size > MAX_VALUE_BYTES // 2:
             size = self._size = len(self.stored())
         return size
 
@@ -118,7 +117,7 @@ class Draft:
         self._is_in_branch = state._log is not None
         size = state._most_bytes()
         self._room = MAX_VALUE_BYTES - size
-        value, self._lent = state._kept.read(self._tree) if size >= _SMALL_STATE else (codec.from_tree(self._tree), [])
+        value, self._lent = state._kept.read(self._tree, size)
         if validates_assignments(codec):
             value.model_fields_set.clear()  # So that `watch` sees each assignment.
         self.value, self._watch = watch(value)
