@@ -130,6 +130,10 @@ class StepRuntime(Context[Any, Any], Protocol):
     def can_recurse(self) -> bool:
         """False at `max_depth`."""
 
+    @property
+    def has_budget(self) -> bool:
+        """Whether any budget limits the execution."""
+
     def began_guarded(self, tool: str) -> bool:
         """Whether the code that started the execution guarded this step's `tool`, and this code does not."""
 

@@ -1,8 +1,8 @@
 """The engine as one running step sees it: its `Context`, and the runtime behind a model step."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from datetime import timedelta
 from decimal import Decimal
 from functools import partial
@@ -25,6 +25,7 @@ from quoral.core.paths import StepPath, below
 from quoral.core.redaction import redact_json
 from quoral.core.runtime import CallConditions, CallOutcome, Input, PartKind, Placement, RequestRecord
 from quoral.engine import charges, pauses, requests
+from quoral.engine.budget_wait import BudgetWait
 from quoral.engine.countdown import Countdown
 from quoral.engine.frame import Frame, turns_since
 from quoral.engine.starts import input_codec, new_start, pick_start
@@ -52,6 +53,7 @@ class StepContext:
     _awaited_children = 0
     _calls_begun = 0
     _countdown: Countdown | None = None
+    _budget_wait: BudgetWait | None = None
 
     def __init__(
         self, frame: Frame, name: str, path: StepPath, attempt: int = 1, whole: "StepContext | None" = None
@@ -131,6 +133,10 @@ class StepContext:
     @property
     def can_recurse(self) -> bool:
         return self._frame.plan.max_depth is None or self._env.depth < self._frame.plan.max_depth
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self._env.replay.terms.budgets)
 
     def began_guarded(self, tool: str) -> bool:
         plan = self._frame.plan
@@ -315,7 +321,10 @@ class _JournalledCall:
         self._seen_version = self._number = 0
         self._outage = outage
         self._booking: Booking | None = None
-        frame, ancestors = context._frame, self._env.started.ancestors
+        frame, ancestors, whole = context._frame, self._env.started.ancestors, context._whole or context
+        if whole._budget_wait is None and context.has_budget:
+            whole._budget_wait = BudgetWait(self._env, whole._path, whole._countdown)
+        self._wait = whole._budget_wait
         self.conditions = CallConditions(
             budgets=self._env.replay.terms.budgets,
             may_be_cancelled=frame.may_cancel or any(link.may_cancel for link in ancestors),
@@ -325,12 +334,16 @@ class _JournalledCall:
 
     async def __aenter__(self) -> Self:
         self._env.calls.watch(self._outage, self._context._path)
+        if self._wait is not None:
+            self._wait.count_open(1)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._env.calls.unwatch(self._outage)
         # An attempt that began and has not ended was cancelled before it was sent.
         self._env.calls.end(self._key, "cancelled", NO_USAGE)
+        if self._wait is not None:
+            self._wait.count_open(-1)
 
     @property
     def has_listeners(self) -> bool:
@@ -345,12 +358,9 @@ class _JournalledCall:
         self._seen_version = self._env.services.changes.version
         return await self._env.calls.reserve(self._key, amount, limits)
 
-    @contextmanager
-    def note_budget_wait(self, budget: PoolLimit) -> Iterator[None]:
-        env, path, countdown = self._env, self._context._path, (self._context._whole or self._context)._countdown
-        env.launches.note_budget_wait(path, budget)
-        with env.queue_time.waiting_for_budget(path, env.clock), countdown.stopped() if countdown else nullcontext():
-            yield
+    def note_budget_wait(self, budget: PoolLimit) -> AbstractContextManager[None]:
+        self._env.launches.note_budget_wait(self._context._path, budget)
+        return nullcontext() if self._wait is None else self._wait.waiting()
 
     async def wait_for_release(self) -> None:
         await self._env.services.changes.wait(self._seen_version)
