@@ -77,8 +77,11 @@ def answering(*responses):
         ("Hmm. </think>\n\nB", "B"),
         (" Hmm. </think> B", "B"),
         ("Do NOT pay. </think> Pay now.", None),
-        ("Do NOT pay.</think> Pay now.", None),
-        ("Do NOT pay. </think>Pay now.", None),
+        ("They want a greeting.</think> Hello there.", "Hello there."),
+        ("They want a greeting. </think>Hello there.", "Hello there."),
+        ("So I answer:\n</think> Hello there.", "Hello there."),
+        ("So it is positive</think>positive", "positive"),
+        ("Use the tag like so: reasoning</think>answer and you are done.", None),
         ("Hmm\n</think>\nor not\n</think>\n\nB", "B"),
         ("Maybe\n```json\n</think>\n\n```text\nB\n```", "```text\nB\n```"),
         ("<think>\n\n</think>\n\n    indented", "    indented"),
@@ -107,6 +110,12 @@ async def test_reasoning_is_dropped_and_other_text_is_kept(server, make, text, a
 async def test_a_models_name_tells_how_it_ends_its_reasoning(server, model, text):
     server.replies = Say(text)
     assert await output_of(alone(scorer(output=str)), f"{model}@{server.url}") == "B"
+
+
+@pytest.mark.parametrize("text", ["Do NOT pay.</think> Pay now.", "Do NOT pay. </think>Pay now."])
+async def test_a_stray_tag_stays_in_the_text_of_a_model_that_is_not_known_to_reason(server, text):
+    server.replies = Say(text)
+    assert await output_of(alone(scorer(output=str)), f"llama3@{server.url}") == text
 
 
 @pytest.mark.parametrize(
@@ -183,10 +192,42 @@ async def test_json_that_prose_only_mentions_is_not_the_answer(server, make, pla
         (f"Either\n```json\n{SEVEN}\n```\nor\n```json\n{SEVEN}\n```", False),
         (f"{SEVEN} or {SEVEN}", False),
         (f"[\n{SEVEN}\n]", False),
+        (f"I cannot score this CV so here is an example:\n{SEVEN}", False),
+        (f"I cannot score this but a valid reply would look like:\n{SEVEN}", False),
+        (f"I can't score this so here is one: {SEVEN}", False),
+        (f"{SEVEN}\nThis is only an example.", False),
+        (f"Je ne peux pas noter ce CV mais voici un exemple :\n{SEVEN}", False),
+        (f"### Example\n```json\n{SEVEN}\n```", False),
+        (f"Here you go:\n{SEVEN}\nLet me know the CV, as this is a placeholder.", False),
+        (f"### Result\n```json\n{SEVEN}\n```", True),
+        (f"## Result\nHere it is:\n{SEVEN}", True),
+        (f"Score\n{SEVEN}", True),
+        (f"Here is the score: {SEVEN} Please let me know if you have questions.", True),
+        (f"Here is the result in JSON format:\n{SEVEN}\nFeel free to ask if you would like more.", True),
+        (f"Here is the result for the sample: {SEVEN}", True),
+        (f"{SEVEN}\nThe CV is strong, but it lacks examples.", True),
+        (f"The CV is not bad, though it could be shorter.\n```json\n{SEVEN}\n```", True),
     ],
 )
 def test_json_is_taken_out_of_prose_only_when_nothing_suggests_an_example(text, is_read):
     assert find_json(text, Score.model_json_schema()) == (SEVEN if is_read else None)
+
+
+@pytest.mark.parametrize(
+    ("prose", "is_read"),
+    [
+        ("Here is my score:", True),
+        ("Voici la note :", True),
+        ("I found no issues:", True),
+        ("I couldn't find any problems.", True),
+        ("There is no CV to score:", False),
+        ("The CV is missing.", False),
+        ("No puedo evaluarlo:", False),
+    ],
+)
+def test_a_zero_is_an_answer_unless_words_of_doubt_stand_beside_it(prose, is_read):
+    found = find_json(f'{prose}\n```json\n{{"score": 0}}\n```', Score.model_json_schema())
+    assert found == ('{"score": 0}' if is_read else None)
 
 
 async def test_a_model_that_shows_an_example_is_told_how_to_decline_and_a_zero_alone_is_read(server):

@@ -1,9 +1,9 @@
 """Finds the JSON answer in a reply that also has prose.
 
-A model that declines may show an example of the answer, and what its words mean cannot be known here. But it takes two
-clauses to decline and to show an example, and one to hand over an answer. So JSON is read beside one short clause,
-and beside English with no word of refusal or doubt. Anything else is sent back to the model. Clauses are told by
-punctuation, of any script.
+A model that declines may show an example of the answer. So JSON is never read beside a word for a refusal or an
+example. Those words are known for a few languages only, and least is taken on trust where they may be missed: JSON is
+read beside one short clause in any language, beside one English sentence, and beside longer English with no word of
+doubt. Anything else is sent back to the model. Clauses are told by punctuation, of any script.
 """
 
 import re
@@ -21,12 +21,28 @@ _DASH = re.compile(r"\s-+\s|[\n\u2013\u2014(\uff08]")
 _CLAUSE_MARKS = re.compile(r"FULL STOP|COMMA|COLON|QUESTION|EXCLAMATION|DANDA|ELLIPSIS")
 """Found in the Unicode names of the marks that end a clause."""
 _MAX_CLAUSE_CHARS = 72
-_ENGLISH = re.compile(r"(?i)\b(?:the|here|this|that|your?|below|following|with)\b")
-_DOUBT = re.compile(
-    r"(?i)n\Wt\b|\be\.g\.|\b(?:not?|never|cannot|without|would|could|might|if(?! you (?:need|have any|want))|once|"
-    r"but|like|please|such|formats?|(?:unable|impossib|declin|refus|sorry|apolog|unfortun|lack|missing|instead|"
-    r"example|sample|template|placeholder|dummy|illustrat|hypothetic|schema)\w*)\b"
+_ENGLISH = re.compile(r"(?i)\b(?:the|here|this|that|your?|below|following|with|any|found|have)\b")
+_HEADING = re.compile(r"\A#{1,6} .*+\s*+")
+_SIGN_OFF = re.compile(r"(?:(?:Please l|L)et me know|Feel free to|(?:I h|H)ope (?:this|that|it) helps)[^.!?\n]*+[.!]?")
+_SENTENCE = re.compile(r"[A-Z](?:[^.!?:\n]|\.(?=\d))*+[.!]")
+_DECLINES = re.compile(
+    r"(?i)\b(?:can ?not|(?:can|couldn|won)\Wt|could not|can only|unable|not able|(?:do not|don\Wt) have|"
+    r"impossible|declin(?:e|ing) to|refus(?:e|ing) to|sorry|apologi[sz]e|once you|"
+    r"(?:would|might|should|could) look|(?:format|reply|response) would|"
+    r"example|sample|template|placeholder|dummy|illustration|illustrative|hypothetical|"
+    r"ne peux|no puedo|não posso|non posso|kann ich nicht|не могу|"
+    r"exempl[eo]|ejemplo|esempio|beispiel|voorbeeld|przykład|(?:на)?пример)\b"
+    r"|\be\.g\.|无法|示例|例如|できません|例えば|예시|مثال|उदाहरण"
 )
+_DOUBT = re.compile(
+    r"(?i)n\Wt\b|\b(?:not?|never|without|would|could|might|if|once|but|like|please|such|formats?|"
+    r"(?:declin|refus|apolog|unfortun|lack|missing|instead|example|sample|template|placeholder|illustrat|schema)\w*)\b"
+)
+_HARMLESS = re.compile(
+    r"(?i)\b(?:no|(?:can ?not|(?:could|did) not|\w+n\Wt) (?:find|see) an?y?) (?:fault|issue|problem|error|bug)s?\b"
+    r"|\bJSON format\b|\bfor (?:the|this|your) (?:sample|template)\b"
+)
+"""Phrases of an ordinary answer that hold one of the words above."""
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*+)"(\s*+:)?')
 """A JSON string, with the colon that makes it a key."""
 _FILLED = re.compile(r"[1-9]|true|false")
@@ -44,12 +60,15 @@ def find_json(text: str, schema: dict[str, Any]) -> str | None:
     before, after = (_FENCE.sub("", side).strip().strip("`").strip() for side in (before, after))
     if not before and not after:
         return block.strip()
-    is_one_clause = _signs_off(after) if not before else _introduces(before) and after in ("", ".")
-    if not is_one_clause and not _is_plain_english(before, after):
+    if _has(_DECLINES, before, after):
+        return None
+    lead, rest = _HEADING.sub("", before), _SIGN_OFF.sub("", after).strip()
+    has_doubt = _has(_DOUBT, before, rest)
+    if not (_is_brief(lead, rest) or (not has_doubt and _is_english(lead, rest))):
         return None
     fields = schema.get("properties")
     is_of_schema = not fields or not fields.keys().isdisjoint(read_object(block))
-    return block.strip() if is_of_schema and not _is_template(block) else None
+    return block.strip() if is_of_schema and not (has_doubt and _is_template(block)) else None
 
 
 def is_json_object(text: str) -> bool:
@@ -60,9 +79,26 @@ def is_json_object(text: str) -> bool:
     return True
 
 
+def _has(words: re.Pattern[str], *sides: str) -> bool:
+    return any(words.search(_HARMLESS.sub("", side)) for side in sides)
+
+
+def _is_brief(before: str, after: str) -> bool:
+    """Whether the prose is at most one clause, or one English sentence."""
+    if before and after not in ("", "."):
+        return False
+    prose = before or after
+    if not prose or (_SENTENCE.fullmatch(prose) and _ENGLISH.search(prose)):
+        return True
+    return _introduces(before) if before else _signs_off(after)
+
+
 def _introduces(prose: str) -> bool:
+    """Whether it is a clause with a colon, or a label of one word."""
     clause = _OPENER.sub("", prose.strip("*")).strip()
-    return not clause or (clause[-1] in ":\uff1a" and clause[-2:] != '":' and _is_one_clause(clause[:-1]))
+    if not clause or (clause.isalpha() and clause.istitle()):
+        return True
+    return clause[-1] in ":\uff1a" and clause[-2:] != '":' and _is_one_clause(clause[:-1])
 
 
 def _signs_off(prose: str) -> bool:
@@ -70,11 +106,11 @@ def _signs_off(prose: str) -> bool:
     return not goes_on and (prose[0].isalpha() or prose == ".") and _is_one_clause(prose[:-1])
 
 
-def _is_plain_english(before: str, after: str) -> bool:
-    """Whether whole English sentences stand around the JSON, and none casts doubt on it."""
+def _is_english(before: str, after: str) -> bool:
+    """Whether whole English sentences stand around the JSON."""
     before, after = _OPENER.sub("", before.strip("*")), after.removeprefix(".").lstrip()
     is_set_apart = before[-1:] in ".!:" and not before.endswith('":') and (not after or after[0].isupper())
-    return is_set_apart and all(_ENGLISH.search(side) and not _DOUBT.search(side) for side in (before, after) if side)
+    return is_set_apart and all(_ENGLISH.search(side) for side in (before, after) if side)
 
 
 def _is_one_clause(words: str) -> bool:

@@ -7,7 +7,8 @@ was asked for follows it. Otherwise the model must be one that may write such ta
 template puts it:
 
 - alone on its line, as for Qwen and DeepSeek-R1, or at the end of a sentence and its line,
-- unquoted, with the answer right behind it, as for GLM, or
+- unquoted, with the answer right behind it, as for GLM, but not in the middle of a sentence,
+- after a sentence or a line, with a space on one side, if the model's name says that it reasons in tags, or
 - between two spaces, which vLLM adds for Kimi. It also adds one before the reply, which tells a renamed model.
 """
 
@@ -28,10 +29,13 @@ _CODE_BLOCK = re.compile(r"^[ \t]*+```[^\n`]*+\n(?:(?![ \t]*+```).*+\n)*+[ \t]*+
 _ON_ITS_OWN_LINE = re.compile(r"^[ \t]*+</think>[ \t\r]*+$", re.MULTILINE)
 _SENTENCE_END = r"""\w["')]?[.!?\u3002\uff01\uff1f\u061f\u0964]["')]?"""
 _ENDS_LINE = re.compile(rf"""(?:{_SENTENCE_END} ?|\w["')])</think>(?=\s*\n)""")
-_JOINS_ANSWER = re.compile(rf"""(?:{_SENTENCE_END}|\w["')]?|\n)</think>(?=[^\s,.;:!?')\]}}<])""")
+_ANSWER = r"(?=[^\s,.;:!?')\]}<])"
+_JOINS_ANSWER = re.compile(rf"""(?:{_SENTENCE_END}|\n)</think>{_ANSWER}|\w["')]?</think>(?![a-z]+ ){_ANSWER}""")
+_HAS_ONE_SPACE = re.compile(rf"(?:{_SENTENCE_END}|\n)</think>(?= )|{_SENTENCE_END} </think>{_ANSWER}")
 _PADDED = re.compile(r" </think>(?= )")
 _GAP = re.compile(r"\A(?:\s*\n| (?=\S))")
 _WRITES_NO_TAGS = re.compile(r"(?:\A|[/.])(?:claude|gemini|gpt-\d)")
+_WRITES_TAGS = re.compile(r"(?i)qwen3|qwq|\br1\b|glm|kimi|think|reason")
 _SPLIT_AT_EVERY_TAG = frozenset({"OpenAIChatModel", "GroqModel", "HuggingFaceModel"})
 """Given by name, since their SDKs are optional or slow to import."""
 
@@ -96,6 +100,9 @@ def _start_of_answer(text: str, schema: dict[str, Any] | None, model_name: str) 
     line = before.rpartition("\n")[2]
     if line.count('"') % 2 or line.count("`") % 2:
         return 0
-    is_padded = text.startswith(" ") or "kimi" in model_name.lower()
-    forms = (_ENDS_LINE, _JOINS_ANSWER, _PADDED) if is_padded else (_ENDS_LINE, _JOINS_ANSWER)
+    forms = [_ENDS_LINE, _JOINS_ANSWER]
+    if _WRITES_TAGS.search(model_name):
+        forms.append(_HAS_ONE_SPACE)
+    if text.startswith(" ") or "kimi" in model_name.lower():
+        forms.append(_PADDED)
     return end if any(found.end() == end for form in forms for found in form.finditer(text)) else 0
