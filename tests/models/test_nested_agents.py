@@ -11,10 +11,12 @@ import pydantic_ai
 import pytest
 from pydantic_ai import FunctionToolset, RunContext, UsageLimits
 from pydantic_ai.capabilities import ProcessHistory
+from pydantic_ai.exceptions import ModelHTTPError
 
-from quoral import Agent, App, Budget, BudgetExceededError, StepFailedError, Workflow, start
+from quoral import Agent, App, Budget, BudgetExceededError, PydanticAgent, StepFailedError, Workflow, seconds, start
+from quoral.core.errors import ModelError, ProviderAccessError, QuorumNotReachedError
 from quoral.models.agents.nested_search import AgentSearch
-from quoral.testing import CallTool, ScriptedModel
+from quoral.testing import CallTool, Reply, ScriptedModel
 from tests.models.flows import run
 from tests.support.model_server import MODELS, Say
 
@@ -194,8 +196,118 @@ async def test_one_that_shares_no_usage_is_booked_without_a_budget_and_refused_u
     workflow, server.replies = flow(boss(consult)), advised
     with pytest.raises(StepFailedError, match=r"usage=ctx\.usage"):
         await run(workflow, None, budget=Budget(usd=1))
-    assert not server.requests
+    assert len(server.requests) == 2
     assert [(await run(workflow, None)).spend.tokens for _ in range(2)] == [90, 90]
+
+
+class Desk:
+    def __init__(self):
+        self.expert = pydantic_ai.Agent(CHAT, name="helper", instructions="Help.")
+        self.agent = pydantic_ai.Agent(CHAT, name="boss", tools=[self.consult])
+
+    async def consult(self) -> str:
+        assert isinstance(self.expert, pydantic_ai.Agent)
+        return (await self.expert.run("go")).output
+
+
+async def test_a_budget_takes_agents_that_a_class_has_built(server):
+    server.replies = advised
+    assert (await run(flow(Desk().agent), None, budget=Budget(usd=1))).spend.calls == len(server.requests) == 3
+
+
+@pytest.mark.parametrize("budget", [None, Budget(usd=1)])
+@pytest.mark.parametrize("runs", [1, 2])
+async def test_usage_that_a_tool_adds_by_hand_is_booked_once(server, budget, runs):
+    async def consult(ctx: RunContext[None]) -> str:
+        for _ in range(runs):
+            ctx.usage.incr((await helper().run("go")).usage)
+        return "asked"
+
+    server.replies = advised
+    spend = (await run(flow(boss(consult)), None, budget=budget)).spend
+    assert (spend.calls, spend.tokens) == (2 + runs, 30 * len(server.requests))
+
+
+@pytest.mark.parametrize("budget", [None, Budget(usd=1)])
+async def test_an_execution_that_a_tool_begins_books_its_own_calls_once(server, budget):
+    inner, spends, server.replies = flow(helper()), [], advised
+
+    async def consult() -> str:
+        spends.append((await app.execute(inner, "y")).spend)
+        return "asked"
+
+    async with App(store="memory") as app:
+        spends.append((await app.execute(flow(boss(consult)), "x", budget=budget)).spend)
+    assert [(spend.calls, spend.tokens) for spend in spends] == [(1, 30), (2, 60)]
+
+
+async def test_a_tool_catches_the_providers_error_of_its_delegate(server):
+    inner = helper()
+
+    async def consult() -> str:
+        try:
+            return (await inner.run("go")).output
+        except ModelHTTPError as error:
+            return f"the expert gave {error.status_code}"
+
+    server.replies = [CONSULT, Say(status=400), Say("done")]
+    assert (await run(flow(boss(consult)), None)).output == "done"
+    assert "the expert gave 400" in server.requests[-1].text
+
+
+@pytest.mark.parametrize(("status", "kind"), [(400, ModelError), (401, ProviderAccessError)])
+async def test_a_delegates_error_that_no_tool_catches_keeps_its_kind(server, status, kind):
+    inner = helper()
+
+    async def consult() -> str:
+        return (await inner.run("go")).output
+
+    server.replies = [CONSULT, Say(status=status)]
+    with pytest.raises(kind, match=f"HTTP {status}"):
+        await run(flow(boss(consult)), None)
+
+
+@pytest.mark.parametrize("budget", [None, Budget(usd=1)])
+async def test_a_worker_that_a_tool_starts_serves_later_executions_unless_it_would_pass_a_budget(
+    server, caplog, budget
+):
+    inner, jobs, workers, server.replies = helper(), asyncio.Queue(), [], advised
+
+    async def work():
+        while True:
+            (await jobs.get()).set_result(asyncio.create_task(inner.run("go")))
+
+    async def consult() -> str:
+        workers[:] = workers or [asyncio.create_task(work())]
+        jobs.put_nowait(job := asyncio.get_running_loop().create_future())
+        return (await (await job)).output
+
+    workflow = flow(boss(consult))
+    assert (await run(workflow, None, budget=budget)).spend.calls == 3
+    if budget:
+        with pytest.raises(StepFailedError, match=r"a budget cannot be kept.*Await its run in the tool"):
+            await run(workflow, None, budget=budget)
+    else:
+        assert (await run(workflow, None)).output == "done"
+        assert "helper calls a model without being metered" in caplog.text
+    workers[0].cancel()
+
+
+@pytest.mark.parametrize("limit", ["timeout", "deadline"])
+@pytest.mark.parametrize("calls", [2, 3])
+async def test_a_steps_time_runs_while_its_calls_wait_for_the_budget_that_its_own_slow_call_holds(server, limit, calls):
+    inner = helper(model_settings={"max_tokens": 1000})
+
+    async def consult() -> list[str]:
+        return [result.output for result in await asyncio.gather(*(inner.run("go") for _ in range(calls)))]
+
+    agent = boss(consult, model_settings={"max_tokens": 100})
+    step = PydanticAgent(agent, timeout=seconds(2) if limit == "timeout" else None)
+    quorum = start(str).parallel(step).join_quorum(min=1, deadline=seconds(2 if limit == "deadline" else 9000))
+    model = ScriptedModel({"boss": [CallTool("consult"), "done"], "helper": Reply("advice", delay=seconds(600))})
+    with pytest.raises(QuorumNotReachedError, match=limit):
+        await run(Workflow("w", quorum.finish(list[str])), model, budget=Budget(tokens=1900))
+    assert len(model.requests) == 2
 
 
 @dataclass(slots=True)
@@ -219,7 +331,6 @@ def test_agents_are_found_wherever_the_code_names_them():
 
     search = AgentSearch(pydantic_ai.Agent("test", instructions=consult), Team({"a": in_deps}))
     assert {id(agent) for agent in search.agents} == set(map(id, agents))
-    assert not search.builds_unseen_agents
 
 
 async def test_an_app_does_not_keep_a_delegate_alive():

@@ -30,7 +30,6 @@ class AgentSearch:
 
     def __init__(self, agent: object, deps: object) -> None:
         self.agents: list[Agent[Any, Any]] = []
-        self._builds_agents = False
         self._names = {"__call__", "__init__", "__wrapped__"}
         """Those that the user's code reads, as globals or as attributes of anything."""
         self._unread: defaultdict[str, list[object]] = defaultdict(list)
@@ -43,11 +42,6 @@ class AgentSearch:
             if not issubclass(type(value := queue.popleft()), _PLAIN) and id(value) not in seen:
                 seen[id(value)] = value
                 queue.extend(self._inside(value))
-
-    @property
-    def builds_unseen_agents(self) -> bool:
-        """Whether the code makes agents as it runs, and cannot be sharing its usage with them."""
-        return self._builds_agents and "usage" not in self._names
 
     def _inside(self, value: Any) -> Iterable[object]:
         kind = type(value)  # `isinstance` would run the code of a proxy.
@@ -69,7 +63,7 @@ class AgentSearch:
             return [*self._fields_of(value), *(found for _, found in self._attributes_of(kind, value))]
         if _package_of(kind.__module__) == "pydantic_ai":
             return () if issubclass(kind, Model) else self._fields_of(value)
-        if kind is ModuleType and not (value.__name__ == "pydantic_ai" or self._is_own(value.__name__)):
+        if kind is ModuleType and not self._is_own(value.__name__):
             return ()
         if issubclass(kind, type):
             return self._named(self._attributes_of(value))
@@ -103,7 +97,6 @@ class AgentSearch:
         """The values whose names the code reads. The others are kept until it does."""
         for name, value in attributes:
             if name in self._names:
-                self._builds_agents |= value is Agent
                 yield value
             else:
                 self._unread[name].append(value)

@@ -8,6 +8,7 @@ The requests of the agents that it runs in turn pass the meter too. They are not
 """
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -37,17 +38,17 @@ from pydantic_ai.toolsets import ToolsetTool
 
 from quoral.core.encoding.codec import Codec
 from quoral.core.error_records import message_of
-from quoral.core.errors import UsageError
+from quoral.core.errors import ModelError, UsageError
 from quoral.core.revisions import RejectedAnswer
 from quoral.core.runtime import Input, StepRuntime, Suspended
 from quoral.flow.agents import PydanticAgent
 from quoral.flow.steps import Step
 from quoral.flow.tools import ToolError
 from quoral.models.agents.metered_model import MeteredModel
-from quoral.models.agents.nested_agents import NestedAgents
+from quoral.models.agents.nested_agents import NestedAgents, NestedFailures
 from quoral.models.agents.own_agent_forms import has_unseen_input, outcome_of, result_of, template_of, with_bare_answer
 from quoral.models.agents.prompts import prompt_of
-from quoral.models.agents.reported_usage import ReportedUsage, mark_metered
+from quoral.models.agents.reported_usage import ReportedUsage, mark_metered, unwatched
 from quoral.models.agents.tools import get_approval, must_ask, run_once
 from quoral.models.agents.toolsets import leaves_of
 from quoral.models.agents.transcript import Transcript
@@ -61,6 +62,7 @@ from quoral.models.providers.translation import from_messages, to_call, with_fil
 pydantic_ai.BANNER_ENABLED = False
 
 _CONVERSATION = "conversation"
+_log = logging.getLogger("quoral")
 
 
 class _Waiting(Exception):
@@ -95,6 +97,7 @@ class PydanticAgentRun:
         self._transcript = transcript
         self._meter = meter
         self._nested = nested
+        self._failures = NestedFailures()
         self.reported = ReportedUsage(transcript.runtime)
         self._loop = asyncio.get_running_loop()
         self._is_over = False
@@ -117,11 +120,9 @@ class PydanticAgentRun:
         self._inputs = inputs
         prompt = self._prompt = Prompt(rejected[-1].feedback) if rejected else prompt_of(inputs)
         offered = tuple(variant for index, variant in enumerate(output.variants) if index not in withheld)
-        if self._nested.builds_unseen_agents:
-            await self.reported.refuse_under_budget()
         try:
             # Its plain functions run in threads, so a virtual clock must not jump while it runs.
-            with self._busy, self._nested.metered_by(self._respond_to_nested):
+            with self._busy, unwatched(), self._nested.metered_by(self._respond_to_nested), self._failures.restoring():
                 self._busy.enter_context(self._meter.waiting_outside())
                 result = await self._step.agent.run(
                     with_files(prompt.text, prompt.files),
@@ -173,15 +174,34 @@ class PydanticAgentRun:
         settings: ModelSettings | None,
         given: ModelRequestParameters,
     ) -> ModelResponse:
+        is_in_thread = asyncio.get_running_loop() is not self._loop  # That of a plain tool.
         if self._is_over:
-            raise UsageError(f"{step.name} cannot call a model, since the step {self._step.name} that ran it has ended")
-        if asyncio.get_running_loop() is not self._loop:  # A plain tool runs it from its thread.
+            self._check_late_call(step, is_in_thread=is_in_thread)
+            return await model.request(messages, settings, given)
+        if is_in_thread:
             responding = self._respond_to_nested(step, model, messages, settings, given)
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(responding, self._loop))
         backend, request = self._nested_backend(model), self._request(step, messages, settings, given)
-        with self._letting_time_pass():
-            turn = await self._meter.ask(backend, request, self._transcript.runtime, _Unrecorded())
-        return mark_metered(with_bare_answer(turn, given))
+        try:
+            with self._letting_time_pass():
+                turn = await self._meter.ask(backend, request, self._transcript.runtime, _Unrecorded())
+        except ModelError as error:
+            raised = self._failures.for_caller(error, model)
+        else:
+            return mark_metered(with_bare_answer(turn, given))
+        raise raised
+
+    def _check_late_call(self, step: Step, *, is_in_thread: bool) -> None:
+        """A task that outlives the step, such as a worker, may go on unmetered. A tool that was cancelled may not."""
+        ended = f"the step {self._step.name} that ran it has ended"
+        if is_in_thread:
+            raise UsageError(f"{step.name} cannot call a model, since {ended}")
+        if self._transcript.runtime.has_budget:
+            raise UsageError(
+                f"a budget cannot be kept: {step.name} calls a model, but {ended}. Await its run in the tool, "
+                "not in a task that outlives the step"
+            )
+        _log.warning("%s calls a model without being metered, since %s", step.name, ended)
 
     def _nested_backend(self, model: Model) -> Backend:
         """A script stands in for every model that would reach a provider."""

@@ -7,7 +7,7 @@ outer run's with `usage=ctx.usage`. And the first run that starts inside `captur
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
@@ -30,9 +30,11 @@ _log = logging.getLogger("quoral")
 class _Unmetered:
     """The unmetered responses of one tool call or output function."""
 
-    def __init__(self, messages: list[ModelMessage]) -> None:
+    def __init__(self, owner: object, messages: list[ModelMessage]) -> None:
+        self.owner = owner
         self.model = UNKNOWN_MODEL
-        self.has_unshared = False
+        self.unshared: list[RequestUsage] = []
+        """Of the responses that were taken from the messages, and that nothing has added to the usage."""
         self._messages = messages
         self._began = datetime.now(UTC)
         self._taken: dict[int, ModelResponse] = {}
@@ -59,12 +61,22 @@ class _Unmetered:
                     self._shared.remove(message.usage)
                     yield self.model, message.usage
                 else:
-                    self.has_unshared = True
+                    self.unshared.append(message.usage)
                     yield self.model, message.usage
         awaits_name = self.model == UNKNOWN_MODEL and not is_last
         while len(self._shared) > awaits_name:
             self._taken_shared.append(usage := self._shared.pop(0))
-            yield self.model, usage
+            if (rest := self._not_yet_taken(usage)) is not None:
+                yield self.model, rest
+
+    def _not_yet_taken(self, usage: RequestUsage | RunUsage) -> RequestUsage | RunUsage | None:
+        """A tool may add the sum of a finished run by hand, and that includes the responses among the messages."""
+        inputs = usage.input_tokens - sum(each.input_tokens for each in self.unshared)
+        outputs = usage.output_tokens - sum(each.output_tokens for each in self.unshared)
+        if not self.unshared or not isinstance(usage, RunUsage) or min(inputs, outputs) < 0:
+            return usage
+        self.unshared.clear()
+        return RunUsage(input_tokens=inputs, output_tokens=outputs) if inputs or outputs else None
 
     def _is_new(self, response: ModelResponse) -> bool:
         """A run's messages begin with the history that it was given."""
@@ -73,6 +85,16 @@ class _Unmetered:
 
 
 _watch: ContextVar[_Unmetered | None] = ContextVar("quoral_usage_watch", default=None)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For a step's own run. If a tool began its execution, that tool's watch must not take it for a nested agent."""
+    if _watch.get() is None:
+        yield
+    else:
+        with capture_run_messages():
+            yield
 
 
 class ReportedUsage:
@@ -99,7 +121,7 @@ class ReportedUsage:
         """Raises the budget's error once it is overspent, which stops the agent that goes on spending."""
         if _METERED in usage.details:
             return
-        if (watch := _watch.get()) is not None:
+        if (watch := _watch.get()) is not None and watch.owner is self:  # A task inherits the watch of its starter.
             watch.note_shared(usage)
             self._loop.call_soon_threadsafe(self._book_soon, watch)
             self._check()
@@ -115,7 +137,7 @@ class ReportedUsage:
         """Book what nested agents report inside the block. Raises the error of a budget that they overspend."""
         outer = _watch.get()
         with capture_run_messages() as messages:
-            _watch.set(watch := _Unmetered(messages))
+            _watch.set(watch := _Unmetered(self, messages))
             try:
                 yield
             finally:
@@ -124,21 +146,17 @@ class ReportedUsage:
         if self._bookings:
             await asyncio.wait(self._bookings)
         self._check()
-        if watch.has_unshared:
-            await self.refuse_under_budget()
-            _log.warning("%s", _UNSHARED.format(self._runtime.step.name))
+        if watch.unshared:
+            problem = _UNSHARED.format(self._runtime.step.name)
+            if self._runtime.has_budget:
+                raise ConfigurationError(f"a budget cannot be kept: {problem}")
+            _log.warning("%s", problem)
 
     async def book_the_rest(self) -> None:
         """Book what agents reported from other places, such as a history processor."""
         while self._elsewhere:
             await self._charge(UNKNOWN_MODEL, self._elsewhere.pop(0))
         self._check()
-
-    async def refuse_under_budget(self) -> None:
-        """For an agent that neither has the meter nor shares its usage."""
-        async with self._runtime.model_call(lambda: None) as call:
-            if call.conditions.budgets:
-                raise ConfigurationError(f"a budget cannot be kept: {_UNSHARED.format(self._runtime.step.name)}")
 
     def _book_soon(self, watch: _Unmetered) -> None:
         self._bookings.add(task := asyncio.create_task(self._book(watch, is_last=False)))
