@@ -1,16 +1,20 @@
 """The HTTP client that the SDKs are given, against a server that writes raw bytes."""
 
 import asyncio
+import json
 import socket
 import ssl
 import subprocess
+import threading
 from contextlib import asynccontextmanager
 
 import httpx2
 import pytest
 
+from quoral import ProviderAccessError, ProviderUnreachableError
 from quoral.models.providers import transport
 from quoral.models.providers.http_client import new_client
+from tests.models.flows import alone, app_for, run, scorer
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -192,3 +196,99 @@ async def test_a_body_larger_than_the_read_ahead_comes_whole_to_a_slow_reader(ei
             for _ in range(10):
                 await asyncio.sleep(0)
     assert received == body
+
+
+def replies(body, headers=b""):
+    """Reads the request's body first, so that closing does not reset the connection."""
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"}")
+        writer.write(b"HTTP/1.1 200 OK\r\n%bcontent-length: %d\r\n\r\n%b" % (headers, len(body), body))
+
+    return answer
+
+
+def completion(**choice):
+    return json.dumps(
+        {"id": "1", "object": "chat.completion", "created": 1, "model": "m", "choices": [choice]}
+    ).encode()
+
+
+PARIS = completion(index=0, message={"role": "assistant", "content": "Paris"}, finish_reason="stop")
+JSON = b"content-type: application/json\r\n"
+ASK = alone(scorer(output=str))
+
+
+async def test_an_agent_calls_over_tls_only_a_server_whose_certificate_is_trusted(tls, certificate, monkeypatch):
+    async with serving(replies(PARIS, JSON), tls) as (url, heads):
+        with pytest.raises(ProviderUnreachableError, match="CERTIFICATE_VERIFY_FAILED"):
+            await run(ASK, f"m@{url}/v1")
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        with pytest.raises(ProviderUnreachableError, match="Hostname mismatch"):
+            await run(ASK, f"m@{url.replace('127.0.0.1', 'localhost')}/v1")
+        assert heads == []
+        assert (await run(ASK, f"m@{url}/v1")).output == "Paris"
+    assert isinstance(new_client()._transport, transport.AiohttpTransport)
+
+
+async def test_a_connection_is_reused_unless_the_server_closed_it_while_the_loop_was_blocked(either_tls):
+    may_close, has_closed = threading.Event(), threading.Event()
+
+    def serve(listener):
+        for requests in (2, 1):
+            accepted, _ = listener.accept()
+            connection = either_tls.wrap_socket(accepted, server_side=True) if either_tls else accepted
+            with connection, connection.makefile("rb") as lines:
+                for _ in range(requests):
+                    while lines.readline().strip():
+                        pass
+                    connection.sendall(OK)
+                may_close.wait(10)
+            has_closed.set()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(10)
+        url = f"{'https' if either_tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
+        (server := threading.Thread(target=serve, args=(listener,), daemon=True)).start()
+        async with new_client() as client:
+            assert [(await client.post(url)).text for _ in range(2)] == ["ok", "ok"]
+            may_close.set()
+            assert has_closed.wait(10)
+            assert (await client.post(url)).text == "ok"
+        server.join()
+
+
+async def test_a_response_with_many_headers_is_read():
+    async with serving(says(OK.replace(b"OK", b"OK" + b"\r\nx: y" * 400))) as (url, _), new_client() as client:
+        assert (await client.post(url)).text == "ok"
+
+
+@pytest.mark.parametrize(
+    ("headers", "reason"),
+    [
+        (b"content-length: %d\r\n" % len(PARIS), "Duplicate Content-Length"),
+        (b"transfer-encoding: chunked\r\n", "Content-Length can't be present with Transfer-Encoding"),
+        (b"x: y\r\n" * 600, "Too many headers"),
+    ],
+    ids=["two lengths", "a length and chunks", "too many"],
+)
+async def test_headers_that_cannot_be_read_are_named_and_paid_for_once(headers, reason):
+    async with serving(replies(PARIS, JSON + headers)) as (url, heads):
+        with pytest.raises(ProviderAccessError, match=f"{reason}.*your own http_client") as caught:
+            await run(ASK, f"m@{url}/v1")
+    assert len(heads) == caught.value.result.spend.calls == 1
+
+
+@pytest.mark.parametrize("thought", [["<think>", "Let", " me", "</think>"], ["<", "think", ">", "So", "</", "think>"]])
+async def test_an_answer_that_arrives_with_its_think_tags_is_heard_in_its_pieces(thought):
+    choices = [
+        *({"delta": {"content": text}} for text in [*thought, "Paris", "."]),
+        {"delta": {}, "finish_reason": "stop"},
+    ]
+    stream = b"".join(b"data: %b\n\n" % completion(index=0, **choice) for choice in choices)
+    async with (
+        serving(replies(stream, b"content-type: text/event-stream\r\n")) as (url, _),
+        app_for(f"m@{url}/v1") as app,
+    ):
+        handle = await app.start(ASK, "cv")
+        assert [event.data.text async for event in handle.events() if event.type == "token"][-2:] == ["Paris", "."]

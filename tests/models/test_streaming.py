@@ -128,3 +128,13 @@ def test_joining_ignores_padding_and_leaves_the_events_around_a_run_as_they_are(
 )
 def test_events_that_hold_more_than_one_runs_text_pass_unchanged(stream):
     assert DeltaJoiner().join(stream) == stream
+
+
+def test_events_with_equal_text_are_each_heard_in_their_own_pieces():
+    joiner = DeltaJoiner()
+    thought = chat("", delta={"reasoning": "ab"}) + chat("", delta={"reasoning": " "})
+    joiner.join(
+        thought + chat("ab ", usage={"completion_tokens": 1}) + b"".join(map(chat, ["a", "b", " ", "ab ", "a", "b "]))
+    )
+    heard = ["|".join(joiner.pieces_of("ab ")) for _ in range(6)]
+    assert heard == ["ab| ", "ab ", "a|b| ", "ab ", "a|b ", "ab "]

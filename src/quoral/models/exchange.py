@@ -303,7 +303,6 @@ class Backend(ABC):
         Args:
             field: That name.
         """
-        """Send the cap as `field` from now on."""
         self.cap_field = field
 
     def connected(self) -> "Backend":

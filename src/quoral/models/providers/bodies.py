@@ -21,6 +21,14 @@ class ResponseTooLarge(httpx2.ReadError):
         super().__init__(f"its response passed {limit:,} bytes, and the rest was not read")
 
 
+class HeadersRefused(httpx2.ReadError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"its response has headers that cannot be read ({reason}). Correct the server or its proxy, or pass a "
+            "Pydantic AI model with your own http_client"
+        )
+
+
 async def limit_body(response: httpx2.Response) -> None:
     """A response hook of an HTTPX2 client. It decompresses the body first, so that the limit is on the memory."""
     sent = cast(httpx2.AsyncByteStream, response.stream)

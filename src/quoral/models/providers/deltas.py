@@ -39,14 +39,16 @@ class _Delta(Struct):
     def continues(self, last: "_Delta") -> bool:
         # Pydantic AI drops a blank piece at the start of an answer, so white space must stay at the end of its piece.
         is_alike = self.fields == last.fields and self.name == last.name and self.head == last.head
-        return is_alike and not last.text[-1].isspace()
+        # A tag such as `</think>` is cut out of the text later, after which the pieces around it would not be found.
+        return is_alike and not last.text[-1].isspace() and ">" not in last.text and "<" not in self.text
 
 
 class DeltaJoiner:
     """Joins the deltas of one request. It keeps their pieces, so that listeners get the tokens as they were sent."""
 
     def __init__(self) -> None:
-        self._pieces: dict[str, list[str]] = {}
+        self._pieces: dict[str, list[list[str]]] = {}
+        """By text, the pieces of each event that has it and is still to be heard, oldest first."""
 
     def join(self, chunk: bytes) -> bytes:
         """`chunk`, a part of an event stream, with one event for each run of deltas."""
@@ -62,20 +64,30 @@ class DeltaJoiner:
                 continue
             self._end_run(run, joined)
             joined.append(event)
-            run = [delta] if delta and _has_only_labels(delta.fields) else []
+            run = [delta] if delta else []
+            if delta and not _has_only_labels(delta.fields):
+                self._end_run(run, joined)
+                run = []
         self._end_run(run, joined)
         return _EVENT_END.join([*joined, rest])
 
     def pieces_of(self, text: str) -> Sequence[str]:
         """The pieces in which the server sent `text`."""
-        return self._pieces.pop(text, None) or (text,)
+        if (waiting := self._pieces.get(text)) is None:
+            return (text,)
+        if len(waiting) == 1:
+            del self._pieces[text]
+        return waiting.pop(0)
 
     def _end_run(self, run: list[_Delta], joined: list[bytes]) -> None:
         """Put the whole of `run` in place of its first event, which is the last of `joined`."""
+        if not run:
+            return
+        last, pieces = run[-1], [delta.text for delta in run]
+        text = "".join(pieces)
+        self._pieces.setdefault(text, []).append(pieces)  # A lone one too, or it would take a later run's pieces.
         if len(run) > 1:
-            last, pieces = run[-1], [delta.text for delta in run]
-            text = last.holder[last.name] = "".join(pieces)
-            self._pieces[text] = pieces
+            last.holder[last.name] = text
             joined[-1] = b"%bdata: %b" % (last.head, json.encode(last.fields | last.varying))
 
 

@@ -5,12 +5,13 @@ Pydantic AI does not tell them apart.
 """
 
 import re
+from ssl import SSLCertVerificationError
 
 from pydantic_ai import exceptions as errors
 
 from quoral.core.redaction import redact
 from quoral.models.exchange import Fault, FaultKind
-from quoral.models.providers.bodies import ResponseTooLarge
+from quoral.models.providers.bodies import HeadersRefused, ResponseTooLarge
 
 MAX_DETAIL_CHARS = 500
 _LEAD_CHARS = 64
@@ -61,6 +62,8 @@ def fault_of(error: Exception) -> Fault:
         return min(faults, key=lambda fault: (not fault.may_pass, fault.kind == "barred"))
     if (too_large := _cause(error, ResponseTooLarge)) is not None:
         return Fault("rejected", str(too_large), is_billed=True)
+    if (refused := _cause(error, HeadersRefused)) is not None:  # Each further call would be billed and lost too.
+        return Fault("barred", str(refused), is_billed=True)
     detail = _detail(error)
     if not isinstance(error, errors.ModelAPIError):
         return Fault("transient", f"the exchange failed with {type(error).__name__}: {detail}", is_billed=True)
@@ -68,6 +71,7 @@ def fault_of(error: Exception) -> Fault:
         fault = Fault.of_status(error.status_code, detail, error.retry_after)
     elif isinstance(error, errors.ModelConnectionError):
         if error.phase in ("pool", "connect", "write"):
+            detail = str(_cause(error, SSLCertVerificationError) or detail)
             return Fault("unavailable", f"the server cannot be reached ({detail.rstrip('.')})")
         return Fault("transient", f"the connection broke ({detail.rstrip('.')})", is_billed=True)
     else:

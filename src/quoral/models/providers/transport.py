@@ -6,14 +6,25 @@ errors stay HTTPX2's, because the SDKs and Pydantic AI go by them.
 """
 
 import asyncio
+import re
+import select
+import sys
 from collections.abc import AsyncIterator, Mapping
+from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 import httpx2
+from aiohttp.connector import Connection
 from yarl import URL
+
+from quoral.models.providers.bodies import HeadersRefused
 
 _KEEPALIVE_SECONDS = 5
 _MAX_HEADER_BYTES = 100 * 1024
+_MAX_HEADERS = 500
+_ABOUT_HEADERS = re.compile("header|content-length|transfer-encoding|^got more than", re.IGNORECASE)
+"""aiohttp's parser has one type of error for bad headers and for a bad body."""
 _READ_AHEAD_BYTES = 2**20
 _CHECK_SECONDS = 1.0
 _ERRORS: dict[type[Exception], type[httpx2.TransportError]] = {  # A subclass comes before its base.
@@ -27,8 +38,36 @@ _ERRORS: dict[type[Exception], type[httpx2.TransportError]] = {  # A subclass co
 
 
 class _Connector(aiohttp.TCPConnector):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._used = WeakSet[object]()
+
+    async def connect(self, *args: Any, **options: Any) -> Connection:
+        """Passes over pooled connections that the server has closed.
+
+        aiohttp learns of a close through the event loop, which a step may have blocked. A request that is lost that
+        way cannot be told from one that was billed.
+        """
+        while (connection := await super().connect(*args, **options)).protocol in self._used:
+            if _is_open_and_silent(connection):
+                return connection
+            connection.close()
+        self._used.add(connection.protocol)  # A new one is not checked, since TLS may still be sending its tickets.
+        return connection
+
     def __del__(self, *_: object) -> None:
         """aiohttp's would close the connections, which in a forked child are the parent's."""
+
+
+def _is_open_and_silent(connection: Connection) -> bool:
+    socket = None if connection.transport is None else connection.transport.get_extra_info("socket")
+    if socket is None or (descriptor := socket.fileno()) < 0:
+        return False
+    if sys.platform == "win32":
+        return not select.select([descriptor], [], [], 0)[0]
+    poll = select.poll()  # `select` refuses descriptors from 1,024 on.
+    poll.register(descriptor, select.POLLIN)
+    return not poll.poll(0)
 
 
 class AiohttpTransport(httpx2.AsyncBaseTransport):
@@ -67,6 +106,7 @@ class AiohttpTransport(httpx2.AsyncBaseTransport):
             auto_decompress=False,
             max_line_size=_MAX_HEADER_BYTES,
             max_field_size=_MAX_HEADER_BYTES,
+            max_headers=_MAX_HEADERS,
         )
 
     async def aclose(self) -> None:
@@ -134,5 +174,9 @@ class _ResponseBody(httpx2.AsyncByteStream):
 
 
 def _translated(error: Exception) -> httpx2.TransportError:
+    if isinstance(error, aiohttp.ClientResponseError):
+        reason = error.message.partition(":")[0]  # The rest quotes the response.
+        if _ABOUT_HEADERS.search(reason):
+            return HeadersRefused(reason)
     kind = next((ours for theirs, ours in _ERRORS.items() if isinstance(error, theirs)), httpx2.ReadError)
     return kind(str(error))
