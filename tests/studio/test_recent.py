@@ -71,3 +71,13 @@ async def test_only_the_last_few_are_kept(run, read):
     first, *_, last = [await read(id) for id in ids]
     assert await read(ids[-1]) is last
     assert await read(ids[0]) is not first
+
+
+@pytest.mark.parametrize("viewed", ["top", "parent"])
+async def test_a_cancelled_grandchild_shows_at_each_level_above_it(run, read, address, viewed):
+    top = Workflow("top", start(list[int]).to(parent).finish(list[bool]))
+    ids = {member.workflow: member.id for member in (await run(top, [1, 2])).walk()}
+    await read(ids[viewed])
+    async with App(store=address, workflows=[top]) as app:
+        await app.cancel(ids["child"])
+    assert {member.id: member.status for member in (await read(ids[viewed])).walk()}[ids["child"]] == "cancelled"

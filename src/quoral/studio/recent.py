@@ -23,7 +23,10 @@ class _Kept(Struct, frozen=True):
 
 
 class RecentResults:
-    """Keeps a tree only if all in it has ended or is paused, since any change then shows in its top execution."""
+    """Keeps only a whole tree in which all has ended or is paused, since any change then shows in its root.
+
+    A child is not kept, because what is below it can change without it.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -37,7 +40,7 @@ class RecentResults:
             return kept.result
         self._drop(summary.id)
         result = await read_result(self._store, summary.id)
-        if summary.is_at_rest and _is_large_and_still(result):
+        if summary.parent_id is None and summary.is_at_rest and _is_large_and_still(result):
             self._keep(summary, result)
         return result
 
