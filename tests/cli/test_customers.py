@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from quoral import Budget
+from quoral.cli.hosting import hosted_app
+from quoral.cli.loading import load_workflow
 from tests.cli.commands import quoral as quoral
 
 FLOW = """
@@ -75,3 +78,25 @@ def test_a_thread_and_a_keyed_budget_hold_from_one_command_to_the_next(quoral, c
 def test_misuse_is_named(quoral, arguments, said):
     ran = quoral(*arguments)
     assert (ran.code, said in ran.err) == (2, True)
+
+
+def test_a_keyed_budget_leaves_the_workflows_limit_in_force_and_outlasts_a_retry_that_raises_it(quoral, chat):
+    steps = '.to(reply).to(Agent("b", input=str)).to(Agent("c", input=str)).finish(str), budget=Budget(calls=1))'
+    Path("chat.py").write_text("from quoral import Budget" + FLOW.replace(".to(reply).finish(str))", steps))
+    first = chat("--id", "r", "--max-calls", "2", "--budget-key", "acme", "--tag", "customer=acme")
+    retried = chat("--id", "r", "--retry", "--max-calls", "50")
+
+    assert (first.code, "'acme'" in first.err) == (1, False)
+    assert (retried.code, "The budget of 'acme'" in retried.err) == (1, True)
+    assert [row["calls"] for row in quoral("spend", "--tag", "customer", "--json").json] == [2]
+
+
+@pytest.mark.parametrize(("key", "applied"), [("acme", {None: 50, "acme": 1}), (None, {None: 50})])
+async def test_a_workers_budget_options_take_the_place_only_of_the_files_plain_budget(tmp_path, key, applied):
+    file = tmp_path / f"defaults_{key}.py"
+    file.write_text(f"from quoral import Budget{FLOW}app_options['budget'] = Budget(calls=1, key={key!r})")
+    workflow = load_workflow(str(file))
+    async with hosted_app([str(file)], [workflow], store="memory", budget=Budget(calls=50)) as app:
+        started = await app.store.read_start((await app.execute(workflow, "hi")).id)
+
+    assert {each.key: each.limit.calls for each in started.terms.budgets} == applied

@@ -165,3 +165,12 @@ async def test_the_openapi_document_types_chats_streams_and_answers(served):
 async def test_a_cascade_and_a_hedge_are_served(name, served, model):
     assert (await chat(served, name)).json()["choices"][0]["message"]["content"] == "Paris"
     assert len(model.requests) == 1
+
+
+async def test_a_retry_with_a_budget_without_a_key_keeps_the_keyed_one(served, model):
+    await begin(served, "panel", "x", id="r", budget={"calls": 2, "key": "acme"}, wait=True)
+    retried = await begin(served, "panel", "x", id="r", budget={"calls": 50}, retry=True, wait=True)
+    other = await begin(served, "panel", "x", id="r", budget={"calls": 50, "key": "initech"}, retry=True)
+
+    assert "The budget of 'acme'" in retried.text
+    assert other.status_code == 409 and len(model.requests) == 2

@@ -149,7 +149,7 @@ class App:
             input: A value of a type that the workflow starts from.
             id: Names the execution; the default is random. An id that exists continues that execution, or gives
                 its stored outcome.
-            budget: For the whole tree, in place of the workflow's and the app's.
+            budget: For the whole tree, in place of the workflow's and the app's of its kind (with a key or without).
             retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
             reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
             history: Earlier messages, such as `{"role": "user", "content": "Hello"}`, for agents that read history.
@@ -190,7 +190,7 @@ class App:
             input: A value of a type that the workflow starts from.
             id: Names the execution; the default is random. An id that exists continues that execution, or gives
                 its stored outcome.
-            budget: For the whole tree, in place of the workflow's and the app's.
+            budget: For the whole tree, in place of the workflow's and the app's of its kind (with a key or without).
             retry: Whether to go on with an execution that failed or was cancelled. Finished steps are kept.
             reuse: The id of an earlier execution or batch, whose recorded answers serve the same model requests.
             history: Earlier messages, such as `{"role": "user", "content": "Hello"}`, for agents that read history.
@@ -228,7 +228,7 @@ class App:
             id: The id of the old execution, a root in any status.
             from_step: The name of a step, launch or arbiter, also in a child, or its path. A name means every run.
             new_id: Names the fork; the default is random. The same call again continues that fork.
-            budget: For the fork's own calls. The default is the one that the old execution was given.
+            budget: For the fork's own calls, in place of the one of its kind that the old execution was given.
 
         Raises:
             NotFoundError: No execution has this id, or it has not begun that step.

@@ -12,7 +12,7 @@ from quoral.app.batch_changes import OnChange, changes_in
 from quoral.app.batch_inputs import InputLog, LoggedInputs
 from quoral.app.host import OpenApp
 from quoral.app.inputs import check_id
-from quoral.app.opening import RunRequest, describe_start, earlier_map_budget
+from quoral.app.opening import RunRequest, describe_start, earlier_map_budgets
 from quoral.app.reading import read_result
 from quoral.app.redo import Cancel, Redo
 from quoral.app.sources import NO_SOURCE, ReuseSources
@@ -50,7 +50,7 @@ async def run_batch(
     runner = _RowRunner(host, batch, on_change, cancel, log)
     await runner.prepare()
     await log.save(host.store, batch.id, clock.time())
-    shared = batch.budget or await earlier_map_budget(host.store, batch.id, batch.default_budget)
+    earlier = await earlier_map_budgets(host.store, batch)
     rows, running = _keyed(inputs), set[asyncio.Task[Any]]()
     done: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
     slots = asyncio.Semaphore(max_concurrency)
@@ -66,7 +66,7 @@ async def run_batch(
         while await slots.acquire() and (row := await anext(rows, None)) is not None:
             count += 1
             row_id, value = f"{batch.id}:{row[0]}", row[1]
-            request = replace(batch, id=row_id, input=value, is_id_new=False, budget=shared, map_id=batch.id)
+            request = replace(batch, id=row_id, input=value, is_id_new=False, earlier_budgets=earlier, map_id=batch.id)
             spawn(runner.run(row[0], request))
         if not isinstance(inputs, LoggedInputs):
             log.size = count

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from quoral.analysis.plan import Plan
 from quoral.app.admission import check_keyed_budgets
+from quoral.app.budget_terms import Limits, limits_of, with_limits
 from quoral.app.copies import read_flows, write_journals
 from quoral.app.host import OpenApp
 from quoral.app.opening import RunRequest, describe_start
@@ -125,11 +126,16 @@ async def _find_mismatch(
 
 
 def _terms_of(request: RunRequest, source_id: str, source: ExecutionStarted, stored: Terms) -> Terms:
-    """A budget that a caller named for the original applies afresh to the fork, unless the fork is given one."""
-    terms = request.terms()
-    if terms.is_budget_given or not stored.is_budget_given:
-        return terms
-    own = {source_id, map_pool(source.map_id or "")}
-    limits = {request.id if each.pool in own else each.pool: each for each in stored.budgets}
-    moved = tuple(replace(limit, pool=pool) for pool, limit in limits.items())
-    return replace(terms, budgets=moved, is_budget_given=True)
+    """A budget that a caller named for the original applies afresh, unless the fork is given one of its kind."""
+    terms, own = request.terms(), {source_id, map_pool(source.map_id or "")}
+
+    def choose(is_keyed: bool) -> Limits:
+        old, new = limits_of(stored, is_keyed=is_keyed), limits_of(terms, is_keyed=is_keyed)
+        if new.is_given or not old.is_given:
+            return new
+        if is_keyed:
+            return old
+        limits = {request.id if each.pool in own else each.pool: each for each in old.each}
+        return Limits(tuple(replace(limit, pool=pool) for pool, limit in limits.items()), is_given=True)
+
+    return with_limits(terms, choose)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from quoral.analysis.plan import Plan
 from quoral.app.admission import check_keyed_budgets
+from quoral.app.budget_terms import Limits, first_of_kind, limits_of, with_limits
 from quoral.app.revisions import check_same_version
 from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import ExecutionConflictError, InputError
@@ -38,8 +39,8 @@ class RunRequest(Struct, frozen=True):
     """Whether the id was just made up, so that there is no need to look for it."""
     budget: Budget | None
     """The caller's own."""
-    default_budget: Budget | None
-    """The app's."""
+    default_budgets: tuple[Budget, ...]
+    """The app's. The first of each kind applies."""
     retry: bool
     map_id: str | None = None
     reuse: str | None = None
@@ -50,42 +51,53 @@ class RunRequest(Struct, frozen=True):
     """As `encode_history` gives it."""
     tags: dict[str, str] = {}
     thread: str | None = None
+    earlier_budgets: tuple[Budget, ...] = ()
+    """Those that its batch was run under before."""
 
     @property
     def has_keyed_budget(self) -> bool:
-        budgets = self.budget, self.plan.budget, self.default_budget
+        budgets = self._budgets
         return any(budgets) and any(each and each.key for each in budgets)
 
+    @property
+    def _budgets(self) -> tuple[Budget | None, ...]:
+        return self.budget, *self.earlier_budgets, self.plan.budget, *self.default_budgets
+
     def terms(self) -> Terms:
-        plan, limits = self.plan, []
-        own = self.budget or plan.budget or self.default_budget
-        if self.map_id is not None:
-            own, shared = plan.budget, self.budget or self.default_budget
-            if shared is not None:
-                limits.append(shared.in_pool(map_pool(self.map_id)))
-        if own is not None:
-            limits.append(own.in_pool(self.id))
-        return Terms(
-            tuple(limits),
-            plan.max_concurrent_executions,
-            plan.is_spread,
-            self.budget is not None,
+        terms = Terms(
+            (),
+            self.plan.max_concurrent_executions,
+            self.plan.is_spread,
             reuse=self.reuse,
             also_reuse=self.also_reuse,
             kept_keys=self.kept_keys,
         )
+        return with_limits(terms, self._limits) if any(self._budgets) else terms
+
+    def _limits(self, is_keyed: bool) -> Limits:
+        given = first_of_kind((self.budget, *self.earlier_budgets), is_keyed=is_keyed)
+        own = first_of_kind((self.plan.budget,), is_keyed=is_keyed)
+        default = first_of_kind(self.default_budgets, is_keyed=is_keyed)
+        if self.map_id is None:
+            pooled = [(given or own or default, self.id)]
+        else:
+            pooled = [(given or default, map_pool(self.map_id)), (own, self.id)]
+        return Limits(tuple(budget.in_pool(pool) for budget, pool in pooled if budget), given is not None)
 
 
-async def earlier_map_budget(store: Store, map_id: str, default: Budget | None) -> Budget | None:
-    """The budget that a map was run under, which its later rows keep by the rule of `_terms_to_go_on`."""
-    for newest in await store.summaries(map_id=map_id, limit=1):
+async def earlier_map_budgets(store: Store, batch: RunRequest) -> tuple[Budget, ...]:
+    """The budgets that a map was run under, which its later rows keep by the rule of `_terms_to_go_on`."""
+    kept, own_key = [], batch.plan.budget and batch.plan.budget.key
+    for newest in await store.summaries(map_id=batch.id, limit=1):
         terms = ReplayState(await store.read(newest.id)).terms
-        for pool_limit in terms.budgets:
-            if pool_limit.pool == map_pool(map_id) and (terms.is_budget_given or default is None):
-                return pool_limit.budget
-        if terms.is_budget_given and terms.budgets:  # It has a key, so its pool is not the map's.
-            return terms.budgets[0].budget
-    return None
+        for is_keyed in (False, True):
+            limits = limits_of(terms, is_keyed=is_keyed)
+            may_keep = limits.is_given or first_of_kind(batch.default_budgets, is_keyed=is_keyed) is None
+            for limit in limits.each[:1]:
+                is_shared = (limits.is_given or limit.key != own_key) if is_keyed else limit.pool == map_pool(batch.id)
+                if is_shared and may_keep:
+                    kept.append(limit.budget)
+    return tuple(kept)
 
 
 def describe_start(services: Services, request: RunRequest) -> ExecutionStarted:
@@ -158,9 +170,12 @@ async def _reopen(runner: Runner, request: RunRequest, wanted: ExecutionStarted,
 
 
 def _terms_to_go_on(stored: Terms, wanted: Terms) -> Terms:
-    """A budget that a caller named stays until a caller names another, and none is dropped by leaving it out."""
+    """A budget that a caller named stays until a caller names another of its kind. None is dropped by omission."""
     sources = wanted if wanted.reuse else stored
     wanted = replace(wanted, reuse=sources.reuse, also_reuse=sources.also_reuse, kept_keys=stored.kept_keys)
-    if wanted.is_budget_given or (wanted.budgets and not stored.is_budget_given):
-        return wanted
-    return replace(wanted, budgets=stored.budgets, is_budget_given=stored.is_budget_given)
+
+    def choose(is_keyed: bool) -> Limits:
+        old, new = limits_of(stored, is_keyed=is_keyed), limits_of(wanted, is_keyed=is_keyed)
+        return new if new.is_given or (new.each and not old.is_given) else old
+
+    return with_limits(wanted, choose)

@@ -14,6 +14,7 @@ from quoral.analysis.workflow import Workflow
 from quoral.app.answer_versions import checked_answer
 from quoral.app.blocking import as_async_event
 from quoral.app.broadcast import Broadcast
+from quoral.app.budget_terms import first_of_kind
 from quoral.app.handle import Handle
 from quoral.app.host import LiveResult, OpenApp
 from quoral.app.inputs import check_budget, check_id, check_workflow
@@ -67,7 +68,7 @@ class AppService:
     ) -> None:
         self.store = store
         self.clock = clock
-        self._budget = budget
+        self.default_budgets: tuple[Budget, ...] = () if budget is None else (budget,)
 
         def new_host(broadcast: Broadcast) -> OpenApp:
             models = Models(model, clock=self.clock, prices=prices, limits=limits)
@@ -103,8 +104,10 @@ class AppService:
         """Refuse a run that cannot work, before anything is stored."""
         check_workflow(workflow)
         check_budget(budget)
-        limit = budget or workflow.plan.budget or self._budget
-        has_money_budget = limit is not None and limit.usd is not None
+        budgets = budget, workflow.plan.budget, *self.default_budgets
+        has_money_budget = any(budgets) and any(
+            (limit := first_of_kind(budgets, is_keyed=is_keyed)) and limit.usd is not None for is_keyed in (False, True)
+        )
         plans = self._check_models(workflow.plan, has_money_budget=has_money_budget, is_reusing=reuse is not None)
         self._plans.add(plans.values())
         if id is not None:
@@ -121,7 +124,7 @@ class AppService:
             root_id,
             id is None,
             budget,
-            self._budget,
+            self.default_budgets,
             retry,
             reuse=reuse,
             history=encode_history(history),

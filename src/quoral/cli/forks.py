@@ -17,7 +17,7 @@ async def run_fork(job: CommandJob, new_id: str, from_step: str, *, dry_run: boo
     check_id(job.reuse)
     check_id(new_id)
     plan = job.workflow.plan
-    request = RunRequest(plan, plans_below(plan), None, new_id, False, job.budget, None, False, reuse=job.reuse)
+    request = RunRequest(plan, plans_below(plan), None, new_id, False, job.budget, (), False, reuse=job.reuse)
     async with job.app() as app:
         host = open_host(app)
         assert host is not None

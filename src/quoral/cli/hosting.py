@@ -41,6 +41,10 @@ class HostedApp(App):
         """Tells what each step would send today."""
         return self._host.models
 
+    def prefer_budget(self, budget: Budget) -> None:
+        """Make `budget` the default of its kind. A default of the other kind stays."""
+        self._service.default_budgets = (budget, *self._service.default_budgets)
+
     def versions(self, root: Plan) -> Versions:
         """Those of `root` and of each workflow below it."""
         models = self._host.models
@@ -125,7 +129,7 @@ def budget_of(
 
 @asynccontextmanager
 async def hosted_app(
-    targets: Sequence[str], workflows: Sequence[Workflow[Any, Any]], **given: object
+    targets: Sequence[str], workflows: Sequence[Workflow[Any, Any]], *, budget: Budget | None = None, **given: object
 ) -> AsyncIterator[HostedApp]:
     """An open app with the `app_options` of the first file that has them, overridden by the options in `given`."""
     async with AsyncExitStack() as stack:
@@ -136,6 +140,8 @@ async def hosted_app(
             app = HostedApp(**options)
         except (TypeError, ValueError) as error:
             raise ConfigurationError(f"{OPTIONS_NAME} does not fit App: {error}") from None
+        if budget is not None:
+            app.prefer_budget(budget)
         yield await stack.enter_async_context(app)
 
 

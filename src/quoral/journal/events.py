@@ -50,13 +50,15 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     is_spread: bool = False
     """Whether the tree may run in several processes at once, so that the store must count its slots."""
     is_budget_given: bool = False
-    """Whether the caller named the budget, in which case no default replaces it later."""
+    """Whether the caller named the first of `budgets`, in which case no default replaces it later."""
     reuse: str | None = None
     """The execution whose recorded answers this one may take."""
     also_reuse: tuple[str, ...] = ()
     """More such executions, which serve what that one lacks."""
     kept_keys: dict[str, str] = {}
     """In a row that is redone: the idempotency keys of its earlier runs, as `journal.keys` names them."""
+    is_keyed_budget_given: bool = False
+    """The same as `is_budget_given`, for the first budget that has a key."""
 
 
 class ForkOrigin(Struct, frozen=True):

@@ -20,7 +20,7 @@ TagValue = Annotated[Any, Meta(extra_json_schema={"type": "string"})]
 
 
 class BudgetBody(Struct, forbid_unknown_fields=True):
-    """In place of the workflow's and the server's budget. With `key`, all executions that name it share it."""
+    """In place of the workflow's and the server's budget of its kind. All executions that name a `key` share it."""
 
     usd: Decimal | None = None
     tokens: int | None = None

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from quoral.analysis.workflow import Workflow
+from quoral.app.budget_terms import limits_of
 from quoral.app.host import OpenApp
 from quoral.core.checks import check_identifier
 from quoral.core.errors import ConfigurationError, ExecutionConflictError, UsageError
@@ -88,13 +89,15 @@ class RequestedRun(Struct, frozen=True, kw_only=True):
     async def _check_repeat(self, host: OpenApp, id: str | None) -> None:
         if id is None or (stored := await host.store.read_start(id)) is None:
             return
-        key = next((each.key for each in stored.terms.budgets if stored.terms.is_budget_given), None)
+        keyed = limits_of(stored.terms, is_keyed=True)
+        key = keyed.each[0].key if keyed.is_given else None
+        keeps_key = self.retry and self.budget is not None and self.budget.key is None  # It raises the run's limit.
         history = b"null" if stored.history == NOTHING else bytes(stored.history)
         for what, is_same in (
             ("another history", history == encode_history(self.history)),
             ("another thread", stored.thread == self.thread),
             ("other tags", stored.tags == self.tags),
-            ("another budget key", key == (self.budget and self.budget.key)),
+            ("another budget key", keeps_key or key == (self.budget and self.budget.key)),
         ):
             if not is_same:
                 raise HttpError(409, _CONFLICT, f"execution {id!r} was started with {what}; use another id or key")

@@ -100,9 +100,7 @@ async def replay(
         order.on_step = partial(_give_queue_time, host)
         await import_export(store, record)
         id, input = f"{record.id}-replay", await stored_input(store, record.id, plan, old)
-        new = describe_start(
-            host.services, RunRequest(plan, plans, input, id, True, None, None, False, reuse=record.id)
-        )
+        new = describe_start(host.services, RunRequest(plan, plans, input, id, True, None, (), False, reuse=record.id))
         terms = replace(new.terms, budgets=recordings[record.id].replay.terms.budgets)
         started = replace(new, terms=terms, tags=old.tags, history=old.history, exchanges=old.exchanges)
         run = asyncio.create_task(RecordedPeople(host, recordings, order).run(id, plan, started))
