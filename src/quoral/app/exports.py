@@ -63,9 +63,9 @@ class _ExportDocument(Struct):
 async def export_json(store: Store, execution_id: str, *, with_private: bool = False) -> dict[str, Any]:
     """The result, and all that `read_export` needs. Raises `NotFoundError`."""
     result = await read_result(store, execution_id)
-    started, *rest = result.events
+    started, *rest = result.shared_events
     inlined = await with_thread_inlined(store, execution_id, cast(ev.ExecutionStarted, started))
-    journals = {each.id: each.events for each in result.tree} | {execution_id: [inlined, *rest]}
+    journals = {each.id: each.shared_events for each in result.tree} | {execution_id: [inlined, *rest]}
     document = archive_json(Result(execution_id, journals, status=result.status))
     document["thread"] = result.thread
     stored = {id: list(map(json.encode, shortened(events, 0, events))) for id, events in journals.items()}

@@ -52,7 +52,7 @@ class Handle(Generic[OutputT]):
             return earlier.unwrap()
         latest = await self._lifetime.host.follow(self.id, None, self._plans)
         # Unless it has moved on since, the follower's outcome is the same, and has the error as it was raised.
-        is_same = earlier is not None and len(earlier.result.events) == len(latest.result.events)
+        is_same = earlier is not None and len(earlier.result.shared_events) == len(latest.result.shared_events)
         return (earlier if earlier is not None and is_same else latest).unwrap()
 
     def events(self, *, after: int | str | None = None) -> AsyncGenerator[StreamEvent, None]:

@@ -28,8 +28,7 @@ MARK = b'{"\\u0024repeat":'
 _EVENTS_SEARCHED = 200
 _VALUES_CONSIDERED = 12
 _BASES_TRIED = 3
-_LARGEST_REPEAT = 16 * MAX_VALUE_BYTES
-"""A request may hold several values. Beyond this, a damaged record must not fill the memory."""
+_VALUES_IN_REQUEST = 16
 _FIELDS: dict[type[ev.Event], tuple[str, ...]] = {
     ev.ExecutionStarted: ("input",),
     ev.ExecutionStopped: ("output", "state"),
@@ -82,6 +81,8 @@ class Repeats:
     def find(self, value: _Value, event: ev.Event, position: int) -> Rope | None:
         """A value of the event at `position`, as a rope over a value before it. Positions must not go back."""
         self._read_up_to(position)
+        if len(value) > _largest_repeat(event):
+            return None
         if isinstance(value, Rope) and (source := self._by_identity.get(id(value.base))):
             return Rope(value.base, value.pieces, source)
         if not self._latest:
@@ -213,6 +214,11 @@ def _is_in_place(rope: Rope, position: int, journal: Sequence[ev.Event]) -> bool
     return dict(_values(journal[rope.source[0]])).get(rope.source[1]) is rope.base
 
 
+def _largest_repeat(event: ev.Event) -> int:
+    """Anything larger is stored whole, so that a small damaged record cannot claim to be it."""
+    return MAX_VALUE_BYTES * (_VALUES_IN_REQUEST if type(event) is ev.RequestMade else 1)
+
+
 def _is_repeat(value: _Value) -> bool:
     return isinstance(value, Raw) and memoryview(value)[: len(MARK)] == MARK
 
@@ -227,6 +233,6 @@ def _read(value: Any, position: int, events: Sequence[ev.Event], first: int) -> 
     if _is_repeat(bases[key]):
         raise MissingBaseError
     rope = Rope(bases[key], pieces, (base_position, key))
-    if not LARGE <= len(rope) <= _LARGEST_REPEAT:
+    if not LARGE <= len(rope) <= _largest_repeat(events[position - first]):
         raise ValueError(f"event {position} has a repeat of {len(rope):,} bytes")
     return rope

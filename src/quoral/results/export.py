@@ -63,7 +63,7 @@ def result_json(result: Result[Any]) -> dict[str, Any]:
 
 def archive_json(result: Result[Any]) -> dict[str, Any]:
     """With the journal of every execution in the tree."""
-    journals = {member.id: list(shown_events(member.events)) for member in result.tree}
+    journals = {member.id: list(shown_events(member.shared_events)) for member in result.tree}
     return {**result_json(result), "format": FORMAT_VERSION, "journals": journals}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Raw, json
 from msgspec.structs import replace
 
-from quoral.core.encoding.ropes import Rope
+from quoral.core.encoding.ropes import Rope, bytes_between
 from quoral.core.encoding.stored import has_hidden, plain_json
 from quoral.journal import events
 from quoral.journal.repeats import SHARING, Repeats, has_large_value, large_values, whole, with_value
@@ -49,7 +49,21 @@ def shown_events(journal: Sequence[events.Event]) -> Iterator[events.Event]:
         for key, value in large_values(event):
             is_long_chain = isinstance(value, Rope) and value.depth > _REPEATS_SHOWN
             if is_long_chain and (rope := repeats.find(value, event, position)) and rope.source:
-                new = [piece.decode(errors="ignore") for piece in rope.pieces if isinstance(piece, bytes)]
-                summary = {"$repeats": rope.source[0], "new": None if has_hidden(value) else new}
+                summary = {"$repeats": rope.source[0], "new": None if has_hidden(value) else list(_new_texts(rope))}
                 shown = with_value(shown, key, Raw(json.encode(summary)))
         yield plain_event(shown)
+
+
+def _new_texts(rope: Rope) -> Iterator[str]:
+    """Its new pieces, each widened to whole characters."""
+    stop = 0
+    for piece in rope.pieces:
+        start, stop = stop, stop + (len(piece) if isinstance(piece, bytes) else piece[1])
+        if isinstance(piece, bytes):
+            yield bytes_between(rope, _boundary(rope, start, -1), _boundary(rope, stop, 1)).decode(errors="replace")
+
+
+def _boundary(rope: Rope, offset: int, step: int) -> int:
+    """The nearest offset in that direction that is not inside a character. One has up to four bytes in UTF-8."""
+    nearby = range(offset, offset + 4 * step, step)
+    return next((at for at in nearby if not b"\x80" <= bytes_between(rope, at, at + 1) < b"\xc0"), offset)

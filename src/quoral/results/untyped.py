@@ -23,6 +23,7 @@ from quoral.journal.events import (
     UndoFailed,
 )
 from quoral.journal.index import StoredPause, is_queued
+from quoral.journal.repeats import whole
 from quoral.results.history import JournalHistory
 from quoral.results.launches import Launch
 from quoral.results.pauses import Pause, PauseInput, make_pause
@@ -45,9 +46,14 @@ class UntypedResult(Activity):
         self._status = status
         self._pause_input = pause_input
 
-    @property
+    @cached_property
     def events(self) -> Sequence[Event]:
-        """Its own journal."""
+        """Its own journal, with each value whole."""
+        return list(map(whole, self.shared_events))
+
+    @property
+    def shared_events(self) -> Sequence[Event]:
+        """Its own journal, in which a value that repeats an earlier one is a rope. Not for users."""
         return self._journals[self.id]
 
     @property
@@ -81,7 +87,11 @@ class UntypedResult(Activity):
             return stop.status
         if self._is_undoing():
             return ExecutionStatus.UNDOING
-        return ExecutionStatus.QUEUED if len(self.events) == 1 and is_queued(self._started) else ExecutionStatus.RUNNING
+        return (
+            ExecutionStatus.QUEUED
+            if len(self.shared_events) == 1 and is_queued(self._started)
+            else ExecutionStatus.RUNNING
+        )
 
     @property
     def finish(self) -> str | None:
@@ -184,11 +194,11 @@ class UntypedResult(Activity):
     @cached_property
     def view(self) -> JournalView:
         """What the timeline and the studio read. Not for users."""
-        return JournalView(self._history, self.events, self.status, partial(_spends_of, self.children_by_id))
+        return JournalView(self._history, self.shared_events, self.status, partial(_spends_of, self.children_by_id))
 
     @cached_property
     def _history(self) -> JournalHistory:
-        return JournalHistory(self.id, self.events)
+        return JournalHistory(self.id, self.shared_events)
 
     @property
     def _started(self) -> ExecutionStarted:
@@ -201,7 +211,7 @@ class UntypedResult(Activity):
 
     def _is_undoing(self) -> bool:
         turning_points = (
-            event for event in reversed(self.events) if type(event) in (UndoAllRequested, ExecutionContinued)
+            event for event in reversed(self.shared_events) if type(event) in (UndoAllRequested, ExecutionContinued)
         )
         return type(next(turning_points, None)) is UndoAllRequested
 

@@ -113,7 +113,7 @@ class Statistics:
     def add(self, result: UntypedResult) -> None:
         """Add an execution with its descendants, none of which may be added by itself."""
         if result.status is ExecutionStatus.FINISHED:
-            self.seconds.append(working_seconds(result.events))
+            self.seconds.append(working_seconds(result.shared_events))
         pending = [(result, False)]
         for execution, is_wasted in pending:
             pending += self._add_execution(execution, is_wasted)

@@ -223,7 +223,7 @@ def _repeated_calls(result: Result) -> set[tuple[str, str]]:
     repeated = set[tuple[str, str]]()
     for execution in result.tree:
         latest: dict[StepPath, tuple[StepPath, list[tuple[str, str]]]] = {}  # By step: its turn, and that turn's calls.
-        for event in execution.events:
+        for event in execution.shared_events:
             if isinstance(event, RequestMade):
                 turn, calls = latest.get(step := split(event.path)[0], (None, []))
                 repeated.update(calls if turn == event.path else ())

@@ -22,9 +22,9 @@ def revision_of(today: Versions, result: Result[Any] | None = None) -> str:
     for member in () if result is None else result.tree:
         if member.workflow not in today:
             continue
-        flow, prompts, models = flow_of(member.events), "", ""
+        flow, prompts, models = flow_of(member.shared_events), "", ""
         steps = today[member.workflow][3]  # Format 1 did not record these.
-        for event in member.events:
+        for event in member.shared_events:
             if isinstance(event, ExecutionStarted | ExecutionContinued):
                 prompts, models = event.prompt_version or prompts, event.model_version or models
                 steps = event.settings_versions or steps

@@ -50,8 +50,8 @@ class _Known:
         if isinstance(member, str):
             return member[count:] if member.startswith(items) else None
         if isinstance(member, list):
-            return member[count:] if _begins_with(member, items) else None
-        is_extended = _begins_with(member, items.keys()) and _begins_with(member.values(), items.values())
+            return member[count:] if self._begins_with(member, items) else None
+        is_extended = self._begins_with(member, items.keys()) and self._begins_with(member.values(), items.values())
         return dict(islice(member.items(), count, None)) if is_extended else None
 
     def extend(self, rest: Any, member: Any) -> None:
@@ -65,6 +65,17 @@ class _Known:
             self.items += rest
             self.snapshot.add(rest)
 
+    def _begins_with(self, items: Iterable[Any], known: Any) -> bool:
+        """Validation copies dicts and lists. For built-in types, `marshal` shows all that `==` overlooks."""
+        if all(map(is_, items, known)):
+            return True
+        if self.snapshot.has_bytes:  # `marshal` writes any buffer as bytes.
+            return False
+        try:
+            return marshal.dumps(list(islice(items, len(known))), 2) == marshal.dumps(list(known), 2)
+        except ValueError:
+            return False
+
 
 class Growth:
     """One line of values of one type, each made from the one before."""
@@ -76,6 +87,8 @@ class Growth:
         self._known: dict[MemberPath, _Known] = {}
         self._short = b""
         """The latest value without what was known before it."""
+        self._variant = 0
+        """That of the latest value. Another variant may read the same JSON differently."""
         self._misses: Counter[MemberPath] = Counter()
 
     def decode(self, data: Data, variant: int) -> Any:
@@ -116,7 +129,7 @@ class Growth:
         was_exact = has_known and stored.is_exact(self._short)
         given = "" if was_exact else None  # An empty digest asks for the exact form.
         variant, data, copy = self._codec.encode(short, given=given)
-        if has_known and stored.is_exact(data) != was_exact:
+        if has_known and (variant != self._variant or stored.is_exact(data) != was_exact):
             raise LookupError
         pieces = _Pieces()
         body, unset = stored.split_unset(data)
@@ -133,7 +146,7 @@ class Growth:
             known.extend(_member_at(copy, path), _member_at(value, path))
         rope = Rope(self.data, pieces.pieces)
         written = data if not has_known else rope if len(rope) >= LARGE else bytes(rope)
-        self.data, self._short, self._known = written, data, followed
+        self.data, self._short, self._variant, self._known = written, data, variant, followed
         return variant, written, UNREAD
 
 
@@ -229,13 +242,3 @@ def _member_at(value: Any, path: MemberPath) -> Any:
 def _has_plain_keys(member: Any) -> bool:
     """Two keys of other types, such as `1` and `"1"`, may be one in JSON."""
     return not isinstance(member, dict) or {str}.issuperset(map(type, member))
-
-
-def _begins_with(items: Iterable[Any], known: Any) -> bool:
-    """Validation copies dicts and lists. For built-in types, `marshal` shows all that `==` overlooks."""
-    if all(map(is_, items, known)):
-        return True
-    try:
-        return marshal.dumps(list(islice(items, len(known))), 2) == marshal.dumps(list(known), 2)
-    except ValueError:
-        return False

@@ -32,7 +32,7 @@ class LongMember(Struct, frozen=True):
     path: MemberPath
     value: Any
     is_simple: bool
-    """Whether it is declared to hold `int`s or `str`s, under `str` keys if any. Those are the same if equal."""
+    """Whether it is declared to hold `int`s or `str`s, under `str` keys if any."""
 
 
 def long_members(codec: Codec, value: Any) -> list[LongMember]:

@@ -82,8 +82,12 @@ else:
 
 
 def starts_with(data: Data, prefix: bytes) -> bool:
+    return bytes_between(data, 0, len(prefix)) == prefix
+
+
+def bytes_between(data: Data, start: int, stop: int) -> bytes:
     """Without putting the rest together."""
-    return _bytes_of(_slice(_tree_of(data), 0, len(prefix))) == prefix
+    return _bytes_of(_slice(_tree_of(data), start, stop))
 
 
 def _bytes_of(tree: _RopeTree) -> bytes:

@@ -6,15 +6,14 @@ that a copy of the whole state would have had, and is compared as one.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import accumulate, islice
 from operator import is_
 from typing import Any
 
 from quoral.core.encoding.codec import Codec
-from quoral.core.encoding.equality import is_equal
 from quoral.core.encoding.long_members import LongMember, MemberPath, long_members, members_of, with_member
 from quoral.core.encoding.snapshots import ObjectSnapshot
-from quoral.core.encoding.stored import TAG
+from quoral.core.encoding.stored import TAG, tag_of
 from quoral.engine.state.patch import apply_edits, child_of
 from quoral.engine.state.tracking import Watch, watch
 
@@ -25,12 +24,14 @@ _SEARCH_AFTER = 512
 class KeptMember:
     """`items` and `watches` are replaced when they grow, so that a step can hold on to those that it was lent."""
 
-    def __init__(self, member: LongMember, tree: Any) -> None:
-        held = tree.values() if isinstance(tree, dict) else tree
+    def __init__(self, member: LongMember, state: Any) -> None:
+        tree = _tree_at(state, member.path)
         self.path = member.path
+        self._owners = _tags_above(state, member.path)
+        """The classes on the way to it, which declare its type."""
         self.items: Any = type(tree)()
         self.watches: dict[Any, Watch | None] = {}
-        self._is_simple = member.is_simple and not _has_escaped_keys(tree) and {int, str}.issuperset(map(type, held))
+        self._is_simple = member.is_simple and _is_own_value(tree)
         """Whether the items are their own trees."""
         self._tree = tree
         self._snapshot = ObjectSnapshot()
@@ -40,13 +41,13 @@ class KeptMember:
         else:
             self._extend(member.value)
 
-    def catch_up(self, codec: Codec, tree: Any) -> bool:
-        """Take in what `tree` has gained. Gives `False` if it has changed in another way."""
-        old = self._tree
-        if type(tree) is not type(old) or len(tree) < len(old):
+    def catch_up(self, codec: Codec, state: Any) -> bool:
+        """Take in what it has gained in the tree `state`. Gives `False` if it has changed in another way."""
+        old, tree = self._tree, _tree_at(state, self.path)
+        if type(tree) is not type(old) or len(tree) < len(old) or _tags_above(state, self.path) != self._owners:
             return False
         if self._is_simple:
-            if tree is not old and _has_escaped_keys(tree):
+            if tree is not old and not _is_own_value(tree):
                 return False
             self.items = tree
         elif tree is not old:
@@ -69,7 +70,7 @@ class KeptMember:
             return None  # That writes all of it, which a merge must know.
         assigned = set(lent.assigned) if is_in_place else set()
         overwritten = {key: items[key] for key in assigned if (key in items if is_dict else key < len(items))}
-        if overwritten and not (self._is_simple and is_dict):
+        if overwritten and not (self._is_simple and is_dict and {str}.issuperset(map(type, overwritten))):
             return None
         rest = _after(live, len(items))
         if not self._is_simple:
@@ -78,9 +79,9 @@ class KeptMember:
             overwritten = dict(sorted(overwritten.items()))
             rest = {key: live.get(key) for key in overwritten} | rest
             expected = items | rest
-            is_intact = list(expected) == list(live) and is_equal(list(expected.values()), list(live.values()))
+            is_intact = len(expected) == len(live) and _begins_with(live, expected)
         else:
-            is_intact = is_equal(items + rest if rest else items, live)
+            is_intact = _begins_with(live, items)
         return Watch(rest, overwritten if is_dict else [], {}, assigned if is_dict else set()) if is_intact else None
 
     def _extend(self, value: Any) -> None:
@@ -110,7 +111,7 @@ class KeptMembers:
         taken = []
         for path in list(self._kept):
             kept = self._kept.pop(path, None)
-            if kept and kept.catch_up(self._codec, _tree_at(tree, path)) and kept.is_free():
+            if kept and kept.catch_up(self._codec, tree) and kept.is_free():
                 taken.append(kept)
         value = self._codec.from_tree(apply_edits(tree, [("set", kept.path, type(kept.items)()) for kept in taken]))
         found = self._find(value, tree)
@@ -132,7 +133,7 @@ class KeptMembers:
         for member in long_members(self._codec, value):
             stored = _tree_at(tree, member.path)
             if type(stored) is type(member.value) is not str and len(stored) == len(member.value):
-                found.append(KeptMember(member, stored))
+                found.append(KeptMember(member, tree))
                 member.value.clear()
         return found
 
@@ -165,11 +166,19 @@ def _tree_at(tree: Any, path: MemberPath) -> Any:
     return None if isinstance(tree, dict) and TAG in tree else tree
 
 
-def _has_escaped_keys(tree: Any) -> bool:
-    return isinstance(tree, dict) and f"\0{TAG}" in "\0".join(["", *tree])
+def _tags_above(tree: Any, path: MemberPath) -> list[str]:
+    return [tag_of(owner) for owner in accumulate(path[:-1], child_of, initial=tree)]
+
+
+def _is_own_value(tree: Any) -> bool:
+    """Whether a list or dict reads as itself. An enum passes for an `int` or a `str`, but its tree is a dict."""
+    if isinstance(tree, dict) and f"\0{TAG}" in "\0".join(["", *tree]):
+        return False
+    return {int, str}.issuperset(map(type, tree.values() if isinstance(tree, dict) else tree))
 
 
 def _begins_with(longer: Any, shorter: Any) -> bool:
+    """By identity, since an enum equals its value and is stored differently."""
     is_same = all(map(is_, longer, shorter))
     return is_same and (isinstance(shorter, list) or all(map(is_, longer.values(), shorter.values())))
 

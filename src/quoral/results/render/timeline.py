@@ -253,7 +253,7 @@ class _TimelineBuilder:
 
 
 def input_preview(result: UntypedResult) -> str:
-    return one_line(plain_json(cast(ExecutionStarted, result.events[0]).input).decode(), 120)
+    return one_line(plain_json(cast(ExecutionStarted, result.shared_events[0]).input).decode(), 120)
 
 
 def _unstarted_rows(result: UntypedResult, launch: Launch, branches: Sequence[Branch]) -> list[TimelineRow]:
@@ -267,7 +267,7 @@ def _unstarted_rows(result: UntypedResult, launch: Launch, branches: Sequence[Br
 def _end_of(result: UntypedResult, now: float | None) -> float:
     if (end := result.span[1]) is not None:
         return end
-    last = max(member.events[-1].at for member in result.walk())
+    last = max(member.shared_events[-1].at for member in result.walk())
     is_going = result.status in (ExecutionStatus.RUNNING, ExecutionStatus.WAITING, ExecutionStatus.UNDOING)
     return max(last, now) if now is not None and is_going else last
 

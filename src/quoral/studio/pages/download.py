@@ -112,9 +112,9 @@ async def _rows(store: Store, map_id: str, pages: Sequence[list[Summary]]) -> As
 
 
 def _cells(row: Summary, result: Result[Any] | None) -> dict[str, Any]:
-    input, output, cause = (None, None, "") if result is None else Ends.of(result.events, row.status).values()
+    input, output, cause = (None, None, "") if result is None else Ends.of(result.shared_events, row.status).values()
     usd = None if row.has_unpriced_calls else row.spend.usd
-    seconds = round(working_seconds(result.events), 3) if result is not None and row.status.has_ended else None
+    seconds = round(working_seconds(result.shared_events), 3) if result is not None and row.status.has_ended else None
     outcome = row.finish, None if result is None else last_tally(result), cause or row.error
     spend = usd, row.is_spend_estimated, row.spend.tokens, row.spend.calls
     return dict(zip(_COLUMNS, (row.id, row.status.value, input, output, *outcome, *spend, seconds), strict=True))

@@ -44,7 +44,7 @@ async def overview(visit: Visit) -> Response:
         is_source_stored=source_id is not None and await visit.store.summary(source_id) is not None,
         undos=undos[:_MOST_UNDOS],
         more_undos=len(undos[_MOST_UNDOS:]),
-        moves=[event for event in result.events if type(event) is ExecutionContinued and event.migration],
+        moves=[event for event in result.shared_events if type(event) is ExecutionContinued and event.migration],
         is_retry_pending=summary.status.has_ended and not summary.is_at_rest,
         has_leftovers=summary.parent_id is None and result.view.replay.has_leftovers,
         needs_worker=_needs_worker(summary, visit.now)
@@ -95,7 +95,7 @@ def _undos(result: Result[Any]) -> list[tuple[str, TraceEntry]]:
     latest = {
         (member.id, undo.started.key): (member.id, TraceEntry(member.view, undo))
         for member in result.walk()
-        if UndoStarted in map(type, member.events)
+        if UndoStarted in map(type, member.shared_events)
         for undo in member.view.history.undos
     }
     return sorted(latest.values(), key=lambda pair: pair[1].status is ExecutionStatus.FINISHED)

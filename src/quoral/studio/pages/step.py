@@ -34,7 +34,7 @@ async def step(visit: Visit) -> Response:
             raise NotFoundError(f"execution {result.id} has no step at {path!r}")
         return visit.go_to("steps", id=result.id, under=path or None)
     number = visit.number("attempt", default=len(attempts), most=len(attempts))
-    attempt, started = attempts[number - 1], cast(ExecutionStarted, result.events[0])
+    attempt, started = attempts[number - 1], cast(ExecutionStarted, result.shared_events[0])
     entry, sources = TraceEntry(view, attempt), Sources(result, await visit.store.read_flow(started.flow), path)
     records = await history_records(visit.store, started, view.history, attempt) | view.replay.contents
     place = place_of(result, entry.error_record)
@@ -57,7 +57,7 @@ async def step(visit: Visit) -> Response:
             if check.checked
         ],
         calls=[(call, Spend([call])) for call in attempt.calls],
-        reused=next((e for e in result.events if type(e) is RecordReused and path in prefixes(e.path)), None),
+        reused=next((e for e in result.shared_events if type(e) is RecordReused and path in prefixes(e.path)), None),
         undos=[TraceEntry(view, undo) for undo in view.history.undos if path in prefixes(undo.started.path)],
         children=visit.page_of([child for id in attempt.child_ids if (child := result.children_by_id.get(id))]),
     )
