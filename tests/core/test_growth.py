@@ -1,15 +1,17 @@
 """A growing value is written a part at a time, and nobody can tell."""
 
 import random
+import weakref
+from collections import Counter
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from typing_extensions import TypedDict
 
 from quoral.core.encoding.codec import CodecError, codec_for
@@ -167,3 +169,75 @@ def test_a_rope_gives_its_bytes_after_any_edits_and_at_any_depth():
         expected = expected[:at] + new + expected[resume:]
         if number % 1500 == 1499:
             assert bytes(rope) == expected
+
+
+class Dated(BaseModel):
+    items: list[date]
+
+
+class Untyped(BaseModel):
+    items: list[Any]
+
+
+def test_another_variant_does_not_inherit_the_json_of_the_last():
+    line = Line((Dated | Untyped, Dated(items=[]), lambda old, n: Dated(items=[*old.items, date(2027, 1, 1 + n)])), 25)
+    line.give(Untyped(items=line.take().items))
+
+    assert line.take().items[0] == date(2027, 1, 1)
+
+
+class Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    text: str = ""
+
+
+class Done(Open):
+    pass
+
+
+@dataclass
+class Row:
+    number: int
+
+
+UNSEEN_BY_EQUALITY = {
+    "buffer": (Any, lambda: b"x", lambda items: items.__setitem__(0, bytearray(items[0]))),
+    "nested buffer": (Any, lambda: [b"x"], lambda items: items.__setitem__(0, [bytearray(b"x")])),
+    "class": (Open, Open, lambda items: setattr(items[0], "__class__", Done)),
+    "extra": (Open, lambda: Open(a=1), lambda items: setattr(items[0], "__pydantic_extra__", {"a": 2})),
+    "given fields": (Open, Open, lambda items: object.__setattr__(items[0], "__pydantic_fields_set__", {"text"})),
+}
+
+
+@pytest.mark.parametrize("case", UNSEEN_BY_EQUALITY)
+def test_a_change_that_keeps_an_items_members_is_written(case):
+    kind, make, change = UNSEEN_BY_EQUALITY[case]
+    line = Line((list[kind], [], lambda old, _: [*old, make()]), 25)
+    items, before = line.take(), bytes(line.data)
+    change(items)
+    line.give(items)
+
+    assert bytes(line.data) != before
+
+
+def test_an_attribute_put_on_a_container_reaches_no_other_step():
+    line = Line((list[Any], [], lambda old, _: [*old, Counter("ab")]), 25)
+    line.take()[0].note = "mine"
+
+    assert not hasattr(line.take()[0], "note")
+
+
+def test_an_attribute_that_a_reader_renames_reaches_no_other_step():
+    line = Line((list[Row], [], lambda old, number: [*old, Row(number)]), 25)
+    attributes = vars(line.take()[0])
+    attributes["renamed"] = attributes.pop("number")
+    del attributes
+
+    assert vars(line.take()[0]) == {"number": 0}
+
+
+def test_a_weak_reference_reaches_no_other_step():
+    line = Line("models", 25)
+    reference = weakref.ref(line.take()[3])
+
+    assert line.take()[3] is not reference()

@@ -2,7 +2,9 @@
 
 import heapq
 import sys
+import weakref
 from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
 from typing import Any
 
 import pytest
@@ -165,3 +167,41 @@ def test_limits_and_validators_see_the_whole_list():
         after(state, lambda value: value.short.append(1))
     with pytest.raises(CodecError, match=r"numbers\.300"):
         after(state, lambda value: value.numbers.append("text"))
+
+
+class Level(IntEnum):
+    FIVE = 5
+
+
+class Name(StrEnum):
+    FIVE = "5"
+
+
+def swap_in_enum(chat):
+    chat.numbers.insert(4, Level(chat.numbers.pop(4)))
+
+
+@pytest.mark.parametrize(
+    ("step", "member"),
+    [
+        (lambda chat: chat.numbers.append(Level.FIVE), lambda chat: chat.numbers[-1]),
+        (lambda chat: chat.counts.update(new=Level.FIVE), lambda chat: chat.counts["new"]),
+        (lambda chat: chat.counts.update({"7": Level.FIVE}), lambda chat: chat.counts["7"]),
+        (swap_in_enum, lambda chat: chat.numbers[4]),
+    ],
+)
+def test_an_enum_in_a_long_member_reaches_the_next_step_as_itself(step, member):
+    assert member(read(after(long_state(), step))) is Level.FIVE
+
+
+def test_an_enum_as_a_key_overwrites_the_entry_that_it_equals():
+    state = after(long_state(), lambda chat: chat.counts.update({Name.FIVE: 9}))
+
+    assert [(type(key), count) for key, count in read(state).counts.items() if key == "5"] == [(str, 9)]
+
+
+def test_a_weak_reference_into_the_state_reaches_no_other_step():
+    state = long_state()
+    reference = weakref.ref(read(state).messages[0])
+
+    assert read(state).messages[0] is not reference()

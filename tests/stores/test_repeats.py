@@ -8,7 +8,10 @@ from msgspec import Raw
 from msgspec.json import decode, encode
 
 from quoral import App, StoreError, Workflow, action, start
+from quoral.app.exports import export_json
+from quoral.core.encoding.codec import MAX_VALUE_BYTES
 from quoral.journal import events as ev
+from quoral.journal import repeats
 from quoral.journal.repeats import MARK, restore
 from quoral.stores.sql.repeats import encode_chunk
 
@@ -81,3 +84,47 @@ def test_two_lists_that_grow_in_one_value_are_both_shared():
 
     assert MARK in chunk
     assert len(chunk) < len(journal[0].output) + 4000
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite:///{}/runs.db"])
+async def test_a_results_events_hold_whole_values(store, tmp_path):
+    async with App(store=store.format(tmp_path)) as app:
+        results = await app.execute(chat(12), [], id="run"), await app.get("run")
+
+    for result in results:
+        outputs = [decode(event.output) for event in result.events if type(event) is ev.StepFinished]
+        assert [len(each) for each in outputs if isinstance(each, list)] == list(range(1, 13))
+        assert decode(encode(result.events), type=list[ev.StoredEvent]) == result.events
+
+
+def test_a_repeat_that_claims_to_be_larger_than_any_value_is_refused():
+    base = Raw(encode("x" * 2**20))
+    repeat = Raw(MARK + encode([0, "output", [[0, 2**20]] * (MAX_VALUE_BYTES // 2**20 + 1)]) + b"}")
+
+    with pytest.raises(ValueError, match="has a repeat of 68,157,440 bytes"):
+        restore([ev.StepFinished(0, "step", output=each) for each in (base, repeat)], 0, 0)
+
+
+def test_what_is_too_large_for_a_repeat_is_stored_whole(monkeypatch):
+    monkeypatch.setattr(repeats, "MAX_VALUE_BYTES", 5000)
+    journal = [ev.StepFinished(0, "step", output=Raw(encode([*map(message, range(size))]))) for size in range(3, 8)]
+
+    chunk = encode_chunk(journal, 0, journal)
+    stored = decode(chunk, type=list[ev.StoredEvent])
+    restore(stored, 0, 0)
+
+    assert (stored, chunk.count(MARK)) == (journal, 1)
+
+
+async def test_an_export_shows_a_changed_character_whole():
+    @action
+    def change(text: str) -> str:
+        return text[:3000] + chr(ord(text[3000]) + 1) + text[3001:]
+
+    flow = Workflow("text", start(str).loop(change, max_iterations=6).finish(str))
+    async with App(store="memory") as app:
+        await app.execute(flow, message(1) + message(2) + message(3) + "日" + message(4), id="run")
+        events = decode(encode(await export_json(app.store, "run")))["journals"]["run"]
+
+    shown = [event["output"]["new"] for event in events if isinstance(event.get("output"), dict)]
+    assert shown[-1] == [chr(ord("日") + 6)]
