@@ -35,7 +35,7 @@ class RecentResults:
     async def read(self, summary: Summary) -> Result[Any]:
         """The execution as it stands. `summary` has just been read."""
         kept = self._kept.get(summary.id)
-        if kept and kept.summary == summary and not await self._store.read(summary.id, len(kept.result.events)):
+        if kept and kept.summary == summary and not await self._store.read(summary.id, len(kept.result.shared_events)):
             self._keep(summary, kept.result)
             return kept.result
         self._drop(summary.id)
@@ -59,4 +59,6 @@ class RecentResults:
 def _is_large_and_still(result: Result[Any]) -> bool:
     tree = result.walk()
     statuses = {member.status for member in tree} - {ExecutionStatus.PAUSED}
-    return sum(len(member.events) for member in tree) >= FEWEST_EVENTS and all(each.has_ended for each in statuses)
+    return sum(len(member.shared_events) for member in tree) >= FEWEST_EVENTS and all(
+        each.has_ended for each in statuses
+    )
