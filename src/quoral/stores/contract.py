@@ -277,9 +277,12 @@ class Store(ABC):
         """The events that follow the first `after`; none for an unknown id."""
 
     async def read_since(self, execution_id: str, length: int, last: Event) -> list[Event] | None:
-        """What follows the `length` events that were read before, or `None` if the last of them is no longer `last`."""
+        """What follows the `length` events that were read before, up to `last`. `None` if the id may have been reused.
+
+        An equal event proves nothing while the clock stands still. So a store that decodes its events overrides this.
+        """
         events = await self.read(execution_id, length - 1)
-        return events[1:] if events[:1] == [last] else None
+        return events[1:] if events and events[0] is last else None
 
     @abstractmethod
     async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:

@@ -65,6 +65,9 @@ _CHUNKS_AFTER = f"""
     SELECT position, {_EVENTS} {_OF_EXECUTION}
         AND position >= (SELECT max(position) {_OF_EXECUTION} AND position <= :after)
     UNION ALL SELECT length, NULL FROM executions WHERE id = :id AND length > :after"""
+_CHUNKS_OF_OLDER = f"""
+    SELECT * FROM ({_CHUNKS_AFTER}) AS found
+    WHERE (SELECT started_at FROM executions WHERE id = (SELECT root_id FROM executions WHERE id = :id)) < :at"""
 _FIRST_CHUNK = f"SELECT (SELECT {_EVENTS} {_OF_EXECUTION} AND position = 0) FROM executions WHERE id = :id"
 _CHUNKS = f"""
     SELECT (SELECT id FROM executions WHERE number = execution), position, {_EVENTS} FROM chunks
@@ -106,14 +109,21 @@ class SqlReader(Store):
         self._corrupt_mail: set[tuple[str, str]] = set()
 
     async def read(self, execution_id: str, after: int = 0) -> list[Event]:
-        rows = await self._fetch(_CHUNKS_AFTER, id=execution_id, after=after)
+        return await self._read(_CHUNKS_AFTER, execution_id, after)
+
+    async def read_since(self, execution_id: str, length: int, last: Event) -> list[Event] | None:
+        """A tree that began before `last` cannot have replaced the one that wrote it."""
+        events = await self._read(_CHUNKS_OF_OLDER, execution_id, length - 1, at=last.at)
+        return events[1:] if events[:1] == [last] else None
+
+    async def _read(self, query: str, execution_id: str, after: int, **parameters: object) -> list[Event]:
+        rows = await self._fetch(query, id=execution_id, after=after, **parameters)
         first = min([after, *(position for position, _ in rows)])
         try:
             return self._join(rows, execution_id, first, after)[after - first :]
         except MissingBaseError:
-            return self._join(await self._fetch(_CHUNKS_AFTER, id=execution_id, after=0), execution_id, 0, after)[
-                after:
-            ]
+            rows = await self._fetch(query, id=execution_id, after=0, **parameters)
+            return self._join(rows, execution_id, 0, after)[after:]
 
     async def read_many(self, execution_ids: Collection[str]) -> dict[str, list[Event]]:
         return {id_: self._join(chunks, id_) for id_, chunks in (await self._chunks_of(execution_ids)).items()}
