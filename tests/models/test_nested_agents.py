@@ -343,9 +343,11 @@ async def test_an_app_does_not_keep_a_delegate_alive():
         return weakref.ref(inner), flow(pydantic_ai.Agent("test", name="boss", tools=[consult]))
 
     async with App(store="memory") as app:
+        timer = asyncio.get_running_loop().call_later(30, gc.collect)  # Cancelled timers stay in the heap behind it.
         reference, workflow = build()
         assert (await app.execute(workflow, "x")).spend.calls == 3
         del workflow
         await app.execute(build()[1], "x")
         gc.collect()
+        timer.cancel()
         assert reference() is None

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from contextvars import Context, copy_context
 
 from quoral.core.providers import ProviderLimits
 from quoral.models.exchange import Fault, Progress
@@ -26,6 +27,8 @@ class Watchdog:
         self._warn_after = min(LONG_WAIT, self._timeout / 4)
         self._started = progress.heard_at = self._loop.time()
         self._problem: str | None = None
+        self._context = copy_context()
+        """The caller's, for log records."""
 
     @asynccontextmanager
     async def watch(self, where: str, step: str) -> AsyncIterator[None]:
@@ -46,7 +49,8 @@ class Watchdog:
         stalls_at = self._progress.heard_at + self._stall_timeout
         next_look = self._started + min(self._warn_after, self._timeout)
         due = min(next_look, stalls_at if stalls_at > now else now + self._stall_timeout)
-        self._timer = self._loop.call_at(due, self._look, deadline, where, step)
+        # The loop keeps a cancelled timer's context, and the caller's holds its agent and its messages.
+        self._timer = self._loop.call_at(due, self._context.run, self._look, deadline, where, step, context=Context())
 
     def _look(self, deadline: asyncio.Timeout, where: str, step: str) -> None:
         now, progress = self._loop.time(), self._progress
