@@ -364,6 +364,7 @@ async def computed(kind, validator, compute, given):
         (int, lambda value: -(-value // 100), lambda value: value + 1, 80, 2),
         (float, lambda value: min(round(value / 100, 2), 1.0), lambda value: value / 2, 80, 0.4),
         (list[int], lambda values: [each // 100 for each in values], lambda values: [values[0] + 1], [500], [6]),
+        (list[float], lambda values: [each / 100 for each in values], lambda values: [*values, 0.2], [50], [0.5, 0.2]),
         (Ticket, lambda old: Ticket(id=old.id, text="", score=old.score // 100), lambda _: SIX, SIX, SIX),
     ],
 )

@@ -46,6 +46,10 @@ def test_a_write_of_the_value_at_the_launch_counts(write, key, old):
     assert merged([write(key, old)], [write(key, True)])[key] is True
 
 
+def test_an_update_assigns_every_key_that_it_is_given():
+    assert merged([assign("ok", True)], [lambda state: state.flags.update({**state.flags, "new": 1})])["ok"] is False
+
+
 @pytest.mark.parametrize("write", [assign, unite, rebuild])
 def test_a_key_that_a_branch_changed_and_put_back_counts(write):
     assert merged([write("ok", True)], [write("ok", None), write("ok", False)])["ok"] is False
