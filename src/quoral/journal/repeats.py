@@ -25,7 +25,7 @@ from quoral.journal import events as ev
 from quoral.journal.differences import pieces_of
 
 MARK = b'{"\\u0024repeat":'
-_EVENTS_SEARCHED = 200
+EVENTS_SEARCHED = 200
 _VALUES_CONSIDERED = 12
 _BASES_TRIED = 3
 _VALUES_IN_REQUEST = 16
@@ -119,7 +119,7 @@ class Repeats:
 
 def shortened(events: Sequence[ev.Event], first: int, journal: Sequence[ev.Event]) -> Iterator[ev.Event]:
     """The events that follow the first `first` of `journal`, with their repeats as they are stored."""
-    repeats = Repeats(journal, max(first - _EVENTS_SEARCHED, 0))
+    repeats = Repeats(journal, max(first - EVENTS_SEARCHED, 0))
     for position, event in enumerate(events, first):
         stored = event
         for key, value in large_values(event):
