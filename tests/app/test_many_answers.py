@@ -2,7 +2,9 @@
 
 import asyncio
 import cProfile
+import gc
 import pstats
+import weakref
 from contextvars import ContextVar
 
 import pytest
@@ -44,6 +46,10 @@ async def total(answers: list[int]) -> int:
 @action
 async def nothing(items: list[int]) -> int:
     return 0
+
+
+async def same(answer: int) -> int:
+    return answer
 
 
 def summing(joined, name="sum"):
@@ -253,9 +259,10 @@ def two_of(child, **options):
 
 
 @pytest.mark.parametrize("size", [3, WIDE])
+@pytest.mark.parametrize("placement", ["same_instance", "any_instance"])
 @pytest.mark.parametrize("child", [asking, Workflow("outer", start(int).to(asking).finish(int))], ids=["one", "two"])
-async def test_a_question_in_a_child_is_closed_once_the_answers_given_meet_the_quorum(child, size, address):
-    flow, clock = two_of(child), VirtualClock()
+async def test_a_question_in_a_child_is_closed_once_the_answers_given_meet_the_quorum(child, placement, size, address):
+    flow, clock = two_of(child, placement=placement), VirtualClock()
     async with App(store=address, clock=clock) as app:
         first, second, third, *_ = (await app.execute(flow, [0] * size, id="x")).pauses
         await app.answer(third.id, 3)
@@ -314,9 +321,10 @@ async def test_a_question_stays_open_while_the_children_that_were_answered_may_s
         assert sorted((await app.execute(flow, [0] * 3, id="x")).output) == [2, 3]
 
 
+@pytest.mark.parametrize("placement", ["same_instance", "any_instance"])
 @pytest.mark.parametrize("is_judged", [False, True])
 @pytest.mark.parametrize("order", [(4, 2, 0), (1, 3, 2)])
-async def test_children_count_in_the_order_of_their_answers(order, is_judged, address):
+async def test_children_count_in_the_order_of_their_answers(order, is_judged, placement, address):
     clock = VirtualClock(autojump=True)
 
     @arbiter
@@ -324,7 +332,8 @@ async def test_children_count_in_the_order_of_their_answers(order, is_judged, ad
         await clock.sleep(minutes(answer + 1))
         return True
 
-    launch = each.for_each(asking).accepted_by(ponders) if is_judged else each.for_each(asking)
+    launch = each.for_each(asking, placement=placement)
+    launch = launch.accepted_by(ponders) if is_judged else launch
     flow = Workflow("three", launch.join_quorum(min=3).finish(list[int]))
     async with App(store=address, clock=clock) as app:
         pauses = (await app.execute(flow, [0] * 5, id="x")).pauses
@@ -334,10 +343,104 @@ async def test_children_count_in_the_order_of_their_answers(order, is_judged, ad
         assert (await app.execute(flow, [0] * 5, id="x")).output == list(order)
 
 
-async def test_answers_that_race_past_the_check_are_kept_as_surplus(address):
-    flow = two_of(asking)
+@pytest.mark.parametrize("placement", ["same_instance", "any_instance"])
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_answers_that_race_past_the_check_are_kept_as_surplus(is_nested, placement, address, monkeypatch):
+    child = Workflow("outer", start(int).to(asking, placement=placement).finish(int)) if is_nested else asking
+    flow, everyone = two_of(child, placement=placement), asyncio.Barrier(12)
     async with App(store=address) as app:
-        pauses = (await app.execute(flow, [0] * 3, id="x")).pauses
-        given = await asyncio.gather(*(app.answer(pause.id, 1) for pause in pauses), return_exceptions=True)
-        branches = (await app.execute(flow, [0] * 3, id="x")).launches[0].branches
-    assert [each.output for each in branches] == [None if refusal else 1 for refusal in given]
+        pauses, post = (await app.execute(flow, [0] * 12, id="x")).pauses, app.store.post
+
+        async def post_together(messages):
+            await everyone.wait()
+            await post(messages)
+
+        monkeypatch.setattr(app.store, "post", post_together)
+        await asyncio.gather(*(app.answer(pause.id, 1) for pause in pauses))
+        monkeypatch.undo()
+        branches = (await app.execute(flow, [0] * 12, id="x")).launches[0].branches
+    assert sorted((each.state, each.output) for each in branches) == [("counted", 1)] * 2 + [("surplus", 1)] * 10
+
+
+class JumpingClock(VirtualClock):
+    """Its wall clock is `ahead` of the monotonic one."""
+
+    ahead = 0
+
+    def time(self):
+        return super().time() + self.ahead
+
+    def call_at(self, when, callback):
+        return super().call_at(when - self.ahead, callback)
+
+
+@pytest.mark.parametrize("jump", [8 * 3600, -120])
+@pytest.mark.parametrize("deadline", [None, hours(20)])
+async def test_losers_get_their_grace_although_the_wall_clock_jumped_during_the_pause(deadline, jump):
+    clock = JumpingClock(autojump=True)
+
+    @action
+    async def slow(answer: int) -> int:
+        await clock.sleep(hours(answer))
+        return answer
+
+    launch = each.for_each(to(ask).to(slow)).join_quorum(min=1, losers="finish", grace=minutes(1), deadline=deadline)
+    flow, items = summing(launch), [0] * WIDE
+    async with App(store="memory", clock=clock) as app:
+        first, second, *_ = (await app.execute(flow, items, id="x")).pauses
+        clock.ahead = jump
+        began = clock.time()
+        await app.answer(first.id, 100)
+        await app.answer(second.id, 0)
+        await app.execute(flow, items, id="x")
+    assert clock.time() - began == 60
+
+
+async def test_a_deadline_goes_by_the_wall_clock_that_was_set_back_during_the_pause():
+    clock = JumpingClock()
+    flow = summing(each.for_each(to(ask).to(action(same))).join_quorum(min=1, deadline=hours(1)))
+    async with App(store="memory", clock=clock) as app:
+        pauses = (await app.execute(flow, [0] * WIDE)).pauses
+        clock.ahead = -7200
+        await clock.advance(hours(2))
+        assert (await resume(app, pauses[0], 7)).output == 7
+
+
+@pytest.mark.parametrize("name", ["questions", "children", "in a child"])
+async def test_an_id_that_is_used_again_while_the_clock_stands_still_is_another_execution(name, shared):
+    flow, clock = FLOWS[name](WIDE), VirtualClock()
+    async with App(store=shared, clock=clock) as one, App(store=shared, clock=clock) as other:
+        await one.execute(flow, [1] * WIDE, id="x")
+        await one.get("x")
+        await other.cancel("x")
+        await other.store.prune(before=clock.time() + 1)
+        first, *_ = (await other.execute(flow, [2] * WIDE, id="x")).pauses
+        assert {pause.input for pause in (await one.handle("x").result()).pauses} == {2}
+        assert {pause.input for pause in (await resume(one, first)).pauses} == {2}
+
+
+@pytest.mark.parametrize("name", [*FLOWS, "undo"])
+async def test_an_execution_that_is_kept_holds_no_context_variable_of_its_callers(name):
+    class Request:
+        pass
+
+    async def release(answer: int) -> None:
+        pass
+
+    booking = each.for_each(to(ask).to(action(undo=release)(same))).join()
+    flow, requests = summing(booking) if name == "undo" else FLOWS[name](WIDE), weakref.WeakSet()
+
+    async def execute():
+        caller.set(request := Request())
+        requests.add(request)
+        return (await app.execute(flow, [0] * WIDE, id="x")).pauses
+
+    async with App(store="memory") as app:
+        for _ in range(2):
+            pauses = await asyncio.create_task(execute())
+            for _ in range(200):  # The event loop drops its cancelled timers only once it has many.
+                asyncio.get_running_loop().call_later(1, print).cancel()
+            await asyncio.sleep(0)
+            gc.collect()
+            assert not requests
+            await app.answer(pauses[0].id, 1)

@@ -312,15 +312,19 @@ async def test_a_complete_group_waits_for_a_person_in_a_higher_one_until_the_dea
 async def test_a_paused_execution_holds_no_task_and_no_memory(site):
     flow = Workflow("flow", start(Doc).parallel(rating, ann).join().finish(Doc))
 
-    async def held_after_pausing(count):
-        for _ in range(count):
-            assert (await (await app.start(flow, Doc())).result()).status == "paused"
-        await site.clock.idle()
+    def alive():
+        """The app's token relay wakes in real time whenever a shared store polls, and is no execution's task."""
         gc.collect()
-        return len(asyncio.all_tasks()), sum(type(each) in (Execution, Frame, Result) for each in gc.get_objects())
+        tasks = [task for task in asyncio.all_tasks() if task.get_name() != "quoral token relay"]
+        objects = [each for each in gc.get_objects() if type(each) in (Execution, Frame, Result)]
+        return {id(each): each for each in (*tasks, *objects)}
 
     async with site.app() as app:
-        assert await held_after_pausing(1) == await held_after_pausing(20)
+        before = alive()
+        for _ in range(21):
+            assert (await (await app.start(flow, Doc())).result()).status == "paused"
+        await site.clock.idle()
+        assert [each for key, each in alive().items() if key not in before] == []
         assert len(await app.pauses()) == 42
 
 

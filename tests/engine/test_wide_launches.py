@@ -91,6 +91,21 @@ async def test_quick_branches_do_not_pile_up_behind_a_slow_write(join):
     assert store.most_tasks < 2 * STARTS_PER_WAVE + 10
 
 
+@pytest.mark.parametrize("limit", [None, WIDTH - 1])
+async def test_every_branch_that_has_a_slot_runs_if_losers_must_finish(limit):
+    ran = []
+
+    @action
+    async def note(number: int) -> int:
+        ran.append(number)
+        return number
+
+    launch = each.for_each(note, max_concurrency=limit).join_quorum(min=1, losers="finish")
+    async with App(store=SlowStore()) as app:
+        await app.execute(Workflow("w", launch.to(total).finish(int)), WIDTH)
+    assert sorted(ran) == list(range(limit or WIDTH))
+
+
 class Plain(BaseModel):
     words: list[str]
 

@@ -10,6 +10,7 @@ import pytest
 from msgspec import json
 from msgspec.structs import replace
 
+from quoral.engine.environment import Environment
 from quoral.engine.frame import Frame
 from quoral.journal import events as ev
 from quoral.journal.replay import ReplayState
@@ -65,6 +66,14 @@ def test_every_guarantee_holds_on_random_flows_under_random_faults():
         *(ev.BranchHedged, ev.ChildCancelled, ev.ChildWoken, ev.DeadlineResumed, ev.ErrorHandled, ev.CallStarted),
     )
     assert [trait for trait in wanted if seen[trait] < 5] == [], "the seeds no longer reach these"
+
+
+def test_the_seeds_reach_executions_that_go_on_from_memory(monkeypatch):
+    reopened, reopen = [], Environment.reopen
+    monkeypatch.setattr(Environment, "reopen", lambda env: reopened.append(env.depth) or reopen(env))
+    for seed in range(1, 400, 3):
+        World.simulate(seed)
+    assert reopened.count(1) >= 20 and max(reopened) > 1
 
 
 @pytest.mark.parametrize("seed", SWEPT_SEEDS)

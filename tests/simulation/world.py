@@ -124,8 +124,9 @@ class World:
         self._has_workers = rng.random() < 0.5
         """With workers, nobody asks twice for a run to go on, so a lost wake-up shows as a hang."""
         self._keep_alive = {"MIN_EVENTS": 0, "SECONDS_PER_EVENT": 0.02} if seed % 4 == 3 else {"MIN_EVENTS": inf}
-        self._cache = {"MIN_EVENTS": 0 if seed % 3 == 1 else cache.MIN_EVENTS}
         """These flows are too small to be kept alive by themselves."""
+        self._cache = {"MIN_EVENTS": 0 if seed % 3 == 1 else cache.MIN_EVENTS}
+        """Most are also too small to be kept in memory while they are paused."""
         self._has_retried = False
         self._people = []
         self._answered_in_time = set()

@@ -291,6 +291,7 @@ class Runner:
         while self._has_mail:
             self._has_mail = False
             await self._retry_store_call(self.fetch_mail)
+        self._mail_task = None  # It holds the context variables of the caller that set it off.
 
 
 def endings_of(executions: Iterable[Execution]) -> "list[asyncio.Future[Ending]]":

@@ -97,6 +97,11 @@ class Environment:
             self.undos.losers_ended()
         return not self.replay.effects.pending
 
+    def rest(self) -> None:
+        """The execution has been released with its walk resting. Drop the parts that hold its caller's context."""
+        self.undos = None
+        self.lifecycle.forget_task()
+
     def reopen(self) -> None:
         """The execution was released with its walk resting, and has been claimed again."""
         self.lifecycle = Lifecycle(self.services.writes.loop)

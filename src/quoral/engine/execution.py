@@ -376,6 +376,7 @@ class Execution:
         if (walk := self._env.walk) is not None:
             is_waiting = ending.stop.status in (ExecutionStatus.PAUSED, ExecutionStatus.WAITING)
             if is_waiting and walk.is_resting:
+                self._env.rest()
                 self.resting = self._env
             else:
                 self._env.drop_walk()

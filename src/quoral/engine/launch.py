@@ -115,9 +115,10 @@ class LaunchRun(BranchRunner):
             return False
         with self._clock.stopped() as next_timer, env.wakeups.resting(self._path), env.launches.set_aside(self._path):
             wake_at = min(latest, next_timer)
-            await Rest(Suspended([self._path], None if wake_at == inf else wake_at, is_paused=is_paused))
+            self._last_answered = None  # It has ended, and a task holds its context variables.
+            with self._driver.resting():
+                await Rest(Suspended([self._path], None if wake_at == inf else wake_at, is_paused=is_paused))
             self._frame.needs = env.journal.added
-            self._driver.renew_context()
         return True
 
     def _may_rest(self) -> bool:

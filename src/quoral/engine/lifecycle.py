@@ -88,6 +88,10 @@ class Lifecycle:
             if not waiter.done():
                 waiter.set_result(ending)
 
+    def forget_task(self) -> None:
+        """Once it is released. Even a task that is done holds its context variables."""
+        self.task = None
+
     def wait(self) -> "asyncio.Future[Ending]":
         """`ending` for one caller, who may be cancelled. It wakes one loop iteration sooner than through a shield."""
         waiter = self._loop.create_future()

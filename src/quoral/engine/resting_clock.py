@@ -47,13 +47,16 @@ class RestingClock(Clock):
     @contextmanager
     def stopped(self) -> Iterator[float]:
         """Gives the time of the next timer. Those that are due at the end of the block fire then, unless it raises."""
+        self._stop_timers()
+        yield self._next_in_heap()
+        self._fire_due(-inf)
+
+    def _stop_timers(self) -> None:
         self._cancel_heap_timer()
         for number, (when, timer) in self._set.items():
             timer.cancel()
             heappush(self._heap, (when, number))
         self._set.clear()
-        yield self._next_in_heap()
-        self._fire_due(-inf)
 
     def _cancel(self, number: int) -> None:
         self._callbacks.pop(number, None)

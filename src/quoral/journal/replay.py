@@ -139,7 +139,16 @@ class PauseRecord:
 
 
 class ChildRecord:
-    __slots__ = ("first_round", "is_cancelled", "is_in_queue", "is_woken", "needs_retry", "report", "started")
+    __slots__ = (
+        "first_round",
+        "has_final_answer",
+        "is_cancelled",
+        "is_in_queue",
+        "is_woken",
+        "needs_retry",
+        "report",
+        "started",
+    )
 
     def __init__(self, started: ev.ChildStarted) -> None:
         self.started = started
@@ -147,6 +156,8 @@ class ChildRecord:
         """The round of its start or latest retry. A failure that it reported in an earlier one is void."""
         self.report: ev.ExecutionStopped | None = None
         self.is_woken = False
+        self.has_final_answer = False
+        """Whether this round began with the answer that is its output, so that it has only to finish."""
         self.is_cancelled = False
         self.needs_retry = False
         self.is_in_queue = False
@@ -367,6 +378,7 @@ class ReplayState:
         child = self.children[event.path] = ChildRecord(event)
         if earlier is not None and not event.is_retry:
             child.first_round, child.is_in_queue = earlier.first_round, earlier.is_in_queue
+            child.has_final_answer = earlier.is_woken and bool(earlier.report and earlier.report.final_pause)
         self._open(event.path)
 
     def _child_reported(self, event: ev.ChildReported) -> None:

@@ -14,8 +14,9 @@ branch has any time left, so every answer that was given in time is counted firs
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextvars import copy_context
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import Context, copy_context
 from functools import partial
 from math import inf
 from typing import Literal
@@ -36,7 +37,10 @@ from quoral.rules.keys import recorded_key
 from quoral.rules.rule import Rule
 
 STARTS_PER_WAVE = 256
-"""A wide launch starts in waves, so that timers still fire and quick branches free their tasks early."""
+"""A wide launch starts in waves, so that timers still fire and quick branches free their tasks early.
+
+One whose losers must all finish does not, since no branch starts after the decision.
+"""
 _FINISHED, _COUNTED, _SURPLUS = BranchStatus.FINISHED, BranchVerdict.COUNTED, BranchVerdict.SURPLUS
 
 
@@ -184,9 +188,14 @@ class Driver:
                     self._keep_given_answer(index)
             self.close()
 
-    def renew_context(self) -> None:
-        """After a rest, branches get the context variables of whoever goes on with the launch."""
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Keep nothing of the caller. As after a replay, go on by the wall clock and in the next caller's context."""
+        self._context = Context()
+        yield
         self._context = copy_context()
+        if isinstance(self._steady, SteadyClock):
+            self._steady.reset()
 
     def _keep_given_answer(self, index: int) -> None:
         """An answer that was given, and that the decision did not need, is surplus although its branch runs no more."""
@@ -298,7 +307,7 @@ class Driver:
             self._deadline.check()
         started = 0
         while self._free_slots > 0 and not self.is_decided:
-            if started == STARTS_PER_WAVE:
+            if started == STARTS_PER_WAVE and not (self.keeps_losers and self.join.launch == "all"):
                 self._next_wave = self._loop.call_soon(self._plan_wave)
                 return
             started += 1
@@ -578,7 +587,7 @@ class Driver:
         if is_due or self._runner.changed_at(suspended.waits) < inf:
             self._requeue(index, suspended)
             return
-        self._parked[index] = suspended
+        self._parked[index] = suspended.with_traceback(None)  # Which would keep the whole branch alive.
         self._parked_elsewhere += not suspended.is_paused
         wake = partial(self._wake, index)
         self._stop_watching[index] = self._runner.watch(suspended.waits, wake)

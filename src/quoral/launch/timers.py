@@ -7,13 +7,16 @@ from quoral.core.clock import Clock, Timer
 
 
 class SteadyClock:
-    """The app's time as it was when this was made, advancing without the jumps of the wall clock."""
+    """The app's time as it was when this was made or reset, advancing without the jumps of the wall clock."""
 
     __slots__ = ("_clock", "_origin")
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._origin = clock.time() - clock.monotonic()
+        self.reset()
+
+    def reset(self) -> None:
+        self._origin = self._clock.time() - self._clock.monotonic()
 
     def time(self) -> float:
         return self._origin + self._clock.monotonic()

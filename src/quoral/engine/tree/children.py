@@ -3,6 +3,9 @@
 A child is created in the commit that records its start. The parent then either runs it in this process, or leaves it to
 a worker and waits for its report. Each start, continuation or retry has the next round number, which tells a report
 that still holds from one that was sent before the child was told to go on.
+
+A queued child whose last question has been answered runs no more code, so the parent finishes it without waiting for a
+worker. Such answers then count in the order in which they were given, and a decision cancels none that the parent has.
 """
 
 import asyncio
@@ -101,6 +104,7 @@ class Children:
 
     async def output(self, path: StepPath, plan: Plan, terms: ev.Terms, check_may_start: Callable[[], None]) -> Input:
         """What the child at `path` gives. Raises its error, or `Suspended` while it is paused or elsewhere."""
+        is_left_to_workers = False
         while True:
             self._wakeups.clear(path)
             child = self._records[path]
@@ -112,13 +116,13 @@ class Children:
                 self._add_effect(path, child.started.child_id, plan)
             elif child.report is not None:
                 raise Suspended([path], child.report.wake_at, is_paused=child.is_paused)
-            elif child.started.is_queued:
+            elif child.started.is_queued and (is_left_to_workers or not child.has_final_answer):
                 with self._permit.awaiting_child():
                     await self._keep_alive.wait(path)
                 if self._wakeups.changed_at([path]) == inf:
                     raise Suspended([path], is_paused=False)
             else:
-                await self._run_here(child.started, plan)
+                is_left_to_workers = not await self._run_here(child.started, plan)
 
     def take(self, event: ev.PathEvent) -> None:
         """Journal a message about a child, unless it no longer applies."""
@@ -178,8 +182,8 @@ class Children:
         event = ev.ExecutionContinued(now, is_retry=is_retry, round=started.round, terms=terms)
         self._journal.send(Message(started.child_id, f"round:{started.round}", event, wakes=started.is_queued))
 
-    async def _run_here(self, started: ev.ChildStarted, plan: Plan) -> None:
-        """Run the child in this process until it stops, and record how."""
+    async def _run_here(self, started: ev.ChildStarted, plan: Plan) -> bool:
+        """Run the child in this process until it stops, and record how. False if it was interrupted."""
         child_id = started.child_id
         try:
             with self._permit.awaiting_child():
@@ -192,8 +196,10 @@ class Children:
             raise self._journal.abort(error) from None
         if ending.stop.status not in (ExecutionStatus.INTERRUPTED, ExecutionStatus.UNDOING):
             self.take(ev.ChildReported(ending.stop.at, started.path, round=ending.round, stop=ending.stop))
-        elif ending.error is not None and not isinstance(ending.error, LeaseLostError):
+            return True
+        if ending.error is not None and not started.is_queued and not isinstance(ending.error, LeaseLostError):
             raise self._journal.abort(ending.error)
+        return False
 
 
 def _may_be_retried(launch: LaunchRecord, index: int) -> bool:
