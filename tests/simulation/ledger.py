@@ -54,8 +54,9 @@ class LaunchLedger:
         self.unattended = Counter()
         """The seconds from its latest answer until an owner came."""
         self.stopped = {}
-        self.answered = earlier.answered - self.gone if earlier else set()
-        """The branches whose own answer a person or a child gave in time, also before a retry."""
+        self.answered = (earlier.answered | earlier.answered_late) - self.gone if earlier else set()
+        """The branches whose own answer a person or a child gave in time, or at any time before a retry."""
+        self.answered_late = set()
 
     def deadline_of(self, index):
         return (
@@ -83,8 +84,8 @@ class LaunchLedger:
         if type(event) is not ev.ChildReported and int(index) in self.paused:
             self.stop_clock(int(index), event.at)
         is_own = type(event) is ev.PauseAnswered or (type(event) is ev.ChildReported and not branch.is_judged)
-        if is_own and rest == branch.nodes[-1].key and event.at < self.deadline_of(int(index)):
-            self.answered.add(int(index))
+        if is_own and rest == branch.nodes[-1].key:
+            (self.answered if event.at < self.deadline_of(int(index)) else self.answered_late).add(int(index))
 
     def add(self, event):
         require(event.index not in self.gone, f"{event} follows the end of its branch")
