@@ -52,6 +52,7 @@ from quoral.stores.sql.listings import (
     units_of,
 )
 from quoral.stores.sql.pauses import count_open, list_answered, planned
+from quoral.stores.sql.repeats import with_inputs
 from quoral.stores.texts import query_words
 
 logger = logging.getLogger("quoral")
@@ -228,7 +229,7 @@ class SqlReader(Store):
 
     async def pause(self, pause_id: str) -> StoredPause | None:
         rows = await self._fetch(f"{PAUSES} WHERE id = :id", id=pause_id)
-        return pause_of(rows[0]) if rows else None
+        return (await with_inputs(self, [pause_of(rows[0])]))[0] if rows else None
 
     async def pauses(
         self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
@@ -241,7 +242,7 @@ class SqlReader(Store):
         return await count_open(self._fetch, now, filters)
 
     async def answered_pauses(self, *, limit: int, **filters: Unpack[PauseFilters]) -> list[StoredPause]:
-        return await list_answered(self._fetch, limit, filters)
+        return await with_inputs(self, await list_answered(self._fetch, limit, filters))
 
     async def _spent(self, pool: str) -> Units:
         [sums] = await self._fetch(f"SELECT {_SUMS} FROM spend WHERE pool = :pool", pool=pool)
