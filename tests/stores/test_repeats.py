@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec import Raw
 from msgspec.json import decode, encode
 
-from quoral import App, StoreError, Workflow, action, start
+from quoral import App, Question, StoreError, Workflow, action, start, to
 from quoral.app.exports import export_json
 from quoral.core.encoding.codec import MAX_VALUE_BYTES
 from quoral.journal import events as ev
@@ -128,3 +128,42 @@ async def test_an_export_shows_a_changed_character_whole():
 
     shown = [event["output"]["new"] for event in events if isinstance(event.get("output"), dict)]
     assert shown[-1] == [chr(ord("日") + 6)]
+
+
+def reviewed_chat(rounds):
+    question = Question("review", input=list[str], output=bool)
+    return Workflow("chat", start(list[str]).loop(to(reply).to(question), max_iterations=rounds).finish(list[str]))
+
+
+async def answer_all(app, rounds):
+    result = await app.execute(reviewed_chat(rounds), [], id="run")
+    for number in range(rounds):
+        (pause,) = await app.pauses()
+        assert pause.input == [*map(message, range(number + 1))]
+        result = await (await app.resume(pause.id, True)).result()
+    return result
+
+
+async def test_questions_on_a_growing_list_store_it_once_and_keep_their_inputs(tmp_path):
+    async with App(store=f"sqlite:///{tmp_path}/runs.db") as app:
+        result = await answer_all(app, 40)
+        answered = await app.store.answered_pauses(limit=100)
+
+        assert [decode(bytes(pause.input)) for pause in answered] == [result.output[:n] for n in range(40, 0, -1)]
+        assert await app.store.pause(answered[3].id) == answered[3]
+
+    with sqlite3.connect(tmp_path / "runs.db") as database:
+        query = "SELECT (SELECT sum(length(events)) FROM chunks) + (SELECT sum(length(input)) FROM pauses)"
+        assert database.execute(query).fetchone()[0] < 3 * 40 * 1000
+
+
+async def test_answered_questions_are_listed_though_their_journal_is_corrupt(tmp_path):
+    async with App(store=f"sqlite:///{tmp_path}/runs.db") as app:
+        await answer_all(app, 6)
+    with sqlite3.connect(tmp_path / "runs.db") as database:
+        database.execute("UPDATE chunks SET events = 'damaged' WHERE position > 0")
+
+    async with App(store=f"sqlite:///{tmp_path}/runs.db") as app:
+        answered = await app.store.answered_pauses(limit=100)
+
+    assert [decode(bytes(answered[at].input)) for at in (0, 5)] == [None, [message(0)]]

@@ -26,7 +26,7 @@ from quoral.stores.contract import Message, Write
 from quoral.stores.limits import bounds_of
 from quoral.stores.sql import operations as op
 from quoral.stores.sql.operations import Operation
-from quoral.stores.sql.repeats import encode_chunk
+from quoral.stores.sql.repeats import encode_chunk, repeating_pauses
 from quoral.stores.threads import ThreadChange, thread_change
 
 _MAX_INTEGER = 2**63 - 1
@@ -140,12 +140,15 @@ def _in_thread(id_: str, change: ThreadChange) -> Iterator[Operation]:
 
 def _index(write: Write, changes: Changes) -> Iterator[Operation]:
     id_ = write.execution_id
+    repeating = repeating_pauses(write) if changes.pauses else ()
     for event in changes.pauses:
         if isinstance(event, PauseOpened):
             values = bytes(event.input), bytes(event.schema), bytes(event.refused_answer), encode(event.refusal)
             yield op.InsertPause(id_, event.id, event.path, event.name, event.at, event.closes_at, *values)
         else:
             yield op.ClosePause(id_, event.id, state_after(event))
+            if event.id in repeating:
+                yield op.ClearPauseInput(id_, event.id, b"")
         if isinstance(event, PauseAnswered):
             yield _save_answer(id_, event)
     if changes.spent is not None:

@@ -226,6 +226,13 @@ class ClosePause(OnExecution, frozen=True):
     )
 
 
+class ClearPauseInput(OnExecution, frozen=True):
+    pause_id: str
+    empty: bytes
+
+    statements = ("UPDATE pauses SET input = :empty WHERE id = :pause_id AND execution_id = :id",)
+
+
 class AnswerPause(OnExecution, frozen=True):
     pause_id: str
     at: float
