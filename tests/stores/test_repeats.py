@@ -86,9 +86,8 @@ def test_two_lists_that_grow_in_one_value_are_both_shared():
     assert len(chunk) < len(journal[0].output) + 4000
 
 
-@pytest.mark.parametrize("store", ["memory", "sqlite:///{}/runs.db"])
-async def test_a_results_events_hold_whole_values(store, tmp_path):
-    async with App(store=store.format(tmp_path)) as app:
+async def test_a_results_events_hold_whole_values(address):
+    async with App(store=address) as app:
         results = await app.execute(chat(12), [], id="run"), await app.get("run")
 
     for result in results:
@@ -144,17 +143,25 @@ async def answer_all(app, rounds):
     return result
 
 
-async def test_questions_on_a_growing_list_store_it_once_and_keep_their_inputs(tmp_path):
-    async with App(store=f"sqlite:///{tmp_path}/runs.db") as app:
-        result = await answer_all(app, 40)
+async def test_twice_the_questions_on_a_growing_list_take_twice_the_disk(tmp_path):
+    sizes = []
+    for rounds in 20, 40:
+        async with App(store=f"sqlite:///{tmp_path}/{rounds}.db") as app:
+            await answer_all(app, rounds)
+        with sqlite3.connect(tmp_path / f"{rounds}.db") as database:
+            query = "SELECT (SELECT sum(length(events)) FROM chunks) + (SELECT sum(length(input)) FROM pauses)"
+            sizes += database.execute(query).fetchone()
+
+    assert sizes[1] < 2.1 * sizes[0]
+
+
+async def test_answered_questions_on_a_growing_list_keep_their_inputs(address):
+    async with App(store=address) as app:
+        result = await answer_all(app, 8)
         answered = await app.store.answered_pauses(limit=100)
 
-        assert [decode(bytes(pause.input)) for pause in answered] == [result.output[:n] for n in range(40, 0, -1)]
-        assert await app.store.pause(answered[3].id) == answered[3]
-
-    with sqlite3.connect(tmp_path / "runs.db") as database:
-        query = "SELECT (SELECT sum(length(events)) FROM chunks) + (SELECT sum(length(input)) FROM pauses)"
-        assert database.execute(query).fetchone()[0] < 3 * 40 * 1000
+        assert [decode(bytes(pause.input)) for pause in answered] == [result.output[:n] for n in range(8, 0, -1)]
+        assert await app.store.pause(answered[1].id) == answered[1]
 
 
 async def test_answered_questions_are_listed_though_their_journal_is_corrupt(tmp_path):
