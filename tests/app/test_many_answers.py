@@ -444,3 +444,19 @@ async def test_an_execution_that_is_kept_holds_no_context_variable_of_its_caller
             gc.collect()
             assert not requests
             await app.answer(pauses[0].id, 1)
+
+
+async def test_children_with_a_step_after_their_question_count_as_they_finish(address):
+    clock = VirtualClock(autojump=True)
+
+    @action
+    async def slow(answer: int) -> int:
+        await clock.sleep(minutes(answer))
+        return answer
+
+    flow = two_of(Workflow("working", start(int).to(ask).to(slow).finish(int)))
+    async with App(store=address, clock=clock) as app:
+        for pause, answer in zip((await app.execute(flow, [0] * 3, id="x")).pauses, (3, 2, 1), strict=True):
+            await clock.advance(minutes(1))
+            await app.answer(pause.id, answer)
+        assert (await app.execute(flow, [0] * 3, id="x")).output == [1, 2]

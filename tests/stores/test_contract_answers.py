@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from quoral.journal.events import PauseAnswered
 from quoral.stores.contract import Message
-from tests.support.writes import Pen, question
+from tests.support.writes import Pen, child, question, step
 
 
 def answered(pause_id, at):
@@ -31,3 +31,11 @@ async def test_answers_are_listed_latest_first_whether_posted_or_journalled(stor
     assert [(row.answer, row.answered_at) for row in rows] == [(b'"p"', 3.0), (b'"r"', 2.0), (b'"q"', 2.0)]
     assert await store.answered_pauses(limit=1, after="r", root_id="a") == rows[2:]
     assert await store.answered_pauses(limit=5, tags={"no": "one"}) == []
+
+
+async def test_a_journal_is_read_on_only_from_an_event_that_it_has(store):
+    await Pen.create(store, "a", step("first"), step("second"), children=[child("b", "a")])
+    _, first, second = await store.read("a")
+    assert (await store.read_since("a", 2, first), await store.read_since("a", 3, second)) == ([second], [])
+    for execution_id, length in [("a", 3), ("a", 4), ("b", 2), ("unknown", 2)]:
+        assert await store.read_since(execution_id, length, first) is None
