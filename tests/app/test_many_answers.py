@@ -113,6 +113,15 @@ async def test_an_answer_decodes_only_the_events_that_it_adds(shared, monkeypatc
     assert 0 < len(decoded) < 60
 
 
+async def test_a_process_decodes_no_second_copy_of_a_journal_that_it_left_waiting(shared, monkeypatch):
+    decoded, decode = [], SqlReader._decode
+    monkeypatch.setattr(SqlReader, "_decode", lambda *given: decoded.extend(events := decode(*given)) or events)
+    async with App(store=shared) as app:
+        pauses = (await app.execute(FLOWS["questions"](0), [0] * 2000)).pauses
+        await app.answer(pauses[0].id, 1)
+    assert len(pauses) == 2000 and len(decoded) < 2000
+
+
 async def test_an_answer_in_a_long_loop_does_not_replay_the_earlier_rounds(monkeypatch):
     flow = Workflow("chat", start(int).loop(to(ask), max_iterations=60).finish(int))
     walks = count_walks(monkeypatch)

@@ -57,8 +57,6 @@ class OpenApp:
         self.models = models
         self.broadcast = broadcast
         self.services = services
-        self.offers = Offers(self.store)
-        self._paused_trees = PausedTrees(self.store)
         self.followers: dict[str, asyncio.Task[LiveResult]] = {}
         """The latest background task that runs each root."""
         self.background: set[asyncio.Task[Any]] = set()
@@ -75,6 +73,8 @@ class OpenApp:
             exits.push_async_callback(self.models.aclose)
             exits.push_async_callback(self._settle)
             self.runner = runner = Runner(self.services)
+            self.offers = Offers(self.store, runner.resting)
+            self._paused_trees = PausedTrees(self.store, runner.resting)
             self.broadcast.open(runner.live)
             self.dispatcher = temporal_dispatcher(runner, self._temporal) if self._temporal else LeaseDispatcher(runner)
             exits.push_async_callback(self.dispatcher.close)

@@ -9,13 +9,14 @@ from typing import Unpack
 
 from msgspec import Struct
 
+from quoral.app.known_journals import read_known
 from quoral.core.errors import NotFoundError, PauseClosedError
 from quoral.core.paths import StepPath, branches_above
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal.cache import JournalCache, is_worth_keeping, size_of
 from quoral.journal.events import BranchEnded, BranchPaused, Event, ExecutionStarted
 from quoral.journal.replay import LaunchRecord, ReplayState
-from quoral.stores.contract import Store, StoredPause, Summary
+from quoral.stores.contract import NONE_KNOWN, KnownJournals, Store, StoredPause, Summary
 from quoral.stores.filters import PauseFilters
 
 MAX_DUE_CHECKED = 1000
@@ -59,10 +60,31 @@ class _Fold:
         self.last = events[-1] if events else self.last
 
 
-class Offers:
-    def __init__(self, store: Store) -> None:
+class _Folds:
+    def __init__(self, store: Store, known: KnownJournals) -> None:
         self._store = store
-        self._folds = JournalCache[_Fold]()
+        self._known = known
+        self._cache = JournalCache[_Fold]()
+
+    async def read(self, execution_id: str) -> _Fold:
+        store, fold, events = self._store, self._cache.get(execution_id), None
+        if fold is not None and fold.last is not None:
+            length = fold.length
+            if (events := await store.read_since(execution_id, length, fold.last)) is not None:
+                events = events[fold.length - length :]  # Another check may have added some meanwhile.
+        if fold is None or events is None:
+            self._cache.drop(execution_id)
+            fold, events = _Fold(), await read_known(store, self._known, execution_id) or await store.read(execution_id)
+        fold.add(events)
+        if is_worth_keeping(fold.length):
+            self._cache.put(execution_id, fold, fold.size)
+        return fold
+
+
+class Offers:
+    def __init__(self, store: Store, known: KnownJournals = NONE_KNOWN) -> None:
+        self._store = store
+        self._folds = _Folds(store, known)
 
     async def open_pauses(
         self, *, now: float, limit: int | None = None, **filters: Unpack[PauseFilters]
@@ -89,7 +111,7 @@ class Offers:
 
     async def start_of(self, execution_id: str) -> ExecutionStarted:
         """It holds the whole input, so it is not read again for each answer. Raises `NotFoundError`."""
-        if (started := (await _read_fold(self._store, self._folds, execution_id)).started) is None:
+        if (started := (await self._folds.read(execution_id)).started) is None:
             raise NotFoundError(f"no execution has the id {execution_id!r} in {self._store.address}")
         return started
 
@@ -97,7 +119,7 @@ class Offers:
 class _MootCheck:
     """One look at the store, for any number of pauses."""
 
-    def __init__(self, store: Store, folds: JournalCache[_Fold], now: float) -> None:
+    def __init__(self, store: Store, folds: _Folds, now: float) -> None:
         self._store = store
         self._folds = folds
         self._now = now
@@ -177,21 +199,6 @@ class _MootCheck:
     async def _read(self, execution_id: str) -> tuple[_Fold, Summary | None]:
         if execution_id not in self._journals:
             summary = await self._store.summary(execution_id)
-            fold = await _read_fold(self._store, self._folds, execution_id)
+            fold = await self._folds.read(execution_id)
             self._journals[execution_id] = fold, summary
         return self._journals[execution_id]
-
-
-async def _read_fold(store: Store, folds: JournalCache[_Fold], execution_id: str) -> _Fold:
-    fold, events = folds.get(execution_id), None
-    if fold is not None and fold.last is not None:
-        length = fold.length
-        if (events := await store.read_since(execution_id, length, fold.last)) is not None:
-            events = events[fold.length - length :]  # Another check may have added some meanwhile.
-    if fold is None or events is None:
-        folds.drop(execution_id)
-        fold, events = _Fold(), await store.read(execution_id)
-    fold.add(events)
-    if is_worth_keeping(fold.length):
-        folds.put(execution_id, fold, fold.size)
-    return fold

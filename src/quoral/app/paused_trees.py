@@ -8,17 +8,19 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 
+from quoral.app.known_journals import read_known
 from quoral.core.paths import StepPath
 from quoral.core.statuses import ExecutionStatus
 from quoral.journal import events as ev
 from quoral.journal.cache import JournalCache, is_worth_keeping, size_of
 from quoral.journal.index import NO_UNITS, changes_of
-from quoral.stores.contract import Store, Summary
+from quoral.stores.contract import KnownJournals, Store, Summary
 
 
 class PausedTrees:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, known: KnownJournals) -> None:
         self._store = store
+        self._known = known
         self._cache = JournalCache["_ReadTree"]()
 
     async def read(self, summary: Summary) -> Mapping[str, Sequence[ev.Event]] | None:
@@ -28,9 +30,9 @@ class PausedTrees:
             return None
         tree = self._cache.get(summary.id)
         # A late charge reaches a child without its parent's knowing.
-        if tree is None or not await tree.update(self._store) or tree.spent.amount != summary.spend:
+        if tree is None or not await tree.update(self._store, self._known) or tree.spent.amount != summary.spend:
             self._cache.drop(summary.id)
-            if not await (tree := _ReadTree(summary.id)).update(self._store):
+            if not await (tree := _ReadTree(summary.id)).update(self._store, self._known):
                 return None
         if is_worth_keeping(tree.event_count):
             self._cache.put(summary.id, tree, tree.size)
@@ -73,7 +75,7 @@ class _ReadTree:
         is_paused = self._journals[self._root_id].status is ExecutionStatus.PAUSED
         return _Snapshot(self._journals, self._reading) if is_paused else None
 
-    async def update(self, store: Store) -> bool:
+    async def update(self, store: Store, known: KnownJournals) -> bool:
         """False if the store no longer has what was read, or if an earlier update was cut short."""
         async with self._lock:
             if not self._is_whole:
@@ -82,11 +84,13 @@ class _ReadTree:
             self._reading += 1
             due, self._unsettled = {self._root_id, *self._unsettled}, set()
             while due:
-                unknown = [id for id in due if id not in self._journals]
-                added = await store.read_many(unknown) if unknown else {}
-                for id in due.difference(unknown):
-                    known = self._journals[id].events
-                    if (events := await store.read_since(id, len(known), known[-1])) is None:
+                new = [id for id in due if id not in self._journals]
+                added = {id: events for id in new if (events := await read_known(store, known, id))}
+                if unknown := [id for id in new if id not in added]:
+                    added |= await store.read_many(unknown)
+                for id in due.difference(new):
+                    earlier = self._journals[id].events
+                    if (events := await store.read_since(id, len(earlier), earlier[-1])) is None:
                         return False
                     added[id] = events
                 due = {child_id for id, events in added.items() for child_id in self._add(id, events)}

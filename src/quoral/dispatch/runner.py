@@ -59,7 +59,7 @@ class Runner:
         self._claims: set[asyncio.Task[Any]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._shapes: dict[str, bytes] = {}
-        self._resting = RestingExecutions()
+        self.resting = RestingExecutions()
         self._has_mail = False
         self._mail_task: asyncio.Task[None] | None = None
         self._unwatch = self.store.watch(self._store_changed)
@@ -72,7 +72,7 @@ class Runner:
                 execution.interrupt()
             await asyncio.wait([*self._claims, *endings_of(self.live.values())])
         self._unwatch()
-        self._resting.clear()
+        self.resting.clear()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -93,7 +93,7 @@ class Runner:
 
         async def claims() -> list[Claim]:
             # After `close`, nothing would interrupt it or bring its mail.
-            claim = None if self.is_closing else await self.store.claim(execution_id, known=self._resting)
+            claim = None if self.is_closing else await self.store.claim(execution_id, known=self.resting)
             return [] if claim is None else [replace(claim, mail=[*claim.mail, *mail])]
 
         return next(iter(await self._take(claims, lambda *_: plan)), None)
@@ -102,7 +102,7 @@ class Runner:
         """Take and run ready executions whose own flow is in `catalog`."""
         filters["flows"] = [plan.digest for plan in catalog.every()]
         now = self.services.clock.time()
-        claims = partial(self.store.claim_ready, list(catalog), now=now, limit=limit, known=self._resting, **filters)
+        claims = partial(self.store.claim_ready, list(catalog), now=now, limit=limit, known=self.resting, **filters)
         return await self._take(claims, lambda workflow, flow: catalog.versions(workflow, flow)[0])
 
     async def cancel(self, execution_id: str, request: Message | None = None) -> bool:
@@ -202,10 +202,10 @@ class Runner:
             for claim in await claiming():
                 started = claim.events[0]
                 assert isinstance(started, ExecutionStarted)
-                flow = self._resting.flow_of(claim) or flow_of(claim.events)
+                flow = self.resting.flow_of(claim) or flow_of(claim.events)
                 plan = plan_of(started.workflow, flow)
                 shape = None if plan is None or plan.digest == flow else await self._read_shape(flow)
-                rested = self._resting.take(claim, plan, self.services.clock.time())
+                rested = self.resting.take(claim, plan, self.services.clock.time())
                 taken.append(self._hold(claim.execution_id, claim.epoch, started, claim.events, plan, rested))
                 taken[-1].resume(claim.mail, shape)
             if taken:
@@ -256,7 +256,7 @@ class Runner:
     def _ended(self, execution: Execution) -> None:
         if self.live.get(execution.id) is execution:
             del self.live[execution.id]
-        self._resting.keep(execution)
+        self.resting.keep(execution)
         error = execution.journal.failure
         if error is not None and not isinstance(error, LeaseLostError | ExecutionExistsError) and not self.is_closing:
             epochs = {execution.id: execution.journal.epoch} | dict.fromkeys(execution.uncommitted_children, 1)
