@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from quoral.core.encoding.codec import CodecError
 from quoral.core.errors import StateConflictError
+from quoral.engine.state import kept as kept_module
 from quoral.engine.state.kept import KeptMembers
 from quoral.engine.state.state import State
 from tests.engine.test_state import after, joined, put, read
@@ -81,6 +82,14 @@ def test_a_step_that_adds_or_reads_does_the_same_work_on_ten_times_the_state(ste
     small, large = after(long_state(70), step), after(long_state(700), step)
 
     assert calls_of(lambda: after(large, step)) < 1.1 * calls_of(lambda: after(small, step))
+
+
+def test_only_the_added_texts_and_numbers_are_checked_for_the_next_step(monkeypatch):
+    state, sizes, is_own_value = long_state(700), [], kept_module._is_own_value
+    monkeypatch.setattr(kept_module, "_is_own_value", lambda tree: sizes.append(len(tree)) or is_own_value(tree))
+
+    assert read(after(state, grow, count, grow)).numbers == list(range(1, 704))
+    assert set(sizes) == {1}
 
 
 STEPS = [

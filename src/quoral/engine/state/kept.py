@@ -5,16 +5,16 @@ If the step leaves them alone, its changes are worked out as if the member had b
 that a copy of the whole state would have had, and is compared as one.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
-from operator import is_
+from operator import is_, ne
 from typing import Any
 
 from quoral.core.encoding.codec import Codec
 from quoral.core.encoding.long_members import LongMember, MemberPath, long_members, members_of, with_member
 from quoral.core.encoding.snapshots import ObjectSnapshot
 from quoral.core.encoding.stored import TAG, tag_of
-from quoral.engine.state.patch import apply_edits, child_of
+from quoral.engine.state.patch import Edit, apply_edits, child_of
 from quoral.engine.state.tracking import Watch, watch
 
 _SEARCH_AFTER = 512
@@ -34,6 +34,8 @@ class KeptMember:
         self._is_simple = member.is_simple and _is_own_value(tree)
         """Whether the items are their own trees."""
         self._tree = tree
+        self._grown = tree
+        """The latest tree of a simple member that is known to read as itself."""
         self._snapshot = ObjectSnapshot()
         self._marks: list[set[Any]] = []
         if self._is_simple:
@@ -47,7 +49,7 @@ class KeptMember:
         if type(tree) is not type(old) or len(tree) < len(old) or _tags_above(state, self.path) != self._owners:
             return False
         if self._is_simple:
-            if tree is not old and not _is_own_value(tree):
+            if tree is not old and tree is not self._grown and not _is_own_value(tree):
                 return False
             self.items = tree
         elif tree is not old:
@@ -56,6 +58,12 @@ class KeptMember:
             self._extend(codec.from_tree(_after(tree, len(old))))
         self._tree = tree
         return True
+
+    def note_edits(self, before: Any, edits: Sequence[Edit], after: Any) -> None:
+        """If `edits` only add texts and numbers to a simple member, `catch_up` need not look at its items again."""
+        is_latest = self._is_simple and _tree_at(before, self.path) is self._tree
+        if is_latest and all(map(self._keeps_it_simple, edits)):
+            self._grown = _tree_at(after, self.path)
 
     def is_free(self) -> bool:
         return self._snapshot.is_free() and not any(self._marks)
@@ -83,6 +91,14 @@ class KeptMember:
         else:
             is_intact = _begins_with(live, items)
         return Watch(rest, overwritten if is_dict else [], {}, assigned if is_dict else set()) if is_intact else None
+
+    def _keeps_it_simple(self, edit: Edit) -> bool:
+        verb, path, value = edit
+        if any(map(ne, path, self.path)):
+            return True
+        if isinstance(self.items, list):
+            return verb == "append" and len(path) == len(self.path) and _is_own_value(value)
+        return verb == "set" and len(path) == len(self.path) + 1 and _is_own_value({path[-1]: value})
 
     def _extend(self, value: Any) -> None:
         added = watch(value)[1]
@@ -119,6 +135,11 @@ class KeptMembers:
             kept.is_free()  # This notes the references that its items have before anyone else knows of them.
         self._size_without_any = 0 if taken or found else size
         return value, taken + found
+
+    def note_edits(self, before: Any, edits: Sequence[Edit], after: Any) -> None:
+        """`edits` have made the tree `after` from `before`."""
+        for kept in list(self._kept.values()):
+            kept.note_edits(before, edits, after)
 
     def lend(self, members: Iterable[KeptMember], root: Watch) -> None:
         """Fill the empty containers below `root`."""

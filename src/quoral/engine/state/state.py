@@ -52,7 +52,9 @@ class State:
     def apply(self, patch: bytes) -> "State":
         edits = self._read(patch)
         size = None if self._size is None else self._size + len(patch)
-        return self._after(edits, apply_edits(self._tree, edits), size)
+        tree = apply_edits(self._tree, edits)
+        self._kept.note_edits(self._tree, edits, tree)
+        return self._after(edits, tree, size)
 
     def as_patch(self) -> bytes:
         """The patch that makes any state of its type this one."""
