@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -34,6 +34,11 @@ PANEL = Path(__file__).parents[1] / "examples" / "panel.py"
 class Findings(BaseModel):
     by_item: dict[str, int] = {}
     order: list[int] = []
+
+
+class Message(BaseModel):
+    role: str
+    text: str
 
 
 @action
@@ -70,10 +75,10 @@ async def quorum(store: str, size: int) -> float:
     return await run(store, Workflow("w", each.for_each(same).join_quorum(min=size).to(total).finish(int)), size)
 
 
-async def losers(store: str, size: int) -> float:
+def racer(size: int) -> Callable[[int], Awaitable[int]]:
+    """The first two finish once all have started, and the rest never do."""
     started, all_started = 0, asyncio.Event()
 
-    @action
     async def race(number: int) -> int:
         nonlocal started
         if (started := started + 1) == size:
@@ -81,7 +86,24 @@ async def losers(store: str, size: int) -> float:
         await (all_started if number < 2 else asyncio.Event()).wait()
         return number
 
-    return await run(store, Workflow("w", each.for_each(race).join_quorum(min=2).to(total).finish(int)), size)
+    return race
+
+
+async def losers(store: str, size: int) -> float:
+    path = each.for_each(action(racer(size))).join_quorum(min=2)
+    return await run(store, Workflow("w", path.to(total).finish(int)), size)
+
+
+async def plain_losers(store: str, size: int) -> float:
+    async def first_two() -> None:
+        race = racer(size)
+        tasks = [asyncio.create_task(race(number)) for number in range(size)]
+        await asyncio.wait(tasks[:2])
+        for task in tasks:
+            task.cancel()
+        await asyncio.sleep(0)  # In which they all end.
+
+    return await timed(first_two())
 
 
 async def vote(store: str, size: int) -> float:
@@ -117,6 +139,15 @@ async def messages(store: str, size: int) -> float:
         return [*earlier, random.Random(len(earlier)).randbytes(500).hex()]
 
     return await run(store, Workflow("w", start(list[str]).loop(to(reply), max_iterations=size).finish(list[str])), [])
+
+
+async def models(store: str, size: int) -> float:
+    @action
+    async def reply(earlier: list[Message]) -> list[Message]:
+        return [*earlier, Message(role="user", text=random.Random(len(earlier)).randbytes(500).hex())]
+
+    path = start(list[Message]).loop(to(reply), max_iterations=size)
+    return await run(store, Workflow("w", path.finish(list[Message])), [])
 
 
 async def appends(store: str, size: int) -> float:
@@ -201,10 +232,12 @@ async def check(store: str, size: int) -> float:
 JOBS = {
     quorum: ("Quorum that counts them all, branches", 10_000),
     losers: ("Quorum of two that cancels the rest, running branches", 10_000),
+    plain_losers: ("The same in plain asyncio with no store, tasks", 10_000),
     vote: ("Vote, branches", 10_000),
     items: ("`for_each` with `max_concurrency=100`, items", 10_000),
     history: ("Loop with growing history, turns", 100),
     messages: ("Loop that passes on a growing list of 1 kB messages, rounds", 100),
+    models: ("The same with Pydantic messages, rounds", 100),
     appends: ("Loop that appends to state, rounds", 1000),
     questions: ("Answering one launch's questions one by one", 50),
     state: ("State in a wide launch, branches", 1000),
