@@ -38,9 +38,14 @@ _DOUBT = re.compile(
     r"(?i)n\Wt\b|\b(?:not?|never|without|would|could|might|if|once|but|like|please|such|formats?|"
     r"(?:declin|refus|apolog|unfortun|lack|missing|instead|example|sample|template|placeholder|illustrat|schema)\w*)\b"
 )
+_ABOUT_THE_REPLY = re.compile(
+    r"(?i)\b(?:I|we|formats?|schema|shape|structure|JSON|real|actual|missing|attached|provided|given|sent)\b"
+)
+"""With one of these, doubt may be about the reply or its input, and not be a comment on the subject."""
 _HARMLESS = re.compile(
     r"(?i)\b(?:no|(?:can ?not|(?:could|did) not|\w+n\Wt) (?:find|see) an?y?) (?:fault|issue|problem|error|bug)s?\b"
-    r"|\bJSON format\b|\bfor (?:the|this|your) (?:sample|template)\b"
+    r"|\bJSON format\b|\bfor (?:the|this|your) (?:\w+ )?(?:sample|template)\b"
+    r"|\b(?:sorry|apologi[sz]e|apologies)(?: for (?:the|my) (?:mistake|error|confusion)\b|(?=, here is the correct))"
 )
 """Phrases of an ordinary answer that hold one of the words above."""
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*+)"(\s*+:)?')
@@ -64,6 +69,8 @@ def find_json(text: str, schema: dict[str, Any]) -> str | None:
         return None
     lead, rest = _HEADING.sub("", before), _SIGN_OFF.sub("", after).strip()
     has_doubt = _has(_DOUBT, before, rest)
+    if has_doubt and _has(_ABOUT_THE_REPLY, before, rest):
+        return None
     if not (_is_brief(lead, rest) or (not has_doubt and _is_english(lead, rest))):
         return None
     fields = schema.get("properties")
