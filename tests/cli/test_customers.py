@@ -88,6 +88,7 @@ def test_a_keyed_budget_leaves_the_workflows_limit_in_force_and_outlasts_a_retry
 
     assert (first.code, "'acme'" in first.err) == (1, False)
     assert (retried.code, "The budget of 'acme'" in retried.err) == (1, True)
+    assert "leave out --budget-key" in first.err and "give it with --budget-key 'acme'" in retried.err
     assert [row["calls"] for row in quoral("spend", "--tag", "customer", "--json").json] == [2]
 
 

@@ -19,8 +19,9 @@ from quoral.cli.loading import load_file, split_target, user_errors
 from quoral.cli.output import command_line
 from quoral.cli.run.revision import Versions
 from quoral.core.checks import check_identifier
+from quoral.core.error_records import ErrorRecord
 from quoral.core.errors import ConfigurationError, QuoralError
-from quoral.core.money import Budget
+from quoral.core.money import KEYED_POOL_PREFIX, Budget
 from quoral.core.periods import Period
 from quoral.core.redaction import redact
 from quoral.core.tags import written_tags
@@ -89,6 +90,15 @@ class CommandJob(Struct, frozen=True):
         for tag in written_tags(self.tags):
             words += "--tag", tag
         return command_line("run", self.target, *words, store=self.store and app.store.address)
+
+    def larger_budget(self, exceeded: ErrorRecord) -> str:
+        """What to ask for after `exceeded`, which may come from another budget than the one that `command` names."""
+        pool, given = str(exceeded.details.get("pool")), self.budget and self.budget.key
+        key = pool.removeprefix(KEYED_POOL_PREFIX) if pool.startswith(KEYED_POOL_PREFIX) else None
+        if key == given:
+            return "a larger budget"
+        how = "leave out --budget-key and --budget-per" if key is None else f"give it with --budget-key {key!r}"
+        return f"a larger budget ({how})"
 
 
 @contextmanager

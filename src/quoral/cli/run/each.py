@@ -21,6 +21,7 @@ from quoral.cli.run.ids import check_keys, default_batch_id
 from quoral.cli.run.output import BatchOutput, batch_output
 from quoral.cli.run.rows import BatchRows
 from quoral.cli.stores import store_option
+from quoral.core.error_records import ErrorRecord
 from quoral.core.errors import BudgetExceededError, ExecutionConflictError, InputError
 from quoral.core.redaction import redact_json
 from quoral.core.statuses import ExecutionStatus
@@ -115,7 +116,7 @@ class _BatchRun:
         self._more_invalid: list[int] = []
         self._began = time.time()
         self._done_before = len(output.kept)
-        self._is_over_budget = False
+        self._exceeded: ErrorRecord | None = None
         self._held_usd = Decimal(0)
         self._reused_calls = 0
         self._usd, self._is_estimated, self._has_unpriced, self._calls = Decimal(0), False, False, 0
@@ -160,7 +161,7 @@ class _BatchRun:
             self._is_estimated |= spend.is_estimated
             self._has_unpriced |= spend.usd is None
         if error is not None:
-            self._is_over_budget |= error.find(BudgetExceededError) is not None
+            self._exceeded = self._exceeded or error.find(BudgetExceededError)
             if self.counts[status] <= (1 if status is ExecutionStatus.INTERRUPTED else _MOST_FAILURES):
                 self._report(row, error.message)
         if status is not ExecutionStatus.INTERRUPTED:
@@ -202,11 +203,11 @@ class _BatchRun:
         if self._done_before:
             new = "--id and --output" if self._path else "--id"
             say(f"{count_of(self._done_before, 'row')} came from an earlier run; to run afresh, give a new {new}")
-        if self.counts["interrupted"] and not self._is_over_budget:
+        if self.counts["interrupted"] and not self._exceeded:
             say("the batch stopped at the error above, and will stop there again until its cause is fixed")
         has_failed = bool(self.counts["failed"] or self.counts["cancelled"])
         if go_on is not None and (has_failed or self.counts["interrupted"]):
-            how = " again, with a larger budget" if self._is_over_budget else " again" * has_failed
+            how = f" again, with {self._job.larger_budget(self._exceeded)}" if self._exceeded else " again" * has_failed
             say(f"to run the rest{how}: {go_on}{' --retry' * (has_failed or self._job.retry)}")
         elif go_on is not None and self.counts["paused"]:
             say(f"to answer in a spreadsheet: {review}\nthen continue with: {go_on}")

@@ -58,7 +58,7 @@ async def run_one(job: CommandJob, execution_id: str, text: str | None, *, as_js
                 print_json(result_json(result), file=job.results)
             elif result.status is ExecutionStatus.FINISHED:
                 print_json(Raw(result.output_json), file=job.results)
-        return _conclude(result, go_on, store_option(app.store))
+        return _conclude(job, result, go_on, store_option(app.store))
 
 
 async def _stored_input(job: CommandJob, app: App, execution_id: str) -> Any:
@@ -120,7 +120,7 @@ def _print_progress(result: Result[Any]) -> None:
         say("\n".join([*decision_lines(result), headline(result)]))
 
 
-def _conclude(result: Result[Any], go_on: str | None, store: str | None) -> int:
+def _conclude(job: CommandJob, result: Result[Any], go_on: str | None, store: str | None) -> int:
     if result.status is ExecutionStatus.FINISHED:
         return 0
     if result.status is ExecutionStatus.PAUSED:
@@ -138,6 +138,7 @@ def _conclude(result: Result[Any], go_on: str | None, store: str | None) -> int:
         say(traceback)
     say(f"error: {record.message if record else result.status}")
     if go_on is not None:
-        more = " and a larger budget" if record and record.find(BudgetExceededError) else ""
+        exceeded = record and record.find(BudgetExceededError)
+        more = f", with {job.larger_budget(exceeded)}" if exceeded else ""
         say(f"to keep what succeeded and run the rest again{more}: {go_on}{' --retry' * result.status.has_ended}")
     return FAILED
