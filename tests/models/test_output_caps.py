@@ -302,3 +302,28 @@ async def test_a_tight_budget_is_not_spent_on_caps_too_low_for_a_model_that_thin
     with pytest.raises(BudgetExceededError) as caught:
         await run(workflow, f"tiny@{server.url}", ["x"] * 20, budget=Budget(usd="0.095"), prices=prices)
     assert (caught.value.result.spend.calls, caught.value.result.spend.output_tokens) == (6, 18_000)
+
+
+@pytest.mark.parametrize("said", ["flagged", "The prompt triggered our content management policy", "content_filter"])
+async def test_content_that_is_refused_is_sent_once_under_a_budget(server, said):
+    server.replies = Say(said, status=400)
+    with pytest.raises(ModelError, match=f"{said}$"):
+        await run(alone(scorer()), f"tiny@{server.url}", budget=LARGE)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(400, 1), (500, 6)])
+@pytest.mark.parametrize("first_prompt_tokens", [10, 9000])
+async def test_no_cap_is_blamed_that_the_model_has_accepted_with_as_much_input(
+    server, status, attempts, first_prompt_tokens
+):
+    server.replies = Say(SEVEN, input_tokens=first_prompt_tokens)
+    async with app_for(f"tiny@{server.url}") as app:
+        await app.execute(alone(scorer()), "cv", budget=LARGE)
+        server.requests.clear()
+        server.replies = Say("No", status=status)
+        with pytest.raises(ModelError) as caught:
+            await app.execute(alone(scorer()), "cv", budget=LARGE)
+    may_be_longer = first_prompt_tokens == 10
+    assert [seen.cap for seen in server.requests] == [128_000] * attempts + [32_768] * may_be_longer
+    assert ("sent again 1 time with another output cap" in str(caught.value)) == may_be_longer

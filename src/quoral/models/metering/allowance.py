@@ -105,7 +105,10 @@ class Allowance:
                 self._backend.rename_cap(field)
                 self._has_renamed_cap = True
                 return True
-            is_lowered = not self.traits.max_tokens and self._search.lowers(fault, cap, is_last_resort=is_last_resort)
+            fits = self._history.limits.has_accepted(self._size.most, cap)
+            is_lowered = not self.traits.max_tokens and self._search.lowers(
+                fault, cap, is_last_resort=is_last_resort, is_known_to_fit=fits
+            )
             if is_lowered and (self._search.ceiling or 0) > max(self._cut_at, self.traits.thinking_budget):
                 return True
         if may_be_stream:
@@ -139,6 +142,7 @@ class Allowance:
         if not self._is_capped or cap is None:
             return True
         self._search.note_answer()
+        history.limits.note_accepted(0 if usage.is_estimated or self._size.is_unbounded else usage.input_tokens, cap)
         if not usage.is_estimated and not self._size.is_unbounded:
             self._input_tokens = usage.input_tokens
             if usage.input_tokens > 1.3 * self._size.likely:  # The estimate is higher still, and slow to work out.

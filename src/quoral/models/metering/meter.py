@@ -153,11 +153,13 @@ class _MeteredRequest:
             return await self._attempt(planned, log) or 0
         except Fault as fault:
             if allowance.adapts_to(fault, planned.cap):
+                retries.note_adapted()
                 return 0
             self._fault = fault if fault.may_pass and fault.kind != "garbled" else None
             if (wait := retries.wait_after(fault)) is not None:
                 return wait
             if fault.may_pass and allowance.adapts_to(fault, planned.cap, is_last_resort=True):
+                retries.note_adapted()
                 return 0
             if retries.is_outage(fault) and await self._answers_probe(fault):
                 retries.note_probe_answered()

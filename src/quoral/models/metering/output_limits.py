@@ -1,7 +1,7 @@
 """Finding an output cap that a server accepts, from its refusals. A refusal is free, and a cut answer is not.
 
-Servers word their refusals in many ways, so any refusal of a cap that Quoral chose leads to a lower one. A number in
-the message is only a shortcut.
+Servers word their refusals in many ways, so a refusal of a cap that Quoral chose leads to a lower one, unless it
+blames the content or the model has answered a request as large. A number in the message is only a shortcut.
 """
 
 import re
@@ -24,6 +24,7 @@ _LIMIT = (
     r"(?:at most|less than or equal to|<=|\d >|limit of|only afford|\[1,|range is from 1 \(inclusive\) to) `?(\d+)"
     r"`?( \(exclusive\))?"
 )
+_CONTENT = r"(?i)\bflagged\b|content[ _](?:filter|policy|management policy|moderation)"
 _WRONG_FIELD = r"(?i)unsupported|not supported|unrecognized|unknown|not permitted|extra_forbidden"
 _FIELD = r"max_(?:completion_)?tokens"
 
@@ -39,6 +40,7 @@ class OutputLimits:
         self._window = window
         self._limit = limit
         self._guess: int | None = None
+        self._accepted_cap = self._accepted_total = 0
 
     def ceiling(self, input_tokens: int) -> int | None:
         """The most output that the model can give after this much input, as far as is known."""
@@ -46,6 +48,14 @@ class OutputLimits:
         # An estimate of the input may be far too high, and only the server can say that a request does not fit.
         room = window and max(window - input_tokens, min(window // 16, USUAL_CAP))
         return min(filter(None, (room, self._limit, self._guess)), default=None)
+
+    def has_accepted(self, input_tokens: int, cap: int) -> bool:
+        """Whether the model's answers show that both its output limit and its context window hold this much."""
+        return cap <= self._accepted_cap and input_tokens + cap <= self._accepted_total
+
+    def note_accepted(self, input_tokens: int, cap: int) -> None:
+        self._accepted_cap = max(self._accepted_cap, cap)
+        self._accepted_total = max(self._accepted_total, input_tokens + cap)
 
     def note_cap_counts(self) -> None:
         self.counts_cap = True
@@ -75,13 +85,14 @@ class CapSearch:
         self._limits = limits
         self._is_stated = self._is_lasting = False
 
-    def lowers(self, fault: Fault, cap: int, *, is_last_resort: bool = False) -> bool:
+    def lowers(self, fault: Fault, cap: int, *, is_last_resort: bool = False, is_known_to_fit: bool = False) -> bool:
         """Whether `fault` may be a refusal of `cap`, and there is a lower `ceiling` to try."""
         said, limits = re.sub(r"(?<=\d),(?=\d{3}\b)", "", str(fault)), self._limits
         is_per_minute, names_cap = re.search(_PER_MINUTE, said), re.search(_NAMES_CAP, said)
         if is_per_minute:
             limits.note_cap_counts()
-        is_suspect = fault.kind == "overflow" or is_bad_request(fault) or (is_last_resort and fault.status == 500)
+        is_unexplained = is_bad_request(fault) or (is_last_resort and fault.status == 500)
+        is_suspect = fault.kind == "overflow" or (is_unexplained and (is_per_minute or not is_known_to_fit))
         if fault.is_billed or not (is_suspect or (names_cap and fault.kind != "throttled")):
             return False
         stated = 0
@@ -106,7 +117,8 @@ class CapSearch:
 
 
 def is_bad_request(fault: Fault) -> bool:
-    return fault.kind == "rejected" and fault.status in (400, 422)
+    """Whether the server may have refused the form of the request, as opposed to what it says."""
+    return fault.kind == "rejected" and fault.status in (400, 422) and not re.search(_CONTENT, str(fault))
 
 
 def other_field(fault: Fault) -> str | None:

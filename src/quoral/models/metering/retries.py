@@ -31,6 +31,7 @@ class Retries:
     _throttles: int = 0
     _faults: int = 0
     _billed_faults: int = 0
+    _adaptations: int = 0
     _round: int = 0
     _number: int = 0
     _suspect_since: float = math.inf
@@ -45,6 +46,9 @@ class Retries:
 
     def note_answer(self) -> None:
         self.limiter.note_answer(self._number)
+
+    def note_adapted(self) -> None:
+        self._adaptations += 1
 
     def note_probe_answered(self) -> None:
         self._is_probe_answered = True
@@ -90,4 +94,6 @@ class Retries:
                 found = f"gave no usable answer in {attempts}"
             case _:
                 found = f"gave no answer in {attempts}" + ("" if is_outage else ", though it answered other requests")
-        return error(redact(f"{self.where} {found}: {fault}"))
+        times = f"{self._adaptations} time{'s' * (self._adaptations != 1)}"
+        adapted = f" (sent again {times} with another output cap or no stream)" if self._adaptations else ""
+        return error(redact(f"{self.where} {found}: {fault}{adapted}"))
