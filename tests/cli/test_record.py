@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -124,7 +125,7 @@ def test_failed_calls_are_reported_and_a_retry_makes_only_those(quoral):
     Path("down").unlink()
     assert quoral(*RECORD, "--yes").code == 1 and len(quoral.calls()) == 112
     ran = quoral(*RECORD, "--yes", "--retry")
-    assert (ran.code, len(quoral.calls())) == (0, 120) and ", 8 calls" in ran.err
+    assert (ran.code, len(quoral.calls())) == (0, 120) and ", 8 calls in this run" in ran.err
     assert "failed" not in quoral("tune", "--draws", "1").err
 
 
@@ -154,6 +155,17 @@ def test_a_continued_batch_reports_only_what_it_spent_itself(quoral):
         quoral("answer", pause["id"], json.dumps({"why": "I read it", "team": "billing"}))
     ran = quoral(*run)
     assert "40 finished" in ran.err and "$" not in ran.err
+
+
+def test_a_batch_that_spends_again_tells_this_run_from_all_its_runs(quoral):
+    write()
+    run, lines = ("run", "jury.py:triage", "--each", "rows.csv"), Path("rows.csv").read_text().splitlines(keepends=True)
+    Path("rows.csv").write_text("".join(lines[:4]))
+    assert ", 6 calls;" in quoral(*run).err
+    Path("rows.csv").write_text("".join(lines[:6]))
+    ran = quoral(*run)
+    assert ", 4 calls in this run" in ran.err
+    assert re.search(r"all runs of the batch, as a budget counts them: \$[\d.]+, 10 calls", ran.err)
 
 
 def test_a_workflow_without_a_vote_is_refused(quoral):

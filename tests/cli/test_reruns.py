@@ -217,7 +217,8 @@ def test_messages_name_a_bad_decimal_cell_and_not_the_key_column(quoral):
 
     ran = quoral(*BOOK, *KEY)
 
-    assert "column 'amount' has 'drei'" in ran.err and "not read" not in ran.err
+    assert "row 3: column 'amount': 'drei' is not valid: Input should be a valid decimal\n" in ran.err
+    assert "not read" not in ran.err
 
 
 def test_json_lines_are_not_written_under_the_name_of_json(quoral):

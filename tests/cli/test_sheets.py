@@ -222,7 +222,7 @@ def test_a_review_file_takes_many_answers_and_reports_each_refused_row(quoral):
 
     ran = quoral("answer", "--each", "review.csv")
 
-    assert ran.code == 1 and "2 answered, 4 refused, 1 left blank" in ran.err
+    assert ran.code == 1 and "2 answered, 4 refused, 1 left blank; without a worker, run the batch again" in ran.err
     for report in ("row 3: column 'approved'", "row 4: the answer does not fit", "row 7: pause", "row 8: no pause"):
         assert report in ran.err
     assert quoral(*batch).code == 3
@@ -256,3 +256,25 @@ def test_a_question_that_is_asked_again_shows_the_refused_answer(quoral):
     terminal.expect("must be even")
     terminal.type("4\n")
     assert terminal.finish().json == 4
+
+
+@pytest.mark.parametrize(
+    ("ids", "advice"), [("a", "with: quoral run FILE --id a"), ("ab", "with each execution: quoral run FILE --id ID")]
+)
+def test_answers_to_executions_outside_a_batch_say_how_those_go_on(quoral, ids, advice):
+    for id in ids:
+        quoral("run", "flows.py:approval", "--input", '{"text": "x"}', "--id", id)
+    quoral("pauses", "--output", "review.csv")
+    save("review.csv", [{**row, "approved": "y"} for row in sheet("review.csv")])
+
+    ran = quoral("answer", "--each", "review.csv")
+
+    assert ran.code == 0 and advice in ran.err and "batch" not in ran.err
+
+
+def test_a_list_of_pauses_that_is_cut_short_says_how_many_there_are(quoral):
+    put("in.csv", "text\na\nb\nc\nd\n")
+    quoral("run", "flows.py:approval", *TO_SHEET[2:])
+
+    assert "the oldest 2 of 4; for all of them, add --limit 4" in quoral("pauses", "--limit", "2").err
+    assert "--limit" not in quoral("pauses", "--limit", "4").err

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,13 +11,14 @@ import typer
 
 from quoral.app.app import App
 from quoral.app.inputs import check_id
+from quoral.app.offers import Offers
 from quoral.cli.asking import ask, hint, interpret
 from quoral.cli.inputs import DecimalOption, given_text
 from quoral.cli.options import JsonOption, StoreOption
 from quoral.cli.output import FAILED, command_line, print_json, say
 from quoral.cli.reviews import Review
 from quoral.cli.stores import existing_app, store_option
-from quoral.core.errors import InputError, NotFoundError, PauseClosedError, UsageError
+from quoral.core.errors import InputError, NotFoundError, UsageError
 from quoral.results.pauses import Pause, make_pause
 from quoral.results.render.wording import one_line
 from quoral.stores.contract import Store, StoredPause
@@ -58,7 +60,7 @@ def answer(
                 raise NotFoundError(f"no pause has the id {pause_id!r}; `quoral pauses` lists the open ones")
             pause = make_pause(row)
             if given is None and row.state != "open":
-                raise PauseClosedError(f"the pause {pause_id} is closed ({row.state})")
+                await Offers(app.store).check_open(row, time.time())  # Raises, and says why it is closed.
             if given is None and not sys.stdin.isatty():
                 raise InputError(f"{pause.name} needs an answer: {hint(pause.schema)}")
             await app.answer(pause_id, await ask(pause) if given is None else interpret(given.strip(), pause.schema))
@@ -82,6 +84,8 @@ async def _answer_each(review: Review, address: str | None, *, as_json: bool) ->
         asked, stored = await _find_pauses(review, app.store, refused)
         answers = _read_answers(review, asked, refused)
         await _record(app, answers, stored, refused)
+        roots = {stored[number].root_id for number, _, _ in answers if number not in refused}
+        go_on = f"; without a worker, {await _how_to_go_on(app.store, roots)}" if roots else ""
     answered = sum(number not in refused for number, _, _ in answers)
     blank = len(review.rows) - answered - len(refused)
     for number, reason in sorted(refused.items()):
@@ -89,11 +93,19 @@ async def _answer_each(review: Review, address: str | None, *, as_json: bool) ->
     if as_json:
         reasons = [{"row": number, "reason": reason} for number, reason in sorted(refused.items())]
         print_json({"answered": answered, "blank": blank, "refused": reasons})
-    go_on = "; without a worker, run the batch again to go on" if answered else ""
     say(f"{answered:,} answered, {len(refused):,} refused, {blank:,} left blank{go_on}")
     if repeated := [number for number in refused if number in stored and stored[number].state == "answered"]:
         say(f"{len(repeated):,} of the refused rows had been answered before, and those answers stand")
     return FAILED if refused else 0
+
+
+async def _how_to_go_on(store: Store, root_ids: set[str]) -> str:
+    alone = [id for id in root_ids if (summary := await store.summary(id)) is not None and summary.map_id is None]
+    if not alone:
+        return "run the batch again to go on"
+    command = command_line("run", "FILE", "--id", alone[0] if len(alone) == 1 else "ID", store=store_option(store))
+    batch = "run the batch again, and " if len(alone) < len(root_ids) else ""
+    return f"{batch}go on with{' each execution' * (len(alone) > 1)}: {command}"
 
 
 async def _record(app: App, answers: list[_Answer], stored: dict[int, StoredPause], refused: dict[int, str]) -> None:

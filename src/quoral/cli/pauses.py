@@ -18,6 +18,7 @@ from quoral.core.tags import parse_tags
 from quoral.results.export import pause_json
 from quoral.results.pauses import Pause, make_pause
 from quoral.results.render.wording import count_of, one_line
+from quoral.stores.filters import PauseFilters
 from quoral.tables.cells import DecimalMark
 
 _LISTED = 100
@@ -45,31 +46,30 @@ def pauses(
         raise UsageError("--output writes a table, so leave out --json")
     most, tags = limit or (_LISTED if output is None else None), parse_tags(tag)
 
-    async def read() -> tuple[list[Pause], bool]:
+    async def read() -> tuple[list[Pause], int]:
         async with existing_store(store, or_empty=True) as opened:
             summary = None if id is None else await opened.summary(id)
             if id is not None and summary is None:
                 raise NotFoundError(f"no execution has the id {id!r}; for a batch, use --batch")
             if batch is not None and not await opened.summaries(map_id=batch, limit=1):
                 raise NotFoundError(f"no batch has the id {batch!r}; `quoral run --each` prints it when it ends")
-            root_id = None if summary is None else summary.root_id
-            rows = await Offers(opened).open_pauses(
-                now=time.time(), root_id=root_id, map_id=batch, tags=tags, limit=most and most + 1
-            )
+            filters = PauseFilters(root_id=None if summary is None else summary.root_id, map_id=batch, tags=tags)
+            now = time.time()
+            rows = await Offers(opened).open_pauses(now=now, limit=most and most + 1, **filters)
             found = [make_pause(row) for row in rows[:most]]
             if output is not None:
                 await write_review(output, found, opened, decimal)
                 again = command_line("answer", "--each", str(output), store=store and store_option(opened))
                 say(f"wrote {count_of(len(found), 'pause')} to {output}; fill in the answers, then: {again}")
-            return found, len(rows) > len(found)
+            return found, await opened.count_pauses(now=now, **filters) if len(rows) > len(found) else len(found)
 
-    found, has_more = asyncio.run(read())
+    found, total = asyncio.run(read())
     if as_json:
         print_json([pause_json(pause) for pause in found])
     elif output is None:
         _print_pauses(found)
-    if has_more:
-        say("there are more: raise --limit")
+    if total > len(found):
+        say(f"these are the oldest {len(found):,} of {total:,}; for all of them, add --limit {total}")
 
 
 def _print_pauses(found: list[Pause]) -> None:

@@ -23,9 +23,11 @@ from quoral.cli.run.rows import BatchRows
 from quoral.cli.stores import store_option
 from quoral.core.error_records import ErrorRecord
 from quoral.core.errors import BudgetExceededError, ExecutionConflictError, InputError
+from quoral.core.money import Amount
 from quoral.core.redaction import redact_json
 from quoral.core.statuses import ExecutionStatus
 from quoral.dispatch.dispatcher import plans_below
+from quoral.journal.index import map_pool
 from quoral.results.render.wording import count_of, format_cost, format_seconds, one_line
 from quoral.results.result import Result
 from quoral.stores.texts import preview_of
@@ -77,6 +79,7 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
             await output.prepare(app.store, id, app.versions(plan), retry=job.retry or choice == "keep")
             go_on = job.command(app, *options.words())
             batch = _BatchRun(job, id, rows, output, go_on, options.output)
+            batch.has_spent_before = bool((await app.store.spent(map_pool(id))).calls)
             results = app.map(
                 job.workflow,
                 LoggedInputs(batch.inputs(), batch.log),
@@ -99,8 +102,8 @@ async def run_each(job: CommandJob, options: EachOptions) -> int:
                 say(f"\ninterrupted: {batch.summary()}{again}")
                 raise
             mark = ("--decimal", "comma") if rows.table.dialect.has_decimal_comma else ()
-            store = store_option(app.store)
-    return batch.conclude(command_line("pauses", "--batch", id, "--output", "review.csv", *mark, store=store))
+            store, spent = store_option(app.store), await app.store.spent(map_pool(id))
+    return batch.conclude(command_line("pauses", "--batch", id, "--output", "review.csv", *mark, store=store), spent)
 
 
 class _BatchRun:
@@ -111,6 +114,7 @@ class _BatchRun:
         self.total = rows.total
         self.log = InputLog(rows.total)
         self.counts = Counter({"finished": len(output.kept)})
+        self.has_spent_before = False
         self._job, self._rows, self._output, self._go_on, self._path = job, rows, output, go_on, path
         self._in_flight: dict[str, Row] = {}
         self._more_invalid: list[int] = []
@@ -186,15 +190,19 @@ class _BatchRun:
             counts.append(f"{left:,} to go")
         cost = format_cost(self._usd, is_estimated=self._is_estimated, has_unpriced=self._has_unpriced)
         paid = f"; {cost}, {count_of(self._calls, 'call')}" if self._calls else ""
+        paid += " in this run" if paid and self.has_spent_before else ""
         reused = f"; {count_of(self._reused_calls, 'call')} reused" if self._reused_calls else ""
         return ", ".join(counts or ["no rows"]) + paid + reused
 
-    def conclude(self, review: str) -> int:
+    def conclude(self, review: str, spent: Amount) -> int:
         go_on = self._go_on
         if self._more_invalid:
             rest = ", …" if self.counts["invalid"] > _MOST_FAILURES + _MOST_NUMBERS else ""
             say(f"also invalid: {self._rows.table.unit} {', '.join(map(str, self._more_invalid))}{rest}")
         say(f"batch {self.id}: {self.summary()}; {format_seconds(time.time() - self._began)}")
+        if self.has_spent_before and self._calls:
+            cost = f"{format_cost(spent.usd)}, " if spent.usd else ""
+            say(f"all runs of the batch, as a budget counts them: {cost}{count_of(spent.calls, 'call')}")
         if self._held_usd >= Decimal("0.01"):
             say(f"the budget holds ${self._held_usd:.2f} more for calls that were cut off or lost in a crash")
         if self._output.not_replaced:

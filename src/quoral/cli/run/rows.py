@@ -82,7 +82,10 @@ class BatchRows:
             named = (at for at in self.table.used_columns if f":{fold(self.table.columns[at])}:" in fold(str(error)))
             if not row.cells or (at := next(named, None)) is None:
                 raise
-            raise InputError(f"{error}; column {self.table.columns[at]!r} has {row.cells[at][:40]!r}") from None
+            column = self.table.columns[at]
+            *_, field, finding = str(error).split(": ", 3)  # The workflow and the type come first.
+            reason = finding if fold(field) == fold(column) else error
+            raise InputError(f"column {column!r}: {row.cells[at][:40]!r} is not valid: {reason}") from None
 
     def is_input_of(self, row: Row, started: ExecutionStarted) -> bool:
         """Whether `row` has the input of a stored execution, by the test that the app applies."""

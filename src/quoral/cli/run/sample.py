@@ -101,7 +101,7 @@ def _conclude(id: str, results: Sequence[Result[Any]], size: int, spend: Spend, 
     missing = size - len(results) + len(failures)
     failed_calls = describe_failures(one for result in results if _is_recorded(result) for one in _failures(result))
     calls = count_of(spend.calls, "call")
-    say(f"batch {id}: {size - missing:,} of {count_of(size, 'row')} recorded; {spend.cost}, {calls}")
+    say(f"batch {id}: {size - missing:,} of {count_of(size, 'row')} recorded; {spend.cost}, {calls} in this run")
     for line in failed_calls:
         say(f"{line}; until those calls succeed, tune counts them as abstentions")
     if missing or failed_calls:
