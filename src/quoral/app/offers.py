@@ -9,6 +9,7 @@ from typing import Unpack
 
 from msgspec import Struct
 
+from quoral.app.closed_pauses import Withdrawals, why_closed
 from quoral.app.known_journals import read_known
 from quoral.core.errors import NotFoundError, PauseClosedError
 from quoral.core.paths import StepPath, branches_above
@@ -21,14 +22,6 @@ from quoral.stores.filters import PauseFilters
 
 MAX_DUE_CHECKED = 1000
 """A listing looks into this many overdue trees at most. An answer is always checked."""
-
-_WHY_CLOSED = {
-    "answered": "it has been answered",
-    "expired": "it has expired",
-    "withdrawn": "it was withdrawn, and is no longer needed",
-    "invalid": "its answer was not valid, and it has been asked again under a new id",
-    "open": "its time is up, or its launch no longer needs it",
-}
 
 
 class _Margin(Struct, frozen=True):
@@ -45,6 +38,7 @@ class _Fold:
 
     def __init__(self) -> None:
         self.replay = ReplayState()
+        self.withdrawals = Withdrawals()
         self.length = self.size = 0
         self.started: ExecutionStarted | None = None
         self.last: Event | None = None
@@ -53,6 +47,7 @@ class _Fold:
     def add(self, events: list[Event]) -> None:
         for event in events:
             self.replay.apply(event)
+            self.withdrawals.apply(event)
             if type(event) is ExecutionStarted:
                 self.started = event
         self.length += len(events)
@@ -107,7 +102,9 @@ class Offers:
         """Refuse a late or needless answer, even if no owner has closed its pause yet."""
         is_late = pause.closes_at is not None and now >= pause.closes_at
         if pause.state != "open" or is_late or await _MootCheck(self._store, self._folds, now).is_moot(pause):
-            raise PauseClosedError(f"pause {pause.id} ({pause.name}) takes no answer: {_WHY_CLOSED[pause.state]}")
+            fold = await self._folds.read(pause.execution_id)
+            reason = await why_closed(self._store, pause, fold.replay, fold.withdrawals)
+            raise PauseClosedError(f"pause {pause.id} ({pause.name}) takes no answer: {reason}")
 
     async def start_of(self, execution_id: str) -> ExecutionStarted:
         """It holds the whole input, so it is not read again for each answer. Raises `NotFoundError`."""
