@@ -113,13 +113,14 @@ async def test_an_answer_decodes_only_the_events_that_it_adds(shared, monkeypatc
     assert 0 < len(decoded) < 60
 
 
-async def test_a_process_decodes_no_second_copy_of_a_journal_that_it_left_waiting(shared, monkeypatch):
-    decoded, decode = [], SqlReader._decode
-    monkeypatch.setattr(SqlReader, "_decode", lambda *given: decoded.extend(events := decode(*given)) or events)
+async def test_a_process_reads_no_second_copy_of_a_journal_that_it_left_waiting(shared, monkeypatch):
+    whole, read, read_many = [], SqlReader.read, SqlReader.read_many
+    monkeypatch.setattr(SqlReader, "read", lambda store, id, after=0: whole.append(id) or read(store, id, after))
+    monkeypatch.setattr(SqlReader, "read_many", lambda store, ids: whole.extend(ids) or read_many(store, ids))
     async with App(store=shared) as app:
-        pauses = (await app.execute(FLOWS["questions"](0), [0] * 2000)).pauses
+        pauses = (await app.execute(FLOWS["questions"](0), [0] * WIDE)).pauses
         await app.answer(pauses[0].id, 1)
-    assert len(pauses) == 2000 and len(decoded) < 2000
+    assert len(pauses) == WIDE and not whole
 
 
 async def test_an_answer_in_a_long_loop_does_not_replay_the_earlier_rounds(monkeypatch):
