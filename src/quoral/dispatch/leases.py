@@ -7,7 +7,7 @@ it has free slots, and otherwise sleeps until the store changes or the next time
 
 import asyncio
 from collections.abc import Awaitable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -50,42 +50,41 @@ class LeaseDispatcher(Dispatcher):
         finally:
             await claimer.stop()
 
-    async def _follow(self, root_id: str, plan: Plan, taken: Execution | None) -> Ending | None:
+    async def _follow(
+        self, root_id: str, plan: Plan, taken: Execution | None, in_thread: ThreadWait | None = None
+    ) -> Ending | None:
         runner, services = self.runner, self.runner.services
-        in_thread: ThreadWait | None = None
-        with ExitStack() as stack:
-            while True:
-                execution = taken or runner.live.get(root_id)
-                if execution is not None:
-                    try:
-                        ending = await execution.lifecycle.wait()
-                    except asyncio.CancelledError:
-                        if taken is not None:
-                            execution.interrupt()
-                            await asyncio.wait([execution.lifecycle.ending])
-                        raise
-                    goes_on = isinstance(ending.error, LeaseLostError | RepeatedCrashError)  # Only workers back off.
-                    is_interrupted = (
-                        taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not goes_on
-                    )
-                    if is_interrupted or (ending.stop.status.has_ended and taken is not None):
-                        return ending
-                if runner.is_closing:
-                    return None
-                taken, version = None, services.changes.version
-                summary = await self.summary(root_id)
-                is_due = summary.is_due(services.clock.time())
-                if summary.is_at_rest and not is_due:
-                    return None
-                if not summary.is_held and (
-                    is_due or summary.is_ready or summary.status is ExecutionStatus.INTERRUPTED
-                ):
-                    taken = await runner.claim(root_id, plan)
-                elif summary.thread is not None and summary.status is ExecutionStatus.QUEUED and not summary.is_held:
-                    in_thread = in_thread or stack.enter_context(self._waiting_in(summary.thread))
-                    await in_thread.wait(root_id, version)
-                elif root_id not in runner.live:
-                    await services.changes.wait(version, None if summary.is_held else summary.wake_at)
+        while True:
+            execution = taken or runner.live.get(root_id)
+            if execution is not None:
+                try:
+                    ending = await execution.lifecycle.wait()
+                except asyncio.CancelledError:
+                    if taken is not None:
+                        execution.interrupt()
+                        await asyncio.wait([execution.lifecycle.ending])
+                    raise
+                goes_on = isinstance(ending.error, LeaseLostError | RepeatedCrashError)  # Only workers back off.
+                is_interrupted = taken is not None and ending.stop.status is ExecutionStatus.INTERRUPTED and not goes_on
+                if is_interrupted or (ending.stop.status.has_ended and taken is not None):
+                    return ending
+            if runner.is_closing:
+                return None
+            taken, version = None, services.changes.version
+            summary = await self.summary(root_id)
+            is_due = summary.is_due(services.clock.time())
+            if summary.is_at_rest and not is_due:
+                return None
+            if not summary.is_held and (is_due or summary.is_ready or summary.status is ExecutionStatus.INTERRUPTED):
+                taken = await runner.claim(root_id, plan)
+            elif summary.thread is not None and summary.status is ExecutionStatus.QUEUED and not summary.is_held:
+                if in_thread is None:  # It stays among the thread's waiters for as long as it is followed.
+                    with self._waiting_in(summary.thread) as joined:
+                        await joined.wait(root_id, version)
+                        return await self._follow(root_id, plan, None, joined)
+                await in_thread.wait(root_id, version)
+            elif root_id not in runner.live:
+                await services.changes.wait(version, None if summary.is_held else summary.wake_at)
 
     @contextmanager
     def _waiting_in(self, thread: str) -> Iterator[ThreadWait]:

@@ -37,7 +37,7 @@ class CallLedger:
         self._keys = 0
         self.stoppable = StoppableSteps()
         self._budget_errors: dict[StepPath, Exception] = {}
-        self._holds: set[str] = set()
+        self._holds: dict[str, None] = {}
         self._outages: dict[Callable[[], str | None], StepPath] = {}
         self._all_ended: asyncio.Future[None] | None = None
 
@@ -78,12 +78,12 @@ class CallLedger:
             self._services.abandon(attempt)
             raise
         if refusal is None:
-            self._holds.add(key)
+            self._holds[key] = None
         return refusal
 
     def release(self, key: str) -> None:
         if key in self._holds:
-            self._holds.remove(key)
+            del self._holds[key]
             self._journal.free_hold(key)
 
     def end(self, key: str, outcome: CallOutcome, usage: Usage | None = None) -> None:

@@ -59,7 +59,7 @@ class Environment:
         self.wakeups = Wakeups(journal.events)
         self.calls = CallLedger(services, execution_id, journal)
         self.launches = OpenLaunches()
-        self.count_step: Callable[[], int] = count(1).__next__
+        self.step_numbers = count(1)
         self.tree: Tree | None = None
         if has_children or started.ancestors:
             queue_time = self.queue_time = QueueTime(

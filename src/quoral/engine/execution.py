@@ -79,7 +79,7 @@ class Execution:
         self.resting: Environment | None = None
         """Once it has been released to wait: its state, if a later claim can go on with that."""
         self._on_end = on_end
-        self._taken_keys: set[str] = set()
+        self._taken_keys: dict[str, None] = {}
         self._cancel_keys: list[str] = []
         self._parent_takes_undos = False
         self._ending: Ending | None = None
@@ -202,7 +202,7 @@ class Execution:
     def _take(self, message: Message) -> None:
         """Journal a message, or drop one that no longer applies."""
         event, env, replay = message.event, self._env, self.journal.replay
-        self._taken_keys.add(message.key)
+        self._taken_keys[message.key] = None
         if isinstance(event, ev.CancelRequested) and not replay.has_ended:
             # It stays in the inbox until the execution ends: after a crash, nothing else would wake a child.
             self._cancel_keys.append(message.key)

@@ -50,7 +50,7 @@ class Frame(Struct, eq=False):
             return self._confirm_lease_after(written)
         if not self._has_run:
             self._has_run = True
-        elif self.env.count_step() % STEPS_BETWEEN_YIELDS == 0:
+        elif next(self.env.step_numbers) % STEPS_BETWEEN_YIELDS == 0:
             return self._confirm_lease_after(asyncio.sleep(0))
         return journal.confirm_lease(self.env.clock) if now > journal.trusted_until else None
 

@@ -42,7 +42,7 @@ class Link(Struct, frozen=True, omit_defaults=True):
     may_cancel: bool = False
 
 
-class Terms(Struct, frozen=True, omit_defaults=True):
+class Terms(Struct, frozen=True, omit_defaults=True, gc=False):
     """The limits that an execution runs under."""
 
     budgets: tuple[PoolLimit, ...] = ()

@@ -95,7 +95,10 @@ QUEUED = StatusChange(ExecutionStatus.QUEUED)
 
 def changes_of(events: list[Event]) -> Changes:
     """The fold of one write's events. Most writes give `NO_CHANGES` itself."""
-    if _INDEXED.isdisjoint(map(type, events)):
+    for event in events:  # For the usual two or three events, a loop is quicker than `isdisjoint`.
+        if type(event) in _INDEXED:
+            break
+    else:
         return NO_CHANGES
     outcome = spent = None
     pauses: list[PauseEvent] = []

@@ -18,7 +18,40 @@ from quoral.journal.effects import Effects
 
 
 class LaunchRecord:
-    """A launch's events in order, and the deadline of each branch.
+    """A launch's events in order."""
+
+    __slots__ = ("decided", "decided_after", "history", "queued_for", "started")
+
+    def __init__(self, started: ev.LaunchStarted) -> None:
+        self.started = started
+        self.history: list[ev.BranchEvent] = []
+        self.decided: ev.JoinDecided | None = None
+        self.decided_after: int | None = None
+        """How many of `history` came before the decision."""
+        self.queued_for = 0.0
+        """The most by which the queue has moved a branch's deadline."""
+
+    def deadline_of(self, index: int | None) -> float:
+        """Infinite if there is none, and while it stands still."""
+        return inf
+
+    def closes_at(self, index: int | None) -> float:
+        """The deadline for the questions of a branch."""
+        return inf
+
+    def reopen(self, without: Collection[int] = ()) -> None:
+        """Keep only the branches that were judged before the decision. The deadline is set afresh on restart."""
+        kept = {
+            event.index
+            for event in self.history[: self.decided_after]
+            if type(event) is ev.BranchEnded and event.status is BranchStatus.FINISHED and event.verdict != "surplus"
+        }.difference(without)
+        self.history = [event for event in self.history if event.index in kept and type(event) is not ev.BranchHedged]
+        self.decided = self.decided_after = None
+
+
+class TimedLaunchRecord(LaunchRecord):
+    """The record of a launch that has a deadline, with that of each branch.
 
     A branch's deadline stands still while the branch waits in the tree's queue, and from a person's answer until an
     owner takes the branch up again. That second kind of time is for its steps, not for people, so it lapses when the
@@ -33,25 +66,14 @@ class LaunchRecord:
         "_stopped_at",
         "_waiters",
         "_waiting_since",
-        "decided",
-        "decided_after",
-        "history",
         "queued",
-        "queued_for",
-        "started",
     )
 
-    def __init__(self, started: ev.LaunchStarted) -> None:
-        self.started = started
-        self.history: list[ev.BranchEvent] = []
-        self.decided: ev.JoinDecided | None = None
-        self.decided_after: int | None = None
-        """How many of `history` came before the decision."""
+    def __init__(self, started: ev.LaunchStarted, deadline: float) -> None:
+        super().__init__(started)
         self.queued: set[int | None] = set()
         """The branches whose deadline stands still because of the tree's queue."""
-        self.queued_for = 0.0
-        """The most by which the queue has moved a branch's deadline."""
-        self._deadline = inf if started.deadline is None else started.deadline
+        self._deadline = deadline
         self._moved: dict[int | None, float] = {}
         self._owner_delay: dict[int | None, float] = {}
         self._stopped_at: dict[int | None, float] = {}
@@ -60,11 +82,9 @@ class LaunchRecord:
         self._waiting_since = 0.0
 
     def deadline_of(self, index: int | None) -> float:
-        """Infinite if there is none, and while it stands still."""
         return self.closes_at(index) + self._owner_delay.get(index, 0.0)
 
     def closes_at(self, index: int | None) -> float:
-        """The deadline for the questions of a branch."""
         return inf if index in self._stopped_at else self._deadline + self._moved.get(index, 0.0)
 
     def move_deadline(self, event: ev.BranchEvent) -> None:
@@ -108,16 +128,6 @@ class LaunchRecord:
 
     def _moved_by(self, index: int | None, at: float) -> float:
         return self._moved.get(index, 0.0) + max(at - self._stopped_at.get(index, at), 0.0)
-
-    def reopen(self, without: Collection[int] = ()) -> None:
-        """Keep only the branches that were judged before the decision. The deadline is set afresh on restart."""
-        kept = {
-            event.index
-            for event in self.history[: self.decided_after]
-            if type(event) is ev.BranchEnded and event.status is BranchStatus.FINISHED and event.verdict != "surplus"
-        }.difference(without)
-        self.history = [event for event in self.history if event.index in kept and type(event) is not ev.BranchHedged]
-        self.decided = self.decided_after = None
 
 
 class PauseRecord:
@@ -214,7 +224,7 @@ class ReplayState:
         self.open_calls: dict[str, ev.CallStarted] = {}
         self.handled: set[StepPath] = set()
         self.own_queue: ev.QueueEntered | None = None
-        self.timed: dict[StepPath, LaunchRecord] = {}
+        self.timed: dict[StepPath, TimedLaunchRecord] = {}
         """The undecided launches that have a deadline."""
         self.effects = Effects()
         self._open_below: dict[StepPath, dict[StepPath, None]] = {}
@@ -323,17 +333,19 @@ class ReplayState:
 
     def _launch_started(self, event: ev.LaunchStarted) -> None:
         earlier = self.launches.get(event.path)
-        launch = self.launches[event.path] = LaunchRecord(event)
+        if event.deadline is None:
+            launch = LaunchRecord(event)
+        else:
+            launch = self.timed[event.path] = TimedLaunchRecord(event, event.deadline)
+        self.launches[event.path] = launch
         if earlier is not None:
             launch.history = earlier.history
             self.reopened.discard(event.path)
-        if event.deadline is not None:
-            self.timed[event.path] = launch
 
     def _branch_event(self, event: ev.BranchEvent) -> None:
         launch = self.launches[event.path]
         launch.history.append(event)
-        if launch.started.deadline is not None:
+        if type(launch) is TimedLaunchRecord:
             launch.move_deadline(event)
 
     def _join_decided(self, event: ev.JoinDecided) -> None:
@@ -353,10 +365,12 @@ class ReplayState:
                 launch.take_format_1_queueing(event)
 
     def _deadline_stopped(self, event: ev.DeadlineStopped) -> None:
-        self.launches[event.path].enter_queue(event.index, event.at)
+        if type(launch := self.launches[event.path]) is TimedLaunchRecord:
+            launch.enter_queue(event.index, event.at)
 
     def _deadline_resumed(self, event: ev.DeadlineResumed) -> None:
-        self.launches[event.path].leave_queue(event.index, event.at)
+        if type(launch := self.launches[event.path]) is TimedLaunchRecord:
+            launch.leave_queue(event.index, event.at)
 
     def _pause_opened(self, event: ev.PauseOpened) -> None:
         self.pauses[event.path] = PauseRecord(event)

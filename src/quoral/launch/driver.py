@@ -95,7 +95,7 @@ class Driver:
         self.is_decided = False
         self.stops_branches = False
         """Whether a branch that is still going must not begin anything new."""
-        self.cancelled: set[int] = set()
+        self.cancelled: dict[int, None] = {}
         """The branches that were cancelled one by one, for missing their own deadline."""
         self._runner = runner
         self._path = path
@@ -120,7 +120,7 @@ class Driver:
         self._deadline: Deadline | None = None
         self._to_close: dict[int, None] = {}
         """Late branches with an open question, whose answer may be waiting in the inbox."""
-        self._closed_for_answers: set[int] = set()
+        self._closed_for_answers: dict[int, None] = {}
         self._graces = BranchTimers()
         """When each late branch that may finish is cancelled after all."""
         self._next_wave: asyncio.Handle | asyncio.Future[None] | None = None
@@ -471,7 +471,7 @@ class Driver:
         assert self._deadline is not None
         deadline, indexes = self._deadline, list(self._to_close)
         await self._runner.close_questions(indexes)
-        self._closed_for_answers.update(indexes)
+        self._closed_for_answers.update(dict.fromkeys(indexes))
         if not self.is_decided:
             unfinished = [index for index in indexes if index in self._to_close]
             self._to_close = {index: None for index in self._to_close if index not in self._closed_for_answers}
@@ -488,7 +488,7 @@ class Driver:
         self._notify()
 
     def _cancel(self, index: int) -> None:
-        self.cancelled.add(index)
+        self.cancelled[index] = None
         self._free_slots += self._is_working(index)
         self._drop_timers(index)
         if index in self._tasks:
@@ -579,7 +579,7 @@ class Driver:
                 )
             self._park(index, suspended)
             if self._deadline is not None and index in self._parked:
-                self._closed_for_answers.discard(index)
+                self._closed_for_answers.pop(index, None)
                 self._deadline.review([index])
 
     def _park(self, index: int, suspended: Suspended) -> None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 Reason = Literal["enough", "exhausted", "unreachable", "deadline", "fault"]
 
 
-class Decision(Struct, frozen=True, kw_only=True):
+class Decision(Struct, frozen=True, kw_only=True, gc=False):
     is_reached: bool
     reason: Reason
     answers: tuple[int, ...] = ()

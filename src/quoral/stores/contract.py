@@ -78,7 +78,7 @@ class Release(Struct, frozen=True):
     wake_at: float | None = None
 
 
-class Write(Struct):
+class Write(Struct, gc=False):
     """One atomic change to one execution. At position 0 it creates the execution, with epoch 1."""
 
     execution_id: str

@@ -122,9 +122,11 @@ class Codec:
 
     def decode(self, data: bytes, variant: int = 0) -> Any:
         """Read what `encode` wrote."""
-        if stored.is_exact(data):
-            return self.from_tree(stored.from_envelope(data)[0])
-        data, unset = stored.split_unset(data)
+        unset = None
+        if stored.has_envelope(data):
+            if stored.is_exact(data):
+                return self.from_tree(stored.from_envelope(data)[0])
+            data, unset = stored.split_unset(data)
         try:
             value = self.adapters[variant].validator.validate_json(data, by_alias=False, by_name=True)
         except ValidationError as error:

@@ -28,6 +28,7 @@ BEFORE_EXACT = b'{"\\u0024exact":'
 _UNSET_OPENING = b'{"\\u0024unset":'
 BEFORE_UNSET, AFTER_UNSET = _UNSET_OPENING + b"[", b'],"value":'
 """What stands around the entries of a plain value's envelope."""
+_OPENINGS = BEFORE_EXACT, _UNSET_OPENING
 _KINDS_WITH_MEMBERS = frozenset({"", "model", "dataclass", "Counter", "OrderedDict", "defaultdict"})
 
 HIDDEN = re.compile(rb'\$hidden\\*":')
@@ -55,6 +56,11 @@ def split_unset(data: bytes) -> tuple[bytes, UnsetFields]:
         return data, []
     envelope = _decode_with_unset(data)
     return bytes(envelope.value), envelope.unset
+
+
+def has_envelope(data: bytes) -> bool:
+    """Whether a stored value is more than its type's own JSON."""
+    return data.startswith(_OPENINGS)
 
 
 def is_exact(data: bytes) -> bool:
