@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from msgspec import Raw
@@ -105,6 +106,8 @@ async def run_step(node: StepNode, frame: Frame, path: StepPath, body: Body | No
 
 
 def _sources(params: Sequence[Param], scope: Scope) -> tuple[StepPath, ...]:
+    if len(params) == 1 and (slot := params[0].slot) in scope:
+        return (scope[slot].path,)
     sources: tuple[StepPath, ...] = ()
     for param in params:
         if param.slot in scope:
@@ -131,10 +134,10 @@ def _body_of(node: StepNode, frame: Frame, path: StepPath, given: Body | None) -
 
 
 def _call_directly(node: StepNode, scope: Scope) -> Awaitable[Any]:
-    args = []
-    for param in node.params:  # A comprehension would be one more call.
-        args.append(scope[param.slot].take() if param.slot in scope else None)
-    return node.function(*args)  # type: ignore[misc, no-any-return]
+    params = node.params
+    if len(params) == 1 and (slot := params[0].slot) in scope:  # Most steps, and quicker than unpacking a list.
+        return node.function(scope[slot].take())  # type: ignore[misc, no-any-return]
+    return node.function(*map(_argument, params, repeat(scope)))  # type: ignore[misc, no-any-return]
 
 
 def bind(params: Sequence[Param], scope: Scope, context: StepContext) -> tuple[list[Any], dict[str, Any]]:

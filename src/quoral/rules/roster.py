@@ -35,7 +35,7 @@ class BaseRule(Rule):
         return self._loads[WAITING] > 0
 
     def wanted(self) -> int | None:
-        if self.decision is not None:
+        if self.decision is not None or self._cursor == len(self._stages):
             return None
         if self._is_as_needed and not self._owed and self._could_settle(self._loads[RUNNING]):
             return None
