@@ -52,7 +52,7 @@ class Effects:
         self.pending: dict[str, Effect] = {}
         self.failed: dict[str, Effect] = {}
         """Those whose undo has used up its attempts, so that they may still be there."""
-        self.keys: dict[str, None] = {}
+        self.keys: set[str] = set()
         """Of every effect that has started here, or has been taken over from a child."""
         self.undone: set[StepPath] = set()
         """Where an undo has been settled, until that place is reset."""
@@ -104,7 +104,7 @@ class Effects:
     def _start(self, event: ev.EffectStarted) -> None:
         effect = self.open[event.key] = Effect(event, self._count)
         self._count += 1
-        self.keys[event.key] = None
+        self.keys.add(event.key)
         if event.origin is not None:
             self.pending[event.key] = effect
             return
