@@ -95,10 +95,7 @@ QUEUED = StatusChange(ExecutionStatus.QUEUED)
 
 def changes_of(events: list[Event]) -> Changes:
     """The fold of one write's events. Most writes give `NO_CHANGES` itself."""
-    for event in events:  # For the usual two or three events, a loop is quicker than `isdisjoint`.
-        if type(event) in _INDEXED:
-            break
-    else:
+    if _INDEXED.isdisjoint(map(type, events)):
         return NO_CHANGES
     outcome = spent = None
     pauses: list[PauseEvent] = []
