@@ -57,6 +57,13 @@ async def test_pauses_under_a_passed_deadline_are_left_out_and_none_shows_twice(
     assert "This pause is closed" in words(await client.get("pause", params={"id": late.pauses[0].id}))
 
 
+async def test_the_page_of_a_withdrawn_pause_says_why(client, run, viewer):
+    [pause] = (await run(confirm, "Go?")).pauses
+    await viewer.cancel("run")
+    page = words(await client.get("pause", params={"id": pause.id}))
+    assert "it was withdrawn when the execution" in page and "was cancelled" in page
+
+
 async def test_a_few_objects_of_garbage_are_collected_after_a_request(address):
     class Cycle:
         def __init__(self):

@@ -63,6 +63,7 @@ async def pause(visit: Visit) -> Response:
         except (InputError, PauseClosedError) as error:
             status, problem = 422 if isinstance(error, InputError) else 409, message_of(error)
             row = await _row(visit)
+    state, why_closed = await _state(visit, row)
     return visit.render(
         "pause.html",
         status,
@@ -71,11 +72,11 @@ async def pause(visit: Visit) -> Response:
         waiting=await _count(visit),
         queue=_queue(visit),
         previous=await _previous(visit),
-        **_asking(await _with_answer(visit, row), await _state(visit, row), form),
+        **_asking(await _with_answer(visit, row), state, form, why_closed),
     )
 
 
-def _asking(row: StoredPause, state: str, form: Form | None = None) -> dict[str, Any]:
+def _asking(row: StoredPause, state: str, form: Form | None = None, why_closed: str = "") -> dict[str, Any]:
     """What the question and its form are drawn from."""
     asked = make_pause(row)
     is_request = isinstance(asked.input, dict) and asked.input.keys() == {"agent", "tool", "arguments"}
@@ -84,6 +85,7 @@ def _asking(row: StoredPause, state: str, form: Form | None = None) -> dict[str,
         "row": row,
         "pause": asked,
         "state": state,
+        "why_closed": why_closed,
         "form": form or Form(asked.schema),
         "is_approval": is_approval,
         "arguments": list(_arguments(asked.input["arguments"])) if is_approval else [],
@@ -167,10 +169,10 @@ async def _with_answer(visit: Visit, row: StoredPause) -> StoredPause:
     return row
 
 
-async def _state(visit: Visit, row: StoredPause) -> str:
-    """A pause whose time is up stays open in the store until an owner applies the deadline."""
+async def _state(visit: Visit, row: StoredPause) -> tuple[str, str]:
+    """With why it is closed. One whose time is up stays open in the store until an owner applies the deadline."""
     try:
         await visit.offers.check_open(row, visit.now)
-    except PauseClosedError:
-        return "expired" if row.state == "open" else row.state
-    return row.state
+    except PauseClosedError as error:
+        return "expired" if row.state == "open" else row.state, message_of(error)
+    return row.state, ""
