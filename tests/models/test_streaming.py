@@ -85,7 +85,7 @@ async def test_a_template_is_prepared_once_and_each_call_sends_the_same(server, 
 
 async def test_deltas_that_arrive_together_are_joined_and_heard_as_they_were_sent(server, wire, monkeypatch):
     read, pieces_of = [], DeltaJoiner.pieces_of
-    monkeypatch.setattr(DeltaJoiner, "pieces_of", lambda self, text: read.append(text) or pieces_of(self, text))
+    monkeypatch.setattr(DeltaJoiner, "pieces_of", lambda *given, **kind: read.append(1) or pieces_of(*given, **kind))
     text = 'a"b\\é😀\nc' * 5
     server.replies = Say(text)
     async with app_for(wire) as app:

@@ -77,7 +77,10 @@ class _LimitedBody(httpx2.AsyncByteStream):
                     raise ResponseTooLarge(self._limit if total > self._limit else MAX_BODY_BYTES)
                 if chunk.endswith(_EVENT_ENDS) or _ends_event(held, len(chunk)):
                     whole, held = bytes(held), bytearray()
-                    yield self._joiner.join(whole) if self._joiner else whole
+                    if passed := self._joiner.join(whole) if self._joiner else whole:
+                        yield passed
+        if self._joiner:
+            held[:0] = self._joiner.flush()
         if held:
             yield bytes(held)
 

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from decimal import Decimal
 from functools import partial
 from typing import Any, cast
@@ -16,6 +16,7 @@ from pydantic_ai import (
     PartDeltaEvent,
     PartStartEvent,
     TextPart,
+    TextPartDelta,
 )
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.exceptions import UserError
@@ -203,7 +204,7 @@ class ProviderBackend(Backend):
                 if has_deadline
                 else self.model.request_stream(messages, settings, parameters)
             )
-            with joining_deltas() as joiner:
+            with joining_deltas(partial(_hear_early, progress)) as joiner:
                 response = await self._read_stream(opening, parameters, progress, joiner)
         elif has_deadline:
             response = await model_request(self.model, messages, **direct)
@@ -231,15 +232,17 @@ class ProviderBackend(Backend):
                     calls.see(event)
                     if isinstance(event, PartStartEvent):
                         part = event.part
-                        if isinstance(part, TextPart) or getattr(part, "tool_name", None) in answer_tools:
+                        is_text = isinstance(part, TextPart)
+                        if is_text or getattr(part, "tool_name", None) in answer_tools:
                             answer_parts.add(event.index)
                         piece = getattr(part, "content", None) or getattr(part, "args", None)
                     elif isinstance(event, PartDeltaEvent):
+                        is_text = isinstance(event.delta, TextPartDelta)
                         piece = getattr(event.delta, "content_delta", None) or getattr(event.delta, "args_delta", None)
                     else:
                         continue
                     if isinstance(piece, str):
-                        for token in joiner.pieces_of(piece):
+                        for token in joiner.pieces_of(piece, is_answer_text=is_text):
                             progress.add(token, is_answer=event.index in answer_parts)
             finally:
                 progress.input_tokens = stream.usage.input_tokens
@@ -250,6 +253,12 @@ class ProviderBackend(Backend):
         names = [each.model_name for each in self._candidates]
         answered = max((name for name in names if (response.model_name or "").startswith(name)), key=len, default=None)
         return self._price_lists[names.index(answered) if answered else 0].cost(response)
+
+
+def _hear_early(progress: Progress, text: str) -> None:
+    progress.note_event()
+    with suppress(Fault):  # This runs inside the SDK. The next event that Pydantic AI reads raises it again.
+        progress.add(text)
 
 
 def _largest(sizes: Sequence[int | None]) -> int | None:
