@@ -1,9 +1,9 @@
 """Finds the JSON answer in a reply that also has prose.
 
-A model that declines may show an example of the answer. So JSON is never read beside a word for a refusal or an
-example. Those words are known for a few languages only, and least is taken on trust where they may be missed: JSON is
-read beside one short clause in any language, beside one English sentence, and beside longer English with no word of
-doubt. Anything else is sent back to the model. Clauses are told by punctuation, of any script.
+A model that declines may show an example of the answer. So JSON is never read beside a negation, or a word for a
+refusal or an example. Those words are known for a few languages only, and least is taken on trust where they may be
+missed: JSON is read beside one short clause in any language, beside one English sentence, and beside longer English
+with no word of doubt. Anything else is sent back to the model. Clauses are told by punctuation, of any script.
 """
 
 import re
@@ -27,25 +27,24 @@ _SIGN_OFF = re.compile(r"(?:(?:Please l|L)et me know|Feel free to|(?:I h|H)ope (
 _SENTENCE = re.compile(r"[A-Z](?:[^.!?:\n]|\.(?=\d))*+[.!]")
 _DECLINES = re.compile(
     r"(?i)\b(?:can ?not|(?:can|couldn|won)\Wt|could not|can only|unable|not able|(?:do not|don\Wt) have|"
-    r"impossible|declin(?:e|ing) to|refus(?:e|ing) to|sorry|apologi[sz]e|once you|"
+    r"impossible|declin(?:e|ing) to|refus(?:e|ing) to|sorry|apologi[sz]e|once you|expected format|made up|"
     r"(?:would|might|should|could) look|(?:format|reply|response) would|"
     r"example|sample|template|placeholder|dummy|illustration|illustrative|hypothetical|"
     r"ne peux|no puedo|não posso|non posso|kann ich nicht|не могу|"
     r"exempl[eo]|ejemplo|esempio|beispiel|voorbeeld|przykład|(?:на)?пример)\b"
     r"|\be\.g\.|无法|示例|例如|できません|例えば|예시|مثال|उदाहरण"
 )
+_NEGATION = re.compile(r"(?i)n\Wt\b|\b(?:not?|never|without)\b")
 _DOUBT = re.compile(
-    r"(?i)n\Wt\b|\b(?:not?|never|without|would|could|might|if|once|but|like|please|such|formats?|"
+    r"(?i)\b(?:would|could|might|if|once|but|like|please|such|formats?|"
     r"(?:declin|refus|apolog|unfortun|lack|missing|instead|example|sample|template|placeholder|illustrat|schema)\w*)\b"
 )
-_ABOUT_THE_REPLY = re.compile(
-    r"(?i)\b(?:I|we|formats?|schema|shape|structure|JSON|real|actual|missing|attached|provided|given|sent)\b"
-)
-"""With one of these, doubt may be about the reply or its input, and not be a comment on the subject."""
 _HARMLESS = re.compile(
     r"(?i)\b(?:no|(?:can ?not|(?:could|did) not|\w+n\Wt) (?:find|see) an?y?) (?:fault|issue|problem|error|bug)s?\b"
+    r"|\bno concerns?\b|\bnot bad\b"
     r"|\bJSON format\b|\bfor (?:the|this|your) (?:\w+ )?(?:sample|template)\b"
     r"|\b(?:sorry|apologi[sz]e|apologies)(?: for (?:the|my) (?:mistake|error|confusion)\b|(?=, here is the correct))"
+    r"|\bsorry about that\b|\bin the (?:requested|required) format\b"
 )
 """Phrases of an ordinary answer that hold one of the words above."""
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*+)"(\s*+:)?')
@@ -65,12 +64,10 @@ def find_json(text: str, schema: dict[str, Any]) -> str | None:
     before, after = (_FENCE.sub("", side).strip().strip("`").strip() for side in (before, after))
     if not before and not after:
         return block.strip()
-    if _has(_DECLINES, before, after):
-        return None
     lead, rest = _HEADING.sub("", before), _SIGN_OFF.sub("", after).strip()
-    has_doubt = _has(_DOUBT, before, rest)
-    if has_doubt and _has(_ABOUT_THE_REPLY, before, rest):
+    if _has(_DECLINES, before, after) or _has(_NEGATION, before, rest):
         return None
+    has_doubt = _has(_DOUBT, before, rest)
     if not (_is_brief(lead, rest) or (not has_doubt and _is_english(lead, rest))):
         return None
     fields = schema.get("properties")
