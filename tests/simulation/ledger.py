@@ -204,6 +204,7 @@ class Ledger:
         self.working = set()
         """The children that are neither queued, paused nor over, as far as this execution has heard."""
         self._queued = set()
+        self._paused = set()
 
     def add(self, event):
         has_ended = self.stop is not None and self.stop.status.has_ended
@@ -272,6 +273,9 @@ class Ledger:
 
     def _follow_children(self, event):
         is_answer = type(event) is ev.PauseAnswered
+        if type(event) in (ev.ChildStarted, ev.ChildCancelled, ev.ChildReported):
+            is_paused = type(event) is ev.ChildReported and event.stop.status == "paused"
+            (self._paused.add if is_paused else self._paused.discard)(event.path)
         match event:
             case ev.ChildStarted():
                 self.working.add(event.path)
@@ -281,7 +285,7 @@ class Ledger:
                 self.working.discard(event.path)
                 is_answer = event.stop.status == "finished"
             case ev.ChildWoken():
-                is_answer = event.path not in self.working
+                is_answer = event.path in self._paused
             case ev.QueueEntered():
                 self._queued.add(event.path)
             case ev.QueueLeft():
