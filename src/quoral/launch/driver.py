@@ -175,6 +175,10 @@ class Driver:
                 if self._to_close:
                     await self._close_questions()
                 elif not await self._progress():
+                    if not self._parked and self._deadline is not None:
+                        # Nothing outside would wake it. A cancelled step may yet let a stopped deadline go on.
+                        await self._next_signal()
+                        continue
                     latest = self._deadline.next_time if self._deadline else inf
                     is_overdue = self._deadline is not None and self._deadline.has_passed
                     if is_overdue or not await self._runner.rest(latest, is_paused=not self._parked_elsewhere):
@@ -280,17 +284,21 @@ class Driver:
             task.cancel()
             self._runner.abandon(task)
         self._tasks = {}
+        self._notify()
 
     async def _progress(self) -> bool:
         """Wait for the decision or for a standstill. False if nothing can move."""
         if self._crash is None:
             if not self._tasks and self._next_wave is None:
                 return False
-            self._signal = self._loop.create_future()
-            await self._signal
+            await self._next_signal()
         if self._crash is not None:
             raise self._crash
         return True
+
+    def _next_signal(self) -> "asyncio.Future[None]":
+        self._signal = self._loop.create_future()
+        return self._signal
 
     def _notify(self) -> None:
         if self._signal is not None:
@@ -526,7 +534,6 @@ class Driver:
             for index in (*self._tasks, *self._parked):
                 self._give_up(index)
             self.close()
-            self._notify()
 
     def _give_up(self, index: int) -> None:
         self._runner.ended(
