@@ -29,6 +29,9 @@ REGRESSIONS = {
     "a new caller did not know of its tree's timer": 4710,
     "a paused launch lost its deadline while the execution queued": 21810,
     "a question expired while the deadline closed it, and lost its answer": 542,
+    "a caller left a child to a worker, though its app had the child's version": 25452,
+    "a launch paused with no question, while a cancelled step still waited for a budget": 51293,
+    "a late wake of a finished child is no answer": 66382,
 }
 """A change to the simulator's random choices gives these seeds other runs: undo each fix to find its new seed."""
 

@@ -17,6 +17,7 @@ from quoral.app.reading import make_result, read_result, read_tree
 from quoral.core.error_records import describe_error
 from quoral.core.errors import UsageError
 from quoral.core.statuses import ExecutionStatus
+from quoral.dispatch.catalog import Catalog
 from quoral.dispatch.dispatcher import Dispatcher, plans_below
 from quoral.dispatch.leases import LeaseDispatcher
 from quoral.dispatch.runner import Runner, logger
@@ -50,8 +51,11 @@ class LiveResult(Struct, frozen=True):
 class OpenApp:
     dispatcher: Dispatcher
 
-    def __init__(self, services: Services, models: Models, broadcast: Broadcast, temporal: str | bool | None) -> None:
+    def __init__(
+        self, services: Services, models: Models, broadcast: Broadcast, served: Catalog, temporal: str | bool | None
+    ) -> None:
         self.loop = asyncio.get_running_loop()
+        self._served = served
         self._temporal = temporal
         self.store = services.store
         self.models = models
@@ -76,7 +80,10 @@ class OpenApp:
             self.offers = Offers(self.store, runner.resting)
             self._paused_trees = PausedTrees(self.store, runner.resting)
             self.broadcast.open(runner.live)
-            self.dispatcher = temporal_dispatcher(runner, self._temporal) if self._temporal else LeaseDispatcher(runner)
+            if self._temporal:
+                self.dispatcher = temporal_dispatcher(runner, self._temporal)
+            else:
+                self.dispatcher = LeaseDispatcher(runner, self._served)
             exits.push_async_callback(self.dispatcher.close)
             await self.dispatcher.open()
             self._exits = exits.pop_all()

@@ -81,7 +81,7 @@ class AppService:
                 intercept=intercept,
                 workflows=self._plans,
             )
-            return OpenApp(services, models, broadcast, temporal)
+            return OpenApp(services, models, broadcast, self._served, temporal)
 
         self.lifetime = Lifetime(partial(Broadcast, self.store, observers), new_host)
         self._served = Catalog(workflow.plan for workflow in workflows)

@@ -30,8 +30,9 @@ CLAIM_BATCH = 4
 
 
 class LeaseDispatcher(Dispatcher):
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, served: Catalog) -> None:
         super().__init__(runner)
+        self._served = served
         self._waiters: dict[str, ThreadWaiters] = {}
 
     def begin(self, execution_id: str, plan: Plan, started: ExecutionStarted) -> Execution:
@@ -43,8 +44,13 @@ class LeaseDispatcher(Dispatcher):
         return (self._follow_and_claim if plan.is_spread else self._follow)(root_id, plan, first)
 
     async def _follow_and_claim(self, root_id: str, plan: Plan, first: Execution | None) -> Ending | None:
-        """The caller is a worker for its own tree, so queued children run even when nobody serves."""
-        claimer = _Claimer(self.runner, Catalog([plan]), max(plan.max_concurrent_executions, CLAIM_BATCH), root_id)
+        """The caller is a worker for its own tree, so queued children run even when nobody serves.
+
+        It takes the app's other versions too: a child may have gone on under older code while its parent moved.
+        """
+        catalog = Catalog()
+        catalog.add([*self._served.every(), *Catalog([plan]).every()])
+        claimer = _Claimer(self.runner, catalog, max(plan.max_concurrent_executions, CLAIM_BATCH), root_id)
         try:
             return await self._follow(root_id, plan, first)
         finally:
