@@ -51,6 +51,8 @@ class LaunchLedger:
         self.paused = set()
         self.moved = Counter()
         """The seconds that each branch has been given back for the queue."""
+        self.had_time_until = -inf
+        """A branch that pauses again loses its extra time, but may have used it until then."""
         self.unattended = Counter()
         """The seconds from its latest answer until an owner came."""
         self.stopped = {}
@@ -67,7 +69,7 @@ class LaunchLedger:
 
     @property
     def latest_deadline(self):
-        latest = max(map(self.deadline_of, (None, *self.starts)))
+        latest = max(self.had_time_until, *map(self.deadline_of, (None, *self.starts)))
         return latest + self.node.join.grace if self.answered and latest < inf else latest
 
     def stop_clock(self, index, at):
@@ -109,6 +111,7 @@ class LaunchLedger:
             self.running.discard(event.index)
             self.paused.add(event.index)
             if type(event) is ev.BranchPaused:
+                self.had_time_until = max(self.had_time_until, min(event.at, self.deadline_of(event.index)))
                 self.unattended[event.index] = 0
         if type(event) is ev.BranchEnded:
             self.gone.add(event.index)
