@@ -32,6 +32,8 @@ REGRESSIONS = {
     "a caller left a child to a worker, though its app had the child's version": 25452,
     "a launch paused with no question, while a cancelled step still waited for a budget": 51293,
     "a late wake of a finished child is no answer": 66382,
+    "a branch used its extra time and then asked again": 90936,
+    "a deadline decided a launch whose answered branch had just been cut off": 91077,
 }
 """A change to the simulator's random choices gives these seeds other runs: undo each fix to find its new seed."""
 

@@ -510,7 +510,8 @@ class Driver:
         self._give_up(index)
 
     def _expire_if_used_up(self) -> None:
-        if self._deadline is not None and self._deadline.is_used_up and not self._to_close:
+        """A branch that crashed is no longer among the unfinished, but its answer may have been given in time."""
+        if self._deadline is not None and self._deadline.is_used_up and not self._to_close and self._crash is None:
             self.rule.expired()
             self._conclude()
 
