@@ -34,6 +34,7 @@ REGRESSIONS = {
     "a late wake of a finished child is no answer": 66382,
     "a branch used its extra time and then asked again": 90936,
     "a deadline decided a launch whose answered branch had just been cut off": 91077,
+    "a branch whose grace ended while its question was being closed was cancelled twice": 96025,
 }
 """A change to the simulator's random choices gives these seeds other runs: undo each fix to find its new seed."""
 

@@ -497,6 +497,7 @@ class Driver:
 
     def _cancel(self, index: int) -> None:
         self.cancelled[index] = None
+        self._to_close.pop(index, None)
         self._free_slots += self._is_working(index)
         self._drop_timers(index)
         if index in self._tasks:
