@@ -492,6 +492,7 @@ class Driver:
 
     def _cancel_now(self, index: int) -> None:
         self._cancel(index)
+        self._expire_if_used_up()  # Its open question may have held that up.
         self._fill()
         self._notify()
 
