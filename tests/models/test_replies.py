@@ -159,6 +159,7 @@ async def test_json_that_prose_only_mentions_is_not_the_answer(server, make, pla
         (f"```\n{SEVEN}\n```\nHope that helps.", True),
         (f"For {{you}}:\n```JSON\n{SEVEN}\n```", True),
         (f"{SEVEN} Hope that helps.", True),
+        (f"The CV is missing so here is the format:\n{SEVEN}", False),
         (f"Here is the JSON in the requested format:\n{SEVEN}", True),
         (f"Here is the JSON matching the schema:\n{SEVEN}", True),
         (f"Sorry about that. Here is the JSON:\n{SEVEN}", True),

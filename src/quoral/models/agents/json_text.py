@@ -28,6 +28,7 @@ _SENTENCE = re.compile(r"[A-Z](?:[^.!?:\n]|\.(?=\d))*+[.!]")
 _DECLINES = re.compile(
     r"(?i)\b(?:can ?not|(?:can|couldn|won)\Wt|could not|can only|unable|not able|(?:do not|don\Wt) have|"
     r"impossible|declin(?:e|ing) to|refus(?:e|ing) to|sorry|apologi[sz]e|once you|expected format|made up|"
+    r"here is the (?:format|schema|structure|shape)|missing,? so|"
     r"(?:would|might|should|could) look|(?:format|reply|response) would|"
     r"example|sample|template|placeholder|dummy|illustration|illustrative|hypothetical|"
     r"ne peux|no puedo|não posso|non posso|kann ich nicht|не могу|"
