@@ -8,7 +8,6 @@ import pytest
 from playwright.async_api import expect
 
 from quoral import Agent, App, Context, Reject, StoreError, Workflow, action, arbiter, start
-from quoral.studio.pages import execution
 from quoral.testing import ScriptedModel
 from tests.studio.samples import Score, confirm, family, fragile, look_up, panel, split
 from tests.support.model_server import ModelServer, Say
@@ -223,7 +222,7 @@ async def test_a_page_that_cannot_update_names_the_cause_and_recovers(page, run,
                 await page.clock.fast_forward(3000)
 
     with monkeypatch.context() as patch:
-        patch.setattr(execution, "read_result", refuse)
+        patch.setattr("quoral.studio.recent.read_result", refuse)
         await expect_notice("Not updating: the disk is full")
     await expect_notice("")
     await page.route("**/execution?*", lambda route: route.abort())
